@@ -1,10 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
+NULL_GPU ?= .null-gpu
+OLDEST ?= .oldest
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 SCRIPTS := $(wildcard *.py)
 
-.PHONY: train test lint llama-check bench gpu-check gpu-bench
+.PHONY: train test lint null-gpu newcomer oldest llama-check bench gpu-check gpu-bench
 
 train: $(VENV)/.installed
 	$(BIN)/python train.py $(ARGS)
@@ -18,6 +20,22 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy $(SCRIPTS)
 
+# The CUDA path with no GPU, as an H100, an RTX 30 and a T4. Needs Linux on x86-64, gcc and 6 GB of disk.
+NULL_GPU_TESTS := tests/null_gpu/python.sh $(NULL_GPU) -m pytest --numprocesses 2 --dist worksteal tests/null_gpu
+null-gpu: $(NULL_GPU)/null-gpu/libcuda.so.1
+	NULL_SM=90 $(NULL_GPU_TESTS) $(ARGS)
+	NULL_SM=86 $(NULL_GPU_TESTS) -m "not one_capability" $(ARGS)
+	NULL_SM=75 $(NULL_GPU_TESTS) -m "not one_capability" $(ARGS)
+
+# The README's commands as a newcomer runs them, with the newest versions that the ranges allow.
+newcomer:
+	PYTHON=$(PYTHON) tests/newcomer.sh
+
+# The lowest version in every range. The tests that are left out compare with references that need newer ones.
+oldest: $(OLDEST)/.installed
+	$(OLDEST)/bin/python -m pytest --numprocesses 2 --dist worksteal $(ARGS) \
+		$(addprefix tests/test_,$(addsuffix .py,prepare sources dataset model train graphs sample plot trackers promises project))
+
 # Needs micromamba.
 llama-check: $(VENV)/.installed-dev .llama.cpp/bin/llama-completion
 	PATH="$(CURDIR)/.llama.cpp/bin:$$PATH" $(BIN)/python -m pytest --numprocesses 2 -m llama_cpp tests/test_convert.py
@@ -30,8 +48,7 @@ bench: $(VENV)/.installed-dev
 
 # These two install nothing. They use the Python on PATH, which needs requirements.txt and pytest.
 gpu-check:
-	$(PYTHON) -c "import os, runtime; print(runtime.device_name(runtime.pick_device(os.environ.get('GPU_CHECK_DEVICE', 'cuda'))))"
-	$(PYTHON) -m pytest --durations 5 tests/test_cuda.py $(ARGS)
+	$(PYTHON) tests/gpu_check.py $(ARGS)
 
 gpu-bench:
 	$(PYTHON) -m benchmarks.gpu $(if $(NANOGPT),--nanogpt $(NANOGPT)) $(if $(SHAKESPEARE),--shakespeare $(SHAKESPEARE)) $(ARGS)
@@ -44,6 +61,20 @@ $(VENV)/.installed: requirements.txt constraints.txt
 
 $(VENV)/.installed-dev: $(VENV)/.installed requirements-dev.txt
 	$(INSTALL) --requirement requirements-dev.txt
+	touch $@
+
+$(NULL_GPU)/.installed: requirements.txt
+	$(PYTHON) -m venv $(NULL_GPU)
+	$(NULL_GPU)/bin/python -m pip install --quiet torch==2.14.1 --requirement requirements.txt safetensors pytest pytest-xdist
+	touch $@
+
+$(NULL_GPU)/null-gpu/libcuda.so.1: $(NULL_GPU)/.installed tests/null_gpu/driver.c tests/null_gpu/build.sh
+	tests/null_gpu/build.sh $(NULL_GPU)
+
+$(OLDEST)/.installed: requirements.txt pyproject.toml
+	$(PYTHON) -m venv $(OLDEST)
+	{ grep -v '^#' requirements.txt; grep -oE '[a-z-]+>=[0-9.]+,' pyproject.toml; } | sed 's/>=/==/; s/,.*//' > $(OLDEST)/lowest.txt
+	$(OLDEST)/bin/python -m pip install --quiet --requirement $(OLDEST)/lowest.txt pytest pytest-xdist flask flask-cors 'setuptools>=77'
 	touch $@
 
 .llama.cpp/bin/llama-completion:

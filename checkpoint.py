@@ -1,23 +1,33 @@
 """Saving and loading, whole or not at all. A checkpoint holds only tensors and plain values."""
 
 import json
+import os
 import pickle
 import warnings
 import zipfile
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import flags
-from config import GPTConfig, check_shape
-from messages import UserError, first_line
+import probes
+import provenance
+import runtime
+import stock
+from config import GPTConfig, Settings, TrainingConfig, check_shape
+from generate import Decoder, check_sampling, generate, prompt_ids, seeded_generator
+from messages import UserError, first_line, say
 from model import GPT, skeleton
+from options import Sampling
+from scoring import log_probabilities
 from storage import check_version, replacing
 from tokenizer import Tokenizer, from_spec
 
+SIGNATURE_TOLERANCE = 1e-3  # a hundred times what another device's float32 rounding comes to
 FORMAT_VERSION = 1
 
 
@@ -29,11 +39,39 @@ class Saved:
     weights: dict[str, Tensor]
     tokenizer: Tokenizer
     figures: dict[str, Any] = field(default_factory=dict)  # of the run that made it: step, tokens, val_loss
+    recipe: Settings = field(default_factory=dict)  # that run's optimizer and learning_rate, if they are known
 
     def model(self, device: torch.device, dtype: torch.dtype = torch.float32) -> GPT:
+        """Takes the weights as they are where it can, so that no copy is made."""
         model = skeleton(self.config)
-        model.load_state_dict({name: w.to(device, dtype) for name, w in self.weights.items()}, assign=True)
-        return model.eval()
+        for name, p in model.named_parameters():  # swapped, so that a parameter which two modules share stays shared
+            torch.utils.swap_tensors(p, nn.Parameter(self.weights[name].to(device, dtype), p.requires_grad))
+        buffers = {name: self.weights[name] for name, _ in model.named_buffers() if name in self.weights}
+        model.load_state_dict(buffers, strict=False, assign=True)
+        return model.to(device, dtype).eval()
+
+    @cached_property
+    def float32_model(self) -> GPT:
+        """On the best device here, for `generate` and `logprobs`."""
+        model = self.model(runtime.pick_device(None))
+        probes.check_logits(model)
+        return model
+
+    def generate(self, prompt: str = "", **sampling: Any) -> str:
+        """The text that follows the prompt. The keywords are sample.py's flags, such as `temperature=0`."""
+        s = Sampling(**flags.checked(sampling, "generate()", Sampling))
+        check_sampling(s)
+        if s.num_samples != 1:
+            raise UserError("generate() returns one sample; call it again for another")
+        ids, device = prompt_ids(self.tokenizer, prompt), self.float32_model.head_weight.device
+        decoder = Decoder(self.float32_model, 1, len(ids) + s.max_new_tokens, runtime.has_graphs(device), s.compile)
+        return "".join(text for _, text in generate(decoder, self.tokenizer, ids, s, seeded_generator(device, s.seed)))
+
+    def logprobs(self, text: str) -> list[float]:
+        """The natural logarithm of each token's probability. The first is scored as the start of a document."""
+        ids = self.tokenizer.encode(text)
+        start = prompt_ids(self.tokenizer, "")[-1:]
+        return log_probabilities(self.float32_model, start + ids, self.tokenizer.vocab_size) if ids else []
 
 
 def save(path: Path, model: GPT, tokenizer: Tokenizer, figures: dict[str, Any], **more: Any) -> None:
@@ -43,6 +81,7 @@ def save(path: Path, model: GPT, tokenizer: Tokenizer, figures: dict[str, Any], 
         "config": vars(model.config),
         "tokenizer": json.dumps(tokenizer.spec),  # one string unpickles far faster than 50,000
         "figures": figures,
+        "signature": probes.signature(model),
     }
     with replacing(path) as partial, partial.open("wb") as file:
         try:
@@ -79,7 +118,8 @@ def check_tensors(found: Any, expected: dict[str, Tensor], origin: object) -> No
         tensor = found.get(name)
         if name not in expected or not isinstance(tensor, Tensor):
             raise UserError(f"{origin} {'lacks' if name in expected else 'has an unexpected'} tensor {name}")
-        if tensor.shape != expected[name].shape or not tensor.is_floating_point() or tensor.layout != torch.strided:
+        same_kind = tensor.is_floating_point() == expected[name].is_floating_point()
+        if tensor.shape != expected[name].shape or not same_kind or tensor.layout != torch.strided:
             raise UserError(
                 f"{origin}: {name} is {tensor.dtype} {[*tensor.shape]}, and its config says {[*expected[name].shape]}"
             )
@@ -87,8 +127,14 @@ def check_tensors(found: Any, expected: dict[str, Tensor], origin: object) -> No
             raise UserError(f"{origin} is damaged: {name} claims more numbers than it holds")
 
 
-def checked(saved: Saved, origin: object) -> Saved:
-    check_tensors(saved.weights, skeleton(saved.config).state_dict(), origin)
+def checked(saved: Saved, origin: object, may_lack: bool = False) -> Saved:
+    """With `may_lack`, the model may have gained tensors since these weights were saved."""
+    expected = skeleton(saved.config).state_dict()
+    if may_lack and isinstance(saved.weights, dict):
+        expected = {
+            name: tensor for name, tensor in expected.items() if name in saved.weights or stock.has_tensor(name)
+        }
+    check_tensors(saved.weights, expected, origin)
     if saved.tokenizer.vocab_size > saved.config.vocab_size:
         raise UserError(
             f"{origin} has {saved.config.vocab_size:,} embeddings for {saved.tokenizer.vocab_size:,} tokens"
@@ -97,7 +143,7 @@ def checked(saved: Saved, origin: object) -> Saved:
 
 
 def checked_config(values: Any, origin: object) -> GPTConfig:
-    config = GPTConfig(**flags.checked(values, str(origin), GPTConfig))
+    config = GPTConfig(**stock.MODEL_DEFAULTS | flags.checked(values, str(origin), GPTConfig))
     try:
         check_shape(config)
     except UserError as error:
@@ -105,11 +151,35 @@ def checked_config(values: Any, origin: object) -> GPTConfig:
     return config
 
 
-def unpack(content: dict[str, Any], path: Path) -> Saved:
+def own_code(content: dict[str, Any], path: Path) -> Path | None:
+    """The copy of the scripts that a checkpoint was trained with, if its run's folder is still around it."""
+    places = (folder / str(content.get("code", "code")) for folder in (path.parent, path.parent.parent))
+    return next((place for place in places if os.path.exists(place / "model.py")), None)
+
+
+def check_signature(saved: Saved, content: dict[str, Any], path: Path) -> None:
+    stored = content.get("signature")
+    if not isinstance(stored, Tensor) or saved.weights.keys() != skeleton(saved.config).state_dict().keys():
+        return
+    if probes.differs(probes.signature(saved.model(torch.device("cpu"))), stored, SIGNATURE_TOLERANCE):
+        code = own_code(content, path)
+        where = f"the run's own code is in {code}" if code else "its run's folder has the code that trained it"
+        say(f"warning: model.py now computes something else than when {path} was saved; {where}")
+
+
+def unpack(content: dict[str, Any], path: Path, may_lack: bool = False) -> Saved:
     check_version(path, content.get("format_version"), FORMAT_VERSION)
-    config = checked_config(content.get("config"), path)
     tokenizer = from_spec(content.get("tokenizer"), path)
     figures = content.get("figures")
     if not isinstance(figures, dict) or not all(isinstance(value, int | float | None) for value in figures.values()):
         raise UserError(f"{path} is damaged: its figures are not numbers")
-    return checked(Saved(config, content.get("model"), tokenizer, figures), path)  # type: ignore[arg-type]
+    recipe = flags.checked(content.get("recipe", {}), str(path), TrainingConfig)
+    try:
+        config = checked_config(content.get("config"), path)
+        saved = checked(Saved(config, content.get("model"), tokenizer, figures, recipe), path, may_lack)  # type: ignore[arg-type]
+    except UserError as error:
+        if (code := own_code(content, path)) and provenance.read_scripts(code) != provenance.SCRIPTS:
+            raise UserError(f"{error}\nThe scripts have changed since; the run's own code is in {code}") from None
+        raise
+    check_signature(saved, content, path)
+    return saved

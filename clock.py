@@ -6,14 +6,35 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any
 
 from config import TrainingConfig
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
 START_AND_EXIT = 4  # seconds of --max_minutes for what happens before and after this clock runs
 DISK_SPEED = 100e6  # bytes a second: a slow disk, to allow for the last save
+
+
+@contextlib.contextmanager
+def catching_stop_signals(on_stop: Callable[[], None], second_ctrl_c: Any = signal.SIG_DFL) -> Iterator[None]:
+    """Calls `on_stop` at a signal to stop. By default a second Ctrl-C ends the process, even inside a long kernel."""
+
+    def on_signal(number: int, frame: FrameType | None) -> None:
+        on_stop()
+        signal.signal(signal.SIGINT, second_ctrl_c)
+        with contextlib.suppress(OSError):  # unbuffered, since this may interrupt another write
+            os.write(2, b"\nfinishing this step and saving; Ctrl-C again exits at once\n")
+
+    catchable = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
+    under_nohup = [s for s in catchable if s.name == "SIGHUP" and signal.getsignal(s) == signal.SIG_IGN]
+    before = {number: signal.signal(number, on_signal) for number in catchable if number not in under_nohup}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 class Clock:
@@ -23,27 +44,17 @@ class Clock:
         self.last_save = self.last_tick = self.last_log = time.perf_counter()
         self.slowest = 0.0  # of the iterations so far, with their evaluations and saves
 
-    @contextlib.contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        def on_signal(number: int, frame: FrameType | None) -> None:
-            self.signalled = True
-            signal.signal(signal.SIGINT, signal.SIG_DFL)  # the system ends the process, even inside a long kernel
-            with contextlib.suppress(OSError):  # unbuffered, since this may interrupt another write
-                os.write(2, b"\nfinishing this step and saving; Ctrl-C again exits at once\n")
+    def catching_signals(self, second_ctrl_c: Any = signal.SIG_DFL) -> contextlib.AbstractContextManager[None]:
+        return catching_stop_signals(lambda: setattr(self, "signalled", True), second_ctrl_c)
 
-        catchable = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
-        under_nohup = [s for s in catchable if s.name == "SIGHUP" and signal.getsignal(s) == signal.SIG_IGN]
-        before = {number: signal.signal(number, on_signal) for number in catchable if number not in under_nohup}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+    def start(self) -> None:
+        """Just before the first update, so that setting up is in no figure of speed."""
+        self.last_tick = self.last_log = time.perf_counter()
 
     def tick(self, is_first: bool) -> float:
         """After each update: the seconds since the last one."""
         was, self.last_tick = self.last_tick, time.perf_counter()
-        if not is_first:  # which includes compiling
+        if not is_first:  # in which the libraries set themselves up
             self.slowest = max(self.slowest, self.last_tick - was)
         return self.last_tick - was
 

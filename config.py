@@ -1,13 +1,14 @@
 """Every setting of a training run. Edit a default here, or pass it as a flag: `python train.py --n_layer 12`.
 
 A field with a comment beside it is all it takes to get a flag, help text and a saved value.
-With no GPU, the `cpu` preset in presets.py overrides the shape and the batch here, unless you pass `--preset none`.
+With no GPU, the `cpu` preset in presets.py replaces the shape and batch that you have not edited or passed.
 """
 
 import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import stock
 from messages import UserError
 
 Settings = dict[str, Any]  # field name -> value, for either dataclass
@@ -46,7 +47,7 @@ class GPTConfig:
     tie_embeddings: bool = False  # the head shares the embedding table
     dropout: float = 0.0  # try 0.1 to 0.3 when a run makes many passes over its data
     bf16_stream: bool = True  # under bfloat16 autocast, the residual stream is bfloat16 too: faster, less exact
-    init: Literal["zero", "gpt2"] = "zero"  # zero: blocks and head start silent; gpt2: normal with std 0.02
+    init: Literal["zero", "gpt2"] = "zero"  # zero: output projections and head start at 0; gpt2: all std 0.02
 
     @property
     def kv_heads(self) -> int:
@@ -128,7 +129,7 @@ class TrainingConfig:
     mlp_alpha: float = 1.0  # the paper has 6
 
     # Evaluation and logs
-    eval_interval: int = 250  # updates between evaluations; the last update is always evaluated
+    eval_interval: int = 250  # updates between evaluations; a short run has four, unless this is given
     eval_iters: int = 20  # micro-batches in an evaluation
     eval_sequences: int | None = None  # the same in sequences; unset: eval_iters x batch_size
     eval_train: bool = False  # also score that many training sequences, without dropout
@@ -152,10 +153,10 @@ class TrainingConfig:
     seed: int = 1337  # fixes the weights, the order of the data and the dropout
     device: str = field(default_factory=best_device)  # cuda, cuda:1, mps or cpu; unset: the best one here
     dtype: Precision = "auto"  # of the matrix products; weights stay float32. auto: the fastest that is native
-    compile: bool | None = None  # torch.compile; unset: on CUDA, and for long runs on a CPU
-    cuda_graphs: bool | None = None  # replay the compiled step; unset: where kernel launches would dominate
+    compile: bool | None = None  # torch.compile; unset: when the run is long enough to repay it
+    cuda_graphs: bool | None = None  # replay each update as a CUDA graph; unset: unless the step is very large
     recompute: bool = False  # activation checkpointing: far less memory, a third more arithmetic
-    loss_chunk: int | None = None  # tokens whose logits exist at once; 0: all; unset: all only if compiled
+    loss_chunk: int | None = None  # tokens whose logits exist at once; 0: all; unset: all when compiled
 
     # For code that runs after plan.py has filled in what was unset
     @property
@@ -169,7 +170,7 @@ class TrainingConfig:
         return self.target_batch
 
 
-# Validation. Every number is at least 0; these are the further limits.
+# Validation. Every number is at least 0, apart from fields that you add. These are the further limits.
 POSITIVE = {
     *("block_size", "vocab_size", "n_layer", "n_head", "n_embed", "n_kv_head", "head_size", "mlp_ratio", "mlp_size"),
     *("norm_eps", "rope_base", "max_iters", "train_tokens", "train_flops", "batch_size", "target_batch", "adam_eps"),
@@ -185,7 +186,8 @@ AT_MOST |= dict.fromkeys(("gradient_accumulation_steps", "eval_iters"), 2**24)
 
 def check_ranges(settings: Settings) -> None:
     for name, value in settings.items():
-        if not isinstance(value, int | float):
+        is_yours = name not in stock.DEFAULTS and (hasattr(GPTConfig, name) or hasattr(TrainingConfig, name))
+        if not isinstance(value, int | float) or (is_yours and name not in {*POSITIVE, *BELOW_ONE, *AT_MOST}):
             continue
         if value < 0 or (value == 0 and name in POSITIVE):
             raise UserError(f"--{name} is {value}; it must be {'above 0' if name in POSITIVE else '0 or more'}")

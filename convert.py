@@ -23,6 +23,9 @@ from torch import Tensor
 
 import families
 import pretrained
+import probes
+import reference
+import runtime
 from checkpoint import Saved
 from config import GPTConfig
 from messages import UserError, command, import_extra
@@ -45,9 +48,14 @@ LLAMA_CPP_SPLITS = {
 
 def their_weights(saved: Saved, family: str, transposed: bool) -> dict[str, Tensor]:
     """Under transformers' names, without the vocabulary's padding. Empties `saved`, so that no weight is held twice."""
-    c, grouped = saved.config, dict[str, list[Tensor]]()
+    c, grouped, seen = saved.config, dict[str, list[Tensor]](), set[int]()
     for name, outline in skeleton(replace(c, bias=c.bias or family == "gpt2")).state_dict().items():
+        if not families.has_name(name, family):
+            continue
         weight = saved.weights.pop(name) if name in saved.weights else torch.zeros(outline.shape)  # GPT-2 has biases
+        if weight.data_ptr() in seen:  # layers that share a weight each get a copy
+            weight = weight.clone()
+        seen.add(weight.data_ptr())
         if name.startswith(("embed", "head")):
             weight = weight[: saved.tokenizer.vocab_size]
         grouped.setdefault(families.their_name(name, family), []).append(weight)
@@ -57,7 +65,39 @@ def their_weights(saved: Saved, family: str, transposed: bool) -> dict[str, Tens
     for name in list(grouped):
         parts = grouped.pop(name)
         weight = torch.cat(parts) if len(parts) > 1 else parts[0]
-        weights[name] = (weight.T if transposed and ".h." in name and weight.dim() == 2 else weight).contiguous()
+        weights[name] = (weight.T if transposed and is_transposed(name, weight) else weight).contiguous()
+    return weights
+
+
+def is_transposed(their_name: str, weight: Tensor) -> bool:
+    """transformers stores the matrices of GPT-2's blocks as (inputs, outputs)."""
+    return their_name.startswith("transformer.h.") and weight.dim() == 2
+
+
+@torch.no_grad()
+def checked_weights(saved: Saved, config: dict[str, Any], transposed: bool) -> dict[str, Tensor]:
+    """`their_weights`, once the stock architecture has given this model's logits with them."""
+    model, family, vocab_size = saved.model(torch.device("cpu")), config["model_type"], saved.tokenizer.vocab_size
+    probes.check_logits(model)
+    length = saved.config.block_size if saved.config.block_size <= 2048 else 512  # a longer one would take minutes
+    ids, positions = probes.fixed_ids(model, length) % vocab_size, slice((length - 1) % 16, None, 16)
+    expected = model.logits(model.hidden(ids)[:, positions])[0, :, :vocab_size]
+    del model
+    added = [name for name in saved.weights if not families.has_name(name, family)]
+    weights = their_weights(saved, family, transposed)
+    plain = {name: w.T if transposed and is_transposed(name, w) else w for name, w in weights.items()}
+    try:
+        is_same = not probes.differs(reference.Export(config, plain).logits(ids[0], positions), expected, 1e-4)
+    except (KeyError, RuntimeError) as error:  # a layer is missing, or has another shape
+        if runtime.is_out_of_memory(error):
+            raise
+        is_same = False
+    if not is_same:
+        no_place = f", and has no place for {added[0]}" if added else ""
+        raise UserError(
+            f"model.py has been edited: a stock {config['architectures'][0]} gives other logits with these weights"
+            f"{no_place}.\nThe model cannot be exported; sample.py and eval.py still run it."
+        )
     return weights
 
 
@@ -95,6 +135,9 @@ def to_hf(saved: Saved, out: Path) -> None:
     ends = {"bos_token_id": start, "eos_token_id": tokenizer.stops if len(tokenizer.stops) > 1 else tokenizer.eot}
     specials = {"bos_token": start, "eos_token": tokenizer.eot, "pad_token": tokenizer.eot}
     sampling = {"do_sample": True, "temperature": Sampling.temperature, "top_k": Sampling.top_k}
+    if config["model_type"] == "llama" and saved.config.n_embed % saved.config.n_head:
+        raise UserError("transformers refuses a Llama whose n_embed is not a multiple of n_head; export it --to gguf")
+    config["dtype"] = str(saved.weights["embed.weight"].dtype).removeprefix("torch.")
     documents: dict[str, Any] = {
         "config.json": config | ends | {"vocab_size": tokenizer.vocab_size},
         "generation_config.json": ends | sampling | {"pad_token_id": tokenizer.eot},
@@ -113,6 +156,7 @@ def to_hf(saved: Saved, out: Path) -> None:
         if (out / name).exists() and digest(out / name) not in ours:
             raise UserError(f"{out / name} was not written by an export, or was edited since; choose another --out")
 
+    weights = checked_weights(saved, config, transposed=True)
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".gptkiln-", dir=out) as name:
         staging = Path(name)
@@ -120,7 +164,7 @@ def to_hf(saved: Saved, out: Path) -> None:
         for name, document in documents.items():
             (staging / name).write_text(json.dumps(document, indent=1, ensure_ascii=False), encoding="utf-8")
         try:
-            save_file(their_weights(saved, config["model_type"], True), staging / names[0], {"format": "pt"})
+            save_file(weights, staging / names[0], {"format": "pt"})
         except import_extra("safetensors").SafetensorError as error:
             raise UserError(f"cannot write {out / names[0]}: {error}") from None
         (staging / names[0]).chmod((staging / "README.md").stat().st_mode)  # safetensors makes it private
@@ -189,7 +233,7 @@ def to_gguf(saved: Saved, out: Path) -> None:
         raise UserError(f"{out} is a folder; give --out a file's name, such as {out / 'model.gguf'}")
     if out.exists() and not (out.is_file() and is_our_gguf(out)):
         raise UserError(f"{out} is there, and was not written by an export; choose another --out")
-    weights = their_weights(saved, family, transposed=False)
+    weights = checked_weights(saved, families.config_for(c), transposed=False)
     writer = gguf.GGUFWriter(None, family)
     writer.add_description(f"exported by gptkiln with {sum(4 * w.numel() for w in weights.values())} bytes of weights")
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)

@@ -3,27 +3,39 @@
 import math
 from collections.abc import Iterator
 
+import torch
 from torch import nn
 
+import runtime
 from config import TrainingConfig
 from model import GPT
+from optim import MOMENTS, parameter_roles, recipe
 from shards import Data
 
 
 def state_bytes(model: GPT, cfg: TrainingConfig) -> int:
     """Weights, gradients and the optimizer's moments, all float32."""
-    in_blocks = sum(p.numel() for p in model.blocks.parameters())
-    one_moment = {"adamw": 0, "muon": in_blocks, "lion": model.parameter_count()}[cfg.optimizer]
-    return 4 * (4 * model.parameter_count() - one_moment)
+    roles, total = parameter_roles(model), 0
+    for name, p in model.named_parameters():
+        rule, _, _ = recipe(cfg, model, roles[name][1])
+        total += 4 * p.numel() * (2 + len(MOMENTS[rule]) if p.requires_grad else 1)
+    return total
 
 
 def activation_bytes(model: GPT, cfg: TrainingConfig, batch_size: int) -> int:
     """What the backward pass keeps, uncompiled. The compiler keeps less."""
-    c, width = model.config, 4 if cfg.dtype == "float32" else 2
-    tokens = batch_size * c.block_size
-    in_block = 16 * c.n_embed + width * ((16 if c.qk_norm else 10) * c.n_embed + (4 if c.gated else 2) * c.mlp_width)
+    c, on_mps = model.config, cfg.device.startswith("mps")
+    is_float32 = cfg.dtype == "float32" or (cfg.dtype == "auto" and (on_mps or cfg.device == "cpu"))
+    tokens, width = batch_size * c.block_size, 4 if is_float32 else 2
+    in_block = width * ((10 if c.qk_norm else 8) * c.n_embed + (4 if c.gated else 2) * c.mlp_width)
+    if not is_float32 and not (c.bf16_stream and cfg.dtype != "float16"):
+        in_block += 7 * c.n_embed  # a float32 residual stream, and its 16-bit copies
+    if on_mps:  # it has no fused attention for training, so each head stores its scores for the whole context
+        in_block += width * c.n_head * c.block_size
     blocks = in_block + 4 * c.n_embed * c.n_layer if cfg.recompute else in_block * c.n_layer
-    return tokens * blocks + min(tokens, cfg.loss_chunk or tokens) * c.vocab_size * 4
+    chunk = runtime.loss_rows(torch.device("cpu" if cfg.device == "cpu" else "cuda"), c.vocab_size)
+    logit_rows = min(tokens, (chunk if cfg.loss_chunk is None else cfg.loss_chunk) or tokens)
+    return tokens * blocks + logit_rows * c.vocab_size * 14  # the logits, their softmax and two gradients
 
 
 def chinchilla_loss(parameters: int, tokens: int) -> float:

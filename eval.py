@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 import pretrained
+import probes
 import records
 import runtime
 import shards
@@ -26,10 +27,6 @@ from messages import UserError, command
 from model import GPT
 from scoring import sequence_loss
 from tokenizer import Tokenizer, chunks
-
-
-def token_bytes(tokenizer: Tokenizer) -> np.ndarray:
-    return np.array([0 if tokenizer.name == "none" else len(token) for token in tokenizer.tokens])
 
 
 def score_data(model: GPT, tokenizer: Tokenizer, options: EvalOptions, model_name: str) -> dict[str, Any]:
@@ -43,7 +40,7 @@ def score_data(model: GPT, tokenizer: Tokenizer, options: EvalOptions, model_nam
         return data.check_ids(tokens.read(np.array([start]), count)[0])
 
     length = min(len(tokens), (options.limit or len(tokens)) + 1)
-    return sequence_loss(model, read, length, options.stride or model.config.block_size, token_bytes(tokenizer))
+    return sequence_loss(model, read, length, options.stride or model.config.block_size, tokenizer.token_bytes)
 
 
 def score_text(model: GPT, tokenizer: Tokenizer, options: EvalOptions, reading: Reading) -> dict[str, Any]:
@@ -59,7 +56,7 @@ def score_text(model: GPT, tokenizer: Tokenizer, options: EvalOptions, reading: 
     if length < 2:
         raise UserError(f"{options.text} has too little text to score")
     ids, stride = np.concatenate(parts), options.stride or max(1, model.config.block_size // 2)
-    return sequence_loss(model, lambda start, count: ids[start : start + count], length, stride, token_bytes(tokenizer))
+    return sequence_loss(model, lambda start, count: ids[start : start + count], length, stride, tokenizer.token_bytes)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -78,6 +75,7 @@ def main(argv: list[str] | None = None) -> None:
             raise UserError(f"--stride must be at most the model's context, {saved.config.block_size}")
         # A score is for comparing, so it is float32 on every device unless --dtype says otherwise.
         model = saved.model(device, runtime.inference_dtype(source.dtype.replace("auto", "float32"), device))
+        probes.check_logits(model)
         if options.task:
             result = tasks.evaluate(options.task, model, saved.tokenizer, examples)
         elif options.text:

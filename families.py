@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+import stock
 from config import GPTConfig, Settings
 from messages import UserError
 
@@ -29,17 +30,30 @@ GPT2_KEYS: dict[str, tuple[str, Any]] = {
     "norm_eps": ("layer_norm_epsilon", 1e-5), "tie_embeddings": ("tie_word_embeddings", True),
 }  # fmt: skip
 LLAMA_KEYS: dict[str, tuple[str, Any]] = {
-    "vocab_size": ("vocab_size", None), "block_size": ("max_position_embeddings", 2048),
-    "n_layer": ("num_hidden_layers", None), "n_head": ("num_attention_heads", None), "n_embed": ("hidden_size", None),
+    "vocab_size": ("vocab_size", 32000), "block_size": ("max_position_embeddings", 2048),
+    "n_layer": ("num_hidden_layers", 32), "n_head": ("num_attention_heads", 32), "n_embed": ("hidden_size", 4096),
     "n_kv_head": ("num_key_value_heads", None), "head_size": ("head_dim", None),
-    "mlp_size": ("intermediate_size", None),
+    "mlp_size": ("intermediate_size", 11008),
     "norm_eps": ("rms_norm_eps", 1e-6), "rope_base": ("rope_theta", 10_000.0),
     "tie_embeddings": ("tie_word_embeddings", False), "bias": ("attention_bias", False),
+}  # fmt: skip
+# Where a family's defaults in transformers differ from Llama's.
+FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
+    "qwen3": dict(
+        vocab_size=151_936, max_position_embeddings=32_768, num_key_value_heads=32, head_dim=128,
+        intermediate_size=22_016,
+    ),
 }  # fmt: skip
 # Our MLP -> their activation. ReLU² is a gated ReLU whose gate is its own up projection.
 GPT2_ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_new", "relu2": "relu2"}
 LLAMA_ACTIVATIONS = {"swiglu": "silu", "relu2": "relu"}
 IMPORTED = {"init": "gpt2", "bf16_stream": False}  # how others' models were trained
+
+
+def has_name(name: str, family: str) -> bool:
+    """Whether the family has a place for this tensor of ours."""
+    layer = re.sub(r"^blocks\.\d+\.|\.(weight|bias)$", "", name)
+    return stock.has_tensor(name) and layer in (GPT2_LAYERS if family == "gpt2" else LLAMA_LAYERS)
 
 
 def their_name(name: str, family: str) -> str:
@@ -68,7 +82,7 @@ def settings_from(hf: dict[str, Any], origin: object) -> Settings:
         rope = hf.get("rope_scaling") or hf.get("rope_parameters") or {}
         if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type", "default")) != "default":
             raise UserError(f"{origin} has rope_scaling {rope!r:.80}, which gptkiln cannot reproduce")
-        hf = {activation_key: "silu", "mlp_bias": False} | ({"head_dim": 128} if family == "qwen3" else {}) | hf | rope
+        hf = {activation_key: "silu", "mlp_bias": False} | FAMILY_DEFAULTS.get(family, {}) | hf | rope
         needed = {
             "use_sliding_window": False,
             "partial_rotary_factor": 1.0,

@@ -1,19 +1,24 @@
 """Dataclass fields to command-line flags, and other trainers' names for them."""
 
 import argparse
+import ast
+import contextlib
 import dataclasses
 import difflib
 import inspect
+import json
+import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from functools import cache
 from types import NoneType
-from typing import Any, Literal, NoReturn, Union, get_args, get_origin
+from typing import Any, Literal, NoReturn, Union, get_args, get_origin, get_type_hints
 
 from config import Settings
-from messages import UserError, command
+from messages import UserError, command, program
+from provenance import VERSION
 
 # Their flag -> our field. A command takes an alias if it has one of the fields.
 ALIASES = {
@@ -52,47 +57,105 @@ def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
 
 @cache
 def field_types(*classes: type) -> dict[str, Any]:
-    return {field.name: field.type for cls in classes for field in dataclasses.fields(cls)}
+    hints = {cls: get_type_hints(cls) for cls in classes}
+    return {field.name: hints[cls][field.name] for cls in classes for field in dataclasses.fields(cls)}
 
 
 def alternatives(kind: Any) -> tuple[Any, ...]:
+    """The members of a union such as `int | None`, or the type itself."""
     return get_args(kind) if get_origin(kind) in (Union, type(int | None)) else (kind,)
+
+
+def split_items(text: str) -> list[str]:
+    """Splits at the commas that are not inside brackets."""
+    items, depth = [""], 0
+    for char in text:
+        depth += (char in "([{") - (char in ")]}")
+        if char == "," and depth == 0:
+            items.append("")
+        else:
+            items[-1] += char
+    return [item.strip() for item in items if item.strip()]
 
 
 def convert(name: str, kind: Any, value: Any) -> Any:
     """A flag's text, or a value from a file, as the field's type."""
-    options = alternatives(kind)
-    kind, text = options[0], str(value).strip().lower()
-    if NoneType in options and (value is None or (text == "none" and kind is not str)):
+    options = [option for option in alternatives(kind) if option is not NoneType]
+    is_none = value is None or (str(value).strip().lower() == "none" and options != [str])
+    if is_none and NoneType in alternatives(kind):
         return None
-    if get_origin(kind) is list and isinstance(value, list):
+    options.sort(key=lambda option: option is str)  # any text is a str, so that is tried last
+    for option in options[:-1]:
+        with contextlib.suppress(UserError):
+            return convert(name, option, value)
+    if (get_origin(options[-1]) or options[-1]) in (list, tuple, dict):
+        return convert_container(name, options[-1], value)
+    return convert_scalar(name, options[-1], value)
+
+
+def convert_scalar(name: str, kind: Any, value: Any) -> Any:
+    text = str(value).strip().lower()
+    if kind is Any:
         return value
-    if kind is str and isinstance(value, str) and "\0" not in value:
-        return value
+    if kind is str and isinstance(value, str | os.PathLike) and "\0" not in str(value):
+        return os.fspath(value)
     if kind is bool and text in BOOLEANS:
         return BOOLEANS[text]
-    if get_origin(kind) is Literal and text in get_args(kind):
-        return text
+    choices = {str(choice).lower(): choice for choice in get_args(kind)} if get_origin(kind) is Literal else {}
+    if text in choices:
+        return choices[text]
     if kind in (int, float) and re.fullmatch(r"[-+]?(\d[\d_]{0,40}\.?\d{0,40}|\.\d{1,40})(e[-+]?\d\d?)?", text):
         number = Decimal(text)
         if kind is float or number == int(number):
             return kind(number)
     wanted = {int: "a whole number", float: "a number", bool: "True or False", str: "text"}.get(kind)
-    raise UserError(f"--{name} is {value!r:.60}; it must be {wanted or 'one of ' + ', '.join(get_args(kind))}")
+    if not (wanted or choices):
+        raise UserError(
+            f"the field {name} has the type {kind}; use numbers, bool, str, or a list, tuple or dict of them"
+        )
+    raise UserError(f"--{name} is {value!r:.60}; it must be {wanted or 'one of ' + ', '.join(choices)}")
+
+
+def convert_container(name: str, kind: Any, value: Any) -> Any:
+    """As text, a list or tuple is `1,2` or `[1, 2]`, and a dict is written as in Python or JSON."""
+    container, item_types = get_origin(kind) or kind, get_args(kind)
+    if kind == list[str] and isinstance(value, str):  # a comma may be part of a path or of a stop string
+        return [value]
+    if isinstance(value, str):
+        text, value = value, split_items(value.strip().strip("[]()"))
+        for read in (ast.literal_eval, json.loads):
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
+                value = parsed if isinstance(parsed := read(text), list | tuple | dict) else [parsed]
+    if container is dict and isinstance(value, dict):
+        key_type, value_type = item_types or (Any, Any)
+        return {convert(name, key_type, key): convert(name, value_type, item) for key, item in value.items()}
+    if container is dict or not isinstance(value, list | tuple):
+        raise UserError(f"--{name} is {value!r:.60}; it must be a {container.__name__}")
+    if container is list or not item_types or item_types[-1] is ...:
+        item_types = (item_types[0] if item_types else Any,) * len(value)
+    if len(item_types) != len(value):
+        raise UserError(f"--{name} has {len(value)} value(s); it needs {len(item_types)}, with commas between them")
+    return container(convert(name, item_type, item) for item_type, item in zip(item_types, value, strict=True))
+
+
+def field_named(key: object, origin: str, *classes: type) -> str:
+    """The field that a key stands for, whether it is spelled with hyphens or is another trainer's name."""
+    types, name = field_types(*classes), str(key).replace("-", "_")
+    name = next((field for field in ALIASES.get(name, []) if field in types and name not in types), name)
+    if name not in types:
+        raise UserError(f"{origin} has an unknown setting {key!r:.60}{did_you_mean(name, types)}")
+    return name
 
 
 def checked(values: Any, origin: str, *classes: type) -> Settings:
     """Settings read from a file, held to the same names and types as flags."""
     if not isinstance(values, dict):
         raise UserError(f"{origin} must hold a table of settings, as a run's config.json does")
-    types, settings = field_types(*classes), Settings()
+    settings = Settings()
     for key, value in values.items():
-        name = str(key).replace("-", "_")
-        name = next((field for field in ALIASES.get(name, []) if field in types and name not in types), name)
-        if name not in types:
-            raise UserError(f"{origin} has an unknown setting {key!r:.60}{did_you_mean(name, types)}")
+        name = field_named(key, origin, *classes)
         try:
-            settings |= setting(name, types[name], value)
+            settings |= setting(name, field_types(*classes)[name], value)
         except UserError as error:
             raise UserError(f"in {origin}, {str(error).removeprefix('--')}") from None
     return settings
@@ -104,6 +167,15 @@ def setting(name: str, kind: Any, value: Any) -> Settings:
     return {name: convert(name, kind, value)}
 
 
+def to_arguments(settings: Settings) -> list[str]:
+    """The command line that `parse` reads as these settings."""
+    words = []
+    for name, value in settings.items():
+        is_repeated = isinstance(value, list) and value and all(isinstance(item, str) for item in value)
+        words += [f"--{name}={item}" for item in (value if is_repeated else [value])]
+    return words
+
+
 def build(cls: type, settings: Settings) -> Any:
     return cls(**{name: value for name, value in settings.items() if name in field_types(cls)})
 
@@ -111,6 +183,14 @@ def build(cls: type, settings: Settings) -> Any:
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}; see --help")
+
+
+class JoinValues(argparse.Action):
+    """Makes `--betas 0.9 0.95` mean `--betas 0.9,0.95`. A list's flag may also be repeated, to add to it."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+        earlier = [getattr(namespace, self.dest)] if self.const and self.dest in namespace else []
+        setattr(namespace, self.dest, ",".join([*earlier, *values]))
 
 
 def add_flags(parser: Parser, cls: type, types: dict[str, Any]) -> None:
@@ -122,18 +202,20 @@ def add_flags(parser: Parser, cls: type, types: dict[str, Any]) -> None:
         if not (match := re.match(r" {4}(\w+): .*?(?:  # (.*))?$", line)) or match[1] not in types:
             continue
         name, field = match[1], cls.__dataclass_fields__[match[1]]  # type: ignore[attr-defined]
-        kind = alternatives(field.type)[0]
+        kind = alternatives(types[name])[0]
         default = "" if field.default in (None, dataclasses.MISSING) else f" (default: {field.default!r})"
         options: dict[str, Any] = {"help": ((match[2] or "") + default).replace("%", "%%"), "metavar": "X"}
         if get_origin(kind) is Literal:
-            options["metavar"] = "{" + ",".join(get_args(kind)) + "}"
+            options["metavar"] = "{" + ",".join(map(str, get_args(kind))) + "}"
         if field.metadata.get("positional"):
             group.add_argument(name, nargs="*" if get_origin(kind) is list else "?", help=options["help"])
             continue
         if kind is bool or "bare" in field.metadata:
             options |= {"nargs": "?", "const": field.metadata.get("bare", "true")}
-        if get_origin(kind) is list:
+        if kind == list[str]:
             options["action"] = "append"
+        elif (get_origin(kind) or kind) in (list, tuple):
+            options |= {"action": JoinValues, "nargs": "+", "metavar": "X,Y", "const": get_origin(kind) is list}
         aliases = [alias for alias, fields in ALIASES.items() if name in fields and alias not in types]
         group.add_argument(*(f"--{flag}" for flag in (name, *aliases)), dest=name, **options)
 
@@ -142,12 +224,13 @@ def parse(argv: Sequence[str] | None, description: str | None, *classes: type, e
     """The settings that the command line gives, and no others."""
     parser = Parser(
         usage=argparse.SUPPRESS,
-        description=description,
+        description=re.sub(r"python (\w+)\.py", lambda found: " ".join(program(found[1])), description or ""),
         epilog=epilog,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
+    parser.add_argument("--version", action="version", version=f"gptkiln {VERSION}")
     types = field_types(*classes)
     for cls in classes:
         add_flags(parser, cls, types)

@@ -7,10 +7,34 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+import probes
 import runtime
+from config import check_ranges
+from messages import UserError, first_line, say_once
 from model import GPT, KVCache
 from options import Sampling
 from tokenizer import Tokenizer
+
+MAX_SAMPLES = 4096
+
+
+def check_sampling(s: Sampling) -> None:
+    check_ranges(vars(s))
+    if s.top_p > 1 or s.min_p > 1:
+        raise UserError("--top_p and --min_p are probabilities, from 0 to 1")
+    if not 1 <= s.num_samples <= MAX_SAMPLES:
+        raise UserError(f"--num_samples must be from 1 to {MAX_SAMPLES}")
+    if "" in s.stop:
+        raise UserError("--stop needs some text")
+
+
+def seeded_generator(device: torch.device, seed: int | None) -> torch.Generator:
+    generator = torch.Generator(device)
+    if seed is None:
+        generator.seed()
+    else:
+        generator.manual_seed(seed)
+    return generator
 
 
 def filtered(logits: Tensor, s: Sampling) -> Tensor:
@@ -37,7 +61,10 @@ def draw(logits: Tensor, s: Sampling, generator: torch.Generator) -> Tensor:
 
 
 class Decoder:
-    """The logits after each next token, for a batch of sequences of up to `length` tokens."""
+    """The logits after each next token, for a batch of sequences of up to `length` tokens.
+
+    It first checks its cache and its graph against the plain model, and does without whichever an edit has made wrong.
+    """
 
     def __init__(self, model: GPT, batch: int, length: int, graphed: bool = False, compiled: bool = False) -> None:
         device, dtype = model.head_weight.device, model.head_weight.dtype
@@ -46,21 +73,55 @@ class Decoder:
         # The step reads these two and nothing else changes, so it can be compiled and recorded once.
         self.token = torch.zeros(batch, 1, dtype=torch.long, device=device)
         self.position = torch.zeros(1, dtype=torch.long, device=device)
-        self.fixed_shapes = graphed or compiled
-        forward = torch.compile(self.forward, dynamic=False) if compiled else self.forward
-        self.step: Callable[[], Tensor] = lambda: forward(self.token, self.position)
-        if graphed:
-            with torch.no_grad():
-                self.step = runtime.replayable(self.step, device)
+        self.fixed_shapes, self.uses_cache = graphed or compiled, True
+        self.step: Callable[[], Tensor] = lambda: self.forward(self.token, self.position)
+        with torch.no_grad(), model.evaluating():
+            if not self.matches_plain_model():
+                say_once("with a KV cache this model gives other logits, so decoding without one, which is slower")
+                self.uses_cache = False
+            elif graphed or compiled:
+                self.speed_up(graphed, compiled)
+
+    def speed_up(self, graphed: bool, compiled: bool) -> None:
+        eager_step, self.cache.span = self.step, self.length
+        if compiled:
+            forward = torch.compile(self.forward, dynamic=False)
+            self.step = lambda: forward(self.token, self.position)
+        try:
+            self.step = runtime.replayable(self.step, self.token.device) if graphed else self.step
+            problem = None if self.matches_plain_model() else "its logits differ"
+        except RuntimeError as error:
+            problem = first_line(error)
+        if problem:
+            say_once(f"decoding eagerly, since a recorded or compiled step does not work: {problem}")
+            self.step = eager_step
+
+    def matches_plain_model(self) -> bool:
+        ids = probes.fixed_ids(self.model, min(self.length, 6))
+        expected, start = self.model(ids)[0][0], max(1, ids.size(1) - 2)
+        ids = ids.expand(len(self.token), -1)
+        try:
+            found = [self.prefill(ids[:, :start])[0], *(self.advance(token)[0].clone() for token in ids.T[start:])]
+        except (RuntimeError, IndexError) as error:  # as when an edit takes its input to be the whole sequence
+            if runtime.is_out_of_memory(error):
+                raise
+            return False
+        tolerance = 0.005 if expected.dtype == torch.float32 else 0.1  # what TF32 and 16-bit rounding can come to
+        return not probes.differs(torch.stack(found), expected[start - 1 :], tolerance)
 
     def forward(self, ids: Tensor, positions: Tensor) -> Tensor:
-        return self.model.logits(self.model.hidden(ids, positions, self.cache)[:, -1])
+        return self.model.logits(self.model.hidden(ids, positions, self.cache)[:, -1:])[:, 0]
 
     def prefill(self, ids: Tensor) -> Tensor:
         self.filled = self.cache.span = ids.size(1)
+        if not self.uses_cache:
+            self.ids = ids
+            return self.model(ids)[0][:, -1]
         return self.forward(ids, torch.arange(ids.size(1), device=ids.device))
 
     def advance(self, token: Tensor) -> Tensor:
+        if not self.uses_cache:
+            return self.prefill(torch.cat([self.ids, token[:, None]], 1))
         self.token.copy_(token[:, None])
         self.position.fill_(self.filled)
         self.filled += 1

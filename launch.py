@@ -2,13 +2,14 @@
 
   prepare   turn text into token shards
   train     train a GPT
+  sweep     train once for each combination of settings, and compare
   sample    write text with a model
   eval      score a model
   convert   export a model to transformers or llama.cpp
   plot      draw the curves of runs
   init DIR  copy the scripts into DIR, to edit them
 
-Each of the first six takes --help.
+Each command but init takes --help. `gptkiln --version` prints the version.
 """
 
 import os
@@ -18,7 +19,7 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-COMMANDS = ("prepare", "train", "sample", "eval", "convert", "plot")
+COMMANDS = ("prepare", "train", "sweep", "sample", "eval", "convert", "plot")
 
 
 def copy_scripts(folder: Path) -> None:
@@ -44,6 +45,8 @@ def main(argv: list[str] | None = None) -> None:
         runpy.run_path(str(HERE / f"{name}.py"), run_name="__main__")
     elif name == "init" and len(arguments) == 1 and not arguments[0].startswith("-"):
         copy_scripts(Path(arguments[0]))
+    elif name == "--version":
+        print(f"gptkiln {runpy.run_path(str(HERE / 'provenance.py'))['VERSION']}")
     elif {name, *arguments} & {"-h", "--help"}:
         print(__doc__)
     else:

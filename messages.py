@@ -1,8 +1,10 @@
 """How the commands speak: notices on standard error, and a user's mistake as a message with no traceback."""
 
 import contextlib
+import functools
 import importlib
 import io
+import os
 import sys
 from collections.abc import Iterator
 from types import ModuleType
@@ -27,6 +29,16 @@ def say(text: str) -> None:
 
     with contextlib.suppress(OSError):  # a terminal that has hung up must not keep a run from saving
         tqdm.write(text, file=sys.stderr)
+
+
+@functools.cache
+def say_once(text: str) -> None:
+    say(text)
+
+
+def program(script: str) -> list[str]:
+    """How this user starts a command: as a script, or through the installed `gptkiln`."""
+    return ["gptkiln", script] if os.environ.get("GPTKILN_COMMAND") else ["python", f"{script}.py"]
 
 
 def first_line(error: BaseException) -> str:

@@ -9,16 +9,16 @@ import dataset
 import runtime
 from generate import Decoder, generate, prompt_ids
 from model import GPT
-from ops import chunked_loss
-from optim import block_of, learning_rate
+from ops import IGNORE, sum_in_chunks
+from optim import learning_rate, parameter_roles
 from options import Sampling
-from scoring import token_losses
+from scoring import summed_loss
 from state import State
 from trackers import Row
 
 
 def at_log(state: State, loss: torch.Tensor, norm: torch.Tensor, tokens_per_second: float) -> Row:
-    step, rt, optimizer = state.progress.step, state.rt, state.optimizer
+    step, rt, model = state.progress.step, state.rt, state.model
     row = {
         "step": step,
         "loss": rt.ranks.sum(loss).item() / rt.ranks.size,
@@ -27,12 +27,13 @@ def at_log(state: State, loss: torch.Tensor, norm: torch.Tensor, tokens_per_seco
         "tok_per_sec": tokens_per_second,
         "tokens": state.tokens,
         "seconds": state.progress.seconds,
-        "param_norm": torch.nn.utils.get_total_norm(optimizer.params).item(),
+        "param_norm": torch.nn.utils.get_total_norm(list(model.parameters())).item(),
     }
-    for group, rate in zip(optimizer.groups, optimizer.rates(step), strict=True):
-        row.setdefault(f"lr_{group.block}", rate)  # a block's weights come before its biases
-        if "head.weight" in group.params:
-            row["lr_head"] = rate
+    for group in state.optimizer.param_groups:
+        if group["block"]:
+            row.setdefault(f"lr_{group['block']}", group["lr"])  # a block's weights come before its biases
+        if model.head is not None and any(p is model.head_weight for p in group["params"]):
+            row["lr_head"] = group["lr"]
     if peak := runtime.peak_flops(runtime.device_name(rt.device), rt.dtype):
         row["mfu"] = tokens_per_second * state.model.flops_per_token() / (peak * rt.ranks.size)
     if memory := runtime.peak_memory(rt.device):
@@ -41,9 +42,9 @@ def at_log(state: State, loss: torch.Tensor, norm: torch.Tensor, tokens_per_seco
 
 
 def at_evaluation(state: State) -> Row:
-    row = {"val_loss": fixed_loss(state, "val", state.cfg.eval_sequences or 1)}
+    row = validation(state)
     if state.cfg.eval_train:
-        row["train_eval_loss"] = fixed_loss(state, "train", state.cfg.eval_sequences or 1)
+        row["train_eval_loss"] = fixed_loss(state, "train", state.cfg.eval_sequences or 1)[0]
     if state.cfg.log_sharpness:
         context = state.model.config.block_size  # half a micro-batch, since this runs in float32
         starts = dataset.fixed_starts(len(state.data.splits["train"]), context, max(1, state.cfg.batch_size // 2))
@@ -53,23 +54,38 @@ def at_evaluation(state: State) -> Row:
     return row
 
 
-def fixed_loss(state: State, split: str, sequences: int) -> float:
-    """On the same windows each time, shared between the ranks, with no dropout and no randomness."""
-    rt, context = state.rt, state.model.config.block_size
-    starts = dataset.fixed_starts(len(state.data.splits[split]), context, sequences)
+def validation(state: State) -> Row:
+    loss, bytes_per_token = fixed_loss(state, "val", state.cfg.eval_sequences or 1)
+    return {"val_loss": loss} | ({"bits_per_byte": loss / math.log(2) / bytes_per_token} if bytes_per_token else {})
+
+
+def fixed_loss(state: State, split: str, sequences: int) -> tuple[float, float]:
+    """The mean loss, and the mean bytes of text in a target.
+
+    It uses the same windows each time, shared between the ranks, with no dropout and no randomness.
+    """
+    rt, model, tokenizer = state.rt, state.model, state.data.tokenizer
+    starts = dataset.fixed_starts(len(state.data.splits[split]), model.config.block_size, sequences)
     mine, total = starts[rt.ranks.rank :: rt.ranks.size], torch.zeros((), device=rt.device)
-    with state.model.evaluating(), rt.autocast():
+    counts = torch.zeros(2, dtype=torch.int64)  # of targets, and of their bytes
+    training_chunk, model.loss_chunk = model.loss_chunk, state.evaluation_chunk
+    with model.evaluating(), rt.autocast():
         for first in range(0, len(mine), state.cfg.batch_size):
-            windows = dataset.windows_at(state.data, split, mine[first : first + state.cfg.batch_size], context)
+            chosen = mine[first : first + state.cfg.batch_size]
+            windows = dataset.windows_at(state.data, split, chosen, model.config.block_size)
             inputs, targets = runtime.to_device(torch.from_numpy(windows), rt.device)
-            total += token_losses(state.model, inputs, targets, state.data.tokenizer.vocab_size)[0].sum()
-    return rt.ranks.sum(total).item() / (len(starts) * context)
+            total += summed_loss(model, inputs, targets, tokenizer.vocab_size)
+            scored = windows[1][windows[1] != IGNORE]
+            counts += torch.tensor([len(scored), tokenizer.token_bytes[scored].sum()])
+    model.loss_chunk = training_chunk
+    target_count, byte_count = rt.ranks.sum(counts).tolist()
+    return rt.ranks.sum(total).item() / target_count, byte_count / target_count
 
 
 def is_sound(state: State) -> bool:
     """Weights can be finite and still give nothing but NaN, so this asks them for a loss as well."""
-    loss = fixed_loss(state, "val", state.cfg.batch_size * state.rt.ranks.size)
-    return math.isfinite(loss + torch.nn.utils.get_total_norm(state.optimizer.params).item())
+    loss, _ = fixed_loss(state, "val", state.cfg.batch_size * state.rt.ranks.size)
+    return math.isfinite(loss + torch.nn.utils.get_total_norm(list(state.model.parameters())).item())
 
 
 def sharpness(model: GPT, inputs: torch.Tensor, generator: torch.Generator) -> dict[str, float]:
@@ -80,15 +96,16 @@ def sharpness(model: GPT, inputs: torch.Tensor, generator: torch.Generator) -> d
     with model.evaluating():
         hidden = model.hidden(inputs).flatten(0, 1)
         with torch.no_grad():
-            labels = torch.cat(
-                [torch.multinomial(model.logits(h).softmax(-1), 1, generator=generator) for h in hidden.split(1024)]
-            )
-        loss = chunked_loss(hidden, model.head_weight, labels[:, 0], 1024)
-    names, params = zip(*model.named_parameters(), strict=True)
+            probabilities = (model.logits(chunk[None])[0].softmax(-1) for chunk in hidden.split(1024))
+            labels = torch.cat([torch.multinomial(chunk, 1, generator=generator)[:, 0] for chunk in probabilities])
+        total = sum_in_chunks(lambda x, y: model.head_and_loss(x, y, None)[1], hidden, labels, 1024, model.parameters())
+    roles, trained = parameter_roles(model), {name: p for name, p in model.named_parameters() if p.requires_grad}
+    grads = torch.autograd.grad(total / len(labels), list(trained.values()), materialize_grads=True)
     squares, counts = defaultdict[str, float](float), defaultdict[str, int](int)
-    for name, grad in zip(names, torch.autograd.grad(loss, params), strict=True):
-        squares[block_of(name)] += grad.square().sum().item()
-        counts[block_of(name)] += grad.numel()
+    for name, grad in zip(trained, grads, strict=True):
+        block, _ = roles[name]
+        squares[block] += grad.square().sum().item()
+        counts[block] += grad.numel()
     return {block: len(labels) * squares[block] / counts[block] for block in counts}
 
 
@@ -100,5 +117,5 @@ def sample(state: State) -> str | None:
     generator = torch.Generator(state.rt.device).manual_seed(state.cfg.seed)
     prompt = prompt_ids(tokenizer, "")
     with state.model.evaluating():
-        decoder = Decoder(state.model, 1, len(prompt) + s.max_new_tokens)
+        decoder = Decoder(state.model, 1, len(prompt) + s.max_new_tokens, graphed=runtime.has_graphs(state.rt.device))
         return "".join(text for _, text in generate(decoder, tokenizer, prompt, s, generator))

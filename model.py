@@ -4,6 +4,7 @@
     logits, loss = model(x, y)
 
 Shapes: B sequences, T tokens, C = n_embed, H heads, D = a head's width, V = vocab_size.
+Edit it freely: docs/experiments.md says where each kind of change goes.
 """
 
 import contextlib
@@ -15,10 +16,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from config import GPTConfig
-from ops import Linear, RMSNorm, attention, chunked_loss, linear, table
+from ops import IGNORE, Linear, RMSNorm, attention, linear, sum_in_chunks, table
 from runtime import autocast_dtype
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -31,16 +33,35 @@ Rotation = tuple[Tensor, Tensor]
 
 
 class KVCache:
-    """The keys and values of the tokens so far, allocated once."""
+    """The keys and values of the tokens so far. Each use of an attention layer has its own, allocated once."""
 
     def __init__(self, c: GPTConfig, batch: int, length: int, device: torch.device, dtype: torch.dtype) -> None:
-        self.store = torch.zeros(c.n_layer, 2, batch, c.kv_heads, length, c.head_width, device=device, dtype=dtype)
+        self.length, self.dtype = length, dtype
         self.span = length  # the slots that attention reads: lower it to save work, or leave it to fix the shapes
+        self.stores: dict[tuple[int, int], tuple[Tensor, ...]] = {}
+        self.visited: list[int] = []  # the layers that this forward pass has run; a shared layer runs several times
 
     def extend(self, layer: int, k: Tensor, v: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = self.store[layer, 0], self.store[layer, 1]  # (B, H, length, D)
-        keys[:, :, positions], values[:, :, positions] = k.to(keys.dtype), v.to(keys.dtype)
+        use = (layer, self.visited.count(layer))
+        self.visited.append(layer)
+        if use not in self.stores:
+            self.stores[use] = tuple(
+                t.new_zeros(*t.shape[:2], self.length, t.size(3), dtype=self.dtype) for t in (k, v)
+            )
+        keys, values = self.stores[use]  # (B, H, length, D)
+        keys.index_copy_(2, positions, k.to(self.dtype))
+        values.index_copy_(2, positions, v.to(self.dtype))
         return keys[:, :, : self.span], values[:, :, : self.span]
+
+
+def input_std(c: GPTConfig) -> float:
+    """The initial standard deviation of a matrix that reads from the residual stream."""
+    return 0.02 if c.init == "gpt2" else 0.5 / math.sqrt(c.n_embed)
+
+
+def output_std(c: GPTConfig) -> float:
+    """The same for a matrix that adds to the stream. At zero, each block starts as the identity."""
+    return 0.02 / math.sqrt(2 * c.n_layer) if c.init == "gpt2" else 0.0
 
 
 def make_norm(c: GPTConfig) -> nn.Module:
@@ -64,14 +85,16 @@ def rotate(x: Tensor, rope: Rotation) -> Tensor:
 
 
 class Attention(nn.Module):
+    lr_group = "vo"  # the group of learning rates, for each parameter inside that names no other
+
     def __init__(self, c: GPTConfig, layer: int) -> None:
         super().__init__()
         self.config, self.layer = c, layer
         # Three matrices rather than one: Muon orthogonalises each, and V has a rate apart from Q and K.
-        self.q = Linear(c.n_embed, c.n_head * c.head_width, bias=c.bias)
-        self.k = Linear(c.n_embed, c.kv_heads * c.head_width, bias=c.bias)
-        self.v = Linear(c.n_embed, c.kv_heads * c.head_width, bias=c.bias)
-        self.out = Linear(c.n_head * c.head_width, c.n_embed, bias=c.bias)
+        self.q = Linear(c.n_embed, c.n_head * c.head_width, bias=c.bias, std=input_std(c), lr_group="qk")
+        self.k = Linear(c.n_embed, c.kv_heads * c.head_width, bias=c.bias, std=input_std(c), lr_group="qk")
+        self.v = Linear(c.n_embed, c.kv_heads * c.head_width, bias=c.bias, std=input_std(c))
+        self.out = Linear(c.n_head * c.head_width, c.n_embed, bias=c.bias, std=output_std(c))
         self.q_norm = RMSNorm(c.head_width, c.norm_eps) if c.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(c.head_width, c.norm_eps) if c.qk_norm else nn.Identity()
 
@@ -94,9 +117,9 @@ class MLP(nn.Module):
     def __init__(self, c: GPTConfig) -> None:
         super().__init__()
         self.activation = ACTIVATIONS[c.mlp]
-        self.gate = Linear(c.n_embed, c.mlp_width, bias=c.bias) if c.gated else None
-        self.up = Linear(c.n_embed, c.mlp_width, bias=c.bias)
-        self.out = Linear(c.mlp_width, c.n_embed, bias=c.bias)
+        self.gate = Linear(c.n_embed, c.mlp_width, bias=c.bias, std=input_std(c)) if c.gated else None
+        self.up = Linear(c.n_embed, c.mlp_width, bias=c.bias, std=input_std(c))
+        self.out = Linear(c.mlp_width, c.n_embed, bias=c.bias, std=output_std(c))
 
     def forward(self, x: Tensor) -> Tensor:
         if self.gate is None:
@@ -105,6 +128,8 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
+    lr_group = "mlp"
+
     def __init__(self, c: GPTConfig, layer: int) -> None:
         super().__init__()
         self.attn_norm, self.attn = make_norm(c), Attention(c, layer)
@@ -122,31 +147,18 @@ class GPT(nn.Module):
         self.config = c = config
         self.recompute = False  # keep only each block's input, and run the block again in the backward pass
         self.loss_chunk = 0  # tokens whose logits exist at once; 0 is all of them
-        self.embed = table(c.vocab_size, c.n_embed)
-        self.pe = table(c.block_size, c.n_embed) if c.positions == "learned" else None
+        table_std = 0.02 if c.init == "gpt2" or c.tie_embeddings else 1.0  # as the head, a table must start small
+        self.embed = table(c.vocab_size, c.n_embed, table_std)
+        self.pe = table(c.block_size, c.n_embed, table_std) if c.positions == "learned" else None
         self.drop = nn.Dropout(c.dropout)
         self.blocks = nn.ModuleList(Block(c, layer) for layer in range(c.n_layer))
         self.final_norm = make_norm(c)
-        self.head = None if c.tie_embeddings else Linear(c.n_embed, c.vocab_size, bias=False)
-        if not self.embed.weight.is_meta:
-            self.initialise()
+        head_std = 0.02 if c.init == "gpt2" else 0.0
+        self.head = None if c.tie_embeddings else Linear(c.n_embed, c.vocab_size, bias=False, std=head_std)
 
-    @torch.no_grad()
     def initialise(self) -> None:
-        """By the parameters' names, which optim.py and families.py also go by."""
-        c = self.config
-        for name, p in self.named_parameters():
-            adds_to_stream, is_table = name.endswith("out.weight"), name.startswith(("embed", "pe"))
-            if p.dim() == 1:
-                p.fill_(0 if name.endswith("bias") else 1)
-            elif c.init == "gpt2":
-                p.normal_(std=0.02 / math.sqrt(2 * c.n_layer) if adds_to_stream else 0.02)
-            elif adds_to_stream or name.startswith("head"):
-                p.zero_()
-            elif is_table:
-                p.normal_(std=0.02 if c.tie_embeddings else 1.0)  # a table that is also the head must start small
-            else:
-                p.normal_(std=0.5 / math.sqrt(c.n_embed))
+        """Draws new initial weights. Each module sets its own when it is built, so this builds them again."""
+        self.load_state_dict(GPT(self.config).state_dict())
 
     @property
     def head_weight(self) -> Tensor:
@@ -158,6 +170,8 @@ class GPT(nn.Module):
             if ids.size(1) > self.config.block_size:
                 raise ValueError(f"{ids.size(1)} tokens do not fit a block_size of {self.config.block_size}")
             positions = torch.arange(ids.size(1), device=ids.device)
+        if cache is not None:
+            cache.visited = []
         x, rope = self.embed(ids), None  # (B, T, C)
         if self.pe is None:
             rope = rotation(self.config, positions)
@@ -174,17 +188,41 @@ class GPT(nn.Module):
         return self.final_norm(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
+        """Training, evaluation and sampling all get their logits here."""
         return linear(hidden, self.head_weight)
 
-    def forward(self, ids: Tensor, targets: Tensor | None = None, loss_only: bool = False) -> tuple[Any, Any]:
-        """The (B, T, V) logits, and the mean loss if there are targets. Not returning logits saves their memory."""
+    def token_losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """The one loss: (N, V) float32 logits and (N,) targets to each target's loss, which is 0 for IGNORE."""
+        return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="none")
+
+    def head_and_loss(self, hidden: Tensor, targets: Tensor, vocab_size: int | None) -> tuple[Tensor, Tensor]:
+        """The logits, and the loss summed over the targets."""
+        logits = self.logits(hidden)
+        scored = logits if vocab_size is None else logits[..., :vocab_size]
+        return logits, self.token_losses(scored.flatten(0, -2).float(), targets.flatten()).sum()
+
+    def forward(
+        self, ids: Tensor, targets: Tensor | None = None, loss_only: bool = False, vocab_size: int | None = None
+    ) -> tuple[Any, Any]:
+        """The (B, T, V) logits and, if there are targets, the mean loss over those that are not IGNORE.
+
+        `loss_only` saves memory by returning no logits. Evaluation passes `vocab_size` to leave out the padding ids.
+        """
         hidden = self.hidden(ids)
         if targets is None:
             return self.logits(hidden), None
         if loss_only and self.loss_chunk:
-            return None, chunked_loss(hidden.flatten(0, 1), self.head_weight, targets.flatten(), self.loss_chunk)
-        logits = self.logits(hidden)
-        loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=-1)
+            logits = None
+            total = sum_in_chunks(
+                lambda x, y: self.head_and_loss(x, y, vocab_size)[1],
+                hidden,
+                targets,
+                self.loss_chunk,
+                self.parameters(),
+            )
+        else:
+            logits, total = self.head_and_loss(hidden, targets, vocab_size)
+        loss = total / (targets != IGNORE).sum().clamp(min=1)
         return None if loss_only else logits, loss
 
     @contextlib.contextmanager
@@ -202,7 +240,7 @@ class GPT(nn.Module):
         """A stock AdamW that decays the matrices only, for a loop of your own."""
         groups = [
             {"params": [p for p in self.parameters() if p.dim() > 1], "weight_decay": weight_decay},
-            {"params": [p for p in self.parameters() if p.dim() == 1], "weight_decay": 0.0},
+            {"params": [p for p in self.parameters() if p.dim() <= 1], "weight_decay": 0.0},
         ]
         return torch.optim.AdamW(groups, learning_rate, betas, fused=torch.device(device).type in ("cuda", "cpu"))
 
@@ -212,11 +250,21 @@ class GPT(nn.Module):
     def flops_per_token(self) -> int:
         """Forward and backward, counted as in appendix B of the PaLM paper. Table look-ups are free."""
         c = self.config
-        weights = sum(p.numel() for p in self.blocks.parameters()) + self.head_weight.numel()
-        return 6 * weights + 12 * c.n_layer * c.n_head * c.head_width * c.block_size
+        multiplied = [
+            module for block in self.blocks for module in block.modules() if not isinstance(module, nn.Embedding)
+        ]
+        weights = sum(p.numel() for module in multiplied for p in module.parameters(recurse=False))
+        return 6 * (weights + self.head_weight.numel()) + 12 * c.n_layer * c.n_head * c.head_width * c.block_size
+
+
+class WithoutStorage(TorchFunctionMode):
+    """Layers allocate their weights with `torch.empty`, which gives only a shape here. Other tensors keep values."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
+        return function(*arguments, **(named or {}) | ({"device": "meta"} if function is torch.empty else {}))
 
 
 def skeleton(config: GPTConfig) -> GPT:
-    """The model with shapes and no storage: to count its parameters, or to be given weights."""
-    with torch.device("meta"):
+    """The model with no storage for its weights: to count its parameters, or to be given weights."""
+    with WithoutStorage():
         return GPT(config)

@@ -1,12 +1,17 @@
 """Stock operations, adjusted where the stock call is slow or large. Each computes what its namesake does."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from runtime import attention_dtype, autocast_dtype, fuses_shared_heads, has_slow_blas, is_eager_cpu, without_autocast
+import cpu
+from runtime import attention_dtype, autocast_dtype, fuses_shared_heads, is_eager_cpu, without_autocast
+
+IGNORE = -1  # a target that adds nothing to the loss
+one_row = cpu.one_row  # its earlier home
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, dropout: float) -> Tensor:
@@ -22,41 +27,49 @@ def attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, dropout: 
     return y.to(given)
 
 
-def table(rows: int, width: int) -> nn.Embedding:
-    """`nn.Embedding`, unfilled: drawing normals on the meta device imports the compiler, which takes a second."""
-    return nn.Embedding.from_pretrained(torch.empty(rows, width), freeze=False)
+def normal_(weight: Tensor, std: float) -> None:
+    """Draws the weight's initial values. A standard deviation of 0 draws nothing, and makes it zero."""
+    if weight.is_meta:  # it has no values, and drawing would import the compiler, which takes a second
+        return
+    if std:
+        nn.init.normal_(weight, std=std)
+    else:
+        nn.init.zeros_(weight)
+
+
+def table(rows: int, width: int, std: float = 1.0) -> nn.Embedding:
+    """An `nn.Embedding` whose values start with this standard deviation."""
+    embedding = nn.Embedding.from_pretrained(torch.empty(rows, width), freeze=False)
+    normal_(embedding.weight, std)
+    return embedding
 
 
 class Linear(nn.Linear):
+    """`nn.Linear`. With `std`, the weight starts with that standard deviation and the bias at zero.
+
+    `lr_group` names its group of learning rates, if that is not the group of the module that holds it.
+    """
+
+    def __init__(self, *arguments: Any, std: float | None = None, lr_group: str | None = None, **named: Any) -> None:
+        self.std, self.lr_group = std, lr_group
+        super().__init__(*arguments, **named)
+
+    def reset_parameters(self) -> None:
+        if self.std is None:
+            super().reset_parameters()
+            return
+        normal_(self.weight, self.std)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, by a faster route in two cases on a CPU."""
-    if not is_eager_cpu(x) or autocast_dtype(x.device):
-        return F.linear(x, weight, bias)
-    rows = x.numel() // x.size(-1)
-    if rows == 1 and not torch.is_grad_enabled():
-        return one_row(x, weight, bias)
-    if rows >= 512 and x.dtype == torch.float32 and has_slow_blas():  # as a 1 x 1 convolution, which oneDNN runs
-        image = x.reshape(1, rows, 1, -1).permute(0, 3, 1, 2)
-        return F.conv2d(image, weight[:, :, None, None], bias).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+    if is_eager_cpu(x) and not autocast_dtype(x.device):
+        return cpu.linear(x, weight, bias)
     return F.linear(x, weight, bias)
-
-
-def one_row(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Decoding a token is bound by reading the weights, which takes every core to do fast."""
-    if x.dtype != torch.float32:  # PyTorch's own matrix-vector kernel has twice the speed of oneDNN's
-        with torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None):
-            return F.linear(x, weight, bias)
-    # The BLAS gives one such product to one core, and a batch of them to all.
-    parts = min(torch.get_num_threads(), len(weight))
-    rows = len(weight) // parts * parts
-    y = torch.bmm(weight[:rows].view(parts, -1, x.size(-1)), x.reshape(1, -1).T.expand(parts, -1, 1)).view(-1)
-    if rows < len(weight):
-        y = torch.cat([y, weight[rows:] @ x.flatten()])
-    return (y if bias is None else y + bias).view(*x.shape[:-1], -1)
 
 
 class RMSNorm(nn.Module):
@@ -64,7 +77,7 @@ class RMSNorm(nn.Module):
 
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
-        self.weight, self.eps = nn.Parameter(torch.ones(width)), eps
+        self.weight, self.eps = nn.Parameter(torch.empty(width).fill_(1)), eps
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight.to(x.dtype)
@@ -92,36 +105,57 @@ class ShortRMSNorm(torch.autograd.Function):
         return x_grad, product.flatten(0, -2).sum(0), None
 
 
-def chunked_loss(hidden: Tensor, weight: Tensor, targets: Tensor, rows: int) -> Tensor:
-    """`F.cross_entropy(hidden @ weight.T, targets)`, with only `rows` tokens' logits in memory at a time."""
-    hidden = hidden.to(autocast_dtype(hidden.device) or hidden.dtype)
-    if hidden.dtype == torch.float16:  # a longer sum of gradients can overflow, beyond the loss scale's reach
+def sum_in_chunks(
+    loss_of: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, targets: Tensor, rows: int, params: Iterable[Tensor]
+) -> Tensor:
+    """`loss_of(hidden, targets)`, which is a sum over tokens, with only `rows` tokens' logits in memory at a time.
+
+    `params` are all the parameters that `loss_of` might use. It is given (1, rows, C) states and (1, rows) targets.
+    """
+    hidden, targets = hidden.flatten(0, -2), targets.flatten()
+    if hidden.is_cpu and (targets == IGNORE).any():  # on a GPU, picking them out would wait for it
+        hidden, targets = hidden[targets != IGNORE], targets[targets != IGNORE]
+    if autocast_dtype(hidden.device) == torch.float16:  # a longer sum of gradients can overflow, at any loss scale
         rows = min(rows, 4096)
-    return ChunkedLoss.apply(hidden, weight, targets, rows, torch.is_grad_enabled())
+    chunks = zip(hidden[None].split(rows, 1), targets[None].split(rows, 1), strict=True)
+    if not torch.is_grad_enabled():
+        return torch.stack([loss_of(x, y) for x, y in chunks]).sum()
+
+    # Each chunk's gradients are taken while its logits exist, so nothing is stored or computed twice.
+    params = [p for p in params if p.requires_grad]
+    losses, hidden_grads, param_grads = [], [], dict[Tensor, Tensor]()
+    for x, y in chunks:
+        x = x.detach().requires_grad_()
+        loss = loss_of(x, y)
+        with without_autocast(x.device):  # the graph is kept in case `loss_of` uses a part that the blocks made
+            x_grad, *grads = torch.autograd.grad(loss, [x, *params], retain_graph=True, allow_unused=True)
+        for p, grad in zip(params, grads, strict=True):
+            if grad is not None:
+                param_grads[p] = param_grads[p] + grad if p in param_grads else grad
+        hidden_grads.append(x_grad[0])
+        loss = loss.detach()  # which frees this chunk's logits
+        losses.append(loss)
+    known = [torch.cat(hidden_grads), *param_grads.values()]
+    return WithKnownGradients.apply(torch.stack(losses).sum(), known, hidden, *param_grads)
 
 
-class ChunkedLoss(torch.autograd.Function):
-    """Takes each chunk's gradients while its logits exist, so nothing is stored or computed twice."""
+class WithKnownGradients(torch.autograd.Function):
+    """Joins a loss to the graph, given its gradient with respect to each of `inputs`."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, rows: int, training: bool) -> Tensor:
-        head = weight.to(hidden.dtype)
-        total = hidden.new_zeros((), dtype=torch.float32)
-        hidden_grads, weight_grad = [], torch.zeros_like(weight) if training else None
-        for x, y in zip(hidden.split(rows), targets[:, None].split(rows), strict=True):
-            log_probs = (x @ head.T).float().log_softmax(-1)  # (rows, V)
-            picked = log_probs.gather(1, y)
-            total -= picked.sum()
-            if weight_grad is not None:
-                logit_grad = log_probs.exp_().scatter_(1, y, picked.expm1()).to(x.dtype)  # softmax - one-hot
-                hidden_grads.append(logit_grad @ head)
-                weight_grad += logit_grad.T @ x
-        if training:
-            ctx.save_for_backward(torch.cat(hidden_grads), weight_grad)
-        return total / len(targets)
+    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*gradients)
+        return loss.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
-        hidden_grad, weight_grad = ctx.saved_tensors
-        scale = grad / len(hidden_grad)
-        return (hidden_grad.float() * scale).to(hidden_grad.dtype), weight_grad * scale, None, None, None
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *((gradient.float() * scale).to(gradient.dtype) for gradient in ctx.saved_tensors)
+
+
+def chunked_loss(hidden: Tensor, weight: Tensor, targets: Tensor, rows: int) -> Tensor:
+    """`F.cross_entropy(hidden @ weight.T, targets)` in chunks, for a plain head in a model of your own."""
+
+    def loss_of(x: Tensor, y: Tensor) -> Tensor:
+        return F.cross_entropy((x[0] @ weight.T).float(), y[0], reduction="sum")
+
+    return sum_in_chunks(loss_of, hidden, targets, rows, [weight]) / (targets != IGNORE).sum()

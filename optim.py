@@ -1,18 +1,24 @@
-"""Parameter groups, rate schedules, and three update rules: Muon, AdamW and Lion."""
+"""Parameter groups, learning-rate schedules, and an optimizer with three update rules: Muon, AdamW and Lion.
+
+To train with an optimizer of your own, return it from `make_optimizer`.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from config import GPTConfig, TrainingConfig
+from config import TrainingConfig
+from ops import RMSNorm
 from runtime import must_skip_on_host, to_device
+
+ParamGroup = dict[str, Any]
+NORMS = (RMSNorm, nn.RMSNorm, nn.LayerNorm, nn.GroupNorm)
 
 # How far the rate stands from its floor (0) to its peak (1), given the share of the decay that is done.
 SCHEDULES: dict[str, Callable[[float, TrainingConfig], float]] = {
@@ -24,12 +30,15 @@ SCHEDULES: dict[str, Callable[[float, TrainingConfig], float]] = {
 MOMENTS = {"muon": ("momentum",), "lion": ("momentum",), "adamw": ("mean", "square")}
 
 
-def learning_rate(cfg: TrainingConfig, step: int, block: str | None = None) -> float:
-    """The rate of update `step`, counted from 1: the run's base rate, or one block's."""
-    assert cfg.warmup_iters is not None and cfg.lr_decay_iters is not None and cfg.min_lr is not None
+def peak_rate(cfg: TrainingConfig, block: str | None) -> float:
     own_peak, alpha = (getattr(cfg, f"max_{block}_lr"), getattr(cfg, f"{block}_alpha")) if block else (None, 1)
-    peak = alpha * (cfg.learning_rate if own_peak is None else own_peak)
-    warmup = alpha * cfg.warmup_iters
+    return alpha * (cfg.learning_rate if own_peak is None else own_peak)
+
+
+def learning_rate(cfg: TrainingConfig, step: int, block: str | None = None) -> float:
+    """The learning rate of update `step`, counted from 1: the run's base rate, or that of one of the BLOCKS."""
+    assert cfg.warmup_iters is not None and cfg.lr_decay_iters is not None and cfg.min_lr is not None
+    peak, warmup = peak_rate(cfg, block), cfg.warmup_iters * (getattr(cfg, f"{block}_alpha") if block else 1)
     if not cfg.decay_lr:
         return peak
     if step <= warmup:
@@ -40,7 +49,7 @@ def learning_rate(cfg: TrainingConfig, step: int, block: str | None = None) -> f
 
 
 def block_of(name: str) -> str:
-    """Which of the six BLOCKS a parameter is in. A bias goes with its layer, and what is unknown with the head."""
+    """Which of the BLOCKS a stock parameter is in, from its name alone. Training goes by `parameter_roles`."""
     layer = name.rpartition(".")[0]
     if layer.endswith("norm"):
         return "ln"
@@ -49,18 +58,64 @@ def block_of(name: str) -> str:
     return "mlp" if ".mlp." in layer else "pe" if layer == "pe" else "embed"
 
 
-def recipe(cfg: TrainingConfig, c: GPTConfig, name: str, p: Tensor) -> tuple[str, float, float]:
-    """A parameter's update rule, its multiple of its block's rate, and its weight decay."""
+def parameter_roles(model: Any) -> dict[str, tuple[str, str]]:
+    """For each parameter: which of the BLOCKS it is in, and whether it is a table, matrix, vector or head.
+
+    Both follow from the module that holds it. A matrix is the weight of a linear layer inside a transformer block.
+    """
+
+    def walk(module: nn.Module, block: str) -> Iterator[tuple[Tensor, tuple[str, str]]]:
+        block = "ln" if isinstance(module, NORMS) else getattr(module, "lr_group", None) or block
+        for p in module.parameters(recurse=False):
+            if isinstance(module, nn.Embedding):
+                yield p, ("pe" if module is model.pe else "embed", "table")
+            elif p.dim() <= 1:
+                yield p, (block, "vector")
+            else:
+                yield p, (block, "matrix" if isinstance(module, nn.Linear) and block != "embed" else "head")
+        for child in module.children():
+            yield from walk(child, block)
+
+    roles = dict(walk(model, "embed"))
+    return {name: roles[p] for name, p in model.named_parameters()}
+
+
+def recipe(cfg: TrainingConfig, model: Any, kind: str) -> tuple[str, float, float]:
+    """For a kind of parameter: its update rule, its multiple of the learning rate, and its weight decay."""
     if cfg.optimizer != "muon":
-        return cfg.optimizer, 1.0, cfg.weight_decay if p.dim() > 1 else 0.0
-    scale = 1.0 if cfg.rate_scale is None else cfg.rate_scale
-    if p.dim() == 1:
+        return cfg.optimizer, 1.0, 0.0 if kind == "vector" else cfg.weight_decay
+    c, scale = model.config, 1.0 if cfg.rate_scale is None else cfg.rate_scale
+    if kind == "vector":
         return "adamw", scale * cfg.vector_gain, 0.0
-    if name.startswith("blocks") and p.dim() == 2:
+    if kind == "matrix":
         return "muon", scale * cfg.matrix_gain, cfg.weight_decay / 5  # at these rates the whole of it is too much
-    if name in ("embed.weight", "pe.weight") and c.init == "zero" and not c.tie_embeddings:
+    if kind == "table" and c.init == "zero" and not c.tie_embeddings:  # its values start at about 1
         return "adamw", scale * cfg.table_gain, 0.0
     return "adamw", scale * cfg.head_gain * math.sqrt(128 / c.n_embed), 0.0
+
+
+def parameter_groups(model: Any, cfg: TrainingConfig) -> list[ParamGroup]:
+    """The `param_groups` for any PyTorch optimizer. At each step, train.py sets `lr` from `block` and `gain`."""
+    groups: dict[tuple, ParamGroup] = {}
+    for (name, p), (block, kind) in zip(model.named_parameters(), parameter_roles(model).values(), strict=True):
+        rule, gain, decay = recipe(cfg, model, kind)
+        settings = dict(block=block, rule=rule, gain=gain, weight_decay=decay, lr=gain * peak_rate(cfg, block))
+        group = groups.setdefault(tuple(settings.values()), settings | {"params": [], "param_names": []})
+        group["params"].append(p)
+        group["param_names"].append(name)
+    return list(groups.values())
+
+
+def make_optimizer(model: Any, cfg: TrainingConfig, muon_dtype: torch.dtype) -> Any:
+    """Any `torch.optim.Optimizer` works here, such as `torch.optim.SGD(parameter_groups(model, cfg), momentum=0.9)`."""
+    return Optimizer(model, cfg, muon_dtype)
+
+
+def step_if_finite(optimizer: torch.optim.Optimizer, finite: Tensor) -> None:
+    if isinstance(optimizer, Optimizer):
+        optimizer.step(None, finite)
+    elif finite:  # this waits for the device, which our own optimizer need not do
+        optimizer.step()
 
 
 def rate_scale(tokens_per_step: int, steps: int) -> float:
@@ -71,27 +126,14 @@ def rate_scale(tokens_per_step: int, steps: int) -> float:
 def orthogonalise(stack: Tensor, dtype: torch.dtype) -> Tensor:
     """Pushes the singular values of each matrix in (N, rows, columns) toward 1: Keller Jordan's quintic iteration."""
     tall = stack.size(1) > stack.size(2)
-    x = (stack.mT if tall else stack).to(dtype)  # wide, so that the Gram matrix is the smaller one
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    x = stack.mT if tall else stack  # wide, so that the Gram matrix is the smaller one
+    if dtype != torch.float16:  # in float16 a small gradient would round to zero, so it is scaled up first
+        x = x.to(dtype)
+    x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).to(dtype)
     for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
     return x.mT if tall else x
-
-
-@dataclass
-class Group:
-    """Parameters of one block, one rule and one shape, whose state is stacked so that one kernel serves them all."""
-
-    block: str
-    rule: str
-    gain: float
-    weight_decay: float
-    params: dict[str, Tensor]
-    moments: dict[str, Tensor]  # each (N, *shape)
-
-    def grads(self) -> list[Any]:
-        return [p.grad for p in self.params.values()]
 
 
 def muon(grad: Tensor, momentum: Tensor, finite: Tensor, beta: float, dtype: torch.dtype) -> Tensor:
@@ -107,68 +149,148 @@ def lion(grad: Tensor, momentum: Tensor, finite: Tensor, beta1: float, beta2: fl
     return direction
 
 
-class Optimizer:
-    """Not a `torch.optim.Optimizer`, whose constructor imports the compiler: a second of every run's start-up."""
+@dataclass
+class Group:
+    """A view of one of the optimizer's `param_groups`, with its parameters by name."""
 
-    def __init__(self, model: Any, cfg: TrainingConfig, muon_dtype: torch.dtype, compiled: bool = False) -> None:
+    block: str
+    rule: str
+    gain: float
+    weight_decay: float
+    params: dict[str, Tensor]
+
+
+class OptimizerState(defaultdict):
+    """PyTorch's table of each parameter's moments. Calling it gives them by name, as `named_state` does."""
+
+    groups: list[ParamGroup]
+
+    def __call__(self) -> dict[str, Tensor]:
+        named = (pair for group in self.groups for pair in zip(group["param_names"], group["params"], strict=True))
+        return {f"{name}.{moment}": tensor for name, p in named for moment, tensor in self.get(p, {}).items()}
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Updates each parameter group by its `rule`. It works in a loop of your own as any PyTorch optimizer does.
+
+    The rates and the moments stay in fixed tensors, and a step reads nothing back, so a CUDA graph can record it.
+    `compiled` has no effect: compiling these few large operations took a minute and saved little.
+    """
+
+    state: Any
+
+    def __init__(
+        self, model: Any, cfg: TrainingConfig, muon_dtype: torch.dtype = torch.float32, compiled: bool = False
+    ) -> None:
         self.cfg, self.muon_dtype = cfg, muon_dtype
-        self.params: list[Tensor] = list(model.parameters())
-        self.param_groups = [{"params": self.params}]  # what GradScaler reads
-        members: dict[tuple, dict[str, Tensor]] = defaultdict(dict)
-        for name, p in model.named_parameters():
-            members[block_of(name), *recipe(cfg, model.config, name, p), p.shape][name] = p
-        self.groups = []
-        for (block, rule, gain, decay, shape), params in members.items():
-            zeros = partial(torch.zeros, len(params), device=self.params[0].device)
-            moments = {name: zeros(*shape) for name in MOMENTS[rule]} | ({"count": zeros()} if rule == "adamw" else {})
-            self.groups.append(Group(block, rule, gain, decay, params, moments))
-        # AdamW is one fused kernel already. The others are a graph that takes its rates as a tensor.
-        self.step_stacks = torch.compile(self._step_stacks, dynamic=False) if compiled else self._step_stacks
+        defaults = dict(lr=cfg.learning_rate, weight_decay=0.0, rule="adamw", block=None, gain=1.0)
+        defaults |= dict(betas=(cfg.beta1, cfg.beta2), eps=cfg.adam_eps, momentum=cfg.muon_momentum)
+        groups: list[ParamGroup] = [defaults | group for group in parameter_groups(model, cfg)]
+        # Set up as unpickling does it. The base constructor imports the compiler, a second of every run's start-up.
+        self.__setstate__({"defaults": defaults, "state": {}, "param_groups": groups})
+        for group in groups:
+            for p in group["params"]:
+                if p.requires_grad:
+                    self.moments(p, group["rule"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"cfg": self.cfg, "muon_dtype": self.muon_dtype}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"state": OptimizerState(dict, state["state"])})
+        self.state.groups = self.param_groups
+        self.sent_rates: list[float] = []
+        self.device_rates = torch.zeros(0)
+
+    @property
+    def params(self) -> list[Tensor]:
+        return [p for group in self.param_groups for p in group["params"]]
+
+    @property
+    def groups(self) -> list[Group]:
+        return [
+            Group(
+                g["block"],
+                g["rule"],
+                g["gain"],
+                g["weight_decay"],
+                dict(zip(g["param_names"], g["params"], strict=True)),
+            )
+            for g in self.param_groups
+        ]
+
+    def named_state(self) -> dict[str, Tensor]:
+        """The live moments by parameter name, so that a checkpoint does not depend on how they are grouped."""
+        return self.state()
+
+    def moments(self, p: Tensor, rule: str) -> dict[str, Tensor]:
+        if not self.state[p]:
+            self.state[p] = {name: torch.zeros_like(p) for name in MOMENTS[rule]}
+            if rule == "adamw":
+                self.state[p]["count"] = torch.zeros((), device=p.device)
+        return self.state[p]
 
     def rates(self, step: int) -> list[float]:
-        return [group.gain * learning_rate(self.cfg, step, group.block) for group in self.groups]
+        """Each group's learning rate at this step of the run's schedule."""
+        return [group["gain"] * learning_rate(self.cfg, step, group["block"]) for group in self.param_groups]
+
+    def send_rates(self) -> None:
+        """Copies each group's `lr` to the tensor that the kernels read, if any has changed."""
+        rates, device = [float(group["lr"]) for group in self.param_groups], self.param_groups[0]["params"][0].device
+        if len(rates) != len(self.device_rates):
+            self.device_rates = torch.zeros(len(rates), device=device)
+        if rates != self.sent_rates:
+            self.device_rates.copy_(to_device(torch.tensor(rates), device))
+            self.sent_rates = rates
 
     @torch.no_grad()
-    def step(self, rates: list[float], finite: Tensor) -> None:
-        """Changes nothing unless `finite`, which stays on the device so that the host need not wait for it."""
-        cfg, finite = self.cfg, finite.float()
-        skip = 1 - finite
+    def step(self, rates: Any = None, finite: Tensor | None = None, closure: Any = None) -> Any:  # type: ignore[override]
+        """Updates each parameter that has a gradient. `rates`, if given, first replaces each group's `lr`.
+
+        It changes nothing unless `finite`, which stays on the device so that the host need not wait for it.
+        """
+        if callable(rates):  # PyTorch's first argument is the closure
+            rates, closure = None, rates
+        loss = torch.enable_grad()(closure)() if closure else None
+        if rates is not None:
+            for group, rate in zip(self.param_groups, rates, strict=True):
+                group["lr"] = rate
+        self.send_rates()
+        finite = self.device_rates.new_ones(()) if finite is None else finite.float()
         if must_skip_on_host(finite):
-            return
-        for group, rate in zip(self.groups, rates, strict=True):
-            if group.rule == "adamw":
-                params = [*group.params.values()]
-                mean, square, count = ([*group.moments[name].unbind()] for name in ("mean", "square", "count"))
-                adamw(
-                    params, group.grads(), mean, square, [], count, fused=True, found_inf=skip, lr=rate,
-                    beta1=cfg.beta1, beta2=cfg.beta2, eps=cfg.adam_eps, weight_decay=group.weight_decay,
-                    amsgrad=False, maximize=False,
-                )  # fmt: skip
-        if cfg.optimizer != "adamw":
-            self.step_stacks(to_device(torch.tensor(rates), finite.device) * finite, finite)
+            return loss
+        for group, rate in zip(self.param_groups, self.device_rates.unbind(), strict=True):
+            params = [p for p in group["params"] if p.grad is not None]
+            if group["rule"] != "adamw":
+                for shape in dict.fromkeys(p.shape for p in params):
+                    self.step_stack(group, [p for p in params if p.shape == shape], rate * finite, finite)
+            elif params:
+                self.step_adamw(group, params, rate, finite)
+        return loss
 
-    def _step_stacks(self, rates: Tensor, finite: Tensor) -> None:
-        for group, rate in zip(self.groups, rates.unbind(), strict=True):
-            if group.rule == "adamw":
-                continue
-            grad, momentum = torch.stack(group.grads()).nan_to_num_(0, 0, 0), group.moments["momentum"]
-            if group.rule == "muon":
-                direction = muon(grad, momentum, finite, self.cfg.muon_momentum, self.muon_dtype)
-            else:
-                direction = lion(grad, momentum, finite, self.cfg.beta1, self.cfg.beta2)
-            shrink = 1 - rate * group.weight_decay
-            for p, change in zip(group.params.values(), direction.mul_(rate).unbind(), strict=True):
-                p.mul_(shrink).sub_(change)
+    def step_adamw(self, group: ParamGroup, params: list[Any], rate: Tensor, finite: Tensor) -> None:
+        mean, square, count = ([self.moments(p, "adamw")[name] for p in params] for name in ("mean", "square", "count"))
+        beta1, beta2 = group["betas"]
+        adamw(
+            params, [p.grad for p in params], mean, square, [], count, fused=True, found_inf=1 - finite, lr=rate,
+            beta1=beta1, beta2=beta2, eps=group["eps"], weight_decay=group["weight_decay"],
+            amsgrad=False, maximize=False,
+        )  # fmt: skip
 
-    def zero_grad(self) -> None:
+    def step_stack(self, group: ParamGroup, params: list[Any], rate: Tensor, finite: Tensor) -> None:
+        """Muon or Lion on parameters of one shape, which are stacked so that one kernel serves them all."""
+        momenta = [self.moments(p, group["rule"])["momentum"] for p in params]
+        grad, momentum = torch.stack([p.grad for p in params]).nan_to_num_(0, 0, 0), torch.stack(momenta)
+        if group["rule"] == "muon":
+            direction = muon(grad, momentum, finite, group["momentum"], self.muon_dtype)
+        else:
+            direction = lion(grad, momentum, finite, *group["betas"])
+        torch._foreach_copy_(momenta, momentum.unbind())
+        torch._foreach_mul_(params, 1 - rate * group["weight_decay"])
+        torch._foreach_sub_(params, direction.mul_(rate).contiguous().unbind())
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not set_to_none:  # the base class's method imports the compiler too
+            return super().zero_grad(set_to_none=False)
         for p in self.params:
             p.grad = None
-
-    def state(self) -> dict[str, Tensor]:
-        """Views of the live state, by parameter, so that a checkpoint does not depend on how they are grouped."""
-        return {
-            f"{name}.{moment}": stack[i]
-            for group in self.groups
-            for i, name in enumerate(group.params)
-            for moment, stack in group.moments.items()
-        }

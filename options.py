@@ -17,6 +17,14 @@ class TrainOptions:
 
 
 @dataclass
+class SweepOptions:
+    # The sweep
+    vary: list[str] = field(default_factory=list)  # FIELD=V1,V2,... or preset=A,B+C; repeat the flag for a grid
+    seeds: int = 1  # runs of each combination, with seeds that count up from --seed
+    jobs: int | None = None  # runs at a time; default: one for each GPU, or one on a CPU
+
+
+@dataclass
 class Reading:
     # Reading text
     text_field: str | None = None  # the field or column that holds the text; unset: `text` or `content`
@@ -90,6 +98,6 @@ class ConvertOptions:
 
 @dataclass
 class PlotOptions:
-    runs: list[str] = field(default_factory=list, metadata={"positional": True})  # run folders; none: out
+    runs: list[str] = field(default_factory=list, metadata={"positional": True})  # run folders, or one sweep's
     out: str | None = None  # a .png or .svg file; unset: plot.png in the first run
     x: Literal["steps", "tokens", "time"] = "steps"  # the horizontal axis

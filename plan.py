@@ -1,25 +1,32 @@
-"""From the command line to a run that is known to make sense: its data, starting point, batch and length."""
+"""From the command line to a run that is known to make sense: its data, starting point, batch and length.
 
+The request is never changed. Each step of planning returns new settings, with more of what was unset worked out.
+"""
+
+import math
 import os
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import checkpoint
 import dataset
 import estimate
 import flags
+import presets
 import pretrained
 import runtime
 import settings
 import shards
+import stock
 from checkpoint import Saved
-from config import BLOCKS, GPTConfig, Settings, TrainingConfig, check_ranges, check_shape
+from config import BLOCKS, GPTConfig, Settings, TrainingConfig, best_device, check_ranges, check_shape
 from messages import UserError, say
 from model import GPT, skeleton
 from optim import rate_scale
 from options import TrainOptions
-from prepare import find_tokenizer
 from runtime import Ranks
 from shards import Data
 from tokenizer import from_size
@@ -27,6 +34,7 @@ from tokenizer import from_size
 TOKENS_PER_PARAMETER = 20  # the compute-optimal ratio of Hoffmann et al., arXiv 2203.15556
 MAX_PASSES = 4  # repeated text is about as good as new up to here: Muennighoff et al., arXiv 2305.16264
 FEW_STEPS = 30
+EVALUATIONS = 4  # the fewest in a run, unless eval_interval is given
 
 
 @dataclass
@@ -37,22 +45,36 @@ class Resumed:
     training: dict[str, Any]  # the checkpoint's progress, optimizer and scaler
 
 
+@dataclass(frozen=True)
+class Request:
+    """What was asked for, before anything is worked out."""
+
+    given: Settings  # by the user: edits to config.py, the config file and the flags
+    settings: Settings  # the same, over the presets or over the saved run
+    derived: list[str]  # what is left to work out
+    start: Saved | None
+    resumed: Resumed | None
+
+
 @dataclass
 class Plan:
+    """What will be run. Every setting has its value, and nothing changes them."""
+
     shape: GPTConfig
     cfg: TrainingConfig
     data: Data | None  # only a dry run does without
     start: Saved | None  # weights to resume or to fine-tune
     resumed: Resumed | None
     derived: list[str]  # the settings that were worked out, not given
+    asked: Mapping[str, Any] = field(default_factory=dict)  # the settings that were given, as they were given
 
 
 def resume_point(options: TrainOptions, given: Settings) -> Path | None:
-    """The checkpoint to continue, if any. A named one also gives the default for out_dir."""
+    """The checkpoint to continue, if any."""
     if options.resume_from_checkpoint:
         path = Path(options.resume_from_checkpoint)
         path = path / "latest.pt" if path.is_dir() else path
-        own = Path(given.setdefault("out_dir", str(run_of(path)))) / "latest.pt"
+        own = Path(given.get("out_dir", run_of(path))) / "latest.pt"
         if options.resume == "auto" and own.exists():  # the branch has a save of its own by now
             return own
     elif options.resume in (None, "false", "False"):
@@ -85,7 +107,8 @@ def read_resumed(path: Path) -> tuple[Saved, Resumed]:
         say(f"the run was on {stored.pop('device')}, which is not here")
     if not all(stored.get(name) for name in ("data", "max_iters", "target_batch")):
         raise UserError(f"{path} is damaged: it lacks its run's settings")
-    return saved, Resumed(path, modified, vars(TrainingConfig()) | vars(saved.config) | stored, training)
+    shipped = vars(TrainingConfig()) | {name: x for name, x in stock.TRAINING_DEFAULTS.items() if name != "device"}
+    return saved, Resumed(path, modified, shipped | vars(saved.config) | stored, training)
 
 
 def data_path(cfg: TrainingConfig, given: Settings, resumed: Resumed | None, dry_run: bool) -> Path | None:
@@ -110,11 +133,14 @@ def open_data(path: Path, cfg: TrainingConfig, given: Settings, start: Saved | N
             raise UserError("--tokenizer none needs --vocab_size, to say how many ids there are")
         tokenizer = from_size(given["vocab_size"])
     elif cfg.tokenizer and not shards.is_prepared(path):
-        tokenizer = find_tokenizer(cfg.tokenizer)
+        tokenizer = shards.known_tokenizer(cfg.tokenizer) or pretrained.load_tokenizer(cfg.tokenizer)
     elif cfg.tokenizer:
         raise UserError(f"{path} has its own tokenizer; give --tokenizer to prepare.py instead")
     data = shards.open_data(path, tokenizer if not shards.is_prepared(path) else None, cfg.token_dtype)
-    if resumed and data.fingerprint != resumed.training.get("data_fingerprint"):
+    if resumed and not (
+        data.fingerprint == resumed.training.get("data_fingerprint")
+        and data.checksum.matches(resumed.training.get("data_checksum"))
+    ):
         again = ""
         if origin := resumed.training.get("data_origin"):
             again = f"\nThe same text gives it again, with: {shards.prepare_command(origin, out=f'{path}-old')}"
@@ -132,26 +158,47 @@ def micro_batches(cfg: TrainingConfig, ranks: int, at_most: int) -> list[int]:
     return [size for size in range(min(share, at_most), 0, -1) if share % size == 0]
 
 
+def with_micro_batch(cfg: TrainingConfig, ranks: int, size: int) -> TrainingConfig:
+    return replace(cfg, batch_size=size, gradient_accumulation_steps=cfg.global_batch // ranks // size)
+
+
 def split_batch(cfg: TrainingConfig, ranks: int, size: int) -> None:
-    cfg.batch_size, cfg.gradient_accumulation_steps = size, cfg.global_batch // ranks // size
+    """`with_micro_batch`, in place."""
+    vars(cfg).update(vars(with_micro_batch(cfg, ranks, size)))
 
 
-def settle_batch(cfg: TrainingConfig, ranks: int, flagged: Settings) -> None:
-    """The micro-batch and the accumulation give way to the global batch, unless a flag fixed them."""
+def with_batch(cfg: TrainingConfig, ranks: int, fixed: Settings) -> TrainingConfig:
+    """The micro-batch and the accumulation give way to the global batch, unless they are among the `fixed` settings."""
     product = cfg.batch_size * cfg.gradient_accumulation_steps * ranks
-    cfg.target_batch = cfg.target_batch or product
-    if cfg.target_batch % (ranks * flagged.get("batch_size", 1)):
+    cfg = replace(cfg, target_batch=cfg.target_batch or product)
+    if cfg.global_batch % (ranks * fixed.get("batch_size", 1)):
         raise UserError(
             f"a global batch of {cfg.target_batch} does not divide into micro-batches of {cfg.batch_size} "
             f"on {ranks} rank(s); change --batch_size or --target_batch"
         )
-    if "gradient_accumulation_steps" in flagged and cfg.target_batch != product:
+    if "gradient_accumulation_steps" in fixed and cfg.target_batch != product:
         raise UserError(
             f"--target_batch is {cfg.target_batch}, but --gradient_accumulation_steps makes it {product}; give one"
         )
     check_ranges(vars(cfg))
-    split_batch(cfg, ranks, micro_batches(cfg, ranks, cfg.batch_size)[0])
-    cfg.eval_sequences = cfg.eval_sequences or cfg.eval_iters * cfg.batch_size
+    cfg = with_micro_batch(cfg, ranks, micro_batches(cfg, ranks, cfg.batch_size)[0])
+    return replace(cfg, eval_sequences=cfg.eval_sequences or cfg.eval_iters * cfg.batch_size)
+
+
+def within_memory(cfg: TrainingConfig, model: GPT, ranks: int) -> TrainingConfig:
+    """On an accelerator, accumulates smaller micro-batches if by the estimate those that were planned would not fit."""
+    name = runtime.device_for(cfg.device)
+    if name == "cpu" or cfg.fit_batch or not runtime.is_available(name):
+        return cfg
+    device = runtime.pick_device(name)
+    dtype: Any = str(runtime.training_dtype("auto", device)).removeprefix("torch.")
+    as_run = replace(cfg, device=name, dtype=dtype if cfg.dtype == "auto" else cfg.dtype)
+    room = runtime.memory_for_training(device) - estimate.state_bytes(model, cfg)
+    sizes = micro_batches(cfg, ranks, cfg.batch_size)
+    needs = {size: estimate.activation_bytes(model, as_run, size) for size in sizes}
+    if (size := next((size for size in sizes if needs[size] <= room), 1)) < cfg.batch_size:
+        say(f"to fit the memory of {name}, each micro-batch is {size} sequences; the global batch is unchanged")
+    return with_micro_batch(cfg, ranks, size)
 
 
 def run_length(cfg: TrainingConfig, model: GPT, data: Data | None) -> int:
@@ -164,36 +211,34 @@ def run_length(cfg: TrainingConfig, model: GPT, data: Data | None) -> int:
     return cfg.max_iters or max(1, min(tokens // per_step, cfg.iters_cap or tokens))
 
 
-def settle_schedule(cfg: TrainingConfig, steps: int, warmup_is_fixed: bool) -> None:
-    if cfg.warmup_iters and cfg.max_iters and not warmup_is_fixed:
-        cfg.warmup_iters = cfg.warmup_iters * steps // cfg.max_iters  # a budget has replaced a preset's length
-    if cfg.lr_decay_iters in (None, cfg.max_iters):
-        cfg.lr_decay_iters = steps
-    cfg.max_iters, cfg.train_tokens, cfg.train_flops = steps, None, None
-    cfg.min_lr = cfg.learning_rate / 20 if cfg.min_lr is None else cfg.min_lr
-    if cfg.min_lr > cfg.learning_rate:
-        raise UserError(f"--min_lr {cfg.min_lr:g} is above --learning_rate {cfg.learning_rate:g}; lower it")
+def with_schedule(cfg: TrainingConfig, steps: int, warmup_is_fixed: bool) -> TrainingConfig:
+    warmup = cfg.warmup_iters
+    if warmup and cfg.max_iters and not warmup_is_fixed:
+        warmup = warmup * steps // cfg.max_iters  # a budget has replaced a preset's length
+    decay_end = steps if cfg.lr_decay_iters is None or cfg.lr_decay_iters == cfg.max_iters else cfg.lr_decay_iters
+    min_lr = cfg.learning_rate / 20 if cfg.min_lr is None else cfg.min_lr
+    if min_lr > cfg.learning_rate:
+        raise UserError(f"--min_lr {min_lr:g} is above --learning_rate {cfg.learning_rate:g}; lower it")
 
-    end = min(steps, cfg.lr_decay_iters or 0)
+    end = min(steps, decay_end)
     block = max(BLOCKS, key=lambda block: getattr(cfg, f"{block}_alpha"))
     alpha = max(1.0, getattr(cfg, f"{block}_alpha"))
-    if cfg.warmup_iters is None:
-        cfg.warmup_iters = int(min(0.02, 0.5 / alpha) * end)
+    if warmup is None:
+        warmup = int(min(0.02, 0.5 / alpha) * end)
     elif not warmup_is_fixed:
-        cfg.warmup_iters = min(cfg.warmup_iters, int(0.5 / alpha * end))
-    if cfg.decay_lr and cfg.warmup_iters * alpha > end:
+        warmup = min(warmup, int(0.5 / alpha * end))
+    if cfg.decay_lr and warmup * alpha > end:
         times = f" times --{block}_alpha {alpha:g}" if alpha > 1 else ""
         ending = "--max_iters" if end == steps else "--lr_decay_iters"
-        raise UserError(
-            f"--warmup_iters {cfg.warmup_iters}{times} passes the end at {ending} {end}; shorten the warm-up"
-        )
+        raise UserError(f"--warmup_iters {warmup}{times} passes the end at {ending} {end}; shorten the warm-up")
+    cfg = replace(cfg, max_iters=steps, train_tokens=None, train_flops=None)
+    return replace(cfg, warmup_iters=warmup, lr_decay_iters=decay_end, min_lr=min_lr)
 
 
 def memory_advice(cfg: TrainingConfig, ranks: int) -> str:
     if cfg.batch_size == 1:
         return "try --recompute, a smaller --loss_chunk or --block_size, or a smaller model"
-    half = replace(cfg)
-    split_batch(half, ranks, micro_batches(cfg, ranks, cfg.batch_size // 2)[0])
+    half = with_micro_batch(cfg, ranks, micro_batches(cfg, ranks, cfg.batch_size // 2)[0])
     smaller = f"--batch_size {half.batch_size} --gradient_accumulation_steps {half.gradient_accumulation_steps}"
     return f"the same global batch fits in less with {smaller}, or use --batch_size auto"
 
@@ -208,71 +253,97 @@ def check_memory(model: GPT, cfg: TrainingConfig, ranks: int) -> None:
         raise UserError(f"a micro-batch is far beyond the memory of {cfg.device}; {memory_advice(cfg, ranks)}")
 
 
-def fit_to_data(shape: GPTConfig, data: Data, vocab_size: int | None, start: Saved | None) -> None:
+def with_vocabulary(shape: GPTConfig, data: Data, vocab_size: int | None, start: Saved | None) -> GPTConfig:
     data.check_length(shape.block_size)
     data.check_sample()
     if not start:
-        shape.vocab_size = settings.padded(vocab_size or data.tokenizer.vocab_size)
+        shape = replace(shape, vocab_size=settings.padded(vocab_size or data.tokenizer.vocab_size))
     if shape.vocab_size < data.tokenizer.vocab_size:
         raise UserError(f"--vocab_size is below the {data.tokenizer.vocab_size:,} of {data.path}; leave it out")
+    return shape
 
 
 def say_changes(saved: Settings, now: Settings) -> None:
     def shown(value: object) -> object:
         return float(f"{value:.6g}") if isinstance(value, float) else value
 
-    names = [name for name in saved if saved[name] != now[name] and name != "out_dir"]
+    names = [name for name in saved if saved[name] != now[name] and name not in ("out_dir", "eval_interval")]
     if changes := [f"{name} {shown(saved[name])} -> {shown(now[name])}" for name in names]:
         say(f"changed from the saved run: {', '.join(changes)}")
 
 
-def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks) -> Plan:
-    flagged = {name: value for name, value in flagged.items() if name not in vars(options)}
+def read_request(options: TrainOptions, flagged: Settings) -> Request:
     given = settings.from_user(options.config, flagged)
-    if options.switch_iters is not None:
-        say("warning: --switch_iters does nothing")
     if given.get("init_from") in ("resume", "scratch") and given.pop("init_from") == "resume":  # nanoGPT's words
-        options.resume = "true"
+        options = replace(options, resume="true")
 
-    # What was asked for, over the saved run or the defaults
-    start = resumed = None
     if path := resume_point(options, given):
         start, resumed = read_resumed(path)
+        saved = {name: value for name, value in resumed.settings.items() if name != "out_dir"}
+        settings.surviving_edits(given, {"the saved run": saved})
         asked = settings.for_resumed_run(options, given, resumed.settings)
-        asked["out_dir"] = given.get("out_dir", TrainingConfig.out_dir)
+        asked["out_dir"] = given.get("out_dir", str(run_of(path)))
         derived = [name for name in resumed.training["derived"] if name not in given]
-    else:
-        init_from = given.get("init_from", TrainingConfig.init_from)
-        start = pretrained.load(init_from) if init_from else None
-        asked = settings.for_new_run(options, given, start.config if start else None)
-        derived = [
-            name for name in settings.DERIVED if asked.get(name, getattr(TrainingConfig, name, None)) in (None, "auto")
-        ]
-    shape, cfg = flags.build(GPTConfig, asked), flags.build(TrainingConfig, asked)
-    if (cfg.train_tokens or cfg.train_flops) and "max_iters" in derived:
-        derived.remove("max_iters")  # it is all that is kept of the budget
+        return Request(given, asked, derived, start, resumed)
+
+    if options.resume_from_checkpoint:  # with `--resume auto`, and nothing there yet
+        named = Path(options.resume_from_checkpoint)
+        given = {"out_dir": str(named if named.is_dir() else run_of(named))} | given
+    init_from = given.get("init_from", TrainingConfig.init_from)
+    inherited = pretrained.load(init_from, may_lack=True) if init_from else None
+    layers = {f"--config {options.config}": given} if options.config else {}
+    layers |= {f"--preset {name}": presets.find(name).base | presets.find(name).settings for name in options.preset}
+    if inherited:
+        fixed_shape = settings.shape_of(vars(inherited.config))
+        layers["the model to fine-tune"] = {name: x for name, x in fixed_shape.items() if name != "block_size"}
+    given = settings.stack(settings.surviving_edits(flagged, layers), given)
+    asked = settings.for_new_run(options, given, *((inherited.config, inherited.recipe) if inherited else (None, None)))
+    derived = [name for name in settings.DERIVED if asked.get(name) in (None, "auto")]
+    if asked.get("train_tokens") or asked.get("train_flops"):
+        derived = [name for name in derived if name != "max_iters"]  # it is all that is kept of the budget
+    return Request(given, stock.DEFAULTS | {"device": best_device()} | asked, derived, inherited, None)
+
+
+def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks) -> Plan:
+    flagged = {name: value for name, value in flagged.items() if name not in vars(options)}
+    if options.switch_iters is not None:
+        say("warning: --switch_iters does nothing")
+    request = read_request(options, flagged)
+    given, start, resumed = request.given, request.start, request.resumed
+    if given.get("device", "auto") == "auto" and ranks.rank == 0 and (why := runtime.why_gpu_is_unusable()):
+        say(f"warning: {why}")
+
+    shape, cfg = flags.build(GPTConfig, request.settings), flags.build(TrainingConfig, request.settings)
     check_shape(shape)
     if not options.dry_run:
         runtime.pick_device(cfg.device)
-    settle_batch(cfg, ranks.size, {} if resumed and options.resume == "auto" else flagged)
+    cfg = with_batch(cfg, ranks.size, {} if resumed and options.resume == "auto" else flagged)
 
     # What follows from the data
     with ranks.leader_first():
         path = data_path(cfg, given, resumed, options.dry_run)
     data = open_data(path, cfg, given, start, resumed) if path else None
     if data:
-        cfg.data = os.path.abspath(data.path)
-        fit_to_data(shape, data, given.get("vocab_size"), start)
+        cfg = replace(cfg, data=os.path.abspath(data.path))
+        shape = with_vocabulary(shape, data, given.get("vocab_size"), start)
     model = skeleton(shape)
     steps = run_length(cfg, model, data)
-    settle_schedule(cfg, steps, warmup_is_fixed=bool(resumed) or "warmup_iters" in given)
+    cfg = with_schedule(cfg, steps, warmup_is_fixed=bool(resumed) or "warmup_iters" in given)
     if cfg.optimizer == "muon" and cfg.rate_scale is None:
-        cfg.rate_scale = rate_scale(cfg.global_batch * shape.block_size, steps)
+        cfg = replace(cfg, rate_scale=rate_scale(cfg.global_batch * shape.block_size, steps))
+    derived, interval = request.derived, math.ceil(steps / EVALUATIONS)
+    if "eval_interval" in derived:
+        cfg = replace(cfg, eval_interval=min(stock.DEFAULTS["eval_interval"], interval))
+    elif "eval_interval" not in given and not resumed and interval < cfg.eval_interval:  # it is a preset's
+        cfg, derived = replace(cfg, eval_interval=interval), [*derived, "eval_interval"]
 
+    # What follows from the machine
+    if not given.keys() & {"batch_size", "gradient_accumulation_steps"} and not resumed:
+        cfg = within_memory(cfg, model, ranks.size)
     if not options.dry_run:
         check_memory(model, cfg, ranks.size)
     if resumed and ranks.rank == 0:
         say_changes(resumed.settings, vars(shape) | vars(cfg))
-    elif "max_iters" in derived and steps < FEW_STEPS and not start and ranks.rank == 0:
+    elif "max_iters" in request.derived and steps < FEW_STEPS and not start and ranks.rank == 0:
         say(f"warning: {steps} step(s) will teach it little; give more text, a smaller --batch_size, or --max_iters")
-    return Plan(shape, cfg, data, start, resumed, derived)
+    return Plan(shape, cfg, data, start, resumed, derived, MappingProxyType(given))

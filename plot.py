@@ -2,12 +2,14 @@
 
 python plot.py out
 python plot.py out/muon out/adamw --x time --out compare.svg
+python plot.py out/rates                  # a sweep's folder
 """
 
 import math
 from pathlib import Path
 from typing import Any
 
+import comparison
 import flags
 from messages import UserError, command, import_extra
 from options import PlotOptions
@@ -52,20 +54,50 @@ def draw(logs: dict[str, list[Row]], axis: str) -> Any:
     return figure
 
 
+def draw_sweep(folder: Path, axis: str) -> Any:
+    """On the left, every run's validation curve. On the right, each seed's result, with the best setting at the top."""
+    results = comparison.read_results(folder / "results.csv")
+    settings, column = comparison.ranked(results), comparison.ranking_column(results)
+    height = min(max(4.5, 0.3 * len(settings)), 40)
+    figure = import_extra("matplotlib.figure").Figure(figsize=(12, height), layout="constrained")
+    curves, ranking = figure.subplots(1, 2, width_ratios=[3, 2])
+    x, x_label = AXES[axis]
+    for number, setting in enumerate(settings):
+        colour, values = f"C{number}", setting.values(column)
+        for run in setting.runs:
+            if run["status"] != "diverged":  # its losses would flatten all the others
+                log = read_log(folder / comparison.folder_name(setting.varied, run["seed"]) / "training_log.csv")
+                curves.plot(*curve(log, x, column), "o-", color=colour, markersize=3, linewidth=1)
+        ranking.plot(values, [number] * len(values), "o", color=colour, alpha=0.7)
+    labels = [comparison.label(s.varied) + ("" if s.values(column) else f" ({s.runs[0]['status']})") for s in settings]
+    ranking.set_yticks(range(len(settings)), labels, parse_math=False)
+    ranking.set(xlabel=f"best {column} of each seed", ylim=(len(settings) - 0.5, -0.5))
+    curves.set(xlabel=x_label, ylabel=column)
+    for panel in (curves, ranking):
+        panel.grid(alpha=0.25)
+    return figure
+
+
+def read_logs(runs: list[str]) -> dict[str, list[Row]]:
+    logs = {run: read_log(Path(run) / "training_log.csv") for run in runs}
+    for run, rows in logs.items():
+        if not rows:
+            raise UserError(
+                f"{run} has no training_log.csv with rows of comma-separated numbers; "
+                "name a run that has reached its first log line, or one sweep that has written its results.csv"
+            )
+    return logs
+
+
 def main(argv: list[str] | None = None) -> None:
     with command():
         options = PlotOptions(**flags.parse(argv, __doc__, PlotOptions))
-        logs = {run: read_log(Path(run) / "training_log.csv") for run in options.runs or ["out"]}
-        for run, rows in logs.items():
-            if not rows:
-                raise UserError(
-                    f"{run} has no training_log.csv with rows of comma-separated numbers; "
-                    "name a run that has reached its first log line"
-                )
-        out = Path(options.out or Path(next(iter(logs))) / "plot.png")
+        runs = options.runs or ["out"]
+        out = Path(options.out or Path(runs[0]) / "plot.png")
         if out.suffix.lower() not in (".png", ".svg"):
             raise UserError(f"--out is {out}; it must end in .png or .svg")
-        figure = draw(logs, options.x)
+        is_sweep = len(runs) == 1 and Path(runs[0], "results.csv").exists()
+        figure = draw_sweep(Path(runs[0]), options.x) if is_sweep else draw(read_logs(runs), options.x)
         out.parent.mkdir(parents=True, exist_ok=True)
         with replacing(out) as partial:
             figure.savefig(partial, format=out.suffix[1:].lower(), dpi=110)

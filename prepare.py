@@ -34,7 +34,7 @@ from messages import UserError, command, say
 from options import PrepareOptions
 from shards import ShardWriter
 from sources import File
-from tokenizer import MAX_VOCAB, Tokenizer, from_chars, named, train_bpe
+from tokenizer import MAX_VOCAB, Tokenizer, from_chars, train_bpe
 
 JOB_CHARS = 2**18  # text for one thread at a time
 SAMPLE_CHARS = 20_000_000  # the most text that a vocabulary is trained on
@@ -44,13 +44,8 @@ CHARS_PER_TOKEN = 3  # a low guess, for deciding how much to read before there i
 
 def find_tokenizer(name: str) -> Tokenizer:
     """An encoding by name, or the tokenizer of a prepared folder or of a model."""
-    if found := named(name):
+    if found := shards.known_tokenizer(name):
         return found
-    if shards.is_prepared(Path(name)):
-        return shards.open_prepared(Path(name)).tokenizer
-    if not Path(name).exists() and "/" not in name and not name.startswith("gpt2-"):
-        hint = flags.did_you_mean(name, ["bpe", "char", "gpt2", "cl100k_base", "o200k_base"])
-        raise UserError(f"--tokenizer {name!r} is not an encoding, a folder or a model{hint or '; see --help'}")
     import pretrained  # brings torch, which nothing else here needs
 
     return pretrained.load_tokenizer(name)

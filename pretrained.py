@@ -96,7 +96,7 @@ def renamed(
         return read(stored[theirs]) if theirs in stored else None
 
     for name in skeleton(config).state_dict():
-        if (tensor := take(name)) is None:
+        if not families.has_name(name, family) or (tensor := take(name)) is None:
             continue
         if transposed and name.startswith("blocks") and tensor.dim() == 2:
             tensor = tensor.T
@@ -115,7 +115,7 @@ def renamed(
     return weights | {name: torch.empty(0) for name in unused}
 
 
-def from_hf(folder: Path) -> Saved:
+def from_hf(folder: Path, may_lack: bool = False) -> Saved:
     config, family = hf_config(folder), read_json(folder / "config.json")["model_type"]
     safetensors = import_extra("safetensors")
     files = (
@@ -138,7 +138,7 @@ def from_hf(folder: Path) -> Saved:
         weights = renamed(config, family, file_of, read, family == "gpt2", folder)
     except safetensors.SafetensorError as error:
         raise UserError(f"the weights in {folder} are cut short or damaged ({first_line(error)})") from None
-    return checkpoint.checked(Saved(config, weights, hf_tokenizer(folder / "tokenizer.json")), folder)
+    return checkpoint.checked(Saved(config, weights, hf_tokenizer(folder / "tokenizer.json")), folder, may_lack)
 
 
 def nanogpt_tokenizer(content: dict[str, Any], path: Path, vocab_size: int) -> Tokenizer:
@@ -152,7 +152,7 @@ def nanogpt_tokenizer(content: dict[str, Any], path: Path, vocab_size: int) -> T
     raise UserError(f"{path} does not hold its {vocab_size} characters; copy its data's meta.pkl beside it")
 
 
-def from_nanogpt(content: dict[str, Any], path: Path) -> Saved:
+def from_nanogpt(content: dict[str, Any], path: Path, may_lack: bool = False) -> Saved:
     arguments, stored = content["model_args"], content.get("model")
     if not (isinstance(arguments, dict) and isinstance(stored, dict)) or not all(
         isinstance(name, str) and isinstance(tensor, Tensor) and tensor.nbytes <= path.stat().st_size
@@ -161,17 +161,19 @@ def from_nanogpt(content: dict[str, Any], path: Path) -> Saved:
         raise UserError(f"{path} is damaged: it has no model")
     config = checkpoint.checked_config(GPT2 | {"qk_norm": False} | families.IMPORTED | arguments, path)
     weights = renamed(config, "gpt2", stored, stored.__getitem__, False, path)
-    return checkpoint.checked(Saved(config, weights, nanogpt_tokenizer(content, path, config.vocab_size)), path)
+    tokenizer = nanogpt_tokenizer(content, path, config.vocab_size)
+    return checkpoint.checked(Saved(config, weights, tokenizer), path, may_lack)
 
 
-def load(name: str) -> Saved:
-    path = locate(name)
+def load(name: str | Path, may_lack: bool = False) -> Saved:
+    """`may_lack` is for fine-tuning: it accepts weights that were saved before model.py gained a parameter."""
+    path = locate(str(name))
     if path.is_dir():
-        return from_hf(path)
+        return from_hf(path, may_lack)
     if path.name == "latest.pt" and Path(name).is_dir():
         say(f"{name} has not been evaluated yet, so using its latest.pt")
     content = checkpoint.read(path)
-    return from_nanogpt(content, path) if "model_args" in content else checkpoint.unpack(content, path)
+    return (from_nanogpt if "model_args" in content else checkpoint.unpack)(content, path, may_lack)
 
 
 def load_tokenizer(name: str) -> Tokenizer:

@@ -1,36 +1,46 @@
 """A run's folder: its lock, logs, samples and checkpoints, in an order that survives a kill at any instant."""
 
 import contextlib
+import math
 import os
 import platform
 import shlex
 import shutil
 import sys
 import time
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 import checkpoint
 import estimate
+import metrics
+import provenance
 import runtime
 import settings
 import trackers
+import verdict
+from clock import Clock
 from config import TrainingConfig
-from messages import DIVERGED, UserError, say
+from messages import DIVERGED, UserError, program, say
 from plan import Resumed, run_of
 from state import Progress, State
 from storage import PARTIAL, locked, replacing, write_json
 from trackers import Row, Tracker
 
 # In the order in which they are moved aside: after a kill, what remains is a run, and not one to resume.
-RUN_FILES = ("latest.pt", "ckpt.pt", "checkpoints", "logs", "samples", "training_log.csv", "config.json")
+RUN_FILES = (
+    "result.json", "latest.pt", "ckpt.pt", "checkpoints", "logs", "samples", "code", "training_log.csv", "config.json",
+)  # fmt: skip
 
 
 class Run:
-    """Only the leading rank writes. On the others every method does nothing."""
+    """Every rank measures, and only rank 0 writes."""
 
     def __init__(self, state: State, resumed: Resumed | None) -> None:
         self.state, self.folder, self.resumed = state, Path(state.cfg.out_dir), resumed
@@ -38,10 +48,13 @@ class Run:
         self.trackers: list[Tracker] = []
         self.bar: tqdm | None = None
         self.in_place = bool(resumed and resumed.path.resolve() == (self.folder / "latest.pt").resolve())
-        self.first_step = state.progress.step
+        self.first_step, self.logged_tokens = state.progress.step, state.tokens
         self.saved_step = self.first_step if self.in_place else 0
-        self.history = trackers.read_log(run_of(resumed.path) / "training_log.csv") if resumed else []
+        self.has_begun = False
+        self.code_folder = provenance.code_folder(self.folder) if self.in_place else Path("code")
+        self.history = trackers.read_log(run_of(resumed.path) / "training_log.csv", from_step=0) if resumed else []
         self.history = [row for row in self.history if row["step"] <= self.first_step]
+        self.best_bits_per_byte = resumed.training.get("best_bits_per_byte") if resumed and self.in_place else None
         if not self.in_place:  # a branch from another run's checkpoint is a new run, with no best model yet
             was = state.progress
             state.progress = Progress(was.step, was.sequences, was.seconds)
@@ -74,13 +87,49 @@ class Run:
         for tracker in self.trackers:
             tracker.close()
 
+    def evaluate_start(self, clock: Clock) -> None:
+        """Measures what later losses are compared with: a new run's first model, or a resumed run's best one."""
+        state = self.state
+        if not self.resumed:
+            self.history = [{"step": 0, "tokens": 0, "seconds": 0.0} | metrics.validation(state)]
+            state.initial_val_loss = self.history[0]["val_loss"]
+            self.say_validation(self.history[0])
+        elif self.resumed.settings["eval_sequences"] != state.cfg.eval_sequences:
+            state.initial_val_loss = None
+            if state.progress.best_val_loss is not None:
+                self.measure_best_again()
+        clock.start()
+
+    def measure_best_again(self) -> None:
+        """The validation windows have changed, and losses on the old ones cannot be compared with new losses."""
+        model, progress, path = self.state.model, self.state.progress, self.folder / "ckpt.pt"
+        self.state.rt.ranks.barrier()  # rank 0 may be writing it again
+        if not path.exists():
+            progress.best_val_loss, progress.best_step = None, 0
+            return
+        latest = {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()}
+        model.load_state_dict(checkpoint.unpack(checkpoint.read(path), path).weights)
+        row = metrics.validation(self.state)
+        model.load_state_dict(latest)
+        progress.best_val_loss, self.best_bits_per_byte = row["val_loss"], row.get("bits_per_byte")
+        if self.writes:
+            say(f"on the new validation windows, the best model so far has a loss of {row['val_loss']:.4f}")
+
+    def count_update(self, clock: Clock) -> None:
+        self.state.progress.seconds += clock.tick(is_first=not self.has_begun)
+        if not self.has_begun:
+            with clock.paused():
+                self.begin()
+
     def begin(self) -> None:
         """Called once the first update has worked, so that a run which cannot start leaves the old one in place."""
+        self.has_begun = True
         if not self.writes:
             return
         state, cfg = self.state, self.state.cfg
         if not self.in_place:
             move_aside(self.folder)
+        (self.folder / "result.json").unlink(missing_ok=True)
         for path in self.folder.glob("samples/*.txt"):
             if path.stem.isdigit() and int(path.stem) > self.first_step:
                 path.unlink()
@@ -88,12 +137,21 @@ class Run:
         resolved = vars(state.model.config) | vars(cfg) | state.rt.settings
         about = {
             "format_version": settings.FORMAT_VERSION,
+            "asked": state.asked,
             "derived": {name: resolved[name] for name in state.derived},
             "data_fingerprint": state.data.fingerprint,
             "ranks": state.rt.ranks.size,
-            "versions": {"python": platform.python_version(), "torch": torch.__version__, "numpy": numpy.__version__},
+            "git": (origin := provenance.git_origin()),
+            "versions": {
+                "gptkiln": provenance.VERSION,
+                "python": platform.python_version(),
+                "torch": torch.__version__,
+                "numpy": numpy.__version__,
+            },
         }
         write_json(self.folder / "config.json", resolved | {"about": about})
+        if not (self.folder / self.code_folder).exists():
+            provenance.write_scripts(self.folder / self.code_folder, provenance.SCRIPTS, origin)
         self.trackers = trackers.open_trackers(cfg, resolved, state.progress.run_id, self.first_step, self.history)
         if sys.stderr.isatty():
             layout = "{n_fmt}/{total_fmt} {bar} {desc}, {remaining} left"
@@ -101,12 +159,28 @@ class Run:
                 total=cfg.max_iters, initial=state.progress.step, bar_format=layout, smoothing=0.05, dynamic_ncols=True
             )
 
+    def measure(self, loss: Tensor, norm: Tensor, clock: Clock) -> Row:
+        """The log's row for the update that was just made. This waits for the device."""
+        state = self.state
+        if (skipped := int(state.skipped)) >= min(state.cfg.max_skipped, state.cfg.steps):
+            raise self.diverged(f"the last {skipped} gradients were not finite")
+        tokens, self.logged_tokens = state.tokens - self.logged_tokens, state.tokens
+        return metrics.at_log(state, loss, norm, tokens / clock.lap())
+
+    def evaluate_and_log(self, loss: Tensor, norm: Tensor, clock: Clock) -> float:
+        """Logs the update together with an evaluation and a sample, and returns the validation loss."""
+        row = self.measure(loss, norm, clock)
+        with clock.paused():
+            row |= metrics.at_evaluation(self.state)
+            if not math.isfinite(row["val_loss"]):
+                raise self.diverged("the validation loss is not finite")
+            self.log(row, metrics.sample(self.state))
+        return row["val_loss"]
+
     def log(self, row: Row, sample: str | None) -> None:
+        self.history.append({name: row[name] for name in ("step", "loss", "val_loss", "bits_per_byte") if name in row})
         if not self.writes:
             return
-        if sample is not None:
-            (self.folder / "samples").mkdir(exist_ok=True)
-            (self.folder / "samples" / f"{row['step']:06d}.txt").write_text(sample, encoding="utf-8")
         for tracker in self.trackers:
             if sample is not None:
                 tracker.text(row["step"], sample)
@@ -120,33 +194,50 @@ class Run:
         else:
             left = row["tokens"] / row["step"] * (self.state.cfg.steps - row["step"]) / row["tok_per_sec"]
             say(f"step {row['step']}/{self.state.cfg.max_iters}: {text}, {tqdm.format_interval(left)} left")
-        if "val_loss" in row:
-            say(f"step {row['step']}: val loss {row['val_loss']:.4f}")
+        self.say_validation(row)
+
+    def say_validation(self, row: Row) -> None:
+        if self.writes and "val_loss" in row:
+            bits = f", {row['bits_per_byte']:.4f} bits per byte" if "bits_per_byte" in row else ""
+            say(f"step {row['step']}: val loss {row['val_loss']:.4f}{bits}")
 
     def figures(self) -> dict[str, float | None]:
         progress = self.state.progress
         val_loss = progress.best_val_loss if progress.best_step == progress.step else None
         return {"step": progress.step, "tokens": self.state.tokens, "val_loss": val_loss}
 
+    def save(self, clock: Clock) -> None:
+        is_best = self.state.progress.best_step == self.state.progress.step
+        runtime.synchronize(self.state.rt.device)
+        with clock.saving():
+            if not metrics.is_sound(self.state):
+                raise self.diverged("the weights no longer give a finite loss")
+            if is_best:
+                self.best_bits_per_byte = self.history[-1].get("bits_per_byte")
+            self.save_latest()
+            if is_best:
+                self.save_best()
+
+    def write_checkpoint(self, name: str, **more: Any) -> None:
+        state = self.state
+        self.folder.mkdir(parents=True, exist_ok=True)  # it may have been deleted
+        recipe = {"optimizer": state.cfg.optimizer, "learning_rate": state.cfg.learning_rate}
+        more |= {"code": self.code_folder.as_posix(), "recipe": recipe}
+        checkpoint.save(self.folder / name, state.model, state.data.tokenizer, self.figures(), **more)
+
     def save_latest(self) -> None:
         """After the logs, and before anything that can be made again from it."""
-        state = self.state
         if self.writes:
             for tracker in self.trackers:
                 tracker.flush()
-            checkpoint.save(
-                self.folder / "latest.pt",
-                state.model,
-                state.data.tokenizer,
-                self.figures(),
-                training=state.for_resuming(),
-            )
+            training = self.state.for_resuming() | {"best_bits_per_byte": self.best_bits_per_byte}
+            self.write_checkpoint("latest.pt", training=training)
             self.keep_numbered()
-        self.saved_step = state.progress.step
+        self.saved_step = self.state.progress.step
 
     def save_best(self) -> None:
         if self.writes:
-            checkpoint.save(self.folder / "ckpt.pt", self.state.model, self.state.data.tokenizer, self.figures())
+            self.write_checkpoint("ckpt.pt")
 
     def keep_numbered(self) -> None:
         cfg, step = self.state.cfg, self.state.progress.step
@@ -158,33 +249,55 @@ class Run:
             for path in sorted(numbered.glob(f"step_{'[0-9]' * 8}.pt"))[: -cfg.keep_checkpoints]:
                 path.unlink()
 
+    def result(self, status: Any, warnings: list[str]) -> verdict.Result:
+        """Also writes it to result.json if the run has ended, which is how a sweep knows."""
+        progress = self.state.progress
+        best = (progress.best_step, progress.best_val_loss, self.best_bits_per_byte)
+        result = verdict.Result(status, str(self.folder), progress.step, round(progress.seconds, 2), *best, warnings)
+        if self.writes and status != "stopped":
+            write_json(self.folder / "result.json", asdict(result))
+        return result
+
     def diverged(self, why: str) -> UserError:
         last = f"{self.folder / 'latest.pt'}, of step {self.saved_step}" if self.saved_step else "none"
-        return UserError(
-            f"training diverged at step {self.state.progress.step}: {why}.\n"
-            f"The last good checkpoint is {last}. Try a lower --learning_rate.",
-            DIVERGED,
-        )
+        text = f"training diverged at step {self.state.progress.step}: {why}."
+        self.result("diverged", [text])
+        return UserError(f"{text}\nThe last good checkpoint is {last}. Try a lower --learning_rate.", DIVERGED)
 
-    def conclude(self) -> None:
-        self.state.rt.ranks.barrier()  # torchrun ends every rank when one exits, so none may leave before the save
-        progress = self.state.progress
+    def conclude(self) -> verdict.Result:
+        """Says how the run went. A collapse raises an error."""
+        state, progress = self.state, self.state.progress
         if self.bar:
             self.bar.close()
-        if self.writes and progress.step < self.state.cfg.steps:
+        is_judged = progress.step >= state.cfg.steps and self.history and "val_loss" in self.history[-1]
+        collapse = verdict.collapse(state, self.history) if is_judged else None
+        if collapse:
+            result = self.result("diverged", [f"training collapsed: {collapse}."])
+        elif progress.step < state.cfg.steps:
+            result = self.result("stopped", [])
+        else:
+            result = self.result("finished", verdict.warnings(state, self.history) if is_judged else [])
+        state.rt.ranks.barrier()  # torchrun ends every rank when one exits, so none may leave before all is written
+
+        if collapse:
+            raise UserError(f"{result.warnings[0]}\nTry a lower --learning_rate or a longer --warmup_iters.", DIVERGED)
+        if self.writes and result.status == "stopped":
             say(f"stopped and saved at step {progress.step:,}. To continue:\n{self.resume_command()}")
         elif self.writes and progress.best_val_loss is not None:
-            memory = runtime.peak_memory(self.state.rt.device)
+            memory = runtime.peak_memory(state.rt.device)
             peak = f"; peak memory {memory / 1e9:.2f} GB" if memory else ""
             best = f"best val loss {progress.best_val_loss:.4f} at step {progress.best_step:,}"
-            print(f"{best}, in {self.folder / 'ckpt.pt'}{peak}")
+            print(f"{best}, in {self.folder / 'ckpt.pt'}{peak}", flush=True)
+            for warning in result.warnings:
+                say(f"warning: {warning}")
+        return result
 
     def resume_command(self) -> str:
-        program = ["gptkiln", "train"] if os.environ.get("GPTKILN_COMMAND") else ["python", "train.py"]
+        words = program("train")
         if self.state.rt.ranks.size > 1:
-            script = ["-m", "gptkiln.launch", "train"] if program[0] == "gptkiln" else ["train.py"]
-            program = ["torchrun", f"--nproc_per_node={os.environ.get('LOCAL_WORLD_SIZE', 1)}", *script]
-        return shlex.join([*program, "--out_dir", str(self.folder), "--resume"])
+            script = ["-m", "gptkiln.launch", "train"] if words[0] == "gptkiln" else ["train.py"]
+            words = ["torchrun", f"--nproc_per_node={os.environ.get('LOCAL_WORLD_SIZE', 1)}", *script]
+        return shlex.join([*words, "--out_dir", str(self.folder), "--resume"])
 
 
 def move_aside(folder: Path) -> None:

@@ -3,18 +3,21 @@
 import contextlib
 import os
 import re
+import subprocess
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
-from typing import Any
+from types import MethodType
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+import cpu
 from config import Settings, TrainingConfig, best_device
 from messages import UserError, first_line, say
 
@@ -26,7 +29,13 @@ PEAK_TFLOPS = {
     "NVIDIA GeForce RTX 4090": 165, "NVIDIA GeForce RTX 3090": 71,
 }  # fmt: skip
 CPU_COMPILE_FLOPS = 2e14  # a run of about ten minutes on two cores; a shorter one does not repay the compiler
-LAUNCH_BOUND_FLOPS = 2e12  # a step of a few milliseconds, which is as long as launching its kernels takes
+COMPILE_SECONDS = 30  # about what compiling for a GPU takes
+COMPILE_SAVING = 1 / 3  # the share of an eager step's time that compiling is expected to save on a GPU
+GRAPH_STEPS = 50  # a shorter run does not repay recording and checking a CUDA graph
+GRAPH_FLOPS = 2e13  # in a larger micro-batch, launching the kernels takes a small share of the time
+TORCH_BUILDS = "https://pytorch.org/get-started/locally/"
+Result = TypeVar("Result")
+has_slow_blas = cpu.has_slow_blas  # its earlier home
 
 
 def is_available(name: str) -> bool:
@@ -45,9 +54,27 @@ def device_for(name: str | None) -> str:
     return name
 
 
+def why_gpu_is_unusable() -> str | None:
+    """One sentence, if the NVIDIA driver reports a card that this build of torch cannot use."""
+    if best_device() != "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    try:
+        query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+        cards = subprocess.run(query, capture_output=True, text=True, check=True, timeout=10).stdout
+        card, driver = cards.splitlines()[0].rsplit(", ", 1)
+    except (OSError, subprocess.SubprocessError, IndexError, ValueError):
+        return None
+    if torch.version.cuda:
+        cause = f"is built for CUDA {torch.version.cuda} and cannot start on driver {driver}: update the driver, or get"
+    else:
+        cause = "is a build without CUDA: get"
+    return f"there is a GPU ({card}), but torch {torch.__version__} {cause} the right build at {TORCH_BUILDS}"
+
+
 def pick_device(name: str | None) -> torch.device:
     if not is_available(name := device_for(name)):
-        raise UserError(f"--device {name} is not available here; leave the flag out to use {best_device()}")
+        advice = why_gpu_is_unusable() or f"leave the flag out to use {best_device()}"
+        raise UserError(f"--device {name} is not available here; {advice}")
     device = torch.device(name)
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)
@@ -93,20 +120,27 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager:
 
 def fuses_shared_heads(q: Tensor, masked: bool) -> bool:
     """On CUDA only the flash kernel is sure to take grouped heads. The fallback would store every score."""
-    return not q.is_cuda or (q.dtype == torch.bfloat16 and not masked)
+    if not q.is_cuda or masked:
+        return not q.is_cuda
+    shared = q[:, :1]
+    return torch.backends.cuda.can_use_flash_attention(
+        torch.backends.cuda.SDPAParams(q, shared, shared, None, 0.0, True, True)
+    )
+
+
+@contextlib.contextmanager
+def full_float32() -> Iterator[None]:
+    """Turns off TF32, which training allows and which keeps only three digits in a float32 product."""
+    was_allowed, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, False
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = was_allowed
 
 
 def must_skip_on_host(finite: Tensor) -> bool:
     """Before torch 2.13, fused AdamW on MPS ignores the flag that tells it to skip."""
     return finite.is_mps and not finite.item()
-
-
-@cache
-def has_slow_blas() -> bool:
-    """On AMD's cores with AVX-512, MKL multiplies float32 matrices at about half of oneDNN's speed."""
-    info = Path("/proc/cpuinfo")
-    is_amd = info.exists() and b"AuthenticAMD" in info.read_bytes()
-    return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def is_eager_cpu(x: Tensor) -> bool:
@@ -115,7 +149,7 @@ def is_eager_cpu(x: Tensor) -> bool:
 
 def loss_rows(device: torch.device, vocab_size: int) -> int:
     """Tokens in a chunk of the loss: few enough for a CPU's cache, or enough to keep a GPU busy."""
-    return max(256, (2**21 if device.type == "cpu" else 2**26) // vocab_size)
+    return max(256, (2**21 if device.type == "cpu" else 2**25) // vocab_size)
 
 
 def scoring_tokens(device: torch.device) -> int:
@@ -133,6 +167,44 @@ def can_compile(device: torch.device) -> bool:
     return True
 
 
+def compile_repays(step_seconds: float, steps: int) -> bool:
+    return step_seconds * steps * COMPILE_SAVING > COMPILE_SECONDS
+
+
+def compile_for_training(model: Any) -> None:
+    """Compiles the blocks, which all share one compiled function, and the head with its loss.
+
+    That takes a fraction of the time that the whole model would. Evaluation and sampling stay eager.
+    """
+
+    def compile_method(module: nn.Module, name: str) -> None:
+        eager = getattr(type(module), name)
+        compiled = torch.compile(eager, dynamic=False)
+
+        def choose(self: nn.Module, *arguments: Any, **named: Any) -> Any:
+            return (compiled if self.training else eager)(self, *arguments, **named)
+
+        setattr(module, name, MethodType(choose, module))
+
+    for block in model.blocks:
+        compile_method(block, "forward")
+    compile_method(model, "head_and_loss")
+    # An edit may make each layer differ, and DDP needs no help to overlap its work with functions this small.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 8 * len(model.blocks))
+    torch._dynamo.config.optimize_ddp = False
+
+
+def gpu_seconds(work: Callable[[], None]) -> float:
+    """How long `work` takes the second time, when its libraries have set themselves up."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    work()
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
+
+
 def peak_flops(device_name: str, dtype: torch.dtype) -> float | None:
     known = device_name in PEAK_TFLOPS and dtype != torch.float32
     return PEAK_TFLOPS[device_name] * 1e12 if known else None
@@ -146,6 +218,11 @@ def total_memory(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else float("inf")
+
+
+def memory_for_training(device: torch.device) -> float:
+    """A GPU needs a little of its memory for itself. Where the memory is the system's, others need much of it."""
+    return total_memory(device) * (0.85 if device.type == "cuda" else 0.5)
 
 
 def peak_memory(device: torch.device) -> int | None:
@@ -212,25 +289,62 @@ def feed(batches: Iterator[np.ndarray], device: torch.device) -> Iterator[Tensor
         yield to_device(torch.from_numpy(batch), device)
 
 
-def replayable(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-    """On CUDA, records `step` as one graph. It must read and write the same tensors each time, and bear repeating."""
+@cache
+def recording_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+@contextlib.contextmanager
+def side_stream(device: torch.device) -> Iterator[None]:
+    """A graph cannot be recorded on the default stream, and the work that warms up for it belongs on the same one."""
     if device.type != "cuda":
-        return step
-    stream = torch.cuda.Stream(device)
+        yield
+        return
+    stream = recording_stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.stream(stream):  # libraries set themselves up on first use, which must not be recorded
-        for _ in range(3):
-            step()
-    torch.cuda.current_stream(device).wait_stream(stream)
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        torch.cuda.current_stream(device).wait_stream(stream)
+
+
+@contextlib.contextmanager
+def forbidding_waits(device: torch.device) -> Iterator[None]:
+    """Raises a RuntimeError wherever the host would wait for a GPU."""
+    if device.type != "cuda":
+        yield
+        return
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+def record_graph(step: Callable[[], Result], device: torch.device) -> Callable[[], Result]:
+    """Records `step`, which has already run on the side stream. Each replay overwrites the tensors that it returns."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    # Forbidden, a wait raises before it reaches CUDA, where it would leave the recording broken.
+    with torch.cuda.graph(graph, stream=recording_stream(device)), forbidding_waits(device):
         output = step()
 
-    def replay() -> Tensor:
+    def replay() -> Result:
         graph.replay()
         return output
 
     return replay
+
+
+def replayable(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+    """On CUDA, records `step` as one graph. It must read and write the same tensors each time, and bear repeating."""
+    if device.type != "cuda":
+        return step
+    with side_stream(device):
+        step()  # libraries set themselves up on first use, which must not be recorded
+        return record_graph(step, device)
 
 
 def has_graphs(device: torch.device) -> bool:
@@ -298,6 +412,7 @@ class Runtime:
     cuda_graphs: bool
     loss_chunk: int
     ranks: Ranks
+    has_unused_parameters: bool = False  # DDP would wait for their gradients unless it is told
 
     def __str__(self) -> str:
         extras = {
@@ -329,35 +444,37 @@ class Runtime:
 
     @property
     def muon_dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.dtype == torch.bfloat16 else torch.float32
+        """That of the other matrix products, except that a CPU has no fast float16."""
+        return torch.float32 if self.dtype == torch.float16 and self.device.type != "cuda" else self.dtype
 
     def wrap(self, model: nn.Module) -> nn.Module:
         """The model as the loop calls it. The bare one is what is evaluated, sampled and saved."""
-        if self.ranks.size > 1:
-            model = nn.parallel.DistributedDataParallel(model)
         if self.compiled:
-            mode = "reduce-overhead" if self.cuda_graphs else None
-            model = torch.compile(model, mode=mode, dynamic=False)  # type: ignore[assignment]
+            compile_for_training(model)
+        if self.ranks.size > 1:
+            return nn.parallel.DistributedDataParallel(model, find_unused_parameters=self.has_unused_parameters)
         return model
 
     def micro_step(self, model: Any, is_last: bool) -> contextlib.AbstractContextManager:
         """Ranks exchange gradients once for each update, after its last micro-batch."""
-        if self.cuda_graphs:
-            torch.compiler.cudagraph_mark_step_begin()
         return model.no_sync() if self.ranks.size > 1 and not is_last else contextlib.nullcontext()
 
 
 def set_up(cfg: TrainingConfig, vocab_size: int, step_flops: float, ranks: Ranks) -> Runtime:
+    """On a GPU, state.py may still turn compilation on, once it has timed a step.
+
+    A CPU goes by arithmetic, so that the same command always takes the same route and gives the same bits.
+    """
     device = pick_device(cfg.device)
     if device.type == "cuda":
         torch.backends.cuda.matmul.allow_tf32 = True
-    pays = device.type == "cuda" or (device.type == "cpu" and step_flops * cfg.steps > CPU_COMPILE_FLOPS)
-    compiled = (pays if cfg.compile is None else cfg.compile) and can_compile(device)
-    # A replay overwrites the gradients that the last one returned, so they cannot be accumulated or bucketed.
-    can_graph = compiled and has_graphs(device) and cfg.gradient_accumulation_steps == ranks.size == 1
+    repays = device.type == "cpu" and step_flops * cfg.steps > CPU_COMPILE_FLOPS
+    compiled = (repays if cfg.compile is None else cfg.compile) and can_compile(device)
+    can_graph = has_graphs(device) and ranks.size == 1
     if cfg.cuda_graphs and not can_graph:
-        say("--cuda_graphs needs CUDA, compilation, one rank and no accumulation, so running without")
-    graphs = can_graph and (step_flops < LAUNCH_BOUND_FLOPS if cfg.cuda_graphs is None else cfg.cuda_graphs)
+        say("--cuda_graphs needs CUDA and a single rank, so running without")
+    graphs_repay = cfg.steps >= GRAPH_STEPS and step_flops / cfg.gradient_accumulation_steps < GRAPH_FLOPS
+    graphs = can_graph and (graphs_repay if cfg.cuda_graphs is None else cfg.cuda_graphs)
     # The compiler fuses the float32 cast into the loss. Without it, only chunks avoid a float32 copy of the logits.
     chunk = (0 if compiled else loss_rows(device, vocab_size)) if cfg.loss_chunk is None else cfg.loss_chunk
     return Runtime(device, training_dtype(cfg.dtype, device), compiled, graphs, chunk, ranks)

@@ -19,25 +19,14 @@ from pathlib import Path
 import torch
 
 import pretrained
+import probes
 import records
 import runtime
-from config import check_ranges
-from generate import Decoder, generate, prompt_ids
+from generate import Decoder, check_sampling, generate, prompt_ids, seeded_generator
 from messages import UserError, command, say
 from tokenizer import Tokenizer, without_surrogates
 
 BETWEEN_SAMPLES = "\n" + "-" * 40 + "\n"
-MAX_SAMPLES = 4096
-
-
-def check(s: Sampling) -> None:
-    check_ranges(vars(s))
-    if s.top_p > 1 or s.min_p > 1:
-        raise UserError("--top_p and --min_p are probabilities, from 0 to 1")
-    if not 1 <= s.num_samples <= MAX_SAMPLES:
-        raise UserError(f"--num_samples must be from 1 to {MAX_SAMPLES}")
-    if "" in s.stop:
-        raise UserError("--stop needs some text")
 
 
 def write_samples(decoder: Decoder, tokenizer: Tokenizer, prompt: str, s: Sampling, generator: torch.Generator) -> None:
@@ -77,7 +66,7 @@ def main(argv: list[str] | None = None) -> None:
     with command(), runtime.out_of_memory(lambda: "lower --num_samples or --max_new_tokens, or pass --dtype bfloat16"):
         given = flags.parse(argv, __doc__, SampleOptions, Sampling, ModelOptions)
         options, s, source = (flags.build(cls, given) for cls in (SampleOptions, Sampling, ModelOptions))
-        check(s)
+        check_sampling(s)
         prompt = options.prompt
         if prompt.startswith("FILE:"):
             prompt = "".join(records.decoded(Path(prompt.removeprefix("FILE:")), Reading()))
@@ -85,12 +74,14 @@ def main(argv: list[str] | None = None) -> None:
         device = runtime.pick_device(source.device)
         saved = pretrained.load(source.model if options.init_from in (None, "resume") else options.init_from)
         model, tokenizer = saved.model(device, runtime.inference_dtype(source.dtype, device)), saved.tokenizer
+        probes.check_logits(model)
         del saved  # its float32 weights, if the model has others
         length = s.max_new_tokens + (4096 if options.interactive else len(prompt_ids(tokenizer, prompt)))
         compiled = s.compile and runtime.can_compile(device)
+        if compiled:
+            say("compiling the decoding step")
         decoder = Decoder(model, s.num_samples, length, runtime.has_graphs(device), compiled)
-        generator = torch.Generator(device)
-        generator.manual_seed(torch.seed() if s.seed is None else s.seed)
+        generator = seeded_generator(device, s.seed)
 
         if options.interactive:
             converse(decoder, tokenizer, s, generator)

@@ -2,45 +2,52 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
+import probes
 import runtime
 from model import GPT
+from ops import IGNORE
 
-IGNORE = -1  # a target that is not scored
+
+@torch.no_grad()
+def summed_loss(model: GPT, inputs: Tensor, targets: Tensor, vocab_size: int) -> Tensor:
+    """The loss of `GPT.forward`, summed over the (B, T) targets.
+
+    Ids from `vocab_size` on are padding. They get no probability, as in sampling and in an export.
+    """
+    _, mean = model(inputs, targets, loss_only=True, vocab_size=vocab_size)
+    return mean * (targets != IGNORE).sum()
 
 
 @torch.no_grad()
 def token_losses(model: GPT, inputs: Tensor, targets: Tensor, vocab_size: int) -> tuple[Tensor, Tensor]:
-    """For (B, T) targets: each one's loss, and whether it was the likeliest. Ignored ones get no logits, 0 and True.
-
-    Ids from `vocab_size` on are padding. They get no probability, as in sampling and in an export.
-    """
+    """For (B, T) targets: each one's loss, and whether it was the likeliest. Ignored ones get no logits, 0 and True."""
     scored = targets != IGNORE
     rows = runtime.loss_rows(inputs.device, model.config.vocab_size)
     losses, hits = [], []
     for hidden, wanted in zip(model.hidden(inputs)[scored].split(rows), targets[scored].split(rows), strict=True):
-        logits = model.logits(hidden)[:, :vocab_size].float()
-        losses.append(F.cross_entropy(logits, wanted, reduction="none"))
+        logits = model.logits(hidden[None])[0, :, :vocab_size].float()
+        losses.append(model.token_losses(logits, wanted))
         hits.append(logits.gather(1, wanted[:, None])[:, 0] == logits.amax(-1))
     blank = torch.zeros(targets.shape, device=targets.device)
     return blank.masked_scatter(scored, torch.cat(losses)), (~scored).masked_scatter(scored, torch.cat(hits))
 
 
-def sequence_loss(
-    model: GPT, read: Callable[[int, int], np.ndarray], length: int, stride: int, token_bytes: np.ndarray
-) -> dict[str, float | None]:
-    """Scores every token after the first exactly once. `read(start, count)` gives the sequence's ids.
+def sliding_batches(
+    model: GPT, read: Callable[[int, int], np.ndarray], length: int, stride: int
+) -> Iterator[np.ndarray]:
+    """(2, B, T) inputs and targets, in which every token after the first is a target exactly once.
 
-    The window moves by `stride`, and all but the first score only their last `stride` tokens.
+    `read(start, count)` gives the sequence's ids. The window moves by `stride`, and all but the first score only their
+    last `stride` tokens.
     """
-    context, device = min(model.config.block_size, length - 1), model.head_weight.device
+    context = min(model.config.block_size, length - 1)
 
     def windows() -> Iterator[np.ndarray]:
         done = 0  # targets scored so far
@@ -51,12 +58,22 @@ def sequence_loss(
             done = start + len(ids) - 1
             yield pair
 
-    total, tokens, size, coming = 0.0, 0, 0, windows()
-    with tqdm(total=length - 1, unit=" tokens", unit_scale=True, leave=False, disable=None) as bar:
-        while group := list(itertools.islice(coming, max(1, runtime.scoring_tokens(device) // context))):
-            batch = np.stack(group, 1)  # (2, B, T)
+    coming, per_batch = windows(), max(1, runtime.scoring_tokens(model.head_weight.device) // context)
+    while group := list(itertools.islice(coming, per_batch)):
+        yield np.stack(group, 1)
+
+
+def batches_loss(
+    model: GPT, batches: Iterable[np.ndarray], target_count: int | None, token_bytes: np.ndarray
+) -> dict[str, float | None]:
+    """The mean loss over all the targets of these batches. `target_count` is for the progress bar."""
+    device, total, tokens, size = model.head_weight.device, 0.0, 0, 0
+    if not model.loss_chunk:
+        probes.set_loss_chunk(model, runtime.loss_rows(device, model.config.vocab_size))
+    with tqdm(total=target_count, unit=" tokens", unit_scale=True, leave=False, disable=None) as bar:
+        for batch in batches:
             inputs, targets = torch.from_numpy(batch).to(device)
-            total += token_losses(model, inputs, targets, len(token_bytes))[0].cpu().double().sum().item()
+            total += summed_loss(model, inputs, targets, len(token_bytes)).item()
             scored = batch[1][batch[1] != IGNORE]
             tokens, size = tokens + len(scored), size + int(token_bytes[scored].sum())
             bar.update(len(scored))
@@ -66,3 +83,19 @@ def sequence_loss(
         "bits_per_byte": total / math.log(2) / size if size else None,
         "tokens": tokens,
     }
+
+
+def sequence_loss(
+    model: GPT, read: Callable[[int, int], np.ndarray], length: int, stride: int, token_bytes: np.ndarray
+) -> dict[str, float | None]:
+    """Scores every token of a long sequence after its first, through a window that moves by `stride`."""
+    return batches_loss(model, sliding_batches(model, read, length, stride), length - 1, token_bytes)
+
+
+def log_probabilities(model: GPT, ids: list[int], vocab_size: int) -> list[float]:
+    """That of each id after the first, given those before it. Past the context, the window moves by half of it."""
+    sequence, stride, found = np.array(ids), max(1, model.config.block_size // 2), list[float]()
+    for batch in sliding_batches(model, lambda start, count: sequence[start : start + count], len(ids), stride):
+        inputs, targets = torch.from_numpy(batch).to(model.head_weight.device)
+        found += (-token_losses(model, inputs, targets, vocab_size)[0][targets != IGNORE]).tolist()
+    return found

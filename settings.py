@@ -1,4 +1,7 @@
-"""A run's settings from their layers: defaults < presets < --config file < flags, or a saved run < the same."""
+"""A run's settings from their layers: defaults < presets < --config file < flags, or a saved run < the same.
+
+An edit to a default in config.py counts as that flag would, except that it gives way to whatever else was named.
+"""
 
 import math
 import tomllib
@@ -7,6 +10,7 @@ from pathlib import Path
 
 import flags
 import presets
+import stock
 from config import GPTConfig, Settings, TrainingConfig, best_device, check_ranges
 from messages import UserError, first_line, say
 from options import TrainOptions
@@ -17,7 +21,7 @@ BUDGETS = ("train_tokens", "train_flops")
 # Worked out for a run unless they are given.
 DERIVED = (
     "vocab_size", "max_iters", "target_batch", "rate_scale", "warmup_iters", "lr_decay_iters", "min_lr",
-    "eval_sequences", "device", "dtype", "compile", "cuda_graphs", "loss_chunk",
+    "eval_interval", "eval_sequences", "device", "dtype", "compile", "cuda_graphs", "loss_chunk",
 )  # fmt: skip
 # A layer that gives one of these replaces the other ways of saying the same thing in the layers below.
 REPLACES: dict[str, Settings] = {
@@ -51,6 +55,28 @@ def from_user(config_file: str | None, flagged: Settings) -> Settings:
     return stack(*layers)
 
 
+def edits() -> Settings:
+    """The defaults in config.py that differ from those that it is shipped with."""
+    defaults = {
+        name: getattr(cls, name, None) for cls in (GPTConfig, TrainingConfig) for name in flags.field_types(cls)
+    }
+    edited = {name: value for name, value in defaults.items() if value != stock.DEFAULTS.get(name, value)}
+    return flags.checked(edited, "config.py", GPTConfig, TrainingConfig)
+
+
+def surviving_edits(flagged: Settings, layers: dict[str, Settings]) -> Settings:
+    """The edits that none of these layers overrides. Each that is overridden is named, unless a flag did it."""
+    left = edits()
+    for origin, layer in layers.items():
+        lost = [
+            f"{name}={left[name]}" for name in left if layer.get(name, left[name]) != left[name] and name not in flagged
+        ]
+        if lost:
+            say(f"{origin} overrides your edit of config.py: {', '.join(lost)} (a flag would override it)")
+        left = {name: value for name, value in left.items() if name not in layer}
+    return left
+
+
 def overlay(below: Settings, above: Settings) -> Settings:
     """`below | above`, except that a schedule follows a change in the length or the rate."""
     check_ranges(above)
@@ -77,7 +103,7 @@ def stack(*layers: Settings) -> Settings:
 
 def shape_of(settings: Settings) -> Settings:
     """The settings that stored weights depend on."""
-    names = flags.field_types(GPTConfig).keys() - {"dropout", "init", "bf16_stream"}
+    names = stock.MODEL_DEFAULTS.keys() - {"dropout", "init", "bf16_stream"}
     return {name: value for name, value in settings.items() if name in names}
 
 
@@ -89,26 +115,38 @@ def check_same_shape(stored: GPTConfig, asked: Settings, what: str) -> None:
             raise UserError(f"--{name} is {value}, but {what} has {has}; leave it out, or start a new run")
 
 
-def for_new_run(options: TrainOptions, given: Settings, inherited: GPTConfig | None) -> Settings:
-    """`given` is the config file and the flags. `inherited` is the shape of a model to fine-tune."""
+def fine_tuning_defaults(inherited: GPTConfig, recipe: Settings) -> Settings:
+    """A model that Muon trained has large weights, which AdamW's small fine-tuning rate would hardly move."""
+    if recipe.get("optimizer", "muon" if inherited.init == "zero" else None) != "muon":
+        return presets.FINE_TUNING
+    return presets.FINE_TUNING_WITH_MUON
+
+
+def for_new_run(
+    options: TrainOptions, given: Settings, inherited: GPTConfig | None, recipe: Settings | None = None
+) -> Settings:
+    """`given` is the edits, the config file and the flags. `inherited` and `recipe` describe a model to fine-tune."""
     chosen = [presets.find(name) for name in options.preset]
     device = given.get("device", "auto").lower()
     small = (
         presets.find("cpu").settings if not chosen and (best_device() if device == "auto" else device) == "cpu" else {}
     )
+    tuning = fine_tuning_defaults(inherited, recipe or {}) if inherited else {}
+    if inherited and (given.get("optimizer", "muon") != "muon" or any("optimizer" in p.base for p in chosen)):
+        tuning = presets.FINE_TUNING
     settings = stack(
         small,
         *(preset.base for preset in chosen),
-        presets.FINE_TUNING if inherited else {},
-        presets.LION if given.get("optimizer") == "lion" != TrainingConfig.optimizer else {},
+        tuning,
+        presets.LION if given.get("optimizer") == "lion" else {},
         *(preset.settings for preset in chosen),
         given,
     )
     if inherited:
         context = min(inherited.block_size, settings.get("block_size", GPTConfig.block_size))
         check_same_shape(replace(inherited, block_size=context), given, "the model to fine-tune")
-        settings = {"init": inherited.init, "bf16_stream": inherited.bf16_stream} | settings
-        settings |= shape_of(vars(inherited)) | {"block_size": context}
+        carried = {name: value for name, value in vars(inherited).items() if name != "dropout"}
+        settings = carried | settings | shape_of(carried) | {"block_size": context}
         small = {name: value for name, value in small.items() if name not in shape_of(small) or name == "block_size"}
     if changes := [f"{name}={value}" for name, value in small.items() if name not in given and settings[name] == value]:
         say(f"no GPU in use, so the cpu preset overrides config.py: {', '.join(changes)} (--preset none stops that)")

@@ -9,6 +9,8 @@ import pickle
 import re
 import shlex
 import shutil
+import threading
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,9 +19,10 @@ from typing import Any, BinaryIO, NoReturn
 
 import numpy as np
 
-from messages import UserError, first_line, say
+from flags import did_you_mean
+from messages import UserError, first_line, program, say
 from storage import check_version, locked, read_json, sync, write_json
-from tokenizer import Tokenizer, from_chars, from_spec, gpt2
+from tokenizer import Tokenizer, from_chars, from_spec, gpt2, named
 
 FORMAT_VERSION = 1
 SHARD_TOKENS = 10**8
@@ -187,12 +190,52 @@ class Tokens:
         return self.read(np.linspace(0, len(self) - length, min(64, -(-len(self) // length)), dtype=np.int64), length)
 
 
+class Checksum:
+    """Of every byte of a set's shards. It is computed on a thread, so that a large set delays no start."""
+
+    def __init__(self, files: list[Path]) -> None:
+        self.files = files
+        self.value: int | None = None
+        self.stamp = repr([(file.stat().st_size, file.stat().st_mtime_ns) for file in files])
+        self.thread = threading.Thread(target=self.compute, daemon=True)
+
+    def compute(self) -> None:
+        value = 0
+        with contextlib.suppress(OSError):  # the files are mapped, so training goes on even if they were deleted
+            for path in self.files:
+                with path.open("rb") as file:
+                    while block := file.read(2**22):
+                        value = zlib.crc32(block, value)
+            self.value = value
+
+    def start(self) -> None:
+        if self.value is None and self.thread.ident is None:
+            self.thread.start()
+
+    def to_store(self) -> dict[str, Any]:
+        """A save waits only briefly, so the first saves on a very large set may have no value."""
+        if self.thread.is_alive():
+            self.thread.join(0.2)
+        return {"crc32": self.value, "stamp": zlib.crc32(self.stamp.encode())}
+
+    def matches(self, stored: Any) -> bool:
+        """Files whose sizes and times are unchanged are not read again."""
+        if not isinstance(stored, dict) or stored.get("crc32") is None:
+            return True
+        if stored.get("stamp") == self.to_store()["stamp"]:
+            self.value = stored["crc32"]
+        else:
+            self.compute()
+        return self.value == stored["crc32"]
+
+
 @dataclass
 class Data:
     path: Path
     tokenizer: Tokenizer
     splits: dict[str, Tokens]
     origin: dict[str, Any] = field(default_factory=dict)  # the sources and flags that prepare.py was given
+    checksum: Checksum = field(default_factory=lambda: Checksum([]))
 
     def check_ids(self, ids: np.ndarray) -> np.ndarray:
         """On the host, where a bad id is a message. On a GPU it would be an assert that kills the process."""
@@ -238,7 +281,7 @@ def prepare_command(origin: Any, **changes: object) -> str:
     words = [*map(str, sources)] if isinstance(sources, list) else ["YOUR_TEXT"]
     for name, value in ((given if isinstance(given, dict) else {}) | changes).items():
         words += [] if value is None else [f"--{name}", str(value)]
-    return shlex.join(["python", "prepare.py", *words])
+    return shlex.join([*program("prepare"), *words])
 
 
 def is_prepared(path: Path) -> bool:
@@ -265,7 +308,22 @@ def open_prepared(folder: Path) -> Data:
                     f"{folder / name} has {len(parts[-1]):,} tokens, not the {count} in meta.json; prepare again"
                 )
         splits[split] = Tokens(parts)
-    return Data(folder, stored_tokenizer(folder), splits, {key: meta.get(key) for key in ("sources", "flags")})
+    checksum = Checksum([folder / name for split in SPLITS for name in meta[split]["shards"]])
+    return Data(
+        folder, stored_tokenizer(folder), splits, {key: meta.get(key) for key in ("sources", "flags")}, checksum
+    )
+
+
+def known_tokenizer(name: str) -> Tokenizer | None:
+    """An encoding by name, or a prepared folder's tokenizer. None means that the name may be a model's."""
+    if found := named(name):
+        return found
+    if is_prepared(Path(name)):
+        return open_prepared(Path(name)).tokenizer
+    if not Path(name).exists() and "/" not in name and not name.startswith("gpt2-"):
+        hint = did_you_mean(name, ["bpe", "char", "gpt2", "cl100k_base", "o200k_base"])
+        raise UserError(f"--tokenizer {name!r} is not an encoding, a folder or a model{hint or '; see --help'}")
+    return None
 
 
 class PlainUnpickler(pickle.Unpickler):
@@ -308,7 +366,7 @@ def open_foreign(path: Path, tokenizer: Tokenizer | None, token_dtype: str | Non
         raise UserError(
             f"{path} does not name its tokenizer; pass --tokenizer NAME, or --tokenizer none --vocab_size N"
         )
-    return Data(path, tokenizer, {"train": Tokens(train), "val": Tokens(val)})
+    return Data(path, tokenizer, {"train": Tokens(train), "val": Tokens(val)}, checksum=Checksum(files))
 
 
 def find_data(name: str) -> Path:

@@ -1,8 +1,11 @@
 """Everything that training changes: built for a new run, or restored from latest.pt."""
 
+import copy
 import os
 import re
+import time
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,14 +13,16 @@ import torch
 from torch import Tensor, nn
 
 import checkpoint
+import dataset
 import estimate
 import flags
+import probes
 import runtime
-from config import TrainingConfig
+from config import Settings, TrainingConfig
 from messages import UserError, say
 from model import GPT, skeleton
-from optim import Optimizer
-from plan import Plan, Resumed, micro_batches, split_batch
+from optim import Optimizer, make_optimizer
+from plan import Plan, Resumed, micro_batches, with_micro_batch
 from runtime import Ranks, Runtime
 from shards import Data
 
@@ -38,96 +43,216 @@ class State:
     rt: Runtime
     data: Data
     model: GPT
-    wrapped: nn.Module  # the same model, compiled and distributed
-    optimizer: Optimizer
+    wrapped: nn.Module  # the same model, inside DDP if there are several ranks
+    optimizer: Any  # ours, or any other of PyTorch's kind
     scaler: torch.amp.GradScaler
     progress: Progress
     skipped: Tensor  # non-finite updates in a row
-    derived: list[str]
+    derived: list[str]  # the settings that were worked out
+    asked: Settings = field(default_factory=dict)  # the settings that were given
+    skipped_total: Tensor = field(default_factory=lambda: torch.zeros(()))
+    initial_val_loss: float | None = None  # before the first update
+    evaluation_chunk: int = 0  # the loss's chunk in evaluation, which is eager even where training is compiled
+
+    def __post_init__(self) -> None:
+        self.skipped_total = self.skipped_total.to(self.rt.device)
 
     @property
     def tokens(self) -> int:
         return self.progress.sequences * self.model.config.block_size
 
+    def batches(self) -> Iterator[Tensor]:
+        """This rank's inputs and targets for each step that is left. Taking one counts the step and seeds dropout."""
+        cfg, progress, ranks = self.cfg, self.progress, self.rt.ranks
+        share, context = cfg.global_batch // ranks.size, self.model.config.block_size
+        first = progress.sequences + ranks.rank * share
+        windows = dataset.batches(self.data, "train", context, cfg.seed, share, first, cfg.global_batch)
+        steps = range(progress.step + 1, cfg.steps + 1)
+        for step, batch in zip(steps, runtime.feed(windows, self.rt.device), strict=False):
+            progress.step, progress.sequences = step, progress.sequences + cfg.global_batch
+            runtime.seed_dropout(self.rt.device, dataset.mixed(cfg.seed, step, ranks.rank))  # so none need be saved
+            yield batch
+
+    def count_skipped(self, finite: Tensor) -> None:
+        """In place, so that a CUDA graph's replays go on counting."""
+        self.skipped.add_(1).mul_(~finite)
+        self.skipped_total.add_(~finite)
+
     def for_resuming(self) -> dict[str, Any]:
+        is_ours = isinstance(self.optimizer, Optimizer)
         return {
             "settings": vars(self.cfg),
             "derived": self.derived,
             "progress": vars(self.progress),
-            "optimizer": self.optimizer.state(),
+            "skipped_total": int(self.skipped_total),
+            "initial_val_loss": self.initial_val_loss,
+            "optimizer": self.optimizer.named_state() if is_ours else self.optimizer.state_dict(),
+            "optimizer_class": type(self.optimizer).__name__,
             "scaler": self.scaler.state_dict(),
             "data_fingerprint": self.data.fingerprint,
+            "data_checksum": self.data.checksum.to_store(),
             "data_origin": self.data.origin,
             "data_from_run": os.path.relpath(self.data.path, self.cfg.out_dir),
         }
 
 
-def restore(resumed: Resumed, optimizer: Optimizer, scaler: torch.amp.GradScaler) -> Progress:
-    stored, live = resumed.training.pop("optimizer", None), optimizer.state()  # popped, to let go of the file
-    checkpoint.check_tensors(stored, live, resumed.path)
-    for name, tensor in live.items():
-        tensor.copy_(stored[name])  # in place: resuming needs no more of the device's memory than starting
-    if scaler.is_enabled() and (scaling := resumed.training.get("scaler")):
-        fresh = scaler.state_dict()
+def restore_optimizer(resumed: Resumed, optimizer: Any) -> None:
+    stored = resumed.training.pop("optimizer", None)  # popped, to let go of the file
+    if (was := resumed.training.get("optimizer_class", "Optimizer")) != type(optimizer).__name__:
+        raise UserError(f"the saved run's optimizer is {was!r:.40}; to change it, start anew with --init_from")
+    if isinstance(optimizer, Optimizer):
+        live = optimizer.named_state()
+        checkpoint.check_tensors(stored, live, resumed.path)
+        for name, tensor in live.items():
+            tensor.copy_(stored[name])  # in place: resuming needs no more of the device's memory than starting
+    else:
+        gains = [group["gain"] for group in optimizer.param_groups]  # these follow this run's settings
+        optimizer.load_state_dict(copy.deepcopy(stored))
+        for group, gain in zip(optimizer.param_groups, gains, strict=True):
+            group["gain"] = gain
+
+
+def restore(resumed: Resumed, state: State) -> None:
+    restore_optimizer(resumed, state.optimizer)
+    if state.scaler.is_enabled() and (scaling := resumed.training.get("scaler")):
+        fresh = state.scaler.state_dict()
         if not isinstance(scaling, dict) or not all(
             type(scaling.get(k)) is type(x) and 0 <= scaling[k] < (2**31 if type(x) is int else 1e38)
             for k, x in fresh.items()
         ):
             raise UserError(f"{resumed.path} is damaged: its loss scale makes no sense")
-        scaler.load_state_dict(scaling)
+        state.scaler.load_state_dict(scaling)
     progress = Progress(**flags.checked(resumed.training.get("progress"), str(resumed.path), Progress))
-    if not re.fullmatch(r"[0-9a-f]{32}", progress.run_id) or not 0 < progress.step <= progress.sequences < 2**62:
+    skipped, initial = resumed.training.get("skipped_total", 0), resumed.training.get("initial_val_loss")
+    if not (
+        re.fullmatch(r"[0-9a-f]{32}", progress.run_id)
+        and 0 < progress.step <= progress.sequences < 2**62
+        and isinstance(skipped, int)
+        and 0 <= skipped < 2**62
+        and isinstance(initial, float | None)
+    ):
         raise UserError(f"{resumed.path} is damaged: its progress makes no sense")
-    return progress
+    state.progress, state.initial_val_loss = progress, initial
+    state.skipped_total.fill_(skipped)
 
 
-def fit_batch(model: GPT, cfg: TrainingConfig, rt: Runtime) -> None:
+def new_model(plan: Plan) -> GPT:
+    """Drawn on the CPU, so that every device starts from the same weights."""
+    layers = [module for module in skeleton(plan.shape).modules() if isinstance(module, nn.Linear)]
+    torch.manual_seed(plan.cfg.seed)
+    # The weights follow the numbers that nn.Linear's own initialisation would draw, so a stored seed repeats its run.
+    for p in (p for layer in layers for p in layer.parameters()):
+        torch.rand(p.shape)
+    return GPT(plan.shape)
+
+
+def starting_model(plan: Plan, device: torch.device) -> GPT:
+    if not plan.start:
+        return new_model(plan).to(device)
+    weights, outline = plan.start.weights, skeleton(plan.shape).state_dict()
+    if "pe.weight" in weights:
+        weights["pe.weight"] = weights["pe.weight"][: plan.shape.block_size]
+    if added := [name for name in outline if name not in weights]:
+        names = ", ".join(added[:4]) + ", ..." * (len(added) > 4)
+        say(f"{plan.cfg.init_from} was saved without these, which keep their initial values: {names}")
+        weights |= {name: tensor for name, tensor in new_model(plan).state_dict().items() if name in added}
+    checkpoint.check_tensors(weights, outline, plan.cfg.init_from)
+    # Copies, which replace the originals, since those may be mapped from a file that is about to be replaced.
+    for name, weight in weights.items():
+        weights[name] = weight.to(device, outline[name].dtype, copy=True)
+    return replace(plan.start, config=plan.shape).model(device).train()
+
+
+def trial_pass(state: State, sequences: int) -> None:
+    """A forward and backward pass as training will run it, which changes nothing."""
+    ids = torch.zeros(sequences, state.model.config.block_size, dtype=torch.long, device=state.rt.device)
+    with probes.leaving_no_trace(state.model):
+        with state.rt.autocast():
+            _, loss = state.model(ids, ids.clone(), loss_only=True)
+        loss.backward()
+
+
+def fit_batch(state: State, at_most: int) -> None:
     """Tries real steps, largest first, with the optimizer's state in place and room held back for its work."""
+    model, cfg, rt = state.model, state.cfg, state.rt
 
     def attempt(size: int) -> None:
-        ids = torch.zeros(size, model.config.block_size, dtype=torch.long, device=rt.device)
         spare = torch.empty(estimate.state_bytes(model, cfg) // 2, dtype=torch.uint8, device=rt.device)
-        with rt.autocast():
-            _, loss = model(ids, ids, loss_only=True)
-        loss.backward()
-        model.zero_grad()
+        trial_pass(state, size)
         del spare
 
-    sizes = micro_batches(cfg, rt.ranks.size, cfg.global_batch)
+    sizes = micro_batches(cfg, rt.ranks.size, at_most)
     if rt.device.type != "cuda":  # where memory is the system's, too large a step gets the process killed
-        room = runtime.total_memory(rt.device) / 2 - estimate.state_bytes(model, cfg)
+        room = runtime.memory_for_training(rt.device) - estimate.state_bytes(model, cfg)
         sizes = [size for size in sizes if size == 1 or estimate.activation_bytes(model, cfg, size) < room]
     size = runtime.largest_fitting(sizes, attempt) or 1
-    model.zero_grad()
-    split_batch(cfg, rt.ranks.size, rt.ranks.minimum(size)[0])
-    rt.cuda_graphs &= cfg.gradient_accumulation_steps == 1
-    say(f"the largest micro-batch that fits is {cfg.batch_size}, accumulated {cfg.gradient_accumulation_steps} times")
+    state.cfg = with_micro_batch(cfg, rt.ranks.size, rt.ranks.minimum(size)[0])
+
+
+def compiling_repays(state: State) -> bool:
+    """On a GPU, from the time that an eager micro-batch takes and the steps that are left."""
+    cfg, rt = state.cfg, state.rt
+    if cfg.compile is not None or rt.device.type != "cuda":
+        return False
+    seconds = runtime.gpu_seconds(lambda: trial_pass(state, cfg.batch_size)) * cfg.gradient_accumulation_steps
+    repays = rt.ranks.any(runtime.compile_repays(seconds, cfg.steps - state.progress.step))[0]
+    return repays and runtime.can_compile(rt.device)
+
+
+def compile_now(state: State) -> None:
+    """Before the first step, so that the time which it takes is in no figure of speed."""
+    cfg, rt, start = state.cfg, state.rt, time.perf_counter()
+    if rt.ranks.rank == 0:
+        say("compiling the model, which takes about half a minute the first time; --compile False skips it")
+    runtime.compile_for_training(state.model)
+    if cfg.fit_batch:  # compiled, a sequence takes less memory, though no less than a third. Each size is compiled.
+        fit_batch(state, at_most=3 * cfg.batch_size)
+    trial_pass(state, state.cfg.batch_size)
+    if rt.ranks.rank == 0:
+        say(f"compiled in {time.perf_counter() - start:.0f} s")
+
+
+def choose_routes(state: State) -> None:
+    """Settles what needs the real model to decide: the loss's chunks, the micro-batch, and compilation."""
+    model, rt, asked_chunk = state.model, state.rt, state.cfg.loss_chunk
+    probes.check_logits(model)
+    eager_chunk = runtime.loss_rows(rt.device, model.config.vocab_size) if asked_chunk is None else asked_chunk
+    probes.set_loss_chunk(model, eager_chunk)
+    rt.has_unused_parameters = rt.ranks.size > 1 and probes.has_unused_parameters(model)
+    if state.cfg.fit_batch:
+        fit_batch(state, at_most=state.cfg.global_batch)
+    has_steps_left = state.progress.step < state.cfg.steps
+    rt.compiled = has_steps_left and (rt.compiled or compiling_repays(state))
+    state.evaluation_chunk = model.loss_chunk
+    if rt.compiled:
+        model.loss_chunk = 0 if asked_chunk is None else model.loss_chunk
+        compile_now(state)
+    rt.loss_chunk = model.loss_chunk
+    if state.cfg.fit_batch:
+        size, count = state.cfg.batch_size, state.cfg.gradient_accumulation_steps
+        say(f"the largest micro-batch that fits is {size}, accumulated {count} times")
 
 
 def set_up(plan: Plan, ranks: Ranks) -> State:
     assert plan.data
     cfg, context = plan.cfg, plan.shape.block_size
+    plan.data.checksum.start()
     step_flops = skeleton(plan.shape).flops_per_token() * context * cfg.global_batch / ranks.size
     rt = runtime.set_up(cfg, plan.shape.vocab_size, step_flops, ranks)
-    if plan.start:
-        # Copies, which replace the originals, since those may be mapped from a file that is about to be replaced.
-        weights = plan.start.weights
-        for name, weight in weights.items():
-            weights[name] = (weight[:context] if name == "pe.weight" else weight).to(
-                rt.device, torch.float32, copy=True
-            )
-        model = replace(plan.start, config=plan.shape).model(rt.device).train()
-    else:
-        torch.manual_seed(cfg.seed)
-        model = GPT(plan.shape).to(rt.device)  # drawn on the CPU, so that every device starts from the same weights
-    model.recompute, model.loss_chunk = cfg.recompute, rt.loss_chunk
-    optimizer, scaler = Optimizer(model, cfg, rt.muon_dtype, rt.compiled), rt.scaler()
-    progress = restore(plan.resumed, optimizer, scaler) if plan.resumed else Progress()
-    if cfg.fit_batch:
-        fit_batch(model, cfg, rt)
+    model = starting_model(plan, rt.device)
+    model.recompute = cfg.recompute
+    optimizer = make_optimizer(model, cfg, rt.muon_dtype)
+    for group in optimizer.param_groups:  # in an optimizer of your own, each group's `lr` is its peak
+        group.setdefault("gain", group["lr"] / (cfg.learning_rate or 1))
+        group.setdefault("block", None)
+    skipped, asked = torch.zeros((), device=rt.device), dict(plan.asked)
+    state = State(cfg, rt, plan.data, model, model, optimizer, rt.scaler(), Progress(), skipped, plan.derived, asked)
+    if plan.resumed:
+        restore(plan.resumed, state)
 
-    mine = [progress.step, int(plan.data.fingerprint[:15], 16)]
+    mine = [state.progress.step, int(plan.data.fingerprint[:15], 16)]
     if ranks.minimum(*mine) != mine:
         raise UserError("the ranks see different data or checkpoints; every node needs the same data and out_dir")
-    skipped = torch.zeros((), device=rt.device)
-    return State(cfg, rt, plan.data, model, rt.wrap(model), optimizer, scaler, progress, skipped, plan.derived)
+    choose_routes(state)
+    state.wrapped = rt.wrap(model)
+    return state

@@ -81,6 +81,11 @@ class Tokenizer:
         return len(self.tokens)
 
     @cached_property
+    def token_bytes(self) -> np.ndarray:
+        """The length of each id's text, for bits per byte. It is 0 where the text is not known."""
+        return np.array([0 if self.name == "none" else len(token) for token in self.tokens])
+
+    @cached_property
     def fingerprint(self) -> str:
         """Equal where the ids mean the same, whichever kind holds them."""
         return hashlib.sha256(b"\xff\xfe".join(self.tokens)).hexdigest()[:16]

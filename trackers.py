@@ -2,9 +2,12 @@
 
 import csv
 import html
+import importlib.util
 import io
 import itertools
 import queue
+import re
+import shutil
 import threading
 import time
 from collections.abc import Callable
@@ -12,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from config import Settings, TrainingConfig
-from messages import first_line, import_extra, say
+from messages import UserError, first_line, import_extra, say
 from storage import replacing, sync
 
 Row = dict[str, Any]  # metrics by name, with "step"
@@ -20,16 +23,32 @@ COLUMNS = ["step", "loss", "norm", "lr", "tok_per_sec", "val_loss"]
 PATIENCE = 15  # seconds that a run's end waits for a service to catch up
 
 
-def read_log(path: Path) -> list[Row]:
-    """The whole rows of a training_log.csv. A last line that a crash or a live run left unfinished is no row."""
-    text = path.read_text("utf-8-sig", "replace") if path.exists() else ""
-    rows = []
-    for row in csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1].replace("\0", ""))):
+def parse_log(path: Path) -> tuple[list[Row], int]:
+    """The rows of a training_log.csv, also as a spreadsheet saves it, and the count of lines that are no rows.
+
+    A last line that a crash or a live run left unfinished is neither.
+    """
+    text = path.read_text("utf-8-sig", "replace").replace("\0", "") if path.exists() else ""
+    delimiter = max(",;\t", key=text.partition("\n")[0].count)
+
+    def number(cell: str) -> float:  # where cells end at a semicolon, a comma is the decimal point
+        return int(cell) if cell.isdigit() else float(cell if delimiter == "," else cell.replace(",", "."))
+
+    rows: list[Row | None] = []
+    for cells in csv.DictReader(io.StringIO(text), delimiter=delimiter):
         try:
-            rows.append({name: int(x) if x.isdigit() else float(x) for name, x in row.items() if x != ""})
-        except (ValueError, AttributeError):  # a cell that is no number, or too many or too few of them
-            continue
-    return [row for row in rows if "step" in row]
+            row = {name: number(cell) for name, cell in cells.items() if cell != ""}
+            rows.append(row | {"step": int(row["step"])})
+        except (ValueError, AttributeError, KeyError, OverflowError):  # no number, or too many or too few cells
+            rows.append(None)
+    if rows and rows[-1] is None and not text.endswith("\n"):
+        rows.pop()
+    return [row for row in rows if row], rows.count(None)
+
+
+def read_log(path: Path, from_step: int = 1) -> list[Row]:
+    """The rows of the updates. With `from_step=0`, also the evaluation before them, which has no training loss."""
+    return [row for row in parse_log(path)[0] if row["step"] >= from_step]
 
 
 class Tracker:
@@ -49,6 +68,9 @@ class Tracker:
 class Csv(Tracker):
     def __init__(self, path: Path, history: list[Row]) -> None:
         self.path = path
+        if unread := parse_log(path)[1]:
+            kept = shutil.copy(path, path.with_name(f"{path.stem}_{time.strftime('%Y-%m-%d_%H-%M-%S')}.csv"))
+            say(f"warning: {unread} line(s) of {path} are not rows of numbers, so the file as it was is kept as {kept}")
         self.rewrite(history)
 
     def rewrite(self, rows: list[Row]) -> None:
@@ -59,8 +81,8 @@ class Csv(Tracker):
             writer.writerows(rows)
 
     def log(self, row: Row) -> None:
-        if row.keys() - self.columns:  # a new metric gets a new column
-            self.rewrite([*read_log(self.path), row])
+        if row.keys() - self.columns or not self.path.exists():  # a new metric gets a new column
+            self.rewrite([*read_log(self.path, from_step=0), row])
         else:
             with self.path.open("a", newline="", encoding="utf-8") as file:
                 csv.DictWriter(file, self.columns, lineterminator="\n").writerow(row)
@@ -69,30 +91,86 @@ class Csv(Tracker):
         sync(self.path)
 
 
-class TensorBoard(Tracker):
-    def __init__(self, folder: Path, first_step: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
-        # Readers take the files in the order of their names, which tell the time only to the second.
-        if any(folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
-            time.sleep(1 - time.time() % 1)
-        self.folder, self.writer = folder, SummaryWriter(str(folder), purge_step=first_step)
+class SampleFiles(Tracker):
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
 
     def log(self, row: Row) -> None:
-        for name, value in row.items():
-            if name != "step":
-                self.writer.add_scalar("train_loss" if name == "loss" else name, value, row["step"])
+        pass
+
+    def text(self, step: int, text: str) -> None:
+        self.folder.mkdir(exist_ok=True)
+        (self.folder / f"{step:06d}.txt").write_text(text, encoding="utf-8")
+
+
+class TensorBoard(Tracker):
+    """Writes each event as it comes. torch's SummaryWriter does so on a thread, which hangs if the folder goes."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        from tensorboard.compat.proto import event_pb2
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        # Readers take the files in the order of their names.
+        folder.mkdir(exist_ok=True)
+        earlier = [int(found[1]) for path in folder.iterdir() if (found := re.search(r"tfevents\.(\d+)", path.name))]
+        self.path = (
+            folder / f"events.out.tfevents.{max([int(time.time()), *(second + 1 for second in earlier)])}.gptkiln"
+        )
+        self.file, self.event = self.path.open("wb"), event_pb2.Event
+        self.records = RecordWriter(self.file)
+        self.write(0, file_version="brain.Event:2")
+        self.write(first_step, session_log={"status": "START"})  # readers drop what earlier files have from here on
+
+    def write(self, step: int, **content: Any) -> None:
+        self.records.write(self.event(wall_time=time.time(), step=step, **content).SerializeToString())
+        self.file.flush()
+
+    def log(self, row: Row) -> None:
+        values = [{"tag": "train_loss" if k == "loss" else k, "simple_value": x} for k, x in row.items() if k != "step"]
+        self.write(row["step"], summary={"value": values})
 
     def text(self, step: int, text: str) -> None:
         # The page renders Markdown, and shows an indented block as it is.
-        self.writer.add_text("sample", "".join(f"    {line}\n" for line in text.splitlines()), step)
+        indented = "".join(f"    {line}\n" for line in text.splitlines()).encode()
+        tensor = {"dtype": "DT_STRING", "string_val": [indented], "tensor_shape": {"dim": [{"size": 1}]}}
+        value = {"tag": "sample/text_summary", "metadata": {"plugin_data": {"plugin_name": "text"}}, "tensor": tensor}
+        self.write(step, summary={"value": [value]})
 
     def flush(self) -> None:
-        self.writer.flush()
-        sync(max(self.folder.glob("events.*")))
+        sync(self.path)
 
     def close(self) -> None:
-        self.writer.close()
+        self.file.close()
+
+
+class NeverFailing(Tracker):
+    """Wraps a tracker that writes to the run's folder, so that no trouble with a log can keep the run from saving."""
+
+    def __init__(self, name: str, tracker: Tracker) -> None:
+        self.name, self.tracker, self.warned = name, tracker, False
+
+    def send(self, method: str, *arguments: Any) -> None:
+        try:
+            getattr(self.tracker, method)(*arguments)
+        except (OSError, UserError) as error:
+            self.warn(first_line(error))
+
+    def warn(self, why: str) -> None:
+        if not self.warned:
+            say(f"warning: {self.name} cannot be written, and training goes on without ({why})")
+        self.warned = True
+
+    def log(self, row: Row) -> None:
+        self.send("log", row)
+
+    def text(self, step: int, text: str) -> None:
+        self.send("text", step, text)
+
+    def flush(self) -> None:
+        self.send("flush")
+
+    def close(self) -> None:
+        self.send("close")
 
 
 class Wandb(Tracker):
@@ -129,7 +207,7 @@ class Mlflow(Tracker):
             client.log_batch(self.id, params=[self.entities.Param(name, str(x)) for name, x in settings.items()])
         client.update_run(self.id, "RUNNING")
         # It would keep both values of a step logged twice.
-        self.has = {metric.step for metric in client.get_metric_history(self.id, "loss")}
+        self.has = {metric.step for metric in client.get_metric_history(self.id, "tokens")}
         self.unsent: list[Any] = []
         self.last_sent = time.monotonic()
         monitors = import_extra("mlflow.system_metrics.system_metrics_monitor")
@@ -209,18 +287,39 @@ class InBackground(Tracker):
             self.warn("it does not answer")
 
 
+def log_in_to_wandb() -> None:
+    """On the main thread, where it can ask for a key. The server is not asked, so one that is down stops nothing."""
+    wandb = import_extra("wandb")
+    if wandb.setup().settings.mode in ("online", "shared"):
+        try:
+            wandb.login(verify=False)
+        except wandb.errors.Error as error:
+            raise UserError(
+                f"--wandb_log needs a login ({first_line(error)}).\n"
+                "Run `wandb login`, or set WANDB_API_KEY, or set WANDB_MODE=offline."
+            ) from None
+
+
 def check_installed(cfg: TrainingConfig) -> None:
+    """Settles before training all that a tracker needs from the user."""
     if cfg.wandb_log:
-        import_extra("wandb")
+        log_in_to_wandb()
     for module in ("mlflow", "sqlalchemy", "alembic", "psutil") if cfg.mlflow_tracking_uri else ():
-        import_extra(module, "mlflow-skinny sqlalchemy alembic psutil")
+        import_extra(module, "mlflow-skinny sqlalchemy alembic psutil nvidia-ml-py")
+    if cfg.mlflow_tracking_uri and cfg.device.startswith("cuda") and not importlib.util.find_spec("pynvml"):
+        say("MLflow will have no GPU metrics; for them, pip install nvidia-ml-py")
 
 
 def open_trackers(cfg: TrainingConfig, settings: Settings, run_id: str, step: int, history: list[Row]) -> list[Tracker]:
     """For a run that has finished `step` updates, whose rows are `history`."""
     folder = Path(cfg.out_dir)
     settings = {name: value for name, value in settings.items() if name != "mlflow_tracking_uri"}  # may hold a password
-    trackers = [Csv(folder / "training_log.csv", history), TensorBoard(folder / "logs", step + 1)]
+    history, board = list(history), TensorBoard(folder / "logs", step + 1)
+    for row in history if step == 0 else []:  # the evaluation before the first update
+        board.log(row)
+    local = {"training_log.csv": Csv(folder / "training_log.csv", history), "logs": board}
+    local["samples"] = SampleFiles(folder / "samples")
+    trackers: list[Tracker] = [NeverFailing(str(folder / name), tracker) for name, tracker in local.items()]
     if cfg.wandb_log:
         trackers.append(InBackground("W&B", lambda: Wandb(cfg, run_id, settings), history))
     if cfg.mlflow_tracking_uri:

@@ -7,121 +7,139 @@ python train.py --init_from gpt2                 # fine-tune
 torchrun --nproc_per_node=8 train.py             # on several GPUs
 """
 
+import os
+
 import flags
 import presets
-from config import GPTConfig, TrainingConfig
+from config import GPTConfig, Settings, TrainingConfig
 from options import TrainOptions
 
+FLAG_CLASSES = (TrainOptions, GPTConfig, TrainingConfig)
 if __name__ == "__main__":
-    flags.answer_early(__doc__, TrainOptions, GPTConfig, TrainingConfig, epilog=presets.HELP)
+    flags.answer_early(__doc__, *FLAG_CLASSES, epilog=presets.HELP)
+    # Read when torch loads. An idle thread then soon gives up its core, which matters when another program is busy.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 import math
+import signal
 import sys
 import time
+from typing import Any
 
 import torch
 from torch import Tensor
 
-import dataset
 import estimate
-import metrics
+import graphs
 import runtime
 from clock import Clock
-from messages import STOPPED, command
+from messages import STOPPED, UserError, command
 from model import skeleton
+from ops import IGNORE
+from optim import learning_rate, step_if_finite
 from plan import make_plan, memory_advice
 from run import Run, claim
 from state import State, set_up
+from verdict import Result
+
+
+def set_learning_rates(state: State) -> None:
+    """A linear warm-up and then cosine decay, or the --schedule. Each parameter group has a multiple of that rate."""
+    for group in state.optimizer.param_groups:
+        group["lr"] = group["gain"] * learning_rate(state.cfg, state.progress.step, group["block"])
 
 
 def update(state: State, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """One update from this rank's share of the global batch. The loss and the gradient's norm stay on the device."""
+    """One update from this rank's share of the batch. The loss and the gradient's norm stay on the device."""
     cfg, rt, optimizer, scaler = state.cfg, state.rt, state.optimizer, state.scaler
     micro_batches = list(zip(inputs.split(cfg.batch_size), targets.split(cfg.batch_size), strict=True))
+    set_learning_rates(state)
+
+    # Gradient accumulation. The loss is the mean over all the targets of the global batch, however they are divided.
+    targets_per_rank = rt.ranks.sum((targets != IGNORE).sum()).clamp(min=1) / rt.ranks.size  # DDP averages the ranks
     mean_loss = torch.zeros((), device=rt.device)
     for number, (x, y) in enumerate(micro_batches, 1):
         with rt.micro_step(state.wrapped, is_last=number == len(micro_batches)):
             with rt.autocast():
                 _, loss = state.wrapped(x, y, loss_only=True)
-            loss = loss / len(micro_batches)
+            loss = loss * ((y != IGNORE).sum() / targets_per_rank)
             scaler.scale(loss).backward()
         mean_loss += loss.detach()
 
-    scaler.unscale_(optimizer)  # type: ignore[arg-type]
-    norm = torch.nn.utils.clip_grad_norm_(optimizer.params, cfg.grad_clip or math.inf)
-    finite = norm.isfinite()  # alike on every rank, since they share the gradient
-    learning_rates = optimizer.rates(state.progress.step)  # one for each group of parameters
-    optimizer.step(learning_rates, finite)
+    # Gradient clipping, and the optimizer's step, which every rank skips alike if the gradient is not finite.
+    scaler.unscale_(optimizer)
+    norm = torch.nn.utils.clip_grad_norm_(state.model.parameters(), cfg.grad_clip or math.inf)
+    finite = norm.isfinite()
+    step_if_finite(optimizer, finite)
     optimizer.zero_grad()
     scaler.update()
-    state.skipped = torch.where(finite, 0, state.skipped + 1)
+    state.count_skipped(finite)
     return mean_loss, norm
 
 
 def train(state: State, run: Run, clock: Clock) -> None:
     """Until the last step, or until a signal or --max_minutes stops it. Either way it ends with a save."""
-    cfg, rt, progress, ranks = state.cfg, state.rt, state.progress, state.rt.ranks
-    share = cfg.global_batch // ranks.size
-    first = progress.sequences + ranks.rank * share
-    windows = dataset.batches(
-        state.data, "train", state.model.config.block_size, cfg.seed, share, first, cfg.global_batch
-    )
-    batches, logged_tokens = runtime.feed(windows, rt.device), state.tokens
+    cfg, progress = state.cfg, state.progress
+    fast_update = graphs.graphed(update, set_learning_rates, state)  # on a GPU, `update` recorded as a CUDA graph
+    run.evaluate_start(clock)
 
-    for step in range(progress.step + 1, cfg.steps + 1):
-        is_first, is_last, is_best = step == run.first_step + 1, step == cfg.steps, False
-        progress.step, progress.sequences = step, progress.sequences + cfg.global_batch
-        runtime.seed_dropout(rt.device, dataset.mixed(cfg.seed, step, ranks.rank))  # so no generator need be saved
-        loss, norm = update(state, *next(batches))
-        progress.seconds += clock.tick(is_first)
-        if is_first:
-            run.begin()
+    for inputs, targets in state.batches():
+        loss, norm = fast_update(state, inputs, targets)
+        run.count_update(clock)
 
-        evaluate = is_last or step % cfg.eval_interval == 0
-        if evaluate or step % cfg.log_interval == 0:
-            if (skipped := int(state.skipped)) >= min(cfg.max_skipped, cfg.steps):  # this waits for the device
-                raise run.diverged(f"the last {skipped} gradients were not finite")
-            row = metrics.at_log(state, loss, norm, (state.tokens - logged_tokens) / clock.lap())
-            logged_tokens = state.tokens
-            with clock.paused():
-                if evaluate:
-                    row |= metrics.at_evaluation(state)
-                    if not math.isfinite(row["val_loss"]):
-                        raise run.diverged("the validation loss is not finite")
-                    is_best = progress.best_val_loss is None or row["val_loss"] < progress.best_val_loss
-                run.log(row, metrics.sample(state) if evaluate else None)
-            if is_best:
-                progress.best_val_loss, progress.best_step = row["val_loss"], step
+        if progress.step % cfg.eval_interval == 0 or progress.step == cfg.steps:
+            val_loss = run.evaluate_and_log(loss, norm, clock)
+            if progress.best_val_loss is None or val_loss < progress.best_val_loss:
+                progress.best_val_loss, progress.best_step = val_loss, progress.step
+        elif progress.step % cfg.log_interval == 0:
+            run.log(run.measure(loss, norm, clock), sample=None)
 
-        stop, save_is_due = ranks.any(clock.must_stop(), clock.save_is_due())
-        if stop or save_is_due or is_best or is_last or step % cfg.save_interval == 0:
-            runtime.synchronize(rt.device)
-            with clock.saving():
-                if not metrics.is_sound(state):
-                    raise run.diverged("the weights no longer give a finite loss")
-                run.save_latest()
-                if is_best:
-                    run.save_best()
+        stop, save_is_due = state.rt.ranks.any(clock.must_stop(), clock.save_is_due())
+        if (
+            stop
+            or save_is_due
+            or progress.step in (progress.best_step, cfg.steps)
+            or progress.step % cfg.save_interval == 0
+        ):
+            run.save(clock)  # latest.pt, and ckpt.pt too if this step has the best validation loss
         if stop:
             return
 
 
-def main(argv: list[str] | None = None) -> None:
-    started = time.perf_counter()
-    with command(), runtime.joined_ranks() as ranks:
-        given = flags.parse(argv, __doc__, TrainOptions, GPTConfig, TrainingConfig, epilog=presets.HELP)
-        options = flags.build(TrainOptions, given)
+def plan_and_train(given: Settings, second_ctrl_c: Any) -> Result | None:
+    started, options = time.perf_counter(), flags.build(TrainOptions, given)
+    with runtime.joined_ranks() as ranks:
         plan = make_plan(options, given, ranks)
         if options.dry_run:
             print(estimate.report(skeleton(plan.shape), plan.cfg, plan.data))
-            return
+            return None
         with claim(plan.cfg, ranks), runtime.out_of_memory(lambda: memory_advice(plan.cfg, ranks.size)):
             state = set_up(plan, ranks)
-            clock = Clock(plan.cfg, started, save_bytes=estimate.state_bytes(state.model, plan.cfg))
-            with clock.catching_signals(), Run(state, plan.resumed) as run:
+            clock = Clock(state.cfg, started, save_bytes=estimate.state_bytes(state.model, state.cfg))
+            with clock.catching_signals(second_ctrl_c), Run(state, plan.resumed) as run:
                 train(state, run, clock)
-                run.conclude()
-    if state.progress.step < plan.cfg.steps:
+                return run.conclude()
+
+
+def fit(**settings: Any) -> Result:
+    """Trains from a script or a notebook. Each flag is a keyword: `fit(data="data/book", max_iters=200)`.
+
+    A mistake, or a run that diverges, raises UserError. Ctrl-C saves the run and returns a result that says "stopped".
+    """
+    if isinstance(settings.get("resume"), bool):  # as a flag it takes a word, which may also be `auto`
+        settings["resume"] = str(settings["resume"])
+    given = flags.checked(settings, "fit()", *FLAG_CLASSES)
+    if given.get("dry_run"):
+        raise UserError("a dry run has no result for fit() to return; call train.main(['--dry_run', ...])")
+    result = plan_and_train(given, second_ctrl_c=signal.default_int_handler)
+    assert result
+    return result
+
+
+def main(argv: list[str] | None = None) -> None:
+    with command():
+        result = plan_and_train(flags.parse(argv, __doc__, *FLAG_CLASSES, epilog=presets.HELP), signal.SIG_DFL)
+    if result and result.status == "stopped":
         sys.exit(STOPPED)
 
 

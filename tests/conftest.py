@@ -15,12 +15,13 @@ import pytest
 from support import prose, run, train, write
 
 import tokenizer
-from messages import UserError
+from messages import UserError, say_once
 
 
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    say_once.cache_clear()
 
 
 @pytest.fixture(scope="session")

@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 import json
 import re
@@ -57,7 +58,7 @@ def test_every_field_has_a_flag_and_help_and_every_preset_is_listed():
     assert all(name in text for name in presets.PRESETS) and "transformer blocks (default: 8)" in text
 
 
-@pytest.mark.parametrize("script", ["prepare", "train", "sample", "eval", "convert", "plot"])
+@pytest.mark.parametrize("script", ["prepare", "train", "sweep", "sample", "eval", "convert", "plot"])
 def test_help_does_not_import_torch(script):
     result = subprocess.run(
         [sys.executable, "-X", "importtime", ROOT / f"{script}.py", "--help"], capture_output=True, text=True
@@ -99,9 +100,9 @@ def test_t10_a_mistake_is_a_message_and_nothing_is_written(data, line, words):
 
 @pytest.mark.parametrize("warmup", [0, 4])
 def test_t10_a_warm_up_of_nothing_or_of_everything_is_a_sane_schedule(data, warmup):
-    train(data, "out", "--max_iters", 4, "--warmup_iters", warmup, "--learning_rate=1")
+    train(data, "out", "--max_iters", 4, "--warmup_iters", warmup, "--learning_rate=0.01")
     rates = [row["lr"] for row in rows("out")]
-    assert rates == sorted(set(rates), reverse=not warmup) and 0 < min(rates) < max(rates) <= 1
+    assert rates == sorted(set(rates), reverse=not warmup) and 0 < min(rates) < max(rates) <= 0.01
 
 
 def test_t10_a_typo_in_a_config_file_is_a_message():
@@ -243,3 +244,21 @@ def test_muons_rates_rise_with_the_batch_and_fall_with_the_length():
 
 def test_a_value_may_begin_with_hyphens():
     assert parse("--wandb_project --- --wandb_run_name -a-b") == {"wandb_project": "---", "wandb_run_name": "-a-b"}
+
+
+def test_planning_changes_nothing_that_was_asked(data):
+    given = parse(f"--data {data} --device cpu --train_tokens 64000 --resume_from_checkpoint new --resume auto")
+    options = flags.build(TrainOptions, given)
+    before = copy.deepcopy((given, options))
+    plan = make_plan(options, given, Ranks())
+    assert (given, options) == before and plan.asked["train_tokens"] == 64000 and "max_iters" not in plan.asked
+    assert (plan.cfg.max_iters, plan.cfg.train_tokens) == (31, None)
+    with pytest.raises(TypeError):
+        plan.asked["seed"] = 1
+
+
+def test_the_version_is_a_flag_and_the_installed_commands_help_has_its_name(monkeypatch):
+    assert re.fullmatch(r"gptkiln \d+\.\d+\.\d+\n", run("train", "--version").stdout)
+    monkeypatch.setenv("GPTKILN_COMMAND", "train")
+    text = run("train", "--help").stdout
+    assert "gptkiln train --preset" in text and "python train.py" not in text

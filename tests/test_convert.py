@@ -11,6 +11,7 @@ from support import ARCHITECTURES, prose, random_model, refused, run, train, wri
 
 import checkpoint
 import convert
+import families
 import pretrained
 import tokenizer as tokenizers
 from tokenizer_export import tokenizer_json
@@ -142,3 +143,11 @@ def test_llama_cpp_cuts_words_as_each_known_tokenizer_does(bpe, steps):
     save_random("default", tokenizer)
     run("convert", "model.pt", "--to", "gguf", "--out", "m.gguf")
     assert json.loads(llama_cpp("llama-tokenize", "--ids")) == tokenizer.encode(TEXT)
+
+
+def test_a_llama_that_transformers_would_refuse_is_not_written(bpe):
+    model = random_model("llama", vocab_size=bpe.vocab_size, n_embed=30, head_size=8)
+    with pytest.raises(Exception, match="multiple of the number of attention heads"):
+        transformers.LlamaConfig(**families.config_for(model.config))
+    checkpoint.save(Path("model.pt"), model, bpe, {})
+    assert "not a multiple" in refused("convert", "model.pt", "--to", "hf", "--out", "x") and not Path("x").exists()

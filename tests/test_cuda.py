@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import signal
+import statistics
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,7 @@ def test_graphed_decoding_gives_the_cpus_logits(architecture):
     model, ids = random_model(architecture), torch.randint(64, (2, 16))
     expected, ids = model(ids)[0][:, 4:], ids.to(DEVICE)
     decoder = Decoder(model.to(DEVICE), 2, 16, graphed=True)
+    assert decoder.uses_cache
     logits = [decoder.prefill(ids[:, :5])] + [decoder.advance(ids[:, t]).clone() for t in range(5, 16)]
     torch.testing.assert_close(torch.stack(logits, 1).cpu(), expected, atol=1e-3, rtol=0)
 
@@ -46,17 +48,40 @@ def test_losses_follow_the_cpus(data, more):
     assert dict(losses("out")) == pytest.approx(dict(losses("cpu")), rel=0.05)
 
 
+@pytest.mark.parametrize(
+    "more",
+    [
+        "--compile=False",
+        "--compile=False --dtype float16 --dropout 0.1 --batch_size 4 --gradient_accumulation_steps 2",
+        "--compile --dropout 0.1",
+    ],
+)
+def test_200_graphed_steps_follow_the_eager_ones(data, more, record_property):
+    line = [*SMALL, "--data", data, "--max_iters", 200, *more.split()]
+    notices = {
+        graphs: run("train", *line, "--cuda_graphs", graphs, "--out_dir", graphs).stderr for graphs in (False, True)
+    }
+    eager, graphed = (torch.tensor([loss for _, loss in losses(out)]) for out in ("False", "True"))
+    gaps = (graphed / eager - 1).abs()
+    speeds = [statistics.median(row["tok_per_sec"] for row in rows(out)) for out in ("False", "True")]
+    record_property(more, f"losses within {gaps.max():.1e}; tokens/s {speeds[0]:,.0f} eager, {speeds[1]:,.0f} graphed")
+    assert not [line for line in notices[True].splitlines() if "without CUDA graphs" in line or "eagerly" in line]
+    assert gaps[:10].max() < 0.005 and gaps.mean() < 0.02  # rounding differences grow as a run goes on
+
+
+def test_a_checkpoint_from_the_gpu_raises_no_alarm_on_the_cpu(data):
+    run("train", *SMALL, "--data", data, "--max_iters", 100)
+    assert "warning" not in run("sample", "--device", "cpu", "--max_new_tokens", 2).stderr
+
+
 @pytest.mark.skipif(DEVICE != "cuda", reason="only CUDA reports a wait")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_an_update_never_waits_for_the_gpu(data, dtype):
     state = state_for(data, *SMALL, "--compile=False", "--dtype", dtype)
-    ids, state.progress.step = torch.randint(300, (2, 8, 64)), 1
-    script.update(state, *runtime.to_device(ids, state.rt.device))
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        loss, _ = script.update(state, *runtime.to_device(ids, state.rt.device))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    batches = state.batches()
+    script.update(state, *next(batches))
+    with runtime.forbidding_waits(state.rt.device):
+        loss, _ = script.update(state, *next(batches))
     assert loss.isfinite()
 
 

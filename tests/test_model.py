@@ -3,8 +3,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import every_architecture, random_model
+from support import every_architecture, random_model, write
 
+import cpu
 import ops
 from generate import Decoder
 from model import rotation
@@ -97,13 +98,14 @@ def test_the_short_rms_norm_has_the_stock_ones_values_and_gradients():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @torch.no_grad()
 def test_one_row_times_a_matrix_equals_the_stock_product(threads, dtype, monkeypatch):
+    monkeypatch.setattr(cpu, "is_amd", lambda: True)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     x, weight, bias = (torch.randint(-4, 5, shape).to(dtype) for shape in ((1, 1, 8), (10, 8), (10,)))
     torch.testing.assert_close(ops.linear(x, weight, bias), F.linear(x, weight, bias))
 
 
 def test_a_product_run_as_a_convolution_has_the_same_values_and_gradients(monkeypatch):
-    monkeypatch.setattr(ops, "has_slow_blas", lambda: True)
+    monkeypatch.setattr(cpu, "has_slow_blas", lambda: True)
     *inputs, grad = (
         torch.randint(-4, 5, shape).float().requires_grad_() for shape in ((2, 300, 8), (5, 8), (5,), (2, 300, 5))
     )
@@ -128,3 +130,35 @@ def test_the_loss_covers_every_position():
 def test_more_tokens_than_the_context_are_refused():
     with pytest.raises(ValueError, match="block_size"):
         random_model()(some_ids(1, 17))
+
+
+@pytest.mark.parametrize(
+    ("vendor", "instructions", "routes"),
+    [
+        ("GenuineIntel", "AVX512", []),
+        ("AuthenticAMD", "AVX2", ["one_row"]),
+        ("AuthenticAMD", "AVX512", ["one_row", "as_convolution"]),
+    ],
+)
+@torch.no_grad()
+def test_a_cpu_gets_only_the_routes_that_were_measured_to_win_on_its_kind(vendor, instructions, routes, monkeypatch):
+    taken, info = [], write("cpuinfo", f"vendor_id\t: {vendor}\n")
+    monkeypatch.setattr(cpu, "Path", lambda name: info)
+    monkeypatch.setattr(cpu, "is_amd", cpu.is_amd.__wrapped__)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instructions)
+    for name in ("one_row", "as_convolution"):
+        monkeypatch.setattr(cpu, name, lambda *_, name=name: taken.append(name))
+    for rows in (1, 600):
+        ops.linear(torch.ones(rows, 4), torch.ones(3, 4))
+    assert taken == routes
+
+
+@pytest.mark.parametrize("chunk", [0, 5])
+def test_ignored_targets_add_nothing_and_a_batch_of_them_has_no_loss(chunk):
+    model, x, y = random_model(), some_ids(2, 16), some_ids(2, 16).flip(0)
+    model.loss_chunk, y[:, :9] = chunk, ops.IGNORE
+    expected = F.cross_entropy(model(x)[0][:, 9:].flatten(0, 1), y[:, 9:].flatten())
+    both = (model(x, y, loss_only=True)[1], expected)
+    torch.testing.assert_close(*([loss, *torch.autograd.grad(loss, list(model.parameters()))] for loss in both))
+    nothing = model(x, torch.full_like(y, ops.IGNORE), loss_only=True)[1]
+    assert nothing == 0 and not any(grad.any() for grad in torch.autograd.grad(nothing, list(model.parameters())))

@@ -7,7 +7,7 @@ from support import every_architecture, random_model
 
 import metrics
 from config import BLOCKS, TrainingConfig
-from optim import Optimizer, block_of, learning_rate
+from optim import Optimizer, block_of, learning_rate, orthogonalise, parameter_roles
 
 
 def config(**more):
@@ -131,3 +131,49 @@ def test_sharpness_averages_to_the_fisher_diagonal_from_per_example_gradients():
     estimates = [metrics.sharpness(model, inputs, generator) for _ in range(600)]
     for block, (total, count) in exact.items():
         assert sum(one[block] for one in estimates) / 600 == pytest.approx(total / count, rel=0.12)
+
+
+@every_architecture
+def test_the_modules_put_each_stock_parameter_in_the_block_that_its_name_says(architecture):
+    roles = parameter_roles(random_model(architecture))
+    assert all(block == block_of(name) for name, (block, _) in roles.items())
+
+
+@pytest.mark.parametrize("shape", [(128, 128), (344, 128), (64, 512)])
+@pytest.mark.parametrize("size", [1e-7, 1e-3, 1.0])
+def test_float16_iterations_are_at_least_as_accurate_as_bfloat16s(shape, size):
+    torch.manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(1, *shape), full_matrices=False)
+    gradient = size * left * torch.arange(1, min(shape) + 1) ** -1.0 @ right  # real ones are near low rank too
+    exact = orthogonalise(gradient, torch.float64)
+    errors = [(orthogonalise(gradient, dtype) - exact).norm() for dtype in (torch.float16, torch.bfloat16)]
+    assert errors[0] < errors[1] and errors[0] < 0.02 * exact.norm()
+
+
+@pytest.mark.parametrize("rule", ["muon", "adamw", "lion"])
+def test_the_optimizer_works_in_a_loop_of_ones_own_with_a_scheduler_and_a_state_dict(rule):
+    def start(model):
+        optimizer = Optimizer(model, TrainingConfig(optimizer=rule))
+        return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    def steps(model, optimizer, scheduler):
+        for _ in range(2):
+            optimizer.zero_grad()
+            loss = optimizer.step(lambda: (found := model(ids, ids)[1], found.backward())[0])
+            scheduler.step()
+        return loss
+
+    model, ids = random_model(), torch.arange(16)[None]
+    model.embed.weight.requires_grad_(False)
+    optimizer, scheduler = start(model)
+    first, table = steps(model, optimizer, scheduler), model.embed.weight.clone()
+    twin = copy.deepcopy(model)
+    twin_optimizer, twin_scheduler = start(twin)
+    twin_optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    assert steps(model, optimizer, scheduler) == steps(twin, twin_optimizer, twin_scheduler) < first
+    assert optimizer.param_groups[0]["lr"] == optimizer.param_groups[0]["initial_lr"] / 16
+    assert torch.equal(model.embed.weight, table) and model.embed.weight not in optimizer.state
+    extra = torch.ones(3, requires_grad=True)
+    optimizer.add_param_group({"params": [("extra", extra)], "lr": 0.5})
+    extra.sum().backward(), optimizer.step()
+    assert extra.tolist() == pytest.approx([0.5] * 3)

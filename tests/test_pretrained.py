@@ -10,7 +10,9 @@ import torch
 import transformers
 from support import TINY, prose, refused, rows, run, stored, write
 
+import families
 import pretrained
+from config import GPTConfig
 
 CPU = torch.device("cpu")
 LLAMA = dict(
@@ -171,3 +173,16 @@ def test_fine_tuning_a_run_starts_from_its_weights_and_leaves_it_alone(trained, 
     run("train", *TINY[:4], "--init_from", trained, "--data", data, "--max_iters", 2, "--log_interval", 1)
     assert rows("out")[0]["loss"] == pytest.approx(rows(trained)[-1]["val_loss"], abs=0.4)
     torch.testing.assert_close(stored(trained / "ckpt.pt")["model"], before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", families.ARCHITECTURES)
+def test_keys_that_a_config_leaves_out_have_transformers_defaults(family):
+    theirs = transformers.AutoConfig.for_model(family).to_dict()
+    bare, whole = (GPTConfig(**families.settings_from(config, "test")) for config in ({"model_type": family}, theirs))
+    assert families.config_for(bare) == families.config_for(whole)
+
+
+def test_bfloat16_weights_are_exported_as_bfloat16_and_the_config_says_so():
+    saved_by_transformers("qwen3")[0].bfloat16().save_pretrained("hf")
+    run("convert", "hf", "--to", "hf", "--out", "again")
+    assert transformers.AutoModelForCausalLM.from_pretrained("again", dtype="auto").dtype == torch.bfloat16

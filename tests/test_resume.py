@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -265,7 +266,10 @@ wrap, forward, syncs, calls = runtime.Runtime.wrap, GPT.forward, [], iter(range(
 def counted(rt, model):
     wrapped = wrap(rt, model)
     wrapped.register_comm_hook(None, lambda group, bucket: (syncs.append(1), allreduce_hook(group, bucket))[1])
-    GPT.forward = lambda *a, **k: (None, forward(*a, **k)[1] * (math.nan if rt.ranks.rank and next(calls) == 4 else 1))
+    def spoiled(model, *a, **k):
+        logits, loss = forward(model, *a, **k)
+        return logits, loss * math.nan if model.training and rt.ranks.rank and next(calls) == 4 else loss
+    GPT.forward = spoiled
     return wrapped
 runtime.Runtime.wrap = counted
 train.main(sys.argv[1:])
@@ -328,3 +332,38 @@ def test_t6_files_that_are_not_a_runs_are_never_moved(data):
     mine = write("out/config.json", "{}")
     assert "is not a run's" in refused("train", *TINY, "--data", data)
     assert mine.exists()
+
+
+@pytest.mark.parametrize("saved_as", ["semicolons", "quotes", "notes"])
+def test_a_log_that_a_spreadsheet_saved_is_kept_on_resuming(data, saved_as):
+    train(data, "out", "--max_iters", 3)
+    before, text = losses("out"), Path("out/training_log.csv").read_text()
+    text = {
+        "semicolons": "\ufeff" + text.replace(",", ";").replace(".", ",").replace("\n", "\r\n"),
+        "quotes": '"' + text.strip().replace(",", '","').replace("\n", '"\n"') + '"',
+        "notes": text + "my notes\n",
+    }[saved_as]
+    write("out/training_log.csv", text)
+    run("train", "--resume", "--max_iters", 4)
+    assert losses("out")[:3] == before
+    assert [path.read_text() for path in Path("out").glob("training_log_*.csv")] == [text] * (saved_as == "notes")
+
+
+def test_data_that_changed_anywhere_is_refused_and_a_copy_is_not():
+    ids = np.random.default_rng(0).integers(1, 50, 5_000_000, dtype=np.uint16)
+    ids.tofile("a.bin")
+    train("a.bin", "out", "--max_iters", 1, "--token_dtype", "uint16", "--tokenizer", "none", "--vocab_size", 50)
+    run("train", "--resume", "--max_iters", 2, "--data", shutil.copy("a.bin", "b.bin"))
+    ids[50_000] = 0  # between two of the pieces that the quick fingerprint reads
+    ids.tofile("b.bin")
+    assert "not the data" in refused("train", "--resume", "--max_iters", 3)
+
+
+def test_on_other_validation_windows_the_best_loss_is_measured_again(data, monkeypatch):
+    line = [*TINY, "--data", data, "--max_iters", 12, "--eval_interval", 4]
+    run("train", *line, "--eval_sequences", 50, "--out_dir", "wide")
+    stop_at(6, monkeypatch, *line, "--eval_sequences", 1)
+    stop_at(7, monkeypatch, "--resume", "--eval_sequences", 50)
+    assert stored("out/latest.pt")["training"]["progress"]["best_val_loss"] == rows("wide")[3]["val_loss"]
+    run("train", "--resume")
+    assert_same_run("out", "wide")

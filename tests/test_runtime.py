@@ -1,12 +1,16 @@
 import os
+import re
 
 import numpy as np
 import pytest
 import torch
-from support import TINY, spawn
+from support import TINY, refused, run, spawn, write
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import estimate
 import runtime
-from config import TrainingConfig
+from config import GPTConfig, TrainingConfig
+from model import GPT
 
 CUDA, CPU, MPS = map(torch.device, ("cuda", "cpu", "mps"))
 
@@ -42,10 +46,10 @@ def test_compiling_and_graphs_are_chosen_where_they_pay(monkeypatch):
         rt = set_up_on(*arguments, **settings)
         return rt.compiled, rt.cuda_graphs
 
-    assert choices(CUDA, monkeypatch) == (True, True)
-    assert choices(CUDA, monkeypatch, step_flops=1e14) == (True, False)
-    assert choices(CUDA, monkeypatch, gradient_accumulation_steps=2, cuda_graphs=True) == (True, False)
-    assert choices(CUDA, monkeypatch, compile=False) == (False, False)
+    assert choices(CUDA, monkeypatch) == (False, True)
+    assert choices(CUDA, monkeypatch, step_flops=1e14) == (False, False)
+    assert choices(CUDA, monkeypatch, step_flops=1e14, gradient_accumulation_steps=10, compile=True) == (True, True)
+    assert not runtime.compile_repays(0.02, 762) and runtime.compile_repays(0.02, 10_000)
     assert choices(CPU, monkeypatch) == (False, False)
     assert choices(CPU, monkeypatch, step_flops=1e13) == (True, False)
 
@@ -77,3 +81,38 @@ def test_batches_made_ahead_keep_their_order_and_their_errors():
 def test_each_rank_takes_its_own_gpu_whichever_was_named(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4"), monkeypatch.setenv("LOCAL_RANK", "3")
     assert [runtime.device_for(name) for name in ("cuda", "cuda:0", "0", "cpu")] == ["cuda:3"] * 3 + ["cpu"]
+
+
+@pytest.mark.skipif(runtime.best_device() != "cpu", reason="needs a torch that finds no GPU")
+@pytest.mark.parametrize(
+    ("cuda", "cause"), [(None, "without CUDA"), ("13.0", "CUDA 13.0 and cannot start on driver 470.1")]
+)
+def test_a_card_that_this_torch_cannot_use_is_named_with_the_cause(cuda, cause, monkeypatch):
+    write("bin/nvidia-smi", "#!/bin/sh\necho 'NVIDIA GeForce RTX 3060, 470.1'\n").chmod(0o755)
+    monkeypatch.setenv("PATH", os.path.abspath("bin"))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    for notice in (run("train", "--dry_run").stderr, refused("train", "--device", "cuda")):
+        assert all(words in notice for words in ("RTX 3060", cause, "pytorch.org"))
+    assert "RTX" not in run("train", "--dry_run", "--device", "cpu").stderr
+
+
+def test_on_mps_the_estimate_counts_attention_scores_and_the_default_fits_8_gb(monkeypatch):
+    """MPS trains with PyTorch's unfused attention, which a CPU can be made to use too."""
+    model, ids, kept = GPT(GPTConfig(n_layer=2)), torch.zeros(1, 512, dtype=torch.long), {}
+    weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with sdpa_kernel(SDPBackend.MATH), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        hidden = model.hidden(ids)
+    measured = sum(size for address, size in kept.items() if address not in weights)
+    estimated = estimate.activation_bytes(model, TrainingConfig(device="mps", loss_chunk=1), len(hidden))
+    assert estimated == pytest.approx(measured, rel=0.1)
+
+    monkeypatch.setattr(runtime, "is_available", lambda name: True)
+    monkeypatch.setattr(runtime, "total_memory", lambda device: 8 * 2**30)
+    report = run("train", "--dry_run", "--device", "mps").stdout
+    assert "32 sequences, as 4 x 8" in report and float(re.search(r"roughly ([\d.]+) GB", report)[1]) < 4.3

@@ -1,11 +1,13 @@
 import json
+import os
 import socket
 import struct
+import subprocess
 import time
 from pathlib import Path
 
 import pytest
-from support import losses, rows, run, train, write
+from support import TINY, losses, message_of, rows, run, spawn, train, write
 from tensorboard import plugin_util
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -74,7 +76,7 @@ def test_wandb_gets_the_config_the_metrics_and_escaped_samples_in_one_run(data, 
         for record in records
         if record.HasField("history")
     ]
-    assert [(row["_step"], row["loss"]) for row in history] == losses("out")
+    assert [(row["_step"], row.get("loss")) for row in history] == [(0, None), *losses("out")]
     assert {"val_loss", "lr_qk", "norm", "param_norm", "tok_per_sec"} <= history[-1].keys()
     page = next(files[-1].parent.rglob("*.html")).read_text()
     assert "&lt;script&gt;" in page and "<script>" not in page
@@ -124,3 +126,11 @@ def test_t16_a_server_that_is_down_or_silent_costs_one_warning(data, listening, 
             data, "out", "--max_iters", 20, "--mlflow_tracking_uri", f"http://127.0.0.1:{server.getsockname()[1]}"
         ).stderr
     assert notices.count("warning: MLflow") == 1 and len(rows("out")) == 20
+
+
+def test_wandb_without_a_login_is_a_message_before_training(data, tmp_path):
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("WANDB_", "NETRC"))}
+    env |= {"HOME": str(tmp_path), "WANDB_ERROR_REPORTING": "false"}
+    env["WANDB_BASE_URL"] = f"http://127.0.0.1:{harness.free_port()}"
+    result = spawn("train", *TINY, "--data", data, "--wandb_log", env=env, stdin=subprocess.DEVNULL)
+    assert "wandb login" in message_of(result) and not Path("out").exists()

@@ -29,7 +29,7 @@ def test_a_run_learns_and_leaves_the_files_of_a_run(trained):
     assert (trained / "training_log.csv").read_text().startswith("step,loss,norm,lr,tok_per_sec,val_loss,")
     assert rows(trained)[-1]["val_loss"] < rows(trained)[0]["loss"] - 3
     assert all((trained / name).exists() for name in ("config.json", "logs", "samples/000120.txt"))
-    assert "optimizer" not in str(stored(trained / "ckpt.pt").keys())
+    assert "training" in stored(trained / "latest.pt").keys() - stored(trained / "ckpt.pt").keys()
     assert {"lr_embed", "lr_ln", "lr_qk", "lr_vo", "lr_mlp", "param_norm", "tokens", "seconds"} <= rows(trained)[
         0
     ].keys()
@@ -106,12 +106,17 @@ def test_t17_many_passes_over_a_tiny_set():
 
 
 def test_t5_one_bad_gradient_is_skipped_and_training_goes_on(data, monkeypatch):
-    real, calls = GPT.forward, iter(range(99))
-    monkeypatch.setattr(
-        GPT, "forward", lambda *a, **k: (None, real(*a, **k)[1] * (math.nan if next(calls) == 2 else 1))
-    )
-    train(data, "out", "--max_iters", 6, "--max_skipped", 2)
-    assert [math.isfinite(loss) for _, loss in losses("out")] == [True, True, False, True, True, True]
+    real = script.update
+
+    def update(state, *batch):
+        hook = state.model.head_weight.register_hook(lambda grad: grad * (math.nan if state.progress.step == 3 else 1))
+        with hook:
+            return real(state, *batch)
+
+    monkeypatch.setattr(script, "update", update)
+    notices = train(data, "out", "--max_iters", 6, "--max_skipped", 2).stderr
+    assert "warning: 1 of 6 updates were skipped" in notices and "1 of 6" in run("train", "--resume").stderr
+    assert [math.isfinite(row["norm"]) for row in rows("out")] == [True, True, False, True, True, True]
     assert stored("out/latest.pt")["training"]["optimizer"]["embed.weight.count"] == 5
 
 
@@ -191,6 +196,7 @@ class OnlyOnDevice(TorchDispatchMode):
 @pytest.mark.parametrize("more", [[], ["--preset", "gpt2"], ["--optimizer", "lion", "--loss_chunk", 0]])
 def test_a_step_runs_on_the_meta_device_with_no_tensor_left_behind(data, more, monkeypatch):
     monkeypatch.setattr(runtime, "pick_device", lambda name: torch.device("meta"))
+    monkeypatch.setattr("state.choose_routes", lambda state: None)  # which reads values
     state = state_for(data, "--gradient_accumulation_steps", 2, *more)
     with OnlyOnDevice():
         results = [*one_update(state), *one_update(state)]
@@ -208,3 +214,32 @@ def test_a_terminal_gets_a_bar_and_a_pipe_gets_lines(data):
     subprocess.run(command_line("train", *TINY, "--data", data, "--max_iters", 3), stderr=terminal, check=True)
     shown = os.read(screen, 4096).decode()
     assert re.search(r"\r3/3 .*loss .* tokens/s, \S+ left", shown) and "step 2/3" not in shown
+
+
+@pytest.mark.parametrize("size", [4, 2, 1])
+def test_the_loss_is_the_mean_over_the_targets_however_unevenly_micro_batches_hold_them(data, size):
+    state = state_for(data, "--target_batch", 4, "--batch_size", size, "--init", "gpt2")
+    inputs, targets = torch.randint(300, (2, 4, 16))
+    targets[0], targets[1, 2:], state.progress.step = -1, -1, 1
+    expected = torch.nn.functional.cross_entropy(
+        state.model(inputs)[0].flatten(0, 1), targets.flatten(), ignore_index=-1
+    )
+    norm = torch.nn.utils.get_total_norm(torch.autograd.grad(expected, list(state.model.parameters())))
+    torch.testing.assert_close(script.update(state, inputs, targets), (expected, norm))
+
+
+def test_compiling_is_announced_and_is_over_before_the_clock_starts(data, monkeypatch):
+    events, real = [], torch.compile
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", lambda f, **k: real(f, backend=lambda g, _: (events.append("compile"), g)[1]))
+    monkeypatch.setattr("clock.Clock.start", lambda clock: events.append("clock"))
+    assert "compiling the model" in train(data, "out", "--max_iters", 4, "--n_layer", 3, "--compile").stderr
+    assert events == ["compile"] * 3 + ["clock"]  # the test that it works, one block for all layers, and the loss
+
+
+def test_a_run_starts_without_importing_the_compiler(data):
+    line = command_line("train", *TINY, "--data", data, "--max_iters", 2)
+    imported = subprocess.run(
+        [line[0], "-X", "importtime", *line[1:]], capture_output=True, text=True, check=True
+    ).stderr
+    assert "torch.optim" in imported and "torch._dynamo" not in imported

@@ -1,0 +1,158 @@
+"""A sweep's results: the rows of results.csv, and the table that says which differences are more than noise.
+
+sweep.py writes and prints these, and plot.py draws them.
+"""
+
+import csv
+import hashlib
+import math
+import os
+import re
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from messages import UserError
+from storage import read_json, replacing
+
+Result = dict[str, Any]  # one run: its varied fields, and then these columns
+COLUMNS = ("seed", "val_loss", "bits_per_byte", "seconds", "status")
+# Student's t at 95%, two-sided, by degrees of freedom. Between two entries, the more cautious one is used.
+T_95 = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 8: 2.31, 10: 2.23, 14: 2.14, 20: 2.09, 60: 2.00}
+
+
+def folder_name(varied: dict[str, str], seed: int) -> str:
+    """Such as `dropout=0.1,seed=1337`. Where that would be no safe name, a hash keeps the shortened one unique."""
+    name = "".join(f"{field}={text}," for field, text in varied.items())
+    safe = re.sub(r"[^\w=,.+-]", "_", name, flags=re.ASCII)[:180]
+    if safe != name:
+        safe += hashlib.sha256(os.fsencode(name)).hexdigest()[:8] + ","
+    return f"{safe}seed={seed}"
+
+
+def read_result(run: Path, status_without_one: str) -> Result:
+    """The figures that train.py left in a run's folder. They are those of its best checkpoint."""
+    result = read_json(run / "result.json") if (run / "result.json").exists() else {}
+    return {
+        "val_loss": result.get("best_val_loss"),
+        "bits_per_byte": result.get("bits_per_byte"),
+        "seconds": result.get("seconds"),
+        "status": result.get("status", status_without_one),
+    }
+
+
+def as_number(text: str) -> float | None:
+    try:
+        return float(text)
+    except ValueError:
+        return None
+
+
+def write_results(path: Path, rows: list[Result]) -> None:
+    def cell(value: Any) -> Any:
+        is_formula = isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")) and as_number(value) is None
+        return f"'{value}" if is_formula else value  # a spreadsheet would run it
+
+    with replacing(path) as partial, partial.open("w", newline="", encoding="utf-8", errors="replace") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerows([list(rows[0]), *([cell(value) for value in row.values()] for row in rows)])
+
+
+def read_results(path: Path) -> list[Result]:
+    with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
+        rows = list(csv.DictReader(file, restval=""))
+    if not rows or not set(COLUMNS) <= rows[0].keys() or any(None in row for row in rows):
+        raise UserError(f"{path} is not as sweep.py wrote it; the sweep's own command writes it again")
+    figures = ("val_loss", "bits_per_byte", "seconds")
+    return [{name: as_number(x) if name in figures else x.removeprefix("'") for name, x in row.items()} for row in rows]
+
+
+def label(varied: dict[str, str]) -> str:
+    return ", ".join(f"{name}={text}" for name, text in varied.items())
+
+
+@dataclass
+class Setting:
+    """One combination of the varied fields, with its run for each seed."""
+
+    varied: dict[str, str]
+    runs: list[Result]
+
+    def values(self, column: str) -> list[float]:
+        return [run[column] for run in self.runs if run["status"] == "finished" and run[column] is not None]
+
+    def mean(self, column: str) -> float:
+        return statistics.mean(self.values(column) or [math.inf])
+
+    def shown(self, column: str) -> str:
+        values = self.values(column)
+        spread = f" ± {statistics.stdev(values):.4f}" if len(values) > 1 else ""
+        return f"{self.mean(column):.4f}{spread}" if values else "-"
+
+
+def ranking_column(rows: list[Result]) -> str:
+    """Losses for each token cannot be compared between tokenizers, and bits for each byte can."""
+    may_differ = rows[0].keys() & {"data", "tokenizer", "init_from", "config"}
+    known = all(row["bits_per_byte"] is not None for row in rows if row["status"] == "finished")
+    return "bits_per_byte" if may_differ and known else "val_loss"
+
+
+def ranked(rows: list[Result]) -> list[Setting]:
+    """The settings, best first. One that diverged on any seed comes after all that did not."""
+    settings: dict[tuple[str, ...], Setting] = {}
+    for row in rows:
+        varied = {name: value for name, value in row.items() if name not in COLUMNS}
+        settings.setdefault(tuple(varied.values()), Setting(varied, [])).runs.append(row)
+    column = ranking_column(rows)
+    return sorted(settings.values(), key=lambda s: (any(run["status"] == "diverged" for run in s.runs), s.mean(column)))
+
+
+def is_within_noise(a: list[float], b: list[float]) -> bool:
+    """Whether a two-sample t-test at 95% fails to tell two settings apart. Each needs two seeds or more."""
+    freedom = len(a) + len(b) - 2
+    variance = ((len(a) - 1) * statistics.variance(a) + (len(b) - 1) * statistics.variance(b)) / freedom
+    t = T_95[max(entry for entry in T_95 if entry <= freedom)]
+    return abs(statistics.mean(a) - statistics.mean(b)) <= t * math.sqrt(variance * (1 / len(a) + 1 / len(b)))
+
+
+def remarks(setting: Setting, best: Setting, column: str) -> str:
+    statuses = [run["status"] for run in setting.runs]
+    found = [f"{statuses.count(status)} {status}" for status in sorted(set(statuses) - {"finished"})]
+    ours, theirs = setting.values(column), best.values(column)
+    if setting is best and ours:
+        found.insert(0, "best")
+    elif min(len(ours), len(theirs)) > 1 and is_within_noise(ours, theirs):
+        found.insert(0, "within the seeds' noise of the best")
+    return "; ".join(found)
+
+
+def edges(settings: list[Setting]) -> list[str]:
+    """A sentence for each field whose best value is the lowest or highest that was tried. Nothing is below 0."""
+    sentences = []
+    for name, text in settings[0].varied.items():
+        best, tried = as_number(text), {as_number(setting.varied[name]) for setting in settings}
+        numbers = sorted(number for number in tried if number is not None)
+        if best and len(numbers) > 1 and best in (numbers[0], numbers[-1]):
+            direction = "lower" if best == numbers[0] else "higher"
+            sentences.append(f"The best {name}, {text}, is at the edge of the grid; try a {direction} one too.")
+    return sentences
+
+
+def report(rows: list[Result]) -> str:
+    settings, column = ranked(rows), ranking_column(rows)
+    best = settings[0]
+    table = [[*best.varied, "val_loss", "bits_per_byte", "seconds", "seeds", ""]]
+    for setting in settings:
+        count = len(setting.values("val_loss"))
+        seconds = f"{setting.mean('seconds'):,.0f}" if count else "-"
+        figures = [setting.shown("val_loss"), setting.shown("bits_per_byte"), seconds, str(count)]
+        table.append([*setting.varied.values(), *figures, remarks(setting, best, column)])
+    widths = [max(map(len, cells)) for cells in zip(*table, strict=True)]
+    lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+
+    if len(best.values(column)) > 1:
+        lines += ["", f"Ranked by {column}. Each figure is the mean ± the standard deviation over seeds."]
+    elif best.values(column):
+        lines += ["", f"Ranked by {column}. One seed cannot tell a difference from noise; add --seeds 3."]
+    return "\n".join(lines + (edges(settings) if best.values(column) else []))

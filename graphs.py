@@ -1,0 +1,175 @@
+"""Records train.py's `update` as one CUDA graph, so that the GPU never waits for Python to launch a kernel.
+
+A graph repeats its kernels on the same tensors, and runs none of the Python around them. That is right only if all
+that changes from step to step is held in those tensors, which an edit to the model can undo. So a graph is used only
+after it has matched eager updates on this GPU, with this model.
+"""
+
+import contextlib
+import itertools
+import random
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import dataset
+import metrics
+import runtime
+from messages import first_line, say
+from optim import Optimizer
+from state import State
+
+Update = Callable[..., tuple[Tensor, Tensor]]  # (state, inputs, targets) -> the loss and the gradient's norm
+Samples = dict[str, Tensor]  # for each kind of tensor, some of its elements
+RATE_FACTORS = (0.5, 0.125, 0.25, 0.75)  # one for each trial update, so that even a constant schedule's rates differ
+TOLERANCE = 0.05  # of how far the trial moved a tensor. A stale input or rate is wrong by about all of that distance.
+SAMPLED_ELEMENTS = 4096  # of each tensor
+
+
+class UnsafeGraph(Exception):
+    """A replay would not do what an eager update does."""
+
+
+def graphed(update: Update, set_learning_rates: Callable[[State], None], state: State) -> Update:
+    """A function that does what `update` does: by replaying a graph if that proves right, or else `update` itself."""
+    if not state.rt.cuda_graphs or state.progress.step >= state.cfg.steps:
+        return update
+    try:
+        return proven_replay(update, set_learning_rates, state)
+    except (UnsafeGraph, RuntimeError) as error:  # if it is the model's own error, the first real update raises it
+        say(f"training without CUDA graphs, which is slower but gives the same model: {first_line(error)}")
+    state.rt.cuda_graphs = False
+    torch.cuda.empty_cache()
+    return update
+
+
+def proven_replay(update: Update, set_learning_rates: Callable[[State], None], state: State) -> Update:
+    if not isinstance(state.optimizer, Optimizer):
+        raise UnsafeGraph(f"a graph would keep the first learning rate of {type(state.optimizer).__name__}")
+    windows = dataset.batches(state.data, "train", state.model.config.block_size, 0, state.cfg.global_batch)
+    recorded_batch, *batches = (
+        runtime.to_device(torch.from_numpy(batch), state.rt.device)
+        for batch in itertools.islice(windows, 1 + len(RATE_FACTORS))
+    )
+    torch.cuda.empty_cache()  # memory that the default stream has used is of no use to another
+    with restoring(state) as rewind, runtime.side_stream(state.rt.device):
+        start, python_state = sample_tensors(state), python_values(state)
+        eager = trial(update, state, batches, rewind)
+        if python_values(state) != python_state:
+            raise UnsafeGraph("the model changes Python values as it runs, and a replay would not")
+        eager_again = trial(without_waiting(update), state, batches, rewind)
+        replay = record(update, set_learning_rates, state, recorded_batch)
+        replayed = trial(replay, state, batches, rewind)
+        metrics.is_sound(state)  # the graph keeps its memory, so evaluation must fit in what is left
+    compare(start, eager, eager_again, replayed)
+    return replay
+
+
+def record(update: Update, set_learning_rates: Callable[[State], None], state: State, fixed_batch: Tensor) -> Update:
+    """The graph reads `fixed_batch` and the optimizer's tensor of rates. Each replay fills those two first."""
+
+    def send_rates() -> None:
+        set_learning_rates(state)
+        state.optimizer.send_rates()
+
+    send_rates()  # now the recorded update finds them unchanged, and records no copy of them
+    replay_graph = runtime.record_graph(lambda: update(state, *fixed_batch), state.rt.device)
+
+    def replay(state: State, *batch: Tensor) -> tuple[Tensor, Tensor]:
+        for fixed, new in zip(fixed_batch, batch, strict=True):
+            fixed.copy_(new)
+        send_rates()
+        return replay_graph()
+
+    return replay
+
+
+def without_waiting(update: Update) -> Update:
+    """Raises where `update` reads a value back, as with `.item()`, which cannot be recorded."""
+
+    def checked_update(state: State, *batch: Tensor) -> tuple[Tensor, Tensor]:
+        with runtime.forbidding_waits(state.rt.device):
+            return update(state, *batch)
+
+    return checked_update
+
+
+def trial(update: Update, state: State, batches: list[Tensor], rewind: Callable[[], None]) -> Samples:
+    """A few updates from the starting state. Each has its own batch, dropout, rate and place in the schedule."""
+    rewind()
+    if state.scaler.is_enabled():  # at its first scale, float16 overflows, and skipped updates would prove nothing
+        state.scaler.load_state_dict(state.scaler.state_dict() | {"scale": 256.0})
+    groups, results = state.optimizer.param_groups, []
+    gains = [group["gain"] for group in groups]
+    for number, (batch, factor) in enumerate(zip(batches, RATE_FACTORS, strict=True)):
+        state.progress.step = max(1, state.cfg.steps * number // (len(batches) - 1))
+        for group, gain in zip(groups, gains, strict=True):
+            group["gain"] = gain * factor
+        runtime.seed_dropout(state.rt.device, number)
+        results.append(torch.stack(update(state, *batch)))  # a copy, since the next replay overwrites its outputs
+    for group, gain in zip(groups, gains, strict=True):
+        group["gain"] = gain
+    losses, norms = torch.stack(results).cpu().T
+    scaling = torch.tensor([float(value) for value in state.scaler.state_dict().values()]).log1p()
+    return {"loss": losses, "gradient norm": norms, "loss scale": scaling} | sample_tensors(state)
+
+
+def changing_tensors(state: State) -> dict[str, Tensor]:
+    """All that an update may write to, apart from the loss scale."""
+    trained = {name: p.detach() for name, p in state.model.named_parameters() if p.requires_grad}
+    counters = {"count of skipped updates": state.skipped, "total of skipped updates": state.skipped_total}
+    return trained | dict(state.model.named_buffers()) | state.optimizer.named_state() | counters
+
+
+def sample_tensors(state: State) -> Samples:
+    """Evenly spaced elements of each tensor, joined over the layers, on the CPU."""
+    parts = defaultdict(list)
+    for name, tensor in changing_tensors(state).items():
+        stride = tensor.numel() // SAMPLED_ELEMENTS | 1  # odd, so that it does not keep to a few columns
+        parts[re.sub(r"\.\d+\.", ".N.", name)].append(tensor.flatten()[::stride].float())
+    return {kind: torch.cat(tensors).cpu() for kind, tensors in parts.items()}
+
+
+def python_values(state: State) -> list[Any]:
+    """What a forward pass might change outside of its tensors: a counter on a module, or Python's random numbers."""
+    attributes = (value for module in state.model.modules() for value in vars(module).values())
+    return [random.getstate(), *(value for value in attributes if isinstance(value, int | float))]
+
+
+@contextlib.contextmanager
+def restoring(state: State) -> Iterator[Callable[[], None]]:
+    """Yields a function that puts the state back as it is now, and calls it at the end. The copy is on the CPU."""
+    tensors = {name: tensor.to("cpu", copy=True) for name, tensor in changing_tensors(state).items()}
+    scaling, step = state.scaler.state_dict(), state.progress.step
+    gains = [group["gain"] for group in state.optimizer.param_groups]
+
+    def rewind() -> None:
+        for name, tensor in changing_tensors(state).items():
+            tensor.copy_(tensors[name])
+        for group, gain in zip(state.optimizer.param_groups, gains, strict=True):
+            group["gain"] = gain
+        state.scaler.load_state_dict(scaling)
+        state.progress.step = step
+        state.model.zero_grad()
+
+    try:
+        yield rewind
+    finally:
+        rewind()
+
+
+def compare(start: Samples, eager: Samples, eager_again: Samples, replayed: Samples) -> None:
+    """Some GPU kernels add in no fixed order, so the gap between two eager trials is allowed for as well."""
+
+    def distance(a: Tensor, b: Tensor) -> float:
+        return (a.nan_to_num(0, 0, 0) - b.nan_to_num(0, 0, 0)).double().norm().item()
+
+    for kind, expected in eager.items():
+        moved = distance(expected, start.get(kind, torch.zeros_like(expected)))
+        allowed = TOLERANCE * moved + 3 * distance(expected, eager_again[kind])
+        if distance(expected, replayed[kind]) > allowed:
+            raise UnsafeGraph(f"replayed and eager updates disagree on the {kind}")

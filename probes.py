@@ -1,0 +1,103 @@
+"""Runs the model on a small fixed input, to learn what the code in model.py computes now that it may be edited.
+
+Training asks whether a faster route gives the same result, and a checkpoint asks whether the code has changed.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.func import functional_call
+
+import runtime
+from messages import UserError, say
+from model import GPT
+
+SIGNATURE_TOKENS = 96
+
+
+def fixed_ids(model: GPT, length: int) -> Tensor:
+    """(1, length) ids, or as many as the context holds. They are the same on every machine."""
+    ids = (torch.arange(1, min(length, model.config.block_size) + 1) ** 2 * 7919 + 13) % 65537
+    return runtime.to_device((ids % model.config.vocab_size)[None], model.head_weight.device)
+
+
+def differs(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """Whether two results are further apart than this share of their size."""
+    found, expected = found.detach().cpu().double(), expected.detach().cpu().double()
+    return found.shape != expected.shape or bool((found - expected).norm() > tolerance * expected.norm())
+
+
+@torch.no_grad()
+def signature(model: GPT) -> Tensor:
+    """A few float32 logits that a checkpoint keeps. On another device they differ by about 1e-5 of their size."""
+    with model.evaluating(), runtime.full_float32():
+        logits = model(fixed_ids(model, SIGNATURE_TOKENS))[0][0]  # (T, V)
+    return logits[:: max(1, len(logits) // 8), :32].to("cpu", copy=True).contiguous()
+
+
+@contextlib.contextmanager
+def leaving_no_trace(model: GPT) -> Iterator[None]:
+    """For a trial pass in training mode, which may change buffers and leaves gradients."""
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    try:
+        yield
+    finally:
+        model.zero_grad()
+        for name, buffer in model.named_buffers():
+            buffer.detach().copy_(buffers[name])
+
+
+def has_unused_parameters(model: GPT) -> bool:
+    ids = fixed_ids(model, 8)
+    with leaving_no_trace(model):
+        model(ids, ids)[1].backward()
+        return any(p.requires_grad and p.grad is None for p in model.parameters())
+
+
+@torch.no_grad()
+def check_logits(model: GPT) -> None:
+    """Sampling and scoring call `hidden` and `logits`, so `forward` must not compute other logits than those."""
+    ids = fixed_ids(model, 4)
+    with model.evaluating():
+        if differs(model.logits(model.hidden(ids)), model(ids)[0], 1e-3):
+            raise UserError(
+                "GPT.forward changes the logits, and sampling and scoring would not see that.\n"
+                "Make the change in GPT.hidden or GPT.logits, which they all call."
+            )
+
+
+@torch.no_grad()
+def set_loss_chunk(model: GPT, tokens: int) -> None:
+    """Sets `model.loss_chunk`, unless an edit to `forward` needs all of the logits at once."""
+    ids, head = fixed_ids(model, 4), model.head_weight
+    # The head starts at zero, and logits of zero would hide most edits.
+    large_head = torch.randn(257, head.size(1), generator=torch.Generator().manual_seed(0)).to(head)
+    large_head = large_head[torch.arange(len(head), device=head.device) % 257] if not head.any() else head
+    weights = {name: large_head for name, p in model.named_parameters() if p is head}
+
+    def forward(loss_only: bool) -> tuple[Tensor, Tensor]:
+        runtime.seed_dropout(head.device, 0)
+        with leaving_no_trace(model):
+            return functional_call(model, weights, (ids, ids.flip(1)), {"loss_only": loss_only})
+
+    model.loss_chunk = 2 if tokens else 0
+    logits, expected = forward(loss_only=False)
+    try:
+        is_same = not tokens or not differs(forward(loss_only=True)[1], expected, 1e-5)
+    except (AttributeError, TypeError, NameError):  # the edit uses the logits, and in chunks there are none
+        is_same = False
+    model.loss_chunk = tokens if is_same else 0
+    if not is_same:
+        say("GPT.forward gives another loss in chunks, so it gets all the logits at once, which takes more memory")
+
+    if model.training:
+        with model.evaluating():
+            logits, expected = forward(loss_only=False)
+    if differs(expected, F.cross_entropy(logits[0].float(), ids.flip(1)[0]), 1e-5 if head.itemsize == 4 else 0.02):
+        say(
+            "model.py changes the loss in evaluation too, so val_loss is not the cross-entropy of other runs. "
+            "To compare them, put the change under `if self.training:`"
+        )

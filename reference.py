@@ -1,0 +1,88 @@
+"""What transformers will compute from an export, so that convert.py can check one before it is put in place.
+
+This shares no code with model.py on purpose: model.py is yours to edit, and the stock architectures stay as they are.
+It reads transformers' own config keys and weight names.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+ACTIVATIONS: dict[str, Any] = {
+    "silu": F.silu,
+    "relu": F.relu,
+    "relu2": lambda x: F.relu(x).square(),
+    "gelu": F.gelu,
+    "gelu_new": lambda x: F.gelu(x, approximate="tanh"),
+}
+
+
+class Export:
+    """A config and its weights, whose matrices are all (outputs, inputs). A missing weight raises a KeyError."""
+
+    def __init__(self, config: dict[str, Any], weights: dict[str, Tensor]) -> None:
+        self.config, self.weights = config, weights
+
+    def bias(self, layer: str) -> Tensor | None:
+        return self.weights[f"{layer}.bias"].float() if f"{layer}.bias" in self.weights else None
+
+    def linear(self, layer: str, x: Tensor, outputs: int) -> Tensor:
+        return F.linear(x, self.weights[f"{layer}.weight"].float(), self.bias(layer)).view(len(x), outputs)
+
+    def norm(self, layer: str, x: Tensor) -> Tensor:
+        weight = self.weights[f"{layer}.weight"].float()
+        if self.config["model_type"] == "gpt2":
+            return F.layer_norm(x, weight.shape, weight, self.bias(layer), self.config["layer_norm_epsilon"])
+        return F.rms_norm(x, weight.shape, weight, self.config["rms_norm_eps"])
+
+    def gpt2_hidden(self, ids: Tensor) -> Tensor:
+        c, width = self.config, self.config["n_embd"]
+        x = self.weights["transformer.wte.weight"][ids].float() + self.weights["transformer.wpe.weight"][: len(ids)]
+        for block in (f"transformer.h.{number}" for number in range(c["n_layer"])):
+            qkv = self.linear(f"{block}.attn.c_attn", self.norm(f"{block}.ln_1", x), 3 * width)
+            x = x + self.linear(f"{block}.attn.c_proj", attend(*qkv.view(len(x), 3, c["n_head"], -1).unbind(1)), width)
+            inner = self.linear(f"{block}.mlp.c_fc", self.norm(f"{block}.ln_2", x), c["n_inner"])
+            x = x + self.linear(f"{block}.mlp.c_proj", ACTIVATIONS[c["activation_function"]](inner), width)
+        return self.norm("transformer.ln_f", x)
+
+    def llama_hidden(self, ids: Tensor) -> Tensor:
+        c, width, head_width = self.config, self.config["hidden_size"], self.config["head_dim"]
+        heads = {"q": c["num_attention_heads"], "k": c["num_key_value_heads"], "v": c["num_key_value_heads"]}
+        x = self.weights["model.embed_tokens.weight"][ids].float()
+        for number in range(c["num_hidden_layers"]):
+            block = f"model.layers.{number}"
+            normed = self.norm(f"{block}.input_layernorm", x)
+            q, k, v = (
+                self.linear(f"{block}.self_attn.{name}_proj", normed, count * head_width).view(len(x), count, -1)
+                for name, count in heads.items()
+            )
+            if c["model_type"] == "qwen3":
+                q, k = self.norm(f"{block}.self_attn.q_norm", q), self.norm(f"{block}.self_attn.k_norm", k)
+            q, k = self.rotate(q), self.rotate(k)
+            x = x + self.linear(f"{block}.self_attn.o_proj", attend(q, k, v), width)
+            normed = self.norm(f"{block}.post_attention_layernorm", x)
+            gate, up = (self.linear(f"{block}.mlp.{n}_proj", normed, c["intermediate_size"]) for n in ("gate", "up"))
+            x = x + self.linear(f"{block}.mlp.down_proj", ACTIVATIONS[c["hidden_act"]](gate) * up, width)
+        return self.norm("model.norm", x)
+
+    def rotate(self, x: Tensor) -> Tensor:
+        """RoPE on (T, H, D), as a product of complex numbers."""
+        speeds = 1.0 / self.config["rope_theta"] ** (torch.arange(0, x.size(-1), 2) / x.size(-1))
+        angles = torch.arange(len(x))[:, None, None] * speeds
+        turned = torch.complex(*x.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)
+        return torch.cat([turned.real, turned.imag], -1)
+
+    def logits(self, ids: Tensor, positions: slice) -> Tensor:
+        """For (T,) ids, the logits at these positions."""
+        is_gpt2 = self.config["model_type"] == "gpt2"
+        table = "transformer.wte" if is_gpt2 else "model.embed_tokens"
+        head = self.weights[f"{table if self.config['tie_word_embeddings'] else 'lm_head'}.weight"]
+        return (self.gpt2_hidden(ids) if is_gpt2 else self.llama_hidden(ids))[positions] @ head.float().T
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Causal attention from (T, H, D) to (T, H x D)."""
+    q, k, v = (t.transpose(0, 1)[None] for t in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)[0].transpose(0, 1).flatten(1)

@@ -1,0 +1,37 @@
+"""The defaults that config.py is shipped with. Leave this file alone, and edit config.py.
+
+Comparing the two is how gptkiln knows which defaults you have edited and which fields you have added. It is also what
+a model that was saved without some setting had, whatever config.py says by now.
+"""
+
+import re
+from typing import Any
+
+# fmt: off
+MODEL_DEFAULTS: dict[str, Any] = dict(
+    block_size=512, vocab_size=4096, n_layer=8, n_head=8, n_embed=512, n_kv_head=None, head_size=None, mlp_ratio=None,
+    mlp_size=None, norm="rmsnorm", norm_eps=1e-5, positions="rope", rope_base=10_000.0, mlp="swiglu", qk_norm=True,
+    bias=False, tie_embeddings=False, dropout=0.0, bf16_stream=True, init="zero",
+)
+TRAINING_DEFAULTS: dict[str, Any] = dict(
+    data=None, out_dir="out", init_from=None, tokenizer=None, token_dtype=None, max_iters=None, iters_cap=None,
+    train_tokens=None, train_flops=None, batch_size=32, gradient_accumulation_steps=1, target_batch=None,
+    fit_batch=False, optimizer="muon", learning_rate=2e-3, weight_decay=0.1, beta1=0.9, beta2=0.99, adam_eps=1e-8,
+    grad_clip=1.0, rate_scale=None, matrix_gain=20.0, table_gain=50.0, head_gain=3.0, vector_gain=3.0,
+    muon_momentum=0.9, schedule="cosine", decay_lr=True, warmup_iters=None, lr_decay_iters=None, min_lr=None,
+    decay_fraction=0.5, max_embed_lr=None, max_pe_lr=None, max_ln_lr=None, max_qk_lr=None, max_vo_lr=None,
+    max_mlp_lr=None, embed_alpha=1.0, pe_alpha=1.0, ln_alpha=1.0, qk_alpha=1.0, vo_alpha=1.0, mlp_alpha=1.0,
+    eval_interval=250, eval_iters=20, eval_sequences=None, eval_train=False, sample_tokens=128, log_interval=10,
+    log_sharpness=False, wandb_log=False, wandb_project="gptkiln", wandb_run_name=None, mlflow_tracking_uri=None,
+    mlflow_experiment="gptkiln", save_interval=1000, save_minutes=5.0, keep_checkpoints=0, max_minutes=None,
+    max_skipped=20, seed=1337, device=None, dtype="auto", compile=None, cuda_graphs=None, recompute=False,
+    loss_chunk=None,
+)
+# fmt: on
+DEFAULTS = MODEL_DEFAULTS | TRAINING_DEFAULTS
+
+
+def has_tensor(name: str) -> bool:
+    """Whether the model as it is shipped can have a tensor of this name."""
+    in_block = r"blocks\.\d+\.(attn_norm|mlp_norm|attn\.(q|k|v|out|q_norm|k_norm)|mlp\.(gate|up|out))"
+    return bool(re.fullmatch(rf"(embed|pe|final_norm|head|{in_block})\.(weight|bias)", name))

@@ -1,0 +1,244 @@
+"""Train once for each combination of settings and each seed, then say which did best.
+
+python sweep.py --vary learning_rate=1e-3,2e-3,4e-3 --seeds 3 --out_dir out/rates
+python sweep.py --vary preset=cpu,gpt2+cpu --vary dropout=0,0.1 --max_iters 200 --out_dir out/grid
+
+Every other flag goes to train.py. After a stop or a kill, the same command continues the sweep.
+"""
+
+import flags
+from config import GPTConfig, TrainingConfig
+from options import SweepOptions, TrainOptions
+
+FLAG_CLASSES = (SweepOptions, TrainOptions, GPTConfig, TrainingConfig)
+if __name__ == "__main__":
+    flags.answer_early(__doc__, *FLAG_CLASSES)
+
+import contextlib
+import io
+import itertools
+import os
+import shlex
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+import torch
+
+import comparison
+import provenance
+import runtime
+import settings
+from clock import catching_stop_signals
+from config import Settings
+from messages import DIVERGED, MISTAKE, STOPPED, UserError, command, program, say
+from plan import make_plan
+from storage import locked, read_json, write_json
+
+MAX_RUNS = 10_000
+
+
+@dataclass
+class Trial:
+    """One run of the sweep."""
+
+    varied: dict[str, str]  # field -> its value, as typed
+    settings: Settings  # all that train.py is given, with the seed
+    folder: Path
+
+    @property
+    def arguments(self) -> list[str]:
+        return flags.to_arguments(self.settings | {"out_dir": str(self.folder), "resume": "auto"})
+
+    @property
+    def has_ended(self) -> bool:
+        return (self.folder / "result.json").exists()
+
+
+def read_grid(varied: list[str]) -> dict[str, dict[str, Settings]]:
+    """For each field that --vary names: each value as it was typed, and the settings that it stands for."""
+    grid: dict[str, dict[str, Settings]] = {}
+    for item in varied:
+        name, _, listed = item.partition("=")
+        if not (texts := flags.split_items(listed)):
+            raise UserError(f"--vary {item} has no values; write it as in --vary learning_rate=1e-3,2e-3")
+        name = flags.field_named(name.lstrip("-"), "--vary", TrainOptions, GPTConfig, TrainingConfig)
+        if name in grid:
+            raise UserError(f"--vary names {name} twice; list all of its values in one flag")
+        if name in ("seed", "out_dir", *vars(TrainOptions())) and name not in ("preset", "config"):
+            raise UserError(f"--vary cannot vary {name}" + ("; use --seeds N" if name == "seed" else ""))
+        grid[name] = {}
+        for text in texts:
+            value = text.split("+") if name == "preset" else text
+            meaning = flags.checked({name: value}, "--vary", TrainOptions, GPTConfig, TrainingConfig)
+            if meaning in grid[name].values():
+                raise UserError(f"--vary {name} lists {text} twice")
+            grid[name][text] = meaning
+    return grid
+
+
+def list_trials(options: SweepOptions, shared: Settings, folder: Path) -> list[Trial]:
+    """The first seed of every combination comes first, so that a sweep which is cut short still covers the grid."""
+    grid = read_grid(options.vary)
+    combinations = list(itertools.islice(itertools.product(*grid.values()), MAX_RUNS + 1))
+    if not 1 <= len(combinations) * options.seeds <= MAX_RUNS:
+        raise UserError(f"a sweep has from 1 to {MAX_RUNS:,} runs; change --seeds, or the values in --vary")
+    first_seed = settings.from_user(shared.get("config"), shared).get("seed", TrainingConfig.seed)
+    trials = []
+    for seed, texts in itertools.product(range(first_seed, first_seed + options.seeds), combinations):
+        varied, chosen = dict(zip(grid, texts, strict=True)), dict(shared)
+        for name, text in varied.items():
+            chosen |= grid[name][text]
+        if "preset" in varied:  # it is stacked on any preset that all the runs share
+            chosen["preset"] = shared.get("preset", []) + chosen["preset"]
+        trials.append(Trial(varied, chosen | {"seed": seed}, folder / comparison.folder_name(varied, seed)))
+    return trials
+
+
+def check_trials(trials: list[Trial], record: Settings, dry_run: bool) -> None:
+    """Plans every combination, so that a mistake shows before any training, and makes their losses comparable.
+
+    Left alone, each run would take the data that was prepared last when it starts, and would evaluate on a number of
+    tokens that follows its batch size. `record` keeps the first run's choices for all.
+    """
+    pinned: dict[tuple[str, ...], Settings] = {}
+    for trial in trials:
+        if (combination := tuple(trial.varied.values())) not in pinned:
+            given = ({"data": record["data"]} if record.get("data") else {}) | trial.settings
+            try:
+                with contextlib.redirect_stderr(io.StringIO()):  # each run's own output has these notices
+                    plan = make_plan(flags.build(TrainOptions, given | {"dry_run": dry_run}), given, runtime.Ranks())
+            except UserError as error:
+                raise UserError(f"with {comparison.label(trial.varied)}: {error}") from None
+            record.setdefault("data", plan.cfg.data)
+            record.setdefault("eval_tokens", (plan.cfg.eval_sequences or 1) * plan.shape.block_size)
+            pinned[combination] = {"data": plan.cfg.data} if plan.cfg.data else {}
+            if not trial.varied.keys() & {"eval_iters", "eval_sequences"}:
+                pinned[combination]["eval_sequences"] = max(1, record["eval_tokens"] // plan.shape.block_size)
+        trial.settings |= pinned[combination]
+
+
+def read_record(folder: Path, shared: Settings, varied: list[str]) -> Settings:
+    """What all the runs in a sweep's folder have in common. More values or seeds may be added, and nothing else."""
+    config_file = settings.from_user(shared.get("config"), {})
+    ours = {"flags": sorted(flags.to_arguments(shared)), "config": flags.to_arguments(config_file), "varied": varied}
+    if not (folder / "sweep.json").exists():
+        if any((folder / name).exists() for name in ("results.csv", "code", "training_log.csv")):
+            raise UserError(f"{folder} holds files that are not a sweep's; choose another --out_dir")
+        return ours
+    record = read_json(folder / "sweep.json")
+    if any(record.get(key) != value for key, value in ours.items()):
+        raise UserError(f"{folder} holds a sweep with other flags, listed in its sweep.json; choose another --out_dir")
+    if (folder / "code").exists() and provenance.read_scripts(folder / "code") != provenance.SCRIPTS:
+        raise UserError(
+            f"the scripts have changed since the sweep in {folder} began. Choose another --out_dir, "
+            f"or continue it with its own copy: {shlex.join(['python', str(folder / 'code' / 'sweep.py')])}"
+        )
+    return record
+
+
+def worker_environments(jobs: int | None, device: str | None) -> list[dict[str, str]]:
+    """The environment variables of each run that may go on at one time: its GPU, or its share of the CPU's cores."""
+    if jobs is not None and not 1 <= jobs <= 1024:
+        raise UserError("--jobs must be from 1 to 1024")
+    if runtime.device_for(device) == "cuda":
+        count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+        gpus = visible.split(",")[:count] if visible else [str(index) for index in range(count)]
+        return [{"CUDA_VISIBLE_DEVICES": gpus[job % count]} for job in range(jobs or count)]
+    return [{"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // jobs))}] * jobs if jobs else [{}]
+
+
+def is_being_trained(trial: Trial) -> bool:
+    """A run outlives a sweep that was killed, and a job array may be at work on it too."""
+    trial.folder.mkdir(exist_ok=True)
+    try:
+        with filelock.FileLock(trial.folder / ".lock").acquire(blocking=False):
+            return False
+    except filelock.Timeout:
+        return True
+
+
+def run_trials(trials: list[Trial], script: Path, environments: list[dict[str, str]]) -> dict[Path, str]:
+    """Keeps every worker busy until the runs end or a signal comes. Returns the status of each that left no result."""
+    waiting = [trial for trial in trials if not trial.has_ended]
+    say(f"{len(trials)} runs, of which {len(trials) - len(waiting)} have ended; {len(environments)} at a time")
+    running: dict[int, tuple[Trial, subprocess.Popen]] = {}  # by worker
+    statuses = {trial.folder: "stopped" for trial in waiting}
+
+    def stop() -> None:
+        waiting.clear()
+        for _, process in running.values():
+            process.terminate()  # it saves first
+
+    with catching_stop_signals(stop):
+        while waiting or running:
+            for worker, (trial, process) in list(running.items()):
+                if (status := process.poll()) is not None:
+                    del running[worker]
+                    if status not in (0, DIVERGED, STOPPED) and status > 0:
+                        statuses[trial.folder] = "failed"
+                    row = comparison.read_result(trial.folder, statuses[trial.folder])
+                    outcome = f"val loss {row['val_loss']:.4f}" if row["status"] == "finished" else row["status"]
+                    say(f"{trial.folder}: {outcome}")
+            for worker in sorted({*range(len(environments))} - running.keys()):
+                if free := next((trial for trial in list(waiting) if not is_being_trained(trial)), None):
+                    with contextlib.suppress(ValueError):  # a signal has just emptied the list
+                        waiting.remove(free)
+                        if not free.has_ended:
+                            running[worker] = free, start(free, script, environments[worker])
+            time.sleep(0.05)
+    return statuses
+
+
+def start(trial: Trial, script: Path, environment: dict[str, str]) -> subprocess.Popen:
+    with (trial.folder / "output.txt").open("ab") as output:
+        line = [sys.executable, str(script), *trial.arguments]
+        return subprocess.Popen(
+            line, env=os.environ | environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+        )
+
+
+def main(argv: list[str] | None = None) -> None:
+    with command():
+        given = flags.parse(argv, __doc__, *FLAG_CLASSES)
+        options = flags.build(SweepOptions, given)
+        if not options.vary or "out_dir" not in given:
+            raise UserError("say what to vary and where to write, as in: --vary dropout=0,0.1 --out_dir out/dropout")
+        if "resume_from_checkpoint" in given:
+            raise UserError("a sweep's runs start anew; to start them all from one model, use --init_from")
+        folder, dry_run = Path(given["out_dir"]), given.get("dry_run", False)
+        own_flags = (*vars(options), "out_dir", "dry_run", "resume")
+        shared = {name: value for name, value in given.items() if name not in own_flags}
+        trials = list_trials(options, shared, folder)
+        record = read_record(folder, shared, list(trials[0].varied))
+        check_trials(trials, record, dry_run)
+        if dry_run:
+            print("\n".join(shlex.join([*program("train"), *trial.arguments]) for trial in trials))
+            return
+
+        environments = worker_environments(options.jobs, shared.get("device"))
+        with locked(folder, f"another sweep is running in {folder}; stop it, or choose another --out_dir"):
+            write_json(folder / "sweep.json", record)
+            if not (folder / "code").exists():  # the runs use this copy, so that editing the scripts spoils none
+                provenance.write_scripts(folder / "code", provenance.SCRIPTS, provenance.git_origin())
+            statuses = run_trials(trials, folder / "code" / "train.py", environments)
+            rows = [
+                trial.varied
+                | {"seed": trial.settings["seed"]}
+                | comparison.read_result(trial.folder, statuses.get(trial.folder, "stopped"))
+                for trial in trials
+            ]
+            comparison.write_results(folder / "results.csv", rows)
+        print(comparison.report(rows))
+        if failed := [trial for trial, row in zip(trials, rows, strict=True) if row["status"] == "failed"]:
+            raise UserError(f"{len(failed)} run(s) failed; {failed[0].folder / 'output.txt'} says why", MISTAKE)
+        if any(row["status"] == "stopped" for row in rows):
+            say("the sweep is not finished; the same command continues it")
+            sys.exit(STOPPED)
+
+
+if __name__ == "__main__":
+    main()

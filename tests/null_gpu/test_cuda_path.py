@@ -1,0 +1,186 @@
+"""Every command on the CUDA path, as far as it can be judged without values. `make null-gpu` runs these."""
+
+import itertools
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from counters import counts
+from support import ARCHITECTURES, ROOT, random_model, refused, rows, run, state_for
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import estimate
+import flags
+import graphs
+import ops
+import runtime
+import train as script
+from generate import Decoder
+from model import GPT
+
+SHAPE = dict(device="cuda", n_layer=2, n_head=4, n_embed=64, block_size=32, batch_size=4, eval_iters=1, sample_tokens=4)
+SMALL = flags.to_arguments(SHAPE | {"preset": ["none"], "dtype": "auto"})
+OPTIMIZERS, PRECISIONS = ("muon", "adamw", "lion"), ("bfloat16", "float16", "float32")
+HAS_BF16 = torch.cuda.get_device_capability()[0] >= 8
+# Every pair of an architecture, an optimizer and a precision occurs.
+CASES = [
+    (architecture, OPTIMIZERS[(row + column) % 3], dtype)
+    for (row, architecture), (column, dtype) in itertools.product(enumerate(ARCHITECTURES), enumerate(PRECISIONS))
+]
+
+
+def resolved(out="out"):
+    return json.loads(Path(out, "config.json").read_text())
+
+
+@pytest.mark.parametrize(("architecture", "optimizer", "dtype"), CASES)
+def test_a_run_trains_and_resumes_as_a_graph_and_then_samples_and_scores(data, architecture, optimizer, dtype):
+    settings = ARCHITECTURES[architecture] | dict(data=data, optimizer=optimizer, dtype=dtype, dropout=0.1)
+    notices = run("train", *SMALL, *flags.to_arguments(settings), "--max_iters", 3, "--cuda_graphs").stderr
+    notices += run("train", "--resume", "--max_iters", 5).stderr
+    assert resolved()["cuda_graphs"] and rows("out")[-1]["step"] == 5
+    assert resolved()["dtype"] == (dtype if HAS_BF16 else dtype.replace("bfloat16", "float16"))
+    replays = counts()["replays"]
+    notices += run("sample", "--max_new_tokens", 40, "--num_samples", 2, "--top_p", 0.9, "--dtype", dtype).stderr
+    assert counts()["replays"] > replays + 30
+    assert json.loads(run("eval", "--data", data, "--limit", 200, "--json", "--dtype", dtype).stdout)["tokens"] == 200
+    assert not re.search("without|eagerly|warning", notices), notices
+
+
+def cost_of_steps(data, steps, *more):
+    """Launches and replays for each step, as the loop makes them. A wait for the device raises an error."""
+    state = state_for(data, *SMALL, "--max_iters", 99, *more)
+    update, batches = graphs.graphed(script.update, script.set_learning_rates, state), state.batches()
+    update(state, *next(batches))
+    before = counts()
+    with runtime.forbidding_waits(state.rt.device):
+        for batch in itertools.islice(batches, steps):
+            update(state, *batch)
+    after = counts()
+    assert after["syncs"] == before["syncs"]
+    return (after["launches"] + after["replays"] - before["launches"] - before["replays"]) / steps
+
+
+@pytest.mark.parametrize(
+    ("more", "budget"),
+    [
+        ("", 20),
+        ("--gradient_accumulation_steps 4", 40),
+        ("--dropout 0.1", 40),
+        ("--dtype float16", 40),
+        ("--gradient_accumulation_steps 4 --dropout 0.1 --dtype float16 --recompute", 40),
+    ],
+)
+def test_a_step_is_a_few_launches_and_no_wait(data, more, budget):
+    assert cost_of_steps(data, 10, *more.split()) <= budget
+
+
+@pytest.mark.parametrize("dtype", ["auto", "float16"])
+def test_an_eager_step_does_not_wait_either(data, dtype):
+    assert cost_of_steps(data, 2, "--cuda_graphs", "False", "--dtype", dtype) > 100
+
+
+@pytest.mark.parametrize("when", ["always", "while recording"])
+def test_a_model_that_reads_a_value_back_trains_and_samples_eagerly_and_says_so_once(data, when, monkeypatch):
+    real = GPT.logits
+
+    def logits(model, hidden):
+        if when == "always" or torch.cuda.is_current_stream_capturing():
+            hidden.sum().item()
+        return real(model, hidden)
+
+    monkeypatch.setattr(GPT, "logits", logits)
+    notices = run("train", *SMALL, "--data", data, "--max_iters", 60, "--dropout", 0.1).stderr
+    assert notices.count("training without CUDA graphs") == notices.count("decoding eagerly") == 1
+    assert not resolved()["cuda_graphs"] and rows("out")[-1]["step"] == 60
+
+
+def test_grouped_heads_get_a_fused_kernel_where_there_is_no_flash_kernel():
+    q, kv = (
+        torch.zeros(4, heads, 2048, 64, device="cuda", dtype=torch.bfloat16 if HAS_BF16 else torch.float16)
+        for heads in (8, 2)
+    )
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        ops.attention(q.requires_grad_(), kv, kv, None, 0.0).sum().backward()
+    assert torch.cuda.max_memory_allocated() - before < 4 * 8 * 2048 * 2048  # the scores, at one byte each
+
+
+def test_muon_iterates_in_sixteen_bits(data):
+    assert state_for(data, *SMALL).optimizer.muon_dtype == (torch.bfloat16 if HAS_BF16 else torch.float16)
+
+
+@pytest.mark.one_capability
+def test_only_a_run_that_repays_it_is_compiled_and_it_is_then_a_graph_too(data, capsys):
+    """Every timing here reads 50 ms."""
+    assert not state_for(data, *SMALL, "--max_iters", 1000).rt.compiled and "compil" not in capsys.readouterr().err
+    assert cost_of_steps(data, 5, "--max_iters", 5000, "--n_kv_head", 2, "--dropout", 0.1) <= 40
+    notices = capsys.readouterr().err
+    assert "compiling the model" in notices and "without" not in notices
+
+
+@pytest.mark.one_capability
+@torch.no_grad()
+def test_compiled_decoding_writes_one_position_and_does_not_copy_the_cache():
+    model = random_model(block_size=2**16, n_embed=256).cuda().bfloat16()
+    decoder = Decoder(model, 1, 2**16, compiled=True)
+    assert len(decoder.cache.stores) == 2
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    decoder.advance(torch.zeros(1, dtype=torch.long, device="cuda"))
+    assert torch.cuda.max_memory_allocated() - before < 2**16 * 256 * 2  # one layer's keys
+
+
+def on_a_card(mib, capability, *arguments, monkeypatch):
+    monkeypatch.setenv("NULL_MIB", str(mib)), monkeypatch.setenv("NULL_SM", str(capability))
+    line = [sys.executable, Path(__file__).with_name("counters.py"), ROOT / "train.py", *map(str, arguments)]
+    result = subprocess.run(line, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout.splitlines()[-1]), result.stderr
+
+
+@pytest.mark.one_capability
+def test_the_bare_run_keeps_its_budgets(monkeypatch):
+    totals, notices = on_a_card(81920, 90, monkeypatch=monkeypatch)
+    assert totals["launches"] + totals["replays"] <= 120_000 and totals["peak_gb"] <= 4.5
+    assert totals["replays"] > resolved()["max_iters"] > 500 and not resolved()["compile"], notices
+    on_a_card(8 * 10**9 // 2**20 - 500, 75, monkeypatch=monkeypatch)  # less what a real card's context takes
+    assert (resolved()["cuda_graphs"], resolved()["batch_size"], resolved()["dtype"]) == (True, 32, "float16")
+
+
+@pytest.mark.one_capability
+def test_on_a_small_card_the_default_batch_is_accumulated(data, monkeypatch):
+    on_a_card(3000, 86, "--data", data, "--max_iters", 60, monkeypatch=monkeypatch)
+    assert (resolved()["batch_size"], resolved()["target_batch"], resolved()["cuda_graphs"]) == (16, 32, True)
+
+
+@pytest.mark.one_capability
+def test_batch_size_auto_finds_the_largest_that_fits_when_compiled(data, monkeypatch):
+    line = ["--data", data, "--n_layer", 4, "--block_size", 1024, "--target_batch", 120, "--max_iters", 2]
+    sizes = []
+    for mode in ("False", "True"):
+        on_a_card(4096, 86, *line, "--batch_size", "auto", "--compile", mode, monkeypatch=monkeypatch)
+        sizes.append(resolved()["batch_size"])
+    assert sizes[0] < sizes[1]
+
+
+@pytest.mark.parametrize("dtype", PRECISIONS[not HAS_BF16 :])
+def test_the_estimate_of_memory_is_near_the_allocators_peak(data, dtype):
+    state = state_for(
+        data, *SMALL, "--dtype", dtype, "--n_layer", 8, "--n_embed", 512, "--block_size", 512, "--batch_size", 32
+    )
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    script.update(state, *next(state.batches()))
+    used = torch.cuda.max_memory_allocated() - before
+    assert estimate.activation_bytes(state.model, state.cfg, 32) == pytest.approx(used, rel=0.15)
+
+
+def test_running_out_of_memory_is_a_message(data):
+    line = ["--n_layer", 24, "--n_embed", 1024, "--block_size", 1024, "--batch_size", 128]
+    assert "--batch_size 64" in refused("train", *SMALL, "--data", data, *line)

@@ -1,0 +1,331 @@
+"""A user's edits take effect everywhere, or gptkiln says that they cannot. Each edit is made to a copy of the scripts."""
+
+import contextlib
+import importlib
+import json
+import math
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import ROOT, TINY, assert_same_run, call, losses, message_of, refused, rows, run, stored, train
+
+import config
+import stock
+from benchmarks.harness import torchrun
+
+NAMES = [path.stem for path in ROOT.glob("*.py")]
+CAP = (
+    "model.py",
+    "return linear(hidden, self.head_weight)",
+    "return 2 * torch.tanh(linear(hidden, self.head_weight) / 2)",
+)
+SCALED_EMBEDDING = ("model.py", "self.embed(ids), None", "self.embed(ids) * math.sqrt(self.config.n_embed), None")
+
+
+def in_block(line):
+    anchor = "        self.mlp_norm, self.mlp = make_norm(c), MLP(c)\n"
+    return "model.py", anchor, f"{anchor}        {line}\n"
+
+
+def block_output(expression):
+    return (
+        "model.py",
+        "return x + self.drop(self.mlp(self.mlp_norm(x)))",
+        f"return {expression} + self.mlp(self.mlp_norm(x))",
+    )
+
+
+def after_loss(line):
+    return (
+        "model.py",
+        "        return None if loss_only else logits, loss",
+        f"        {line}\n        return None if loss_only else logits, loss",
+    )
+
+
+def new_field(line, above="    seed: int"):
+    return "config.py", above, f"    {line}\n{above}"
+
+
+@contextlib.contextmanager
+def edited(*edits, folder="mine"):
+    """While this lasts, the commands and modules are those of an edited copy."""
+    Path(folder).mkdir(exist_ok=True)
+    for name in NAMES:
+        shutil.copy(ROOT / f"{name}.py", folder)
+    for name, old, new in edits:
+        source = Path(folder, name).read_text()
+        assert source.count(old) == 1, old
+        Path(folder, name).write_text(source.replace(old, new))
+    originals = {name: sys.modules.pop(name) for name in NAMES if name in sys.modules}
+    sys.path.insert(0, str(Path(folder).resolve()))
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.path.pop(0)
+        for name in NAMES:
+            sys.modules.pop(name, None)
+        sys.modules.update(originals)
+
+
+def load(run_folder):
+    return importlib.import_module("pretrained").load(run_folder)
+
+
+def resolved(out):
+    return json.loads(Path(out, "config.json").read_text())
+
+
+def assert_resumes_exactly(data, *more):
+    line = ["--max_iters", 8, "--n_layer", 2, "--dropout", 0.1, "--save_interval", 3, "--keep_checkpoints", 9, *more]
+    notices = train(data, "out", *line).stderr
+    notices += run("train", "--resume_from_checkpoint", "out/checkpoints/step_00000003.pt", "--out_dir", "again").stderr
+    assert_same_run("out", "again")
+    assert "warning" not in notices
+    return notices
+
+
+def assert_samples_as_without_a_cache(out):
+    saved = load(out)
+    ids = saved.tokenizer.encode("The cat")
+    start = len(ids)
+    while len(ids) < 14:
+        ids.append(saved.float32_model(torch.tensor([ids]))[0][0, -1, : saved.tokenizer.vocab_size].argmax().item())
+    result = run("sample", "--model", out, "--prompt", "The cat", "--temperature", 0, "--max_new_tokens", 14 - start)
+    assert result.stdout.rstrip("\ufffd\n") == saved.tokenizer.decode(ids).rstrip("\ufffd\n")
+    return result.stderr
+
+
+def test_stock_py_has_the_defaults_that_config_py_is_shipped_with():
+    assert vars(config.GPTConfig()) == stock.MODEL_DEFAULTS
+    assert vars(config.TrainingConfig(device=None)) == stock.TRAINING_DEFAULTS
+
+
+def test_a_cap_on_the_logits_is_in_training_evaluation_and_sampling_chunked_or_not(data):
+    with edited(CAP):
+        for chunk in (0, 7):
+            assert "chunks" not in train(data, chunk, "--max_iters", 60, "--loss_chunk", chunk).stderr
+        assert dict(losses("7")) == pytest.approx(dict(losses("0")), rel=1e-3)
+        floor = math.log(1 + 349 * math.exp(-4))  # with the right token at 2 and all the others at -2
+        scored = json.loads(run("eval", "--model", "7", "--data", data, "--json").stdout)["loss"]
+        assert floor < min(rows("7")[-1]["loss"], rows("7")[-1]["val_loss"], scored) and scored < 4.5
+        assert max(load("7").logprobs("The cat sold some bread in 1984.")) < -floor
+        decoder = importlib.import_module("generate").Decoder(load("7").float32_model, 1, 8)
+        assert decoder.uses_cache and 1.5 < decoder.prefill(torch.tensor([[1, 2]])).abs().max() <= 2
+
+
+@pytest.mark.parametrize(
+    ("term", "needs_logits"), [("3 + 0 * hidden.sum()", False), ("3 + 0 * logits.logsumexp(-1).mean()", True)]
+)
+def test_a_term_that_forward_adds_is_in_training_and_evaluation_chunked_or_not(data, term, needs_logits):
+    train(data, "stock", "--max_iters", 4)
+    plain = json.loads(run("eval", "--model", "stock", "--data", data, "--json").stdout)["loss"]
+    with edited(after_loss(f"loss = loss + {term}")):
+        for chunk in (0, 7):
+            notices = train(
+                data,
+                "out",
+                "--max_iters",
+                4,
+                "--loss_chunk",
+                chunk,
+                "--batch_size",
+                2,
+                "--target_batch",
+                4,
+                "--eval_sequences",
+                8,
+            ).stderr
+            assert ("all the logits at once" in notices) == bool(chunk and needs_logits)
+            assert "val_loss is not the cross-entropy" in notices
+            for column in ("loss", "val_loss"):
+                assert rows("out")[-1][column] == pytest.approx(rows("stock")[-1][column] + 3, rel=1e-4)
+        assert json.loads(run("eval", "--data", data, "--json").stdout)["loss"] == pytest.approx(plain + 3, rel=1e-4)
+
+
+def test_logits_that_only_forward_changes_are_refused(data):
+    with edited(("model.py", "return self.logits(hidden), None", "return self.logits(hidden) / 2, None")):
+        assert "GPT.hidden or GPT.logits" in refused("train", *TINY, "--data", data, "--init", "gpt2")
+
+
+def test_an_edited_model_is_not_exported_as_a_stock_one(data):
+    with edited(SCALED_EMBEDDING):
+        train(data, "out", "--max_iters", 4)
+        for to in ("hf", "gguf"):
+            assert "a stock Qwen3ForCausalLM gives other logits" in refused("convert", "out", "--to", to, "--out", "x")
+    assert not Path("x").exists()
+
+
+def test_a_checkpoint_under_other_code_says_so_and_names_its_own(data):
+    train(data, "out", "--max_iters", 4, "--dtype", "bfloat16")
+    assert "warning" not in run("sample", "--dtype", "bfloat16").stderr
+    with edited(("model.py", "class MLP(nn.Module):", "class MLP(nn.Module):  # an edit that changes nothing")):
+        assert "warning" not in run("sample").stderr
+    with edited(SCALED_EMBEDDING):
+        (line,) = [line for line in run("sample").stderr.splitlines() if "warning" in line]
+        assert "computes something else" in line and line.endswith("out/code")
+        assert "computes something else" in run("train", "--resume", "--max_iters", 5).stderr
+    assert Path("out/code/model.py").read_text() == (ROOT / "model.py").read_text()
+    assert "out/code/edit-1" in run("sample", "--model", "out/latest.pt").stderr
+    own = subprocess.run([sys.executable, "out/code/edit-1/sample.py", "--model", "out/latest.pt"], capture_output=True)
+    assert own.returncode == 0 and b"warning" not in own.stderr
+
+
+def test_a_run_records_its_commit_and_whether_it_was_edited(data):
+    def git(*words):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        return subprocess.run(["git", *identity, *words], cwd="mine", capture_output=True, text=True).stdout.strip()
+
+    with edited():
+        git("init"), git("add", "."), git("commit", "-m", "test")
+        train(data, "clean", "--max_iters", 1)
+    with edited(CAP):
+        train(data, "out", "--max_iters", 1)
+    for out, is_edited in (("clean", False), ("out", True)):
+        assert resolved(out)["about"]["git"] == {"commit": git("rev-parse", "HEAD"), "edited": is_edited}
+
+
+def test_a_new_parameter_keeps_its_initial_value_and_a_new_table_is_a_table():
+    def built():
+        model = importlib.import_module("model").GPT(config.GPTConfig(n_layer=1, n_embed=32))
+        groups = importlib.import_module("optim").parameter_groups(model, config.TrainingConfig())
+        return model, {name: (group["rule"], group["gain"]) for group in groups for name in group["param_names"]}
+
+    line = "self.scale, self.values = nn.Parameter(torch.full((4,), 0.1)), nn.Embedding(4096, 32)"
+    stock_flops = built()[0].flops_per_token()
+    with edited(in_block(f"{line}; self.mix = nn.Linear(2, 2, bias=False); nn.init.eye_(self.attn.v.weight)")):
+        model, rules = built()
+    assert model.blocks[0].scale.tolist() == pytest.approx([0.1] * 4)
+    assert torch.equal(model.blocks[0].attn.v.weight, torch.eye(32))
+    assert rules["blocks.0.values.weight"] == rules["embed.weight"] == ("adamw", 50)
+    assert rules["blocks.0.mix.weight"] == ("muon", 20) and model.flops_per_token() == stock_flops + 6 * (4 + 4)
+
+
+AWKWARD = [
+    in_block(
+        "self.attn.k.weight.requires_grad_(False); self.unused = nn.Linear(3, 3); self.mlp.gate.weight = self.mlp.up.weight; "
+        "self.register_buffer('seen', torch.zeros((), dtype=torch.long)); self.gain = nn.Parameter(torch.tensor(0.9)); "
+        "self.register_buffer('ramp', torch.linspace(1, 2, c.n_embed), persistent=False)"
+    ),
+    block_output("x * self.gain * self.ramp + 0 * self.seen.add_(int(self.training))"),
+]
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_frozen_unused_and_shared_parameters_and_buffers_train_resume_and_load(data, optimizer):
+    with edited(*AWKWARD):
+        assert_resumes_exactly(data, "--optimizer", optimizer, "--log_sharpness")
+        assert_samples_as_without_a_cache("out")
+    early, late = (stored(f"out/{name}.pt")["model"] for name in ("checkpoints/step_00000003", "latest"))
+    same = {
+        name.removeprefix("blocks.0.")
+        for name in early
+        if name.startswith("blocks.0") and early[name].equal(late[name])
+    }
+    assert same == {"attn.k.weight", "unused.weight", "unused.bias"} and late["blocks.0.seen"] == 8
+
+
+def test_an_unused_parameter_works_on_two_ranks(data):
+    with edited(*AWKWARD):
+        line = [sys.executable, *torchrun(2), "mine/train.py", *TINY, "--data", data, "--max_iters", "3"]
+    result = subprocess.run(line, capture_output=True, text=True, timeout=200)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "flag"),
+    [
+        ('"lion"] = "muon"', '"lion"] = "lion"', "--optimizer lion"),
+        ("n_layer: int = 8", "n_layer: int = 1", "--n_layer 1"),
+    ],
+)
+def test_an_edit_in_config_py_is_the_same_run_as_the_flag(data, old, new, flag):
+    line = [
+        "--device",
+        "cpu",
+        "--data",
+        data,
+        "--max_iters",
+        2,
+        "--block_size",
+        8,
+        "--eval_iters",
+        1,
+        "--sample_tokens",
+        0,
+    ]
+    run("train", *line, *flag.split(), "--out_dir", "flag")
+    with edited(("config.py", old, new)):
+        run("train", *line, "--out_dir", "edit")
+    assert_same_run("edit", "flag")
+    assert resolved("edit")["learning_rate"] == (2e-4 if "lion" in flag else 2e-3)
+
+
+def test_an_edit_that_a_preset_or_a_saved_run_overrides_is_named(data):
+    train(data, "out", "--max_iters", 2)
+    with edited(("config.py", '"lion"] = "muon"', '"lion"] = "lion"')):
+        assert "the saved run overrides your edit of config.py: optimizer=lion" in run("train", "--resume").stderr
+        notices = train(data, "b", "--preset", "gpt2", "--max_iters", 1, "--target_batch", 4).stderr
+    assert "--preset gpt2 overrides your edit of config.py: optimizer=lion" in notices
+    assert (resolved("b")["optimizer"], resolved("b")["weight_decay"]) == ("adamw", 0.1)
+
+
+@pytest.mark.parametrize(
+    ("declared", "flag", "in_toml", "value"),
+    [
+        ("tuple[float, float] = (0.5, 0.5)", ["1", "-2.5"], "[1, -2.5]", (1.0, -2.5)),
+        ("list[float] = field(default_factory=list)", ["1,2e-3"], "[1, 2e-3]", [1.0, 0.002]),
+        ("tuple[int, ...] | None = None", ["[3]"], "[3]", (3,)),
+        ("dict[str, float] = field(default_factory=dict)", ['{"a": 1}'], "{a = 1}", {"a": 1.0}),
+        ("Literal[1, 2] = 1", ["2"], "2", 2),
+        ("float | Literal['auto'] = 'auto'", ["-4"], "-4", -4.0),
+    ],
+)
+def test_a_new_field_of_any_plain_type_comes_typed_from_a_flag_a_file_and_a_resume(
+    data, declared, flag, in_toml, value
+):
+    Path("c.toml").write_text(f"mine = {in_toml}")
+    with edited(new_field(f"mine: {declared}  # a test")):
+        train(data, "flag", "--max_iters", 1, "--mine", *flag)
+        train(data, "file", "--max_iters", 1, "--config", "c.toml")
+        run("train", "--config", "flag/config.json", "--out_dir", "json")
+        assert "mine" not in run("train", "--out_dir", "flag", "--resume", "--max_iters", 2).stderr.replace(
+            str(data), ""
+        )
+    for out in ("flag", "file", "json"):
+        assert repr(stored(f"{out}/latest.pt")["training"]["settings"]["mine"]) == repr(value)
+
+
+def test_fine_tuning_gives_a_parameter_that_was_added_since_its_initial_value(data, trained):
+    with edited(in_block("self.gain = nn.Parameter(torch.tensor(0.75))"), block_output("x * self.gain")):
+        assert "lacks tensor blocks.0.gain" in refused("sample", "--model", trained)
+        line = ["--device", "cpu", "--init_from", trained, "--data", data, "--max_iters", 1, "--learning_rate", 0]
+        assert "keep their initial values: blocks.0.gain" in run("train", *line).stderr
+    assert stored("out/ckpt.pt")["model"]["blocks.0.gain"] == 0.75
+
+
+def test_an_optimizer_of_ones_own_follows_the_schedule_and_resumes(data):
+    own = "return torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9)"
+    with edited(("optim.py", "return Optimizer(model, cfg, muon_dtype)", own)):
+        assert_resumes_exactly(data)
+    (group,) = stored("out/latest.pt")["training"]["optimizer"]["param_groups"]
+    assert group["lr"] == pytest.approx(0.5 / 20) and rows("out")[-1]["val_loss"] < math.log(350) - 0.3
+    assert "optimizer is 'SGD'" in message_of(call("train", "--resume", "--max_iters", 9))
+
+
+def test_a_model_that_looks_back_outside_attention_decodes_without_the_cache(data):
+    with edited(block_output("x + F.pad(x, (0, 0, 1, -1))")):
+        train(data, "out", "--max_iters", 30)
+        assert "decoding without one" in assert_samples_as_without_a_cache("out")
+
+
+def test_a_layer_that_runs_twice_has_a_cache_for_each_run(data):
+    with edited(("model.py", "for block in self.blocks:\n", "for block in [*self.blocks] * 2:\n")):
+        assert_resumes_exactly(data)
+        assert "without" not in assert_samples_as_without_a_cache("out")
+        assert "other logits" in refused("convert", "out", "--to", "hf", "--out", "x")
