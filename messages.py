@@ -50,6 +50,7 @@ def command() -> Iterator[None]:
     """Wraps each `main`. Any error but these is a bug, and keeps its traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # a model's text, whatever the locale
+    say_once.cache_clear()
     try:
         yield
     except BrokenPipeError:  # as in `sample.py | head`

@@ -326,10 +326,17 @@ def forbidding_waits(device: torch.device) -> Iterator[None]:
 
 def record_graph(step: Callable[[], Result], device: torch.device) -> Callable[[], Result]:
     """Records `step`, which has already run on the side stream. Each replay overwrites the tensors that it returns."""
-    graph = torch.cuda.CUDAGraph()
-    # Forbidden, a wait raises before it reaches CUDA, where it would leave the recording broken.
-    with torch.cuda.graph(graph, stream=recording_stream(device)), forbidding_waits(device):
-        output = step()
+    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+    try:
+        with torch.cuda.graph(graph, pool, recording_stream(device)):
+            output = step()
+    except RuntimeError:
+        # A broken recording leaves torch's allocator and its random generator as if it were still going on.
+        with contextlib.suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=recording_stream(device)):
+            torch.zeros(1, device=device)
+        raise
 
     def replay() -> Result:
         graph.replay()
@@ -344,6 +351,8 @@ def replayable(step: Callable[[], Tensor], device: torch.device) -> Callable[[],
         return step
     with side_stream(device):
         step()  # libraries set themselves up on first use, which must not be recorded
+        with forbidding_waits(device):  # a wait cannot be recorded
+            step()
         return record_graph(step, device)
 
 

@@ -31,7 +31,7 @@ def versus_nanogpt(args: argparse.Namespace, part: str, runs: int) -> None:
 
 
 def training(args: argparse.Namespace, folder: Path, name: str, flags: str) -> tuple[float, float]:
-    """Trains on the corpus, and reports the whole process, the share before the first log line, and the loss."""
+    """Trains on the corpus, and reports the whole process, the time outside the loop, and the loss."""
     if not (folder / "data").exists():
         ours("prepare", args.corpus, "--out", folder / "data")
     line = [*f"{flags} {TINY * args.rehearsal}".split(), "--data", folder / "data", "--out_dir", folder / name]
@@ -42,7 +42,7 @@ def training(args: argparse.Namespace, folder: Path, name: str, flags: str) -> t
     loss = json.loads(ours("eval", "--model", folder / name, "--data", folder / "data", "--json").output)["loss"]
     print(
         f"  {name}: loss {loss:.4f} after {rows[-1]['step']} steps, {process.seconds:.1f} s, "
-        f"of which {rows[0]['seconds']:.1f} compiling and warming up; {rows[-1]['tok_per_sec']:,.0f} tokens/s; "
+        f"of which {process.seconds - rows[-1]['seconds']:.1f} starting and compiling; {rows[-1]['tok_per_sec']:,.0f} tokens/s; "
         f"peak {rows[-1].get('peak_memory_gb', 0):.2f} GB"
     )
     return loss, process.seconds
@@ -54,9 +54,11 @@ def run_part(part: str, args: argparse.Namespace, folder: Path) -> None:
     elif part == "decoding":
         print(python("-m", "benchmarks.decoding", "--device", args.device, *["--rehearsal"] * args.rehearsal).output)
     elif part == "default":
-        heading("The default run, and its profile")
+        heading("The default run by each route, and the profile of an eager step")
         training(args, folder, "default", "--preset none")
-        flags = f"--preset none --max_iters 12 {TINY * args.rehearsal} --device {args.device}".split()
+        training(args, folder, "without-graphs", "--preset none --cuda_graphs False")
+        training(args, folder, "compiled", "--preset none --compile")
+        flags = f"--preset none --max_iters 12 --cuda_graphs False {TINY * args.rehearsal} --device {args.device}".split()
         profile = python(
             "-c", PROFILE, args.out.resolve(), *flags, "--data", folder / "data", "--out_dir", folder / "p"
         )

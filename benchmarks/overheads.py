@@ -1,4 +1,4 @@
-"""What the trackers, saving and SwiGLU cost, and whether a long run's memory stays flat."""
+"""What the trackers, a busy core, saving and SwiGLU cost, and whether a long run's memory stays flat."""
 
 import argparse
 import re
@@ -53,6 +53,27 @@ def trackers(folder: Path, runs: int) -> None:
     print(f"  ratio {medians['with']['tokens/s'] / medians['without']['tokens/s']:.3f}")
 
 
+def busy_core(folder: Path, runs: int, other: Path | None) -> None:
+    def measure(checkout: Path, is_busy: bool, run: int) -> dict[str, float]:
+        line = ["--preset", "cpu", "--max_iters", 30, "--log_interval", 5, "--eval_iters", 1, "--eval_interval", 30]
+        with subprocess.Popen([sys.executable, "-c", "while True: pass" if is_busy else ""]) as spinner:
+            try:
+                python("train.py", *line, "--data", folder / "data", "--out_dir", folder / "out", cwd=checkout)
+            finally:
+                spinner.kill()
+        rows = read_log(folder / "out" / "training_log.csv")[1:]
+        return {"tokens/s": statistics.harmonic_mean(row["tok_per_sec"] for row in rows)}
+
+    heading("The cpu preset on a quiet machine, and beside a program that keeps one core busy")
+    checkouts = {"this checkout": ROOT} | ({"the other": other} if other else {})
+    sides = {
+        f"{name}, {'busy' if is_busy else 'quiet'}": partial(measure, checkout, is_busy)
+        for name, checkout in checkouts.items()
+        for is_busy in (False, True)
+    }
+    alternate(sides, runs)
+
+
 def saving(folder: Path) -> None:
     heading("A whole run of the cpu preset, at the default intervals")
     process = python("-c", TIMED_SAVES, "--preset", "cpu", "--data", folder / "data", "--out_dir", folder / "out")
@@ -75,12 +96,14 @@ def memory(folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", default=["trackers", "relu2", "saving", "memory"])
+    parser.add_argument("--parts", nargs="+", default=["trackers", "relu2", "busy", "saving", "memory"])
+    parser.add_argument("--other", type=Path, help="for busy: another checkout to measure as well")
     parser.add_argument("--runs", type=int, default=3)
     args = parser.parse_args()
     parts = {
         "trackers": partial(trackers, runs=args.runs),
         "relu2": partial(relu2, runs=args.runs),
+        "busy": partial(busy_core, runs=args.runs, other=args.other),
         "saving": saving,
         "memory": memory,
     }

@@ -1,4 +1,4 @@
-"""Whether another checkout gives bit-identical losses and weights for every preset, each shrunk."""
+"""Whether another checkout gives the same losses and weights for every preset, each shrunk."""
 
 import argparse
 import random
@@ -6,32 +6,47 @@ import sys
 import tempfile
 from pathlib import Path
 
+import torch
+
 from benchmarks.harness import ROOT, ours, python
+from trackers import read_log
 
 EVERY_PRESET = """
-import contextlib, hashlib, io, pathlib, sys, torch, presets, trackers, train
+import pathlib, sys, presets, train
 flags = "--device cpu --n_layer 2 --n_head 2 --n_embed 32 --block_size 16 --batch_size 4 --max_iters 8 --eval_iters 1"
 flags += " --gradient_accumulation_steps 2 --log_interval 1"
 for name in presets.PRESETS:
     out = pathlib.Path(sys.argv[2], name)
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        train.main([*flags.split(), "--preset", name, "--data", sys.argv[1], "--out_dir", str(out)])
-    losses = [row["loss"] for row in trackers.read_log(out / "training_log.csv")]
-    weights = b"".join(w.numpy().tobytes() for w in torch.load(out / "latest.pt")["model"].values())
-    print(name, hashlib.sha256(repr(losses).encode() + weights).hexdigest())
+    train.main([*flags.split(), *sys.argv[3:], "--preset", name, "--data", sys.argv[1], "--out_dir", str(out)])
 """
 
 
+def gap(first_run: Path, second_run: Path) -> float:
+    """The largest relative difference: in a training loss, in the last validation loss, or in the weights."""
+
+    def figures(run: Path) -> list[torch.Tensor]:
+        rows, weights = read_log(run / "training_log.csv"), torch.load(run / "latest.pt")["model"].values()
+        losses = torch.tensor([*(row["loss"] for row in rows), rows[-1]["val_loss"]])
+        return [*losses, torch.cat([weight.flatten() for weight in weights])]
+
+    return max(((a - b).norm() / b.norm()).item() for a, b in zip(figures(first_run), figures(second_run), strict=True))
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Any other flag goes to train.py.")
     parser.add_argument("checkout", type=Path)
-    other = parser.parse_args().checkout
+    parser.add_argument("--tolerance", type=float, default=0, help="a relative difference; 0 demands the same bits")
+    args, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
-        ours("prepare", random.__file__, "--vocab_size", 400, "--out", data := Path(folder, "data"))
-        here, there = (python("-c", EVERY_PRESET, data, folder, cwd=root).output.splitlines() for root in (ROOT, other))
-    if differing := [line.split()[0] for line in there if line not in here]:
+        data, here, there = (Path(folder, name) for name in ("data", "here", "there"))
+        ours("prepare", random.__file__, "--vocab_size", 400, "--out", data)
+        python("-c", EVERY_PRESET, data, here, *flags, cwd=ROOT)
+        python("-c", EVERY_PRESET, data, there, *flags, cwd=args.checkout)
+        gaps = {run.name: gap(here / run.name, run) for run in sorted(there.iterdir())}
+    if differing := [f"{name} by {size:.1e}" for name, size in gaps.items() if not size <= args.tolerance]:
         sys.exit(f"these differ: {', '.join(differing)}")
-    print(f"{len(there)} presets are bit-identical")
+    largest = max(gaps.values())
+    print(f"{len(gaps)} presets " + (f"differ by at most {largest:.1e}" if largest else "are bit-identical"))
 
 
 if __name__ == "__main__":

@@ -148,7 +148,8 @@ def throughput(b: Bench) -> None:
     folder.mkdir()
     for name in ("train.bin", "val.bin"):
         np.random.default_rng(0).integers(50257, size=10**7, dtype=np.uint16).tofile(folder / name)
-    compare_speed(b, TINY if b.rehearsal else GPT2, "--preset none", 4 if b.rehearsal else 24, "random")
+    flags = "--preset none" + " --compile" * (b.device != "cpu")  # as a run of real length would choose
+    compare_speed(b, TINY if b.rehearsal else GPT2, flags, 4 if b.rehearsal else 24, "random")
 
 
 PARTS = {"time-to-loss": time_to_loss, "same-shape": same_shape, "equal": equal, "throughput": throughput}

@@ -15,13 +15,12 @@ import pytest
 from support import prose, run, train, write
 
 import tokenizer
-from messages import UserError, say_once
+from messages import UserError
 
 
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    say_once.cache_clear()
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""A user's edits take effect everywhere, or gptkiln says that they cannot. Each edit is made to a copy of the scripts."""
+"""An edit takes effect everywhere, or gptkiln says that it cannot. Each is made to a copy of the scripts."""
 
 import contextlib
 import importlib
@@ -208,7 +208,8 @@ def test_a_new_parameter_keeps_its_initial_value_and_a_new_table_is_a_table():
 
 AWKWARD = [
     in_block(
-        "self.attn.k.weight.requires_grad_(False); self.unused = nn.Linear(3, 3); self.mlp.gate.weight = self.mlp.up.weight; "
+        "self.attn.k.weight.requires_grad_(False); self.unused = nn.Linear(3, 3); "
+        "self.mlp.gate.weight = self.mlp.up.weight; "
         "self.register_buffer('seen', torch.zeros((), dtype=torch.long)); self.gain = nn.Parameter(torch.tensor(0.9)); "
         "self.register_buffer('ramp', torch.linspace(1, 2, c.n_embed), persistent=False)"
     ),
