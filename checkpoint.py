@@ -27,8 +27,9 @@ from scoring import log_probabilities
 from storage import check_version, replacing
 from tokenizer import Tokenizer, from_spec
 
+READABLE = "gptkiln reads its own checkpoints, nanoGPT's, and Hugging Face folders; export the model as one of those."
 SIGNATURE_TOLERANCE = 1e-3  # a hundred times what another device's float32 rounding comes to
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that is read
 
 
 @dataclass
@@ -76,9 +77,9 @@ class Saved:
 
 def save(path: Path, model: GPT, tokenizer: Tokenizer, figures: dict[str, Any], **more: Any) -> None:
     content = {
-        "format_version": FORMAT_VERSION,
+        "format_version": stock.format_version(vars(model.config) | more.get("training", {}).get("settings", {})),
         "model": dict(model.state_dict()),
-        "config": vars(model.config),
+        "config": stock.to_store(vars(model.config)),
         "tokenizer": json.dumps(tokenizer.spec),  # one string unpickles far faster than 50,000
         "figures": figures,
         "signature": probes.signature(model),
@@ -100,11 +101,17 @@ def read(path: Path) -> dict[str, Any]:
                 raise ValueError("a checksum is wrong")
         with warnings.catch_warnings(action="ignore"):  # of the pickle's protocol, which says nothing to a user
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except pickle.UnpicklingError:
+    except pickle.UnpicklingError as error:
+        if "GPTConfig" in str(error):
+            raise UserError(
+                f"{path} looks like build-nanogpt's, whose config is a pickled object.\n{READABLE}"
+            ) from None
         raise UserError(f"{path} holds objects other than tensors and plain values; nothing in it was run") from None
     except (FileNotFoundError, PermissionError):
         raise
     except Exception as error:  # a damaged archive can raise almost anything
+        if path.suffix == ".bin":
+            raise UserError(f"{path} may be a raw model file of llama2.c or llm.c.\n{READABLE}") from None
         raise UserError(f"{path} is cut short or not a checkpoint ({first_line(error)}); use another copy") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} is not a checkpoint of gptkiln or nanoGPT")

@@ -13,7 +13,8 @@ from typing import Any
 from config import TrainingConfig
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
-START_AND_EXIT = 4  # seconds of --max_minutes for what happens before and after this clock runs
+START_AND_EXIT = 2  # seconds of --max_minutes for what happens before and after this clock runs
+EXIT_SECONDS = 0.7  # of --train_minutes, for ending the process
 DISK_SPEED = 100e6  # bytes a second: a slow disk, to allow for the last save
 
 
@@ -43,13 +44,17 @@ class Clock:
         self.deadline = started + 60 * (cfg.max_minutes or math.inf) - START_AND_EXIT - save_bytes / DISK_SPEED
         self.last_save = self.last_tick = self.last_log = time.perf_counter()
         self.slowest = 0.0  # of the iterations so far, with their evaluations and saves
+        # For --train_minutes
+        self.started, self.last_estimate = started, self.last_tick
+        self.step_seconds = self.paused_seconds = self.paused_at_estimate = self.longest_pause = 0.0
 
     def catching_signals(self, second_ctrl_c: Any = signal.SIG_DFL) -> contextlib.AbstractContextManager[None]:
         return catching_stop_signals(lambda: setattr(self, "signalled", True), second_ctrl_c)
 
     def start(self) -> None:
         """Just before the first update, so that setting up is in no figure of speed."""
-        self.last_tick = self.last_log = time.perf_counter()
+        self.last_tick = self.last_log = self.last_estimate = time.perf_counter()
+        self.paused_at_estimate = self.paused_seconds
 
     def tick(self, is_first: bool) -> float:
         """After each update: the seconds since the last one."""
@@ -57,6 +62,14 @@ class Clock:
         if not is_first:  # in which the libraries set themselves up
             self.slowest = max(self.slowest, self.last_tick - was)
         return self.last_tick - was
+
+    def steps_that_fit(self, seconds_left: float, steps: int) -> int:
+        """How many more updates end in time, at the speed of the last `steps` and with room for the last evaluation."""
+        now = time.perf_counter()
+        per_step = (now - self.last_estimate - (self.paused_seconds - self.paused_at_estimate)) / steps
+        self.last_estimate, self.paused_at_estimate = now, self.paused_seconds
+        self.step_seconds = (self.step_seconds + per_step) / 2 if self.step_seconds else per_step
+        return int((seconds_left - 1.5 * self.longest_pause - EXIT_SECONDS) / self.step_seconds)
 
     def must_stop(self) -> bool:
         return self.signalled or time.perf_counter() + 2 * self.slowest > self.deadline
@@ -73,7 +86,9 @@ class Clock:
     def paused(self) -> Iterator[None]:
         before = time.perf_counter()
         yield
-        self.last_log += time.perf_counter() - before
+        seconds = time.perf_counter() - before
+        self.last_log, self.paused_seconds = self.last_log + seconds, self.paused_seconds + seconds
+        self.longest_pause = max(self.longest_pause, seconds)
 
     @contextlib.contextmanager
     def saving(self) -> Iterator[None]:

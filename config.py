@@ -45,7 +45,7 @@ class GPTConfig:
     qk_norm: bool = True  # RMSNorm on each head's queries and keys
     bias: bool = False  # biases in the blocks' linear layers and in LayerNorm
     tie_embeddings: bool = False  # the head shares the embedding table
-    dropout: float = 0.0  # try 0.1 to 0.3 when a run makes many passes over its data
+    dropout: float = 0.0  # left alone, it rises in a run of many passes over the data, as weight_decay does
     bf16_stream: bool = True  # under bfloat16 autocast, the residual stream is bfloat16 too: faster, less exact
     init: Literal["zero", "gpt2"] = "zero"  # zero: output projections and head start at 0; gpt2: all std 0.02
 
@@ -74,16 +74,18 @@ class GPTConfig:
 class TrainingConfig:
     # Files
     data: str | None = None  # a prepared folder, a name under data/, or a .bin file; unset: the last prepared
+    mix: list[str] | None = None  # DATA=WEIGHT: train on several sets, in these proportions; repeat the flag
     out_dir: str = "out"  # the run's folder
     init_from: str | None = None  # fine-tune this model: a run, a checkpoint, a Hugging Face folder or hub id
     tokenizer: str | None = None  # for other trainers' .bin files: gpt2, cl100k_base, a MODEL, or none
     token_dtype: Literal["uint16", "uint32"] | None = None  # for .bin files with no header: an id's width
 
     # Length and batch
-    max_iters: int | None = None  # updates; unset: 20 tokens per parameter, at most 4 passes over the data
+    max_iters: int | None = None  # updates; unset: 20 tokens per parameter, or fewer if the data is small
     iters_cap: int | None = None  # the most updates that an unset max_iters may come to
     train_tokens: int | None = None  # a budget of tokens, in place of max_iters
     train_flops: float | None = None  # a budget of FLOPs, in place of max_iters
+    train_minutes: float | None = None  # a budget of time; it also chooses the shape and batch that are unset
     batch_size: int = 32  # sequences per micro-batch on each rank; `auto` turns on fit_batch
     gradient_accumulation_steps: int = 1  # micro-batches per update on each rank
     target_batch: int | None = None  # sequences per update over all ranks; derives the accumulation
@@ -175,7 +177,7 @@ POSITIVE = {
     *("block_size", "vocab_size", "n_layer", "n_head", "n_embed", "n_kv_head", "head_size", "mlp_ratio", "mlp_size"),
     *("norm_eps", "rope_base", "max_iters", "train_tokens", "train_flops", "batch_size", "target_batch", "adam_eps"),
     *("gradient_accumulation_steps", "eval_interval", "eval_iters", "eval_sequences", "log_interval"),
-    *("save_interval", "max_minutes", "iters_cap", "max_skipped", "decay_fraction"),
+    *("save_interval", "max_minutes", "iters_cap", "max_skipped", "decay_fraction", "train_minutes"),
 }
 BELOW_ONE = {"dropout", "beta1", "beta2", "muon_momentum"}
 AT_MOST = {"n_layer": 1000, "decay_fraction": 1, "mlp_ratio": 1000, "train_flops": 1e30}

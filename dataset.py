@@ -14,8 +14,8 @@ from torch import Tensor
 import runtime
 import shards
 from config import TrainingConfig
-from messages import UserError, say
-from shards import Data
+from messages import UserError, say, say_once
+from shards import Data, Mixture
 
 SPAN = 4096  # positions that are shuffled in one go
 
@@ -73,7 +73,31 @@ def batches(
 ) -> Iterator[np.ndarray]:
     """Without end, `count` shuffled windows from every `stride`. A rank takes its own slice of each global batch."""
     for position in itertools.count(first, stride or count):
-        yield windows_at(data, split, window_starts(len(data.splits[split]), context, seed, position, count), context)
+        yield rows_from(data, split, context, seed, position, count)
+
+
+def rows_from(data: Data, split: str, context: int, seed: int, first: int, count: int) -> np.ndarray:
+    """The run's sequences `first` to `first + count`."""
+    if isinstance(data, Mixture):
+        return mixed_rows(data, split, context, seed, first, count)
+    return windows_at(data, split, window_starts(len(data.splits[split]), context, seed, first, count), context)
+
+
+def mixed_rows(data: Mixture, split: str, context: int, seed: int, first: int, count: int) -> np.ndarray:
+    """Each set takes its share of the positions that the sets before it have left, at even intervals.
+
+    So at any position, the sequences that a set has given so far are known without going through them.
+    """
+    places, parts, owners = list(range(count)), [], []
+    shares = [max(1, round(weight * 2**20)) for weight in data.weights]
+    for number, (one, share) in enumerate(zip(data.sets.values(), shares, strict=True)):
+        # given[i] is how many sequences this set has given before the ith of the places.
+        given = [(first + i) * share // sum(shares[number:]) for i in range(len(places) + 1)]
+        if given[-1] > given[0]:
+            parts.append(rows_from(one, split, context, mixed(seed, number), given[0], given[-1] - given[0]))
+        owners += [place for i, place in enumerate(places) if given[i + 1] > given[i]]
+        places, first = [place for i, place in enumerate(places) if given[i + 1] == given[i]], first - given[0]
+    return np.concatenate(parts, 1)[:, np.argsort(owners)]
 
 
 def fixed_starts(tokens: int, context: int, count: int) -> np.ndarray:
@@ -89,6 +113,7 @@ def default_data() -> Path:
         say("no data under data/, so preparing the built-in corpus: Python's standard library")
         subprocess.run([sys.executable, Path(__file__).with_name("prepare.py"), "stdlib"], stdout=2, check=False)
     if path := shards.last_prepared():
+        say_once(f"using {path}, the newest set under data/; --data names any other")
         return path
     raise UserError("there is no data; make some with `python prepare.py SOURCE`")
 

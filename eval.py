@@ -11,8 +11,10 @@ from options import EvalOptions, ModelOptions, Reading
 if __name__ == "__main__":
     flags.answer_early(__doc__, EvalOptions, ModelOptions)
 
+import itertools
 import json
-from pathlib import Path
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -22,11 +24,12 @@ import probes
 import records
 import runtime
 import shards
+import sources
 import tasks
 from messages import UserError, command
 from model import GPT
 from scoring import sequence_loss
-from tokenizer import Tokenizer, chunks
+from tokenizer import Tokenizer
 
 
 def score_data(model: GPT, tokenizer: Tokenizer, options: EvalOptions, model_name: str) -> dict[str, Any]:
@@ -43,13 +46,19 @@ def score_data(model: GPT, tokenizer: Tokenizer, options: EvalOptions, model_nam
     return sequence_loss(model, read, length, options.stride or model.config.block_size, tokenizer.token_bytes)
 
 
+def text_ids(tokenizer: Tokenizer, source: str, reading: Reading) -> Iterator[np.ndarray]:
+    """Each document after the token that starts one, so that its own first token is scored too."""
+    skipped: Counter[str] = Counter()
+    for _, first, rest in sources.documents(sources.find([source], reading, skipped), reading, skipped):
+        yield np.array(tokenizer.prefix or ([] if tokenizer.eot is None else [tokenizer.eot]))
+        yield from map(tokenizer.encode_chunk, itertools.chain([first], rest))
+
+
 def score_text(model: GPT, tokenizer: Tokenizer, options: EvalOptions, reading: Reading) -> dict[str, Any]:
-    # After the token that starts a document, so that the text's own first token is scored too.
-    parts = [np.array(tokenizer.prefix or ([] if tokenizer.eot is None else [tokenizer.eot]), np.int32)]
-    length = len(parts[0])
-    for chunk in chunks(records.decoded(Path(options.text or ""), reading)):
-        parts.append(tokenizer.encode_chunk(chunk).astype(np.int32))
-        length += len(parts[-1])
+    parts, length = [], 0
+    for part in text_ids(tokenizer, options.text or "", reading):
+        parts.append(part.astype(np.int32))
+        length += len(part)
         if options.limit and length > options.limit:
             length = options.limit + 1
             break

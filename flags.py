@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import difflib
 import inspect
+import io
 import json
 import os
 import re
@@ -17,7 +18,7 @@ from types import NoneType
 from typing import Any, Literal, NoReturn, Union, get_args, get_origin, get_type_hints
 
 from config import Settings
-from messages import UserError, command, program
+from messages import UserError, command, program, say_once
 from provenance import VERSION
 
 # Their flag -> our field. A command takes an alias if it has one of the fields.
@@ -47,6 +48,8 @@ INSTEAD = {
     "--always_save_checkpoint": "latest.pt is always saved, and ckpt.pt holds the best model",
     "--backend": "the backend follows the device",
 }
+# Flags that take one value, and what someone who gives two probably wants.
+MEANT_AS_LIST = {"data": "--mix DATA=WEIGHT trains on several sets", "text_field": "--template joins several fields"}
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -193,6 +196,13 @@ class JoinValues(argparse.Action):
         setattr(namespace, self.dest, ",".join([*earlier, *values]))
 
 
+class LastValue(argparse.Action):
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        if getattr(namespace, self.dest, value) != value:
+            say_once(f"{flag} was given twice, so only {value} counts; {MEANT_AS_LIST[self.dest]}")
+        setattr(namespace, self.dest, value)
+
+
 def add_flags(parser: Parser, cls: type, types: dict[str, Any]) -> None:
     """One flag for each field. Its help is the comment beside the field, under the last comment that stands alone."""
     group: Any = parser
@@ -214,6 +224,8 @@ def add_flags(parser: Parser, cls: type, types: dict[str, Any]) -> None:
             options |= {"nargs": "?", "const": field.metadata.get("bare", "true")}
         if kind == list[str]:
             options["action"] = "append"
+        elif name in MEANT_AS_LIST:
+            options["action"] = LastValue
         elif (get_origin(kind) or kind) in (list, tuple):
             options |= {"action": JoinValues, "nargs": "+", "metavar": "X,Y", "const": get_origin(kind) is list}
         aliases = [alias for alias, fields in ALIASES.items() if name in fields and alias not in types]
@@ -264,5 +276,5 @@ def parse(argv: Sequence[str] | None, description: str | None, *classes: type, e
 
 def answer_early(description: str | None, *classes: type, epilog: str = "") -> None:
     """For a script to call before it imports torch, so that --help and a typo are answered at once."""
-    with command():
+    with command(), contextlib.redirect_stderr(io.StringIO()):  # `main` parses again, and gives any notices then
         parse(None, description, *classes, epilog=epilog)

@@ -24,6 +24,8 @@ def check_sampling(s: Sampling) -> None:
         raise UserError("--top_p and --min_p are probabilities, from 0 to 1")
     if not 1 <= s.num_samples <= MAX_SAMPLES:
         raise UserError(f"--num_samples must be from 1 to {MAX_SAMPLES}")
+    if s.repetition_penalty == 0:
+        raise UserError("--repetition_penalty must be above 0; 1 turns it off")
     if "" in s.stop:
         raise UserError("--stop needs some text")
 
@@ -129,16 +131,32 @@ class Decoder:
         return self.step()
 
 
+def penalised(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
+    """The repetition penalty of Keskar et al. (arXiv 1909.05858), in the form that transformers has."""
+    return torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
+
+
 @torch.no_grad()
 def new_tokens(
-    decoder: Decoder, prompt: list[int], vocab_size: int, s: Sampling, generator: torch.Generator
-) -> Iterator[list[int]]:
-    """Each next id of every sample. Ids from `vocab_size` on are padding, and are never drawn."""
+    decoder: Decoder, prompt: list[int], vocab_size: int, s: Sampling, generator: torch.Generator,
+    first_from: list[int] | None = None,
+) -> Iterator[list[int]]:  # fmt: skip
+    """Each next id of every sample. Ids from `vocab_size` on are padding, and are never drawn.
+
+    With `first_from`, the first id is one of those.
+    """
     device = decoder.token.device
     rows = [prompt[-decoder.length :] for _ in decoder.token]
     logits = decoder.prefill(torch.tensor(rows, device=device))
+    if first_from:
+        logits = logits + torch.full_like(logits, -math.inf).index_fill_(1, torch.tensor(first_from, device=device), 0)
+    seen = torch.zeros_like(logits, dtype=torch.bool).index_fill_(1, torch.tensor(prompt, device=device), True)
     for left in range(s.max_new_tokens, 0, -1):
-        token = draw(logits[:, :vocab_size], s, generator)
+        if s.repetition_penalty == 1:
+            token = draw(logits[:, :vocab_size], s, generator)
+        else:
+            token = draw(penalised(logits.float(), seen, s.repetition_penalty)[:, :vocab_size], s, generator)
+            seen.scatter_(1, token[:, None], True)
         ids = token.tolist()
         yield ids
         for row, i in zip(rows, ids, strict=True):
@@ -160,11 +178,14 @@ class Text:
         self.end_ids = tokenizer.stops if s.stop_at_eot else []
         self.utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self.held, self.ended = "", False
+        self.repeats_space = False  # the first token brings the space that the prompt ended in
 
     def add(self, token: int) -> str:
         if token in self.end_ids:
             return self.end()
         text = self.held + self.utf8.decode(b"\n" if token in self.tokenizer.stops else self.tokenizer.tokens[token])
+        if self.repeats_space:
+            text, self.repeats_space = text.removeprefix(" "), False
         if found := [text.index(stop) for stop in self.stops if stop in text]:
             self.ended = True
             return text[: min(found)]
@@ -186,12 +207,29 @@ def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
     return [tokenizer.tokens.index(b"\n") if b"\n" in tokenizer.tokens else 0]
 
 
+def without_last_space(tokenizer: Tokenizer, prompt: list[int]) -> tuple[list[int], list[int] | None]:
+    """A word's token begins with its space, so a model has rarely seen a space that nothing follows.
+
+    If the prompt ends in one, this returns the prompt without it, and the ids that begin with a space.
+    """
+    last = tokenizer.tokens[prompt[-1]]
+    if not (last.isspace() and last.endswith(b" ")):
+        return prompt, None
+    spaced = [i for i, token in enumerate(tokenizer.tokens) if token.startswith(b" ")]
+    if len(spaced) == 1:  # its tokens are characters
+        return prompt, None
+    return prompt[:-1] + tokenizer.encode(last[:-1].decode()) or prompt_ids(tokenizer, ""), spaced
+
+
 def generate(
     decoder: Decoder, tokenizer: Tokenizer, prompt: list[int], s: Sampling, generator: torch.Generator
 ) -> Iterator[tuple[int, str]]:
     """For each token drawn, its sample's number and the text that it adds, until every sample has ended."""
     texts = [Text(tokenizer, s) for _ in decoder.token]
-    for step, ids in enumerate(new_tokens(decoder, prompt, tokenizer.vocab_size, s, generator), 1):
+    prompt, first_from = without_last_space(tokenizer, prompt)
+    for text in texts:
+        text.repeats_space = bool(first_from)
+    for step, ids in enumerate(new_tokens(decoder, prompt, tokenizer.vocab_size, s, generator, first_from), 1):
         for number, (text, i) in enumerate(zip(texts, ids, strict=True)):
             if not text.ended:
                 yield number, text.add(i) + (text.end() if step == s.max_new_tokens else "")

@@ -7,7 +7,7 @@ import hashlib
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from messages import UserError, say
@@ -16,6 +16,8 @@ from sources import File, documents
 
 SURVEY_DOCUMENTS = 10_000  # measured and placed one by one; beyond so many, chance gives the right share
 WHOLE = 2**63
+PASSAGE_CHARS = 2000  # the shortest passage: several contexts, so that few windows span two passages
+MAX_PASSAGES = 64
 
 
 class Piece(NamedTuple):
@@ -34,46 +36,80 @@ class Holdout:
     fraction: float
     training_chars: dict[int, int]  # a surveyed document's key -> how much of it is for training: 0, WHOLE or a part
     one_document: bool
+    passages: dict[int, list[int]] = field(default_factory=dict)  # or where its validation passages start and end
 
     def pieces(self, files: Iterable[File], reading: Reading, skipped: Counter[str]) -> Iterator[Piece]:
         for file, first, rest in documents(files, reading, skipped):
             key = key_of(first)
             held_out = file.split == "val" if file.split else key < self.fraction * 2**64
             surveyed = not file.split and key in self.training_chars
-            left = self.training_chars[key] if surveyed else 0 if held_out else WHOLE
+            cuts = [self.training_chars[key] if surveyed else 0 if held_out else WHOLE]
+            if surveyed and key in self.passages:
+                cuts = self.passages[key]
             starts = True
-            for chunk in itertools.chain([first], rest):
-                for split, text in (("train", chunk[:left]), ("val", chunk[left:])):
-                    if text:
-                        yield Piece(text, split, starts, surveyed)
-                        starts = False
-                left = max(0, left - len(chunk))
+            for split, text in cut_up(itertools.chain([first], rest), cuts):
+                yield Piece(text, split, starts, surveyed)
+                starts = False
 
 
-def plan_holdout(
-    files: list[File], reading: Reading, fraction: float, max_chars: int, skipped: Counter[str]
-) -> Holdout:
-    lengths: dict[int, int] = {}
-    count, total, passed_over = 0, 0, skipped.copy()
-    for _, first, rest in documents((file for file in files if not file.split), reading, passed_over):
-        count += 1
-        if len(lengths) == SURVEY_DOCUMENTS or total > max_chars:
-            break
-        length = len(first) + sum(map(len, rest))
-        lengths.setdefault(key_of(first), length)
-        total += length
-    has_own_split = any(file.split for file in files)
-    if not lengths and not has_own_split:
-        reasons = "".join(f"; skipped {what}: {number:,}" for what, number in passed_over.items())
-        raise UserError(f"there is no text in those sources{reasons}")
+def cut_up(chunks: Iterable[str], cuts: list[int]) -> Iterator[tuple[str, str]]:
+    """A document's text with its split, which begins as "train" and changes at each of these positions.
 
-    # In the order of their keys, which is random, hold out each document that still fits the share.
-    total = sum(lengths.values())
-    room, training_chars = total * fraction, dict.fromkeys(lengths, WHOLE)
-    for key in sorted(lengths):
-        if lengths[key] <= room:
-            training_chars[key], room = 0, room - lengths[key]
-    if room > 0.75 * total * fraction and not has_own_split:  # few documents, and most too long to fit
+    The ends of a passage move on to the next line end, or else the next space, if one is near.
+    """
+    done, passed = 0, 0  # characters and cuts so far
+    for chunk in chunks:
+        start = 0
+        while passed < len(cuts) and (end := cuts[passed] - done) < len(chunk):
+            if len(cuts) > 1:
+                near = chunk[end : end + 100]
+                end = max(start, end + (near.find("\n") + 1 or max(0, near.find(" "))))
+            if end > start:
+                yield ("train", "val")[passed % 2], chunk[start:end]
+            start, passed = end, passed + 1
+        if start < len(chunk):
+            yield ("train", "val")[passed % 2], chunk[start:]
+        done += len(chunk)
+
+
+def passages_in(length: int, fraction: float) -> list[int]:
+    """The starts and ends of evenly spaced passages that make up this share. A short document gives its end."""
+    count = min(MAX_PASSAGES, int(length * fraction / PASSAGE_CHARS))
+    if count < 2:
+        return [max(1, int(length * (1 - fraction)))]
+    return [int(length * (n + 0.5 + side * fraction / 2) / count) for n in range(count) for side in (-1, 1)]
+
+
+def whole_documents(sizes: dict[int, int], room: float) -> set[int]:
+    """In the order of their keys, which is random, each document that still fits in the room."""
+    held_out = set()
+    for key in sorted(sizes):
+        if sizes[key] <= room:
+            held_out.add(key)
+            room -= sizes[key]
+    return held_out
+
+
+def spread_holdout(holdout: Holdout, lengths: dict[int, int], copies: Counter[int]) -> None:
+    """Short documents are held out whole. One that would be much of the validation text gives passages instead."""
+    sizes, fraction = {key: length * copies[key] for key, length in lengths.items()}, holdout.fraction
+    room = sum(sizes.values()) * fraction
+    long = {key for key in sizes if sizes[key] > room / 5 and lengths[key] * fraction >= 200}
+    in_passages = fraction * sum(sizes[key] for key in long)
+    whole = whole_documents({key: sizes[key] for key in sizes if key not in long}, room - in_passages)
+    if in_passages + sum(sizes[key] for key in whole) < room / 2:
+        long, whole = set(sizes), set()  # there are only a few, and each is too much
+    holdout.training_chars |= dict.fromkeys(whole, 0)
+    holdout.passages = {key: passages_in(lengths[key], fraction) for key in long}
+
+
+def end_holdout(holdout: Holdout, lengths: dict[int, int], has_own_split: bool) -> None:
+    """For --val_from end: whole documents where they come near the share, and otherwise the end of one."""
+    total, training_chars = sum(lengths.values()), holdout.training_chars
+    whole = whole_documents(lengths, total * holdout.fraction)
+    training_chars |= dict.fromkeys(whole, 0)
+    room = total * holdout.fraction - sum(lengths[key] for key in whole)
+    if room > 0.75 * total * holdout.fraction and not has_own_split:  # few documents, and most too long to fit
         key = min((key for key in lengths if training_chars[key]), key=lengths.__getitem__)
         if lengths[key] <= total / 2 and sum(map(bool, training_chars.values())) > 1:
             training_chars[key] = 0
@@ -81,4 +117,30 @@ def plan_holdout(
             training_chars[key] = max(1, int(lengths[key] - room))
             if len(lengths) > 1:
                 say("one document is most of the text, so its last part goes to validation")
-    return Holdout(fraction, training_chars, one_document=count == 1 and not has_own_split)
+
+
+def plan_holdout(
+    files: list[File], reading: Reading, fraction: float, max_chars: int, skipped: Counter[str], spread: bool = False
+) -> Holdout:
+    lengths: dict[int, int] = {}
+    copies: Counter[int] = Counter()
+    count, total, passed_over = 0, 0, skipped.copy()
+    for _, first, rest in documents((file for file in files if not file.split), reading, passed_over):
+        count += 1
+        if len(lengths) == SURVEY_DOCUMENTS or total > max_chars:
+            break
+        key, length = key_of(first), len(first) + sum(map(len, rest))
+        lengths.setdefault(key, length)
+        copies[key] += 1
+        total += length
+    has_own_split = any(file.split for file in files)
+    if not lengths and not has_own_split:
+        reasons = "".join(f"; skipped {what}: {number:,}" for what, number in passed_over.items())
+        raise UserError(f"there is no text in those sources{reasons}")
+
+    holdout = Holdout(fraction, dict.fromkeys(lengths, WHOLE), one_document=count == 1 and not has_own_split)
+    if spread:
+        spread_holdout(holdout, lengths, copies)
+    else:
+        end_holdout(holdout, lengths, has_own_split)
+    return holdout

@@ -50,6 +50,8 @@ def command() -> Iterator[None]:
     """Wraps each `main`. Any error but these is a bug, and keeps its traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # a model's text, whatever the locale
+    if sys.stderr is None:  # it was closed, and libraries would write their notices among the results
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     say_once.cache_clear()
     try:
         yield

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 
+import numpy as np
 import torch
 
 import dataset
@@ -13,6 +14,7 @@ from ops import IGNORE, sum_in_chunks
 from optim import learning_rate, parameter_roles
 from options import Sampling
 from scoring import summed_loss
+from shards import Data, Mixture
 from state import State
 from trackers import Row
 
@@ -44,7 +46,7 @@ def at_log(state: State, loss: torch.Tensor, norm: torch.Tensor, tokens_per_seco
 def at_evaluation(state: State) -> Row:
     row = validation(state)
     if state.cfg.eval_train:
-        row["train_eval_loss"] = fixed_loss(state, "train", state.cfg.eval_sequences or 1)[0]
+        row["train_eval_loss"] = split_loss(state, "train", state.cfg.eval_sequences or 1)["val_loss"]
     if state.cfg.log_sharpness:
         context = state.model.config.block_size  # half a micro-batch, since this runs in float32
         starts = dataset.fixed_starts(len(state.data.splits["train"]), context, max(1, state.cfg.batch_size // 2))
@@ -55,24 +57,33 @@ def at_evaluation(state: State) -> Row:
 
 
 def validation(state: State) -> Row:
-    loss, bytes_per_token = fixed_loss(state, "val", state.cfg.eval_sequences or 1)
-    return {"val_loss": loss} | ({"bits_per_byte": loss / math.log(2) / bytes_per_token} if bytes_per_token else {})
+    return split_loss(state, "val", state.cfg.eval_sequences or 1)
 
 
-def fixed_loss(state: State, split: str, sequences: int) -> tuple[float, float]:
+def split_loss(state: State, split: str, sequences: int) -> Row:
+    """A mixture's loss is the weighted mean of those of its sets, and the row has each of them too."""
+    data = state.data
+    sets, weights = (data.sets, data.weights) if isinstance(data, Mixture) else ({"": data}, [1.0])
+    found = {name: fixed_loss(state, split, sequences, one) for name, one in sets.items()}
+    loss, bytes_per_token = (float(np.dot(weights, column)) for column in zip(*found.values(), strict=True))
+    row = {"val_loss": loss} | ({"bits_per_byte": loss / math.log(2) / bytes_per_token} if bytes_per_token else {})
+    return row | {f"val_loss_{name}": set_loss for name, (set_loss, _) in found.items() if name}
+
+
+def fixed_loss(state: State, split: str, sequences: int, data: Data) -> tuple[float, float]:
     """The mean loss, and the mean bytes of text in a target.
 
     It uses the same windows each time, shared between the ranks, with no dropout and no randomness.
     """
     rt, model, tokenizer = state.rt, state.model, state.data.tokenizer
-    starts = dataset.fixed_starts(len(state.data.splits[split]), model.config.block_size, sequences)
+    starts = dataset.fixed_starts(len(data.splits[split]), model.config.block_size, sequences)
     mine, total = starts[rt.ranks.rank :: rt.ranks.size], torch.zeros((), device=rt.device)
     counts = torch.zeros(2, dtype=torch.int64)  # of targets, and of their bytes
     training_chunk, model.loss_chunk = model.loss_chunk, state.evaluation_chunk
     with model.evaluating(), rt.autocast():
         for first in range(0, len(mine), state.cfg.batch_size):
             chosen = mine[first : first + state.cfg.batch_size]
-            windows = dataset.windows_at(state.data, split, chosen, model.config.block_size)
+            windows = dataset.windows_at(data, split, chosen, model.config.block_size)
             inputs, targets = runtime.to_device(torch.from_numpy(windows), rt.device)
             total += summed_loss(model, inputs, targets, tokenizer.vocab_size)
             scored = windows[1][windows[1] != IGNORE]
@@ -84,7 +95,7 @@ def fixed_loss(state: State, split: str, sequences: int) -> tuple[float, float]:
 
 def is_sound(state: State) -> bool:
     """Weights can be finite and still give nothing but NaN, so this asks them for a loss as well."""
-    loss, _ = fixed_loss(state, "val", state.cfg.batch_size * state.rt.ranks.size)
+    loss = split_loss(state, "val", state.cfg.batch_size * state.rt.ranks.size)["val_loss"]
     return math.isfinite(loss + torch.nn.utils.get_total_norm(list(state.model.parameters())).item())
 
 

@@ -1,9 +1,14 @@
 """What each command takes on its command line, apart from the settings of a run in config.py."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
 from config import Precision
+
+
+def unescaped(text: str) -> str:
+    """A shell passes \\n and \\t on as two characters each."""
+    return text.replace("\\n", "\n").replace("\\t", "\t")
 
 
 @dataclass
@@ -27,10 +32,13 @@ class SweepOptions:
 @dataclass
 class Reading:
     # Reading text
-    text_field: str | None = None  # the field or column that holds the text; unset: `text` or `content`
+    text_field: str | None = None  # the field, column or dotted path with the text; unset: `text` or `content`
     separator: str | None = None  # splits each text into documents; \n and \t are understood
     encoding: str = "utf-8"  # of the files: cp1252, latin-1, utf-16, or any that Python knows
     encoding_errors: Literal["strict", "replace", "ignore"] = "strict"  # what to do with bytes that do not decode
+    _: KW_ONLY
+    template: str | None = None  # makes each record's text from several fields, as in "{question}\n{answer}"
+    tsv_quotes: bool | None = None  # whether a .tsv file's cells may be in quotes; unset: whichever reading fits
 
 
 @dataclass
@@ -38,10 +46,12 @@ class PrepareOptions(Reading):
     sources: list[str] = field(default_factory=list, metadata={"positional": True})  # files, folders, globs, corpora
     out: str | None = None  # the folder to write; unset: data/NAME, after the first source
     tokenizer: str = "bpe"  # bpe (trained here), char, gpt2, a tiktoken encoding, a prepared folder or a MODEL
-    vocab_size: int | None = None  # for bpe; unset: 4096
+    vocab_size: int | None = None  # for bpe; unset: from 512 to 4096, by the size of the text
     val_fraction: float | None = None  # the share for validation; unset: a tenth, or about 20 MB if that is less
     max_tokens: int | None = None  # stop at this many tokens, both splits together
     workers: int | None = None  # threads that encode; unset: one for each core
+    val: list[str] = field(default_factory=list)  # a source for validation, in place of a share; may be repeated
+    val_from: Literal["spread", "end"] = "spread"  # a long document gives passages from all over it, or its end
 
 
 @dataclass
@@ -61,10 +71,11 @@ class Sampling:
     top_k: int = 200  # keep the k likeliest tokens; 0 keeps all
     top_p: float = 1.0  # keep the fewest likeliest tokens whose probabilities add up to this
     min_p: float = 0.0  # drop tokens that are less likely than this share of the likeliest
-    stop: list[str] = field(default_factory=list)  # end a sample before this text; may be repeated
+    stop: list[str] = field(default_factory=list)  # end a sample before this text, such as '\n'; may be repeated
     stop_at_eot: bool = True  # end a sample where the model ends its document
     seed: int | None = None  # the same seed gives the same samples; unset: new ones each time
     compile: bool = False  # torch.compile the decoding step: slower to start, faster for each token
+    repetition_penalty: float = 1.0  # above 1, tokens that are already in the text become less likely
 
 
 @dataclass
@@ -78,7 +89,7 @@ class SampleOptions:
 class EvalOptions:
     # What to score: one of --data, --text and --task
     data: str | None = None  # the whole validation split of this prepared data
-    text: str | None = None  # this file, with a sliding window
+    text: str | None = None  # this file or folder, read as prepare.py reads it, with a sliding window
     task: Literal["lambada", "hellaswag"] | None = None  # this benchmark, scored as lm-evaluation-harness does
     task_file: str | None = None  # the benchmark's published JSONL file; unset: from the hub
     limit: int | None = None  # only this many examples of a task, or tokens of data or text
@@ -87,6 +98,8 @@ class EvalOptions:
     encoding: str = "utf-8"  # of --text
     encoding_errors: Literal["strict", "replace", "ignore"] = "strict"  # what to do with bytes that do not decode
     json: bool = False  # print one JSON object
+    text_field: str | None = None  # for --text: as in prepare.py
+    template: str | None = None  # for --text: as in prepare.py
 
 
 @dataclass

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+import budget
 import checkpoint
 import dataset
 import estimate
@@ -33,6 +34,9 @@ from tokenizer import from_size
 
 TOKENS_PER_PARAMETER = 20  # the compute-optimal ratio of Hoffmann et al., arXiv 2203.15556
 MAX_PASSES = 4  # repeated text is about as good as new up to here: Muennighoff et al., arXiv 2305.16264
+REGULARISED_PASSES = 24  # with weight decay and dropout to match, a short run gains from as many as this
+SHORT_RUN_STEPS = 750
+SET_UP_SECONDS = 4  # of --train_minutes, for starting Python, timing the machine and the first evaluation
 FEW_STEPS = 30
 EVALUATIONS = 4  # the fewest in a run, unless eval_interval is given
 
@@ -50,10 +54,14 @@ class Request:
     """What was asked for, before anything is worked out."""
 
     given: Settings  # by the user: edits to config.py, the config file and the flags
-    settings: Settings  # the same, over the presets or over the saved run
+    chosen: Settings  # the same, over the presets or over the saved run
     derived: list[str]  # what is left to work out
     start: Saved | None
     resumed: Resumed | None
+
+    @property
+    def settings(self) -> Settings:
+        return stock.DEFAULTS | {"device": best_device()} | self.chosen
 
 
 @dataclass
@@ -67,6 +75,7 @@ class Plan:
     resumed: Resumed | None
     derived: list[str]  # the settings that were worked out, not given
     asked: Mapping[str, Any] = field(default_factory=dict)  # the settings that were given, as they were given
+    minutes: float | None = None  # the budget of a new run that was given one
 
 
 def resume_point(options: TrainOptions, given: Settings) -> Path | None:
@@ -105,7 +114,7 @@ def read_resumed(path: Path) -> tuple[Saved, Resumed]:
         stored.pop("device", None)
     elif not runtime.is_available(runtime.device_for(stored.get("device"))):
         say(f"the run was on {stored.pop('device')}, which is not here")
-    if not all(stored.get(name) for name in ("data", "max_iters", "target_batch")):
+    if not (stored.get("data") or stored.get("mix")) or not (stored.get("max_iters") and stored.get("target_batch")):
         raise UserError(f"{path} is damaged: it lacks its run's settings")
     shipped = vars(TrainingConfig()) | {name: x for name, x in stock.TRAINING_DEFAULTS.items() if name != "device"}
     return saved, Resumed(path, modified, shipped | vars(saved.config) | stored, training)
@@ -114,7 +123,7 @@ def read_resumed(path: Path) -> tuple[Saved, Resumed]:
 def data_path(cfg: TrainingConfig, given: Settings, resumed: Resumed | None, dry_run: bool) -> Path | None:
     if resumed and "data" not in given:
         # Where it was; else where it is if it moved along with the run; else under data/ by the same name.
-        was = Path(resumed.settings["data"])
+        was = Path(resumed.settings["data"] or "")
         places = (was, run_of(resumed.path) / str(resumed.training.get("data_from_run")), Path("data") / was.name)
         if found := next((place for place in places if place.exists()), None):
             return found
@@ -124,7 +133,7 @@ def data_path(cfg: TrainingConfig, given: Settings, resumed: Resumed | None, dry
     return shards.last_prepared() if dry_run else dataset.default_data()
 
 
-def open_data(path: Path, cfg: TrainingConfig, given: Settings, start: Saved | None, resumed: Resumed | None) -> Data:
+def open_set(path: Path, cfg: TrainingConfig, given: Settings, start: Saved | None, resumed: Resumed | None) -> Data:
     tokenizer = None
     if resumed and start:
         tokenizer = start.tokenizer
@@ -137,19 +146,50 @@ def open_data(path: Path, cfg: TrainingConfig, given: Settings, start: Saved | N
     elif cfg.tokenizer:
         raise UserError(f"{path} has its own tokenizer; give --tokenizer to prepare.py instead")
     data = shards.open_data(path, tokenizer if not shards.is_prepared(path) else None, cfg.token_dtype)
+    if start and cfg.init_from and not resumed:
+        data.check_tokenizer(start.tokenizer, cfg.init_from)
+    return data
+
+
+def read_mix(items: list[str]) -> dict[Path, float]:
+    weights = {}
+    for item in items:
+        name, equals, weight = item.rpartition("=")
+        if not equals or not 0 < flags.convert("mix", float, weight) < 1e12:
+            raise UserError(f"--mix {item} needs a weight above 0, as in --mix data/books=3 --mix data/code=1")
+        weights[Path(os.path.abspath(shards.find_data(name)))] = float(weight)
+    if len(weights) < len(items):
+        raise UserError("--mix names a set twice; give each once, with its whole weight")
+    return weights
+
+
+def with_data(cfg: TrainingConfig, request: Request, dry_run: bool, ranks: Ranks) -> tuple[TrainingConfig, Data | None]:
+    """The settings with the data's full path, and the data. Only a dry run may have none."""
+    given, start, resumed = request.given, request.start, request.resumed
+    if cfg.mix:
+        weights = read_mix(cfg.mix)
+        sets = [open_set(path, cfg, given, start, resumed) for path in weights]
+        data: Data = shards.mixture(sets, list(weights.values()))
+        cfg = replace(cfg, mix=[f"{path}={weight}" for path, weight in weights.items()])
+    else:
+        with ranks.leader_first():
+            path = data_path(cfg, given, resumed, dry_run)
+        if not path:
+            return cfg, None
+        data = open_set(path, cfg, given, start, resumed)
+        cfg = replace(cfg, data=os.path.abspath(data.path))
     if resumed and not (
         data.fingerprint == resumed.training.get("data_fingerprint")
         and data.checksum.matches(resumed.training.get("data_checksum"))
     ):
         again = ""
         if origin := resumed.training.get("data_origin"):
-            again = f"\nThe same text gives it again, with: {shards.prepare_command(origin, out=f'{path}-old')}"
+            again = f"\nThe same text gives it again, with: {shards.prepare_command(origin, out=f'{data.path}-old')}"
         raise UserError(
-            f"{path} is not the data that this run trained on; correct --data, or start anew with --init_from{again}"
+            f"{data.path} is not the data that this run trained on; "
+            f"correct --data, or start anew with --init_from{again}"
         )
-    if start and cfg.init_from and not resumed:
-        data.check_tokenizer(start.tokenizer, cfg.init_from)
-    return data
+    return cfg, data
 
 
 def micro_batches(cfg: TrainingConfig, ranks: int, at_most: int) -> list[int]:
@@ -201,14 +241,38 @@ def within_memory(cfg: TrainingConfig, model: GPT, ranks: int) -> TrainingConfig
     return with_micro_batch(cfg, ranks, size)
 
 
-def run_length(cfg: TrainingConfig, model: GPT, data: Data | None) -> int:
+def run_length(cfg: TrainingConfig, model: GPT, data: Data | None, is_regularised: bool = False) -> int:
     per_step = cfg.global_batch * model.config.block_size
-    if budget := cfg.train_tokens or (cfg.train_flops or 0) / model.flops_per_token():
-        return max(1, int(budget // per_step))
+    if tokens := cfg.train_tokens or (cfg.train_flops or 0) / model.flops_per_token():
+        return max(1, int(tokens // per_step))
     tokens = TOKENS_PER_PARAMETER * model.parameter_count()
     if data:
-        tokens = min(tokens, MAX_PASSES * len(data.splits["train"]))
-    return cfg.max_iters or max(1, min(tokens // per_step, cfg.iters_cap or tokens))
+        text = len(data.splits["train"])
+        short_run = min(REGULARISED_PASSES * text, SHORT_RUN_STEPS * per_step) if is_regularised else 0
+        tokens = min(tokens, max(MAX_PASSES * text, short_run))
+    return cfg.max_iters or max(1, min(int(tokens // per_step), cfg.iters_cap or int(tokens)))
+
+
+def with_fields(shape: GPTConfig, cfg: TrainingConfig, values: Settings) -> tuple[GPTConfig, TrainingConfig]:
+    return flags.build(GPTConfig, vars(shape) | values), flags.build(TrainingConfig, vars(cfg) | values)
+
+
+def with_time_budget(
+    shape: GPTConfig, cfg: TrainingConfig, request: Request, data: Data, ranks: Ranks
+) -> tuple[GPTConfig, TrainingConfig]:
+    """Turns --train_minutes into a shape, a batch and a budget of FLOPs. The clock corrects the length as it runs."""
+    seconds = max(1.0, 60 * (cfg.train_minutes or 0) * 0.95 - SET_UP_SECONDS)
+    text = {split: len(tokens) for split, tokens in data.splits.items()}
+    if request.start:  # its shape is settled, and it may be too large to build a second time
+        return shape, replace(cfg, train_minutes=None, max_iters=request.settings["max_iters"] or SHORT_RUN_STEPS)
+    chosen, speed = budget.fit_to_time(shape, cfg, request.chosen, seconds, text, ranks)
+    if cfg.optimizer == "muon" and "schedule" not in request.chosen and "min_lr" not in request.chosen:
+        chosen |= {"schedule": "wsd", "decay_fraction": request.chosen.get("decay_fraction", 0.7), "min_lr": 0.0}
+    shape, cfg = with_fields(shape, cfg, chosen | {"train_minutes": None, "train_flops": speed * seconds * ranks.size})
+    if "batch_size" in chosen:
+        cfg = replace(cfg, batch_size=math.ceil(cfg.batch_size / ranks.size))
+    check_shape(shape)
+    return shape, cfg
 
 
 def with_schedule(cfg: TrainingConfig, steps: int, warmup_is_fixed: bool) -> TrainingConfig:
@@ -231,7 +295,7 @@ def with_schedule(cfg: TrainingConfig, steps: int, warmup_is_fixed: bool) -> Tra
         times = f" times --{block}_alpha {alpha:g}" if alpha > 1 else ""
         ending = "--max_iters" if end == steps else "--lr_decay_iters"
         raise UserError(f"--warmup_iters {warmup}{times} passes the end at {ending} {end}; shorten the warm-up")
-    cfg = replace(cfg, max_iters=steps, train_tokens=None, train_flops=None)
+    cfg = replace(cfg, max_iters=steps, train_tokens=None, train_flops=None, train_minutes=None)
     return replace(cfg, warmup_iters=warmup, lr_decay_iters=decay_end, min_lr=min_lr)
 
 
@@ -254,7 +318,6 @@ def check_memory(model: GPT, cfg: TrainingConfig, ranks: int) -> None:
 
 
 def with_vocabulary(shape: GPTConfig, data: Data, vocab_size: int | None, start: Saved | None) -> GPTConfig:
-    data.check_length(shape.block_size)
     data.check_sample()
     if not start:
         shape = replace(shape, vocab_size=settings.padded(vocab_size or data.tokenizer.vocab_size))
@@ -270,6 +333,16 @@ def say_changes(saved: Settings, now: Settings) -> None:
     names = [name for name in saved if saved[name] != now[name] and name not in ("out_dir", "eval_interval")]
     if changes := [f"{name} {shown(saved[name])} -> {shown(now[name])}" for name in names]:
         say(f"changed from the saved run: {', '.join(changes)}")
+
+
+def choices(shape: GPTConfig, cfg: TrainingConfig, minutes: float | None) -> str:
+    regularisation = f"weight decay {cfg.weight_decay:g}, dropout {shape.dropout:g}"
+    if not minutes:
+        return f"for so many passes over the text: {regularisation}"
+    return (
+        f"for {minutes:g} minutes on this machine: {shape.n_layer} layers, width {shape.n_embed}, "
+        f"context {shape.block_size}, batch {cfg.global_batch}, {regularisation}, and as many steps as fit"
+    )
 
 
 def read_request(options: TrainOptions, flagged: Settings) -> Request:
@@ -299,9 +372,11 @@ def read_request(options: TrainOptions, flagged: Settings) -> Request:
     given = settings.stack(settings.surviving_edits(flagged, layers), given)
     asked = settings.for_new_run(options, given, *((inherited.config, inherited.recipe) if inherited else (None, None)))
     derived = [name for name in settings.DERIVED if asked.get(name) in (None, "auto")]
-    if asked.get("train_tokens") or asked.get("train_flops"):
+    if any(map(asked.get, settings.BUDGETS)):
         derived = [name for name in derived if name != "max_iters"]  # it is all that is kept of the budget
-    return Request(given, stock.DEFAULTS | {"device": best_device()} | asked, derived, inherited, None)
+    if asked.get("train_minutes"):  # config.json then repeats what was chosen for this machine
+        derived = [name for name in derived if name not in ("min_lr", "weight_decay", "dropout", "rate_scale")]
+    return Request(given, asked, derived, inherited, None)
 
 
 def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks) -> Plan:
@@ -317,17 +392,23 @@ def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks) -> Plan:
     check_shape(shape)
     if not options.dry_run:
         runtime.pick_device(cfg.device)
-    cfg = with_batch(cfg, ranks.size, {} if resumed and options.resume == "auto" else flagged)
 
-    # What follows from the data
-    with ranks.leader_first():
-        path = data_path(cfg, given, resumed, options.dry_run)
-    data = open_data(path, cfg, given, start, resumed) if path else None
+    # What follows from the data, and from a budget of time
+    cfg, data = with_data(cfg, request, options.dry_run, ranks)
     if data:
-        cfg = replace(cfg, data=os.path.abspath(data.path))
         shape = with_vocabulary(shape, data, given.get("vocab_size"), start)
+        if cfg.train_minutes:
+            shape, cfg = with_time_budget(shape, cfg, request, data, ranks)
+        data.check_length(shape.block_size)
+    elif cfg.train_minutes:
+        raise UserError("--train_minutes plans for your data; prepare some first")
+    cfg = with_batch(cfg, ranks.size, {} if resumed and options.resume == "auto" else flagged)
+    is_regularised = not start and cfg.optimizer == "muon" and not request.chosen.keys() & {"weight_decay", "dropout"}
     model = skeleton(shape)
-    steps = run_length(cfg, model, data)
+    steps = run_length(cfg, model, data, is_regularised)
+    if data and is_regularised:
+        passes = steps * cfg.global_batch * shape.block_size / len(data.splits["train"])
+        shape, cfg = with_fields(shape, cfg, budget.regularisation(passes))
     cfg = with_schedule(cfg, steps, warmup_is_fixed=bool(resumed) or "warmup_iters" in given)
     if cfg.optimizer == "muon" and cfg.rate_scale is None:
         cfg = replace(cfg, rate_scale=rate_scale(cfg.global_batch * shape.block_size, steps))
@@ -346,4 +427,7 @@ def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks) -> Plan:
         say_changes(resumed.settings, vars(shape) | vars(cfg))
     elif "max_iters" in request.derived and steps < FEW_STEPS and not start and ranks.rank == 0:
         say(f"warning: {steps} step(s) will teach it little; give more text, a smaller --batch_size, or --max_iters")
-    return Plan(shape, cfg, data, start, resumed, derived, MappingProxyType(given))
+    minutes = None if resumed else request.settings["train_minutes"]
+    if ranks.rank == 0 and (minutes or (is_regularised and shape.dropout)):
+        say(choices(shape, cfg, minutes))
+    return Plan(shape, cfg, data, start, resumed, derived, MappingProxyType(given), minutes)

@@ -4,7 +4,7 @@
     python prepare.py shakespeare --tokenizer char
     python prepare.py fineweb-edu --tokenizer gpt2 --max_tokens 1e9
 
-A source is a file (text, JSON, JSONL, CSV, TSV or Parquet; also as .gz, .bz2, .xz or .zst), a folder, a glob,
+A source is a file (text, JSON, JSONL, CSV, TSV, Parquet or a notebook; also compressed), a folder, a glob,
 hf:OWNER/NAME, or one of: stdlib, shakespeare, tinystories, openwebtext, minipile, fineweb-edu, codeparrot.
 """
 
@@ -12,8 +12,10 @@ import contextlib
 import hashlib
 import itertools
 import json
+import math
 import os
 import re
+import shlex
 import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -25,12 +27,13 @@ import numpy as np
 from tqdm import tqdm
 
 import flags
+import provenance
 import records
 import shards
 import sources
 from config import GPTConfig
 from holdout import Holdout, Piece, plan_holdout
-from messages import UserError, command, say
+from messages import UserError, command, program, say
 from options import PrepareOptions
 from shards import ShardWriter
 from sources import File
@@ -40,6 +43,7 @@ JOB_CHARS = 2**18  # text for one thread at a time
 SAMPLE_CHARS = 20_000_000  # the most text that a vocabulary is trained on
 VALIDATION_BYTES = 20_000_000  # by default, about the most that is held out
 CHARS_PER_TOKEN = 3  # a low guess, for deciding how much to read before there is a tokenizer to ask
+NEWER = ("template", "tsv_quotes", "val", "val_from")
 
 
 def find_tokenizer(name: str) -> Tokenizer:
@@ -65,6 +69,16 @@ def progress(description: str, files: list[File]) -> Iterator[Callable[[float], 
         yield report
 
 
+def default_vocabulary(chars: float) -> int:
+    """A small text has too few examples of each of 4,096 tokens: 512 suit 150 kB, and 1,024 suit 1 MB."""
+    return min(GPTConfig.vocab_size, 512 * 2 ** max(0, round(0.55 * math.log2(max(1, chars) / 200_000))))
+
+
+def training_cost(text: str) -> int:
+    """The trainer's memory follows the bytes of the distinct words. Without spaces, nearly every word is distinct."""
+    return len(text) if text.count(" ") * 20 > len(text) else 5 * len(text.encode())
+
+
 def learn_tokenizer(files: list[File], options: PrepareOptions, holdout: Holdout) -> Tokenizer:
     """The BPE sees an even sample of the training split. `char` must see every character of both splits."""
     max_tokens = options.max_tokens or sys.maxsize
@@ -83,20 +97,20 @@ def learn_tokenizer(files: list[File], options: PrepareOptions, holdout: Holdout
             elif piece.split == "train":
                 if seen % stride == 0:
                     sample.append(piece.text)
-                    held += len(piece.text)
+                    held += training_cost(piece.text)
                 if held > SAMPLE_CHARS:
                     sample, stride = sample[::2], stride * 2
-                    held = sum(map(len, sample))
+                    held = sum(map(training_cost, sample))
                 seen += 1
             read += len(piece.text) * (piece.split == "train")
             if read > enough and not piece.surveyed:
                 break
     if options.tokenizer == "char":
         return from_chars(sorted(alphabet), with_eot=not holdout.one_document)
-    wanted = options.vocab_size or GPTConfig.vocab_size
-    say(f"training a BPE of {wanted:,} tokens on {held:,} characters")
+    wanted = options.vocab_size or default_vocabulary(read)
+    say(f"training a BPE of {wanted:,} tokens on {sum(map(len, sample)):,} characters")
     tokenizer = train_bpe(sample, wanted)
-    if tokenizer.vocab_size < wanted:
+    if tokenizer.vocab_size < (options.vocab_size or 0):
         say(f"the text is too small for a vocabulary of {wanted:,}, so it has {tokenizer.vocab_size:,}")
     return tokenizer
 
@@ -166,6 +180,8 @@ def check(options: PrepareOptions) -> None:
         raise UserError(f"--vocab_size must be from 257 (the bytes and end-of-text) to {MAX_VOCAB:,}")
     if options.val_fraction is not None and not 0 < options.val_fraction < 1:
         raise UserError(f"--val_fraction is {options.val_fraction}; it must be between 0 and 1, such as 0.1")
+    if options.val and options.val_fraction is not None:
+        raise UserError("--val names the validation text, so leave --val_fraction out")
     if options.max_tokens is not None and options.max_tokens < 4:
         raise UserError("--max_tokens must be 4 or more: two tokens for each split")
     if options.workers is not None and not 1 <= options.workers <= 1024:
@@ -196,16 +212,43 @@ def is_current(folder: Path, fingerprint: str) -> bool:
         return False
 
 
+def find_files(options: PrepareOptions, folder: Path, skipped: Counter[str]) -> list[File]:
+    def find(names: list[str]) -> list[File]:
+        found = sources.find(names, options, skipped)
+        return [file for file in found if file.remote or not is_output(Path(file.name), folder)]
+
+    files = find(options.sources)
+    files = (
+        sources.with_validation(files, find(options.val)) if options.val else sources.with_named_splits(files, skipped)
+    )
+    return sorted(files, key=lambda file: file.split != "val")  # so that --max_tokens cannot end the job before them
+
+
+def say_share_read(files: list[File], options: PrepareOptions, kept_bytes: int) -> None:
+    """The text that the files hold in all is estimated from their first few megabytes."""
+    text_bytes, before = 0, records.CountedFile.bytes_read
+    documents = sources.documents(files, options, Counter())
+    for chunk in (chunk for _, first, rest in documents for chunk in itertools.chain([first], rest)):
+        if (text_bytes := text_bytes + len(chunk.encode())) > 2**23:
+            break
+    whole = text_bytes * max(1, sum(file.size for file in files) / max(1, records.CountedFile.bytes_read - before))
+    if kept_bytes < 0.95 * whole:
+        say(
+            f"--max_tokens took about {100 * kept_bytes / whole:.2g}% of the text, from its beginning. "
+            "If the text is sorted, as by language or date, shuffle it first."
+        )
+
+
 def prepare(options: PrepareOptions) -> Path:
     check(options)
     folder = Path(options.out) if options.out else default_folder(options.sources[0])
     tokenizer = None if options.tokenizer in ("bpe", "char") else find_tokenizer(options.tokenizer)
     skipped: Counter[str] = Counter()
-    files = sources.find(options.sources, options, skipped)
-    files = [file for file in files if file.remote or not is_output(Path(file.name), folder)]
-    files.sort(key=lambda file: file.split != "val")  # first, so that --max_tokens cannot end the job before them
+    files = find_files(options, folder, skipped)
 
-    settings = vars(replace(options, sources=[], out=None, workers=None))
+    # Options that are newer than the first sets count only where they are given, so those sets stay up to date.
+    settings, defaults = vars(replace(options, sources=[], out=None, workers=None)), vars(PrepareOptions())
+    settings = {name: value for name, value in settings.items() if name not in NEWER or value != defaults[name]}
     inputs = [
         [os.path.abspath(file.name) if not file.remote else file.name, file.size, file.modified] for file in files
     ]
@@ -223,7 +266,8 @@ def prepare(options: PrepareOptions) -> Path:
     with shards.building(folder) as staging:
         if shards.is_prepared(folder):
             say(f"replacing the set in {folder}; a run on the old one resumes only if the tokens come out the same")
-        holdout = plan_holdout(files, options, fraction, max_tokens * CHARS_PER_TOKEN, skipped)
+        spread = options.val_from == "spread" and not sources.is_shakespeare(files)
+        holdout = plan_holdout(files, options, fraction, max_tokens * CHARS_PER_TOKEN, skipped, spread)
         tokenizer = tokenizer or learn_tokenizer(files, options, holdout)
         val_limit = min(max(2, round(max_tokens * fraction)), max_tokens - 2)
         limits = {"train": max_tokens - val_limit, "val": val_limit}
@@ -235,10 +279,11 @@ def prepare(options: PrepareOptions) -> Path:
                 raise UserError(
                     f"the {split} split would have {writer.tokens} tokens; give more text, or change --val_fraction"
                 )
-        given = {name: value for name, value in settings.items() if value != vars(PrepareOptions())[name]}
-        shards.write_meta(
-            staging, tokenizer, writers, sources=options.sources, flags=given, skipped=skipped, fingerprint=fingerprint
-        )
+        if writers["train"].full and not any(file.remote for file in files):
+            say_share_read(files, options, sum(writer.bytes for writer in writers.values()))
+        given = {name: value for name, value in settings.items() if value != defaults[name]}
+        origin = {"sources": options.sources, "flags": given, "gptkiln": provenance.VERSION}
+        shards.write_meta(staging, tokenizer, writers, **origin, skipped=skipped, fingerprint=fingerprint)
     return folder
 
 
@@ -259,7 +304,10 @@ def summary(folder: Path) -> str:
 
 def main(argv: list[str] | None = None) -> None:
     with command():
-        print(summary(prepare(PrepareOptions(**flags.parse(argv, __doc__, PrepareOptions)))))
+        folder = prepare(PrepareOptions(**flags.parse(argv, __doc__, PrepareOptions)))
+        print(summary(folder))
+        if folder.resolve().parent != Path("data").resolve():
+            say(f"train.py looks under data/, so name it: {shlex.join([*program('train'), '--data', str(folder)])}")
 
 
 if __name__ == "__main__":

@@ -79,6 +79,7 @@ def hf_tokenizer(path: Path) -> Tokenizer:
             "name": "char",
             "json": None,
             "chars": [c for c in sorted(vocab, key=vocab.get) if len(c) == 1],
+            "prefix": stops[:1] if content.get("post_processor") else [],
         }
     return from_spec(spec, path)
 
@@ -154,6 +155,8 @@ def nanogpt_tokenizer(content: dict[str, Any], path: Path, vocab_size: int) -> T
 
 def from_nanogpt(content: dict[str, Any], path: Path, may_lack: bool = False) -> Saved:
     arguments, stored = content["model_args"], content.get("model")
+    if isinstance(arguments, dict) and {"dim", "n_layers"} <= arguments.keys():
+        raise UserError(f"{path} is a checkpoint of llama2.c.\n{checkpoint.READABLE}")
     if not (isinstance(arguments, dict) and isinstance(stored, dict)) or not all(
         isinstance(name, str) and isinstance(tensor, Tensor) and tensor.nbytes <= path.stat().st_size
         for name, tensor in stored.items()

@@ -1,6 +1,7 @@
 """Which code is running: its version, its git commit, and copies of its scripts for a run or a sweep to keep."""
 
 import contextlib
+import functools
 import json
 import subprocess
 from pathlib import Path
@@ -28,6 +29,7 @@ def code_folder(run: Path) -> Path:
     return folder
 
 
+@functools.cache
 def git_origin() -> dict[str, Any]:
     """The scripts' commit, and whether they differ from it. Both are None outside of a git checkout."""
 

@@ -9,23 +9,22 @@ import itertools
 import json
 import lzma
 import re
-import reprlib
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from messages import UserError, first_line, import_extra
+import fields
+from fields import NotRecords
+from messages import UserError, first_line, import_extra, say_once
 from options import Reading
 from tokenizer import without_surrogates
 
 MAX_RECORD = 2**26  # characters in one JSON record or CSV row. A text file has no limit.
 BLOCK = 2**18
 FORMATS = {".parquet": "parquet", ".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv"}
-
-
-class NotRecords(UserError):
-    """A record with no text to read. As a file's first, in a folder, that is a config or a table and no mistake."""
+TITLE_LINES = 10  # the most lines that may stand above a table's header
 
 
 class CountedFile(io.FileIO):
@@ -85,6 +84,8 @@ def check_encoding(reading: Reading) -> None:
         "a".encode(reading.encoding)
     except (LookupError, ValueError):
         raise UserError(f"--encoding {reading.encoding!r} is unknown; try utf-8, cp1252, latin-1 or utf-16") from None
+    if reading.template is not None and (reading.text_field or not fields.wanted_names(reading)):
+        raise UserError('--template takes the place of --text_field, and names fields in braces: "{title}\\n{body}"')
 
 
 @contextlib.contextmanager
@@ -115,7 +116,10 @@ def decoded(path: Path, reading: Reading, by_line: bool = False) -> Iterator[str
 
 def json_values(path: Path, reading: Reading) -> Iterator[tuple[str, Any]]:
     """The values of JSON Lines, or the items of a JSON array, each with its place in the file."""
-    blocks, decoder = decoded(path, reading), json.JSONDecoder(parse_int=float)  # int() refuses 4,300 digits
+    blocks, decoder = (
+        decoded(path, reading),
+        json.JSONDecoder(parse_int=lambda digits: (int if len(digits) < 99 else float)(digits)),
+    )
     text, start, line, in_array, more = "", 0, 1, False, True
     gaps = {False: re.compile(r"[\s\ufeff]*"), True: re.compile(r"[\s,]*")}  # joined files keep their marks
     while more or start < len(text):
@@ -146,90 +150,143 @@ def json_values(path: Path, reading: Reading) -> Iterator[tuple[str, Any]]:
         raise UserError(f"{path}, line {line}: the JSON array never closes, so the file is cut short")
 
 
-def text_fields(fields: Iterable[str], reading: Reading) -> list[str]:
-    """The fields that go by the wanted name: exactly if any does, else in any letter case."""
-    fields = list(fields)
-    for wanted in [reading.text_field] if reading.text_field else ["text", "content"]:
-        alike = [field for field in fields if field.strip().lower() == wanted.lower()]
-        if found := [field for field in fields if field == wanted] or alike:
-            return found
-    return []
+def find_header(
+    lines: Iterator[tuple[int, str]], wanted: list[str], path: Path
+) -> tuple[int, str, list[str], list[str]]:
+    """A table's header: its line number, its delimiter and its names; and the lines after it that were read.
+
+    It is the first line with a wanted name in it, below any title. If there is none, it is the first with a cell.
+    """
+
+    def split(line: str) -> tuple[bool, int, str, list[str]]:
+        delimiters = "\t,;|" if suffix(path.name) == ".tsv" else ",;\t|"
+        readings = [(d, next(csv.reader([line], delimiter=d), [])) for d in delimiters]
+        scored = [(bool(wanted_columns(names, wanted)), len(names), d, names) for d, names in readings]
+        return max(scored, key=lambda reading: reading[:2])
+
+    top: list[tuple[int, str]] = []
+    for number, line in lines:
+        if not re.fullmatch(r"[\s,;]*|sep=.\s*", line):  # Excel may put its `sep=;` above
+            is_header, _, delimiter, names = split(line)
+            if is_header and all(sum(map(bool, split(title)[3])) < max(2, len(names)) for _, title in top):
+                if top:
+                    say_once(f"{path}: the header is on line {number}, so what stands above it is left out")
+                return number, delimiter, names, []
+            top.append((number, line))
+            if len(top) > TITLE_LINES:
+                break
+    _, _, delimiter, names = split(top[0][1]) if top else (False, 0, ",", [])
+    return top[0][0] if top else 0, delimiter, names, [line for _, line in top[1:]]
 
 
-def text_field(fields: Iterable[str], reading: Reading, place: str) -> str:
-    fields = list(fields)
-    found = text_fields(fields, reading)
-    if len(found) > 1:
-        raise UserError(f"{place} has {len(found)} fields named {found[0]!r}; rename all but one")
-    if not found:
-        wanted = repr(reading.text_field) if reading.text_field else "'text' or 'content'"
-        there = ", ".join(repr(field[:40]) for field in fields[:20])
-        raise NotRecords(f"{place} has no field {wanted}. Its fields are: {there}. Choose one with --text_field")
-    return found[0]
+def wanted_columns(names: list[str], wanted: list[str]) -> list[str]:
+    """The columns that have a wanted name, or that a wanted dotted path starts with."""
+    return [
+        column
+        for name in wanted
+        for column in fields.matching(names, name) or fields.matching(names, name.partition(".")[0])
+    ]
 
 
-def json_texts(path: Path, reading: Reading) -> Iterator[tuple[str, Any]]:
-    field = None
-    for place, value in json_values(path, reading):
-        if isinstance(value, dict):
-            if field not in value:
-                field = text_field(value, reading, f"{path}, {place}")
-            value = value[field]
-        yield place, value
-
-
-def csv_texts(path: Path, reading: Reading) -> Iterator[tuple[str, Any]]:
+def table_rows(path: Path, reading: Reading, wanted: list[str], quoted: bool) -> Iterator[tuple[str, dict[str, str]]]:
     csv.field_size_limit(MAX_RECORD)
     lines = enumerate(decoded(path, reading, by_line=True), 1)
-    # The header is the first line with a cell in it. Excel may put its `sep=;` above.
-    above, header = next((pair for pair in lines if not re.fullmatch(r"[\s,;]*|sep=.\s*", pair[1])), (0, ""))
-    if not header:
-        return
     rows: Any = csv.reader([])
+    above = 0
     try:
-        headers = {
-            d: next(csv.reader([header], delimiter=d)) for d in ("\t,;|" if ".tsv" in path.name.lower() else ",;\t|")
-        }
-        delimiter = max(headers, key=lambda d: (bool(text_fields(headers[d], reading)), len(headers[d])))
-        names = headers[delimiter]
-        column = names.index(text_field(names, reading, f"{path}, whose header must be its first line,"))
-        rows = csv.reader((text for _, text in lines), delimiter=delimiter, strict=True)
+        above, delimiter, names, read_ahead = find_header(lines, wanted, path)
+        columns = wanted_columns(names, wanted)
+        if same := next((found for name in wanted if len(found := fields.matching(names, name)) > 1), None):
+            raise UserError(f"{path} has {len(same)} fields named {same[0]!r}; rename all but one")
+        needed = max((names.index(column) + 1 for column in columns), default=0) if quoted else len(names)
+        quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+        rest = itertools.chain(read_ahead, (text for _, text in lines))
+        rows = csv.reader(rest, delimiter=delimiter, strict=bool(columns), quoting=quoting)
         for row in rows:
-            if any(row[len(names) :]) or (any(map(str.strip, row)) and len(row) <= column):
+            if columns and (any(row[len(names) :]) or (any(map(str.strip, row)) and len(row) < needed)):
                 raise csv.Error(f"{len(row)} cells under a header of {len(names)}")
-            yield f"line {above + rows.line_num}", row[column] if column < len(row) else None
+            yield f"line {above + rows.line_num}", dict(itertools.zip_longest(names, row[: len(names)], fillvalue=""))
     except csv.Error as error:
-        raise UserError(
+        raise BrokenTable(
             f"{path}, line {above + rows.line_num}: {error}.\n"
             "A cell that holds the delimiter, a quote or a line end must be in quotes, with its own quotes doubled."
         ) from None
 
 
-def parquet_texts(path: Path, reading: Reading) -> Iterator[tuple[str, Any]]:
+class BrokenTable(UserError):
+    """Its rows do not fit its header."""
+
+
+@lru_cache(maxsize=4096)
+def tsv_has_quotes(path: Path, stamp: tuple[int, int], encoding: str, errors: Any, wanted: tuple[str, ...]) -> bool:
+    """A spreadsheet puts some cells in quotes. Most programs do not, and then a quote is only text."""
+    reading = Reading(encoding=encoding, encoding_errors=errors)
+
+    def row_count(quoted: bool) -> int | None:
+        with contextlib.suppress(BrokenTable):
+            return sum(1 for _ in table_rows(path, reading, list(wanted), quoted))
+        return None
+
+    if not any('"' in block for block in decoded(path, reading)) or (as_text := row_count(quoted=False)) is None:
+        return True
+    if (as_quoted := row_count(quoted=True)) not in (None, as_text):
+        raise UserError(
+            f"{path} has {as_text:,} rows if its quotes are text, and {as_quoted:,} if they enclose cells.\n"
+            "Pass --tsv_quotes False for the first reading, or True for the second."
+        )
+    return as_quoted is not None
+
+
+def csv_records(path: Path, reading: Reading, wanted: list[str]) -> Iterator[tuple[str, Any]]:
+    quoted = reading.tsv_quotes if suffix(path.name) == ".tsv" else True
+    if quoted is None:
+        stamp, counted = (path.stat().st_size, path.stat().st_mtime_ns), CountedFile.bytes_read
+        quoted = tsv_has_quotes(path.resolve(), stamp, reading.encoding, reading.encoding_errors, tuple(wanted))
+        CountedFile.bytes_read = counted  # that was no progress through the file
+    return table_rows(path, reading, wanted, quoted)
+
+
+def parquet_records(path: Path, reading: Reading, wanted: list[str]) -> Iterator[tuple[str, Any]]:
+    """Only the wanted columns are read. If there are none, all are, so that a message can name one that has text."""
     arrow, parquet = import_extra("pyarrow"), import_extra("pyarrow.parquet")
     try:
         with opened(path) as stream:
             file = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-            field = text_field(file.schema_arrow.names, reading, str(path))
-            batches = file.iter_batches(256, columns=[field], use_threads=False)
-            for row, value in enumerate((value for batch in batches for value in batch[0].to_pylist()), 1):
-                if isinstance(value, bytes):  # some writers do not mark a column as text
-                    value = value.decode(reading.encoding, reading.encoding_errors)
-                yield f"row {row}", value
+            columns = list(dict.fromkeys(wanted_columns(file.schema_arrow.names, wanted))) or None
+            batches = file.iter_batches(256, columns=columns, use_threads=False)
+            for row, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
+                for name, value in record.items():
+                    if columns and isinstance(value, bytes):  # some writers do not mark a column as text
+                        record[name] = value.decode(reading.encoding, reading.encoding_errors)
+                yield f"row {row}", record
     except (arrow.ArrowException, UnicodeError) as error:
         raise UserError(f"cannot read {path} as Parquet: {first_line(error)}") from None
 
 
+def records_in(path: Path, reading: Reading, wanted: list[str]) -> Iterator[tuple[str, Any]]:
+    """Each record of a JSON, CSV or Parquet file, with its place there. It has at least the `wanted` fields."""
+    kind = FORMATS[suffix(path.name)]
+    if kind == "json":
+        return json_values(path, reading)
+    return (csv_records if kind == "csv" else parquet_records)(path, reading, wanted)
+
+
+def notebook_text(path: Path, reading: Reading) -> str:
+    """The source of a Jupyter notebook's cells, without their outputs or the pictures that are pasted into them."""
+    _, notebook = next(json_values(path, reading), ("", None))
+    sources = fields.values_at(notebook, "cells.source")
+    if not sources or None in (cells := [fields.as_text(source) for source in sources]):
+        raise NotRecords(f"{path} has no cells with a source; save it again from Jupyter")
+    return re.sub(r"data:[\w/+.-]+;base64,[\w+/=]+", "", "\n\n".join(filter(None, cells)))
+
+
 def texts(path: Path, reading: Reading) -> Iterator[Iterable[str]]:
-    """Each text in the file, as blocks: one text for a plain file, and one for each record otherwise."""
-    kind = FORMATS.get(suffix(path.name))
-    if kind is None:
+    """Each text in the file, as blocks: one text for a plain file or a notebook, and one for each record otherwise."""
+    if suffix(path.name) == ".ipynb":
+        yield [without_surrogates(notebook_text(path, reading))]
+    elif suffix(path.name) not in FORMATS:
         yield decoded(path, reading)
-        return
-    for place, value in {"json": json_texts, "csv": csv_texts, "parquet": parquet_texts}[kind](path, reading):
-        if not isinstance(value, str | None):
-            raise NotRecords(
-                f"{path}, {place}: {reprlib.repr(value):.80} is not text.\n"
-                "Choose another field with --text_field, or write each document as one string."
-            )
-        yield [without_surrogates(value or "")]
+    else:
+        for place, record in records_in(path, reading, fields.wanted_names(reading)):
+            for text in fields.texts_in(record, reading, path, place):
+                yield [without_surrogates(text)]

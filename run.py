@@ -8,7 +8,7 @@ import shlex
 import shutil
 import sys
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +22,11 @@ import estimate
 import metrics
 import provenance
 import runtime
-import settings
+import stock
 import trackers
 import verdict
 from clock import Clock
-from config import TrainingConfig
+from config import BLOCKS, Settings, TrainingConfig
 from messages import DIVERGED, UserError, program, say
 from plan import Resumed, run_of
 from state import Progress, State
@@ -51,6 +51,7 @@ class Run:
         self.first_step, self.logged_tokens = state.progress.step, state.tokens
         self.saved_step = self.first_step if self.in_place else 0
         self.has_begun = False
+        self.last_estimate, self.next_estimate = self.first_step, self.first_step + 1  # of the speed, as steps
         self.code_folder = provenance.code_folder(self.folder) if self.in_place else Path("code")
         self.history = trackers.read_log(run_of(resumed.path) / "training_log.csv", from_step=0) if resumed else []
         self.history = [row for row in self.history if row["step"] <= self.first_step]
@@ -91,7 +92,8 @@ class Run:
         """Measures what later losses are compared with: a new run's first model, or a resumed run's best one."""
         state = self.state
         if not self.resumed:
-            self.history = [{"step": 0, "tokens": 0, "seconds": 0.0} | metrics.validation(state)]
+            with clock.paused():
+                self.history = [{"step": 0, "tokens": 0, "seconds": 0.0} | metrics.validation(state)]
             state.initial_val_loss = self.history[0]["val_loss"]
             self.say_validation(self.history[0])
         elif self.resumed.settings["eval_sequences"] != state.cfg.eval_sequences:
@@ -120,6 +122,28 @@ class Run:
         if not self.has_begun:
             with clock.paused():
                 self.begin()
+        if (
+            self.state.seconds_left is not None
+            and self.next_estimate <= self.state.progress.step < self.state.cfg.steps
+        ):
+            self.keep_to_budget(clock)
+
+    def seconds_left(self, clock: Clock) -> float | None:
+        left = self.state.seconds_left
+        return None if left is None else left - (time.perf_counter() - clock.started)
+
+    def keep_to_budget(self, clock: Clock) -> None:
+        """Moves the run's last step, and the end of its decay, to where this machine's speed now puts them."""
+        state, cfg, step = self.state, self.state.cfg, self.state.progress.step
+        runtime.synchronize(state.rt.device)
+        more = clock.steps_that_fit(self.seconds_left(clock) or 0, step - self.last_estimate)
+        more = max(1, state.rt.ranks.minimum(more)[0])
+        # The next estimate comes well before the end, even if the machine slows down meanwhile.
+        self.last_estimate, self.next_estimate = step, step + max(1, min(step - self.first_step, more // 8, 50))
+        warmup = min(cfg.warmup_iters or 0, int((step + more) / 2 / max(getattr(cfg, f"{b}_alpha") for b in BLOCKS)))
+        state.cfg = replace(cfg, max_iters=step + more, lr_decay_iters=step + more, warmup_iters=warmup)
+        if self.bar:
+            self.bar.total = state.cfg.steps
 
     def begin(self) -> None:
         """Called once the first update has worked, so that a run which cannot start leaves the old one in place."""
@@ -134,14 +158,26 @@ class Run:
             if path.stem.isdigit() and int(path.stem) > self.first_step:
                 path.unlink()
 
-        resolved = vars(state.model.config) | vars(cfg) | state.rt.settings
+        resolved = self.write_config()
+        if not (self.folder / self.code_folder).exists():
+            provenance.write_scripts(self.folder / self.code_folder, provenance.SCRIPTS, provenance.git_origin())
+        self.trackers = trackers.open_trackers(cfg, resolved, state.progress.run_id, self.first_step, self.history)
+        if sys.stderr.isatty():
+            layout = "{n_fmt}/{total_fmt} {bar} {desc}, {remaining} left"
+            self.bar = tqdm(
+                total=cfg.max_iters, initial=state.progress.step, bar_format=layout, smoothing=0.05, dynamic_ncols=True
+            )
+
+    def write_config(self) -> Settings:
+        state = self.state
+        resolved = stock.to_store(vars(state.model.config) | vars(state.cfg) | state.rt.settings)
         about = {
-            "format_version": settings.FORMAT_VERSION,
+            "format_version": stock.format_version(resolved),
             "asked": state.asked,
             "derived": {name: resolved[name] for name in state.derived},
             "data_fingerprint": state.data.fingerprint,
             "ranks": state.rt.ranks.size,
-            "git": (origin := provenance.git_origin()),
+            "git": provenance.git_origin(),
             "versions": {
                 "gptkiln": provenance.VERSION,
                 "python": platform.python_version(),
@@ -150,14 +186,7 @@ class Run:
             },
         }
         write_json(self.folder / "config.json", resolved | {"about": about})
-        if not (self.folder / self.code_folder).exists():
-            provenance.write_scripts(self.folder / self.code_folder, provenance.SCRIPTS, origin)
-        self.trackers = trackers.open_trackers(cfg, resolved, state.progress.run_id, self.first_step, self.history)
-        if sys.stderr.isatty():
-            layout = "{n_fmt}/{total_fmt} {bar} {desc}, {remaining} left"
-            self.bar = tqdm(
-                total=cfg.max_iters, initial=state.progress.step, bar_format=layout, smoothing=0.05, dynamic_ncols=True
-            )
+        return resolved
 
     def measure(self, loss: Tensor, norm: Tensor, clock: Clock) -> Row:
         """The log's row for the update that was just made. This waits for the device."""
@@ -214,7 +243,7 @@ class Run:
                 raise self.diverged("the weights no longer give a finite loss")
             if is_best:
                 self.best_bits_per_byte = self.history[-1].get("bits_per_byte")
-            self.save_latest()
+            self.save_latest(self.seconds_left(clock))
             if is_best:
                 self.save_best()
 
@@ -225,13 +254,15 @@ class Run:
         more |= {"code": self.code_folder.as_posix(), "recipe": recipe}
         checkpoint.save(self.folder / name, state.model, state.data.tokenizer, self.figures(), **more)
 
-    def save_latest(self) -> None:
+    def save_latest(self, seconds_left: float | None = None) -> None:
         """After the logs, and before anything that can be made again from it."""
         if self.writes:
             for tracker in self.trackers:
                 tracker.flush()
-            training = self.state.for_resuming() | {"best_bits_per_byte": self.best_bits_per_byte}
-            self.write_checkpoint("latest.pt", training=training)
+            more = {"best_bits_per_byte": self.best_bits_per_byte, "seconds_left": seconds_left}
+            self.write_checkpoint("latest.pt", training=self.state.for_resuming() | more)
+            if seconds_left is not None:  # max_iters has moved
+                self.write_config()
             self.keep_numbered()
         self.saved_step = self.state.progress.step
 

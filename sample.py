@@ -7,7 +7,7 @@ python sample.py --model gpt2 --interactive
 import sys
 
 import flags
-from options import ModelOptions, Reading, SampleOptions, Sampling
+from options import ModelOptions, Reading, SampleOptions, Sampling, unescaped
 
 if __name__ == "__main__":
     flags.answer_early(__doc__, SampleOptions, Sampling, ModelOptions)
@@ -66,6 +66,7 @@ def main(argv: list[str] | None = None) -> None:
     with command(), runtime.out_of_memory(lambda: "lower --num_samples or --max_new_tokens, or pass --dtype bfloat16"):
         given = flags.parse(argv, __doc__, SampleOptions, Sampling, ModelOptions)
         options, s, source = (flags.build(cls, given) for cls in (SampleOptions, Sampling, ModelOptions))
+        s.stop = [unescaped(text) for text in s.stop]
         check_sampling(s)
         prompt = options.prompt
         if prompt.startswith("FILE:"):

@@ -16,18 +16,21 @@ from messages import UserError, first_line, say
 from options import TrainOptions
 from storage import check_version, read_json
 
-FORMAT_VERSION = 1
-BUDGETS = ("train_tokens", "train_flops")
+FORMAT_VERSION = 2  # the newest that is read
+BUDGETS = ("train_tokens", "train_flops", "train_minutes")
 # Worked out for a run unless they are given.
 DERIVED = (
     "vocab_size", "max_iters", "target_batch", "rate_scale", "warmup_iters", "lr_decay_iters", "min_lr",
     "eval_interval", "eval_sequences", "device", "dtype", "compile", "cuda_graphs", "loss_chunk",
+    "weight_decay", "dropout",
 )  # fmt: skip
 # A layer that gives one of these replaces the other ways of saying the same thing in the layers below.
 REPLACES: dict[str, Settings] = {
     "gradient_accumulation_steps": {"target_batch": None},
     "batch_size": {"fit_batch": False},
     "eval_iters": {"eval_sequences": None},
+    "data": {"mix": None},
+    "mix": {"data": None},
     "mlp_ratio": {"mlp_size": None},
     **{length: dict.fromkeys(BUDGETS) for length in ("max_iters", *BUDGETS)},
 }
@@ -51,7 +54,9 @@ def read_config(path: Path) -> Settings:
 def from_user(config_file: str | None, flagged: Settings) -> Settings:
     layers = [read_config(Path(config_file)) if config_file else {}, flagged]
     if any(sum(bool(layer.get(name)) for name in ("max_iters", *BUDGETS)) > 1 for layer in layers):
-        raise UserError("give only one of --max_iters, --train_tokens and --train_flops")
+        raise UserError("give only one of --max_iters, --train_tokens, --train_flops and --train_minutes")
+    if any(layer.get("data") and layer.get("mix") for layer in layers):
+        raise UserError("--mix takes the place of --data; give each set as --mix DATA=WEIGHT")
     return stack(*layers)
 
 
@@ -128,9 +133,11 @@ def for_new_run(
     """`given` is the edits, the config file and the flags. `inherited` and `recipe` describe a model to fine-tune."""
     chosen = [presets.find(name) for name in options.preset]
     device = given.get("device", "auto").lower()
-    small = (
-        presets.find("cpu").settings if not chosen and (best_device() if device == "auto" else device) == "cpu" else {}
+    on_cpu, is_timed = (
+        (best_device() if device == "auto" else device) == "cpu",
+        given.get("train_minutes") and not inherited,
     )
+    small = presets.find("cpu").settings if on_cpu and not chosen and not is_timed else {}
     tuning = fine_tuning_defaults(inherited, recipe or {}) if inherited else {}
     if inherited and (given.get("optimizer", "muon") != "muon" or any("optimizer" in p.base for p in chosen)):
         tuning = presets.FINE_TUNING
@@ -144,6 +151,11 @@ def for_new_run(
     )
     if inherited:
         context = min(inherited.block_size, settings.get("block_size", GPTConfig.block_size))
+        if inherited.positions == "rope" and given.get("block_size", 0) > context:
+            context = given["block_size"]
+            say(
+                f"the model has seen a context of {inherited.block_size:,}, so it will have to learn one of {context:,}"
+            )
         check_same_shape(replace(inherited, block_size=context), given, "the model to fine-tune")
         carried = {name: value for name, value in vars(inherited).items() if name != "dropout"}
         settings = carried | settings | shape_of(carried) | {"block_size": context}
@@ -162,6 +174,7 @@ def for_resumed_run(options: TrainOptions, given: Settings, saved: Settings) -> 
     for name in ("optimizer", "init_from"):
         if asked.get(name, saved[name]) != saved[name]:
             raise UserError(f"the saved run's {name} is {saved[name]}; to change it, start anew in another --out_dir")
+    asked.pop("train_minutes", None)  # the saved run holds to its own budget
     settings = overlay(saved, asked) | shape_of(saved)
     settings["warmup_iters"] = given.get("warmup_iters", saved["warmup_iters"])
     if asked.get("eval_iters", saved["eval_iters"]) == saved["eval_iters"] and not asked.get("eval_sequences"):

@@ -28,6 +28,8 @@ FORMAT_VERSION = 1
 SHARD_TOKENS = 10**8
 HEADER_BYTES = 1024
 HEADERS = {"uint16": (20240520, 1), "uint32": (20240801, 7)}  # magic, version
+MAPPED_SHARDS = 100  # of each split. macOS allows a process 256 open files.
+MANY_DOCUMENTS = 100  # a model that has seen so many expects a prompt to start as they did
 SPLITS = ("train", "val")
 BUILDING, BUILT = ".gptkiln-building", ".gptkiln-built"
 
@@ -163,6 +165,31 @@ def map_tokens(path: Path, headerless: str | None = None) -> np.ndarray:
     return tokens
 
 
+class UnmappedShard:
+    """Each mapped file stays open, and a process may have only so many. A shard past the limit is read as needed."""
+
+    def __init__(self, path: Path, mapped: np.ndarray) -> None:
+        self.path, self.dtype, self.count, self.modified = path, mapped.dtype, len(mapped), path.stat().st_mtime_ns
+        self.offset = path.stat().st_size - mapped.nbytes
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, where: slice) -> np.ndarray:
+        if self.path.stat().st_mtime_ns != self.modified:
+            raise UserError(f"{self.path} has changed while it was in use")
+        start, stop, _ = where.indices(self.count)
+        return np.fromfile(self.path, self.dtype, stop - start, offset=self.offset + start * self.dtype.itemsize)
+
+    def __array__(self, *arguments: Any, **named: Any) -> np.ndarray:
+        return self[:]
+
+
+def open_shard(path: Path, number: int, headerless: str | None = None) -> Any:
+    tokens = map_tokens(path, headerless)
+    return tokens if number < MAPPED_SHARDS else UnmappedShard(path, tokens)
+
+
 class Tokens:
     """A split's memory-mapped shards, read as one sequence."""
 
@@ -275,12 +302,41 @@ class Data:
         return digest.hexdigest()[:16]
 
 
+@dataclass
+class Mixture(Data):
+    """Several sets with one tokenizer, for --mix. Its own splits are theirs end to end, and serve only for sizes."""
+
+    sets: dict[str, Data] = field(default_factory=dict)  # by the name that the log has for each
+    weights: list[float] = field(default_factory=list)  # their shares of the training sequences, which add up to 1
+
+    def check_length(self, context: int, splits: tuple[str, ...] = SPLITS) -> None:
+        for data in self.sets.values():
+            data.check_length(context, splits)
+
+
+def mixture(sets: list[Data], weights: list[float]) -> Mixture:
+    names: list[str] = []
+    for data in sets:
+        data.check_tokenizer(sets[0].tokenizer, str(sets[0].path))
+        name = re.sub(r"[^\w.-]", "_", data.path.resolve().name)
+        names.append(f"{name}_{len(names) + 1}" if name in names else name)
+    splits = {split: Tokens([part for data in sets for part in data.splits[split].parts]) for split in SPLITS}
+    checksum = Checksum([file for data in sets for file in data.checksum.files])
+    shares = [weight / sum(weights) for weight in weights]
+    path = Path(" + ".join(names))
+    return Mixture(path, sets[0].tokenizer, splits, {}, checksum, dict(zip(names, sets, strict=True)), shares)
+
+
 def prepare_command(origin: Any, **changes: object) -> str:
     """The command that made a set, with some flags changed. `origin` comes from a file, so it may hold anything."""
     sources, given = (origin.get(key) if isinstance(origin, dict) else None for key in ("sources", "flags"))
     words = [*map(str, sources)] if isinstance(sources, list) else ["YOUR_TEXT"]
-    for name, value in ((given if isinstance(given, dict) else {}) | changes).items():
-        words += [] if value is None else [f"--{name}", str(value)]
+    given = given if isinstance(given, dict) else {}
+    if isinstance(sources, list) and not origin.get("gptkiln"):  # version 0.1 made it, with other defaults
+        given = {"val_from": "end", "vocab_size": None if "tokenizer" in given else 4096} | given
+    for name, value in (given | changes).items():
+        for item in value if isinstance(value, list) else [] if value is None else [value]:
+            words += [f"--{name}", str(item)]
     return shlex.join([*program("prepare"), *words])
 
 
@@ -289,7 +345,11 @@ def is_prepared(path: Path) -> bool:
 
 
 def stored_tokenizer(folder: Path) -> Tokenizer:
-    return from_spec(read_json(folder / "tokenizer.json"), folder)
+    spec, documents = read_json(folder / "tokenizer.json"), read_meta(folder)["train"].get("documents")
+    spec.pop("prefix", None)  # it would be that of the set which the tokenizer came from
+    if isinstance(documents, int) and documents >= MANY_DOCUMENTS and spec.get("eot") is not None:
+        spec["prefix"] = [spec["eot"]]
+    return from_spec(spec, folder)
 
 
 def open_prepared(folder: Path) -> Data:
@@ -298,11 +358,11 @@ def open_prepared(folder: Path) -> Data:
             move_in(folder)
     meta, splits = read_meta(folder), {}
     for split in SPLITS:
-        parts = []
+        parts: list[np.ndarray] = []
         for name, count in meta[split]["shards"].items():
             if not (folder / name).exists() or not header_of(folder / name):
                 raise UserError(f"{folder / name} is missing or damaged; prepare the data again")
-            parts.append(map_tokens(folder / name))
+            parts.append(open_shard(folder / name, len(parts)))
             if len(parts[-1]) != count:
                 raise UserError(
                     f"{folder / name} has {len(parts[-1]):,} tokens, not the {count} in meta.json; prepare again"
@@ -310,7 +370,11 @@ def open_prepared(folder: Path) -> Data:
         splits[split] = Tokens(parts)
     checksum = Checksum([folder / name for split in SPLITS for name in meta[split]["shards"]])
     return Data(
-        folder, stored_tokenizer(folder), splits, {key: meta.get(key) for key in ("sources", "flags")}, checksum
+        folder,
+        stored_tokenizer(folder),
+        splits,
+        {key: meta.get(key) for key in ("sources", "flags", "gptkiln")},
+        checksum,
     )
 
 
@@ -344,9 +408,12 @@ def open_foreign(path: Path, tokenizer: Tokenizer | None, token_dtype: str | Non
     """nanoGPT's train.bin and val.bin, llm.c's shards, smolGPT's bare shards, or a single file."""
     files = sorted(path.glob("*.bin")) if path.is_dir() else [path]
     if not files or files[0].suffix.lower() != ".bin":
-        raise UserError(f"{path} holds no token shards. If it is text, run: python prepare.py {path}")
+        raise UserError(
+            f"{path} holds no token shards. If it is text, run: {prepare_command({'sources': [path], 'gptkiln': True})}"
+        )
     from_nanogpt = all(file.name in ("train.bin", "val.bin") for file in files)
-    mapped = {file: map_tokens(file, token_dtype or ("uint16" if from_nanogpt else None)) for file in files}
+    headerless = token_dtype or ("uint16" if from_nanogpt else None)
+    mapped = {file: open_shard(file, number, headerless) for number, file in enumerate(files)}
     if len(files) == 1:
         cut = len(mapped[files[0]]) - min(len(mapped[files[0]]) // 10, 5_000_000)
         train, val = [mapped[files[0]][:cut]], [mapped[files[0]][cut:]]

@@ -10,7 +10,7 @@ import sysconfig
 import urllib.request
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -18,7 +18,7 @@ import hub
 import records
 from flags import did_you_mean
 from messages import UserError, first_line
-from options import Reading
+from options import Reading, unescaped
 from storage import replacing
 from tokenizer import CHUNK, chunks
 
@@ -33,7 +33,14 @@ HUB_CORPORA = {
 # The hub's karpathy/tiny_shakespeare holds only a script that fetches this file.
 SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
-NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
+NOT_STDLIB = {
+    "site-packages",
+    "dist-packages",
+    "test",
+    "tests",
+    "idle_test",
+    "encodings",
+}  # the last is generated tables
 PROSE = (".txt", ".md")
 CONTAINERS = (".zip", ".tar", ".tgz", ".7z", ".rar", ".pdf", ".epub", ".doc", ".docx", ".odt", ".xls", ".xlsx", ".ods")
 
@@ -71,7 +78,7 @@ def walk(folder: Path, skipped: Counter[str], visited: set[Path], ignore: Iterab
 def holds_text(path: Path, reading: Reading) -> bool:
     """By its name where that tells, and otherwise by git's rule: binary files have a NUL near the start."""
     kind = records.suffix(path.name)
-    if kind in PROSE or kind in records.FORMATS:
+    if kind in (*PROSE, *records.FORMATS, ".ipynb"):
         return True
     if kind in (*CONTAINERS, ".svg", ".eps", ".ps", ".rtf", ".png", ".jpg", ".jpeg", ".gif"):
         return False
@@ -113,6 +120,45 @@ def split_named_in(name: str) -> str | None:
     words = set(re.split(r"[^a-z]+", name.lower()))
     names = {"val": {"val", "valid", "validation", "dev"}, "test": {"test"}, "train": {"train", "training"}}
     return next((split for split in names if words & names[split]), None)
+
+
+def is_shakespeare(files: list[File]) -> bool:
+    """Tiny Shakespeare, by name or as a copy. Its validation split is its last tenth, as in nanoGPT."""
+    if len(files) != 1 or files[0].size != 1_115_394:
+        return False
+    return hashlib.sha256(files[0].fetch().read_bytes()).hexdigest() == SHAKESPEARE_SHA256
+
+
+def with_named_splits(files: list[File], skipped: Counter[str]) -> list[File]:
+    """Files such as train.jsonl, validation.jsonl and test.jsonl keep those splits, as a hub set's do.
+
+    Every data file must name one, so that a folder of source code with a train.py and tests is left alone.
+    """
+    if len(files) < 2 or any(file.remote for file in files):
+        return files
+    root = os.path.commonpath([os.path.abspath(file.name) for file in files])
+    about_the_set = re.compile(r"(readme|licen[cs]e|dataset_\w+|state)(\.\w+)?", re.IGNORECASE)
+    data = [file for file in files if not about_the_set.fullmatch(Path(file.name).name)]
+    splits = [split_named_in(os.path.relpath(file.name, root)) for file in data]
+    is_data = all(records.suffix(file.name) in (*records.FORMATS, *PROSE, ".tokens", ".raw") for file in data)
+    if not is_data or None in splits or "train" not in splits or len(set(splits)) == 1:
+        return files
+    skipped += Counter({"files of a test split": splits.count("test"), "files about the set": len(files) - len(data)})
+    named = zip(data, splits, strict=True)
+    return [replace(file, split=split if "val" in splits else None) for file, split in named if split != "test"]
+
+
+def with_validation(files: list[File], validation: list[File]) -> list[File]:
+    """For --val. A file that is in both lists is for validation alone."""
+    held_out = {identity(file) for file in validation}
+    training = [
+        replace(file, split="train") for file in files if identity(file) not in held_out and file.split != "val"
+    ]
+    return training + [replace(file, split="val") for file in validation]
+
+
+def identity(file: File) -> str:
+    return file.name if file.remote else os.path.realpath(file.name)
 
 
 def on_hub(addresses: list[str], skipped: Counter[str]) -> list[File]:
@@ -170,7 +216,7 @@ def find(sources: list[str], reading: Reading, skipped: Counter[str]) -> list[Fi
         else:
             hint = did_you_mean(source, ["stdlib", "shakespeare", *HUB_CORPORA])
             raise UserError(f"{source!r} is not a file, a folder or a named corpus{hint or '; see --help'}")
-    return list({file.name if file.remote else os.path.realpath(file.name): file for file in files}.values())
+    return list({identity(file): file for file in files}.values())
 
 
 def separated(blocks: Iterable[str], separator: str) -> Iterator[Iterator[str]]:
@@ -193,7 +239,7 @@ def documents(
     files: Iterable[File], reading: Reading, skipped: Counter[str]
 ) -> Iterator[tuple[File, str, Iterator[str]]]:
     """Each document's file, its first chunk and the chunks after that. None is ever held whole."""
-    separator = (reading.separator or "").replace("\\n", "\n").replace("\\t", "\t")
+    separator = unescaped(reading.separator or "")
     for file in files:
         started = False
         try:
@@ -210,5 +256,8 @@ def documents(
             if started or not file.in_folder:
                 raise
             skipped[
-                next((key for key in skipped if key.startswith("files without")), f"files without texts ({error})")
+                next(
+                    (key for key in skipped if key.startswith("files without")),
+                    f"files without texts ({first_line(error)})",
+                )
             ] += 1

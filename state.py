@@ -18,6 +18,7 @@ import estimate
 import flags
 import probes
 import runtime
+import stock
 from config import Settings, TrainingConfig
 from messages import UserError, say
 from model import GPT, skeleton
@@ -51,6 +52,7 @@ class State:
     derived: list[str]  # the settings that were worked out
     asked: Settings = field(default_factory=dict)  # the settings that were given
     skipped_total: Tensor = field(default_factory=lambda: torch.zeros(()))
+    seconds_left: float | None = None  # of --train_minutes, when this process began
     initial_val_loss: float | None = None  # before the first update
     evaluation_chunk: int = 0  # the loss's chunk in evaluation, which is eager even where training is compiled
 
@@ -67,11 +69,11 @@ class State:
         share, context = cfg.global_batch // ranks.size, self.model.config.block_size
         first = progress.sequences + ranks.rank * share
         windows = dataset.batches(self.data, "train", context, cfg.seed, share, first, cfg.global_batch)
-        steps = range(progress.step + 1, cfg.steps + 1)
-        for step, batch in zip(steps, runtime.feed(windows, self.rt.device), strict=False):
-            progress.step, progress.sequences = step, progress.sequences + cfg.global_batch
-            runtime.seed_dropout(self.rt.device, dataset.mixed(cfg.seed, step, ranks.rank))  # so none need be saved
-            yield batch
+        coming = runtime.feed(windows, self.rt.device)
+        while progress.step < self.cfg.steps:  # which --train_minutes may change
+            progress.step, progress.sequences = progress.step + 1, progress.sequences + cfg.global_batch
+            runtime.seed_dropout(self.rt.device, dataset.mixed(cfg.seed, progress.step, ranks.rank))
+            yield next(coming)
 
     def count_skipped(self, finite: Tensor) -> None:
         """In place, so that a CUDA graph's replays go on counting."""
@@ -81,7 +83,7 @@ class State:
     def for_resuming(self) -> dict[str, Any]:
         is_ours = isinstance(self.optimizer, Optimizer)
         return {
-            "settings": vars(self.cfg),
+            "settings": stock.to_store(vars(self.cfg)),
             "derived": self.derived,
             "progress": vars(self.progress),
             "skipped_total": int(self.skipped_total),
@@ -134,6 +136,9 @@ def restore(resumed: Resumed, state: State) -> None:
         raise UserError(f"{resumed.path} is damaged: its progress makes no sense")
     state.progress, state.initial_val_loss = progress, initial
     state.skipped_total.fill_(skipped)
+    left = resumed.training.get("seconds_left")
+    if isinstance(left, float) and abs(left) < 1e9 and state.cfg.max_iters == resumed.settings["max_iters"]:
+        state.seconds_left = left  # a --max_iters that was given since takes the place of the budget
 
 
 def new_model(plan: Plan) -> GPT:
@@ -195,7 +200,8 @@ def compiling_repays(state: State) -> bool:
     if cfg.compile is not None or rt.device.type != "cuda":
         return False
     seconds = runtime.gpu_seconds(lambda: trial_pass(state, cfg.batch_size)) * cfg.gradient_accumulation_steps
-    repays = rt.ranks.any(runtime.compile_repays(seconds, cfg.steps - state.progress.step))[0]
+    steps = cfg.steps - state.progress.step if state.seconds_left is None else int(state.seconds_left / seconds)
+    repays = rt.ranks.any(runtime.compile_repays(seconds, steps))[0]
     return repays and runtime.can_compile(rt.device)
 
 
@@ -247,6 +253,7 @@ def set_up(plan: Plan, ranks: Ranks) -> State:
         group.setdefault("block", None)
     skipped, asked = torch.zeros((), device=rt.device), dict(plan.asked)
     state = State(cfg, rt, plan.data, model, model, optimizer, rt.scaler(), Progress(), skipped, plan.derived, asked)
+    state.seconds_left = 60.0 * plan.minutes if plan.minutes else None
     if plan.resumed:
         restore(plan.resumed, state)
 

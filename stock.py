@@ -25,10 +25,20 @@ TRAINING_DEFAULTS: dict[str, Any] = dict(
     log_sharpness=False, wandb_log=False, wandb_project="gptkiln", wandb_run_name=None, mlflow_tracking_uri=None,
     mlflow_experiment="gptkiln", save_interval=1000, save_minutes=5.0, keep_checkpoints=0, max_minutes=None,
     max_skipped=20, seed=1337, device=None, dtype="auto", compile=None, cuda_graphs=None, recompute=False,
-    loss_chunk=None,
+    loss_chunk=None, mix=None, train_minutes=None,
 )
 # fmt: on
 DEFAULTS = MODEL_DEFAULTS | TRAINING_DEFAULTS
+# The fields that format 1 does not have. They are stored only when set, so that other runs stay readable as format 1.
+NEWER_FIELDS = ("mix", "train_minutes")
+
+
+def to_store(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in NEWER_FIELDS or value != DEFAULTS[name]}
+
+
+def format_version(settings: dict[str, Any]) -> int:
+    return 2 if to_store(settings).keys() & NEWER_FIELDS else 1
 
 
 def has_tensor(name: str) -> bool:

@@ -107,7 +107,8 @@ def check_trials(trials: list[Trial], record: Settings, dry_run: bool) -> None:
     pinned: dict[tuple[str, ...], Settings] = {}
     for trial in trials:
         if (combination := tuple(trial.varied.values())) not in pinned:
-            given = ({"data": record["data"]} if record.get("data") else {}) | trial.settings
+            has_default_data = record.get("data") and "mix" not in trial.settings
+            given = ({"data": record["data"]} if has_default_data else {}) | trial.settings
             try:
                 with contextlib.redirect_stderr(io.StringIO()):  # each run's own output has these notices
                     plan = make_plan(flags.build(TrainOptions, given | {"dry_run": dry_run}), given, runtime.Ranks())
@@ -116,7 +117,7 @@ def check_trials(trials: list[Trial], record: Settings, dry_run: bool) -> None:
             record.setdefault("data", plan.cfg.data)
             record.setdefault("eval_tokens", (plan.cfg.eval_sequences or 1) * plan.shape.block_size)
             pinned[combination] = {"data": plan.cfg.data} if plan.cfg.data else {}
-            if not trial.varied.keys() & {"eval_iters", "eval_sequences"}:
+            if "train_minutes" not in given and not trial.varied.keys() & {"eval_iters", "eval_sequences"}:
                 pinned[combination]["eval_sequences"] = max(1, record["eval_tokens"] // plan.shape.block_size)
         trial.settings |= pinned[combination]
 

@@ -65,7 +65,7 @@ class Tokenizer:
         self.name: str = spec["name"]
         self.eot: int | None = spec["eot"]  # precedes each document
         self.stops: list[int] = spec.get("stops", [] if self.eot is None else [self.eot])  # end a sample
-        self.prefix: list[int] = []  # what the model expects before any prompt
+        self.prefix: list[int] = spec.get("prefix", [])  # what the model expects before any prompt
 
     def encode_chunk(self, text: str) -> np.ndarray:
         raise NotImplementedError
@@ -141,7 +141,7 @@ class Pretrained(Tokenizer):
         self.inner.no_padding()
         self.inner.encode_special_tokens = True  # that is, as text
         marked = self.inner.encode("a")
-        self.prefix = marked.ids[: marked.special_tokens_mask.index(0)]
+        self.prefix = marked.ids[: marked.special_tokens_mask.index(0)] or self.prefix
         byte_level = "ByteLevel" in json.dumps(spec["json"]["decoder"])
         if not byte_level and not spec["json"]["model"].get("byte_fallback"):
             raise ValueError("it is neither a byte-level BPE nor one with byte fallback")

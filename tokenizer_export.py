@@ -24,6 +24,20 @@ def last_merge(token: bytes, ranks: dict[bytes, int]) -> list[bytes]:
 
 
 def tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:
+    """It also starts each text as sample.py starts a prompt."""
+    from tokenizers import Tokenizer as Theirs
+    from tokenizers.processors import TemplateProcessing
+
+    content = vocabulary_json(tokenizer)
+    theirs = Theirs.from_str(json.dumps(content)) if "prefix" in tokenizer.spec else None
+    if theirs is None or theirs.encode("").ids:
+        return content
+    start = (token_names(content)[tokenizer.prefix[0]], tokenizer.prefix[0])
+    theirs.post_processor = TemplateProcessing([start[0], "$A"], special_tokens=[start])
+    return json.loads(theirs.to_str())
+
+
+def vocabulary_json(tokenizer: Tokenizer) -> dict[str, Any]:
     from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers
     from tokenizers import Tokenizer as Theirs
 

@@ -8,6 +8,7 @@ torchrun --nproc_per_node=8 train.py             # on several GPUs
 """
 
 import os
+import time
 
 import flags
 import presets
@@ -15,6 +16,7 @@ from config import GPTConfig, Settings, TrainingConfig
 from options import TrainOptions
 
 FLAG_CLASSES = (TrainOptions, GPTConfig, TrainingConfig)
+IMPORTED_AT = time.perf_counter()
 if __name__ == "__main__":
     flags.answer_early(__doc__, *FLAG_CLASSES, epilog=presets.HELP)
     # Read when torch loads. An idle thread then soon gives up its core, which matters when another program is busy.
@@ -23,7 +25,6 @@ if __name__ == "__main__":
 import math
 import signal
 import sys
-import time
 from typing import Any
 
 import torch
@@ -79,13 +80,14 @@ def update(state: State, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tenso
 
 def train(state: State, run: Run, clock: Clock) -> None:
     """Until the last step, or until a signal or --max_minutes stops it. Either way it ends with a save."""
-    cfg, progress = state.cfg, state.progress
+    progress = state.progress
     fast_update = graphs.graphed(update, set_learning_rates, state)  # on a GPU, `update` recorded as a CUDA graph
     run.evaluate_start(clock)
 
     for inputs, targets in state.batches():
         loss, norm = fast_update(state, inputs, targets)
         run.count_update(clock)
+        cfg = state.cfg  # under --train_minutes, max_iters follows the machine's speed
 
         if progress.step % cfg.eval_interval == 0 or progress.step == cfg.steps:
             val_loss = run.evaluate_and_log(loss, norm, clock)
@@ -107,7 +109,8 @@ def train(state: State, run: Run, clock: Clock) -> None:
 
 
 def plan_and_train(given: Settings, second_ctrl_c: Any) -> Result | None:
-    started, options = time.perf_counter(), flags.build(TrainOptions, given)
+    started = IMPORTED_AT if __name__ == "__main__" else time.perf_counter()  # importing torch counts in a budget
+    options = flags.build(TrainOptions, given)
     with runtime.joined_ranks() as ranks:
         plan = make_plan(options, given, ranks)
         if options.dry_run:

@@ -42,7 +42,8 @@ def training(args: argparse.Namespace, folder: Path, name: str, flags: str) -> t
     loss = json.loads(ours("eval", "--model", folder / name, "--data", folder / "data", "--json").output)["loss"]
     print(
         f"  {name}: loss {loss:.4f} after {rows[-1]['step']} steps, {process.seconds:.1f} s, "
-        f"of which {process.seconds - rows[-1]['seconds']:.1f} starting and compiling; {rows[-1]['tok_per_sec']:,.0f} tokens/s; "
+        f"of which {process.seconds - rows[-1]['seconds']:.1f} starting and compiling; "
+        f"{rows[-1]['tok_per_sec']:,.0f} tokens/s; "
         f"peak {rows[-1].get('peak_memory_gb', 0):.2f} GB"
     )
     return loss, process.seconds
@@ -58,7 +59,9 @@ def run_part(part: str, args: argparse.Namespace, folder: Path) -> None:
         training(args, folder, "default", "--preset none")
         training(args, folder, "without-graphs", "--preset none --cuda_graphs False")
         training(args, folder, "compiled", "--preset none --compile")
-        flags = f"--preset none --max_iters 12 --cuda_graphs False {TINY * args.rehearsal} --device {args.device}".split()
+        flags = (
+            f"--preset none --max_iters 12 --cuda_graphs False {TINY * args.rehearsal} --device {args.device}".split()
+        )
         profile = python(
             "-c", PROFILE, args.out.resolve(), *flags, "--data", folder / "data", "--out_dir", folder / "p"
         )

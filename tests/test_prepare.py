@@ -100,7 +100,7 @@ def test_d4_a_separator_splits_documents_even_across_blocks(separator, flag, mon
 
 @pytest.mark.parametrize("text", [" " * 1_000_000 + "x", "a" * 10_000_000], ids=["spaces", "letters"])
 def test_d5_a_long_run_is_tokenized(text):
-    run("prepare", write("a.txt", text))
+    run("prepare", write("a.txt", text), "--val_from", "end")
     assert "".join(documents_in("data/a", "train") + documents_in("data/a", "val")) == text
 
 
@@ -153,9 +153,9 @@ def test_d7_null_and_empty_texts_are_counted_and_a_lone_surrogate_is_replaced():
         ("a.jsonl", JSONL[:-20], ["line 30"]),
         ("a.json", json.dumps(DOCUMENTS)[:-1], ["never closes"]),
         ("a.jsonl", '{"body": "x", "id": 1}', ["'body', 'id'", "--text_field"]),
-        ("a.jsonl", JSONL + '{"text": ["x"]}', ["line 31", "not text"]),
+        ("a.jsonl", JSONL + '{"text": [1]}', ["line 31", "not text"]),
         ("a.jsonl", '{"text": "x", "y": ' + "[" * 100_000, ["nested"]),
-        ("a.csv", "My export\n" + as_csv(), ["header", "'My export'"]),
+        ("a.csv", as_csv(("id", "story")), ["'id', 'story'", "--text_field story"]),
         ("a.csv", "id,text\n1,one, two\n", ["line 2", "quotes"]),
         ("a.csv", 'id,text\n1,"never closed\n2,x\n', ["line 3"]),
         ("a.csv", "text,text\na,b\n", ["2 fields"]),
@@ -200,7 +200,7 @@ def test_d10_a_folder_is_read_in_order_and_what_is_skipped_is_counted():
     summary = run("prepare", "f").stdout
     for line in ("hidden files and folders: 1", "not text: 2", "empty texts: 1", "lead nowhere: 1", "package.json"):
         assert line in summary
-    training, validation = prepared("f")
+    training, validation = prepared("f", "--val_fraction", 0.3)
     assert training == [text for text in DOCUMENTS[:4] if text not in validation]
 
 
@@ -269,14 +269,14 @@ def test_d12_an_end_while_the_new_set_moves_in_leaves_the_new_set(moves, monkeyp
 @pytest.mark.parametrize("texts", [DOCUMENTS[:2], DOCUMENTS[:3], DOCUMENTS[:3] * 4, DOCUMENTS * 3], ids=len)
 def test_d13_both_splits_have_documents_and_share_none(texts, survey, monkeypatch):
     monkeypatch.setattr(holdout, "SURVEY_DOCUMENTS", survey)
-    training, validation = prepared(write("a.json", json.dumps(texts)))
+    training, validation = prepared(write("a.json", json.dumps(texts)), "--val_fraction", 0.55)
     assert training and validation and not set(training) & set(validation)
     assert sorted(training + validation) == sorted(texts)
 
 
 def test_d13_the_vocabulary_comes_from_across_the_training_split_alone(monkeypatch):
     monkeypatch.setattr(prepare, "SAMPLE_CHARS", 100_000)
-    run("prepare", write("a.txt", " early" * 60_000 + " later" * 60_000 + " zzzzz" * 9000), "--val_fraction", 0.1)
+    run("prepare", write("a.txt", " early" * 60_000 + " later" * 60_000 + " zzzzz" * 9000), "--val_from", "end")
     tokens = shards.open_data(Path("data/a")).tokenizer.tokens
     assert b" early" in tokens and b" later" in tokens and b"zz" not in tokens
 

@@ -150,7 +150,7 @@ def test_s10_fine_tuning_names_the_prepare_command_and_then_lowers_the_loss(name
     run("prepare", *command[2:])
     assert json.loads(Path("data/my text/meta.json").read_text())["vocab_size"] == 300  # the old set is still there
     assert "--n_layer is 5" in refused("train", *line, "--n_layer", 5)
-    assert "--block_size is 65" in refused("train", *line, "--block_size", 65)
+    assert name != "gpt2" or "--block_size is 65" in refused("train", *line, "--block_size", 65)
     run("train", *line)
     config = json.loads(Path("out/config.json").read_text())
     assert (config["optimizer"], config["learning_rate"], config["n_embed"], config["block_size"]) == (
@@ -186,3 +186,32 @@ def test_bfloat16_weights_are_exported_as_bfloat16_and_the_config_says_so():
     saved_by_transformers("qwen3")[0].bfloat16().save_pretrained("hf")
     run("convert", "hf", "--to", "hf", "--out", "again")
     assert transformers.AutoModelForCausalLM.from_pretrained("again", dtype="auto").dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("penalty", [1.8, 0.6])
+def test_the_repetition_penalty_gives_transformers_text(penalty):
+    theirs, tokenizer = saved_by_transformers("qwen3")
+    ids, lm = tokenizer("The cat sold", return_tensors="pt").input_ids, pretrained.load("hf")
+    padding = list(range(len(tokenizer), 320))
+    written = theirs.generate(
+        ids, max_new_tokens=50, do_sample=False, repetition_penalty=penalty, suppress_tokens=padding
+    )
+    plain, ours = (
+        lm.generate("The cat sold", max_new_tokens=50, temperature=0, repetition_penalty=p) for p in (1, penalty)
+    )
+    expected = tokenizer.decode(written[0, ids.size(1) :], skip_special_tokens=True)
+    assert plain != ours and ours.rstrip("\ufffd") == expected.rstrip("\ufffd")
+
+
+def test_a_rope_model_may_be_fine_tuned_at_a_longer_context(trained, data):
+    line = ["--device", "cpu", "--init_from", trained, "--data", data, "--max_iters", 1, "--block_size", 64]
+    assert "has seen a context of 32" in run("train", *line).stderr
+    assert pretrained.load("out").config.block_size == 64
+
+
+def test_other_trainers_checkpoints_are_named_with_what_can_be_read():
+    torch.save({"model": {}, "model_args": {"dim": 288, "n_layers": 6}}, "stories.pt")
+    torch.save({"model": {}, "config": GPTConfig(), "step": 5}, "model_00005.pt")
+    write("stories.bin", bytes(range(200)))
+    for name, words in (("stories.pt", "llama2.c"), ("stories.bin", "llama2.c"), ("model_00005.pt", "build-nanogpt")):
+        assert words in (message := refused("sample", "--model", name)) and "Hugging Face folders" in message

@@ -122,7 +122,7 @@ def test_s6_each_sample_stops_by_itself(monkeypatch):
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (lambda c: c.update(format_version=2), "upgrade gptkiln"),
+        (lambda c: c.update(format_version=99), "upgrade gptkiln"),
         (lambda c: c["config"].update(n_layer=10**9), "impossible model"),
         (lambda c: c["config"].update(n_embed=2**16), "its config says"),
         (lambda c: c["config"].update(n_head="many"), "whole number"),
@@ -162,3 +162,14 @@ def test_interactive_streams_replies_and_ctrl_c_ends_only_the_reply(trained):
         process.stdout.read()
         assert process.wait() == 0
         assert "tokens/s" not in process.stderr.read()  # neither reply reached its end, so both were streamed
+
+
+def test_a_prompt_that_ends_in_a_space_goes_on_with_a_word_that_begins_with_it(trained):
+    line = ["--model", trained, "--temperature", 0, "--max_new_tokens", 12]
+    assert run("sample", *line, "--prompt", "The cat ").stdout == run("sample", *line, "--prompt", "The cat").stdout
+    samples = run("sample", "--model", trained, "--prompt", "sold some br ", "--num_samples", 20, "--seed", 1).stdout
+    assert samples.count("sold some br ") == 20 and "br  " not in samples and "br ead" not in samples
+
+
+def test_a_stop_string_may_be_a_line_end(trained):
+    assert run("sample", "--model", trained, "--prompt", "The", "--stop", r"\n", "--seed", 1).stdout.count("\n") == 1
