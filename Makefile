@@ -38,7 +38,7 @@ oldest: $(OLDEST)/.installed
 
 # Needs micromamba.
 llama-check: $(VENV)/.installed-dev .llama.cpp/bin/llama-completion
-	PATH="$(CURDIR)/.llama.cpp/bin:$$PATH" $(BIN)/python -m pytest --numprocesses 2 -m llama_cpp tests/test_convert.py
+	PATH="$(CURDIR)/.llama.cpp/bin:$$PATH" $(BIN)/python -m pytest --numprocesses 2 -m llama_cpp tests/test_convert.py tests/test_chat.py
 
 # make bench NANOGPT=its/checkout SHAKESPEARE=input.txt
 bench: $(VENV)/.installed-dev

@@ -78,6 +78,9 @@ def choose_shape(
         free = shape_of_width(given.get("n_embed", width))
         free["block_size"] = min(free["block_size"], max(1, min(text.values()) - 1))
         free = {name: value for name, value in free.items() if name not in given}
+        if "n_embed" in free and not shape.head_size:  # RoPE needs heads of an even width
+            pair = 2 * given.get("n_head", 1)
+            free["n_embed"] = pair * math.ceil(width / pair)
         if "n_head" in free and "n_kv_head" in given:
             free["n_head"] = math.lcm(max(1, free["n_head"]), given["n_kv_head"])
         candidate = replace(shape, **free)

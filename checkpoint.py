@@ -20,6 +20,7 @@ import runtime
 import stock
 from config import GPTConfig, Settings, TrainingConfig, check_shape
 from generate import Decoder, check_sampling, generate, prompt_ids, seeded_generator
+from lora import Adapter, trained_tensors
 from messages import UserError, first_line, say
 from model import GPT, skeleton
 from options import Sampling
@@ -41,6 +42,10 @@ class Saved:
     tokenizer: Tokenizer
     figures: dict[str, Any] = field(default_factory=dict)  # of the run that made it: step, tokens, val_loss
     recipe: Settings = field(default_factory=dict)  # that run's optimizer and learning_rate, if they are known
+    origin: tuple[str, str | None] = ("", None)  # where it was loaded from: a path, or a hub id and its revision
+    adapter: Adapter | None = None  # for a LoRA run
+    adapter_weights: dict[str, Tensor] = field(default_factory=dict)
+    context: int | None = None  # what the model can read, if it was tuned on shorter rows than that
 
     def model(self, device: torch.device, dtype: torch.dtype = torch.float32) -> GPT:
         """Takes the weights as they are where it can, so that no copy is made."""
@@ -76,9 +81,11 @@ class Saved:
 
 
 def save(path: Path, model: GPT, tokenizer: Tokenizer, figures: dict[str, Any], **more: Any) -> None:
+    """If `more` describes an `adapter`, its tensors are saved in place of the model's."""
+    settings = vars(model.config) | more.get("training", {}).get("settings", {})
     content = {
-        "format_version": stock.format_version(vars(model.config) | more.get("training", {}).get("settings", {})),
-        "model": dict(model.state_dict()),
+        "format_version": 2 if "adapter" in more or "markers" in tokenizer.spec else stock.format_version(settings),
+        "model": trained_tensors(model) if "adapter" in more else dict(model.state_dict()),
         "config": stock.to_store(vars(model.config)),
         "tokenizer": json.dumps(tokenizer.spec),  # one string unpickles far faster than 50,000
         "figures": figures,
@@ -149,6 +156,18 @@ def checked(saved: Saved, origin: object, may_lack: bool = False) -> Saved:
     return saved
 
 
+def resized(weights: dict[str, Tensor], config: GPTConfig, known_ids: int) -> dict[str, Tensor]:
+    """The weights for a shorter context or a larger vocabulary. Ids from `known_ids` on start at the mean."""
+    weights = dict(weights)
+    if "pe.weight" in weights:
+        weights["pe.weight"] = weights["pe.weight"][: config.block_size]
+    for name in weights.keys() & {"embed.weight", "head.weight"} if known_ids < config.vocab_size else ():
+        known = weights[name][:known_ids]
+        mean = known.mean(0, dtype=torch.float32).to(known.dtype)
+        weights[name] = torch.cat([known, mean.expand(config.vocab_size - known_ids, -1)])
+    return weights
+
+
 def checked_config(values: Any, origin: object) -> GPTConfig:
     config = GPTConfig(**stock.MODEL_DEFAULTS | flags.checked(values, str(origin), GPTConfig))
     try:
@@ -166,9 +185,14 @@ def own_code(content: dict[str, Any], path: Path) -> Path | None:
 
 def check_signature(saved: Saved, content: dict[str, Any], path: Path) -> None:
     stored = content.get("signature")
-    if not isinstance(stored, Tensor) or saved.weights.keys() != skeleton(saved.config).state_dict().keys():
+    if (
+        not isinstance(stored, Tensor)
+        or stored.dim() != 2
+        or saved.weights.keys() != skeleton(saved.config).state_dict().keys()
+    ):
         return
-    if probes.differs(probes.signature(saved.model(torch.device("cpu"))), stored, SIGNATURE_TOLERANCE):
+    tolerance = SIGNATURE_TOLERANCE if stored.dtype == torch.float32 else 0.1  # LoRA's base is in 16 bits on a GPU
+    if probes.differs(probes.signature(saved.model(torch.device("cpu")), len(stored)), stored, tolerance):
         code = own_code(content, path)
         where = f"the run's own code is in {code}" if code else "its run's folder has the code that trained it"
         say(f"warning: model.py now computes something else than when {path} was saved; {where}")
@@ -176,6 +200,8 @@ def check_signature(saved: Saved, content: dict[str, Any], path: Path) -> None:
 
 def unpack(content: dict[str, Any], path: Path, may_lack: bool = False) -> Saved:
     check_version(path, content.get("format_version"), FORMAT_VERSION)
+    if "adapter" in content:
+        raise UserError(f"{path} holds a LoRA adapter, which pretrained.load joins to its base")
     tokenizer = from_spec(content.get("tokenizer"), path)
     figures = content.get("figures")
     if not isinstance(figures, dict) or not all(isinstance(value, int | float | None) for value in figures.values()):
@@ -189,4 +215,5 @@ def unpack(content: dict[str, Any], path: Path, may_lack: bool = False) -> Saved
             raise UserError(f"{error}\nThe scripts have changed since; the run's own code is in {code}") from None
         raise
     check_signature(saved, content, path)
+    saved.context = flags.checked({"block_size": content.get("context", 0)}, str(path), GPTConfig)["block_size"] or None
     return saved

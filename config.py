@@ -44,6 +44,10 @@ class GPTConfig:
     mlp: Literal["swiglu", "gelu", "gelu_tanh", "relu2"] = "swiglu"  # the activation; a name in -glu is gated
     qk_norm: bool = True  # RMSNorm on each head's queries and keys
     bias: bool = False  # biases in the blocks' linear layers and in LayerNorm
+    qkv_bias: bool = False  # biases on the queries, keys and values alone, as in Qwen2
+    sliding_window: int | None = None  # each token attends to only this many, as in Mistral 7B
+    rope_scaling: tuple[float, float, float, int] | None = None  # Llama 3.1's: factor, low, high, original context
+    layers_without_rope: tuple[int, ...] = ()  # counted from 0; SmolLM3 has every fourth
     tie_embeddings: bool = False  # the head shares the embedding table
     dropout: float = 0.0  # left alone, it rises in a run of many passes over the data, as weight_decay does
     bf16_stream: bool = True  # under bfloat16 autocast, the residual stream is bfloat16 too: faster, less exact
@@ -79,6 +83,10 @@ class TrainingConfig:
     init_from: str | None = None  # fine-tune this model: a run, a checkpoint, a Hugging Face folder or hub id
     tokenizer: str | None = None  # for other trainers' .bin files: gpt2, cl100k_base, a MODEL, or none
     token_dtype: Literal["uint16", "uint32"] | None = None  # for .bin files with no header: an id's width
+
+    # LoRA, for fine-tuning in less memory
+    lora_rank: int | None = None  # freeze the model, and train an update of this rank on each block matrix
+    lora_alpha: float | None = None  # the update is scaled by lora_alpha / lora_rank; unset: twice the rank
 
     # Length and batch
     max_iters: int | None = None  # updates; unset: 20 tokens per parameter, or fewer if the data is small
@@ -177,11 +185,21 @@ POSITIVE = {
     *("block_size", "vocab_size", "n_layer", "n_head", "n_embed", "n_kv_head", "head_size", "mlp_ratio", "mlp_size"),
     *("norm_eps", "rope_base", "max_iters", "train_tokens", "train_flops", "batch_size", "target_batch", "adam_eps"),
     *("gradient_accumulation_steps", "eval_interval", "eval_iters", "eval_sequences", "log_interval"),
-    *("save_interval", "max_minutes", "iters_cap", "max_skipped", "decay_fraction", "train_minutes"),
+    *(
+        "save_interval",
+        "max_minutes",
+        "iters_cap",
+        "max_skipped",
+        "decay_fraction",
+        "train_minutes",
+        "lora_rank",
+        "lora_alpha",
+        "sliding_window",
+    ),
 }
 BELOW_ONE = {"dropout", "beta1", "beta2", "muon_momentum"}
 AT_MOST = {"n_layer": 1000, "decay_fraction": 1, "mlp_ratio": 1000, "train_flops": 1e30}
-AT_MOST |= dict.fromkeys(("n_head", "n_embed", "n_kv_head", "head_size", "sample_tokens"), 2**16)
+AT_MOST |= dict.fromkeys(("n_head", "n_embed", "n_kv_head", "head_size", "sample_tokens", "lora_rank"), 2**16)
 AT_MOST |= dict.fromkeys(("block_size", "vocab_size", "mlp_size", "batch_size", "target_batch"), 2**24)
 AT_MOST |= dict.fromkeys(("gradient_accumulation_steps", "eval_iters"), 2**24)
 
@@ -207,3 +225,5 @@ def check_shape(c: GPTConfig) -> None:
         raise UserError(f"--n_head {c.n_head} is not divisible by --n_kv_head {c.kv_heads}; change one of them")
     if c.positions == "rope" and c.head_width % 2:
         raise UserError(f"RoPE turns pairs, and a head is {c.head_width} wide; make n_embed / n_head even")
+    if c.rope_scaling and not (min(c.rope_scaling) > 0 and c.rope_scaling[1] < c.rope_scaling[2]):
+        raise UserError("--rope_scaling needs numbers above 0, with its low factor below its high one")

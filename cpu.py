@@ -1,9 +1,10 @@
-"""Faster routes for a matrix product on a CPU. ops.py calls `linear` in place of `F.linear`.
+"""Faster routes on a CPU, most of them for a matrix product: ops.py calls `linear` in place of `F.linear`.
 
 A route that wins on one vendor's cores can lose on another's: on an Intel Xeon, `one_row` takes twice as long as
 `F.linear`. So each is used only on the kind of CPU where it was measured to win.
 """
 
+import ctypes
 import platform
 from functools import cache
 from pathlib import Path
@@ -22,6 +23,14 @@ def is_amd() -> bool:
 def has_slow_blas() -> bool:
     """On AMD's cores with AVX-512, MKL multiplies float32 matrices at about half of oneDNN's speed."""
     return is_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def reuse_freed_memory() -> None:
+    """glibc hands large blocks back to the system at once, and each step would then fault their pages in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)  # the most that it allows
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

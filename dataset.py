@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import packing
 import runtime
 import shards
 from config import TrainingConfig
@@ -49,17 +50,22 @@ def shuffled(count: int, key: int, span: int) -> np.ndarray:
     return values.astype(np.int64)
 
 
+def passes(items: int, seed: int, first: int, count: int) -> Iterator[tuple[np.ndarray, int]]:
+    """Which items the run takes at positions `first` to `first + count`, in parts, each with the key of its pass."""
+    position = first
+    while position < first + count:
+        lap, place = divmod(position, items)
+        key = mixed(seed, lap)
+        order = shuffled(items, key, place // SPAN)[place % SPAN :][: first + count - position]
+        yield order, key
+        position += len(order)
+
+
 def window_starts(tokens: int, context: int, seed: int, first: int, count: int) -> np.ndarray:
     """Where the run's windows `first` to `first + count` start. Each pass has its own offset and order."""
     windows = max(1, tokens // context - 1)  # one is given up, to leave room for the offset
-    starts, position = [], first
-    while position < first + count:
-        lap, place = divmod(position, windows)
-        key = mixed(seed, lap)
-        order = shuffled(windows, key, place // SPAN)[place % SPAN :][: first + count - position]
-        starts.append(order * context + key % min(context, tokens - windows * context))
-        position += len(order)
-    return np.concatenate(starts)
+    offsets = min(context, tokens - windows * context)
+    return np.concatenate([order * context + key % offsets for order, key in passes(windows, seed, first, count)])
 
 
 def windows_at(data: Data, split: str, starts: np.ndarray, context: int) -> np.ndarray:
@@ -80,6 +86,9 @@ def rows_from(data: Data, split: str, context: int, seed: int, first: int, count
     """The run's sequences `first` to `first + count`."""
     if isinstance(data, Mixture):
         return mixed_rows(data, split, context, seed, first, count)
+    if data.masks:
+        order = passes(len(packing.pack(data, split, context).rows), seed, first, count)
+        return packing.batch_of(data, split, np.concatenate([numbers for numbers, _ in order]), context)
     return windows_at(data, split, window_starts(len(data.splits[split]), context, seed, first, count), context)
 
 
@@ -97,6 +106,8 @@ def mixed_rows(data: Mixture, split: str, context: int, seed: int, first: int, c
             parts.append(rows_from(one, split, context, mixed(seed, number), given[0], given[-1] - given[0]))
         owners += [place for i, place in enumerate(places) if given[i + 1] > given[i]]
         places, first = [place for i, place in enumerate(places) if given[i + 1] == given[i]], first - given[0]
+    if data.chat_sets:  # then a row of plain text needs positions too
+        parts = [np.stack([*part, np.indices(part[0].shape)[1]][:3]) for part in parts]
     return np.concatenate(parts, 1)[:, np.argsort(owners)]
 
 
@@ -105,6 +116,17 @@ def fixed_starts(tokens: int, context: int, count: int) -> np.ndarray:
     windows = (tokens - 1) // context
     count = min(count, windows)
     return np.arange(count) * windows // count * context
+
+
+def fixed_rows(data: Data, split: str, context: int, count: int) -> np.ndarray:
+    """The same for text or for conversations. `rows_at` takes any of them."""
+    if data.masks:
+        return fixed_starts(len(packing.pack(data, split, context).rows) + 1, 1, count)
+    return fixed_starts(len(data.splits[split]), context, count)
+
+
+def rows_at(data: Data, split: str, rows: np.ndarray, context: int) -> np.ndarray:
+    return (packing.batch_of if data.masks else windows_at)(data, split, rows, context)
 
 
 def default_data() -> Path:
@@ -133,6 +155,8 @@ class Task:
         if split not in shards.SPLITS:
             raise UserError(f"split is {split!r}; it must be 'train' or 'val'")
         data = shards.open_data(default_data())
+        if data.masks:
+            raise UserError(f"{data.path} holds conversations; dataset.batches gives them with their positions")
         data.check_length(max_seq_len, (split,))
         windows = batches(data, split, max_seq_len, TrainingConfig.seed, batch_size)
         for pair in runtime.feed(windows, torch.device(device)):

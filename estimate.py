@@ -14,11 +14,11 @@ from shards import Data
 
 
 def state_bytes(model: GPT, cfg: TrainingConfig) -> int:
-    """Weights, gradients and the optimizer's moments, all float32."""
+    """The weights and, for those that are not frozen, the gradients and the optimizer's moments."""
     roles, total = parameter_roles(model), 0
     for name, p in model.named_parameters():
         rule, _, _ = recipe(cfg, model, roles[name][1])
-        total += 4 * p.numel() * (2 + len(MOMENTS[rule]) if p.requires_grad else 1)
+        total += p.itemsize * p.numel() * (2 + len(MOMENTS[rule]) if p.requires_grad else 1)
     return total
 
 
@@ -58,6 +58,8 @@ def tree(module: nn.Module, name: str, depth: int = 0) -> Iterator[str]:
 def headline(model: GPT, cfg: TrainingConfig, data: Data | None) -> str:
     per_step = cfg.global_batch * model.config.block_size
     text = f"{model.parameter_count():,} parameters, {cfg.steps:,} steps of {per_step:,} tokens"
+    if (trained := sum(p.numel() for p in model.parameters() if p.requires_grad)) < model.parameter_count():
+        text = text.replace(" parameters,", f" parameters, of which {trained:,} learn;")
     if not data:
         return f"{text}; no data yet, so a vocabulary of {model.config.vocab_size:,} is assumed"
     train = len(data.splits["train"])

@@ -13,12 +13,15 @@ if __name__ == "__main__":
 
 import itertools
 import json
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+import dataset
+import packing
 import pretrained
 import probes
 import records
@@ -28,8 +31,19 @@ import sources
 import tasks
 from messages import UserError, command
 from model import GPT
-from scoring import sequence_loss
+from scoring import batches_loss, sequence_loss
 from tokenizer import Tokenizer
+
+
+def score_replies(model: GPT, data: shards.Data, limit: int | None) -> dict[str, Any]:
+    """The assistant's tokens alone. `limit` counts the tokens of whole rows of conversations."""
+    context = min(model.config.block_size, max(256, packing.context_for(data, 1.0)))
+    packed = packing.pack(data, "val", context)
+    packing.say_losses(packed, context)
+    rows = dataset.fixed_rows(data, "val", context, math.ceil(limit / context) if limit else len(packed.rows))
+    size = max(1, runtime.scoring_tokens(model.head_weight.device) // context)
+    batches = (packing.batch_of(data, "val", rows[i : i + size], context) for i in range(0, len(rows), size))
+    return batches_loss(model, batches, None, data.tokenizer.token_bytes)
 
 
 def score_data(model: GPT, tokenizer: Tokenizer, options: EvalOptions, model_name: str) -> dict[str, Any]:
@@ -37,6 +51,8 @@ def score_data(model: GPT, tokenizer: Tokenizer, options: EvalOptions, model_nam
     # Another trainer's ids are taken to be the model's, unless its meta.pkl says what they are.
     data = shards.open_data(path, None if (path / "meta.pkl").exists() else tokenizer, options.token_dtype)
     data.check_tokenizer(tokenizer, model_name)
+    if data.masks:
+        return score_replies(model, data, options.limit)
     tokens = data.splits["val"]
 
     def read(start: int, count: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""How our settings and weights are named in transformers' GPT-2, Llama and Qwen3, in both directions."""
+"""How our settings and weights are named in transformers' architectures, in both directions."""
 
 import re
 from typing import Any
@@ -7,7 +7,13 @@ import stock
 from config import GPTConfig, Settings
 from messages import UserError
 
-ARCHITECTURES = {"gpt2": "GPT2LMHeadModel", "llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+ARCHITECTURES = {
+    "gpt2": "GPT2LMHeadModel", "llama": "LlamaForCausalLM", "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM", "smollm3": "SmolLM3ForCausalLM",
+}  # fmt: skip
+# The setting that each family adds to Llama. No stock architecture has two of them.
+ADDITIONS = {"qwen3": "qk_norm", "qwen2": "qkv_bias", "mistral": "sliding_window", "smollm3": "layers_without_rope"}
+ROPE_SCALING_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 # Our layer -> theirs. GPT-2 keeps q, k and v side by side in one matrix, and stores a block's matrices transposed.
 GPT2_LAYERS = {
@@ -43,6 +49,14 @@ FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
         vocab_size=151_936, max_position_embeddings=32_768, num_key_value_heads=32, head_dim=128,
         intermediate_size=22_016,
     ),
+    "qwen2": dict(vocab_size=151_936, max_position_embeddings=32_768, num_key_value_heads=32, intermediate_size=22_016),
+    "mistral": dict(
+        max_position_embeddings=131_072, num_key_value_heads=8, intermediate_size=14_336, sliding_window=4096,
+    ),
+    "smollm3": dict(
+        vocab_size=128_256, max_position_embeddings=32_768, num_key_value_heads=4, hidden_size=2048,
+        num_hidden_layers=36, num_attention_heads=16, rope_theta=2e6, tie_word_embeddings=True,
+    ),
 }  # fmt: skip
 # Our MLP -> their activation. ReLU² is a gated ReLU whose gate is its own up projection.
 GPT2_ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_new", "relu2": "relu2"}
@@ -62,11 +76,22 @@ def their_name(name: str, family: str) -> str:
     return f"{stack}.{block}.{layers[layer]}.{kind}" if block else f"{layers[layer]}.{kind}"
 
 
+def layers_without_rope(hf: dict[str, Any], origin: object) -> tuple[int, ...]:
+    """In SmolLM3's `no_rope_layers`, 1 means that the layer does have RoPE."""
+    try:
+        if listed := hf.get("no_rope_layers"):
+            return tuple(layer for layer, has_rope in enumerate(listed) if not has_rope)
+        interval = hf.get("no_rope_layer_interval", 4)
+        return tuple(range(interval - 1, min(hf["num_hidden_layers"], 1000), interval))
+    except (TypeError, ValueError):
+        raise UserError(f"{origin} does not say by numbers which of its layers have RoPE") from None
+
+
 def settings_from(hf: dict[str, Any], origin: object) -> Settings:
     """Refuses whatever would change the logits and has no setting here."""
     family = hf.get("model_type")
     if not isinstance(family, str) or family not in ARCHITECTURES:
-        raise UserError(f"{origin} has model_type {family!r}; gptkiln reads gpt2, llama and qwen3")
+        raise UserError(f"{origin} has model_type {family!r}; gptkiln reads {', '.join(ARCHITECTURES)}")
     if family == "gpt2":
         keys, activations, activation_key = GPT2_KEYS, GPT2_ACTIVATIONS, "activation_function"
         settings: Settings = {"norm": "layernorm", "positions": "learned", "qk_norm": False, "bias": True}
@@ -80,9 +105,18 @@ def settings_from(hf: dict[str, Any], origin: object) -> Settings:
         keys, activations, activation_key = LLAMA_KEYS, LLAMA_ACTIVATIONS, "hidden_act"
         settings = {"norm": "rmsnorm", "positions": "rope", "qk_norm": family == "qwen3"}
         rope = hf.get("rope_scaling") or hf.get("rope_parameters") or {}
-        if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type", "default")) != "default":
+        rope_type = rope.get("rope_type", rope.get("type", "default")) if isinstance(rope, dict) else None
+        if rope_type not in ("default", "llama3"):
             raise UserError(f"{origin} has rope_scaling {rope!r:.80}, which gptkiln cannot reproduce")
         hf = {activation_key: "silu", "mlp_bias": False} | FAMILY_DEFAULTS.get(family, {}) | hf | rope
+        if family in ("qwen2", "mistral"):  # these have no setting for their biases
+            hf |= {"attention_bias": False, "mlp_bias": False}
+        settings |= {
+            "qkv_bias": family == "qwen2",
+            "sliding_window": hf["sliding_window"] if family == "mistral" else None,
+            "rope_scaling": [rope.get(key) for key in ROPE_SCALING_KEYS] if rope_type == "llama3" else None,
+            "layers_without_rope": layers_without_rope(hf, origin) if family == "smollm3" else (),
+        }
         needed = {
             "use_sliding_window": False,
             "partial_rotary_factor": 1.0,
@@ -104,8 +138,10 @@ def family_of(c: GPTConfig) -> str:
         allowed: dict[str, Any] = {"norm": ["layernorm"], "mlp": GPT2_ACTIVATIONS, "qk_norm": [False]}
         allowed |= {"n_kv_head": [None, c.n_head], "head_size": [None, c.n_embed / c.n_head]}
     else:
-        family = "qwen3" if c.qk_norm else "llama"
-        allowed = {"norm": ["rmsnorm"], "mlp": LLAMA_ACTIVATIONS} | ({"bias": [False]} if c.qk_norm else {})
+        family = next((family for family, name in ADDITIONS.items() if getattr(c, name)), "llama")
+        allowed = {"norm": ["rmsnorm"], "mlp": LLAMA_ACTIVATIONS}
+        allowed |= {"bias": [False]} if family in ("qwen3", "qwen2", "mistral") else {}
+    allowed |= {name: [False, None, ()] for other, name in ADDITIONS.items() if other != family}
     if in_the_way := [f"{name}={getattr(c, name)}" for name in allowed if getattr(c, name) not in allowed[name]]:
         raise UserError(
             f"no stock architecture has positions={c.positions} with {' and '.join(in_the_way)}, "
@@ -124,4 +160,10 @@ def config_for(c: GPTConfig) -> dict[str, Any]:
         )
     else:
         hf |= {"hidden_act": LLAMA_ACTIVATIONS[c.mlp], "mlp_bias": c.bias}
+        if c.rope_scaling:
+            hf["rope_scaling"] = {"rope_type": "llama3"} | dict(zip(ROPE_SCALING_KEYS, c.rope_scaling, strict=True))
+        if c.sliding_window:
+            hf["sliding_window"] = c.sliding_window
+        if c.layers_without_rope:
+            hf["no_rope_layers"] = [int(layer not in c.layers_without_rope) for layer in range(c.n_layer)]
     return hf | {key: ours[name] for name, (key, _) in (GPT2_KEYS if family == "gpt2" else LLAMA_KEYS).items()}

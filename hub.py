@@ -34,8 +34,8 @@ def download(repo: str, name: str, revision: str | None = None, kind: str = "mod
         return Path(hf_hub_download(repo, name, revision=revision, repo_type=kind))
 
 
-def download_model(repo: str, patterns: list[str]) -> Path:
+def download_model(repo: str, patterns: list[str], revision: str | None = None) -> Path:
     from huggingface_hub import snapshot_download
 
     with reaching(repo):
-        return Path(snapshot_download(repo, allow_patterns=patterns))
+        return Path(snapshot_download(repo, allow_patterns=patterns, revision=revision))

@@ -19,6 +19,10 @@ from state import State
 from trackers import Row
 
 
+def trained_norm(model: GPT) -> float:
+    return torch.nn.utils.get_total_norm([p for p in model.parameters() if p.requires_grad]).item()
+
+
 def at_log(state: State, loss: torch.Tensor, norm: torch.Tensor, tokens_per_second: float) -> Row:
     step, rt, model = state.progress.step, state.rt, state.model
     row = {
@@ -29,7 +33,7 @@ def at_log(state: State, loss: torch.Tensor, norm: torch.Tensor, tokens_per_seco
         "tok_per_sec": tokens_per_second,
         "tokens": state.tokens,
         "seconds": state.progress.seconds,
-        "param_norm": torch.nn.utils.get_total_norm(list(model.parameters())).item(),
+        "param_norm": trained_norm(model),
     }
     for group in state.optimizer.param_groups:
         if group["block"]:
@@ -76,16 +80,15 @@ def fixed_loss(state: State, split: str, sequences: int, data: Data) -> tuple[fl
     It uses the same windows each time, shared between the ranks, with no dropout and no randomness.
     """
     rt, model, tokenizer = state.rt, state.model, state.data.tokenizer
-    starts = dataset.fixed_starts(len(data.splits[split]), model.config.block_size, sequences)
-    mine, total = starts[rt.ranks.rank :: rt.ranks.size], torch.zeros((), device=rt.device)
+    rows = dataset.fixed_rows(data, split, model.config.block_size, sequences)
+    mine, total = rows[rt.ranks.rank :: rt.ranks.size], torch.zeros((), device=rt.device)
     counts = torch.zeros(2, dtype=torch.int64)  # of targets, and of their bytes
     training_chunk, model.loss_chunk = model.loss_chunk, state.evaluation_chunk
     with model.evaluating(), rt.autocast():
         for first in range(0, len(mine), state.cfg.batch_size):
             chosen = mine[first : first + state.cfg.batch_size]
-            windows = dataset.windows_at(data, split, chosen, model.config.block_size)
-            inputs, targets = runtime.to_device(torch.from_numpy(windows), rt.device)
-            total += summed_loss(model, inputs, targets, tokenizer.vocab_size)
+            windows = dataset.rows_at(data, split, chosen, model.config.block_size)
+            total += summed_loss(model, runtime.to_device(torch.from_numpy(windows), rt.device), tokenizer.vocab_size)
             scored = windows[1][windows[1] != IGNORE]
             counts += torch.tensor([len(scored), tokenizer.token_bytes[scored].sum()])
     model.loss_chunk = training_chunk
@@ -96,7 +99,7 @@ def fixed_loss(state: State, split: str, sequences: int, data: Data) -> tuple[fl
 def is_sound(state: State) -> bool:
     """Weights can be finite and still give nothing but NaN, so this asks them for a loss as well."""
     loss = split_loss(state, "val", state.cfg.batch_size * state.rt.ranks.size)["val_loss"]
-    return math.isfinite(loss + torch.nn.utils.get_total_norm(list(state.model.parameters())).item())
+    return math.isfinite(loss + trained_norm(state.model))
 
 
 def sharpness(model: GPT, inputs: torch.Tensor, generator: torch.Generator) -> dict[str, float]:
@@ -124,9 +127,13 @@ def sample(state: State) -> str | None:
     """From a generator of its own, so that writing it changes nothing in the run."""
     if not state.cfg.sample_tokens or state.rt.ranks.rank:
         return None
-    s, tokenizer = Sampling(max_new_tokens=state.cfg.sample_tokens, stop_at_eot=False), state.data.tokenizer
+    chats, tokenizer = state.data.chat_sets, state.data.tokenizer
+    s = Sampling(max_new_tokens=state.cfg.sample_tokens, stop_at_eot=bool(chats))
     generator = torch.Generator(state.rt.device).manual_seed(state.cfg.seed)
     prompt = prompt_ids(tokenizer, "")
+    if chats:  # the reply to the first question of the validation split
+        prompt = chats[0].splits["val"].read(np.array([0]), max(1, int(chats[0].masks["val"].argmax())))[0].tolist()
     with state.model.evaluating():
         decoder = Decoder(state.model, 1, len(prompt) + s.max_new_tokens, graphed=runtime.has_graphs(state.rt.device))
-        return "".join(text for _, text in generate(decoder, tokenizer, prompt, s, generator))
+        written = "".join(text for _, text in generate(decoder, tokenizer, prompt, s, generator))
+    return tokenizer.decode(prompt) + written if chats else written

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from config import GPTConfig
-from ops import IGNORE, Linear, RMSNorm, attention, linear, sum_in_chunks, table
+from ops import IGNORE, Linear, RMSNorm, attention, cross_entropy, linear, sum_in_chunks, table, targets_first
 from runtime import autocast_dtype
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -70,10 +70,19 @@ def make_norm(c: GPTConfig) -> nn.Module:
     return nn.LayerNorm(c.n_embed, c.norm_eps, bias=c.bias)
 
 
+def rope_speeds(c: GPTConfig, device: torch.device) -> Tensor:
+    """The angle by which each pair of channels turns from one position to the next."""
+    speeds = 1.0 / c.rope_base ** (torch.arange(0, c.head_width, 2, device=device) / c.head_width)
+    if c.rope_scaling:  # Llama 3.1 slows the pairs that made few turns in its original context
+        factor, low, high, context = c.rope_scaling
+        kept = ((context * speeds / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
+        speeds = speeds * (kept + (1 - kept) / factor)
+    return speeds
+
+
 def rotation(c: GPTConfig, positions: Tensor) -> Rotation:
     """RoPE pairs channel i with channel i + D/2, and turns each pair at a speed of its own."""
-    speeds = 1.0 / c.rope_base ** (torch.arange(0, c.head_width, 2, device=positions.device) / c.head_width)
-    angles = positions[:, None, None] * speeds  # (T, 1, D/2)
+    angles = positions[..., None, None] * rope_speeds(c, positions.device)  # (T, 1, D/2), or (B, T, 1, D/2)
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
@@ -84,16 +93,31 @@ def rotate(x: Tensor, rope: Rotation) -> Tensor:
     return torch.addcmul(x * cos.to(x.dtype), torch.cat([second, first], -1), sin.to(x.dtype))
 
 
+def visible_keys(c: GPTConfig, positions: Tensor, cache: KVCache | None) -> Tensor | None:
+    """Which keys each query may attend to, or None where that is simply all up to itself.
+
+    Positions are (T,), or (B, T) for rows of packed conversations, in which they start again at each conversation.
+    """
+    is_packed = positions.dim() == 2
+    if cache is None and not is_packed and positions.size(-1) <= (c.sliding_window or c.block_size):
+        return None
+    keys = torch.arange(positions.size(-1) if cache is None else cache.span, device=positions.device)
+    distance = (keys if cache is None else positions)[:, None] - keys  # (T, keys)
+    visible = (distance >= 0) & (distance < c.sliding_window) if c.sliding_window else distance >= 0
+    return visible & (distance <= positions[:, None, :, None]) if is_packed else visible
+
+
 class Attention(nn.Module):
     lr_group = "vo"  # the group of learning rates, for each parameter inside that names no other
 
     def __init__(self, c: GPTConfig, layer: int) -> None:
         super().__init__()
         self.config, self.layer = c, layer
+        self.uses_rope, bias = layer not in c.layers_without_rope, c.bias or c.qkv_bias
         # Three matrices rather than one: Muon orthogonalises each, and V has a rate apart from Q and K.
-        self.q = Linear(c.n_embed, c.n_head * c.head_width, bias=c.bias, std=input_std(c), lr_group="qk")
-        self.k = Linear(c.n_embed, c.kv_heads * c.head_width, bias=c.bias, std=input_std(c), lr_group="qk")
-        self.v = Linear(c.n_embed, c.kv_heads * c.head_width, bias=c.bias, std=input_std(c))
+        self.q = Linear(c.n_embed, c.n_head * c.head_width, bias=bias, std=input_std(c), lr_group="qk")
+        self.k = Linear(c.n_embed, c.kv_heads * c.head_width, bias=bias, std=input_std(c), lr_group="qk")
+        self.v = Linear(c.n_embed, c.kv_heads * c.head_width, bias=bias, std=input_std(c))
         self.out = Linear(c.n_head * c.head_width, c.n_embed, bias=c.bias, std=output_std(c))
         self.q_norm = RMSNorm(c.head_width, c.norm_eps) if c.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(c.head_width, c.norm_eps) if c.qk_norm else nn.Identity()
@@ -102,14 +126,12 @@ class Attention(nn.Module):
         c, (B, T, _) = self.config, x.shape
         q, k, v = (project(x).view(B, T, -1, c.head_width) for project in (self.q, self.k, self.v))
         q, k = self.q_norm(q), self.k_norm(k)
-        if rope is not None:
+        if rope is not None and self.uses_rope:
             q, k = rotate(q, rope), rotate(k, rope)
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))  # (B, H, T, D)
-        visible = None  # with no cache, attention is causal
         if cache is not None:
             k, v = cache.extend(self.layer, k, v, positions)
-            visible = torch.arange(cache.span, device=x.device) <= positions[:, None]  # (T, span)
-        y = attention(q, k, v, visible, c.dropout if self.training else 0.0)
+        y = attention(q, k, v, visible_keys(c, positions, cache), c.dropout if self.training else 0.0)
         return self.out(y.transpose(1, 2).reshape(B, T, -1))  # (B, T, C)
 
 
@@ -147,6 +169,7 @@ class GPT(nn.Module):
         self.config = c = config
         self.recompute = False  # keep only each block's input, and run the block again in the backward pass
         self.loss_chunk = 0  # tokens whose logits exist at once; 0 is all of them
+        self.most_targets = 0  # in a row of conversations, so that the head can leave out the rest; 0 is not known
         table_std = 0.02 if c.init == "gpt2" or c.tie_embeddings else 1.0  # as the head, a table must start small
         self.embed = table(c.vocab_size, c.n_embed, table_std)
         self.pe = table(c.block_size, c.n_embed, table_std) if c.positions == "learned" else None
@@ -178,8 +201,8 @@ class GPT(nn.Module):
         else:
             x = x + self.pe(positions)
         x = self.drop(x)
-        if self.config.bf16_stream and autocast_dtype(x.device) == torch.bfloat16:
-            x = x.bfloat16()
+        if dtype := autocast_dtype(x.device):
+            x = x.bfloat16() if self.config.bf16_stream and dtype == torch.bfloat16 else x.float()
         for block in self.blocks:
             if self.recompute and self.training:
                 x = checkpoint(block, x, positions, rope, cache, use_reentrant=False)
@@ -193,7 +216,7 @@ class GPT(nn.Module):
 
     def token_losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         """The one loss: (N, V) float32 logits and (N,) targets to each target's loss, which is 0 for IGNORE."""
-        return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="none")
+        return cross_entropy(logits, targets)
 
     def head_and_loss(self, hidden: Tensor, targets: Tensor, vocab_size: int | None) -> tuple[Tensor, Tensor]:
         """The logits, and the loss summed over the targets."""
@@ -202,15 +225,18 @@ class GPT(nn.Module):
         return logits, self.token_losses(scored.flatten(0, -2).float(), targets.flatten()).sum()
 
     def forward(
-        self, ids: Tensor, targets: Tensor | None = None, loss_only: bool = False, vocab_size: int | None = None
-    ) -> tuple[Any, Any]:
+        self, ids: Tensor, targets: Tensor | None = None, loss_only: bool = False, vocab_size: int | None = None,
+        positions: Tensor | None = None,
+    ) -> tuple[Any, Any]:  # fmt: skip
         """The (B, T, V) logits and, if there are targets, the mean loss over those that are not IGNORE.
 
         `loss_only` saves memory by returning no logits. Evaluation passes `vocab_size` to leave out the padding ids.
         """
-        hidden = self.hidden(ids)
+        hidden = self.hidden(ids, positions)
         if targets is None:
             return self.logits(hidden), None
+        if loss_only and self.most_targets:
+            hidden, targets = targets_first(hidden, targets, self.most_targets)
         if loss_only and self.loss_chunk:
             logits = None
             total = sum_in_chunks(
@@ -248,13 +274,17 @@ class GPT(nn.Module):
         return sum(p.numel() for p in self.parameters())
 
     def flops_per_token(self) -> int:
-        """Forward and backward, counted as in appendix B of the PaLM paper. Table look-ups are free."""
+        """Forward and backward, counted as in appendix B of the PaLM paper. Table look-ups are free.
+
+        A frozen weight needs no gradient, which saves a third of its cost.
+        """
         c = self.config
         multiplied = [
             module for block in self.blocks for module in block.modules() if not isinstance(module, nn.Embedding)
         ]
-        weights = sum(p.numel() for module in multiplied for p in module.parameters(recurse=False))
-        return 6 * (weights + self.head_weight.numel()) + 12 * c.n_layer * c.n_head * c.head_width * c.block_size
+        weights = [p for module in multiplied for p in module.parameters(recurse=False)] + [self.head_weight]
+        in_attention = 12 * c.n_layer * c.n_head * c.head_width * c.block_size
+        return sum((6 if p.requires_grad else 4) * p.numel() for p in weights) + in_attention
 
 
 class WithoutStorage(TorchFunctionMode):

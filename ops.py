@@ -105,6 +105,36 @@ class ShortRMSNorm(torch.autograd.Function):
         return x_grad, product.flatten(0, -2).sum(0), None
 
 
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """Each target's loss, which is 0 for IGNORE. On a CPU the stock gradient takes two more passes over the logits."""
+    if logits.requires_grad and is_eager_cpu(logits):
+        return ShortCrossEntropy.apply(logits, targets)
+    return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="none")
+
+
+class ShortCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        log_probs = logits.log_softmax(-1)
+        ctx.save_for_backward(log_probs, targets)
+        return F.nll_loss(log_probs, targets, ignore_index=IGNORE, reduction="none")
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        log_probs, targets = ctx.saved_tensors
+        grad = (grad * (targets != IGNORE))[:, None]
+        return log_probs.exp().mul_(grad).scatter_add_(
+            1, targets.clamp(min=0)[:, None], -grad
+        ), None  # softmax - one-hot
+
+
+def targets_first(hidden: Tensor, targets: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`count` tokens of each row, with all of its targets among them. The shapes are fixed, as a CUDA graph needs."""
+    order = (targets == IGNORE).to(torch.uint8).argsort(dim=1, stable=True)[:, :count]
+    return hidden.take_along_dim(order[..., None], 1), targets.gather(1, order)
+
+
 def sum_in_chunks(
     loss_of: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, targets: Tensor, rows: int, params: Iterable[Tensor]
 ) -> Tensor:

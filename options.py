@@ -52,6 +52,7 @@ class PrepareOptions(Reading):
     workers: int | None = None  # threads that encode; unset: one for each core
     val: list[str] = field(default_factory=list)  # a source for validation, in place of a share; may be repeated
     val_from: Literal["spread", "end"] = "spread"  # a long document gives passages from all over it, or its end
+    format: Literal["auto", "text", "chat"] = "auto"  # auto: conversations, if the records have no text field
 
 
 @dataclass
@@ -83,6 +84,8 @@ class SampleOptions:
     prompt: str = ""  # the text to continue; FILE:path reads it from a file
     interactive: bool = False  # ask for prompts; Ctrl-C ends a reply, Ctrl-D the program
     init_from: str | None = None  # nanoGPT's flag: `resume` means --model, and anything else is a MODEL
+    chat: bool = False  # the prompt is a message to the model, which replies through its chat template
+    system: str | None = None  # with --chat: a system message
 
 
 @dataclass
@@ -105,8 +108,9 @@ class EvalOptions:
 @dataclass
 class ConvertOptions:
     model: str = field(default="out", metadata={"positional": True})  # a run, a checkpoint, or any other MODEL
-    to: Literal["hf", "gguf"] | None = None  # a folder for transformers, or a file for llama.cpp
+    to: Literal["hf", "gguf", "peft"] | None = None  # for transformers, for llama.cpp, or a LoRA adapter for PEFT
     out: str | None = None  # the folder or file to write
+    quantize: Literal["f16", "bf16", "q8_0"] | None = None  # smaller weights; q8_0 is for gguf alone
 
 
 @dataclass

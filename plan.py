@@ -11,11 +11,16 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
+import torch
+
 import budget
 import checkpoint
 import dataset
 import estimate
 import flags
+import lora
+import packing
 import presets
 import pretrained
 import runtime
@@ -37,6 +42,8 @@ MAX_PASSES = 4  # repeated text is about as good as new up to here: Muennighoff 
 REGULARISED_PASSES = 24  # with weight decay and dropout to match, a short run gains from as many as this
 SHORT_RUN_STEPS = 750
 SET_UP_SECONDS = 4  # of --train_minutes, for starting Python, timing the machine and the first evaluation
+LONGEST_CHAT_CONTEXT = 2048  # unless --block_size asks for more
+FEWEST_CHAT_STEPS = 100
 FEW_STEPS = 30
 EVALUATIONS = 4  # the fewest in a run, unless eval_interval is given
 
@@ -76,6 +83,7 @@ class Plan:
     derived: list[str]  # the settings that were worked out, not given
     asked: Mapping[str, Any] = field(default_factory=dict)  # the settings that were given, as they were given
     minutes: float | None = None  # the budget of a new run that was given one
+    adapter: lora.Adapter | None = None
 
 
 def resume_point(options: TrainOptions, given: Settings) -> Path | None:
@@ -105,7 +113,11 @@ def read_resumed(path: Path) -> tuple[Saved, Resumed]:
     modified, content = path.stat().st_mtime_ns, checkpoint.read(path)
     if not isinstance(training := content.get("training"), dict):
         raise UserError(f"{path} has no optimizer state of ours; resume from a latest.pt, or use --init_from {path}")
-    saved = checkpoint.unpack(content, path)
+    saved = (
+        pretrained.from_adapter(content, path, merge=False)
+        if "adapter" in content
+        else checkpoint.unpack(content, path)
+    )
     stored = flags.checked(training.get("settings"), str(path), TrainingConfig)
     check_ranges(stored)
     derived = training.get("derived")
@@ -147,7 +159,7 @@ def open_set(path: Path, cfg: TrainingConfig, given: Settings, start: Saved | No
         raise UserError(f"{path} has its own tokenizer; give --tokenizer to prepare.py instead")
     data = shards.open_data(path, tokenizer if not shards.is_prepared(path) else None, cfg.token_dtype)
     if start and cfg.init_from and not resumed:
-        data.check_tokenizer(start.tokenizer, cfg.init_from)
+        data.check_tokenizer(start.tokenizer, cfg.init_from, may_grow=True)
     return data
 
 
@@ -225,19 +237,30 @@ def with_batch(cfg: TrainingConfig, ranks: int, fixed: Settings) -> TrainingConf
     return replace(cfg, eval_sequences=cfg.eval_sequences or cfg.eval_iters * cfg.batch_size)
 
 
-def within_memory(cfg: TrainingConfig, model: GPT, ranks: int) -> TrainingConfig:
-    """On an accelerator, accumulates smaller micro-batches if by the estimate those that were planned would not fit."""
+def within_memory(cfg: TrainingConfig, model: GPT, ranks: int, given: Settings) -> TrainingConfig:
+    """On an accelerator, if by the estimate the planned micro-batch would not fit, accumulates smaller ones.
+
+    If not even one sequence would, it turns on activation checkpointing. Whatever the user gave stays as it is.
+    """
     name = runtime.device_for(cfg.device)
     if name == "cpu" or cfg.fit_batch or not runtime.is_available(name):
         return cfg
     device = runtime.pick_device(name)
-    dtype: Any = str(runtime.training_dtype("auto", device)).removeprefix("torch.")
-    as_run = replace(cfg, device=name, dtype=dtype if cfg.dtype == "auto" else cfg.dtype)
+    dtype: Any = (
+        str(runtime.training_dtype("auto", device)).removeprefix("torch.") if cfg.dtype == "auto" else cfg.dtype
+    )
     room = runtime.memory_for_training(device) - estimate.state_bytes(model, cfg)
-    sizes = micro_batches(cfg, ranks, cfg.batch_size)
-    needs = {size: estimate.activation_bytes(model, as_run, size) for size in sizes}
-    if (size := next((size for size in sizes if needs[size] <= room), 1)) < cfg.batch_size:
-        say(f"to fit the memory of {name}, each micro-batch is {size} sequences; the global batch is unchanged")
+
+    def fits(cfg: TrainingConfig, size: int) -> bool:
+        return estimate.activation_bytes(model, replace(cfg, device=name, dtype=dtype), size) <= room
+
+    if not fits(cfg, 1) and "recompute" not in given and room > 0:
+        say(f"to fit the memory of {name}, activations are recomputed in the backward pass")
+        cfg = replace(cfg, recompute=True)
+    if given.keys() & {"batch_size", "gradient_accumulation_steps"}:
+        return cfg
+    if (size := next((n for n in micro_batches(cfg, ranks, cfg.batch_size) if fits(cfg, n)), 1)) < cfg.batch_size:
+        say(f"to fit the memory of {name}, each micro-batch is {size} sequence(s); the global batch is unchanged")
     return with_micro_batch(cfg, ranks, size)
 
 
@@ -257,6 +280,55 @@ def with_fields(shape: GPTConfig, cfg: TrainingConfig, values: Settings) -> tupl
     return flags.build(GPTConfig, vars(shape) | values), flags.build(TrainingConfig, vars(cfg) | values)
 
 
+def with_conversations(
+    shape: GPTConfig, cfg: TrainingConfig, request: Request, data: Data
+) -> tuple[GPTConfig, TrainingConfig]:
+    """A context that holds nearly every conversation, and a batch that leaves a small set enough updates."""
+    given, start = request.given, request.start
+    if "block_size" not in given:
+        needed = min(max(128, *(packing.context_for(one, 0.99) for one in data.chat_sets)), LONGEST_CHAT_CONTEXT)
+        if not start:
+            shape = replace(shape, block_size=max(needed, shape.block_size))
+        elif shape.positions == "rope" or cfg.lora_rank:
+            shape = replace(shape, block_size=min(needed, start.config.block_size))
+        else:  # a shorter context would cut off the rest of its table of positions
+            shape = replace(shape, block_size=start.config.block_size)
+    if start and not given.keys() & {"batch_size", "target_batch"} and not cfg.target_batch:
+        rows = MAX_PASSES * len(data.splits["train"]) // (shape.block_size * FEWEST_CHAT_STEPS)
+        cfg = replace(cfg, batch_size=max(1, min(cfg.batch_size, rows)))
+    return shape, cfg
+
+
+def new_adapter(cfg: TrainingConfig, start: Saved | None, data: Data | None) -> lora.Adapter | None:
+    if not cfg.lora_rank:
+        return None
+    if not start or start.adapter:
+        raise UserError(
+            "--lora_rank adapts a whole model; name one with --init_from, or export a LoRA run as one first"
+        )
+    name, revision = start.origin
+    if not revision and Path(name).resolve().parent in (
+        Path(cfg.out_dir).resolve(),
+        Path(cfg.out_dir, "checkpoints").resolve(),
+    ):
+        raise UserError(f"an adapter needs its base, and this run would move {name} aside; choose another --out_dir")
+    rows: set[int] = set()
+    for one in data.chat_sets if data else []:
+        # A model that did not stop at the marker which ends a reply was never taught any of the template's markers.
+        if not set(one.tokenizer.stops) <= set(start.tokenizer.stops) or not start.tokenizer.chat_template:
+            rows |= set(one.tokenizer.markers.values()) & set(np.unique(one.splits["train"].sample()).tolist())
+    alpha = cfg.lora_alpha or 2.0 * cfg.lora_rank
+    return lora.Adapter(cfg.lora_rank, alpha, name, lora.weights_hash(start.weights), revision, sorted(rows))
+
+
+def outline(shape: GPTConfig, cfg: TrainingConfig, adapter: lora.Adapter | None) -> GPT:
+    """The model as it will be trained, without storage: for its sizes."""
+    if not adapter:
+        return skeleton(shape)
+    frozen_in_16_bits = runtime.device_for(cfg.device).startswith("cuda") and cfg.dtype != "float32"
+    return lora.adapt(skeleton(shape).to(torch.bfloat16 if frozen_in_16_bits else torch.float32), adapter)
+
+
 def with_time_budget(
     shape: GPTConfig, cfg: TrainingConfig, request: Request, data: Data, ranks: Ranks
 ) -> tuple[GPTConfig, TrainingConfig]:
@@ -265,7 +337,8 @@ def with_time_budget(
     text = {split: len(tokens) for split, tokens in data.splits.items()}
     if request.start:  # its shape is settled, and it may be too large to build a second time
         return shape, replace(cfg, train_minutes=None, max_iters=request.settings["max_iters"] or SHORT_RUN_STEPS)
-    chosen, speed = budget.fit_to_time(shape, cfg, request.chosen, seconds, text, ranks)
+    fixed = request.chosen | ({"block_size": shape.block_size} if data.chat_sets else {})
+    chosen, speed = budget.fit_to_time(shape, cfg, fixed, seconds, text, ranks)
     if cfg.optimizer == "muon" and "schedule" not in request.chosen and "min_lr" not in request.chosen:
         chosen |= {"schedule": "wsd", "decay_fraction": request.chosen.get("decay_fraction", 0.7), "min_lr": 0.0}
     shape, cfg = with_fields(shape, cfg, chosen | {"train_minutes": None, "train_flops": speed * seconds * ranks.size})
@@ -321,6 +394,8 @@ def with_vocabulary(shape: GPTConfig, data: Data, vocab_size: int | None, start:
     data.check_sample()
     if not start:
         shape = replace(shape, vocab_size=settings.padded(vocab_size or data.tokenizer.vocab_size))
+    elif shape.vocab_size < data.tokenizer.vocab_size and data.tokenizer.extends(start.tokenizer):
+        shape = replace(shape, vocab_size=data.tokenizer.vocab_size)  # for the chat markers
     if shape.vocab_size < data.tokenizer.vocab_size:
         raise UserError(f"--vocab_size is below the {data.tokenizer.vocab_size:,} of {data.path}; leave it out")
     return shape
@@ -397,14 +472,21 @@ def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks) -> Plan:
     cfg, data = with_data(cfg, request, options.dry_run, ranks)
     if data:
         shape = with_vocabulary(shape, data, given.get("vocab_size"), start)
+        if data.chat_sets and not resumed:
+            shape, cfg = with_conversations(shape, cfg, request, data)
         if cfg.train_minutes:
             shape, cfg = with_time_budget(shape, cfg, request, data, ranks)
         data.check_length(shape.block_size)
+        for one in data.chat_sets:
+            packing.pack(one, "val", shape.block_size)
+            if ranks.rank == 0:
+                packing.say_losses(packing.pack(one, "train", shape.block_size), shape.block_size)
     elif cfg.train_minutes:
         raise UserError("--train_minutes plans for your data; prepare some first")
     cfg = with_batch(cfg, ranks.size, {} if resumed and options.resume == "auto" else flagged)
     is_regularised = not start and cfg.optimizer == "muon" and not request.chosen.keys() & {"weight_decay", "dropout"}
-    model = skeleton(shape)
+    adapter = start.adapter if start and resumed else new_adapter(cfg, start, data)
+    model = outline(shape, cfg, adapter)
     steps = run_length(cfg, model, data, is_regularised)
     if data and is_regularised:
         passes = steps * cfg.global_batch * shape.block_size / len(data.splits["train"])
@@ -419,8 +501,8 @@ def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks) -> Plan:
         cfg, derived = replace(cfg, eval_interval=interval), [*derived, "eval_interval"]
 
     # What follows from the machine
-    if not given.keys() & {"batch_size", "gradient_accumulation_steps"} and not resumed:
-        cfg = within_memory(cfg, model, ranks.size)
+    if not resumed:
+        cfg = within_memory(cfg, model, ranks.size, given)
     if not options.dry_run:
         check_memory(model, cfg, ranks.size)
     if resumed and ranks.rank == 0:
@@ -430,4 +512,4 @@ def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks) -> Plan:
     minutes = None if resumed else request.settings["train_minutes"]
     if ranks.rank == 0 and (minutes or (is_regularised and shape.dropout)):
         say(choices(shape, cfg, minutes))
-    return Plan(shape, cfg, data, start, resumed, derived, MappingProxyType(given), minutes)
+    return Plan(shape, cfg, data, start, resumed, derived, MappingProxyType(given), minutes, adapter)

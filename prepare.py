@@ -3,6 +3,7 @@
     python prepare.py book.txt notes/ "logs/**/*.jsonl.gz"    # trains a BPE on the text
     python prepare.py shakespeare --tokenizer char
     python prepare.py fineweb-edu --tokenizer gpt2 --max_tokens 1e9
+    python prepare.py chats.jsonl --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
 
 A source is a file (text, JSON, JSONL, CSV, TSV, Parquet or a notebook; also compressed), a folder, a glob,
 hf:OWNER/NAME, or one of: stdlib, shakespeare, tinystories, openwebtext, minipile, fineweb-edu, codeparrot.
@@ -12,7 +13,6 @@ import contextlib
 import hashlib
 import itertools
 import json
-import math
 import os
 import re
 import shlex
@@ -22,28 +22,29 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
 import flags
+import prepare_chat
 import provenance
 import records
 import shards
 import sources
-from config import GPTConfig
 from holdout import Holdout, Piece, plan_holdout
 from messages import UserError, command, program, say
 from options import PrepareOptions
 from shards import ShardWriter
 from sources import File
-from tokenizer import MAX_VOCAB, Tokenizer, from_chars, train_bpe
+from tokenizer import MAX_VOCAB, Tokenizer, default_vocabulary, from_chars, train_bpe
 
 JOB_CHARS = 2**18  # text for one thread at a time
 SAMPLE_CHARS = 20_000_000  # the most text that a vocabulary is trained on
 VALIDATION_BYTES = 20_000_000  # by default, about the most that is held out
 CHARS_PER_TOKEN = 3  # a low guess, for deciding how much to read before there is a tokenizer to ask
-NEWER = ("template", "tsv_quotes", "val", "val_from")
+NEWER = ("template", "tsv_quotes", "val", "val_from", "format")
 
 
 def find_tokenizer(name: str) -> Tokenizer:
@@ -67,11 +68,6 @@ def progress(description: str, files: list[File]) -> Iterator[Callable[[float], 
                 bar.update(done - bar.n)
 
         yield report
-
-
-def default_vocabulary(chars: float) -> int:
-    """A small text has too few examples of each of 4,096 tokens: 512 suit 150 kB, and 1,024 suit 1 MB."""
-    return min(GPTConfig.vocab_size, 512 * 2 ** max(0, round(0.55 * math.log2(max(1, chars) / 200_000))))
 
 
 def training_cost(text: str) -> int:
@@ -160,12 +156,22 @@ def write_shards(
                     report((train.tokens + val.tokens) / (options.max_tokens or sys.maxsize))
                 if writers[own_split or "train"].full and (own_split or val.full or not piece.surveyed):
                     break
+    for writer in writers.values():
+        if has_own_start(tokenizer) and writer.tokens and not writer.full:
+            writer.write(np.array([tokenizer.eot]))  # the end of the last document
+
+
+def has_own_start(tokenizer: Tokenizer) -> bool:
+    """Llama's documents begin with one token and end with another. Most have a single token between documents."""
+    return tokenizer.eot is not None and tokenizer.prefix not in ([], [tokenizer.eot])
 
 
 def append(writer: ShardWriter, piece: Piece, ids: np.ndarray, tokenizer: Tokenizer) -> None:
-    if piece.starts_document and tokenizer.eot is not None:
+    if piece.starts_document and has_own_start(tokenizer):
+        writer.write(np.array([tokenizer.eot] * bool(writer.tokens) + tokenizer.prefix))
+    elif piece.starts_document and tokenizer.eot is not None:
         writer.write(np.array([tokenizer.eot]))
-    kept = ids[: writer.limit - writer.tokens]
+    kept = ids[: max(0, writer.limit - writer.tokens)]
     writer.write(kept)
     writer.documents += piece.starts_document
     writer.bytes += len(piece.text.encode()) if len(kept) == len(ids) else sum(len(tokenizer.tokens[i]) for i in kept)
@@ -266,23 +272,29 @@ def prepare(options: PrepareOptions) -> Path:
     with shards.building(folder) as staging:
         if shards.is_prepared(folder):
             say(f"replacing the set in {folder}; a run on the old one resumes only if the tokens come out the same")
-        spread = options.val_from == "spread" and not sources.is_shakespeare(files)
-        holdout = plan_holdout(files, options, fraction, max_tokens * CHARS_PER_TOKEN, skipped, spread)
-        tokenizer = tokenizer or learn_tokenizer(files, options, holdout)
         val_limit = min(max(2, round(max_tokens * fraction)), max_tokens - 2)
         limits = {"train": max_tokens - val_limit, "val": val_limit}
-        writers = {split: ShardWriter(staging, split, tokenizer.vocab_size, limit) for split, limit in limits.items()}
-        write_shards(files, holdout, tokenizer, writers, options, skipped)
+        if is_chat := prepare_chat.holds_conversations(files, options):
+            tokenizer, writers = prepare_chat.write_conversations(
+                files, options, tokenizer, fraction, limits, staging, skipped
+            )
+        else:
+            spread = options.val_from == "spread" and not sources.is_shakespeare(files)
+            holdout = plan_holdout(files, options, fraction, max_tokens * CHARS_PER_TOKEN, skipped, spread)
+            tokenizer = tokenizer or learn_tokenizer(files, options, holdout)
+            writers = {split: ShardWriter(staging, split, tokenizer.vocab_size, n) for split, n in limits.items()}
+            write_shards(files, holdout, tokenizer, writers, options, skipped)
         for split, writer in writers.items():
             writer.close()
             if writer.tokens < 2:
                 raise UserError(
                     f"the {split} split would have {writer.tokens} tokens; give more text, or change --val_fraction"
                 )
-        if writers["train"].full and not any(file.remote for file in files):
+        if writers["train"].full and not is_chat and not any(file.remote for file in files):
             say_share_read(files, options, sum(writer.bytes for writer in writers.values()))
         given = {name: value for name, value in settings.items() if value != defaults[name]}
-        origin = {"sources": options.sources, "flags": given, "gptkiln": provenance.VERSION}
+        origin: dict[str, Any] = {"sources": options.sources, "flags": given, "gptkiln": provenance.VERSION}
+        origin |= {"chat": True} if is_chat else {}
         shards.write_meta(staging, tokenizer, writers, **origin, skipped=skipped, fingerprint=fingerprint)
     return folder
 
@@ -297,7 +309,8 @@ def summary(folder: Path) -> str:
     lines = [f"{folder}: {meta['tokenizer']} tokenizer, vocabulary {meta['vocab_size']:,}"]
     for split in shards.SPLITS:
         documents, tokens, size = (meta[split][key] for key in ("documents", "tokens", "bytes"))
-        count = {0: "the end of a document", 1: "1 document"}.get(documents, f"{documents:,} documents")
+        count = {0: "parts of the training documents", 1: "1 document"}.get(documents, f"{documents:,} documents")
+        count = count.replace("document", "conversation") if meta.get("chat") else count
         lines.append(f"  {split:5} {count}, {tokens:,} tokens, {size / tokens:.2f} bytes per token")
     return "\n".join(lines + [f"  skipped {what}: {count:,}" for what, count in meta["skipped"].items()])
 

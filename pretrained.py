@@ -1,7 +1,9 @@
 """Opens a MODEL: a run, a checkpoint of ours or of nanoGPT's, a Hugging Face folder, or a hub id."""
 
+import os
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +12,29 @@ from torch import Tensor
 
 import checkpoint
 import families
+import flags
 import hub
+import lora
 import shards
 from checkpoint import Saved
 from config import GPTConfig
 from messages import UserError, first_line, import_extra, say
 from model import skeleton
 from presets import GPT2, GPT2_SIZES
-from storage import read_json
+from storage import check_version, read_json
 from tokenizer import Tokenizer, from_spec, gpt2
 
-SMALL_FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+]
 NOT_WEIGHTS = (".attn.bias", ".attn.masked_bias", ".inv_freq")  # masks and tables that older versions saved
 
 
-def locate(name: str, with_weights: bool = True) -> Path:
+def locate(name: str, with_weights: bool = True, revision: str | None = None) -> Path:
     """A checkpoint file, or a Hugging Face folder."""
     path = Path(name).expanduser()
     if path.is_file():
@@ -41,16 +51,31 @@ def locate(name: str, with_weights: bool = True) -> Path:
         or Path(repo).parent.exists()
     ):
         raise UserError(f"there is no model at {name}; train one with `python train.py`, or name another")
-    folder = hub.download_model(repo, SMALL_FILES)
+    folder = hub.download_model(repo, SMALL_FILES, revision)
     if with_weights:
         hf_config(folder)  # refuses an unknown architecture before its weights are downloaded
-        hub.download_model(repo, ["model*.safetensors", "model.safetensors.index.json"])
+        hub.download_model(repo, ["model*.safetensors", "model.safetensors.index.json"], folder.name)
     return folder
 
 
 def hf_config(folder: Path) -> GPTConfig:
     path = folder / "config.json"
     return checkpoint.checked_config(families.settings_from(read_json(path), path), path)
+
+
+def chat_settings(folder: Path) -> dict[str, Any]:
+    """The chat template of a Hugging Face folder, and the special tokens that it knows by name."""
+    said = read_json(folder / "tokenizer_config.json") if (folder / "tokenizer_config.json").exists() else {}
+    named = {name: said[name] for name in ("bos_token", "eos_token", "pad_token", "unk_token") if said.get(name)}
+    named = {name: token.get("content") if isinstance(token, dict) else token for name, token in named.items()}
+    template = said.get("chat_template")
+    if (folder / "chat_template.jinja").exists():
+        template = (folder / "chat_template.jinja").read_text("utf-8-sig", "replace")
+    elif isinstance(template, list):  # several, of which the others are for tools or documents
+        template = next(
+            (x.get("template") for x in template if isinstance(x, dict) and x.get("name") == "default"), None
+        )
+    return {"named_tokens": named} | ({"chat_template": template} if template else {})
 
 
 def hf_tokenizer(path: Path) -> Tokenizer:
@@ -71,7 +96,8 @@ def hf_tokenizer(path: Path) -> Tokenizer:
         "json": content,
         "eot": stops[0] if stops else None,
         "stops": stops,
-    }
+        "bos": said.get("bos_token_id"),
+    } | chat_settings(path.parent)
     if content.get("decoder") == {"type": "Fuse"} and not content.get("pre_tokenizer"):  # as convert.py writes `char`
         vocab = content["model"]["vocab"]
         spec |= {
@@ -79,8 +105,10 @@ def hf_tokenizer(path: Path) -> Tokenizer:
             "name": "char",
             "json": None,
             "chars": [c for c in sorted(vocab, key=vocab.get) if len(c) == 1],
-            "prefix": stops[:1] if content.get("post_processor") else [],
         }
+        spec |= {"prefix": stops[:1]} if content.get("post_processor") else {}
+        markers = {name: i for name, i in vocab.items() if len(name) > 1 and name != "<|endoftext|>"}
+        spec |= {"markers": markers, "eot": vocab.get("<|endoftext|>")} if markers else {}
     return from_spec(spec, path)
 
 
@@ -168,19 +196,84 @@ def from_nanogpt(content: dict[str, Any], path: Path, may_lack: bool = False) ->
     return checkpoint.checked(Saved(config, weights, tokenizer), path, may_lack)
 
 
+def load_base(adapter: lora.Adapter, path: Path) -> Saved:
+    """The model that an adapter was trained on, to the last bit."""
+    try:
+        found = locate(adapter.base, revision=adapter.revision)
+        content = None if found.is_dir() else checkpoint.read(found)
+    except (UserError, OSError) as error:
+        raise UserError(
+            f"{path} is an adapter for {adapter.base}, which cannot be opened ({first_line(error)}).\n"
+            "Put that model back in its place."
+        ) from None
+    base = None if content and "adapter" in content else unpack_any(found, content, may_lack=False)
+    if not base or lora.weights_hash(base.weights) != adapter.sha256:
+        raise UserError(
+            f"{adapter.base} has changed since the adapter in {path} was trained on it; put the old one back"
+        )
+    return base
+
+
+def from_adapter(content: dict[str, Any], path: Path, merge: bool) -> Saved:
+    """Its weights are the base's with the adapter merged in; or, to go on training, the base's alone."""
+    check_version(path, content.get("format_version"), checkpoint.FORMAT_VERSION)
+    try:
+        adapter = lora.Adapter(**flags.checked(content["adapter"], str(path), lora.Adapter))
+    except TypeError:
+        raise UserError(f"{path} is damaged: it does not describe its adapter") from None
+    config, tensors = checkpoint.checked_config(content.get("config"), path), content.get("model")
+    if not 0 < adapter.rank <= 2**16 or not all(0 <= row < config.vocab_size for row in adapter.trained_rows):
+        raise UserError(f"{path} is damaged: its adapter makes no sense")
+    checkpoint.check_tensors(tensors, lora.trained_tensors(lora.adapt(skeleton(config), adapter)), path)
+    assert isinstance(tensors, dict)
+
+    base, tokenizer = load_base(adapter, path), from_spec(content.get("tokenizer"), path)
+    if merge:  # it reads as much as its base does, however short the rows that it was trained on
+        config = replace(config, block_size=max(config.block_size, base.config.block_size))
+    weights = weights_for(base, config, tokenizer)
+    plain = {name: value for name, value in content.items() if name != "adapter"} | {"config": vars(config)}
+    if merge:
+        plain["model"] = lora.merged(weights, tensors, adapter)
+    else:
+        plain |= {"model": weights, "signature": None}
+    return replace(checkpoint.unpack(plain, path), adapter=adapter, adapter_weights=tensors)
+
+
+def weights_for(saved: Saved, config: GPTConfig, tokenizer: Tokenizer) -> dict[str, Tensor]:
+    """A model's weights, fitted to the shape and the tokenizer that it is to be tuned with. Empties `saved`."""
+    has_new_ids = tokenizer.vocab_size > saved.tokenizer.vocab_size
+    weights = checkpoint.resized(
+        saved.weights, config, saved.tokenizer.vocab_size if has_new_ids else config.vocab_size
+    )
+    saved.weights.clear()
+    return weights
+
+
+def unpack_any(path: Path, content: dict[str, Any] | None, may_lack: bool) -> Saved:
+    if content is None:
+        return from_hf(path, may_lack)
+    if "adapter" in content:
+        return from_adapter(content, path, merge=True)
+    saved = (from_nanogpt if "model_args" in content else checkpoint.unpack)(content, path, may_lack)
+    if saved.context and saved.config.positions == "rope":
+        saved.config = checkpoint.checked_config(vars(saved.config) | {"block_size": saved.context}, path)
+    return saved
+
+
 def load(name: str | Path, may_lack: bool = False) -> Saved:
     """`may_lack` is for fine-tuning: it accepts weights that were saved before model.py gained a parameter."""
     path = locate(str(name))
-    if path.is_dir():
-        return from_hf(path, may_lack)
     if path.name == "latest.pt" and Path(name).is_dir():
         say(f"{name} has not been evaluated yet, so using its latest.pt")
-    content = checkpoint.read(path)
-    return (from_nanogpt if "model_args" in content else checkpoint.unpack)(content, path, may_lack)
+    saved = unpack_any(path, None if path.is_dir() else checkpoint.read(path), may_lack)
+    is_from_hub = not Path(name).expanduser().exists()
+    saved.origin = (str(name), path.name) if is_from_hub else (os.path.abspath(path), None)
+    return saved
 
 
 def load_tokenizer(name: str) -> Tokenizer:
     path = locate(name, with_weights=False)
     if path.is_dir() or path.suffix == ".json":
         return hf_tokenizer(path / "tokenizer.json" if path.is_dir() else path)
-    return load(str(path)).tokenizer
+    content = checkpoint.read(path)
+    return from_spec(content["tokenizer"], path) if "tokenizer" in content else load(path).tokenizer

@@ -31,11 +31,14 @@ def differs(found: Tensor, expected: Tensor, tolerance: float) -> bool:
 
 
 @torch.no_grad()
-def signature(model: GPT) -> Tensor:
-    """A few float32 logits that a checkpoint keeps. On another device they differ by about 1e-5 of their size."""
+def signature(model: GPT, rows: int | None = None) -> Tensor:
+    """A few logits that a checkpoint keeps. In float32, another device's differ by about 1e-5 of their size.
+
+    They are from every fourth position, up to `rows` of them.
+    """
     with model.evaluating(), runtime.full_float32():
         logits = model(fixed_ids(model, SIGNATURE_TOKENS))[0][0]  # (T, V)
-    return logits[:: max(1, len(logits) // 8), :32].to("cpu", copy=True).contiguous()
+    return logits[::4, :32][:rows].to("cpu", copy=True).contiguous()
 
 
 @contextlib.contextmanager

@@ -42,7 +42,8 @@ class Export:
         x = self.weights["transformer.wte.weight"][ids].float() + self.weights["transformer.wpe.weight"][: len(ids)]
         for block in (f"transformer.h.{number}" for number in range(c["n_layer"])):
             qkv = self.linear(f"{block}.attn.c_attn", self.norm(f"{block}.ln_1", x), 3 * width)
-            x = x + self.linear(f"{block}.attn.c_proj", attend(*qkv.view(len(x), 3, c["n_head"], -1).unbind(1)), width)
+            q, k, v = qkv.view(len(x), 3, c["n_head"], -1).unbind(1)
+            x = x + self.linear(f"{block}.attn.c_proj", attend(q, k, v), width)
             inner = self.linear(f"{block}.mlp.c_fc", self.norm(f"{block}.ln_2", x), c["n_inner"])
             x = x + self.linear(f"{block}.mlp.c_proj", ACTIVATIONS[c["activation_function"]](inner), width)
         return self.norm("transformer.ln_f", x)
@@ -60,8 +61,9 @@ class Export:
             )
             if c["model_type"] == "qwen3":
                 q, k = self.norm(f"{block}.self_attn.q_norm", q), self.norm(f"{block}.self_attn.k_norm", k)
-            q, k = self.rotate(q), self.rotate(k)
-            x = x + self.linear(f"{block}.self_attn.o_proj", attend(q, k, v), width)
+            if "no_rope_layers" not in c or c["no_rope_layers"][number]:
+                q, k = self.rotate(q), self.rotate(k)
+            x = x + self.linear(f"{block}.self_attn.o_proj", attend(q, k, v, c.get("sliding_window")), width)
             normed = self.norm(f"{block}.post_attention_layernorm", x)
             gate, up = (self.linear(f"{block}.mlp.{n}_proj", normed, c["intermediate_size"]) for n in ("gate", "up"))
             x = x + self.linear(f"{block}.mlp.down_proj", ACTIVATIONS[c["hidden_act"]](gate) * up, width)
@@ -70,6 +72,10 @@ class Export:
     def rotate(self, x: Tensor) -> Tensor:
         """RoPE on (T, H, D), as a product of complex numbers."""
         speeds = 1.0 / self.config["rope_theta"] ** (torch.arange(0, x.size(-1), 2) / x.size(-1))
+        if scaling := self.config.get("rope_scaling"):
+            turns = scaling["original_max_position_embeddings"] * speeds / (2 * torch.pi)
+            ramp = (turns - scaling["low_freq_factor"]) / (scaling["high_freq_factor"] - scaling["low_freq_factor"])
+            speeds = torch.lerp(speeds / scaling["factor"], speeds, ramp.clamp(0, 1))
         angles = torch.arange(len(x))[:, None, None] * speeds
         turned = torch.complex(*x.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)
         return torch.cat([turned.real, turned.imag], -1)
@@ -82,7 +88,8 @@ class Export:
         return (self.gpt2_hidden(ids) if is_gpt2 else self.llama_hidden(ids))[positions] @ head.float().T
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
     """Causal attention from (T, H, D) to (T, H x D)."""
+    visible = torch.ones(len(q), len(q), dtype=torch.bool).tril().triu(1 - (window or len(q)))
     q, k, v = (t.transpose(0, 1)[None] for t in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)[0].transpose(0, 1).flatten(1)
+    return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)[0].transpose(0, 1).flatten(1)

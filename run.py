@@ -19,6 +19,7 @@ from tqdm import tqdm
 
 import checkpoint
 import estimate
+import lora
 import metrics
 import provenance
 import runtime
@@ -109,10 +110,15 @@ class Run:
         if not path.exists():
             progress.best_val_loss, progress.best_step = None, 0
             return
-        latest = {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()}
-        model.load_state_dict(checkpoint.unpack(checkpoint.read(path), path).weights)
+        live = lora.trained_tensors(model) if self.state.adapter else model.state_dict()
+        latest, best = (
+            {name: tensor.to("cpu", copy=True) for name, tensor in live.items()},
+            checkpoint.read(path)["model"],
+        )
+        checkpoint.check_tensors(best, live, path)
+        model.load_state_dict(best, strict=False)
         row = metrics.validation(self.state)
-        model.load_state_dict(latest)
+        model.load_state_dict(latest, strict=False)
         progress.best_val_loss, self.best_bits_per_byte = row["val_loss"], row.get("bits_per_byte")
         if self.writes:
             say(f"on the new validation windows, the best model so far has a loss of {row['val_loss']:.4f}")
@@ -252,6 +258,8 @@ class Run:
         self.folder.mkdir(parents=True, exist_ok=True)  # it may have been deleted
         recipe = {"optimizer": state.cfg.optimizer, "learning_rate": state.cfg.learning_rate}
         more |= {"code": self.code_folder.as_posix(), "recipe": recipe}
+        more |= {"adapter": asdict(state.adapter)} if state.adapter else {}
+        more |= {"context": state.context} if state.context else {}
         checkpoint.save(self.folder / name, state.model, state.data.tokenizer, self.figures(), **more)
 
     def save_latest(self, seconds_left: float | None = None) -> None:

@@ -2,6 +2,7 @@
 
 python sample.py --prompt "def parse(" --num_samples 3
 python sample.py --model gpt2 --interactive
+python sample.py --chat --interactive      # with a model that was tuned on conversations
 """
 
 import sys
@@ -14,46 +15,73 @@ if __name__ == "__main__":
 
 import contextlib
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
+import chat
 import pretrained
 import probes
 import records
 import runtime
 from generate import Decoder, check_sampling, generate, prompt_ids, seeded_generator
-from messages import UserError, command, say
+from messages import UserError, command, say, say_once
 from tokenizer import Tokenizer, without_surrogates
 
 BETWEEN_SAMPLES = "\n" + "-" * 40 + "\n"
 
 
-def write_samples(decoder: Decoder, tokenizer: Tokenizer, prompt: str, s: Sampling, generator: torch.Generator) -> None:
-    """The samples are decoded together. The first is printed as it comes, and the others after it."""
-    ids = prompt_ids(tokenizer, prompt)
+def write_samples(
+    decoder: Decoder, tokenizer: Tokenizer, ids: list[int], shown: str, s: Sampling, generator: torch.Generator
+) -> str:
+    """The samples are decoded together, and each is printed after `shown`. Returns the first, which is streamed."""
     if len(ids) > decoder.model.config.block_size:
         say(f"the prompt has {len(ids):,} tokens; the model sees its last {decoder.length:,}")
-    prompt = without_surrogates(prompt)
-    print(prompt, end="", flush=True)
+    print(shown, end="", flush=True)
     start, samples = time.perf_counter(), [list[str]() for _ in range(s.num_samples)]
     for number, text in generate(decoder, tokenizer, ids, s, generator):
         samples[number].append(text)
         if number == 0:
             print(text, end="", flush=True)
     seconds, count = time.perf_counter() - start, sum(map(len, samples))
-    print("".join(BETWEEN_SAMPLES + prompt + "".join(sample) for sample in samples[1:]), flush=True)
+    print("".join(BETWEEN_SAMPLES + shown + "".join(sample) for sample in samples[1:]), flush=True)
     say(f"{count:,} tokens, {count / seconds:,.1f} tokens/s")
+    return "".join(samples[0])
 
 
-def converse(decoder: Decoder, tokenizer: Tokenizer, s: Sampling, generator: torch.Generator) -> None:
+class Conversation:
+    """For --chat: the messages so far, and the prompt that they make."""
+
+    def __init__(self, tokenizer: Tokenizer, system: str | None, model_name: str) -> None:
+        if not tokenizer.chat_template:
+            raise UserError(f"{model_name} has no chat template; tune it on conversations, or leave --chat out")
+        self.tokenizer = chat.ready_for_chat(tokenizer)
+        self.template = chat.Template(self.tokenizer)
+        self.system = [{"role": "system", "content": system}] if system else []
+        self.turns: list[dict[str, str]] = []
+
+    def prompt_ids(self, question: str, room: int) -> list[int]:
+        """The oldest turns are forgotten, where the prompt would otherwise take more than `room` tokens."""
+        while True:
+            ids = self.template.prompt_ids([*self.system, *self.turns, {"role": "user", "content": question}])
+            if len(ids) <= room or not self.turns:
+                return ids
+            self.turns = self.turns[2:]
+            say_once("the context is full, so the model forgets the start of the conversation")
+
+    def remember(self, question: str, reply: str) -> None:
+        self.turns += [{"role": "user", "content": question}, {"role": "assistant", "content": reply.strip()}]
+
+
+def converse(respond: Callable[[str], None]) -> None:
     say("Type a prompt. Ctrl-C ends a reply, and Ctrl-D the program.")
     if sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives input() line editing and a history)
     while True:
         try:
-            write_samples(decoder, tokenizer, input("> " if sys.stdin.isatty() else ""), s, generator)
+            respond(input("> " if sys.stdin.isatty() else ""))
         except KeyboardInterrupt:
             print(flush=True)
         except UserError as error:
@@ -68,6 +96,8 @@ def main(argv: list[str] | None = None) -> None:
         options, s, source = (flags.build(cls, given) for cls in (SampleOptions, Sampling, ModelOptions))
         s.stop = [unescaped(text) for text in s.stop]
         check_sampling(s)
+        if (options.system and not options.chat) or (options.chat and not (options.prompt or options.interactive)):
+            raise UserError("--system needs --chat, and --chat needs --prompt or --interactive")
         prompt = options.prompt
         if prompt.startswith("FILE:"):
             prompt = "".join(records.decoded(Path(prompt.removeprefix("FILE:")), Reading()))
@@ -77,17 +107,26 @@ def main(argv: list[str] | None = None) -> None:
         model, tokenizer = saved.model(device, runtime.inference_dtype(source.dtype, device)), saved.tokenizer
         probes.check_logits(model)
         del saved  # its float32 weights, if the model has others
-        length = s.max_new_tokens + (4096 if options.interactive else len(prompt_ids(tokenizer, prompt)))
+        conversation = Conversation(tokenizer, options.system, source.model) if options.chat else None
+        first = conversation.prompt_ids(prompt, 0) if conversation else prompt_ids(tokenizer, prompt)
+        length = s.max_new_tokens + (4096 if options.interactive else len(first))
         compiled = s.compile and runtime.can_compile(device)
         if compiled:
             say("compiling the decoding step")
         decoder = Decoder(model, s.num_samples, length, runtime.has_graphs(device), compiled)
         generator = seeded_generator(device, s.seed)
 
+        def respond(text: str) -> None:
+            if conversation:
+                ids = conversation.prompt_ids(text, decoder.length - min(s.max_new_tokens, decoder.length // 2))
+                conversation.remember(text, write_samples(decoder, conversation.tokenizer, ids, "", s, generator))
+            else:
+                write_samples(decoder, tokenizer, prompt_ids(tokenizer, text), without_surrogates(text), s, generator)
+
         if options.interactive:
-            converse(decoder, tokenizer, s, generator)
+            converse(respond)
         else:
-            write_samples(decoder, tokenizer, prompt, s, generator)
+            respond(prompt)
 
 
 if __name__ == "__main__":

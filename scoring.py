@@ -16,12 +16,13 @@ from ops import IGNORE
 
 
 @torch.no_grad()
-def summed_loss(model: GPT, inputs: Tensor, targets: Tensor, vocab_size: int) -> Tensor:
-    """The loss of `GPT.forward`, summed over the (B, T) targets.
+def summed_loss(model: GPT, batch: Tensor, vocab_size: int) -> Tensor:
+    """The loss of `GPT.forward`, summed over the targets. A batch is inputs, targets and, if it is packed, positions.
 
     Ids from `vocab_size` on are padding. They get no probability, as in sampling and in an export.
     """
-    _, mean = model(inputs, targets, loss_only=True, vocab_size=vocab_size)
+    inputs, targets, positions = batch[0], batch[1], batch[2] if len(batch) > 2 else None
+    _, mean = model(inputs, targets, loss_only=True, vocab_size=vocab_size, positions=positions)
     return mean * (targets != IGNORE).sum()
 
 
@@ -72,8 +73,7 @@ def batches_loss(
         probes.set_loss_chunk(model, runtime.loss_rows(device, model.config.vocab_size))
     with tqdm(total=target_count, unit=" tokens", unit_scale=True, leave=False, disable=None) as bar:
         for batch in batches:
-            inputs, targets = torch.from_numpy(batch).to(device)
-            total += summed_loss(model, inputs, targets, len(token_bytes)).item()
+            total += summed_loss(model, torch.from_numpy(batch).to(device), len(token_bytes)).item()
             scored = batch[1][batch[1] != IGNORE]
             tokens, size = tokens + len(scored), size + int(token_bytes[scored].sum())
             bar.update(len(scored))

@@ -141,6 +141,8 @@ def for_new_run(
     tuning = fine_tuning_defaults(inherited, recipe or {}) if inherited else {}
     if inherited and (given.get("optimizer", "muon") != "muon" or any("optimizer" in p.base for p in chosen)):
         tuning = presets.FINE_TUNING
+    if given.get("lora_rank") and given.get("optimizer", "adamw") == "adamw":
+        tuning = presets.LORA
     settings = stack(
         small,
         *(preset.base for preset in chosen),
@@ -171,8 +173,8 @@ def for_resumed_run(options: TrainOptions, given: Settings, saved: Settings) -> 
     overruled = shape_of(from_presets) if saved["init_from"] else ["vocab_size"]
     asked = stack({name: value for name, value in from_presets.items() if name not in overruled}, given)
     check_same_shape(flags.build(GPTConfig, saved), asked, "the saved run")
-    for name in ("optimizer", "init_from"):
-        if asked.get(name, saved[name]) != saved[name]:
+    for name in ("optimizer", "init_from", "lora_rank", "lora_alpha"):
+        if name in asked and asked[name] != saved[name]:
             raise UserError(f"the saved run's {name} is {saved[name]}; to change it, start anew in another --out_dir")
     asked.pop("train_minutes", None)  # the saved run holds to its own budget
     settings = overlay(saved, asked) | shape_of(saved)

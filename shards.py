@@ -24,7 +24,7 @@ from messages import UserError, first_line, program, say
 from storage import check_version, locked, read_json, sync, write_json
 from tokenizer import Tokenizer, from_chars, from_spec, gpt2, named
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # for conversations; a set of plain text is still written as format 1
 SHARD_TOKENS = 10**8
 HEADER_BYTES = 1024
 HEADERS = {"uint16": (20240520, 1), "uint32": (20240801, 7)}  # magic, version
@@ -81,11 +81,17 @@ def read_meta(folder: Path) -> dict[str, Any]:
     return meta
 
 
+def chat_files(split: str) -> tuple[str, str]:
+    """One has a byte for each token, which is 1 for a target. The other has each example's end, as an int64."""
+    return f"{split}.mask", f"{split}.ends"
+
+
 def own_files(folder: Path) -> set[str]:
     if not (folder / "meta.json").exists():
         return set()
     meta = read_meta(folder)
-    return {"meta.json", "tokenizer.json", *meta["train"]["shards"], *meta["val"]["shards"]}
+    for_chat = [name for split in SPLITS for name in chat_files(split)] if meta.get("chat") else []
+    return {"meta.json", "tokenizer.json", *meta["train"]["shards"], *meta["val"]["shards"], *for_chat}
 
 
 def move_in(folder: Path) -> None:
@@ -112,7 +118,10 @@ def building(folder: Path) -> Iterator[Path]:
         move_in(folder)
         ours = own_files(folder)
         for path in folder.iterdir():
-            if re.fullmatch(r"(train|val)_\d{6}\.bin|tokenizer\.json", path.name) and path.name not in ours:
+            if (
+                re.fullmatch(r"(train|val)(_\d{6}\.bin|\.mask|\.ends)|tokenizer\.json", path.name)
+                and path.name not in ours
+            ):
                 raise UserError(f"{path} was not written by prepare.py, and is in the way; choose another --out")
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir()
@@ -129,7 +138,8 @@ def building(folder: Path) -> Iterator[Path]:
 
 def write_meta(folder: Path, tokenizer: Tokenizer, writers: dict[str, ShardWriter], **details: Any) -> None:
     write_json(folder / "tokenizer.json", tokenizer.spec)
-    meta = {"format_version": FORMAT_VERSION, "tokenizer": tokenizer.name, "vocab_size": tokenizer.vocab_size}
+    version = FORMAT_VERSION if details.get("chat") or "markers" in tokenizer.spec else 1
+    meta = {"format_version": version, "tokenizer": tokenizer.name, "vocab_size": tokenizer.vocab_size}
     for split, w in writers.items():
         meta[split] = {"documents": w.documents, "tokens": w.tokens, "bytes": w.bytes, "shards": w.shards}
     write_json(folder / "meta.json", meta | details)
@@ -263,6 +273,14 @@ class Data:
     splits: dict[str, Tokens]
     origin: dict[str, Any] = field(default_factory=dict)  # the sources and flags that prepare.py was given
     checksum: Checksum = field(default_factory=lambda: Checksum([]))
+    # Only for conversations, by split:
+    masks: dict[str, np.ndarray] = field(default_factory=dict, kw_only=True)  # whether each token is a target
+    ends: dict[str, np.ndarray] = field(default_factory=dict, kw_only=True)  # where each example ends
+    packed: dict[tuple[str, int], Any] = field(default_factory=dict, kw_only=True)  # packing.py's rows, by context
+
+    @property
+    def chat_sets(self) -> list["Data"]:
+        return [self] if self.masks else []
 
     def check_ids(self, ids: np.ndarray) -> np.ndarray:
         """On the host, where a bad id is a message. On a GPU it would be an assert that kills the process."""
@@ -279,14 +297,20 @@ class Data:
 
     def check_length(self, context: int, splits: tuple[str, ...] = SPLITS) -> None:
         tokens, split = min((len(self.splits[split]), split) for split in splits)
-        if tokens <= context:
+        if tokens <= context and not self.masks:
             raise UserError(
                 f"the {split} split of {self.path} has {tokens:,} tokens, and a context of {context:,} needs "
                 f"{context + 1:,}. Lower --block_size, or prepare more text"
             )
 
-    def check_tokenizer(self, tokenizer: Tokenizer, model_name: str) -> None:
-        if tokenizer.fingerprint != self.tokenizer.fingerprint:
+    def check_tokenizer(self, tokenizer: Tokenizer, model_name: str, may_grow: bool = False) -> None:
+        """With `may_grow`, the data may have chat markers that the model has yet to learn."""
+        if not tokenizer.extends(self.tokenizer) and self.tokenizer.extends(tokenizer):
+            if not may_grow:
+                raise UserError(
+                    f"{model_name} has never seen the chat markers in {self.path}; tune it on that set first"
+                )
+        elif not tokenizer.extends(self.tokenizer):
             beside = f"{self.path}-{Path(model_name).name}"  # not in its place, since a run may need the old set
             again = prepare_command(self.origin, tokenizer=model_name, vocab_size=None, out=beside)
             raise UserError(
@@ -309,6 +333,10 @@ class Mixture(Data):
     sets: dict[str, Data] = field(default_factory=dict)  # by the name that the log has for each
     weights: list[float] = field(default_factory=list)  # their shares of the training sequences, which add up to 1
 
+    @property
+    def chat_sets(self) -> list[Data]:
+        return [data for data in self.sets.values() if data.masks]
+
     def check_length(self, context: int, splits: tuple[str, ...] = SPLITS) -> None:
         for data in self.sets.values():
             data.check_length(context, splits)
@@ -316,15 +344,20 @@ class Mixture(Data):
 
 def mixture(sets: list[Data], weights: list[float]) -> Mixture:
     names: list[str] = []
+    fullest = max(sets, key=lambda data: (data.tokenizer.vocab_size, bool(data.masks)))  # it has any chat markers
     for data in sets:
-        data.check_tokenizer(sets[0].tokenizer, str(sets[0].path))
+        data.check_tokenizer(fullest.tokenizer, str(fullest.path))
+        if data.masks and data.tokenizer.chat_template != fullest.tokenizer.chat_template:
+            raise UserError(
+                f"{data.path} and {fullest.path} have different chat templates; use one --tokenizer for both"
+            )
         name = re.sub(r"[^\w.-]", "_", data.path.resolve().name)
         names.append(f"{name}_{len(names) + 1}" if name in names else name)
     splits = {split: Tokens([part for data in sets for part in data.splits[split].parts]) for split in SPLITS}
     checksum = Checksum([file for data in sets for file in data.checksum.files])
     shares = [weight / sum(weights) for weight in weights]
     path = Path(" + ".join(names))
-    return Mixture(path, sets[0].tokenizer, splits, {}, checksum, dict(zip(names, sets, strict=True)), shares)
+    return Mixture(path, fullest.tokenizer, splits, {}, checksum, dict(zip(names, sets, strict=True)), shares)
 
 
 def prepare_command(origin: Any, **changes: object) -> str:
@@ -345,7 +378,8 @@ def is_prepared(path: Path) -> bool:
 
 
 def stored_tokenizer(folder: Path) -> Tokenizer:
-    spec, documents = read_json(folder / "tokenizer.json"), read_meta(folder)["train"].get("documents")
+    spec, meta = read_json(folder / "tokenizer.json"), read_meta(folder)
+    documents = 0 if spec.get("chat_template") else meta["train"].get("documents")  # a template has its own start
     spec.pop("prefix", None)  # it would be that of the set which the tokenizer came from
     if isinstance(documents, int) and documents >= MANY_DOCUMENTS and spec.get("eot") is not None:
         spec["prefix"] = [spec["eot"]]
@@ -368,14 +402,17 @@ def open_prepared(folder: Path) -> Data:
                     f"{folder / name} has {len(parts[-1]):,} tokens, not the {count} in meta.json; prepare again"
                 )
         splits[split] = Tokens(parts)
-    checksum = Checksum([folder / name for split in SPLITS for name in meta[split]["shards"]])
-    return Data(
-        folder,
-        stored_tokenizer(folder),
-        splits,
-        {key: meta.get(key) for key in ("sources", "flags", "gptkiln")},
-        checksum,
-    )
+    checksum = Checksum([folder / name for name in sorted(own_files(folder)) if not name.endswith(".json")])
+    origin = {key: meta.get(key) for key in ("sources", "flags", "gptkiln")}
+    data = Data(folder, stored_tokenizer(folder), splits, origin, checksum)
+    for split in SPLITS if meta.get("chat") else ():
+        masks, ends = (folder / name for name in chat_files(split))
+        data.ends[split] = np.fromfile(ends, "<i8")
+        lengths = np.diff(data.ends[split], prepend=0)
+        if not (len(lengths) and lengths.min() > 0 and lengths.sum() == len(splits[split]) == masks.stat().st_size):
+            raise UserError(f"{masks} or {ends} is damaged; prepare the data again")
+        data.masks[split] = np.asarray(np.memmap(masks, bool, "r"))
+    return data
 
 
 def known_tokenizer(name: str) -> Tokenizer | None:

@@ -41,6 +41,7 @@ NOT_STDLIB = {
     "idle_test",
     "encodings",
 }  # the last is generated tables
+ABOUT_THE_SET = re.compile(r"(readme|licen[cs]e|dataset_\w+|state)(\.\w+)?", re.IGNORECASE)  # a data folder's notes
 PROSE = (".txt", ".md")
 CONTAINERS = (".zip", ".tar", ".tgz", ".7z", ".rar", ".pdf", ".epub", ".doc", ".docx", ".odt", ".xls", ".xlsx", ".ods")
 
@@ -137,8 +138,7 @@ def with_named_splits(files: list[File], skipped: Counter[str]) -> list[File]:
     if len(files) < 2 or any(file.remote for file in files):
         return files
     root = os.path.commonpath([os.path.abspath(file.name) for file in files])
-    about_the_set = re.compile(r"(readme|licen[cs]e|dataset_\w+|state)(\.\w+)?", re.IGNORECASE)
-    data = [file for file in files if not about_the_set.fullmatch(Path(file.name).name)]
+    data = [file for file in files if not ABOUT_THE_SET.fullmatch(Path(file.name).name)]
     splits = [split_named_in(os.path.relpath(file.name, root)) for file in data]
     is_data = all(records.suffix(file.name) in (*records.FORMATS, *PROSE, ".tokens", ".raw") for file in data)
     if not is_data or None in splits or "train" not in splits or len(set(splits)) == 1:

@@ -16,6 +16,9 @@ import checkpoint
 import dataset
 import estimate
 import flags
+import lora
+import packing
+import pretrained
 import probes
 import runtime
 import stock
@@ -25,7 +28,7 @@ from model import GPT, skeleton
 from optim import Optimizer, make_optimizer
 from plan import Plan, Resumed, micro_batches, with_micro_batch
 from runtime import Ranks, Runtime
-from shards import Data
+from shards import SPLITS, Data
 
 
 @dataclass
@@ -53,6 +56,8 @@ class State:
     asked: Settings = field(default_factory=dict)  # the settings that were given
     skipped_total: Tensor = field(default_factory=lambda: torch.zeros(()))
     seconds_left: float | None = None  # of --train_minutes, when this process began
+    adapter: lora.Adapter | None = None
+    context: int | None = None  # what a model that is tuned on conversations can read, beyond the length of their rows
     initial_val_loss: float | None = None  # before the first update
     evaluation_chunk: int = 0  # the loss's chunk in evaluation, which is eager even where training is compiled
 
@@ -151,29 +156,38 @@ def new_model(plan: Plan) -> GPT:
     return GPT(plan.shape)
 
 
-def starting_model(plan: Plan, device: torch.device) -> GPT:
+def starting_model(plan: Plan, rt: Runtime) -> GPT:
     if not plan.start:
-        return new_model(plan).to(device)
-    weights, outline = plan.start.weights, skeleton(plan.shape).state_dict()
-    if "pe.weight" in weights:
-        weights["pe.weight"] = weights["pe.weight"][: plan.shape.block_size]
+        return new_model(plan).to(rt.device)
+    assert plan.data
+    weights = pretrained.weights_for(plan.start, plan.shape, plan.data.tokenizer)
+    outline = skeleton(plan.shape).state_dict()
     if added := [name for name in outline if name not in weights]:
         names = ", ".join(added[:4]) + ", ..." * (len(added) > 4)
         say(f"{plan.cfg.init_from} was saved without these, which keep their initial values: {names}")
         weights |= {name: tensor for name, tensor in new_model(plan).state_dict().items() if name in added}
     checkpoint.check_tensors(weights, outline, plan.cfg.init_from)
     # Copies, which replace the originals, since those may be mapped from a file that is about to be replaced.
+    dtype = rt.dtype if plan.adapter and rt.device.type == "cuda" else torch.float32  # frozen weights need only 16 bits
     for name, weight in weights.items():
-        weights[name] = weight.to(device, outline[name].dtype, copy=True)
-    return replace(plan.start, config=plan.shape).model(device).train()
+        weights[name] = weight.to(rt.device, dtype if weight.is_floating_point() else None, copy=True)
+    model = replace(plan.start, config=plan.shape, weights=weights).model(rt.device, dtype).train()
+    if plan.adapter:
+        torch.manual_seed(plan.cfg.seed)
+        lora.adapt(model, plan.adapter).load_state_dict(plan.start.adapter_weights, strict=False)
+        plan.start.adapter_weights = {}
+    return model
 
 
 def trial_pass(state: State, sequences: int) -> None:
     """A forward and backward pass as training will run it, which changes nothing."""
-    ids = torch.zeros(sequences, state.model.config.block_size, dtype=torch.long, device=state.rt.device)
+    shape, device = (sequences, state.model.config.block_size), state.rt.device
+    inputs, targets, positions = (torch.zeros(shape, dtype=torch.long, device=device) for _ in range(3))
     with probes.leaving_no_trace(state.model):
         with state.rt.autocast():
-            _, loss = state.model(ids, ids.clone(), loss_only=True)
+            _, loss = state.model(
+                inputs, targets, loss_only=True, positions=positions if state.data.chat_sets else None
+            )
         loss.backward()
 
 
@@ -224,6 +238,9 @@ def choose_routes(state: State) -> None:
     probes.check_logits(model)
     eager_chunk = runtime.loss_rows(rt.device, model.config.vocab_size) if asked_chunk is None else asked_chunk
     probes.set_loss_chunk(model, eager_chunk)
+    if state.data.masks and rt.device.type != "cpu":  # a CPU picks out the targets of each batch exactly
+        packings = (packing.pack(state.data, split, model.config.block_size) for split in SPLITS)
+        model.most_targets = max(packed.most_targets for packed in packings)
     rt.has_unused_parameters = rt.ranks.size > 1 and probes.has_unused_parameters(model)
     if state.cfg.fit_batch:
         fit_batch(state, at_most=state.cfg.global_batch)
@@ -245,7 +262,7 @@ def set_up(plan: Plan, ranks: Ranks) -> State:
     plan.data.checksum.start()
     step_flops = skeleton(plan.shape).flops_per_token() * context * cfg.global_batch / ranks.size
     rt = runtime.set_up(cfg, plan.shape.vocab_size, step_flops, ranks)
-    model = starting_model(plan, rt.device)
+    model = starting_model(plan, rt)
     model.recompute = cfg.recompute
     optimizer = make_optimizer(model, cfg, rt.muon_dtype)
     for group in optimizer.param_groups:  # in an optimizer of your own, each group's `lr` is its peak
@@ -253,6 +270,9 @@ def set_up(plan: Plan, ranks: Ranks) -> State:
         group.setdefault("block", None)
     skipped, asked = torch.zeros((), device=rt.device), dict(plan.asked)
     state = State(cfg, rt, plan.data, model, model, optimizer, rt.scaler(), Progress(), skipped, plan.derived, asked)
+    state.adapter = plan.adapter
+    if plan.start and plan.data.chat_sets:
+        state.context = plan.start.context if plan.resumed else max(context, plan.start.config.block_size)
     state.seconds_left = 60.0 * plan.minutes if plan.minutes else None
     if plan.resumed:
         restore(plan.resumed, state)

@@ -6,6 +6,7 @@ Text is only ever text here: a literal <|endoftext|> is encoded as its character
 import base64
 import hashlib
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 
 import hub
+from config import GPTConfig
 from messages import UserError, first_line
 
 WORD, SPACES = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+", r"\s+(?!\S)|\s+"
@@ -66,6 +68,12 @@ class Tokenizer:
         self.eot: int | None = spec["eot"]  # precedes each document
         self.stops: list[int] = spec.get("stops", [] if self.eot is None else [self.eot])  # end a sample
         self.prefix: list[int] = spec.get("prefix", [])  # what the model expects before any prompt
+        self.chat_template: str | None = spec.get("chat_template")
+        self.named_tokens: dict[str, str] = spec.get("named_tokens", {})  # such as bos_token, which templates use
+        # The special tokens by name. Only chat.py ever makes one from text.
+        self.markers: dict[str, int] = ({} if self.eot is None else {"<|endoftext|>": self.eot}) | spec.get(
+            "markers", {}
+        )
 
     def encode_chunk(self, text: str) -> np.ndarray:
         raise NotImplementedError
@@ -79,6 +87,11 @@ class Tokenizer:
     @property
     def vocab_size(self) -> int:
         return len(self.tokens)
+
+    def extends(self, other: "Tokenizer") -> bool:
+        """Whether it is the same as the other, apart from any markers that were added at its end."""
+        shared = other.vocab_size
+        return self.tokens[:shared] == other.tokens and not any(self.tokens[shared:])
 
     @cached_property
     def token_bytes(self) -> np.ndarray:
@@ -98,7 +111,7 @@ class BPE(Tokenizer):
         import tiktoken
 
         super().__init__(spec)
-        self.tokens = [base64.b64decode(token) for token in spec["tokens"]]
+        self.tokens = [base64.b64decode(token) for token in spec["tokens"]] + [b""] * len(spec.get("markers", {}))
         self.ranks = {token: rank for rank, token in enumerate(self.tokens) if token}
         if any(bytes([byte]) not in self.ranks for byte in range(256)):
             raise ValueError("a byte has no token")
@@ -116,7 +129,7 @@ class BPE(Tokenizer):
 class Characters(Tokenizer):
     def __init__(self, spec: dict[str, Any]) -> None:
         super().__init__(spec)
-        self.tokens = [char.encode() for char in spec["chars"]] + [b""] * (self.eot is not None)
+        self.tokens = [char.encode() for char in spec["chars"]] + [b""] * len(self.markers)
         codes = [ord(char) for char in spec["chars"]]
         self.ids = np.full(max(codes) + 2, -1, np.int32)  # by code point; the last stands for all beyond
         self.ids[codes] = range(len(codes))
@@ -149,6 +162,7 @@ class Pretrained(Tokenizer):
         if max(vocab.values()) >= MAX_VOCAB:
             raise ValueError("its ids are out of range")
         added = self.inner.get_added_tokens_decoder()
+        self.markers = {token.content: i for i, token in added.items() if token.special}
         self.tokens = tokens = [b""] * (max(vocab.values()) + 1)
         for token, i in vocab.items():
             if i in added:
@@ -159,6 +173,11 @@ class Pretrained(Tokenizer):
                 tokens[i] = bytes.fromhex(token[3:5])
             else:
                 tokens[i] = token.replace("\u2581", " ").encode()
+
+    @cached_property
+    def with_markers(self) -> Any:
+        """The same tokenizer as transformers runs it, where a marker's name is that marker."""
+        return type(self.inner).from_str(self.inner.to_str())
 
     def encode_chunk(self, text: str) -> np.ndarray:
         # Only the batch form lets other threads run.
@@ -187,7 +206,9 @@ def from_spec(spec: Any, origin: object) -> Tokenizer:
     try:
         spec = json.loads(spec) if isinstance(spec, str) else spec
         tokenizer = {"bpe": BPE, "char": Characters, "hf": Pretrained, "none": Numbers}[spec["kind"]](spec)
-        special = [*tokenizer.stops, *tokenizer.prefix, tokenizer.eot or 0]
+        special = [*tokenizer.stops, *tokenizer.prefix, *tokenizer.markers.values(), tokenizer.eot or 0]
+        if not all(isinstance(text, str) for text in (tokenizer.chat_template or "", *tokenizer.named_tokens.values())):
+            raise ValueError("its chat template is not text")
         if not all(type(i) is int and 0 <= i < tokenizer.vocab_size for i in special):
             raise ValueError("a special token is outside the vocabulary")
     except Exception as error:  # `tokenizers` raises plain Exception
@@ -230,6 +251,11 @@ def named(name: str) -> BPE | None:
     except (OSError, ValueError) as error:
         raise UserError(f"cannot download {name} ({first_line(error)}); check the network, or use bpe") from None
     return from_ranks(name, encoding._mergeable_ranks, encoding.eot_token, encoding.n_vocab, encoding._pat_str)
+
+
+def default_vocabulary(chars: float) -> int:
+    """A small text has too few examples of each of 4,096 tokens: 512 suit 150 kB, and 1,024 suit 1 MB."""
+    return min(GPTConfig.vocab_size, 512 * 2 ** max(0, round(0.55 * math.log2(max(1, chars) / 200_000))))
 
 
 def train_bpe(sample: Iterable[str], vocab_size: int) -> BPE:

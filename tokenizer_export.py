@@ -46,9 +46,8 @@ def vocabulary_json(tokenizer: Tokenizer) -> dict[str, Any]:
     if not isinstance(tokenizer, BPE | Characters):
         raise UserError("this model was trained with --tokenizer none, and an export needs a tokenizer")
     spell = spelled if isinstance(tokenizer, BPE) else bytes.decode
-    special = {
-        i: "<|endoftext|>" if i == tokenizer.eot else f"<|unused {i}|>" for i, t in enumerate(tokenizer.tokens) if not t
-    }
+    names = {i: name for name, i in tokenizer.markers.items()}
+    special = {i: names.get(i, f"<|unused {i}|>") for i, token in enumerate(tokenizer.tokens) if not token}
     vocab = {special.get(i) or spell(token): i for i, token in enumerate(tokenizer.tokens)}
     if isinstance(tokenizer, BPE):
         parts = (last_merge(token, tokenizer.ranks) for token in tokenizer.ranks)

@@ -3,7 +3,7 @@
 python train.py                                  # on the data prepared last, or the built-in corpus
 python train.py --preset tinystories --max_iters 5000
 python train.py --out_dir out --resume           # continue exactly where it stopped
-python train.py --init_from gpt2                 # fine-tune
+python train.py --init_from gpt2                 # fine-tune; add --lora_rank 16 for LoRA
 torchrun --nproc_per_node=8 train.py             # on several GPUs
 """
 
@@ -20,7 +20,7 @@ IMPORTED_AT = time.perf_counter()
 if __name__ == "__main__":
     flags.answer_early(__doc__, *FLAG_CLASSES, epilog=presets.HELP)
     # Read when torch loads. An idle thread then soon gives up its core, which matters when another program is busy.
-    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "500")
 
 import math
 import signal
@@ -30,15 +30,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import cpu
 import estimate
 import graphs
 import runtime
 from clock import Clock
 from messages import STOPPED, UserError, command
-from model import skeleton
 from ops import IGNORE
 from optim import learning_rate, step_if_finite
-from plan import make_plan, memory_advice
+from plan import make_plan, memory_advice, outline
 from run import Run, claim
 from state import State, set_up
 from verdict import Result
@@ -50,19 +50,23 @@ def set_learning_rates(state: State) -> None:
         group["lr"] = group["gain"] * learning_rate(state.cfg, state.progress.step, group["block"])
 
 
-def update(state: State, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """One update from this rank's share of the batch. The loss and the gradient's norm stay on the device."""
+def update(state: State, inputs: Tensor, targets: Tensor, positions: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """One update from this rank's share of the batch. The loss and the gradient's norm stay on the device.
+
+    Only rows of packed conversations come with `positions`.
+    """
     cfg, rt, optimizer, scaler = state.cfg, state.rt, state.optimizer, state.scaler
-    micro_batches = list(zip(inputs.split(cfg.batch_size), targets.split(cfg.batch_size), strict=True))
+    micro_batches = [slice(first, first + cfg.batch_size) for first in range(0, len(inputs), cfg.batch_size)]
     set_learning_rates(state)
 
     # Gradient accumulation. The loss is the mean over all the targets of the global batch, however they are divided.
     targets_per_rank = rt.ranks.sum((targets != IGNORE).sum()).clamp(min=1) / rt.ranks.size  # DDP averages the ranks
     mean_loss = torch.zeros((), device=rt.device)
-    for number, (x, y) in enumerate(micro_batches, 1):
-        with rt.micro_step(state.wrapped, is_last=number == len(micro_batches)):
+    for rows in micro_batches:
+        x, y = inputs[rows], targets[rows]
+        with rt.micro_step(state.wrapped, is_last=rows == micro_batches[-1]):
             with rt.autocast():
-                _, loss = state.wrapped(x, y, loss_only=True)
+                _, loss = state.wrapped(x, y, loss_only=True, positions=None if positions is None else positions[rows])
             loss = loss * ((y != IGNORE).sum() / targets_per_rank)
             scaler.scale(loss).backward()
         mean_loss += loss.detach()
@@ -84,8 +88,8 @@ def train(state: State, run: Run, clock: Clock) -> None:
     fast_update = graphs.graphed(update, set_learning_rates, state)  # on a GPU, `update` recorded as a CUDA graph
     run.evaluate_start(clock)
 
-    for inputs, targets in state.batches():
-        loss, norm = fast_update(state, inputs, targets)
+    for batch in state.batches():
+        loss, norm = fast_update(state, *batch)
         run.count_update(clock)
         cfg = state.cfg  # under --train_minutes, max_iters follows the machine's speed
 
@@ -114,7 +118,7 @@ def plan_and_train(given: Settings, second_ctrl_c: Any) -> Result | None:
     with runtime.joined_ranks() as ranks:
         plan = make_plan(options, given, ranks)
         if options.dry_run:
-            print(estimate.report(skeleton(plan.shape), plan.cfg, plan.data))
+            print(estimate.report(outline(plan.shape, plan.cfg, plan.adapter), plan.cfg, plan.data))
             return None
         with claim(plan.cfg, ranks), runtime.out_of_memory(lambda: memory_advice(plan.cfg, ranks.size)):
             state = set_up(plan, ranks)
@@ -140,6 +144,7 @@ def fit(**settings: Any) -> Result:
 
 
 def main(argv: list[str] | None = None) -> None:
+    cpu.reuse_freed_memory()
     with command():
         result = plan_and_train(flags.parse(argv, __doc__, *FLAG_CLASSES, epilog=presets.HELP), signal.SIG_DFL)
     if result and result.status == "stopped":

@@ -53,7 +53,7 @@ def overfitting(state: State, rows: list[Row]) -> str | None:
             f"overfitting: after step {progress.best_step:,} the validation loss rose from {best:.4f} to {final:.4f}, "
             f"while the training loss fell. Lower --max_iters. {advice.replace('Raise', 'Or raise')}"
         )
-    if passes > 1.5 and training < 0.6 * final:
+    if passes > 1.5 and training < min(0.6 * final, final - 0.2):
         return (
             f"overfitting: after {passes:.1f} passes over the data, the training loss is {training:.2f} "
             f"and the validation loss {final:.2f}. {advice}"

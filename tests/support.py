@@ -39,6 +39,9 @@ ARCHITECTURES = {
     "llama": dict(qk_norm=False, n_kv_head=2, bias=True, rope_base=500.0),
     "qwen3": dict(n_kv_head=1, head_size=16, tie_embeddings=True),
     "relu2": dict(mlp="relu2"),
+    "qwen2": dict(qk_norm=False, qkv_bias=True, rope_scaling=(8.0, 0.3, 4.0, 48)),
+    "mistral": dict(qk_norm=False, sliding_window=4),
+    "smollm3": dict(qk_norm=False, layers_without_rope=(1,)),
     "smol": dict(positions="learned", qk_norm=False, tie_embeddings=True),
 }
 

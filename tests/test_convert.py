@@ -151,3 +151,38 @@ def test_a_llama_that_transformers_would_refuse_is_not_written(bpe):
         transformers.LlamaConfig(**families.config_for(model.config))
     checkpoint.save(Path("model.pt"), model, bpe, {})
     assert "not a multiple" in refused("convert", "model.pt", "--to", "hf", "--out", "x") and not Path("x").exists()
+
+
+@pytest.mark.llama_cpp
+@pytest.mark.parametrize(
+    "family",
+    [
+        dict(qkv_bias=True),
+        dict(rope_scaling=(8.0, 0.3, 4.0, 48)),
+        dict(sliding_window=80),
+        dict(layers_without_rope=(3,), n_layer=4, tie_embeddings=True),
+    ],
+    ids=["qwen2", "llama3", "mistral", "smollm3"],
+)
+def test_llama_cpp_gives_each_familys_greedy_text(bpe, family):
+    """A random model's text depends on every detail, where a trained one would write the same without its RoPE."""
+    model = random_model("llama", vocab_size=bpe.vocab_size, block_size=96, n_embed=64, bias=False, **family)
+    printable = torch.tensor([bool(token) and token.isascii() and token.decode().isprintable() for token in bpe.tokens])
+    model.head_weight.data[~printable] *= 0.01
+    checkpoint.save(Path("model.pt"), model, bpe, {})
+    run("convert", "model.pt", "--to", "gguf", "--out", "m.gguf")
+    theirs = llama_cpp(
+        "llama-completion", "-n", "24", "--temp", "0", "-no-cnv", "-ctk", "f32", "-ctv", "f32", "-fa", "off"
+    )
+    assert theirs.rstrip("\n") == greedy("model.pt", TEXT, 24)
+
+
+@pytest.mark.parametrize(("quantize", "error"), [("f16", 1e-3), ("bf16", 5e-3), ("q8_0", 1e-2)])
+def test_a_quantised_gguf_is_near_the_weights_and_an_export_replaces_it(bpe, quantize, error):
+    weight = save_random("default", bpe).blocks[1].attn.q.weight
+    for _ in range(2):
+        run("convert", "model.pt", "--to", "gguf", "--out", "m.gguf", "--quantize", quantize)
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader("m.gguf").tensors}
+    stored = tensors["blk.1.attn_q.weight"]
+    assert (stored.tensor_type.name, tensors["output_norm.weight"].tensor_type.name) == (quantize.upper(), "F32")
+    assert (torch.tensor(gguf.dequantize(stored.data, stored.tensor_type)) - weight).norm() < error * weight.norm()

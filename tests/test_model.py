@@ -8,7 +8,7 @@ from support import every_architecture, random_model, write
 import cpu
 import ops
 from generate import Decoder
-from model import rotation
+from model import rope_speeds, rotation
 
 
 def some_ids(*shape):
@@ -26,19 +26,18 @@ def plain_attention(layer, x, c):
             vector = vector / (vector.square().mean() + c.norm_eps).sqrt() * norm.weight
         if c.positions == "rope":
             half = c.head_width // 2
-            turned = torch.complex(vector[:half], vector[half:]) * torch.exp(
-                1j * t * c.rope_base ** (-torch.arange(half) / half)
-            )
+            speeds = rope_speeds(c, x.device) if c.rope_scaling else c.rope_base ** (-torch.arange(half) / half)
+            turned = torch.complex(vector[:half], vector[half:]) * torch.exp(1j * t * speeds)
             vector = torch.cat([turned.real, turned.imag])
         return vector
 
     outputs = []
     for t in range(len(x)):
-        heads = []
+        heads, seen = [], range(t + 1)[-(c.sliding_window or 99) :]
         for h in range(c.n_head):
             shared = h // (c.n_head // c.kv_heads)
-            keys = torch.stack([head(layer.k, layer.k_norm, s, shared) for s in range(t + 1)])
-            values = torch.stack([head(layer.v, None, s, shared) for s in range(t + 1)])
+            keys = torch.stack([head(layer.k, layer.k_norm, s, shared) for s in seen])
+            values = torch.stack([head(layer.v, None, s, shared) for s in seen])
             heads.append((keys @ head(layer.q, layer.q_norm, t, h) / math.sqrt(c.head_width)).softmax(0) @ values)
         outputs.append(layer.out(torch.cat(heads)))
     return torch.stack(outputs)

@@ -1,3 +1,4 @@
+import copy
 import json
 import pickle
 import shlex
@@ -23,6 +24,10 @@ LLAMA = dict(
     num_key_value_heads=2,
     max_position_embeddings=64,
 )
+# Of the four pairs of channels in a head, this leaves one alone, slows two fully, and slows one in part.
+LLAMA_3_ROPE = dict(
+    rope_type="llama3", factor=8.0, low_freq_factor=0.3, high_freq_factor=4.0, original_max_position_embeddings=48
+)
 FAMILIES = {
     "gpt2": ("gpt2", dict(n_embd=32, n_layer=2, n_head=4, n_positions=64)),
     "gpt2-untied": (
@@ -40,6 +45,11 @@ FAMILIES = {
     "llama": ("llama", LLAMA | dict(rope_theta=1234.0)),
     "llama-biased": ("llama", LLAMA | dict(attention_bias=True, mlp_bias=True, tie_word_embeddings=True)),
     "qwen3": ("qwen3", LLAMA | dict(head_dim=16, rms_norm_eps=1e-3)),
+    "qwen2": ("qwen2", LLAMA),
+    "llama3": ("llama", LLAMA | dict(rope_scaling=LLAMA_3_ROPE, tie_word_embeddings=True)),
+    "mistral": ("mistral", LLAMA | dict(sliding_window=None)),
+    "mistral-window": ("mistral", LLAMA | dict(sliding_window=5)),
+    "smollm3": ("smollm3", LLAMA | dict(num_hidden_layers=5, pad_token_id=None)),
 }
 
 
@@ -64,7 +74,9 @@ def their_tokenizer(with_byte_fallback):
 def saved_by_transformers(name, folder="hf", **saving):
     family, settings = FAMILIES[name]
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, vocab_size=320, bos_token_id=0, eos_token_id=0, **settings)
+    config = transformers.AutoConfig.for_model(
+        family, vocab_size=320, bos_token_id=0, eos_token_id=0, **copy.deepcopy(settings)
+    )
     model, tokenizer = transformers.AutoModelForCausalLM.from_config(config).eval(), their_tokenizer(name == "llama")
     with torch.no_grad():
         for p in model.parameters():
@@ -80,6 +92,11 @@ def test_each_family_gives_transformers_ids_logits_and_greedy_text(name):
     ids = tokenizer(text, return_tensors="pt").input_ids
     assert saved.tokenizer.prefix + saved.tokenizer.encode(text) == ids[0].tolist()
     torch.testing.assert_close(saved.model(CPU)(ids)[0], theirs(ids).logits, atol=1e-4, rtol=0)
+    run("convert", "hf", "--to", "hf", "--out", "exported")
+    again, loading = transformers.AutoModelForCausalLM.from_pretrained("exported", output_loading_info=True)
+    assert not any(loading.values())
+    longer = ids.repeat(1, 64 // ids.size(1))
+    torch.testing.assert_close(again(longer).logits, theirs(longer).logits[..., : len(tokenizer)], atol=1e-4, rtol=0)
     greedy = theirs.generate(ids, max_new_tokens=12, do_sample=False, suppress_tokens=list(range(len(tokenizer), 320)))
     ours = run(
         "sample", "--model", "hf", "--prompt", text, "--temperature", 0, "--max_new_tokens", 12, "--device", "cpu"
@@ -90,7 +107,7 @@ def test_each_family_gives_transformers_ids_logits_and_greedy_text(name):
 @pytest.mark.parametrize(
     ("name", "change", "words"),
     [
-        ("llama", {"model_type": "mistral"}, "mistral"),
+        ("llama", {"model_type": "gemma3"}, "gemma3"),
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "rope_scaling"),
         ("llama", {"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),

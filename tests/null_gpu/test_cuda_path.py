@@ -3,24 +3,30 @@
 import itertools
 import json
 import re
+import string
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from chat_support import animal_chats, turns, write_chats
 from counters import counts
 from support import ARCHITECTURES, ROOT, random_model, refused, rows, run, state_for
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import chat
 import estimate
+import families
 import flags
 import graphs
 import ops
 import runtime
 import train as script
+from config import GPTConfig
 from generate import Decoder
-from model import GPT
+from model import GPT, skeleton
+from tokenizer import from_chars
 
 SHAPE = dict(device="cuda", n_layer=2, n_head=4, n_embed=64, block_size=32, batch_size=4, eval_iters=1, sample_tokens=4)
 SMALL = flags.to_arguments(SHAPE | {"preset": ["none"], "dtype": "auto"})
@@ -184,3 +190,49 @@ def test_the_estimate_of_memory_is_near_the_allocators_peak(data, dtype):
 def test_running_out_of_memory_is_a_message(data):
     line = ["--n_layer", 24, "--n_embed", 1024, "--block_size", 1024, "--batch_size", 128]
     assert "--batch_size 64" in refused("train", *SMALL, "--data", data, *line)
+
+
+@pytest.mark.parametrize("lora", [[], ["--lora_rank", 4]], ids=["whole", "lora"])
+def test_tuning_on_conversations_is_a_graph_too_and_its_result_chats(data, lora):
+    run("train", *SMALL, "--data", data, "--max_iters", 1, "--block_size", 128, "--n_kv_head", 2, "--out_dir", "base")
+    run("prepare", write_chats("chats.jsonl", animal_chats(50)), "--tokenizer", "base")
+    line = ["--init_from", "base", "--block_size", 128, *lora]
+    assert cost_of_steps("chats", 10, *line, "--gradient_accumulation_steps", 2) <= 40
+    assert cost_of_steps("chats", 10, *line) <= 20
+    model = state_for("chats", *SMALL, *line).model
+    assert 0 < model.most_targets < 64
+    assert {p.itemsize for p in model.parameters() if not p.requires_grad} == ({2} if lora else set())
+    notices = run("train", *SMALL, *line, "--mix", "chats=1", "--mix", f"{data}=1", "--max_iters", 60).stderr
+    notices += run("train", "--resume", "--max_iters", 62).stderr + run("sample", "--chat", "--prompt", "Hi").stderr
+    assert not re.search("without|eagerly|warning", notices), notices
+    run("eval", "--data", "chats")
+
+
+@pytest.mark.one_capability
+def test_a_timed_run_plans_and_ends_on_time(data):
+    notices = run("train", "--data", data, "--train_minutes", 0.1).stderr
+    assert "for 0.1 minutes" in notices and resolved()["cuda_graphs"] and rows("out")[-1]["lr"] == 0
+
+
+@pytest.mark.one_capability
+def test_lora_on_the_shape_of_qwen3_1_7b_fits_8_gb(monkeypatch):
+    shape = dict(vocab_size=151_936, n_layer=28, n_embed=2048, n_head=16, n_kv_head=8, head_size=128, mlp_size=6144)
+    config = GPTConfig(**shape | families.IMPORTED, block_size=1024, tie_embeddings=True)
+    weights = {name: torch.zeros(x.shape, dtype=torch.bfloat16) for name, x in skeleton(config).state_dict().items()}
+    spec = chat.ready_for_chat(from_chars(sorted(set(string.printable)), with_eot=True)).spec
+    content = {
+        "format_version": 2,
+        "model": weights,
+        "config": vars(config),
+        "tokenizer": json.dumps(spec),
+        "figures": {},
+    }
+    torch.save(content, "base.pt")
+    del weights, content
+    chats = [turns(f"Question {number}", "A long reply. " * 70) for number in range(40)]
+    run("prepare", write_chats("chats.jsonl", chats), "--tokenizer", "base.pt")
+    line = ["--init_from", "base.pt", "--lora_rank", 16, "--block_size", 1024, "--max_iters", 50, "--eval_iters", 1]
+    totals, notices = on_a_card(8 * 10**9 // 2**20 - 500, 86, *line, "--target_batch", 2, monkeypatch=monkeypatch)
+    Path("base.pt").unlink()
+    print(totals, notices)
+    assert resolved()["cuda_graphs"] and rows("out")[-1]["step"] == 50, notices
