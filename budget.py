@@ -15,6 +15,7 @@ from config import GPTConfig, Settings, TrainingConfig
 from model import GPT, skeleton
 from optim import make_optimizer
 
+MAX_PASSES = 4  # repeated text is about as good as new up to here: Muennighoff et al., arXiv 2305.16264
 TOKENS_PER_PARAMETER = 3.0  # in the blocks of a model that is as large as its time allows
 PARAMETERS_PER_TOKEN = 20.0  # of the text: in the blocks of a model that is as large as its text allows
 WIDTHS = (32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048)

@@ -129,7 +129,9 @@ class Template:
                 self.render(messages[: number + 1]),
             )
             text = text if self.writes_end else text.rstrip() + self.end_marker
-            start = len(prompt) if text.startswith(prompt) else self.reply_start(text, messages[number])
+            if not text.startswith(prompt):
+                text = prompt + self.reply_after(prompt, text, messages[number])
+            start = len(prompt)
             if (end := text.find(self.end_marker, start)) < 0:
                 raise Unusable("conversations whose reply the template does not end")
             end += len(self.end_marker)
@@ -144,11 +146,14 @@ class Template:
             examples.append(Example(np.array(ids), is_target))
         return examples
 
-    def reply_start(self, text: str, reply: Message) -> int:
-        """For a template whose prompt is not how its history begins. The reply is then found by its own words."""
+    def reply_after(self, prompt: str, text: str, reply: Message) -> str:
+        """The reply as it stands at the end of `text`, for a template whose history does not begin as its prompt does.
+
+        Mistral's puts the system message into the last turn alone. The model must learn from the prompt it will get.
+        """
         if (found := text.rfind(self.defused(reply["content"]).strip())) < 0:
             raise Unusable("conversations whose reply cannot be found in what the template makes of them")
-        return found
+        return text[found if prompt[-1:].isspace() else len(text[:found].rstrip()) :]
 
     def shown(self, example: Example, limit: int = 1200) -> str:
         """An example as text, with each run of targets between [[ and ]]."""

@@ -14,7 +14,16 @@ from tokenizer import without_surrogates
 Message = dict[str, str]  # its `role` and its `content`
 LISTS = ("messages", "conversations", "conversation")
 PAIRS = (("instruction", "output"), ("prompt", "completion"), ("prompt", "response"), ("question", "answer"))
-FIELDS = [*LISTS, *dict.fromkeys(name for pair in PAIRS for name in pair), "input", "system", "tools", "images"]
+FIELDS = [
+    *LISTS,
+    *dict.fromkeys(name for pair in PAIRS for name in pair),
+    "input",
+    "context",
+    "history",
+    "system",
+    "tools",
+    "images",
+]
 ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
 TOOL_ROLES = ("tool", "function", "function_call", "observation", "ipython")
 MAX_TURNS = 1000  # finding the targets renders a conversation again for each turn
@@ -27,7 +36,7 @@ class Unusable(Exception):
 def field(record: dict[str, Any], name: str) -> Any:
     """A cell of a CSV file holds a list of messages as JSON."""
     value = next((record[key] for key in fields.matching(record, name)), None)
-    if isinstance(value, str) and name in (*LISTS, "tools", "images"):
+    if isinstance(value, str) and name in (*LISTS, "history", "tools", "images"):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value)
     return value
@@ -43,7 +52,8 @@ def is_conversation(record: Any) -> bool:
 def text_of(content: Any, place: str) -> str:
     """A message's content is a string, or a list of parts."""
     if isinstance(content, list):
-        return "".join(text_of(part, place) for part in content)
+        between = "\n" if all(isinstance(part, str) for part in content) else ""  # bare strings are lines
+        return between.join(text_of(part, place) for part in content)
     if isinstance(content, dict) and content.get("type", "text") == "text" and "text" in content:
         return text_of(content["text"], place)
     if isinstance(content, dict):
@@ -61,9 +71,14 @@ def turns_of(record: dict[str, Any], place: str) -> list[Any]:
         isinstance(part, list) and part and isinstance(part[0], dict) and "role" in part[0] for part in (prompt, reply)
     ):
         return prompt + reply
-    extra = text_of(field(record, "input"), place).strip() if asked == "instruction" else ""
-    prompt = text_of(prompt, place) + (f"\n\n{extra}" if extra else "")
-    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
+    if isinstance(reply, list) and len(reply) > 1 and answered == "answer":
+        raise UserError(f"{place} has several answers; keep the one that the model should give")
+    parts = (text_of(field(record, name), place) for name in (asked, "input", "context"))
+    prompt, history = "\n\n".join(part for part in parts if part.strip()), field(record, "history") or []
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise UserError(f"{place} has a history that is not a list of [question, reply] pairs")
+    pairs = [*history, [prompt, reply]]
+    return [{"role": role, "content": x} for pair in pairs for role, x in zip(("user", "assistant"), pair, strict=True)]
 
 
 def messages_in(record: Any, place: str) -> list[Message]:
@@ -84,7 +99,12 @@ def messages_in(record: Any, place: str) -> list[Message]:
             raise UserError(f"{place} has a tool call, and gptkiln trains on text alone; remove those conversations")
         if role not in ROLES:
             raise Unusable("conversations with an unknown role")
-        messages.append({"role": ROLES[role], "content": text_of(turn.get("content", turn.get("value")), place)})
+        if ROLES[role] == "assistant" and turn.get("weight") == 0:
+            raise Unusable("conversations with a reply of weight 0")
+        content = text_of(turn.get("content", turn.get("value")), place)
+        if thinking := text_of(turn.get("reasoning_content"), place):
+            content = f"<think>\n{thinking.strip()}\n</think>\n\n{content}"
+        messages.append({"role": ROLES[role], "content": content})
     if (system := text_of(field(record, "system"), place)) and messages and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
 

@@ -16,7 +16,8 @@ import runtime
 import shards
 from config import TrainingConfig
 from messages import UserError, say, say_once
-from shards import Data, Mixture
+from mixing import Mixture
+from shards import Data
 
 SPAN = 4096  # positions that are shuffled in one go
 

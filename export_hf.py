@@ -173,12 +173,14 @@ def to_hf(saved: Saved, out: Path, quantize: str | None = None) -> None:
     sampling = {"do_sample": True, "temperature": Sampling.temperature, "top_k": Sampling.top_k}
     # The padding id is left unset in the model, where it would keep that row of the table from learning.
     sizes = {"vocab_size": tokenizer.vocab_size, "dtype": str(dtype).removeprefix("torch."), "pad_token_id": None}
-    documents = tokenizer_documents(saved) | {
+    documents: dict[str, Any] = tokenizer_documents(saved) | {
         "README.md": model_card(saved, config["architectures"][0]),
         "config.json": config | ends | sizes,
         "generation_config.json": ends | sampling | {"pad_token_id": tokenizer.eot},
     }
     weights = checked_weights(saved, config, transposed=True)
+    if config["model_type"] == "qwen2" and r"|\\p{N}|" not in json.dumps(documents["tokenizer.json"]["pre_tokenizer"]):
+        say("warning: for a Qwen2, AutoTokenizer splits words as Qwen does; load this one as a PreTrainedTokenizerFast")
     write_folder(out, documents, "model.safetensors", {name: weights.pop(name).to(dtype) for name in list(weights)})
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import probes
+import recording
 import runtime
 from config import check_ranges
 from messages import UserError, first_line, say_once
@@ -90,7 +91,7 @@ class Decoder:
             forward = torch.compile(self.forward, dynamic=False)
             self.step = lambda: forward(self.token, self.position)
         try:
-            self.step = runtime.replayable(self.step, self.token.device) if graphed else self.step
+            self.step = recording.replayable(self.step, self.token.device) if graphed else self.step
             problem = None if self.matches_plain_model() else "its logits differ"
         except RuntimeError as error:
             problem = first_line(error)

@@ -18,6 +18,7 @@ from torch import Tensor
 
 import dataset
 import metrics
+import recording
 import runtime
 from messages import first_line, say
 from optim import Optimizer
@@ -43,6 +44,8 @@ def graphed(update: Update, set_learning_rates: Callable[[State], None], state: 
     except (UnsafeGraph, RuntimeError) as error:  # if it is the model's own error, the first real update raises it
         say(f"training without CUDA graphs, which is slower but gives the same model: {first_line(error)}")
     state.rt.cuda_graphs = False
+    scaling, state.scaler = state.scaler.state_dict(), state.rt.scaler()  # the old one may be half-way through a step
+    state.scaler.load_state_dict(scaling)
     torch.cuda.empty_cache()
     return update
 
@@ -56,7 +59,7 @@ def proven_replay(update: Update, set_learning_rates: Callable[[State], None], s
         for batch in itertools.islice(windows, 1 + len(RATE_FACTORS))
     )
     torch.cuda.empty_cache()  # memory that the default stream has used is of no use to another
-    with restoring(state) as rewind, runtime.side_stream(state.rt.device):
+    with restoring(state) as rewind, recording.side_stream(state.rt.device):
         start, python_state = sample_tensors(state), python_values(state)
         eager = trial(update, state, batches, rewind)
         if python_values(state) != python_state:
@@ -64,7 +67,8 @@ def proven_replay(update: Update, set_learning_rates: Callable[[State], None], s
         eager_again = trial(without_waiting(update), state, batches, rewind)
         replay = record(update, set_learning_rates, state, recorded_batch)
         replayed = trial(replay, state, batches, rewind)
-        metrics.is_sound(state)  # the graph keeps its memory, so evaluation must fit in what is left
+        # The graph keeps its memory, so evaluation must fit in what is left.
+        (metrics.at_evaluation if state.cfg.log_sharpness else metrics.is_sound)(state)
     compare(start, eager, eager_again, replayed)
     return replay
 
@@ -77,7 +81,7 @@ def record(update: Update, set_learning_rates: Callable[[State], None], state: S
         state.optimizer.send_rates()
 
     send_rates()  # now the recorded update finds them unchanged, and records no copy of them
-    replay_graph = runtime.record_graph(lambda: update(state, *fixed_batch), state.rt.device)
+    replay_graph = recording.record_graph(lambda: update(state, *fixed_batch), state.rt.device)
 
     def replay(state: State, *batch: Tensor) -> tuple[Tensor, Tensor]:
         for fixed, new in zip(fixed_batch, batch, strict=True):
@@ -92,7 +96,7 @@ def without_waiting(update: Update) -> Update:
     """Raises where `update` reads a value back, as with `.item()`, which cannot be recorded."""
 
     def checked_update(state: State, *batch: Tensor) -> tuple[Tensor, Tensor]:
-        with runtime.forbidding_waits(state.rt.device):
+        with recording.forbidding_waits(state.rt.device):
             return update(state, *batch)
 
     return checked_update

@@ -27,6 +27,7 @@ class Adapter:
     base: str  # a hub id, or an absolute path
     sha256: str  # of the base's weights
     revision: str | None = None  # its commit on the hub
+    from_run: str | None = None  # the path to a local base from the run's folder, in case both are moved
     trained_rows: list[int] = field(default_factory=list)  # ids of markers that the base has not learnt
 
 

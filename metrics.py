@@ -1,5 +1,6 @@
 """What a run measures. A number that is added to a row here reaches the CSV and every tracker."""
 
+import contextlib
 import math
 from collections import defaultdict
 
@@ -9,12 +10,13 @@ import torch
 import dataset
 import runtime
 from generate import Decoder, generate, prompt_ids
+from mixing import Mixture
 from model import GPT
 from ops import IGNORE, sum_in_chunks
 from optim import learning_rate, parameter_roles
 from options import Sampling
 from scoring import summed_loss
-from shards import Data, Mixture
+from shards import Data
 from state import State
 from trackers import Row
 
@@ -83,15 +85,15 @@ def fixed_loss(state: State, split: str, sequences: int, data: Data) -> tuple[fl
     rows = dataset.fixed_rows(data, split, model.config.block_size, sequences)
     mine, total = rows[rt.ranks.rank :: rt.ranks.size], torch.zeros((), device=rt.device)
     counts = torch.zeros(2, dtype=torch.int64)  # of targets, and of their bytes
-    training_chunk, model.loss_chunk = model.loss_chunk, state.evaluation_chunk
-    with model.evaluating(), rt.autocast():
+    with model.evaluating(), rt.autocast(), contextlib.ExitStack() as afterwards:
+        afterwards.callback(setattr, model, "loss_chunk", model.loss_chunk)
+        model.loss_chunk = state.evaluation_chunk
         for first in range(0, len(mine), state.cfg.batch_size):
             chosen = mine[first : first + state.cfg.batch_size]
             windows = dataset.rows_at(data, split, chosen, model.config.block_size)
             total += summed_loss(model, runtime.to_device(torch.from_numpy(windows), rt.device), tokenizer.vocab_size)
             scored = windows[1][windows[1] != IGNORE]
             counts += torch.tensor([len(scored), tokenizer.token_bytes[scored].sum()])
-    model.loss_chunk = training_chunk
     target_count, byte_count = rt.ranks.sum(counts).tolist()
     return rt.ranks.sum(total).item() / target_count, byte_count / target_count
 
@@ -133,7 +135,8 @@ def sample(state: State) -> str | None:
     prompt = prompt_ids(tokenizer, "")
     if chats:  # the reply to the first question of the validation split
         prompt = chats[0].splits["val"].read(np.array([0]), max(1, int(chats[0].masks["val"].argmax())))[0].tolist()
+    graphed = runtime.has_graphs(state.rt.device) and state.cfg.cuda_graphs is not False
     with state.model.evaluating():
-        decoder = Decoder(state.model, 1, len(prompt) + s.max_new_tokens, graphed=runtime.has_graphs(state.rt.device))
+        decoder = Decoder(state.model, 1, len(prompt) + s.max_new_tokens, graphed)
         written = "".join(text for _, text in generate(decoder, tokenizer, prompt, s, generator))
     return tokenizer.decode(prompt) + written if chats else written

@@ -11,64 +11,37 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-import numpy as np
-import torch
-
 import budget
-import checkpoint
 import dataset
 import estimate
 import flags
 import lora
 import packing
-import presets
 import pretrained
 import runtime
 import settings
 import shards
 import stock
+from budget import MAX_PASSES
 from checkpoint import Saved
-from config import BLOCKS, GPTConfig, Settings, TrainingConfig, best_device, check_ranges, check_shape
+from config import BLOCKS, GPTConfig, Settings, TrainingConfig, check_ranges, check_shape
 from messages import UserError, say
-from model import GPT, skeleton
+from mixing import mixture
+from model import GPT
 from optim import rate_scale
 from options import TrainOptions
+from plan_tuning import new_adapter, outline, with_conversations
+from request import Request, Resumed, read_request, run_of
 from runtime import Ranks
 from shards import Data
 from tokenizer import from_size
 
 TOKENS_PER_PARAMETER = 20  # the compute-optimal ratio of Hoffmann et al., arXiv 2203.15556
-MAX_PASSES = 4  # repeated text is about as good as new up to here: Muennighoff et al., arXiv 2305.16264
 REGULARISED_PASSES = 24  # with weight decay and dropout to match, a short run gains from as many as this
 SHORT_RUN_STEPS = 750
 SET_UP_SECONDS = 4  # of --train_minutes, for starting Python, timing the machine and the first evaluation
-LONGEST_CHAT_CONTEXT = 2048  # unless --block_size asks for more
-FEWEST_CHAT_STEPS = 100
 FEW_STEPS = 30
 EVALUATIONS = 4  # the fewest in a run, unless eval_interval is given
-
-
-@dataclass
-class Resumed:
-    path: Path
-    modified: int
-    settings: Settings
-    training: dict[str, Any]  # the checkpoint's progress, optimizer and scaler
-
-
-@dataclass(frozen=True)
-class Request:
-    """What was asked for, before anything is worked out."""
-
-    given: Settings  # by the user: edits to config.py, the config file and the flags
-    chosen: Settings  # the same, over the presets or over the saved run
-    derived: list[str]  # what is left to work out
-    start: Saved | None
-    resumed: Resumed | None
-
-    @property
-    def settings(self) -> Settings:
-        return stock.DEFAULTS | {"device": best_device()} | self.chosen
 
 
 @dataclass
@@ -84,52 +57,6 @@ class Plan:
     asked: Mapping[str, Any] = field(default_factory=dict)  # the settings that were given, as they were given
     minutes: float | None = None  # the budget of a new run that was given one
     adapter: lora.Adapter | None = None
-
-
-def resume_point(options: TrainOptions, given: Settings) -> Path | None:
-    """The checkpoint to continue, if any."""
-    if options.resume_from_checkpoint:
-        path = Path(options.resume_from_checkpoint)
-        path = path / "latest.pt" if path.is_dir() else path
-        own = Path(given.get("out_dir", run_of(path))) / "latest.pt"
-        if options.resume == "auto" and own.exists():  # the branch has a save of its own by now
-            return own
-    elif options.resume in (None, "false", "False"):
-        return None
-    elif options.resume not in ("true", "True", "auto"):
-        raise UserError(f"--resume takes nothing or `auto`; to name a run, write --out_dir {options.resume} --resume")
-    else:
-        path = Path(given.get("out_dir", TrainingConfig.out_dir)) / "latest.pt"
-    if not path.exists() and options.resume != "auto":
-        raise UserError(f"there is no {path} to resume; correct --out_dir, or use --resume auto to start afresh")
-    return path if path.exists() else None
-
-
-def run_of(checkpoint_path: Path) -> Path:
-    return checkpoint_path.parent.parent if checkpoint_path.parent.name == "checkpoints" else checkpoint_path.parent
-
-
-def read_resumed(path: Path) -> tuple[Saved, Resumed]:
-    modified, content = path.stat().st_mtime_ns, checkpoint.read(path)
-    if not isinstance(training := content.get("training"), dict):
-        raise UserError(f"{path} has no optimizer state of ours; resume from a latest.pt, or use --init_from {path}")
-    saved = (
-        pretrained.from_adapter(content, path, merge=False)
-        if "adapter" in content
-        else checkpoint.unpack(content, path)
-    )
-    stored = flags.checked(training.get("settings"), str(path), TrainingConfig)
-    check_ranges(stored)
-    derived = training.get("derived")
-    training["derived"] = [name for name in settings.DERIVED if isinstance(derived, list) and name in derived]
-    if "device" in training["derived"]:  # chosen for the user then, so chosen again now
-        stored.pop("device", None)
-    elif not runtime.is_available(runtime.device_for(stored.get("device"))):
-        say(f"the run was on {stored.pop('device')}, which is not here")
-    if not (stored.get("data") or stored.get("mix")) or not (stored.get("max_iters") and stored.get("target_batch")):
-        raise UserError(f"{path} is damaged: it lacks its run's settings")
-    shipped = vars(TrainingConfig()) | {name: x for name, x in stock.TRAINING_DEFAULTS.items() if name != "device"}
-    return saved, Resumed(path, modified, shipped | vars(saved.config) | stored, training)
 
 
 def data_path(cfg: TrainingConfig, given: Settings, resumed: Resumed | None, dry_run: bool) -> Path | None:
@@ -181,7 +108,7 @@ def with_data(cfg: TrainingConfig, request: Request, dry_run: bool, ranks: Ranks
     if cfg.mix:
         weights = read_mix(cfg.mix)
         sets = [open_set(path, cfg, given, start, resumed) for path in weights]
-        data: Data = shards.mixture(sets, list(weights.values()))
+        data: Data = mixture(sets, list(weights.values()))
         cfg = replace(cfg, mix=[f"{path}={weight}" for path, weight in weights.items()])
     else:
         with ranks.leader_first():
@@ -190,6 +117,8 @@ def with_data(cfg: TrainingConfig, request: Request, dry_run: bool, ranks: Ranks
             return cfg, None
         data = open_set(path, cfg, given, start, resumed)
         cfg = replace(cfg, data=os.path.abspath(data.path))
+    if start and start.tokenizer.chat_template and not data.chat_sets and start.tokenizer.extends(data.tokenizer):
+        data.tokenizer = start.tokenizer  # so that plain text does not take the model's template and markers away
     if resumed and not (
         data.fingerprint == resumed.training.get("data_fingerprint")
         and data.checksum.matches(resumed.training.get("data_checksum"))
@@ -278,55 +207,6 @@ def run_length(cfg: TrainingConfig, model: GPT, data: Data | None, is_regularise
 
 def with_fields(shape: GPTConfig, cfg: TrainingConfig, values: Settings) -> tuple[GPTConfig, TrainingConfig]:
     return flags.build(GPTConfig, vars(shape) | values), flags.build(TrainingConfig, vars(cfg) | values)
-
-
-def with_conversations(
-    shape: GPTConfig, cfg: TrainingConfig, request: Request, data: Data
-) -> tuple[GPTConfig, TrainingConfig]:
-    """A context that holds nearly every conversation, and a batch that leaves a small set enough updates."""
-    given, start = request.given, request.start
-    if "block_size" not in given:
-        needed = min(max(128, *(packing.context_for(one, 0.99) for one in data.chat_sets)), LONGEST_CHAT_CONTEXT)
-        if not start:
-            shape = replace(shape, block_size=max(needed, shape.block_size))
-        elif shape.positions == "rope" or cfg.lora_rank:
-            shape = replace(shape, block_size=min(needed, start.config.block_size))
-        else:  # a shorter context would cut off the rest of its table of positions
-            shape = replace(shape, block_size=start.config.block_size)
-    if start and not given.keys() & {"batch_size", "target_batch"} and not cfg.target_batch:
-        rows = MAX_PASSES * len(data.splits["train"]) // (shape.block_size * FEWEST_CHAT_STEPS)
-        cfg = replace(cfg, batch_size=max(1, min(cfg.batch_size, rows)))
-    return shape, cfg
-
-
-def new_adapter(cfg: TrainingConfig, start: Saved | None, data: Data | None) -> lora.Adapter | None:
-    if not cfg.lora_rank:
-        return None
-    if not start or start.adapter:
-        raise UserError(
-            "--lora_rank adapts a whole model; name one with --init_from, or export a LoRA run as one first"
-        )
-    name, revision = start.origin
-    if not revision and Path(name).resolve().parent in (
-        Path(cfg.out_dir).resolve(),
-        Path(cfg.out_dir, "checkpoints").resolve(),
-    ):
-        raise UserError(f"an adapter needs its base, and this run would move {name} aside; choose another --out_dir")
-    rows: set[int] = set()
-    for one in data.chat_sets if data else []:
-        # A model that did not stop at the marker which ends a reply was never taught any of the template's markers.
-        if not set(one.tokenizer.stops) <= set(start.tokenizer.stops) or not start.tokenizer.chat_template:
-            rows |= set(one.tokenizer.markers.values()) & set(np.unique(one.splits["train"].sample()).tolist())
-    alpha = cfg.lora_alpha or 2.0 * cfg.lora_rank
-    return lora.Adapter(cfg.lora_rank, alpha, name, lora.weights_hash(start.weights), revision, sorted(rows))
-
-
-def outline(shape: GPTConfig, cfg: TrainingConfig, adapter: lora.Adapter | None) -> GPT:
-    """The model as it will be trained, without storage: for its sizes."""
-    if not adapter:
-        return skeleton(shape)
-    frozen_in_16_bits = runtime.device_for(cfg.device).startswith("cuda") and cfg.dtype != "float32"
-    return lora.adapt(skeleton(shape).to(torch.bfloat16 if frozen_in_16_bits else torch.float32), adapter)
 
 
 def with_time_budget(
@@ -420,40 +300,6 @@ def choices(shape: GPTConfig, cfg: TrainingConfig, minutes: float | None) -> str
     )
 
 
-def read_request(options: TrainOptions, flagged: Settings) -> Request:
-    given = settings.from_user(options.config, flagged)
-    if given.get("init_from") in ("resume", "scratch") and given.pop("init_from") == "resume":  # nanoGPT's words
-        options = replace(options, resume="true")
-
-    if path := resume_point(options, given):
-        start, resumed = read_resumed(path)
-        saved = {name: value for name, value in resumed.settings.items() if name != "out_dir"}
-        settings.surviving_edits(given, {"the saved run": saved})
-        asked = settings.for_resumed_run(options, given, resumed.settings)
-        asked["out_dir"] = given.get("out_dir", str(run_of(path)))
-        derived = [name for name in resumed.training["derived"] if name not in given]
-        return Request(given, asked, derived, start, resumed)
-
-    if options.resume_from_checkpoint:  # with `--resume auto`, and nothing there yet
-        named = Path(options.resume_from_checkpoint)
-        given = {"out_dir": str(named if named.is_dir() else run_of(named))} | given
-    init_from = given.get("init_from", TrainingConfig.init_from)
-    inherited = pretrained.load(init_from, may_lack=True) if init_from else None
-    layers = {f"--config {options.config}": given} if options.config else {}
-    layers |= {f"--preset {name}": presets.find(name).base | presets.find(name).settings for name in options.preset}
-    if inherited:
-        fixed_shape = settings.shape_of(vars(inherited.config))
-        layers["the model to fine-tune"] = {name: x for name, x in fixed_shape.items() if name != "block_size"}
-    given = settings.stack(settings.surviving_edits(flagged, layers), given)
-    asked = settings.for_new_run(options, given, *((inherited.config, inherited.recipe) if inherited else (None, None)))
-    derived = [name for name in settings.DERIVED if asked.get(name) in (None, "auto")]
-    if any(map(asked.get, settings.BUDGETS)):
-        derived = [name for name in derived if name != "max_iters"]  # it is all that is kept of the budget
-    if asked.get("train_minutes"):  # config.json then repeats what was chosen for this machine
-        derived = [name for name in derived if name not in ("min_lr", "weight_decay", "dropout", "rate_scale")]
-    return Request(given, asked, derived, inherited, None)
-
-
 def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks) -> Plan:
     flagged = {name: value for name, value in flagged.items() if name not in vars(options)}
     if options.switch_iters is not None:
@@ -495,7 +341,7 @@ def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks) -> Plan:
     if cfg.optimizer == "muon" and cfg.rate_scale is None:
         cfg = replace(cfg, rate_scale=rate_scale(cfg.global_batch * shape.block_size, steps))
     derived, interval = request.derived, math.ceil(steps / EVALUATIONS)
-    if "eval_interval" in derived:
+    if "eval_interval" in derived and not (resumed and steps == resumed.settings["max_iters"]):
         cfg = replace(cfg, eval_interval=min(stock.DEFAULTS["eval_interval"], interval))
     elif "eval_interval" not in given and not resumed and interval < cfg.eval_interval:  # it is a preset's
         cfg, derived = replace(cfg, eval_interval=interval), [*derived, "eval_interval"]

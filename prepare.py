@@ -195,19 +195,23 @@ def check(options: PrepareOptions) -> None:
     records.check_encoding(options)
 
 
-def default_folder(source: str) -> Path:
-    """data/NAME, after the source; or NAME-2 and so on where another source of that name has it."""
+def default_folder(source: str, spare_old: bool = False) -> Path:
+    """data/NAME, after the source; or NAME-2 and so on where another source of that name has it.
+
+    With `spare_old`, also where version 0.1 made the set: it read some files otherwise, and a run may need its tokens.
+    """
     plain = re.split(r"[*?\[]", source.removeprefix("hf:"))[0]
     name = Path(plain).expanduser().resolve().name.lstrip(".").partition(".")[0] or "corpus"
     folder, number = Path("data") / name, 1
-    while (folder / "meta.json").exists() and not is_made_from(folder, source):
+    while (folder / "meta.json").exists() and not is_made_from(folder, source, spare_old):
         number += 1
         folder = Path("data") / f"{name}-{number}"
     return folder
 
 
-def is_made_from(folder: Path, source: str) -> bool:
-    sources = shards.read_meta(folder).get("sources")
+def is_made_from(folder: Path, source: str, spare_old: bool) -> bool:
+    meta = shards.read_meta(folder)
+    sources = None if spare_old and "gptkiln" not in meta else meta.get("sources")
     return isinstance(sources, list) and os.path.realpath(str([*sources, ""][0])) == os.path.realpath(source)
 
 
@@ -258,9 +262,12 @@ def prepare(options: PrepareOptions) -> Path:
     inputs = [
         [os.path.abspath(file.name) if not file.remote else file.name, file.size, file.modified] for file in files
     ]
-    fingerprint = hashlib.sha256(
-        json.dumps([inputs, settings, tokenizer and tokenizer.fingerprint]).encode()
-    ).hexdigest()
+    described: list[Any] = [inputs, settings, tokenizer and tokenizer.fingerprint]
+    if tokenizer and (tokenizer.chat_template or has_own_start(tokenizer)):
+        described += [tokenizer.chat_template, tokenizer.named_tokens, tokenizer.stops, tokenizer.prefix]
+    fingerprint = hashlib.sha256(json.dumps(described).encode()).hexdigest()
+    if not options.out and not is_current(folder, fingerprint):
+        folder = default_folder(options.sources[0], spare_old=True)
     if is_current(folder, fingerprint):
         (folder / "meta.json").touch()  # it is now the set prepared last
         say(f"{folder} is up to date")

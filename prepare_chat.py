@@ -37,8 +37,10 @@ def holds_conversations(files: list[File], options: PrepareOptions) -> bool:
             return False
         wanted = fields.wanted_names(options)
         with contextlib.suppress(records.NotRecords):
-            _, record = next(records.records_in(file.fetch(), options, wanted + conversations.FIELDS), ("", {}))
+            _, record = next(records.records_in(file.fetch(), options, wanted), ("", {}))
             if not isinstance(record, dict) or any(fields.values_at(record, name) for name in wanted):
+                if conversations.is_conversation(record):
+                    say(f"{file.name} is read by its text field; --format chat reads its conversations instead")
                 return False
             found |= conversations.is_conversation(record)
         if file.remote:  # a set's files are alike, and each would have to be downloaded
@@ -72,8 +74,8 @@ def opening_key(messages: list[Message]) -> int:
     return key_of(next((message["content"] for message in messages if message["role"] == "user"), ""))
 
 
-def survey(files: list[File], options: PrepareOptions, fraction: float) -> tuple[int, list[str], set[str]]:
-    """The highest key that is held out, a sample of the training text, and all the characters."""
+def survey(files: list[File], options: PrepareOptions, fraction: float) -> tuple[set[int], list[str], set[str]]:
+    """The keys of the openings that are held out, a sample of the training text, and all the characters."""
     keys, sample, alphabet, chars = list[int](), list[tuple[int, str]](), set("system\nuser\nassistant"), 0
     for file, messages in read(files, options, Counter()):
         keys.append(opening_key(messages))
@@ -83,17 +85,22 @@ def survey(files: list[File], options: PrepareOptions, fraction: float) -> tuple
             sample.append((keys[-1] if not file.split else 2**64, text))
         if options.max_tokens and chars > 8 * options.max_tokens:
             break
-    keys.sort()
-    # At least one opening is left for training, however many conversations share one.
-    cutoff = min(keys[max(0, round(len(keys) * fraction) - 1)], keys[-1] - 1) if keys else 0
-    return cutoff, [text for key, text in sample if key > cutoff], alphabet
+    # Copies of an opening stay together, so one that is much of the set stays in training, as does the last.
+    copies, room, held_out = Counter(keys), max(1, round(len(keys) * fraction)), set[int]()
+    for key in sorted(copies)[:-1]:
+        if copies[key] <= room:
+            held_out.add(key)
+            room -= copies[key]
+    if not held_out and len(copies) > 1:
+        held_out.add(min(copies, key=copies.__getitem__))
+    return held_out, [text for key, text in sample if key not in held_out], alphabet
 
 
 def write_conversations(
     files: list[File], options: PrepareOptions, tokenizer: Tokenizer | None, fraction: float, limits: dict[str, int],
     folder: Path, skipped: Counter[str],
 ) -> tuple[Tokenizer, dict[str, ShardWriter]]:  # fmt: skip
-    cutoff, sample, alphabet = survey(files, options, fraction)
+    held_out, sample, alphabet = survey(files, options, fraction)
     if options.tokenizer == "char":
         tokenizer = from_chars(sorted(alphabet), with_eot=True)
     elif tokenizer is None:
@@ -109,7 +116,7 @@ def write_conversations(
     with contextlib.ExitStack() as stack:
         opened = {path.name: stack.enter_context(path.open("wb")) for path in paths}
         for file, messages in tqdm(read(files, options, skipped), unit=" conversations", leave=False, disable=None):
-            writer = writers[file.split or ("val" if opening_key(messages) <= cutoff else "train")]
+            writer = writers[file.split or ("val" if opening_key(messages) in held_out else "train")]
             if writers["train"].full and writers["val"].tokens:
                 break
             try:

@@ -198,8 +198,11 @@ def from_nanogpt(content: dict[str, Any], path: Path, may_lack: bool = False) ->
 
 def load_base(adapter: lora.Adapter, path: Path) -> Saved:
     """The model that an adapter was trained on, to the last bit."""
+    places = [adapter.base, *(str(folder / adapter.from_run) for folder in path.parents[:2] if adapter.from_run)]
     try:
-        found = locate(adapter.base, revision=adapter.revision)
+        found = locate(
+            next((place for place in places if os.path.exists(place)), adapter.base), revision=adapter.revision
+        )
         content = None if found.is_dir() else checkpoint.read(found)
     except (UserError, OSError) as error:
         raise UserError(

@@ -64,7 +64,7 @@ def has_unused_parameters(model: GPT) -> bool:
 def check_logits(model: GPT) -> None:
     """Sampling and scoring call `hidden` and `logits`, so `forward` must not compute other logits than those."""
     ids = fixed_ids(model, 4)
-    with model.evaluating():
+    with model.evaluating(), runtime.full_float32():
         if differs(model.logits(model.hidden(ids)), model(ids)[0], 1e-3):
             raise UserError(
                 "GPT.forward changes the logits, and sampling and scoring would not see that.\n"
@@ -76,6 +76,7 @@ def check_logits(model: GPT) -> None:
 def set_loss_chunk(model: GPT, tokens: int) -> None:
     """Sets `model.loss_chunk`, unless an edit to `forward` needs all of the logits at once."""
     ids, head = fixed_ids(model, 4), model.head_weight
+    tolerance = 1e-5 if head.dtype == torch.float32 else 0.02
     # The head starts at zero, and logits of zero would hide most edits.
     large_head = torch.randn(257, head.size(1), generator=torch.Generator().manual_seed(0)).to(head)
     large_head = large_head[torch.arange(len(head), device=head.device) % 257] if not head.any() else head
@@ -83,13 +84,13 @@ def set_loss_chunk(model: GPT, tokens: int) -> None:
 
     def forward(loss_only: bool) -> tuple[Tensor, Tensor]:
         runtime.seed_dropout(head.device, 0)
-        with leaving_no_trace(model):
+        with leaving_no_trace(model), runtime.full_float32():
             return functional_call(model, weights, (ids, ids.flip(1)), {"loss_only": loss_only})
 
     model.loss_chunk = 2 if tokens else 0
     logits, expected = forward(loss_only=False)
     try:
-        is_same = not tokens or not differs(forward(loss_only=True)[1], expected, 1e-5)
+        is_same = not tokens or not differs(forward(loss_only=True)[1], expected, tolerance)
     except (AttributeError, TypeError, NameError):  # the edit uses the logits, and in chunks there are none
         is_same = False
     model.loss_chunk = tokens if is_same else 0
@@ -99,7 +100,7 @@ def set_loss_chunk(model: GPT, tokens: int) -> None:
     if model.training:
         with model.evaluating():
             logits, expected = forward(loss_only=False)
-    if differs(expected, F.cross_entropy(logits[0].float(), ids.flip(1)[0]), 1e-5 if head.itemsize == 4 else 0.02):
+    if differs(expected, F.cross_entropy(logits[0].float(), ids.flip(1)[0]), tolerance):
         say(
             "model.py changes the loss in evaluation too, so val_loss is not the cross-entropy of other runs. "
             "To compare them, put the change under `if self.training:`"

@@ -136,7 +136,7 @@ def json_values(path: Path, reading: Reading) -> Iterator[tuple[str, Any]]:
             cut_short = error.msg.startswith("Unterminated") or error.pos > len(text) - 16
             if start < len(text) and not (cut_short and more):
                 reason = error.msg.removesuffix(" at").removesuffix(" starting")
-                fault = NotRecords if suffix(path.name) == ".json" else UserError  # a config may have comments
+                fault = NotRecords if suffix(path.name) in (".json", ".ipynb") else UserError  # it may be no data
                 raise fault(f"{path}, line {line}: broken JSON ({reason}); mend or remove that record") from None
             if len(text) - start > MAX_RECORD:
                 raise UserError(f"{path}, line {line}: a record is over {MAX_RECORD:,} characters; split it") from None
@@ -227,6 +227,9 @@ def tsv_has_quotes(path: Path, stamp: tuple[int, int], encoding: str, errors: An
             return sum(1 for _ in table_rows(path, reading, list(wanted), quoted))
         return None
 
+    _, _, names, _ = find_header(enumerate(decoded(path, reading, by_line=True), 1), list(wanted), path)
+    if not wanted_columns(names, list(wanted)):  # only its first row will be read, for a message
+        return True
     if not any('"' in block for block in decoded(path, reading)) or (as_text := row_count(quoted=False)) is None:
         return True
     if (as_quoted := row_count(quoted=True)) not in (None, as_text):

@@ -1,25 +1,24 @@
-"""Every decision that depends on the hardware: device, precision, compilation, CUDA graphs and ranks."""
+"""Every decision that depends on the hardware: device, precision, memory, compilation and CUDA graphs."""
 
 import contextlib
 import os
-import re
 import subprocess
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 import cpu
 from config import Settings, TrainingConfig, best_device
 from messages import UserError, first_line, say
+from ranks import Ranks, joined_ranks  # noqa: F401  (programs also import these two from here)
+from recording import replayable  # noqa: F401
 
 # Dense 16-bit TFLOP/s with float32 sums, from NVIDIA's data sheets, by the name that the driver reports.
 PEAK_TFLOPS = {
@@ -32,9 +31,8 @@ CPU_COMPILE_FLOPS = 2e14  # a run of about ten minutes on two cores; a shorter o
 COMPILE_SECONDS = 30  # about what compiling for a GPU takes
 COMPILE_SAVING = 1 / 3  # the share of an eager step's time that compiling is expected to save on a GPU
 GRAPH_STEPS = 50  # a shorter run does not repay recording and checking a CUDA graph
-GRAPH_FLOPS = 2e13  # in a larger micro-batch, launching the kernels takes a small share of the time
+GRAPH_FLOPS = 5e13  # in a larger micro-batch, launching the kernels takes a small share of the time
 TORCH_BUILDS = "https://pytorch.org/get-started/locally/"
-Result = TypeVar("Result")
 has_slow_blas = cpu.has_slow_blas  # its earlier home
 
 
@@ -131,11 +129,15 @@ def fuses_shared_heads(q: Tensor, masked: bool) -> bool:
 @contextlib.contextmanager
 def full_float32() -> Iterator[None]:
     """Turns off TF32, which training allows and which keeps only three digits in a float32 product."""
-    was_allowed, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, False
+    matmul = torch.backends.cuda.matmul
+    if matmul.fp32_precision != "tf32":
+        yield
+        return
+    matmul.allow_tf32 = False
     try:
         yield
     finally:
-        torch.backends.cuda.matmul.allow_tf32 = was_allowed
+        matmul.allow_tf32 = True
 
 
 def must_skip_on_host(finite: Tensor) -> bool:
@@ -289,128 +291,8 @@ def feed(batches: Iterator[np.ndarray], device: torch.device) -> Iterator[Tensor
         yield to_device(torch.from_numpy(batch), device)
 
 
-@cache
-def recording_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
-@contextlib.contextmanager
-def side_stream(device: torch.device) -> Iterator[None]:
-    """A graph cannot be recorded on the default stream, and the work that warms up for it belongs on the same one."""
-    if device.type != "cuda":
-        yield
-        return
-    stream = recording_stream(device)
-    stream.wait_stream(torch.cuda.current_stream(device))
-    try:
-        with torch.cuda.stream(stream):
-            yield
-    finally:
-        torch.cuda.current_stream(device).wait_stream(stream)
-
-
-@contextlib.contextmanager
-def forbidding_waits(device: torch.device) -> Iterator[None]:
-    """Raises a RuntimeError wherever the host would wait for a GPU."""
-    if device.type != "cuda":
-        yield
-        return
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
-
-
-def record_graph(step: Callable[[], Result], device: torch.device) -> Callable[[], Result]:
-    """Records `step`, which has already run on the side stream. Each replay overwrites the tensors that it returns."""
-    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
-    try:
-        with torch.cuda.graph(graph, pool, recording_stream(device)):
-            output = step()
-    except RuntimeError:
-        # A broken recording leaves torch's allocator and its random generator as if it were still going on.
-        with contextlib.suppress(RuntimeError):
-            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
-        with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=recording_stream(device)):
-            torch.zeros(1, device=device)
-        raise
-
-    def replay() -> Result:
-        graph.replay()
-        return output
-
-    return replay
-
-
-def replayable(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-    """On CUDA, records `step` as one graph. It must read and write the same tensors each time, and bear repeating."""
-    if device.type != "cuda":
-        return step
-    with side_stream(device):
-        step()  # libraries set themselves up on first use, which must not be recorded
-        with forbidding_waits(device):  # a wait cannot be recorded
-            step()
-        return record_graph(step, device)
-
-
 def has_graphs(device: torch.device) -> bool:
     return device.type == "cuda"
-
-
-@dataclass
-class Ranks:
-    """This process's place among those that torchrun started. Alone, every method is the identity."""
-
-    rank: int = 0
-    size: int = 1
-    hosts: Any = None  # a gloo group: through it the ranks agree without waiting for their GPUs
-
-    def sum(self, tensor: Tensor) -> Tensor:
-        if self.size > 1:
-            dist.all_reduce(tensor)
-        return tensor
-
-    def minimum(self, *values: int) -> list[int]:
-        if self.size == 1:
-            return list(values)
-        tensor = torch.tensor(values, dtype=torch.int64)
-        dist.all_reduce(tensor, dist.ReduceOp.MIN, self.hosts)
-        return tensor.tolist()
-
-    def any(self, *flags: bool) -> list[bool]:
-        return [not unset for unset in self.minimum(*(not flag for flag in flags))]
-
-    def barrier(self) -> None:
-        self.minimum(0)
-
-    @contextlib.contextmanager
-    def leader_first(self) -> Iterator[None]:
-        if self.rank > 0:
-            self.barrier()
-        yield
-        if self.rank == 0:
-            self.barrier()
-
-
-@contextlib.contextmanager
-def joined_ranks() -> Iterator[Ranks]:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield Ranks()
-        return
-    nccl = best_device() == "cuda" and dist.is_nccl_available()
-    dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo")
-    try:
-        yield Ranks(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo"))
-    except RuntimeError as error:
-        if not re.search(r"Connection (closed|reset)|Broken pipe|remote process exited", str(error)):
-            raise
-        raise UserError(
-            "another rank has stopped; start again with --resume auto to go on from the last save"
-        ) from None
-    dist.destroy_process_group()  # not after an error, when it would wait for ranks that are gone
 
 
 @dataclass

@@ -170,13 +170,16 @@ def for_new_run(
 def for_resumed_run(options: TrainOptions, given: Settings, saved: Settings) -> Settings:
     from_presets = stack(*(presets.find(name).settings for name in options.preset))
     # A preset's vocabulary gave way to the data's, and its whole shape to that of a model being fine-tuned.
-    overruled = shape_of(from_presets) if saved["init_from"] else ["vocab_size"]
+    overruled = [*shape_of(from_presets)] if saved["init_from"] else ["vocab_size"]
+    if options.resume == "auto":  # these were fitted to the device and to the run's length
+        overruled += ["batch_size", "gradient_accumulation_steps", "eval_interval"]
     asked = stack({name: value for name, value in from_presets.items() if name not in overruled}, given)
     check_same_shape(flags.build(GPTConfig, saved), asked, "the saved run")
     for name in ("optimizer", "init_from", "lora_rank", "lora_alpha"):
         if name in asked and asked[name] != saved[name]:
             raise UserError(f"the saved run's {name} is {saved[name]}; to change it, start anew in another --out_dir")
-    asked.pop("train_minutes", None)  # the saved run holds to its own budget
+    if asked.pop("train_minutes", None):  # the saved run holds to its own budget, which had replaced a preset's length
+        asked.pop("max_iters", None)
     settings = overlay(saved, asked) | shape_of(saved)
     settings["warmup_iters"] = given.get("warmup_iters", saved["warmup_iters"])
     if asked.get("eval_iters", saved["eval_iters"]) == saved["eval_iters"] and not asked.get("eval_sequences"):

@@ -9,8 +9,6 @@ import pickle
 import re
 import shlex
 import shutil
-import threading
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,6 +17,7 @@ from typing import Any, BinaryIO, NoReturn
 
 import numpy as np
 
+from checksum import Checksum
 from flags import did_you_mean
 from messages import UserError, first_line, program, say
 from storage import check_version, locked, read_json, sync, write_json
@@ -227,45 +226,6 @@ class Tokens:
         return self.read(np.linspace(0, len(self) - length, min(64, -(-len(self) // length)), dtype=np.int64), length)
 
 
-class Checksum:
-    """Of every byte of a set's shards. It is computed on a thread, so that a large set delays no start."""
-
-    def __init__(self, files: list[Path]) -> None:
-        self.files = files
-        self.value: int | None = None
-        self.stamp = repr([(file.stat().st_size, file.stat().st_mtime_ns) for file in files])
-        self.thread = threading.Thread(target=self.compute, daemon=True)
-
-    def compute(self) -> None:
-        value = 0
-        with contextlib.suppress(OSError):  # the files are mapped, so training goes on even if they were deleted
-            for path in self.files:
-                with path.open("rb") as file:
-                    while block := file.read(2**22):
-                        value = zlib.crc32(block, value)
-            self.value = value
-
-    def start(self) -> None:
-        if self.value is None and self.thread.ident is None:
-            self.thread.start()
-
-    def to_store(self) -> dict[str, Any]:
-        """A save waits only briefly, so the first saves on a very large set may have no value."""
-        if self.thread.is_alive():
-            self.thread.join(0.2)
-        return {"crc32": self.value, "stamp": zlib.crc32(self.stamp.encode())}
-
-    def matches(self, stored: Any) -> bool:
-        """Files whose sizes and times are unchanged are not read again."""
-        if not isinstance(stored, dict) or stored.get("crc32") is None:
-            return True
-        if stored.get("stamp") == self.to_store()["stamp"]:
-            self.value = stored["crc32"]
-        else:
-            self.compute()
-        return self.value == stored["crc32"]
-
-
 @dataclass
 class Data:
     path: Path
@@ -324,40 +284,6 @@ class Data:
         for tokens in self.splits.values():
             digest.update(b"%d" % len(tokens) + tokens.sample().astype("<u4").tobytes())
         return digest.hexdigest()[:16]
-
-
-@dataclass
-class Mixture(Data):
-    """Several sets with one tokenizer, for --mix. Its own splits are theirs end to end, and serve only for sizes."""
-
-    sets: dict[str, Data] = field(default_factory=dict)  # by the name that the log has for each
-    weights: list[float] = field(default_factory=list)  # their shares of the training sequences, which add up to 1
-
-    @property
-    def chat_sets(self) -> list[Data]:
-        return [data for data in self.sets.values() if data.masks]
-
-    def check_length(self, context: int, splits: tuple[str, ...] = SPLITS) -> None:
-        for data in self.sets.values():
-            data.check_length(context, splits)
-
-
-def mixture(sets: list[Data], weights: list[float]) -> Mixture:
-    names: list[str] = []
-    fullest = max(sets, key=lambda data: (data.tokenizer.vocab_size, bool(data.masks)))  # it has any chat markers
-    for data in sets:
-        data.check_tokenizer(fullest.tokenizer, str(fullest.path))
-        if data.masks and data.tokenizer.chat_template != fullest.tokenizer.chat_template:
-            raise UserError(
-                f"{data.path} and {fullest.path} have different chat templates; use one --tokenizer for both"
-            )
-        name = re.sub(r"[^\w.-]", "_", data.path.resolve().name)
-        names.append(f"{name}_{len(names) + 1}" if name in names else name)
-    splits = {split: Tokens([part for data in sets for part in data.splits[split].parts]) for split in SPLITS}
-    checksum = Checksum([file for data in sets for file in data.checksum.files])
-    shares = [weight / sum(weights) for weight in weights]
-    path = Path(" + ".join(names))
-    return Mixture(path, fullest.tokenizer, splits, {}, checksum, dict(zip(names, sets, strict=True)), shares)
 
 
 def prepare_command(origin: Any, **changes: object) -> str:

@@ -107,7 +107,8 @@ def check_trials(trials: list[Trial], record: Settings, dry_run: bool) -> None:
     pinned: dict[tuple[str, ...], Settings] = {}
     for trial in trials:
         if (combination := tuple(trial.varied.values())) not in pinned:
-            has_default_data = record.get("data") and "mix" not in trial.settings
+            asked = settings.from_user(trial.settings.get("config"), trial.settings)
+            has_default_data = record.get("data") and not (asked.get("data") or asked.get("mix"))
             given = ({"data": record["data"]} if has_default_data else {}) | trial.settings
             try:
                 with contextlib.redirect_stderr(io.StringIO()):  # each run's own output has these notices

@@ -88,6 +88,12 @@ class Tokenizer:
     def vocab_size(self) -> int:
         return len(self.tokens)
 
+    @property
+    def added_ids(self) -> set[int]:
+        """The markers, and any other token that was added to the vocabulary by hand, such as Qwen3's <think>."""
+        added = (self.spec.get("json") or {}).get("added_tokens", [])
+        return {*self.markers.values(), *(token["id"] for token in added)}
+
     def extends(self, other: "Tokenizer") -> bool:
         """Whether it is the same as the other, apart from any markers that were added at its end."""
         shared = other.vocab_size

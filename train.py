@@ -38,7 +38,8 @@ from clock import Clock
 from messages import STOPPED, UserError, command
 from ops import IGNORE
 from optim import learning_rate, step_if_finite
-from plan import make_plan, memory_advice, outline
+from plan import make_plan, memory_advice
+from plan_tuning import outline
 from run import Run, claim
 from state import State, set_up
 from verdict import Result

@@ -14,6 +14,7 @@ from support import TINY, assert_same_run, call, losses, prose, refused, rows, r
 import budget
 import dataset
 import flags
+import mixing
 import shards
 import train as script
 from config import GPTConfig, TrainingConfig
@@ -47,14 +48,15 @@ def test_a_timed_run_ends_on_time_and_fully_decayed(data, later, monkeypatch):
     assert resolved()["max_iters"] == rows("out")[-1]["step"] and resolved()["about"]["asked"]["train_minutes"] == 1
 
 
-def test_a_resumed_run_holds_to_its_shape_and_to_what_is_left_of_its_time(data, monkeypatch):
+@pytest.mark.parametrize("preset", [[], ["--preset", "shakespeare-cpu", "--batch_size", 2]])
+def test_a_resumed_run_holds_to_its_shape_and_to_what_is_left_of_its_time(data, preset, monkeypatch):
     def step_seconds(now):
         if 20 < now < 20.6:
             signal.raise_signal(signal.SIGTERM)
         return 0.5
 
     machine = Machine(monkeypatch, step_seconds)
-    line = ["--device", "cpu", "--data", data, "--train_minutes", 1, "--resume", "auto", "--eval_iters", 1]
+    line = ["--device", "cpu", "--data", data, "--train_minutes", 1, "--resume", "auto", "--eval_iters", 1, *preset]
     assert call("train", *line).returncode == 75
     first, machine.now = resolved(), machine.now + 1000
     run("train", *line)
@@ -96,7 +98,7 @@ def test_a_mixture_gives_each_set_its_share_in_its_own_order_however_the_batch_i
     sets = [shards.open_data(data) for _ in range(3)]
     for number, one in enumerate(sets):
         one.splits["train"] = shards.Tokens([np.arange(100 * number, 100 * number + 100)])
-    mixed = shards.mixture(sets, [5, 3, 2])
+    mixed = mixing.mixture(sets, [5, 3, 2])
     whole = dataset.rows_from(mixed, "train", 1, 7, 0, 190)[0, :, 0]
     assert Counter(whole // 100) == pytest.approx({0: 95, 1: 57, 2: 38}, abs=1) and len(set(whole)) == 190
     assert Counter(whole[:20] // 100) == pytest.approx({0: 10, 1: 6, 2: 4}, abs=1)

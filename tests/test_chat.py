@@ -36,6 +36,7 @@ from support import (
 
 import chat
 import checkpoint
+import conversations
 import dataset
 import packing
 import pretrained
@@ -137,6 +138,35 @@ def test_a_template_that_drops_earlier_thinking_gives_an_example_for_each_reply(
     ]
 
 
+def test_a_system_message_that_moves_to_the_last_turn_is_in_each_replys_prompt(request):
+    """As in Mistral 0.3, whose whole conversation would be rendered without it."""
+    template, theirs = tokenizers_of("mistral", request)
+    template.tokenizer.chat_template = theirs.chat_template = MISTRAL.replace("loop.first", "loop.last")
+    for example, end in zip(template.examples(LONG), (2, 4, 6), strict=True):
+        assert example.ids[~example.is_target].tolist() == their_ids(theirs, LONG[:end], add_generation_prompt=True)
+        assert target_texts(example, theirs) == [LONG[end]["content"] + "</s>"]
+
+
+def test_no_field_of_a_conversation_is_dropped():
+    record = {"question": "Q", "context": ["one", "two"], "answer": "A", "history": [["q", "a"]], "system": "S"}
+    assert conversations.messages_in(record, "") == turns("q", "a", "Q\n\none\ntwo", "A", system="S")
+    thinking = {"messages": [*turns("q"), {"role": "assistant", "content": "a", "reasoning_content": "hm"}]}
+    assert conversations.messages_in(thinking, "") == turns("q", "<think>\nhm\n</think>\n\na")
+
+
+@pytest.mark.parametrize("opening", ["hi", "Hi!", "Continue"])
+def test_many_conversations_with_one_opening_do_not_swell_validation(opening):
+    chats = [turns(opening if number < 40 else f"Question {number}", "A reply.") for number in range(100)]
+    assert "val   10 conversations" in run("prepare", write_chats("a.jsonl", chats), "--tokenizer", "char").stdout
+
+
+def test_an_edited_template_is_prepared_again():
+    saved_tokenizer("qwen 3")
+    run("prepare", write_chats("a.jsonl", animal_chats(9)), "--tokenizer", "hf")
+    write("hf/chat_template.jinja", "Preamble" + QWEN_3)
+    assert "Preamble" in run("prepare", "a.jsonl", "--tokenizer", "hf").stderr
+
+
 @pytest.mark.parametrize(("manner", "end"), [("smol", "<|im_end|>"), ("mistral", "</s>")])
 def test_a_marker_in_a_message_is_text(manner, end, request):
     template, theirs = tokenizers_of(manner, request)
@@ -203,7 +233,7 @@ def test_a_record_with_a_text_field_is_text_unless_the_format_says_chat():
     write(
         "a.jsonl", "\n".join(json.dumps({"instruction": q, "input": "x", "output": a, "text": q + a}) for q, a in PAIRS)
     )
-    assert "documents" in run("prepare", "a.jsonl").stdout
+    assert "--format chat reads its conversations" in run("prepare", "a.jsonl").stderr
     assert "Question 0?\n\nx<|im_end|>" in run("prepare", "a.jsonl", "--format", "chat").stderr
     run("prepare", "a.jsonl")
     assert not Path("data/a/train.mask").exists() and shards.read_meta(Path("data/a"))["format_version"] == 1
@@ -394,6 +424,12 @@ def test_a_model_that_is_tuned_on_short_rows_keeps_its_context(assistant, chats)
     run("train", "--device", "cpu", "--init_from", assistant, "--data", chats, "--max_iters", 1, "--block_size", 64)
     run("train", "--resume", "--max_iters", 2)
     assert pretrained.load("out/latest.pt").config.block_size == 128
+
+
+def test_tuning_on_plain_text_keeps_the_template(assistant, data):
+    run("train", "--device", "cpu", "--init_from", assistant, "--data", data, "--max_iters", 1, "--learning_rate", 0)
+    run("train", "--resume", "--max_iters", 2)
+    assert run("sample", "--chat", "--prompt", "1984: cow?", "--temperature", 0).stdout == "It says moo.\n"
 
 
 def random_checkpoint(tokenizer):

@@ -49,10 +49,13 @@ def greedy(model, prompt, count=16):
 def test_transformers_runs_an_export_and_importing_it_again_keeps_the_logits(architecture, kind, request):
     tokenizer = request.getfixturevalue(kind)
     model = save_random(architecture, tokenizer)
-    run("convert", "model.pt", "--to", "hf", "--out", "hf")
+    notices = run("convert", "model.pt", "--to", "hf", "--out", "hf").stderr
+    assert ("PreTrainedTokenizerFast" in notices) == (architecture == "qwen2")
     theirs, loading = transformers.AutoModelForCausalLM.from_pretrained("hf", output_loading_info=True)
     assert not any(loading.values())
-    their_tokenizer = transformers.AutoTokenizer.from_pretrained("hf")
+    their_tokenizer = (transformers.PreTrainedTokenizerFast if notices else transformers.AutoTokenizer).from_pretrained(
+        "hf"
+    )
     ids = their_tokenizer(TEXT, return_tensors="pt").input_ids
     assert ids[0].tolist() == tokenizer.encode(TEXT)
     assert kind == "char" or their_tokenizer.encode("<|endoftext|>") == tokenizer.encode("<|endoftext|>")

@@ -11,6 +11,7 @@ import pytest
 import torch
 from support import command_line, every_architecture, losses, random_model, rows, run, running, state_for, wait_for
 
+import recording
 import runtime
 import train as script
 from generate import Decoder
@@ -80,7 +81,7 @@ def test_an_update_never_waits_for_the_gpu(data, dtype):
     state = state_for(data, *SMALL, "--compile=False", "--dtype", dtype)
     batches = state.batches()
     script.update(state, *next(batches))
-    with runtime.forbidding_waits(state.rt.device):
+    with recording.forbidding_waits(state.rt.device):
         loss, _ = script.update(state, *next(batches))
     assert loss.isfinite()
 

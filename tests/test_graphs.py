@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 import graphs
+import recording
 import runtime
 import train as script
 from model import GPT
@@ -54,7 +55,7 @@ def graphs_on_a_cpu(monkeypatch):
         return lambda: recorder.replay(output)
 
     monkeypatch.setattr(runtime, "has_graphs", lambda device: True)
-    monkeypatch.setattr(runtime, "record_graph", record_graph)
+    monkeypatch.setattr(recording, "record_graph", record_graph)
 
 
 def trains_as_eagerly(data, *more):
@@ -108,13 +109,13 @@ def frozen_rate_of_adamw_alone(monkeypatch):
 
 
 def frozen_dropout(monkeypatch):
-    real = runtime.record_graph
+    real = recording.record_graph
 
     def record_graph(step, device):
         replay = real(step, device)
         return lambda: (torch.manual_seed(5), replay())[1]
 
-    monkeypatch.setattr(runtime, "record_graph", record_graph)
+    monkeypatch.setattr(recording, "record_graph", record_graph)
 
 
 def failed_capture(monkeypatch):
@@ -122,7 +123,7 @@ def failed_capture(monkeypatch):
         step()
         raise RuntimeError("operation not permitted when stream is capturing")
 
-    monkeypatch.setattr(runtime, "record_graph", record_graph)
+    monkeypatch.setattr(recording, "record_graph", record_graph)
 
 
 @pytest.mark.parametrize(
@@ -131,6 +132,16 @@ def failed_capture(monkeypatch):
 def test_a_wrong_replay_is_named_once_and_the_run_is_the_eager_one(data, fault, monkeypatch):
     fault(monkeypatch)
     assert trains_as_eagerly(data, "--decay_lr", "False").count("training without CUDA graphs") == 1
+
+
+def test_in_float16_a_recording_that_fails_after_unscaling_leaves_a_scaler_that_works(data, monkeypatch):
+    def record_graph(step, device):
+        with monkeypatch.context() as patch:
+            patch.setattr(Optimizer, "step", lambda *_: torch.empty(2**60))
+            step()
+
+    monkeypatch.setattr(recording, "record_graph", record_graph)
+    assert "without CUDA graphs" in trains_as_eagerly(data, "--dtype", "float16")
 
 
 @pytest.mark.parametrize("change", [lambda model: setattr(model, "calls", model.calls + 1), lambda _: random.random()])

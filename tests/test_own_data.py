@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import random
+import re
 import resource
 import shlex
 import subprocess
@@ -219,3 +220,17 @@ def test_after_many_documents_a_prompt_starts_as_they_did():
     train("a", "out", "--max_iters", 200, "--n_embed", 32, "--n_layer", 2, "--batch_size", 8)
     samples = run("sample", "--prompt", "em", "--num_samples", 40, "--seed", 1).stdout.split()
     assert samples.count("emma") >= 38
+
+
+def test_a_set_from_version_0_1_is_never_replaced_unasked():
+    run("prepare", write("a.txt", prose(100)))
+    meta = shards.read_meta(Path("data/a"))
+    write("data/a/meta.json", json.dumps({key: value for key, value in meta.items() if key != "gptkiln"}))
+    assert "data/a is up to date" in run("prepare", "a.txt").stderr
+    assert run("prepare", write("a.txt", prose(101))).stdout.startswith("data/a-2:")
+
+
+def test_a_folders_stray_tables_and_damaged_notebooks_are_skipped_and_counted():
+    write("f/a.txt", prose(50)), write("f/m.tsv", 'note\n"two\nlines"\n'), write("f/b.ipynb", "<<<<<<< HEAD\n{}" * 9)
+    write("f/c.csv", "text,answer,answer\nwords\n")
+    assert re.search(r"skipped files without texts .*: 2", run("prepare", "f").stdout)

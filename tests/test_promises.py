@@ -31,6 +31,20 @@ def test_format_1_opens_samples_scores_and_resumes():
         assert [loss for _, loss in losses(out)] == pytest.approx(expected["losses"], rel=1e-4)
 
 
+def test_format_2_opens_chats_scores_and_resumes():
+    """Conversations, and a LoRA run on the model of format 1, which is found where it lies beside the run."""
+    for version in ("format_1", "format_2"):
+        shutil.copytree(HERE / version, version)
+    expected = json.loads(Path("format_2/expected.json").read_text())
+    greedy = ["--chat", "--prompt", "a", "--temperature", 0, "--max_new_tokens", 8, "--device", "cpu"]
+    result = run("sample", "--model", "format_2/run", *greedy)
+    assert result.stdout == expected["sample"] and "warning" not in result.stderr
+    scored = json.loads(run("eval", "--model", "format_2/run", "--data", "format_2/data", "--json").stdout)
+    assert scored["loss"] == pytest.approx(expected["val_loss"], rel=1e-4)
+    assert "resuming after step 3" in run("train", "--out_dir", "format_2/run", "--resume").stderr
+    assert [loss for _, loss in losses("format_2/run")] == pytest.approx(expected["losses"], rel=1e-4)
+
+
 @pytest.mark.parametrize("script", RELEASED["flags"])
 def test_every_released_flag_is_there(script):
     assert set(RELEASED["flags"][script].split()) <= set(re.findall(r"--(\w+)", run(script, "--help").stdout))

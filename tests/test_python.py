@@ -59,3 +59,11 @@ def test_logprobs_has_a_value_for_each_token_and_none_of_the_mass_on_padding(tra
     )
     scored = json.loads(run("eval", "--model", trained, "--text", write("t.txt", text), "--json").stdout)
     assert -sum(found) / len(found) == pytest.approx(scored["loss"], rel=1e-5) and lm.logprobs("") == []
+
+
+def test_a_checkpoint_loads_in_a_program_that_has_turned_tf32_on(trained):
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    try:
+        assert pretrained.load(trained).logprobs("The") and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False

@@ -1,6 +1,7 @@
 import csv
 import json
 import shlex
+import shutil
 import signal
 from pathlib import Path
 
@@ -143,3 +144,10 @@ def test_a_value_that_looks_like_a_formula_stays_text():
     comparison.write_results(Path("results.csv"), [row])
     assert (results(".")[0]["name"], results(".")[0]["rate"]) == ("'=1+1", "-1e-3")
     assert "/" not in comparison.folder_name({"data": "../a"}, 1) != comparison.folder_name({"data": ".._a"}, 1)
+
+
+def test_config_files_that_name_their_own_data_keep_it(data):
+    for name in "ab":
+        Path(f"{name}.toml").write_text(f"data = '{shutil.copytree(data, name)}'")
+    commands = run("sweep", *TINY, "--vary", "config=a.toml,b.toml", "--out_dir", "s", "--dry_run").stdout.splitlines()
+    assert all(f"--data={Path(name).resolve()} " in command for name, command in zip("ab", commands, strict=True))

@@ -21,7 +21,7 @@ import families
 import flags
 import graphs
 import ops
-import runtime
+import recording
 import train as script
 from config import GPTConfig
 from generate import Decoder
@@ -63,7 +63,7 @@ def cost_of_steps(data, steps, *more):
     update, batches = graphs.graphed(script.update, script.set_learning_rates, state), state.batches()
     update(state, *next(batches))
     before = counts()
-    with runtime.forbidding_waits(state.rt.device):
+    with recording.forbidding_waits(state.rt.device):
         for batch in itertools.islice(batches, steps):
             update(state, *batch)
     after = counts()

@@ -1,0 +1,62 @@
+"""A timed run with no other flag, beside two file compressors that are given the same training text.
+
+A compressor's cost is the size of the training and validation text together, less that of the training text alone.
+It needs the programs `7zz` and `zpaq`. Our time is that of prepare.py and train.py together.
+"""
+
+import argparse
+import json
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import shards
+from benchmarks.harness import alternate, heading, ours
+
+COMPRESSORS = {"PPMd": "7zz a -m0=PPMd:o=6 packed.7z text", "zpaq": "zpaq a packed.zpaq text -m5"}
+
+
+def compressed_bytes(command: str, text: bytes) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "text").write_bytes(text)
+        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+        return next(Path(folder).glob("packed.*")).stat().st_size
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--minutes", type=float, default=4)
+    parser.add_argument("--runs", type=int, default=3, help="each has another seed")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        data, out = Path(folder, "data"), Path(folder, "out")
+        preparing = ours("prepare", args.text.resolve(), "--out", data).seconds
+        heading(f"{args.text.name}, with --train_minutes {args.minutes:g}; preparing took {preparing:.1f} s")
+        opened = shards.open_data(data)
+        train, val = (opened.tokenizer.decode(np.concatenate(opened.splits[s].parts)).encode() for s in shards.SPLITS)
+        for name, command in COMPRESSORS.items():
+            cost = compressed_bytes(command, train + val) - compressed_bytes(command, train)
+            print(f"  {name}: bits per byte {8 * cost / len(val):.4f}", flush=True)
+
+        def gptkiln(run: int) -> dict[str, float]:
+            process = ours(
+                "train", "--train_minutes", args.minutes, "--seed", 900 + run, "--data", data, "--out_dir", out
+            )
+            print(f"  {process.output.splitlines()[0]}", flush=True)
+            scored = json.loads(ours("eval", "--model", out, "--data", data, "--json").output)
+            share = process.seconds / 60 / args.minutes
+            return {
+                "bits per byte": scored["bits_per_byte"],
+                "seconds": preparing + process.seconds,
+                "of the budget": share,
+            }
+
+        if args.runs:
+            alternate({"gptkiln": gptkiln}, args.runs)
+
+
+if __name__ == "__main__":
+    main()

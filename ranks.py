@@ -1,0 +1,68 @@
+"""The processes that torchrun starts, one for each GPU, and how they agree with one another."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from config import best_device
+from messages import UserError
+
+
+@dataclass
+class Ranks:
+    """This process's place among those that torchrun started. Alone, every method is the identity."""
+
+    rank: int = 0
+    size: int = 1
+    hosts: Any = None  # a gloo group: through it the ranks agree without waiting for their GPUs
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def minimum(self, *values: int) -> list[int]:
+        if self.size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.int64)
+        dist.all_reduce(tensor, dist.ReduceOp.MIN, self.hosts)
+        return tensor.tolist()
+
+    def any(self, *flags: bool) -> list[bool]:
+        return [not unset for unset in self.minimum(*(not flag for flag in flags))]
+
+    def barrier(self) -> None:
+        self.minimum(0)
+
+    @contextlib.contextmanager
+    def leader_first(self) -> Iterator[None]:
+        if self.rank > 0:
+            self.barrier()
+        yield
+        if self.rank == 0:
+            self.barrier()
+
+
+@contextlib.contextmanager
+def joined_ranks() -> Iterator[Ranks]:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield Ranks()
+        return
+    nccl = best_device() == "cuda" and dist.is_nccl_available()
+    dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo")
+    try:
+        yield Ranks(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo"))
+    except RuntimeError as error:
+        if not re.search(r"Connection (closed|reset)|Broken pipe|remote process exited", str(error)):
+            raise
+        raise UserError(
+            "another rank has stopped; start again with --resume auto to go on from the last save"
+        ) from None
+    dist.destroy_process_group()  # not after an error, when it would wait for ranks that are gone
