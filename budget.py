@@ -26,7 +26,7 @@ def regularisation(passes: float) -> Settings:
     """Repeated text needs more weight decay and dropout, the more often it is repeated."""
     if passes <= 1:
         return {}
-    weight_decay = min(3.0, 0.1 + 0.2 * (passes - 1))
+    weight_decay = min(3.0, 0.1 + 0.1 * (passes - 1))
     dropout = min(0.2, max(0.0, 0.07 * math.log2(passes / 4)))
     return {"weight_decay": round(weight_decay, 2), "dropout": round(dropout, 2)}
 

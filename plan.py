@@ -215,8 +215,11 @@ def with_time_budget(
     """Turns --train_minutes into a shape, a batch and a budget of FLOPs. The clock corrects the length as it runs."""
     seconds = max(1.0, 60 * (cfg.train_minutes or 0) * 0.95 - SET_UP_SECONDS)
     text = {split: len(tokens) for split, tokens in data.splits.items()}
-    if request.start:  # its shape is settled, and it may be too large to build a second time
-        return shape, replace(cfg, train_minutes=None, max_iters=request.settings["max_iters"] or SHORT_RUN_STEPS)
+    if request.start:  # its shape is settled, and may be too large to build a second time, so one block is timed
+        speed = budget.flops_per_second(
+            replace(shape, n_layer=1, vocab_size=64), replace(cfg, batch_size=min(cfg.batch_size, 4))
+        )
+        return shape, replace(cfg, train_minutes=None, train_flops=ranks.minimum(int(speed))[0] * seconds * ranks.size)
     fixed = request.chosen | ({"block_size": shape.block_size} if data.chat_sets else {})
     chosen, speed = budget.fit_to_time(shape, cfg, fixed, seconds, text, ranks)
     if cfg.optimizer == "muon" and "schedule" not in request.chosen and "min_lr" not in request.chosen:

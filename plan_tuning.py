@@ -13,7 +13,7 @@ import runtime
 from budget import MAX_PASSES
 from checkpoint import Saved
 from config import GPTConfig, TrainingConfig
-from messages import UserError
+from messages import UserError, say
 from model import GPT, skeleton
 from request import Request
 from shards import Data
@@ -35,6 +35,8 @@ def with_conversations(
             shape = replace(shape, block_size=min(needed, start.config.block_size))
         else:  # a shorter context would cut off the rest of its table of positions
             shape = replace(shape, block_size=start.config.block_size)
+        if shape.block_size != request.settings["block_size"]:
+            say(f"for these conversations, the context is {shape.block_size:,} tokens")
     if start and not given.keys() & {"batch_size", "target_batch"} and not cfg.target_batch:
         rows = MAX_PASSES * len(data.splits["train"]) // (shape.block_size * FEWEST_CHAT_STEPS)
         cfg = replace(cfg, batch_size=max(1, min(cfg.batch_size, rows)))
