@@ -222,8 +222,9 @@ def with_time_budget(
         return shape, replace(cfg, train_minutes=None, train_flops=ranks.minimum(int(speed))[0] * seconds * ranks.size)
     fixed = request.chosen | ({"block_size": shape.block_size} if data.chat_sets else {})
     chosen, speed = budget.fit_to_time(shape, cfg, fixed, seconds, text, ranks)
-    if cfg.optimizer == "muon" and "schedule" not in request.chosen and "min_lr" not in request.chosen:
-        chosen |= {"schedule": "wsd", "decay_fraction": request.chosen.get("decay_fraction", 0.7), "min_lr": 0.0}
+    if cfg.optimizer == "muon":
+        decay_to_zero = {"schedule": "wsd", "decay_fraction": 0.7, "min_lr": 0.0}
+        chosen |= {name: value for name, value in decay_to_zero.items() if name not in request.chosen}
     shape, cfg = with_fields(shape, cfg, chosen | {"train_minutes": None, "train_flops": speed * seconds * ranks.size})
     if "batch_size" in chosen:
         cfg = replace(cfg, batch_size=math.ceil(cfg.batch_size / ranks.size))

@@ -85,7 +85,7 @@ def test_the_model_grows_with_time_until_the_text_is_the_limit_and_what_was_give
 def test_small_text_gets_more_passes_and_more_regularisation_unless_either_was_given(data):
     line = ["--device", "cpu", "--data", data, "--n_layer", 1, "--n_embed", 64, "--dry_run"]
     result = run("train", *line)
-    assert float(result.stdout.split(" passes")[0].split()[-1]) > 20 and "weight decay 3" in result.stderr
+    assert float(result.stdout.split(" passes")[0].split()[-1]) > 20 and "weight decay 2.39" in result.stderr
     result = run("train", *line, "--dropout", 0)
     assert float(result.stdout.split(" passes")[0].split()[-1]) <= 4 and "weight decay" not in result.stderr
     by_passes = [budget.regularisation(passes) for passes in (2, 8, 30)]

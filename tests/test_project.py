@@ -84,7 +84,9 @@ def test_the_readmes_commands_run_when_shrunk():
     lines = re.findall(r"^python (\w+)\.py ?([^#\n]*)", (ROOT / "README.md").read_text(), re.MULTILINE)
     assert len(lines) >= 6
     for number, (script, words) in enumerate(lines):
-        arguments = shlex.split(words) + ([*TINY, "--max_iters", "3"] if script == "train" else [])
+        arguments = shlex.split(words) + (TINY if script == "train" else [])
+        if script == "train":
+            arguments += ["--train_minutes", "0.01"] if "--train_minutes" in words else ["--max_iters", "3"]
         if number == 0:
             assert "data/stdlib" in spawn(script, *arguments).stderr
         else:

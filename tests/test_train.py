@@ -193,11 +193,12 @@ class OnlyOnDevice(TorchDispatchMode):
         return function(*arguments, **named or {})
 
 
-@pytest.mark.parametrize("more", [[], ["--preset", "gpt2"], ["--optimizer", "lion", "--loss_chunk", 0]])
+@pytest.mark.parametrize("more", [[], ["--preset", "gpt2", "--loss_chunk", 0]])
 def test_a_step_runs_on_the_meta_device_with_no_tensor_left_behind(data, more, monkeypatch):
     monkeypatch.setattr(runtime, "pick_device", lambda name: torch.device("meta"))
     monkeypatch.setattr("state.choose_routes", lambda state: None)  # which reads values
-    state = state_for(data, "--gradient_accumulation_steps", 2, *more)
+    # Fused AdamW has no meta kernel for a rate in a tensor. The null GPU's tests run it.
+    state = state_for(data, "--gradient_accumulation_steps", 2, "--optimizer", "lion", *more)
     with OnlyOnDevice():
         results = [*one_update(state), *one_update(state)]
     assert all(
@@ -231,7 +232,12 @@ def test_the_loss_is_the_mean_over_the_targets_however_unevenly_micro_batches_ho
 def test_compiling_is_announced_and_is_over_before_the_clock_starts(data, monkeypatch):
     events, real = [], torch.compile
     torch.compiler.reset()
-    monkeypatch.setattr(torch, "compile", lambda f, **k: real(f, backend=lambda g, _: (events.append("compile"), g)[1]))
+
+    def backend(graph, inputs):
+        events.append("compile")
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda function, **named: real(function, backend=backend, **named))
     monkeypatch.setattr("clock.Clock.start", lambda clock: events.append("clock"))
     assert "compiling the model" in train(data, "out", "--max_iters", 4, "--n_layer", 3, "--compile").stderr
     assert events == ["compile"] * 3 + ["clock"]  # the test that it works, one block for all layers, and the loss
