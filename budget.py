@@ -23,12 +23,12 @@ TIMED_SECONDS = 0.25
 
 
 def regularisation(passes: float) -> Settings:
-    """Repeated text needs more weight decay and dropout, the more often it is repeated."""
+    """Repeated text needs more weight decay and dropout, the more often it is repeated, and at last fewer tables."""
     if passes <= 1:
         return {}
     weight_decay = min(3.0, 0.1 + 0.1 * (passes - 1))
     dropout = min(0.2, max(0.0, 0.07 * math.log2(passes / 4)))
-    return {"weight_decay": round(weight_decay, 2), "dropout": round(dropout, 2)}
+    return {"weight_decay": round(weight_decay, 2), "dropout": round(dropout, 2), "tie_embeddings": passes > 8}
 
 
 def shape_of_width(width: int) -> Settings:

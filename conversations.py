@@ -113,6 +113,8 @@ def messages_in(record: Any, place: str) -> list[Message]:
         raise Unusable("conversations with no reply")
     if any(not messages[number]["content"].strip() for number in replies):
         raise Unusable("conversations with an empty reply")
+    if any(message["role"] == "user" and not message["content"].strip() for message in messages[: replies[-1]]):
+        raise Unusable("conversations with an empty question")
     if replies[-1] >= MAX_TURNS:
         raise Unusable(f"conversations of more than {MAX_TURNS:,} turns")
     return messages[: replies[-1] + 1]

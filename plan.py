@@ -295,7 +295,9 @@ def say_changes(saved: Settings, now: Settings) -> None:
 
 
 def choices(shape: GPTConfig, cfg: TrainingConfig, minutes: float | None) -> str:
-    regularisation = f"weight decay {cfg.weight_decay:g}, dropout {shape.dropout:g}"
+    regularisation = (
+        f"weight decay {cfg.weight_decay:g}, dropout {shape.dropout:g}" + ", tied tables" * shape.tie_embeddings
+    )
     if not minutes:
         return f"for so many passes over the text: {regularisation}"
     return (
@@ -340,7 +342,8 @@ def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks) -> Plan:
     steps = run_length(cfg, model, data, is_regularised)
     if data and is_regularised:
         passes = steps * cfg.global_batch * shape.block_size / len(data.splits["train"])
-        shape, cfg = with_fields(shape, cfg, budget.regularisation(passes))
+        unset = {name: x for name, x in budget.regularisation(passes).items() if name not in request.chosen}
+        shape, cfg = with_fields(shape, cfg, unset)
     cfg = with_schedule(cfg, steps, warmup_is_fixed=bool(resumed) or "warmup_iters" in given)
     if cfg.optimizer == "muon" and cfg.rate_scale is None:
         cfg = replace(cfg, rate_scale=rate_scale(cfg.global_batch * shape.block_size, steps))

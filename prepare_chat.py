@@ -42,6 +42,8 @@ def holds_conversations(files: list[File], options: PrepareOptions) -> bool:
                 if conversations.is_conversation(record):
                     say(f"{file.name} is read by its text field; --format chat reads its conversations instead")
                 return False
+        with contextlib.suppress(UserError):  # a table's header is found by these names, below any title
+            _, record = next(records.records_in(file.fetch(), options, conversations.FIELDS), ("", {}))
             found |= conversations.is_conversation(record)
         if file.remote:  # a set's files are alike, and each would have to be downloaded
             break

@@ -119,5 +119,6 @@ def read_request(options: TrainOptions, flagged: Settings) -> Request:
     if any(map(asked.get, settings.BUDGETS)):
         derived = [name for name in derived if name != "max_iters"]  # it is all that is kept of the budget
     if asked.get("train_minutes"):  # config.json then repeats what was chosen for this machine
-        derived = [name for name in derived if name not in ("min_lr", "weight_decay", "dropout", "rate_scale")]
+        for_this_machine = ("min_lr", "weight_decay", "dropout", "tie_embeddings", "rate_scale")
+        derived = [name for name in derived if name not in for_this_machine]
     return Request(given, asked, derived, inherited, None)

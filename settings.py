@@ -22,7 +22,7 @@ BUDGETS = ("train_tokens", "train_flops", "train_minutes")
 DERIVED = (
     "vocab_size", "max_iters", "target_batch", "rate_scale", "warmup_iters", "lr_decay_iters", "min_lr",
     "eval_interval", "eval_sequences", "device", "dtype", "compile", "cuda_graphs", "loss_chunk",
-    "weight_decay", "dropout",
+    "weight_decay", "dropout", "tie_embeddings",
 )  # fmt: skip
 # A layer that gives one of these replaces the other ways of saying the same thing in the layers below.
 REPLACES: dict[str, Settings] = {

@@ -102,12 +102,8 @@ def train(state: State, run: Run, clock: Clock) -> None:
             run.log(run.measure(loss, norm, clock), sample=None)
 
         stop, save_is_due = state.rt.ranks.any(clock.must_stop(), clock.save_is_due())
-        if (
-            stop
-            or save_is_due
-            or progress.step in (progress.best_step, cfg.steps)
-            or progress.step % cfg.save_interval == 0
-        ):
+        is_best, is_last = progress.step == progress.best_step, progress.step == cfg.steps
+        if is_best or is_last or stop or save_is_due or progress.step % cfg.save_interval == 0:
             run.save(clock)  # latest.pt, and ckpt.pt too if this step has the best validation loss
         if stop:
             return

@@ -222,7 +222,7 @@ def test_every_shape_in_every_container_gives_the_same_set(shape, container):
         table = io.StringIO()
         cells = [[x if isinstance(x, str) else json.dumps(x) for x in record.values()] for record in records]
         csv.writer(table, delimiter="," if container == "csv" else "\t").writerows([records[0], *cells])
-        write(path, table.getvalue())
+        write(path, "My export\n" + table.getvalue())
     result = run("prepare", "f", "--tokenizer", "char")
     assert "train 18 conversations" in result.stdout and "assistant\n[[Answer\n0.<|im_end|>]]" in result.stderr
     for name in ("train_000000.bin", "val_000000.bin", "train.mask", "train.ends"):
@@ -253,7 +253,7 @@ def test_tool_calls_and_images_are_refused_with_their_line(message, words):
 
 
 def test_unusable_conversations_are_counted_and_long_ones_are_cut_at_a_reply():
-    bad = [turns("no reply"), turns("a", " "), [{"role": "narrator", "content": "x"}, *turns("a", "b")]]
+    bad = [turns("no reply"), turns("a", " "), turns("", "b"), [{"role": "narrator", "content": "x"}, *turns("a", "b")]]
     long = [turns("q1", "a", "q", "b" * 99), turns("q2" * 99, "a")]
     val = write_chats("v.jsonl", [turns("v", "a")])
     summary = run(
@@ -264,7 +264,9 @@ def test_unusable_conversations_are_counted_and_long_ones_are_cut_at_a_reply():
         "--tokenizer",
         "char",
     ).stdout
-    assert all(f"with {what}: 1" in summary for what in ("no reply", "an empty reply", "an unknown role"))
+    assert all(
+        f"with {what}: 1" in summary for what in ("no reply", "an empty reply", "an empty question", "an unknown role")
+    )
     assert (
         "1 conversation(s) are cut after an earlier reply, and 1 are skipped"
         in train("a", "out", "--block_size", 40, "--max_iters", 1).stderr
