@@ -1,6 +1,6 @@
 """What to train for a given amount of text and time: the model's shape, the batch, and the regularisation.
 
-plan.py asks this for whatever the user left unset. docs/training.md says what the formulas were fitted on.
+plan.py asks this for whatever the user left unset. docs/training.md says where these first estimates come from.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ TIMED_SECONDS = 0.25
 
 
 def regularisation(passes: float) -> Settings:
-    """Repeated text needs more weight decay and dropout, the more often it is repeated, and at last fewer tables."""
+    """More passes need more weight decay and dropout. Above eight, the head also shares the embedding table."""
     if passes <= 1:
         return {}
     weight_decay = min(3.0, 0.1 + 0.1 * (passes - 1))

@@ -48,7 +48,7 @@ class GPTConfig:
     sliding_window: int | None = None  # each token attends to only this many, as in Mistral 7B
     rope_scaling: tuple[float, float, float, int] | None = None  # Llama 3.1's: factor, low, high, original context
     layers_without_rope: tuple[int, ...] = ()  # counted from 0; SmolLM3 has every fourth
-    tie_embeddings: bool = False  # the head shares the embedding table
+    tie_embeddings: bool = False  # the head shares the embedding table; left alone, on above 8 passes
     dropout: float = 0.0  # left alone, it rises in a run of many passes over the data, as weight_decay does
     bf16_stream: bool = True  # under bfloat16 autocast, the residual stream is bfloat16 too: faster, less exact
     init: Literal["zero", "gpt2"] = "zero"  # zero: output projections and head start at 0; gpt2: all std 0.02

@@ -120,7 +120,8 @@ def to_gguf(saved: Saved, out: Path, quantize: str | None = None) -> None:
     names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], c.n_layer), {}
     for name in list(weights):
         weight = weights.pop(name)
-        if family in ("llama", "smollm3") and re.search(r"\.[qk]_proj", name):  # these turn neighbours, and we halves
+        if family in ("llama", "smollm3") and re.search(r"\.[qk]_proj", name):
+            # llama.cpp's RoPE pairs neighbouring channels for these, and ours pairs the two halves of a head.
             weight = weight.unflatten(0, (-1, 2, c.head_width // 2)).transpose(1, 2).reshape(weight.shape)
         tensors[names.get_name(name, (".weight", ".bias"))] = stored_tensor(
             weight, None if ".wpe" in name else quantize, gguf

@@ -169,7 +169,7 @@ class GPT(nn.Module):
         self.config = c = config
         self.recompute = False  # keep only each block's input, and run the block again in the backward pass
         self.loss_chunk = 0  # tokens whose logits exist at once; 0 is all of them
-        self.most_targets = 0  # in a row of conversations, so that the head can leave out the rest; 0 is not known
+        self.most_targets = 0  # in a row of conversations, so that the head can leave out the rest; 0: unknown
         table_std = 0.02 if c.init == "gpt2" or c.tie_embeddings else 1.0  # as the head, a table must start small
         self.embed = table(c.vocab_size, c.n_embed, table_std)
         self.pe = table(c.block_size, c.n_embed, table_std) if c.positions == "learned" else None

@@ -11,7 +11,7 @@ import cpu
 from runtime import attention_dtype, autocast_dtype, fuses_shared_heads, is_eager_cpu, without_autocast
 
 IGNORE = -1  # a target that adds nothing to the loss
-one_row = cpu.one_row  # its earlier home
+one_row = cpu.one_row  # so that older imports from here still work
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, dropout: float) -> Tensor:

@@ -70,7 +70,7 @@ def say_losses(packed: Packed, context: int) -> None:
     if packed.cut or packed.skipped:
         say(
             f"at a context of {context:,}, {packed.cut:,} conversation(s) are cut after an earlier reply, and "
-            f"{packed.skipped:,} are skipped, since not even their first fits; a larger --block_size keeps more"
+            f"{packed.skipped:,} are skipped, since their first reply does not fit; a larger --block_size keeps more"
         )
 
 

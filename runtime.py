@@ -33,7 +33,7 @@ COMPILE_SAVING = 1 / 3  # the share of an eager step's time that compiling is ex
 GRAPH_STEPS = 50  # a shorter run does not repay recording and checking a CUDA graph
 GRAPH_FLOPS = 5e13  # in a larger micro-batch, launching the kernels takes a small share of the time
 TORCH_BUILDS = "https://pytorch.org/get-started/locally/"
-has_slow_blas = cpu.has_slow_blas  # its earlier home
+has_slow_blas = cpu.has_slow_blas  # so that older imports from here still work
 
 
 def is_available(name: str) -> bool:
