@@ -363,6 +363,6 @@ def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks) -> Plan:
     elif "max_iters" in request.derived and steps < FEW_STEPS and not start and ranks.rank == 0:
         say(f"warning: {steps} step(s) will teach it little; give more text, a smaller --batch_size, or --max_iters")
     minutes = None if resumed else request.settings["train_minutes"]
-    if ranks.rank == 0 and (minutes or (is_regularised and shape.dropout)):
+    if ranks.rank == 0 and (minutes or (is_regularised and cfg.weight_decay != request.settings["weight_decay"])):
         say(choices(shape, cfg, minutes))
     return Plan(shape, cfg, data, start, resumed, derived, MappingProxyType(given), minutes, adapter)
