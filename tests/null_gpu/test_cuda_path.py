@@ -167,10 +167,11 @@ def test_on_a_small_card_the_default_batch_is_accumulated(data, monkeypatch):
 
 @pytest.mark.one_capability
 def test_batch_size_auto_finds_the_largest_that_fits_when_compiled(data, monkeypatch):
+    """48 sequences peak at 4.7 GB eagerly and at 4.1 GB compiled, and the card lies between."""
     line = ["--data", data, "--n_layer", 4, "--block_size", 1024, "--target_batch", 48, "--max_iters", 2]
     sizes = []
     for mode in ("False", "True"):
-        on_a_card(4096, 86, *line, "--batch_size", "auto", "--compile", mode, monkeypatch=monkeypatch)
+        on_a_card(4450, 86, *line, "--batch_size", "auto", "--compile", mode, monkeypatch=monkeypatch)
         sizes.append(resolved()["batch_size"])
     assert sizes == [24, 48]
 
