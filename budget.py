@@ -14,12 +14,30 @@ import runtime
 from config import GPTConfig, Settings, TrainingConfig
 from model import GPT, skeleton
 from optim import make_optimizer
+from ranks import Ranks
+from shards import Data
 
 MAX_PASSES = 4  # repeated text is about as good as new up to here: Muennighoff et al., arXiv 2305.16264
-TOKENS_PER_PARAMETER = 3.0  # in the blocks of a model that is as large as its time allows
+REGULARISED_PASSES = 24  # with matching weight decay and dropout, a short run gains from this many epochs
+SHORT_RUN_STEPS = 750
+TOKENS_PER_PARAMETER = 20  # the compute-optimal ratio of Hoffmann et al., arXiv 2203.15556
+TIMED_TOKENS_PER_PARAMETER = 3.0  # in the blocks of a model that is as large as its time allows
 PARAMETERS_PER_TOKEN = 20.0  # of the text: in the blocks of a model that is as large as its text allows
 WIDTHS = (32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048)
 TIMED_SECONDS = 0.25
+
+
+def run_length(cfg: TrainingConfig, model: GPT, data: Data | None, is_regularised: bool = False) -> int:
+    """Returns the number of steps: from a budget or --max_iters if there is one, or else from the model and data."""
+    per_step = cfg.global_batch * model.config.block_size
+    if tokens := cfg.train_tokens or (cfg.train_flops or 0) / model.flops_per_token():
+        return max(1, int(tokens // per_step))
+    tokens = TOKENS_PER_PARAMETER * model.parameter_count()
+    if data:
+        text = len(data.splits["train"])
+        short_run = min(REGULARISED_PASSES * text, SHORT_RUN_STEPS * per_step) if is_regularised else 0
+        tokens = min(tokens, max(MAX_PASSES * text, short_run))
+    return cfg.max_iters or max(1, min(int(tokens // per_step), cfg.iters_cap or int(tokens)))
 
 
 def regularisation(passes: float) -> Settings:
@@ -44,19 +62,19 @@ def batch_tokens(tokens: float) -> float:
 
 
 def step_seconds(shape: GPTConfig, cfg: TrainingConfig) -> float:
-    """Times eager updates of a model that is then thrown away. Accumulation is allowed for, and not run."""
+    """Times eager steps of a model that is then thrown away. It runs one micro-batch, and multiplies."""
     device = runtime.pick_device(cfg.device)
     dtype = runtime.training_dtype(cfg.dtype, device)
-    rt = runtime.Runtime(device, dtype, False, False, runtime.loss_rows(device, shape.vocab_size), runtime.Ranks())
+    hardware = runtime.Runtime(device, dtype, False, False, runtime.loss_rows(device, shape.vocab_size), Ranks())
     with device:
         model = GPT(shape)
-    model.loss_chunk, model.recompute = rt.loss_chunk, cfg.recompute
-    optimizer = make_optimizer(model, cfg, rt.muon_dtype)
+    model.loss_chunk, model.recompute = hardware.loss_chunk, cfg.recompute
+    optimizer = make_optimizer(model, cfg, hardware.muon_dtype)
     ids = torch.randint(shape.vocab_size, (cfg.batch_size, shape.block_size), device=device)
     times: list[float] = []
     while len(times) < 2 or sum(times[1:]) < TIMED_SECONDS:  # in the first, the libraries set themselves up
         start = time.perf_counter()
-        with rt.autocast():
+        with hardware.autocast():
             _, loss = model(ids, ids, loss_only=True)
         loss.backward()
         optimizer.step()
@@ -88,7 +106,7 @@ def choose_shape(
         if not candidate.head_size and (not candidate.n_head or candidate.n_embed % (2 * candidate.n_head)):
             continue
         tokens, parameters = flops / skeleton(candidate).flops_per_token(), block_parameters(candidate)
-        if chosen and parameters > min(tokens / TOKENS_PER_PARAMETER, PARAMETERS_PER_TOKEN * text["train"]):
+        if chosen and parameters > min(tokens / TIMED_TOKENS_PER_PARAMETER, PARAMETERS_PER_TOKEN * text["train"]):
             break
         chosen = free
         if not given.keys() & {"batch_size", "target_batch", "gradient_accumulation_steps"}:
@@ -97,7 +115,7 @@ def choose_shape(
 
 
 def flops_per_second(shape: GPTConfig, cfg: TrainingConfig) -> float:
-    """Of this machine, on a model of this shape. A batch that does not fit its memory is halved."""
+    """Measures this machine's speed on a model of this shape. A batch that does not fit in memory is halved."""
     while True:
         with contextlib.suppress(torch.OutOfMemoryError) if cfg.batch_size > 1 else contextlib.nullcontext():
             seconds = step_seconds(shape, replace(cfg, gradient_accumulation_steps=1))
@@ -106,7 +124,7 @@ def flops_per_second(shape: GPTConfig, cfg: TrainingConfig) -> float:
 
 
 def fit_to_time(
-    shape: GPTConfig, cfg: TrainingConfig, given: Settings, seconds: float, text: dict[str, int], ranks: runtime.Ranks
+    shape: GPTConfig, cfg: TrainingConfig, given: Settings, seconds: float, text: dict[str, int], ranks: Ranks
 ) -> tuple[Settings, float]:
     """The settings that `choose_shape` gives for this machine, and the FLOPs that each rank does in a second.
 

@@ -1,4 +1,8 @@
-"""Saving and loading, whole or not at all. A checkpoint holds only tensors and plain values."""
+"""Our checkpoint format: saving it atomically, and reading it back with checks. It holds no pickled objects.
+
+run.py saves through this file. To open a model, call `pretrained.load`, which also reads other formats, and returns the
+`Saved` class that is defined here.
+"""
 
 import json
 import os
@@ -30,12 +34,12 @@ from tokenizer import Tokenizer, from_spec
 
 READABLE = "gptkiln reads its own checkpoints, nanoGPT's, and Hugging Face folders; export the model as one of those."
 SIGNATURE_TOLERANCE = 1e-3  # a hundred times what another device's float32 rounding comes to
-FORMAT_VERSION = 2  # the newest that is read
+FORMAT_VERSION = 2  # the newest format that can be read
 
 
 @dataclass
 class Saved:
-    """A model as it was stored, on the CPU."""
+    """A loaded model: its config, its weights on the CPU, and its tokenizer."""
 
     config: GPTConfig
     weights: dict[str, Tensor]
@@ -45,10 +49,10 @@ class Saved:
     origin: tuple[str, str | None] = ("", None)  # where it was loaded from: a path, or a hub id and its revision
     adapter: Adapter | None = None  # for a LoRA run
     adapter_weights: dict[str, Tensor] = field(default_factory=dict)
-    context: int | None = None  # what the model can read, if it was tuned on shorter rows than that
+    context: int | None = None  # the model's full context, if it was tuned on shorter rows
 
     def model(self, device: torch.device, dtype: torch.dtype = torch.float32) -> GPT:
-        """Takes the weights as they are where it can, so that no copy is made."""
+        """Builds a GPT around the weights, without copying them if they already have this device and dtype."""
         model = skeleton(self.config)
         for name, p in model.named_parameters():  # swapped, so that a parameter which two modules share stays shared
             torch.utils.swap_tensors(p, nn.Parameter(self.weights[name].to(device, dtype), p.requires_grad))
@@ -58,30 +62,33 @@ class Saved:
 
     @cached_property
     def float32_model(self) -> GPT:
-        """On the best device here, for `generate` and `logprobs`."""
+        """The model on the best device here, for `generate` and `logprobs`."""
         model = self.model(runtime.pick_device(None))
         probes.check_logits(model)
         return model
 
-    def generate(self, prompt: str = "", **sampling: Any) -> str:
-        """The text that follows the prompt. The keywords are sample.py's flags, such as `temperature=0`."""
-        s = Sampling(**flags.checked(sampling, "generate()", Sampling))
-        check_sampling(s)
-        if s.num_samples != 1:
+    def generate(self, prompt: str = "", **options: Any) -> str:
+        """Returns the text that follows the prompt. The keywords are sample.py's flags, such as `temperature=0`."""
+        sampling = Sampling(**flags.checked(options, "generate()", Sampling))
+        check_sampling(sampling)
+        if sampling.num_samples != 1:
             raise UserError("generate() returns one sample; call it again for another")
         ids, device = prompt_ids(self.tokenizer, prompt), self.float32_model.head_weight.device
-        decoder = Decoder(self.float32_model, 1, len(ids) + s.max_new_tokens, runtime.has_graphs(device), s.compile)
-        return "".join(text for _, text in generate(decoder, self.tokenizer, ids, s, seeded_generator(device, s.seed)))
+        decoder = Decoder(
+            self.float32_model, 1, len(ids) + sampling.max_new_tokens, runtime.has_graphs(device), sampling.compile
+        )
+        generator = seeded_generator(device, sampling.seed)
+        return "".join(text for _, text in generate(decoder, self.tokenizer, ids, sampling, generator))
 
     def logprobs(self, text: str) -> list[float]:
-        """The natural logarithm of each token's probability. The first is scored as the start of a document."""
+        """Returns the natural logarithm of each token's probability. The first is scored as a document's start."""
         ids = self.tokenizer.encode(text)
         start = prompt_ids(self.tokenizer, "")[-1:]
         return log_probabilities(self.float32_model, start + ids, self.tokenizer.vocab_size) if ids else []
 
 
 def save(path: Path, model: GPT, tokenizer: Tokenizer, figures: dict[str, Any], **more: Any) -> None:
-    """If `more` describes an `adapter`, its tensors are saved in place of the model's."""
+    """Writes a checkpoint. If `more` describes an `adapter`, its tensors are saved in place of the model's."""
     settings = vars(model.config) | more.get("training", {}).get("settings", {})
     content = {
         "format_version": 2 if "adapter" in more or "markers" in tokenizer.spec else stock.format_version(settings),
@@ -99,7 +106,7 @@ def save(path: Path, model: GPT, tokenizer: Tokenizer, figures: dict[str, Any], 
 
 
 def read(path: Path) -> dict[str, Any]:
-    """Tensors are mapped from the file, so one that claims an absurd size allocates nothing."""
+    """Reads a checkpoint file. Tensors are memory-mapped, so one that claims an absurd size allocates nothing."""
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > path.stat().st_size:
@@ -142,7 +149,7 @@ def check_tensors(found: Any, expected: dict[str, Tensor], origin: object) -> No
 
 
 def checked(saved: Saved, origin: object, may_lack: bool = False) -> Saved:
-    """With `may_lack`, the model may have gained tensors since these weights were saved."""
+    """Checks the weights against the config. With `may_lack`, model.py may have gained tensors since the save."""
     expected = skeleton(saved.config).state_dict()
     if may_lack and isinstance(saved.weights, dict):
         expected = {
@@ -157,7 +164,7 @@ def checked(saved: Saved, origin: object, may_lack: bool = False) -> Saved:
 
 
 def resized(weights: dict[str, Tensor], config: GPTConfig, known_ids: int) -> dict[str, Tensor]:
-    """The weights for a shorter context or a larger vocabulary. Ids from `known_ids` on start at the mean."""
+    """Fits the weights to a shorter context or a larger vocabulary. Ids from `known_ids` on start at the mean."""
     weights = dict(weights)
     if "pe.weight" in weights:
         weights["pe.weight"] = weights["pe.weight"][: config.block_size]
@@ -178,12 +185,13 @@ def checked_config(values: Any, origin: object) -> GPTConfig:
 
 
 def own_code(content: dict[str, Any], path: Path) -> Path | None:
-    """The copy of the scripts that a checkpoint was trained with, if its run's folder is still around it."""
+    """Returns the copy of the scripts that a checkpoint was trained with, if it is still in its run's folder."""
     places = (folder / str(content.get("code", "code")) for folder in (path.parent, path.parent.parent))
     return next((place for place in places if os.path.exists(place / "model.py")), None)
 
 
 def check_signature(saved: Saved, content: dict[str, Any], path: Path) -> None:
+    """Warns if model.py now gives other logits for these weights than it did when they were saved."""
     stored = content.get("signature")
     if (
         not isinstance(stored, Tensor)

@@ -1,4 +1,7 @@
-"""When to stop and when to save, by signal and by time; and how fast the run is going."""
+"""Keeps time for the training loop: when to stop (on a signal or a deadline), when to save, and how fast it is going.
+
+train.py and run.py share one `Clock`. Evaluations and saves pause it, so that tokens per second counts training alone.
+"""
 
 import contextlib
 import math
@@ -29,7 +32,7 @@ def catching_stop_signals(on_stop: Callable[[], None], second_ctrl_c: Any = sign
             os.write(2, b"\nfinishing this step and saving; Ctrl-C again exits at once\n")
 
     catchable = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
-    under_nohup = [s for s in catchable if s.name == "SIGHUP" and signal.getsignal(s) == signal.SIG_IGN]
+    under_nohup = [kind for kind in catchable if kind.name == "SIGHUP" and signal.getsignal(kind) == signal.SIG_IGN]
     before = {number: signal.signal(number, on_signal) for number in catchable if number not in under_nohup}
     try:
         yield
@@ -52,19 +55,19 @@ class Clock:
         return catching_stop_signals(lambda: setattr(self, "signalled", True), second_ctrl_c)
 
     def start(self) -> None:
-        """Just before the first update, so that setting up is in no figure of speed."""
+        """Called just before the first step, so that start-up does not count toward the speed."""
         self.last_tick = self.last_log = self.last_estimate = time.perf_counter()
         self.paused_at_estimate = self.paused_seconds
 
     def tick(self, is_first: bool) -> float:
-        """After each update: the seconds since the last one."""
+        """Called after each step. Returns the seconds since the last one."""
         was, self.last_tick = self.last_tick, time.perf_counter()
-        if not is_first:  # in which the libraries set themselves up
+        if not is_first:  # the first step is slow, since libraries warm up in it
             self.slowest = max(self.slowest, self.last_tick - was)
         return self.last_tick - was
 
     def steps_that_fit(self, seconds_left: float, steps: int) -> int:
-        """How many more updates end in time, at the speed of the last `steps` and with room for the last evaluation."""
+        """How many more steps fit in the time left, at the speed of the last `steps`, leaving time to evaluate."""
         now = time.perf_counter()
         per_step = (now - self.last_estimate - (self.paused_seconds - self.paused_at_estimate)) / steps
         self.last_estimate, self.paused_at_estimate = now, self.paused_seconds

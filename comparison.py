@@ -1,4 +1,4 @@
-"""A sweep's results: the rows of results.csv, and the table that says which differences are more than noise.
+"""Compares the runs of a sweep: the rows of results.csv, and the table that says which differences are more than noise.
 
 sweep.py writes and prints these, and plot.py draws them.
 """
@@ -23,7 +23,7 @@ T_95 = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 8: 2.31, 10: 2.23
 
 
 def folder_name(varied: dict[str, str], seed: int) -> str:
-    """Such as `dropout=0.1,seed=1337`. Where that would be no safe name, a hash keeps the shortened one unique."""
+    """Returns a name such as `dropout=0.1,seed=1337`. If it must be shortened or cleaned, a hash keeps it unique."""
     name = "".join(f"{field}={text}," for field, text in varied.items())
     safe = re.sub(r"[^\w=,.+-]", "_", name, flags=re.ASCII)[:180]
     if safe != name:
@@ -32,7 +32,7 @@ def folder_name(varied: dict[str, str], seed: int) -> str:
 
 
 def read_result(run: Path, status_without_one: str) -> Result:
-    """The figures that train.py left in a run's folder. They are those of its best checkpoint."""
+    """Returns the figures that train.py left in a run's folder, which are those of its best checkpoint."""
     result = read_json(run / "result.json") if (run / "result.json").exists() else {}
     return {
         "val_loss": result.get("best_val_loss"),
@@ -92,20 +92,23 @@ class Setting:
 
 
 def ranking_column(rows: list[Result]) -> str:
-    """Losses for each token cannot be compared between tokenizers, and bits for each byte can."""
+    """Ranks by bits per byte if the tokenizers may differ, since losses per token could not be compared then."""
     may_differ = rows[0].keys() & {"data", "tokenizer", "init_from", "config"}
     known = all(row["bits_per_byte"] is not None for row in rows if row["status"] == "finished")
     return "bits_per_byte" if may_differ and known else "val_loss"
 
 
 def ranked(rows: list[Result]) -> list[Setting]:
-    """The settings, best first. One that diverged on any seed comes after all that did not."""
+    """Returns the settings, best first. One that diverged on any seed comes after all that did not."""
     settings: dict[tuple[str, ...], Setting] = {}
     for row in rows:
         varied = {name: value for name, value in row.items() if name not in COLUMNS}
         settings.setdefault(tuple(varied.values()), Setting(varied, [])).runs.append(row)
     column = ranking_column(rows)
-    return sorted(settings.values(), key=lambda s: (any(run["status"] == "diverged" for run in s.runs), s.mean(column)))
+    return sorted(
+        settings.values(),
+        key=lambda setting: (any(run["status"] == "diverged" for run in setting.runs), setting.mean(column)),
+    )
 
 
 def is_within_noise(a: list[float], b: list[float]) -> bool:
@@ -128,7 +131,7 @@ def remarks(setting: Setting, best: Setting, column: str) -> str:
 
 
 def edges(settings: list[Setting]) -> list[str]:
-    """A sentence for each field whose best value is the lowest or highest that was tried. Nothing is below 0."""
+    """Returns a sentence for each field whose best value is the lowest or highest that was tried, unless it is 0."""
     sentences = []
     for name, text in settings[0].varied.items():
         best, tried = as_number(text), {as_number(setting.varied[name]) for setting in settings}

@@ -1,7 +1,7 @@
-"""Every setting of a training run. Edit a default here, or pass it as a flag: `python train.py --n_layer 12`.
+"""Every setting of a model and a training run. Edit a default here, or pass it as a flag: `train.py --n_layer 12`.
 
-A field with a comment beside it is all it takes to get a flag, help text and a saved value.
-With no GPU, the `cpu` preset in presets.py replaces the shape and batch that you have not edited or passed.
+To add a setting, add a field with a comment beside it. It then has a flag and help text, and is saved with the run.
+With no GPU, the `cpu` preset in presets.py replaces the model size and batch, unless you have edited or passed them.
 """
 
 import math
@@ -13,7 +13,8 @@ from messages import UserError
 
 Settings = dict[str, Any]  # field name -> value, for either dataclass
 Precision = Literal["auto", "bfloat16", "float16", "float32"]
-BLOCKS = ("embed", "pe", "ln", "qk", "vo", "mlp")  # the groups of parameters that can each have a rate
+LR_GROUPS = ("embed", "pe", "ln", "qk", "vo", "mlp")  # parameter groups that can each have their own learning rate
+BLOCKS = LR_GROUPS  # its name in version 0.1
 
 
 def best_device() -> str:
@@ -31,27 +32,27 @@ class GPTConfig:
     n_layer: int = 8  # transformer blocks
     n_head: int = 8  # attention heads
     n_embed: int = 512  # width of the residual stream
-    n_kv_head: int | None = None  # key/value heads, for grouped-query attention; unset: n_head
-    head_size: int | None = None  # width of one head; unset: n_embed / n_head
-    mlp_ratio: float | None = None  # MLP width / n_embed; unset: 4, or 8/3 rounded up to 32 units if gated
+    n_kv_head: int | None = None  # key/value heads, for grouped-query attention; default: n_head
+    head_size: int | None = None  # width of one head; default: n_embed / n_head
+    mlp_ratio: float | None = None  # MLP width / n_embed; default: 4, or 8/3 rounded up to 32 units if gated
     mlp_size: int | None = None  # the MLP's exact width, in place of mlp_ratio
 
     # Architecture. The defaults make a stock Qwen3.
     norm: Literal["rmsnorm", "layernorm"] = "rmsnorm"  # before attention, the MLP and the head
     norm_eps: float = 1e-5  # added to the variance in every norm
-    positions: Literal["rope", "learned"] = "rope"  # rotate queries and keys, or add a learned table
+    positions: Literal["rope", "learned"] = "rope"  # rotary embeddings (RoPE), or GPT-2's learned embeddings
     rope_base: float = 10_000.0  # RoPE's longest wavelength is about 2 pi times this
-    mlp: Literal["swiglu", "gelu", "gelu_tanh", "relu2"] = "swiglu"  # the activation; a name in -glu is gated
+    mlp: Literal["swiglu", "gelu", "gelu_tanh", "relu2"] = "swiglu"  # the MLP's activation; swiglu is gated
     qk_norm: bool = True  # RMSNorm on each head's queries and keys
     bias: bool = False  # biases in the blocks' linear layers and in LayerNorm
     qkv_bias: bool = False  # biases on the queries, keys and values alone, as in Qwen2
-    sliding_window: int | None = None  # each token attends to only this many, as in Mistral 7B
-    rope_scaling: tuple[float, float, float, int] | None = None  # Llama 3.1's: factor, low, high, original context
-    layers_without_rope: tuple[int, ...] = ()  # counted from 0; SmolLM3 has every fourth
-    tie_embeddings: bool = False  # the head shares the embedding table; left alone, on above 8 passes
-    dropout: float = 0.0  # left alone, it rises in a run of many passes over the data, as weight_decay does
-    bf16_stream: bool = True  # under bfloat16 autocast, the residual stream is bfloat16 too: faster, less exact
-    init: Literal["zero", "gpt2"] = "zero"  # zero: output projections and head start at 0; gpt2: all std 0.02
+    sliding_window: int | None = None  # each token attends to only this many recent tokens, as in Mistral 7B
+    rope_scaling: tuple[float, float, float, int] | None = None  # Llama 3.1: factor, low, high, original context
+    layers_without_rope: tuple[int, ...] = ()  # layers with no RoPE, counted from 0, as in SmolLM3
+    tie_embeddings: bool = False  # share the embedding's weights with the head; turned on for runs of many epochs
+    dropout: float = 0.0  # unless you set this or weight_decay, both are raised for runs of many epochs
+    bf16_stream: bool = True  # under bfloat16 autocast, keep the residual stream in bfloat16: faster, less exact
+    init: Literal["zero", "gpt2"] = "zero"  # zero: zero-initialise output projections and head; gpt2: std 0.02
 
     @property
     def kv_heads(self) -> int:
@@ -77,98 +78,98 @@ class GPTConfig:
 @dataclass(kw_only=True)
 class TrainingConfig:
     # Files
-    data: str | None = None  # a prepared folder, a name under data/, or a .bin file; unset: the last prepared
-    mix: list[str] | None = None  # DATA=WEIGHT: train on several sets, in these proportions; repeat the flag
-    out_dir: str = "out"  # the run's folder
+    data: str | None = None  # a prepared folder, a name under data/, or a .bin file; default: the last prepared
+    mix: list[str] | None = None  # DATA=WEIGHT: train on several datasets in these proportions; repeat the flag
+    out_dir: str = "out"  # the folder for the run's checkpoints and logs
     init_from: str | None = None  # fine-tune this model: a run, a checkpoint, a Hugging Face folder or hub id
-    tokenizer: str | None = None  # for other trainers' .bin files: gpt2, cl100k_base, a MODEL, or none
-    token_dtype: Literal["uint16", "uint32"] | None = None  # for .bin files with no header: an id's width
+    tokenizer: str | None = None  # for other trainers' .bin files: gpt2, cl100k_base, a model's name, or none
+    token_dtype: Literal["uint16", "uint32"] | None = None  # the type of the ids in a .bin file with no header
 
     # LoRA, for fine-tuning in less memory
     lora_rank: int | None = None  # freeze the model, and train an update of this rank on each block matrix
-    lora_alpha: float | None = None  # the update is scaled by lora_alpha / lora_rank; unset: twice the rank
+    lora_alpha: float | None = None  # the update is scaled by lora_alpha / lora_rank; default: twice the rank
 
     # Length and batch
-    max_iters: int | None = None  # updates; unset: 20 tokens per parameter, or fewer if the data is small
-    iters_cap: int | None = None  # the most updates that an unset max_iters may come to
+    max_iters: int | None = None  # optimizer steps; default: 20 tokens per parameter, or fewer if the data is small
+    iters_cap: int | None = None  # an upper limit on the default value of max_iters
     train_tokens: int | None = None  # a budget of tokens, in place of max_iters
     train_flops: float | None = None  # a budget of FLOPs, in place of max_iters
-    train_minutes: float | None = None  # a budget of time; it also chooses the shape and batch that are unset
+    train_minutes: float | None = None  # a budget of time; also chooses the model size and batch, unless you set them
     batch_size: int = 32  # sequences per micro-batch on each rank; `auto` turns on fit_batch
     gradient_accumulation_steps: int = 1  # micro-batches per update on each rank
-    target_batch: int | None = None  # sequences per update over all ranks; derives the accumulation
+    target_batch: int | None = None  # the global batch, in sequences; sets gradient_accumulation_steps to match
     fit_batch: bool = False  # use the largest micro-batch that fits in memory, and keep the global batch
 
     # Optimizer
-    optimizer: Literal["muon", "adamw", "lion"] = "muon"  # muon: for the block matrices, with AdamW for the rest
-    learning_rate: float = 2e-3  # the peak rate; with muon, a base that the gains below multiply
-    weight_decay: float = 0.1  # on every matrix; with muon, a fifth of this, on the block matrices alone
-    beta1: float = 0.9  # AdamW and Lion: decay of the gradient's mean
-    beta2: float = 0.99  # AdamW: decay of the gradient's square; Lion: decay of its momentum
+    optimizer: Literal["muon", "adamw", "lion"] = "muon"  # muon: Muon for the blocks' matrices, AdamW for the rest
+    learning_rate: float = 2e-3  # the peak learning rate; with muon, a base that the gains below multiply
+    weight_decay: float = 0.1  # applies to every matrix; muon applies a fifth of it, to the blocks' matrices only
+    beta1: float = 0.9  # AdamW and Lion: decay rate of the gradient's running mean
+    beta2: float = 0.99  # AdamW: decay rate of the squared gradient's running mean; Lion: that of its momentum
     adam_eps: float = 1e-8  # added to AdamW's denominator
     grad_clip: float = 1.0  # the largest gradient norm; 0 turns clipping off
 
-    # The Muon recipe: a parameter's rate is learning_rate x rate_scale x its gain
-    rate_scale: float | None = None  # unset: rises with the batch, and falls with the run's length
-    matrix_gain: float = 20.0  # the block matrices, at any width
-    table_gain: float = 50.0  # the embedding and learned positions, where they start at about 1
-    head_gain: float = 3.0  # the head, and tables that start small, at width 128; scaled by 1 / sqrt(width)
-    vector_gain: float = 3.0  # norms and biases
+    # The Muon recipe: a parameter's learning rate is learning_rate x rate_scale x its gain
+    rate_scale: float | None = None  # default: higher for a larger batch, and lower for a longer run
+    matrix_gain: float = 20.0  # for the weight matrices of the blocks, at any width
+    table_gain: float = 50.0  # for the token and position embeddings, when they are initialised with std 1
+    head_gain: float = 3.0  # for the head and for tied embeddings, at width 128; scaled by 1 / sqrt(width)
+    vector_gain: float = 3.0  # for the weights of norms, and for biases
     muon_momentum: float = 0.9  # Nesterov momentum, before the update is orthogonalised
 
     # Schedule
     schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"  # after warm-up; wsd holds, then decays
-    decay_lr: bool = True  # False: the peak rate from the first update to the last, with no warm-up
-    warmup_iters: int | None = None  # unset: 2% of max_iters
-    lr_decay_iters: int | None = None  # the update that reaches min_lr; unset: max_iters
-    min_lr: float | None = None  # the floor of every group; unset: learning_rate / 20
-    decay_fraction: float = 0.5  # wsd: the share of the updates after warm-up that decay
+    decay_lr: bool = True  # False: use the peak learning rate throughout, with no warm-up
+    warmup_iters: int | None = None  # steps of linear warm-up; default: 2% of max_iters
+    lr_decay_iters: int | None = None  # the step at which the learning rate reaches min_lr; default: max_iters
+    min_lr: float | None = None  # the final learning rate; default: learning_rate / 20
+    decay_fraction: float = 0.5  # for wsd: the fraction of the steps after warm-up that are spent decaying
 
-    # Blockwise rates (arXiv 2502.19002). An alpha multiplies its group's peak and its warm-up.
-    max_embed_lr: float | None = None  # peak for the embedding and head; unset: learning_rate
-    max_pe_lr: float | None = None  # peak for learned positions; unset: learning_rate
-    max_ln_lr: float | None = None  # peak for norms; unset: learning_rate
-    max_qk_lr: float | None = None  # peak for queries and keys; unset: learning_rate
-    max_vo_lr: float | None = None  # peak for values and attention's output; unset: learning_rate
-    max_mlp_lr: float | None = None  # peak for the MLP; unset: learning_rate
-    embed_alpha: float = 1.0  # the paper has 10
+    # Blockwise learning rates (arXiv 2502.19002). An alpha multiplies its group's peak learning rate and warm-up.
+    max_embed_lr: float | None = None  # peak learning rate of the embedding and head; default: learning_rate
+    max_pe_lr: float | None = None  # peak learning rate of learned position embeddings; default: learning_rate
+    max_ln_lr: float | None = None  # peak learning rate of the norms; default: learning_rate
+    max_qk_lr: float | None = None  # peak learning rate of the query and key projections; default: learning_rate
+    max_vo_lr: float | None = None  # peak learning rate of the value and output projections; default: learning_rate
+    max_mlp_lr: float | None = None  # peak learning rate of the MLP; default: learning_rate
+    embed_alpha: float = 1.0  # the paper uses 10
     pe_alpha: float = 1.0  # the paper counts positions with the embedding
-    ln_alpha: float = 1.0  # the paper has 1
-    qk_alpha: float = 1.0  # the paper has 8
-    vo_alpha: float = 1.0  # the paper has 4
-    mlp_alpha: float = 1.0  # the paper has 6
+    ln_alpha: float = 1.0  # the paper uses 1
+    qk_alpha: float = 1.0  # the paper uses 8
+    vo_alpha: float = 1.0  # the paper uses 4
+    mlp_alpha: float = 1.0  # the paper uses 6
 
     # Evaluation and logs
-    eval_interval: int = 250  # updates between evaluations; a short run has four, unless this is given
+    eval_interval: int = 250  # steps between evaluations; unless you set it, even a short run is evaluated 4 times
     eval_iters: int = 20  # micro-batches in an evaluation
-    eval_sequences: int | None = None  # the same in sequences; unset: eval_iters x batch_size
-    eval_train: bool = False  # also score that many training sequences, without dropout
+    eval_sequences: int | None = None  # sequences in an evaluation; default: eval_iters x batch_size
+    eval_train: bool = False  # also report the loss on that many training sequences, without dropout
     sample_tokens: int = 128  # length of the text written at each evaluation; 0 writes none
-    log_interval: int = 10  # updates between log lines
+    log_interval: int = 10  # steps between log lines
     log_sharpness: bool = False  # at each evaluation, log each group's diagonal Fisher estimate
     wandb_log: bool = False  # log to Weights & Biases
-    wandb_project: str = "gptkiln"  # its project
-    wandb_run_name: str | None = None  # its name for this run
+    wandb_project: str = "gptkiln"  # the Weights & Biases project
+    wandb_run_name: str | None = None  # this run's name in Weights & Biases
     mlflow_tracking_uri: str | None = None  # log to MLflow at this URI
-    mlflow_experiment: str = "gptkiln"  # its experiment
+    mlflow_experiment: str = "gptkiln"  # the MLflow experiment
 
     # Saving
-    save_interval: int = 1000  # updates between saves of latest.pt
+    save_interval: int = 1000  # steps between saves of latest.pt
     save_minutes: float = 5.0  # also save when this long has passed; 0 turns that off
-    keep_checkpoints: int = 0  # keep this many numbered copies of the saves at save_interval
-    max_minutes: float | None = None  # stop and save before this long has passed
-    max_skipped: int = 20  # give up after this many non-finite updates in a row
+    keep_checkpoints: int = 0  # also keep this many of the latest saves, as numbered files in checkpoints/
+    max_minutes: float | None = None  # stop and save within this many minutes, even if the run is unfinished
+    max_skipped: int = 20  # give up after this many consecutive steps with an inf or NaN gradient
 
     # Machine
-    seed: int = 1337  # fixes the weights, the order of the data and the dropout
-    device: str = field(default_factory=best_device)  # cuda, cuda:1, mps or cpu; unset: the best one here
-    dtype: Precision = "auto"  # of the matrix products; weights stay float32. auto: the fastest that is native
-    compile: bool | None = None  # torch.compile; unset: when the run is long enough to repay it
-    cuda_graphs: bool | None = None  # replay each update as a CUDA graph; unset: unless the step is very large
+    seed: int = 1337  # seeds the initial weights, the order of the data and the dropout
+    device: str = field(default_factory=best_device)  # cuda, cuda:1, mps or cpu; default: the best one here
+    dtype: Precision = "auto"  # for mixed precision; weights stay float32. auto: the fastest that the device supports
+    compile: bool | None = None  # use torch.compile; default: only if the run is long enough to repay the wait
+    cuda_graphs: bool | None = None  # replay each step as a CUDA graph; default: on, unless the step is very large
     recompute: bool = False  # activation checkpointing: far less memory, a third more arithmetic
-    loss_chunk: int | None = None  # tokens whose logits exist at once; 0: all; unset: all when compiled
+    loss_chunk: int | None = None  # compute the loss this many tokens at a time, to save memory; 0: all at once
 
-    # For code that runs after plan.py has filled in what was unset
+    # For code that runs after plan.py has given every setting a value
     @property
     def steps(self) -> int:
         assert self.max_iters is not None
@@ -180,22 +181,13 @@ class TrainingConfig:
         return self.target_batch
 
 
-# Validation. Every number is at least 0, apart from fields that you add. These are the further limits.
+# Range checks. Every number must be at least 0, apart from fields that you add. These are the further limits.
 POSITIVE = {
     *("block_size", "vocab_size", "n_layer", "n_head", "n_embed", "n_kv_head", "head_size", "mlp_ratio", "mlp_size"),
     *("norm_eps", "rope_base", "max_iters", "train_tokens", "train_flops", "batch_size", "target_batch", "adam_eps"),
     *("gradient_accumulation_steps", "eval_interval", "eval_iters", "eval_sequences", "log_interval"),
-    *(
-        "save_interval",
-        "max_minutes",
-        "iters_cap",
-        "max_skipped",
-        "decay_fraction",
-        "train_minutes",
-        "lora_rank",
-        "lora_alpha",
-        "sliding_window",
-    ),
+    *("save_interval", "max_minutes", "iters_cap", "max_skipped", "decay_fraction", "train_minutes"),
+    *("lora_rank", "lora_alpha", "sliding_window"),
 }
 BELOW_ONE = {"dropout", "beta1", "beta2", "muon_momentum"}
 AT_MOST = {"n_layer": 1000, "decay_fraction": 1, "mlp_ratio": 1000, "train_flops": 1e30}
@@ -205,6 +197,7 @@ AT_MOST |= dict.fromkeys(("gradient_accumulation_steps", "eval_iters"), 2**24)
 
 
 def check_ranges(settings: Settings) -> None:
+    """Raises a UserError for the first number that is outside its limits."""
     for name, value in settings.items():
         is_yours = name not in stock.DEFAULTS and (hasattr(GPTConfig, name) or hasattr(TrainingConfig, name))
         if not isinstance(value, int | float) or (is_yours and name not in {*POSITIVE, *BELOW_ONE, *AT_MOST}):
@@ -218,12 +211,15 @@ def check_ranges(settings: Settings) -> None:
 
 
 def check_shape(c: GPTConfig) -> None:
+    """Raises a UserError if no model can be built from these settings."""
     check_ranges(vars(c))
     if not c.head_size and c.n_embed % c.n_head:
         raise UserError(f"--n_embed {c.n_embed} is not divisible by --n_head {c.n_head}; change one of them")
     if c.n_head % c.kv_heads:
         raise UserError(f"--n_head {c.n_head} is not divisible by --n_kv_head {c.kv_heads}; change one of them")
     if c.positions == "rope" and c.head_width % 2:
-        raise UserError(f"RoPE turns pairs, and a head is {c.head_width} wide; make n_embed / n_head even")
+        raise UserError(
+            f"RoPE rotates pairs of channels, and a head is {c.head_width} wide; make n_embed / n_head even"
+        )
     if c.rope_scaling and not (min(c.rope_scaling) > 0 and c.rope_scaling[1] < c.rope_scaling[2]):
         raise UserError("--rope_scaling needs numbers above 0, with its low factor below its high one")

@@ -1,7 +1,7 @@
-"""Faster routes on a CPU, most of them for a matrix product: ops.py calls `linear` in place of `F.linear`.
+"""Speed-ups for particular CPUs, mostly of matrix products. ops.py calls `linear` here in place of `F.linear`.
 
-A route that wins on one vendor's cores can lose on another's: on an Intel Xeon, `one_row` takes twice as long as
-`F.linear`. So each is used only on the kind of CPU where it was measured to win.
+What is faster on one vendor's cores can be slower on another's: on an Intel Xeon, `one_row` takes twice as long as
+`F.linear`. So each speed-up is used only on the kind of CPU where it was measured to win.
 """
 
 import ctypes
@@ -26,7 +26,7 @@ def has_slow_blas() -> bool:
 
 
 def reuse_freed_memory() -> None:
-    """glibc hands large blocks back to the system at once, and each step would then fault their pages in again."""
+    """Stops glibc from returning large blocks to the system, which would cause page faults in every step."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3  # from malloc.h
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)  # the most that it allows
@@ -43,13 +43,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def as_convolution(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The product as a 1 x 1 convolution, which PyTorch hands to oneDNN."""
+    """Computes the product as a 1 x 1 convolution, which PyTorch hands to oneDNN."""
     image = x.reshape(1, -1, 1, x.size(-1)).permute(0, 3, 1, 2)
     return F.conv2d(image, weight[:, :, None, None], bias).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
 
 
 def one_row(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Decoding a token is bound by reading the weights, which takes every core to do fast."""
+    """`F.linear` for one token. That is limited by memory bandwidth, so it is fastest when every core reads weights."""
     if x.dtype != torch.float32:  # PyTorch's own matrix-vector kernel has twice the speed of oneDNN's
         with torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None):
             return F.linear(x, weight, bias)

@@ -1,4 +1,7 @@
-"""What a run will cost, from shapes alone: `python train.py --dry_run`."""
+"""Estimates a run's parameters, memory and FLOPs from its shapes alone, without allocating anything.
+
+`python train.py --dry_run` prints the report, and plan.py uses the estimates to choose a micro-batch that fits.
+"""
 
 import math
 from collections.abc import Iterator
@@ -14,7 +17,7 @@ from shards import Data
 
 
 def state_bytes(model: GPT, cfg: TrainingConfig) -> int:
-    """The weights and, for those that are not frozen, the gradients and the optimizer's moments."""
+    """The bytes of the weights and, for those that are not frozen, of the gradients and the optimizer's moments."""
     roles, total = parameter_roles(model), 0
     for name, p in model.named_parameters():
         rule, _, _ = recipe(cfg, model, roles[name][1])
@@ -23,23 +26,23 @@ def state_bytes(model: GPT, cfg: TrainingConfig) -> int:
 
 
 def activation_bytes(model: GPT, cfg: TrainingConfig, batch_size: int) -> int:
-    """What the backward pass keeps, uncompiled. The compiler keeps less."""
-    c, on_mps = model.config, cfg.device.startswith("mps")
+    """The bytes of the activations that are kept for the backward pass. A compiled model keeps fewer."""
+    config, on_mps = model.config, cfg.device.startswith("mps")
     is_float32 = cfg.dtype == "float32" or (cfg.dtype == "auto" and (on_mps or cfg.device == "cpu"))
-    tokens, width = batch_size * c.block_size, 4 if is_float32 else 2
-    in_block = width * ((10 if c.qk_norm else 8) * c.n_embed + (4 if c.gated else 2) * c.mlp_width)
-    if not is_float32 and not (c.bf16_stream and cfg.dtype != "float16"):
-        in_block += 7 * c.n_embed  # a float32 residual stream, and its 16-bit copies
+    tokens, width = batch_size * config.block_size, 4 if is_float32 else 2
+    in_block = width * ((10 if config.qk_norm else 8) * config.n_embed + (4 if config.gated else 2) * config.mlp_width)
+    if not is_float32 and not (config.bf16_stream and cfg.dtype != "float16"):
+        in_block += 7 * config.n_embed  # a float32 residual stream, and its 16-bit copies
     if on_mps:  # it has no fused attention for training, so each head stores its scores for the whole context
-        in_block += width * c.n_head * c.block_size
-    blocks = in_block + 4 * c.n_embed * c.n_layer if cfg.recompute else in_block * c.n_layer
-    chunk = runtime.loss_rows(torch.device("cpu" if cfg.device == "cpu" else "cuda"), c.vocab_size)
+        in_block += width * config.n_head * config.block_size
+    blocks = in_block + 4 * config.n_embed * config.n_layer if cfg.recompute else in_block * config.n_layer
+    chunk = runtime.loss_rows(torch.device("cpu" if cfg.device == "cpu" else "cuda"), config.vocab_size)
     logit_rows = min(tokens, (chunk if cfg.loss_chunk is None else cfg.loss_chunk) or tokens)
-    return tokens * blocks + logit_rows * c.vocab_size * 14  # the logits, their softmax and two gradients
+    return tokens * blocks + logit_rows * config.vocab_size * 14  # the logits, their softmax and two gradients
 
 
 def chinchilla_loss(parameters: int, tokens: int) -> float:
-    """The fit as corrected by Besiroglu et al., arXiv 2404.10102."""
+    """The loss that Chinchilla's scaling law predicts, as corrected by Besiroglu et al., arXiv 2404.10102."""
     return 1.8172 + 482.01 / parameters**0.3478 + 2085.43 / tokens**0.3658
 
 

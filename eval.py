@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 import dataset
+import memory
 import packing
 import pretrained
 import probes
@@ -36,10 +37,10 @@ from tokenizer import Tokenizer
 
 
 def score_replies(model: GPT, data: shards.Data, limit: int | None) -> dict[str, Any]:
-    """The assistant's tokens alone. `limit` counts the tokens of whole rows of conversations."""
+    """Scores only the assistant's tokens. `limit` counts the tokens of whole rows of conversations."""
     context = min(model.config.block_size, max(256, packing.context_for(data, 1.0)))
     packed = packing.pack(data, "val", context)
-    packing.say_losses(packed, context)
+    packing.say_what_was_cut(packed, context)
     rows = dataset.fixed_rows(data, "val", context, math.ceil(limit / context) if limit else len(packed.rows))
     size = max(1, runtime.scoring_tokens(model.head_weight.device) // context)
     batches = (packing.batch_of(data, "val", rows[i : i + size], context) for i in range(0, len(rows), size))
@@ -63,7 +64,7 @@ def score_data(model: GPT, tokenizer: Tokenizer, options: EvalOptions, model_nam
 
 
 def text_ids(tokenizer: Tokenizer, source: str, reading: Reading) -> Iterator[np.ndarray]:
-    """Each document after the token that starts one, so that its own first token is scored too."""
+    """Yields each document's ids after a start token, so that its own first token is scored too."""
     skipped: Counter[str] = Counter()
     for _, first, rest in sources.documents(sources.find([source], reading, skipped), reading, skipped):
         yield np.array(tokenizer.prefix or ([] if tokenizer.eot is None else [tokenizer.eot]))
@@ -85,7 +86,7 @@ def score_text(model: GPT, tokenizer: Tokenizer, options: EvalOptions, reading: 
 
 
 def main(argv: list[str] | None = None) -> None:
-    with command(), runtime.out_of_memory(lambda: "pass --dtype bfloat16, or --device cpu"):
+    with command(), memory.out_of_memory(lambda: "pass --dtype bfloat16, or --device cpu"):
         given = flags.parse(argv, __doc__, EvalOptions, ModelOptions)
         options, source, reading = (flags.build(cls, given) for cls in (EvalOptions, ModelOptions, Reading))
         if sum(map(bool, (options.data, options.text, options.task))) != 1 or (options.task_file and not options.task):

@@ -17,7 +17,7 @@ from model import rope_speeds
 from storage import replacing
 from tokenizer_export import token_names, tokenizer_json
 
-# llama.cpp has each way of cutting text into words built in, under a name. Ours are given by their steps.
+# llama.cpp has a fixed list of pre-tokenizers. This maps the steps of a tokenizer.json's pre-tokenizer to its name.
 WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -66,32 +66,32 @@ def add_vocabulary(writer: Any, saved: Saved) -> None:
         writer.add_chat_template(tokenizer.chat_template)
 
 
-def add_shape(writer: Any, c: GPTConfig) -> None:
-    writer.add_context_length(min(c.block_size, c.sliding_window or c.block_size))
-    writer.add_embedding_length(c.n_embed)
-    writer.add_block_count(c.n_layer)
-    writer.add_feed_forward_length(c.mlp_width)
-    writer.add_head_count(c.n_head)
-    if c.positions == "learned":
-        writer.add_layer_norm_eps(c.norm_eps)
+def add_shape(writer: Any, config: GPTConfig) -> None:
+    writer.add_context_length(min(config.block_size, config.sliding_window or config.block_size))
+    writer.add_embedding_length(config.n_embed)
+    writer.add_block_count(config.n_layer)
+    writer.add_feed_forward_length(config.mlp_width)
+    writer.add_head_count(config.n_head)
+    if config.positions == "learned":
+        writer.add_layer_norm_eps(config.norm_eps)
         return
-    writer.add_head_count_kv(c.kv_heads)
-    writer.add_key_length(c.head_width)
-    writer.add_value_length(c.head_width)
-    writer.add_layer_norm_rms_eps(c.norm_eps)
-    writer.add_rope_dimension_count(c.head_width)
-    writer.add_rope_freq_base(c.rope_base)
+    writer.add_head_count_kv(config.kv_heads)
+    writer.add_key_length(config.head_width)
+    writer.add_value_length(config.head_width)
+    writer.add_layer_norm_rms_eps(config.norm_eps)
+    writer.add_rope_dimension_count(config.head_width)
+    writer.add_rope_freq_base(config.rope_base)
 
 
 def is_our_gguf(path: Path) -> bool:
-    """A quantised copy keeps our mark, but is smaller than the mark says."""
+    """Whether we wrote this file. A copy that someone has quantised keeps our mark, but is smaller than it says."""
     with path.open("rb") as file:
         mark = re.search(rb"exported by gptkiln with (\d+) bytes", file.read(4096))
     return bool(mark and int(mark[1]) < path.stat().st_size)
 
 
 def stored_tensor(weight: Tensor, quantize: str | None, gguf: Any) -> tuple[Any, Any]:
-    """A tensor's bytes and their type. As in llama.cpp, vectors stay float32, and q8_0 needs rows of 32n values."""
+    """Returns a tensor's bytes and type. As in llama.cpp, vectors stay float32, and q8_0 needs rows of 32n values."""
     kind = gguf.GGMLQuantizationType[(quantize or "f32").upper() if weight.dim() > 1 else "F32"]
     if kind == gguf.GGMLQuantizationType.Q8_0 and weight.size(-1) % 32:
         kind = gguf.GGMLQuantizationType.F16
@@ -99,41 +99,41 @@ def stored_tensor(weight: Tensor, quantize: str | None, gguf: Any) -> tuple[Any,
 
 
 def to_gguf(saved: Saved, out: Path, quantize: str | None = None) -> None:
-    gguf, c = import_extra("gguf"), saved.config
-    family = families.family_of(c).replace("mistral", "llama")
-    if c.mlp == "relu2":
+    gguf, config = import_extra("gguf"), saved.config
+    family = families.family_of(config).replace("mistral", "llama")
+    if config.mlp == "relu2":
         raise UserError("llama.cpp fixes each architecture's activation, so mlp=relu2 exports only --to hf")
-    if c.layers_without_rope not in ((), tuple(range(3, c.n_layer, 4))):
+    if config.layers_without_rope not in ((), tuple(range(3, config.n_layer, 4))):
         raise UserError("llama.cpp leaves RoPE out of every fourth layer or of none, so this exports only --to hf")
-    if c.rope_scaling and family != "llama":
+    if config.rope_scaling and family != "llama":
         raise UserError("llama.cpp has this rope_scaling for Llama alone, so this exports only --to hf")
-    if family == "qwen2" and c.head_width * c.n_head != c.n_embed:
+    if family == "qwen2" and config.head_width * config.n_head != config.n_embed:
         raise UserError("llama.cpp's Qwen2 has heads of n_embed / n_head, so this exports only --to hf")
-    if c.sliding_window and c.sliding_window < c.block_size:
-        say(f"llama.cpp has no sliding window for Mistral, so the file's context is the window, {c.sliding_window:,}")
+    if config.sliding_window and config.sliding_window < config.block_size:
+        say(f"llama.cpp has no sliding window for Mistral, so the file's context is {config.sliding_window:,} tokens")
     if out.is_dir():
         raise UserError(f"{out} is a folder; give --out a file's name, such as {out / 'model.gguf'}")
     if out.exists() and not (out.is_file() and is_our_gguf(out)):
         raise UserError(f"{out} is there, and was not written by an export; choose another --out")
-    weights = checked_weights(saved, families.config_for(c), transposed=False)
+    weights = checked_weights(saved, families.config_for(config), transposed=False)
     writer = gguf.GGUFWriter(None, family)
-    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], c.n_layer), {}
+    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.n_layer), {}
     for name in list(weights):
         weight = weights.pop(name)
         if family in ("llama", "smollm3") and re.search(r"\.[qk]_proj", name):
             # llama.cpp's RoPE pairs neighbouring channels for these, and ours pairs the two halves of a head.
-            weight = weight.unflatten(0, (-1, 2, c.head_width // 2)).transpose(1, 2).reshape(weight.shape)
+            weight = weight.unflatten(0, (-1, 2, config.head_width // 2)).transpose(1, 2).reshape(weight.shape)
         tensors[names.get_name(name, (".weight", ".bias"))] = stored_tensor(
             weight, None if ".wpe" in name else quantize, gguf
         )
-    if c.rope_scaling:  # llama.cpp divides each speed by one of these
+    if config.rope_scaling:  # llama.cpp divides each speed by one of these
         cpu = torch.device("cpu")
-        slowing = rope_speeds(replace(c, rope_scaling=None), cpu) / rope_speeds(c, cpu)
+        slowing = rope_speeds(replace(config, rope_scaling=None), cpu) / rope_speeds(config, cpu)
         tensors["rope_freqs.weight"] = stored_tensor(slowing, None, gguf)
     writer.add_description(f"exported by gptkiln with {sum(x.nbytes for x, _ in tensors.values())} bytes of weights")
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{quantize.upper()}" if quantize else "ALL_F32"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    add_shape(writer, c)
+    add_shape(writer, config)
     add_vocabulary(writer, saved)
     for name, (values, kind) in tensors.items():
         writer.add_tensor(name, values, raw_dtype=kind)

@@ -1,4 +1,7 @@
-"""Writes a folder for transformers, or an adapter for PEFT. convert.py calls this, and export_gguf.py its check."""
+"""Writes a folder for transformers, or a LoRA adapter for PEFT. convert.py calls this.
+
+`checked_weights`, which export_gguf.py also uses, refuses to export a model whose edits the export would lose.
+"""
 
 import hashlib
 import json
@@ -13,9 +16,9 @@ from torch import Tensor
 
 import families
 import lora
+import memory
 import probes
 import reference
-import runtime
 from checkpoint import Saved
 from messages import UserError, import_extra, say
 from model import skeleton
@@ -30,9 +33,9 @@ DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
 
 
 def their_weights(saved: Saved, family: str, transposed: bool) -> dict[str, Tensor]:
-    """Under transformers' names, without the vocabulary's padding. Empties `saved`, so that no weight is held twice."""
-    c, grouped, seen = saved.config, dict[str, list[Tensor]](), set[int]()
-    for name, outline in skeleton(replace(c, bias=c.bias or family == "gpt2")).state_dict().items():
+    """Returns the weights under transformers' names, without padding. Empties `saved`, to save memory."""
+    config, grouped, seen = saved.config, dict[str, list[Tensor]](), set[int]()
+    for name, outline in skeleton(replace(config, bias=config.bias or family == "gpt2")).state_dict().items():
         if not families.has_name(name, family):
             continue
         weight = saved.weights.pop(name) if name in saved.weights else torch.zeros(outline.shape)  # GPT-2 has biases
@@ -42,7 +45,7 @@ def their_weights(saved: Saved, family: str, transposed: bool) -> dict[str, Tens
         if name.startswith(("embed", "head")):
             weight = weight[: saved.tokenizer.vocab_size]
         grouped.setdefault(families.their_name(name, family), []).append(weight)
-        if family != "gpt2" and c.mlp == "relu2" and ".up." in name:
+        if family != "gpt2" and config.mlp == "relu2" and ".up." in name:
             grouped[families.their_name(name.replace(".up.", ".gate."), family)] = [weight.clone()]
     weights = {}
     for name in list(grouped):
@@ -59,7 +62,7 @@ def is_transposed(their_name: str, weight: Tensor) -> bool:
 
 @torch.no_grad()
 def checked_weights(saved: Saved, config: dict[str, Any], transposed: bool) -> dict[str, Tensor]:
-    """`their_weights`, once the stock architecture has given this model's logits with them."""
+    """Returns `their_weights`, after checking that the stock architecture gives this model's logits with them."""
     model, family, vocab_size = saved.model(torch.device("cpu")), config["model_type"], saved.tokenizer.vocab_size
     probes.check_logits(model)
     length = saved.config.block_size if saved.config.block_size <= 2048 else 512  # a longer one would take minutes
@@ -68,11 +71,13 @@ def checked_weights(saved: Saved, config: dict[str, Any], transposed: bool) -> d
     del model
     added = [name for name in saved.weights if not families.has_name(name, family)]
     weights = their_weights(saved, family, transposed)
-    plain = {name: w.T if transposed and is_transposed(name, w) else w for name, w in weights.items()}
+    plain = {
+        name: weight.T if transposed and is_transposed(name, weight) else weight for name, weight in weights.items()
+    }
     try:
         is_same = not probes.differs(reference.Export(config, plain).logits(ids[0], positions), expected, 1e-4)
     except (KeyError, RuntimeError) as error:  # a layer is missing, or has another shape
-        if runtime.is_out_of_memory(error):
+        if memory.is_out_of_memory(error):
             raise
         is_same = False
     if not is_same:
@@ -85,12 +90,12 @@ def checked_weights(saved: Saved, config: dict[str, Any], transposed: bool) -> d
 
 
 def model_card(saved: Saved, architecture: str) -> str:
-    c, known = saved.config, saved.figures
+    config, known = saved.config, saved.figures
     table = {
         "Architecture": architecture,
-        "Parameters": f"{skeleton(replace(c, vocab_size=saved.tokenizer.vocab_size)).parameter_count():,}",
-        "Layers, heads, width": f"{c.n_layer}, {c.n_head}, {c.n_embed}",
-        "Context": f"{c.block_size:,} tokens",
+        "Parameters": f"{skeleton(replace(config, vocab_size=saved.tokenizer.vocab_size)).parameter_count():,}",
+        "Layers, heads, width": f"{config.n_layer}, {config.n_head}, {config.n_embed}",
+        "Context": f"{config.block_size:,} tokens",
         "Vocabulary": f"{saved.tokenizer.vocab_size:,}",
         "Updates": known.get("step") and f"{known['step']:,}",
         "Training tokens": known.get("tokens") and f"{known['tokens']:,}",
@@ -127,7 +132,7 @@ def tokenizer_documents(saved: Saved) -> dict[str, Any]:
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_max_length": saved.config.block_size,
         "model_input_names": ["input_ids", "attention_mask"],
-        # A literal <|endoftext|> is text, as it was in training. But a chat template's markers must be markers.
+        # A literal <|endoftext|> is text, as it was in training. But a chat template needs its special tokens.
         "split_special_tokens": not tokenizer.chat_template,
         "clean_up_tokenization_spaces": False,
     }
@@ -136,7 +141,7 @@ def tokenizer_documents(saved: Saved) -> dict[str, Any]:
 
 
 def write_folder(out: Path, documents: dict[str, Any], weights_name: str, weights: dict[str, Tensor]) -> None:
-    """Replaces only files that an export wrote and nobody has edited. A document is text, or is written as JSON."""
+    """Writes an export. It overwrites only files that an earlier export wrote and that nobody has edited since."""
     save_file, names = import_extra("safetensors.torch").save_file, [weights_name, *documents]
     ours = read_json(out / MANIFEST) if (out / MANIFEST).exists() else {}
     for name in names:
@@ -171,7 +176,7 @@ def to_hf(saved: Saved, out: Path, quantize: str | None = None) -> None:
     stops = tokenizer.stops if len(tokenizer.stops) > 1 else next(iter(tokenizer.stops), None)
     ends = {"bos_token_id": start_id(tokenizer), "eos_token_id": stops}
     sampling = {"do_sample": True, "temperature": Sampling.temperature, "top_k": Sampling.top_k}
-    # The padding id is left unset in the model, where it would keep that row of the table from learning.
+    # The padding id is left unset in the model, where it would keep that row of the embedding from learning.
     sizes = {"vocab_size": tokenizer.vocab_size, "dtype": str(dtype).removeprefix("torch."), "pad_token_id": None}
     documents: dict[str, Any] = tokenizer_documents(saved) | {
         "README.md": model_card(saved, config["architectures"][0]),
@@ -227,4 +232,6 @@ def to_peft(saved: Saved, out: Path) -> None:
     write_folder(out, documents | {"adapter_config.json": settings}, "adapter_model.safetensors", weights)
     if tables:
         rows, stops = saved.config.vocab_size, saved.tokenizer.stops
-        say(f"this adapter has chat markers: give its base resize_token_embeddings({rows}), and eos_token_id={stops}")
+        say(
+            f"this adapter has new chat tokens: give its base resize_token_embeddings({rows}), and eos_token_id={stops}"
+        )

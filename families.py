@@ -1,4 +1,7 @@
-"""How our settings and weights are named in transformers' architectures, in both directions."""
+"""Translates settings and weight names between our GPT and transformers' architectures, such as GPT-2, Llama and Qwen3.
+
+pretrained.py uses it to import a model, and export_hf.py and export_gguf.py to export one.
+"""
 
 import re
 from typing import Any
@@ -88,7 +91,7 @@ def layers_without_rope(hf: dict[str, Any], origin: object) -> tuple[int, ...]:
 
 
 def settings_from(hf: dict[str, Any], origin: object) -> Settings:
-    """Refuses whatever would change the logits and has no setting here."""
+    """Converts a transformers config to our settings. It refuses any option that we could not reproduce."""
     family = hf.get("model_type")
     if not isinstance(family, str) or family not in ARCHITECTURES:
         raise UserError(f"{origin} has model_type {family!r}; gptkiln reads {', '.join(ARCHITECTURES)}")
@@ -132,7 +135,7 @@ def settings_from(hf: dict[str, Any], origin: object) -> Settings:
 
 
 def family_of(c: GPTConfig) -> str:
-    """The stock architecture that computes exactly this model."""
+    """Returns the transformers architecture that computes exactly this model, or raises an error if none does."""
     if c.positions == "learned":
         family = "gpt2"
         allowed: dict[str, Any] = {"norm": ["layernorm"], "mlp": GPT2_ACTIVATIONS, "qk_norm": [False]}
@@ -151,6 +154,7 @@ def family_of(c: GPTConfig) -> str:
 
 
 def config_for(c: GPTConfig) -> dict[str, Any]:
+    """Converts our config to the content of a transformers config.json."""
     family = family_of(c)
     ours = vars(c) | {"n_kv_head": c.kv_heads, "head_size": c.head_width, "mlp_size": c.mlp_width}
     hf: dict[str, Any] = {"architectures": [ARCHITECTURES[family]], "model_type": family, "dtype": "float32"}

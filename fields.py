@@ -17,7 +17,7 @@ PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")  # as in Python, a doubled b
 
 
 class NotRecords(UserError):
-    """A record with no text to read. As a file's first, in a folder, that is a config or a table and no mistake."""
+    """A record has no text. If it is the first in a file that was found in a folder, the file is simply skipped."""
 
 
 def wanted_names(reading: Reading) -> list[str]:
@@ -28,13 +28,13 @@ def wanted_names(reading: Reading) -> list[str]:
 
 
 def matching(keys: Iterable[str], name: str) -> list[str]:
-    """The keys that go by this name: exactly if any does, and otherwise in any letter case."""
+    """Returns the keys that match this name: exactly if any does, and otherwise in any letter case."""
     keys = list(keys)
     return [key for key in keys if key == name] or [key for key in keys if key.strip().lower() == name.lower()]
 
 
 def values_at(value: Any, path: str) -> list[Any]:
-    """What a name such as `doc.body` leads to. Through a list of objects, it leads to a value in each."""
+    """Returns the values at a dotted path such as `doc.body`. A list of objects gives a value for each."""
     if isinstance(value, list):
         return [found for item in value for found in values_at(item, path)]
     if not isinstance(value, dict):
@@ -51,7 +51,7 @@ def values_at(value: Any, path: str) -> list[Any]:
 
 
 def as_text(value: Any) -> str | None:
-    """A list of strings is a text's lines. None means that the value is no text."""
+    """Returns a string as it is, joins a list of strings as lines, and returns None for anything else."""
     if isinstance(value, list) and all(isinstance(line, str) for line in value):
         return "\n".join(line.removesuffix("\n") for line in value)
     return value or "" if isinstance(value, str | None) else None
@@ -68,7 +68,7 @@ def paths_to_text(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
 
 
 def advice(record: Any, path: Path) -> str:
-    """The command that would read this record: its longest text, or all of its texts together."""
+    """Suggests the command that would read this record: its longest text, or all of its texts together."""
     texts = {name: text for name, text in paths_to_text(record) if name and len(name) < 100}
     if not texts:
         return "Choose another field with --text_field, or write each document as one string."
@@ -99,7 +99,7 @@ def filled_template(record: dict[str, Any], template: str, path: Path, place: st
 
 
 def texts_in(record: Any, reading: Reading, path: Path, place: str) -> list[str]:
-    """The documents in one record. There are several where a dotted path goes through a list of objects."""
+    """Returns the documents in one record. There are several if a dotted path goes through a list of objects."""
     values = [record]
     if isinstance(record, dict):
         if reading.template:

@@ -1,4 +1,8 @@
-"""Dataclass fields to command-line flags, and other trainers' names for them."""
+"""The command-line parser: makes a flag from each dataclass field, and converts values to the field's type.
+
+Every command calls `parse`. It knows nothing about what the settings mean: config.py and options.py define them, and
+settings.py combines the flags with presets and config files.
+"""
 
 import argparse
 import ast
@@ -21,7 +25,7 @@ from config import Settings
 from messages import UserError, command, program, say_once
 from provenance import VERSION
 
-# Their flag -> our field. A command takes an alias if it has one of the fields.
+# Other trainers' flags, and our fields for them. A command accepts an alias if it has one of the fields.
 ALIASES = {
     "max_lr": ["learning_rate"],
     "steps": ["max_iters"],
@@ -41,7 +45,7 @@ ALIASES = {
     "faster_path": ["compile"],
     "start": ["prompt"],
 }
-# Flags that people bring from elsewhere, where the nearest spelling of ours would mislead.
+# Hints for other trainers' flags, where suggesting our most similar flag would be misleading.
 INSTEAD = {
     "--lr": "did you mean --learning_rate?",
     "--eval_only": "eval.py scores a model",
@@ -49,7 +53,10 @@ INSTEAD = {
     "--backend": "the backend follows the device",
 }
 # Flags that take one value, and what someone who gives two probably wants.
-MEANT_AS_LIST = {"data": "--mix DATA=WEIGHT trains on several sets", "text_field": "--template joins several fields"}
+MEANT_AS_LIST = {
+    "data": "--mix DATA=WEIGHT trains on several datasets",
+    "text_field": "--template joins several fields",
+}
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -82,7 +89,7 @@ def split_items(text: str) -> list[str]:
 
 
 def convert(name: str, kind: Any, value: Any) -> Any:
-    """A flag's text, or a value from a file, as the field's type."""
+    """Converts a flag's text, or a value from a file, to the field's type."""
     options = [option for option in alternatives(kind) if option is not NoneType]
     is_none = value is None or (str(value).strip().lower() == "none" and options != [str])
     if is_none and NoneType in alternatives(kind):
@@ -142,7 +149,7 @@ def convert_container(name: str, kind: Any, value: Any) -> Any:
 
 
 def field_named(key: object, origin: str, *classes: type) -> str:
-    """The field that a key stands for, whether it is spelled with hyphens or is another trainer's name."""
+    """Returns the field that a key stands for, even if it is spelled with hyphens or is another trainer's name."""
     types, name = field_types(*classes), str(key).replace("-", "_")
     name = next((field for field in ALIASES.get(name, []) if field in types and name not in types), name)
     if name not in types:
@@ -151,7 +158,7 @@ def field_named(key: object, origin: str, *classes: type) -> str:
 
 
 def checked(values: Any, origin: str, *classes: type) -> Settings:
-    """Settings read from a file, held to the same names and types as flags."""
+    """Checks settings that come from a file or a function call against the same names and types as flags."""
     if not isinstance(values, dict):
         raise UserError(f"{origin} must hold a table of settings, as a run's config.json does")
     settings = Settings()
@@ -171,7 +178,7 @@ def setting(name: str, kind: Any, value: Any) -> Settings:
 
 
 def to_arguments(settings: Settings) -> list[str]:
-    """The command line that `parse` reads as these settings."""
+    """Returns the command-line arguments that `parse` would read as these settings."""
     words = []
     for name, value in settings.items():
         is_repeated = isinstance(value, list) and value and all(isinstance(item, str) for item in value)
@@ -180,6 +187,7 @@ def to_arguments(settings: Settings) -> list[str]:
 
 
 def build(cls: type, settings: Settings) -> Any:
+    """Makes an instance of a dataclass from those of the settings that are its fields."""
     return cls(**{name: value for name, value in settings.items() if name in field_types(cls)})
 
 
@@ -204,10 +212,10 @@ class LastValue(argparse.Action):
 
 
 def add_flags(parser: Parser, cls: type, types: dict[str, Any]) -> None:
-    """One flag for each field. Its help is the comment beside the field, under the last comment that stands alone."""
+    """Adds a flag for each field. The comment beside the field is its help, and a comment line is a heading."""
     group: Any = parser
     for line in "".join(map(inspect.getsource, cls.__mro__[:-1])).splitlines():
-        if heading := re.match(r" {4}# (.*)", line):  # one with no flags under it is not shown
+        if heading := re.match(r" {4}# (.*)", line):  # argparse hides a heading with no flags under it
             group = parser.add_argument_group(heading[1].rstrip("."))
         if not (match := re.match(r" {4}(\w+): .*?(?:  # (.*))?$", line)) or match[1] not in types:
             continue
@@ -233,7 +241,7 @@ def add_flags(parser: Parser, cls: type, types: dict[str, Any]) -> None:
 
 
 def parse(argv: Sequence[str] | None, description: str | None, *classes: type, epilog: str = "") -> Settings:
-    """The settings that the command line gives, and no others."""
+    """Returns only the settings that the command line gives, without any defaults."""
     parser = Parser(
         usage=argparse.SUPPRESS,
         description=re.sub(r"python (\w+)\.py", lambda found: " ".join(program(found[1])), description or ""),
@@ -275,6 +283,6 @@ def parse(argv: Sequence[str] | None, description: str | None, *classes: type, e
 
 
 def answer_early(description: str | None, *classes: type, epilog: str = "") -> None:
-    """For a script to call before it imports torch, so that --help and a typo are answered at once."""
+    """A script calls this before it imports torch, so that --help and a mistyped flag are answered at once."""
     with command(), contextlib.redirect_stderr(io.StringIO()):  # `main` parses again, and gives any notices then
         parse(None, description, *classes, epilog=epilog)

@@ -1,4 +1,7 @@
-"""The one generation loop: filters, a decoder over a preallocated cache, and text as it comes."""
+"""The generation loop: sampling filters, decoding with a KV cache, and streaming the text.
+
+sample.py is the command around it. Training's samples and `pretrained.load(...).generate` use the same loop.
+"""
 
 import codecs
 import math
@@ -7,27 +10,28 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+import memory
 import probes
 import recording
-import runtime
 from config import check_ranges
 from messages import UserError, first_line, say_once
 from model import GPT, KVCache
+from ops import attention_dtype
 from options import Sampling
 from tokenizer import Tokenizer
 
 MAX_SAMPLES = 4096
 
 
-def check_sampling(s: Sampling) -> None:
-    check_ranges(vars(s))
-    if s.top_p > 1 or s.min_p > 1:
+def check_sampling(sampling: Sampling) -> None:
+    check_ranges(vars(sampling))
+    if sampling.top_p > 1 or sampling.min_p > 1:
         raise UserError("--top_p and --min_p are probabilities, from 0 to 1")
-    if not 1 <= s.num_samples <= MAX_SAMPLES:
+    if not 1 <= sampling.num_samples <= MAX_SAMPLES:
         raise UserError(f"--num_samples must be from 1 to {MAX_SAMPLES}")
-    if s.repetition_penalty == 0:
+    if sampling.repetition_penalty == 0:
         raise UserError("--repetition_penalty must be above 0; 1 turns it off")
-    if "" in s.stop:
+    if "" in sampling.stop:
         raise UserError("--stop needs some text")
 
 
@@ -41,7 +45,7 @@ def seeded_generator(device: torch.device, seed: int | None) -> torch.Generator:
 
 
 def filtered(logits: Tensor, s: Sampling) -> Tensor:
-    """(B, V) logits at the temperature, with -inf for the tokens that top-k, top-p and min-p drop, in that order."""
+    """Applies the temperature to (B, V) logits, then top-k, top-p and min-p, which set dropped tokens to -inf."""
     logits = (logits - logits.amax(-1, keepdim=True)) / max(s.temperature, 1e-30)
     if 0 < s.top_k < logits.size(-1):
         logits = logits.masked_fill(logits < logits.topk(s.top_k).values[:, -1:], -math.inf)
@@ -57,22 +61,23 @@ def filtered(logits: Tensor, s: Sampling) -> Tensor:
 def draw(logits: Tensor, s: Sampling, generator: torch.Generator) -> Tensor:
     if s.temperature == 0:
         return logits.argmax(-1)
-    # By the inverse of the cumulative sum: one random number a row, where multinomial takes one for each token.
+    # Inverse transform sampling takes one random number for each row, where multinomial takes one for each token.
     cumulative = filtered(logits.float(), s).softmax(-1).cumsum(-1)
     point = (1 - torch.rand(len(logits), 1, generator=generator, device=logits.device)) * cumulative[:, -1:]
     return torch.searchsorted(cumulative, point)[:, 0].clamp(max=logits.size(-1) - 1)
 
 
 class Decoder:
-    """The logits after each next token, for a batch of sequences of up to `length` tokens.
+    """Runs the model one token at a time with a KV cache, for a batch of sequences of up to `length` tokens.
 
-    It first checks its cache and its graph against the plain model, and does without whichever an edit has made wrong.
+    It first checks the cache and any CUDA graph against the plain model, and does without either if an edit to the
+    model has made it wrong.
     """
 
     def __init__(self, model: GPT, batch: int, length: int, graphed: bool = False, compiled: bool = False) -> None:
         device, dtype = model.head_weight.device, model.head_weight.dtype
         self.model, self.length, self.filled = model, min(length, model.config.block_size), 0
-        self.cache = KVCache(model.config, batch, self.length, device, runtime.attention_dtype(device, dtype))
+        self.cache = KVCache(model.config, batch, self.length, device, attention_dtype(device, dtype))
         # The step reads these two and nothing else changes, so it can be compiled and recorded once.
         self.token = torch.zeros(batch, 1, dtype=torch.long, device=device)
         self.position = torch.zeros(1, dtype=torch.long, device=device)
@@ -106,7 +111,7 @@ class Decoder:
         try:
             found = [self.prefill(ids[:, :start])[0], *(self.advance(token)[0].clone() for token in ids.T[start:])]
         except (RuntimeError, IndexError) as error:  # as when an edit takes its input to be the whole sequence
-            if runtime.is_out_of_memory(error):
+            if memory.is_out_of_memory(error):
                 raise
             return False
         tolerance = 0.005 if expected.dtype == torch.float32 else 0.1  # what TF32 and 16-bit rounding can come to
@@ -142,9 +147,9 @@ def new_tokens(
     decoder: Decoder, prompt: list[int], vocab_size: int, s: Sampling, generator: torch.Generator,
     first_from: list[int] | None = None,
 ) -> Iterator[list[int]]:  # fmt: skip
-    """Each next id of every sample. Ids from `vocab_size` on are padding, and are never drawn.
+    """Yields the next id of every sample, step by step. Ids from `vocab_size` on are padding, and are never drawn.
 
-    With `first_from`, the first id is one of those.
+    With `first_from`, the first id is drawn from among those.
     """
     device = decoder.token.device
     rows = [prompt[-decoder.length :] for _ in decoder.token]
@@ -166,13 +171,13 @@ def new_tokens(
             return
         if decoder.filled < decoder.length:
             logits = decoder.advance(token)
-        else:  # start again from the last half: on average, one more token's work each
+        else:  # the context is full, so prefill its last half again; on average that doubles each token's work
             rows = [row[-max(1, decoder.length // 2) :] for row in rows]
             logits = decoder.prefill(torch.tensor(rows, device=device))
 
 
 class Text:
-    """One sample's ids to text that is safe to print: whole characters, and nothing that may begin a stop string."""
+    """Turns one sample's ids into text. It holds back partial characters, and what may begin a stop string."""
 
     def __init__(self, tokenizer: Tokenizer, s: Sampling) -> None:
         self.tokenizer, self.stops = tokenizer, s.stop
@@ -200,7 +205,7 @@ class Text:
 
 
 def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
-    """With no prompt, a model starts as it starts a document; or after a line end, if it knows no documents."""
+    """Encodes a prompt. An empty one becomes the start-of-document token, or a newline if the tokenizer has none."""
     if ids := tokenizer.prefix + tokenizer.encode(prompt):
         return ids
     if tokenizer.eot is not None:
@@ -209,9 +214,9 @@ def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
 
 
 def without_last_space(tokenizer: Tokenizer, prompt: list[int]) -> tuple[list[int], list[int] | None]:
-    """A word's token begins with its space, so a model has rarely seen a space that nothing follows.
+    """Token healing: a word's token begins with its space, so a model has rarely seen a prompt that ends in one.
 
-    If the prompt ends in one, this returns the prompt without it, and the ids that begin with a space.
+    If the prompt does, this returns it without the space, together with the ids that begin with a space.
     """
     last = tokenizer.tokens[prompt[-1]]
     if not (last.isspace() and last.endswith(b" ")):
@@ -225,7 +230,7 @@ def without_last_space(tokenizer: Tokenizer, prompt: list[int]) -> tuple[list[in
 def generate(
     decoder: Decoder, tokenizer: Tokenizer, prompt: list[int], s: Sampling, generator: torch.Generator
 ) -> Iterator[tuple[int, str]]:
-    """For each token drawn, its sample's number and the text that it adds, until every sample has ended."""
+    """Yields the sample's number and the new text for each token that is drawn, until every sample has ended."""
     texts = [Text(tokenizer, s) for _ in decoder.token]
     prompt, first_from = without_last_space(tokenizer, prompt)
     for text in texts:

@@ -36,30 +36,32 @@ class UnsafeGraph(Exception):
 
 
 def graphed(update: Update, set_learning_rates: Callable[[State], None], state: State) -> Update:
-    """A function that does what `update` does: by replaying a graph if that proves right, or else `update` itself."""
-    if not state.rt.cuda_graphs or state.progress.step >= state.cfg.steps:
+    """Returns a function that does what `update` does: a graph's replay if that proves right, or else `update`."""
+    if not state.runtime.cuda_graphs or state.progress.step >= state.cfg.steps:
         return update
     try:
         return proven_replay(update, set_learning_rates, state)
     except (UnsafeGraph, RuntimeError) as error:  # if it is the model's own error, the first real update raises it
         say(f"training without CUDA graphs, which is slower but gives the same model: {first_line(error)}")
-    state.rt.cuda_graphs = False
-    scaling, state.scaler = state.scaler.state_dict(), state.rt.scaler()  # the old one may be half-way through a step
+    state.runtime.cuda_graphs = False
+    scaling = state.scaler.state_dict()
+    state.scaler = state.runtime.scaler()  # the old one may be half-way through a step
     state.scaler.load_state_dict(scaling)
     torch.cuda.empty_cache()
     return update
 
 
 def proven_replay(update: Update, set_learning_rates: Callable[[State], None], state: State) -> Update:
+    """Records the graph, compares it with eager updates, and restores the state. It may raise UnsafeGraph."""
     if not isinstance(state.optimizer, Optimizer):
         raise UnsafeGraph(f"a graph would keep the first learning rate of {type(state.optimizer).__name__}")
     windows = dataset.batches(state.data, "train", state.model.config.block_size, 0, state.cfg.global_batch)
     recorded_batch, *batches = (
-        runtime.to_device(torch.from_numpy(batch), state.rt.device)
+        runtime.to_device(torch.from_numpy(batch), state.device)
         for batch in itertools.islice(windows, 1 + len(RATE_FACTORS))
     )
     torch.cuda.empty_cache()  # memory that the default stream has used is of no use to another
-    with restoring(state) as rewind, recording.side_stream(state.rt.device):
+    with restoring(state) as rewind, recording.side_stream(state.device):
         start, python_state = sample_tensors(state), python_values(state)
         eager = trial(update, state, batches, rewind)
         if python_values(state) != python_state:
@@ -74,14 +76,14 @@ def proven_replay(update: Update, set_learning_rates: Callable[[State], None], s
 
 
 def record(update: Update, set_learning_rates: Callable[[State], None], state: State, fixed_batch: Tensor) -> Update:
-    """The graph reads `fixed_batch` and the optimizer's tensor of rates. Each replay fills those two first."""
+    """Records the graph. It reads `fixed_batch` and the learning rates' tensor, so each replay fills those first."""
 
     def send_rates() -> None:
         set_learning_rates(state)
         state.optimizer.send_rates()
 
     send_rates()  # now the recorded update finds them unchanged, and records no copy of them
-    replay_graph = recording.record_graph(lambda: update(state, *fixed_batch), state.rt.device)
+    replay_graph = recording.record_graph(lambda: update(state, *fixed_batch), state.device)
 
     def replay(state: State, *batch: Tensor) -> tuple[Tensor, Tensor]:
         for fixed, new in zip(fixed_batch, batch, strict=True):
@@ -93,17 +95,17 @@ def record(update: Update, set_learning_rates: Callable[[State], None], state: S
 
 
 def without_waiting(update: Update) -> Update:
-    """Raises where `update` reads a value back, as with `.item()`, which cannot be recorded."""
+    """Wraps `update` to raise an error if it reads a value from the GPU, as `.item()` does. That cannot be recorded."""
 
     def checked_update(state: State, *batch: Tensor) -> tuple[Tensor, Tensor]:
-        with recording.forbidding_waits(state.rt.device):
+        with recording.forbidding_waits(state.device):
             return update(state, *batch)
 
     return checked_update
 
 
 def trial(update: Update, state: State, batches: list[Tensor], rewind: Callable[[], None]) -> Samples:
-    """A few updates from the starting state. Each has its own batch, dropout, rate and place in the schedule."""
+    """Runs a few updates from the starting state, each with its own batch, dropout, learning rate and step number."""
     rewind()
     if state.scaler.is_enabled():  # at its first scale, float16 overflows, and skipped updates would prove nothing
         state.scaler.load_state_dict(state.scaler.state_dict() | {"scale": 256.0})
@@ -113,7 +115,7 @@ def trial(update: Update, state: State, batches: list[Tensor], rewind: Callable[
         state.progress.step = max(1, state.cfg.steps * number // (len(batches) - 1))
         for group, gain in zip(groups, gains, strict=True):
             group["gain"] = gain * factor
-        runtime.seed_dropout(state.rt.device, number)
+        runtime.seed_dropout(state.device, number)
         results.append(torch.stack(update(state, *batch)))  # a copy, since the next replay overwrites its outputs
     for group, gain in zip(groups, gains, strict=True):
         group["gain"] = gain
@@ -123,14 +125,14 @@ def trial(update: Update, state: State, batches: list[Tensor], rewind: Callable[
 
 
 def changing_tensors(state: State) -> dict[str, Tensor]:
-    """All that an update may write to, apart from the loss scale."""
+    """Returns every tensor that an update may write to, apart from the loss scale."""
     trained = {name: p.detach() for name, p in state.model.named_parameters() if p.requires_grad}
     counters = {"count of skipped updates": state.skipped, "total of skipped updates": state.skipped_total}
     return trained | dict(state.model.named_buffers()) | state.optimizer.named_state() | counters
 
 
 def sample_tensors(state: State) -> Samples:
-    """Evenly spaced elements of each tensor, joined over the layers, on the CPU."""
+    """Copies evenly spaced elements of each tensor to the CPU, and joins those of all the layers."""
     parts = defaultdict(list)
     for name, tensor in changing_tensors(state).items():
         stride = tensor.numel() // SAMPLED_ELEMENTS | 1  # odd, so that it does not keep to a few columns
@@ -139,7 +141,7 @@ def sample_tensors(state: State) -> Samples:
 
 
 def python_values(state: State) -> list[Any]:
-    """What a forward pass might change outside of its tensors: a counter on a module, or Python's random numbers."""
+    """Returns what a forward pass might change outside its tensors: modules' counters, and Python's random state."""
     attributes = (value for module in state.model.modules() for value in vars(module).values())
     return [random.getstate(), *(value for value in attributes if isinstance(value, int | float))]
 
@@ -167,7 +169,7 @@ def restoring(state: State) -> Iterator[Callable[[], None]]:
 
 
 def compare(start: Samples, eager: Samples, eager_again: Samples, replayed: Samples) -> None:
-    """Some GPU kernels add in no fixed order, so the gap between two eager trials is allowed for as well."""
+    """Raises UnsafeGraph if the replay differs. Kernels are not deterministic, so two eager trials set the margin."""
 
     def distance(a: Tensor, b: Tensor) -> float:
         return (a.nan_to_num(0, 0, 0) - b.nan_to_num(0, 0, 0)).double().norm().item()

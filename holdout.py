@@ -1,6 +1,7 @@
-"""Which text is held out for validation.
+"""Splits the text into training and validation, for prepare.py.
 
-The decision is a function of a document's text, so copies of a document always land in the same split.
+`plan_holdout` first surveys the documents' lengths, so that validation gets close to the fraction that was asked for.
+The split depends only on a document's text, so copies of a document always land on the same side.
 """
 
 import hashlib
@@ -14,7 +15,7 @@ from messages import UserError, say
 from options import Reading
 from sources import File, documents
 
-SURVEY_DOCUMENTS = 10_000  # measured and placed one by one; beyond so many, chance gives the right share
+SURVEY_DOCUMENTS = 10_000  # these are measured and placed one by one; any further ones are placed by their hash
 WHOLE = 2**63
 PASSAGE_CHARS = 2000  # the shortest passage: several contexts, so that few windows span two passages
 MAX_PASSAGES = 64
@@ -53,7 +54,7 @@ class Holdout:
 
 
 def cut_up(chunks: Iterable[str], cuts: list[int]) -> Iterator[tuple[str, str]]:
-    """A document's text with its split, which begins as "train" and changes at each of these positions.
+    """Yields a document's text with its split, which starts as "train" and switches at each of the `cuts`.
 
     The ends of a passage move on to the next line end, or else the next space, if one is near.
     """
@@ -73,7 +74,7 @@ def cut_up(chunks: Iterable[str], cuts: list[int]) -> Iterator[tuple[str, str]]:
 
 
 def passages_in(length: int, fraction: float) -> list[int]:
-    """The starts and ends of evenly spaced passages that make up this share. A short document gives its end."""
+    """Returns the starts and ends of evenly spaced passages that make up this fraction, or a short document's end."""
     count = min(MAX_PASSAGES, int(length * fraction / PASSAGE_CHARS))
     if count < 2:
         return [max(1, int(length * (1 - fraction)))]
@@ -81,7 +82,7 @@ def passages_in(length: int, fraction: float) -> list[int]:
 
 
 def whole_documents(sizes: dict[int, int], room: float) -> set[int]:
-    """In the order of their keys, which is random, each document that still fits in the room."""
+    """Picks documents in the order of their hashes, which is random, for as long as they fit in `room`."""
     held_out = set()
     for key in sorted(sizes):
         if sizes[key] <= room:
@@ -91,7 +92,7 @@ def whole_documents(sizes: dict[int, int], room: float) -> set[int]:
 
 
 def spread_holdout(holdout: Holdout, lengths: dict[int, int], copies: Counter[int]) -> None:
-    """Short documents are held out whole. One that would be much of the validation text gives passages instead."""
+    """Holds out short documents whole. From one that would dominate the validation text, it takes passages."""
     sizes, fraction = {key: length * copies[key] for key, length in lengths.items()}, holdout.fraction
     room = sum(sizes.values()) * fraction
     long = {key for key in sizes if sizes[key] > room / 5 and lengths[key] * fraction >= 200}
@@ -104,7 +105,7 @@ def spread_holdout(holdout: Holdout, lengths: dict[int, int], copies: Counter[in
 
 
 def end_holdout(holdout: Holdout, lengths: dict[int, int], has_own_split: bool) -> None:
-    """For --val_from end: whole documents where they come near the share, and otherwise the end of one."""
+    """For --val_from end: holds out whole documents if they come near the fraction, or else the end of one."""
     total, training_chars = sum(lengths.values()), holdout.training_chars
     whole = whole_documents(lengths, total * holdout.fraction)
     training_chars |= dict.fromkeys(whole, 0)

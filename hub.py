@@ -1,4 +1,4 @@
-"""Files from the Hugging Face hub. They land in its usual cache, and a failure is a one-line message."""
+"""Downloads models and datasets from the Hugging Face hub into its usual cache, for pretrained.py and sources.py."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from messages import UserError, first_line
 
 @contextlib.contextmanager
 def reaching(repo: str) -> Iterator[None]:
+    """Turns any failure of the hub's client into a short message."""
     try:
         yield
     except Exception as error:  # the hub's client raises its own errors, httpx's, OSError and ValueError
@@ -19,7 +20,7 @@ def reaching(repo: str) -> Iterator[None]:
 
 
 def dataset_files(repo: str) -> tuple[str | None, dict[str, int]]:
-    """A data set's current revision, and the size of each of its files."""
+    """A dataset's current revision, and the size of each of its files."""
     from huggingface_hub import HfApi
 
     with reaching(repo):

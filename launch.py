@@ -12,6 +12,8 @@
 Each command but init takes --help. `gptkiln --version` prints the version.
 """
 
+# This file is the `gptkiln` command that `pip install .` provides. It runs the script that its first argument names.
+
 import os
 import runpy
 import shutil

@@ -1,4 +1,4 @@
-"""LoRA (Hu et al., arXiv 2106.09685): the model stays frozen, and each block matrix W gains a small update, B A.
+"""LoRA (Hu et al., arXiv 2106.09685): the model stays frozen, and each block matrix W gains a low-rank update, B A.
 
 state.py adapts a model for `--lora_rank`. A checkpoint holds only the adapter, which pretrained.py merges on loading.
 """
@@ -15,7 +15,7 @@ from torch.nn.utils import parametrize
 
 from model import GPT
 
-ROWS = ".parametrizations.weight.0.rows"  # ends the name of a table's trained rows
+ROWS = ".parametrizations.weight.0.rows"  # the end of the parameter name of `TrainedRows.rows`
 
 
 @dataclass
@@ -28,11 +28,11 @@ class Adapter:
     sha256: str  # of the base's weights
     revision: str | None = None  # its commit on the hub
     from_run: str | None = None  # the path to a local base from the run's folder, in case both are moved
-    trained_rows: list[int] = field(default_factory=list)  # ids of markers that the base has not learnt
+    trained_rows: list[int] = field(default_factory=list)  # ids of special tokens that the base has not learnt
 
 
 class TrainedRows(nn.Module):
-    """Stands in for a frozen table, with a few of its rows replaced by ones that learn."""
+    """Makes a few rows of a frozen embedding or head trainable: those of newly added special tokens."""
 
     ids: Tensor
 
@@ -72,7 +72,7 @@ def trained_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def merged(base: dict[str, Tensor], tensors: dict[str, Tensor], adapter: Adapter) -> dict[str, Tensor]:
-    """The float32 weights of a plain model that computes what the adapted one does. Empties `base`."""
+    """Returns the float32 weights of a plain model that computes what the adapted one does. Empties `base`."""
     weights = {}
     for name in list(base):
         layer, weight = name.removesuffix(".weight"), base.pop(name)

@@ -1,4 +1,7 @@
-"""How the commands speak: notices on standard error, and a user's mistake as a message with no traceback."""
+"""Messages to the user: notices go to standard error, and a user's mistake is reported without a traceback.
+
+Any file may call `say` or raise a `UserError`. Each command's `main` runs inside `command`, which prints the error.
+"""
 
 import contextlib
 import functools
@@ -37,7 +40,7 @@ def say_once(text: str) -> None:
 
 
 def program(script: str) -> list[str]:
-    """How this user starts a command: as a script, or through the installed `gptkiln`."""
+    """Returns the words with which this user starts a command: `python train.py`, or the installed `gptkiln train`."""
     return ["gptkiln", script] if os.environ.get("GPTKILN_COMMAND") else ["python", f"{script}.py"]
 
 
@@ -47,7 +50,7 @@ def first_line(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def command() -> Iterator[None]:
-    """Wraps each `main`. Any error but these is a bug, and keeps its traceback."""
+    """Wraps each `main`, and turns a user's mistake into a message. Any other error keeps its traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # a model's text, whatever the locale
     if sys.stderr is None:  # it was closed, and libraries would write their notices among the results
@@ -66,6 +69,7 @@ def command() -> Iterator[None]:
 
 
 def import_extra(module: str, packages: str = "") -> ModuleType:
+    """Imports an optional dependency, or tells the user how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError:

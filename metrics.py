@@ -1,16 +1,24 @@
-"""What a run measures. A number that is added to a row here reaches the CSV and every tracker."""
+"""What a run measures: the log's rows, the validation loss and samples; and the warnings that it draws from them.
+
+run.py calls these. A number that you add to a row here reaches training_log.csv and every tracker. scoring.py, by
+contrast, scores a finished model for eval.py.
+"""
 
 import contextlib
 import math
+import statistics
 from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 import torch
 
 import dataset
+import memory
 import runtime
+from dataset import Mixture
 from generate import Decoder, generate, prompt_ids
-from mixing import Mixture
 from model import GPT
 from ops import IGNORE, sum_in_chunks
 from optim import learning_rate, parameter_roles
@@ -26,10 +34,11 @@ def trained_norm(model: GPT) -> float:
 
 
 def at_log(state: State, loss: torch.Tensor, norm: torch.Tensor, tokens_per_second: float) -> Row:
-    step, rt, model = state.progress.step, state.rt, state.model
+    """Returns the row that is logged every --log_interval steps."""
+    step, ranks, model = state.progress.step, state.ranks, state.model
     row = {
         "step": step,
-        "loss": rt.ranks.sum(loss).item() / rt.ranks.size,
+        "loss": ranks.sum(loss).item() / ranks.size,
         "norm": norm.item(),
         "lr": learning_rate(state.cfg, step),
         "tok_per_sec": tokens_per_second,
@@ -38,27 +47,28 @@ def at_log(state: State, loss: torch.Tensor, norm: torch.Tensor, tokens_per_seco
         "param_norm": trained_norm(model),
     }
     for group in state.optimizer.param_groups:
-        if group["block"]:
-            row.setdefault(f"lr_{group['block']}", group["lr"])  # a block's weights come before its biases
+        if group["lr_group"]:
+            row.setdefault(f"lr_{group['lr_group']}", group["lr"])  # a block's weights come before its biases
         if model.head is not None and any(p is model.head_weight for p in group["params"]):
             row["lr_head"] = group["lr"]
-    if peak := runtime.peak_flops(runtime.device_name(rt.device), rt.dtype):
-        row["mfu"] = tokens_per_second * state.model.flops_per_token() / (peak * rt.ranks.size)
-    if memory := runtime.peak_memory(rt.device):
-        row["peak_memory_gb"] = memory / 1e9
+    if peak := runtime.peak_flops(runtime.device_name(state.device), state.runtime.dtype):
+        row["mfu"] = tokens_per_second * state.model.flops_per_token() / (peak * ranks.size)
+    if peak_bytes := memory.peak_memory(state.device):
+        row["peak_memory_gb"] = peak_bytes / 1e9
     return row
 
 
 def at_evaluation(state: State) -> Row:
+    """Returns the further numbers that are logged every --eval_interval steps."""
     row = validation(state)
     if state.cfg.eval_train:
         row["train_eval_loss"] = split_loss(state, "train", state.cfg.eval_sequences or 1)["val_loss"]
     if state.cfg.log_sharpness:
         context = state.model.config.block_size  # half a micro-batch, since this runs in float32
         starts = dataset.fixed_starts(len(state.data.splits["train"]), context, max(1, state.cfg.batch_size // 2))
-        inputs = torch.from_numpy(dataset.windows_at(state.data, "train", starts, context)[0]).to(state.rt.device)
-        generator = torch.Generator(state.rt.device).manual_seed(state.progress.step)
-        row |= {f"sharpness_{block}": x for block, x in sharpness(state.model, inputs, generator).items()}
+        inputs = torch.from_numpy(dataset.windows_at(state.data, "train", starts, context)[0]).to(state.device)
+        generator = torch.Generator(state.device).manual_seed(state.progress.step)
+        row |= {f"sharpness_{lr_group}": value for lr_group, value in sharpness(state.model, inputs, generator).items()}
     return row
 
 
@@ -67,45 +77,47 @@ def validation(state: State) -> Row:
 
 
 def split_loss(state: State, split: str, sequences: int) -> Row:
-    """A mixture's loss is the weighted mean of those of its sets, and the row has each of them too."""
+    """Returns a split's loss and bits per byte. A mixture gives weighted means, and each dataset's loss."""
     data = state.data
     sets, weights = (data.sets, data.weights) if isinstance(data, Mixture) else ({"": data}, [1.0])
-    found = {name: fixed_loss(state, split, sequences, one) for name, one in sets.items()}
+    found = {name: fixed_loss(state, split, sequences, member) for name, member in sets.items()}
     loss, bytes_per_token = (float(np.dot(weights, column)) for column in zip(*found.values(), strict=True))
     row = {"val_loss": loss} | ({"bits_per_byte": loss / math.log(2) / bytes_per_token} if bytes_per_token else {})
     return row | {f"val_loss_{name}": set_loss for name, (set_loss, _) in found.items() if name}
 
 
 def fixed_loss(state: State, split: str, sequences: int, data: Data) -> tuple[float, float]:
-    """The mean loss, and the mean bytes of text in a target.
+    """Returns the mean loss, and the mean number of bytes of text in a target token.
 
-    It uses the same windows each time, shared between the ranks, with no dropout and no randomness.
+    It uses the same sequences each time, divided between the ranks, with no dropout and no randomness.
     """
-    rt, model, tokenizer = state.rt, state.model, state.data.tokenizer
+    ranks, model, tokenizer = state.ranks, state.model, state.data.tokenizer
     rows = dataset.fixed_rows(data, split, model.config.block_size, sequences)
-    mine, total = rows[rt.ranks.rank :: rt.ranks.size], torch.zeros((), device=rt.device)
+    mine, total = rows[ranks.rank :: ranks.size], torch.zeros((), device=state.device)
     counts = torch.zeros(2, dtype=torch.int64)  # of targets, and of their bytes
-    with model.evaluating(), rt.autocast(), contextlib.ExitStack() as afterwards:
+    with model.evaluating(), state.runtime.autocast(), contextlib.ExitStack() as afterwards:
         afterwards.callback(setattr, model, "loss_chunk", model.loss_chunk)
         model.loss_chunk = state.evaluation_chunk
         for first in range(0, len(mine), state.cfg.batch_size):
             chosen = mine[first : first + state.cfg.batch_size]
             windows = dataset.rows_at(data, split, chosen, model.config.block_size)
-            total += summed_loss(model, runtime.to_device(torch.from_numpy(windows), rt.device), tokenizer.vocab_size)
+            total += summed_loss(
+                model, runtime.to_device(torch.from_numpy(windows), state.device), tokenizer.vocab_size
+            )
             scored = windows[1][windows[1] != IGNORE]
             counts += torch.tensor([len(scored), tokenizer.token_bytes[scored].sum()])
-    target_count, byte_count = rt.ranks.sum(counts).tolist()
-    return rt.ranks.sum(total).item() / target_count, byte_count / target_count
+    target_count, byte_count = ranks.sum(counts).tolist()
+    return ranks.sum(total).item() / target_count, byte_count / target_count
 
 
 def is_sound(state: State) -> bool:
-    """Weights can be finite and still give nothing but NaN, so this asks them for a loss as well."""
-    loss = split_loss(state, "val", state.cfg.batch_size * state.rt.ranks.size)["val_loss"]
+    """Whether the model is fit to save. Weights can be finite and still give only NaN, so this checks a loss too."""
+    loss = split_loss(state, "val", state.cfg.batch_size * state.ranks.size)["val_loss"]
     return math.isfinite(loss + trained_norm(state.model))
 
 
 def sharpness(model: GPT, inputs: torch.Tensor, generator: torch.Generator) -> dict[str, float]:
-    """Each block's mean of the Fisher matrix's diagonal, as in arXiv 2502.19002.
+    """Returns each learning-rate group's mean of the Fisher matrix's diagonal, as in arXiv 2502.19002.
 
     With N labels drawn from the model itself, N times the squared gradient of their mean loss estimates it.
     """
@@ -119,24 +131,100 @@ def sharpness(model: GPT, inputs: torch.Tensor, generator: torch.Generator) -> d
     grads = torch.autograd.grad(total / len(labels), list(trained.values()), materialize_grads=True)
     squares, counts = defaultdict[str, float](float), defaultdict[str, int](int)
     for name, grad in zip(trained, grads, strict=True):
-        block, _ = roles[name]
-        squares[block] += grad.square().sum().item()
-        counts[block] += grad.numel()
-    return {block: len(labels) * squares[block] / counts[block] for block in counts}
+        lr_group, _ = roles[name]
+        squares[lr_group] += grad.square().sum().item()
+        counts[lr_group] += grad.numel()
+    return {lr_group: len(labels) * squares[lr_group] / counts[lr_group] for lr_group in counts}
 
 
 def sample(state: State) -> str | None:
-    """From a generator of its own, so that writing it changes nothing in the run."""
-    if not state.cfg.sample_tokens or state.rt.ranks.rank:
+    """Generates the text that is logged at an evaluation, with a random generator of its own."""
+    if not state.cfg.sample_tokens or state.ranks.rank:
         return None
-    chats, tokenizer = state.data.chat_sets, state.data.tokenizer
-    s = Sampling(max_new_tokens=state.cfg.sample_tokens, stop_at_eot=bool(chats))
-    generator = torch.Generator(state.rt.device).manual_seed(state.cfg.seed)
+    chats, tokenizer = state.data.chat_datasets, state.data.tokenizer
+    sampling = Sampling(max_new_tokens=state.cfg.sample_tokens, stop_at_eot=bool(chats))
+    generator = torch.Generator(state.device).manual_seed(state.cfg.seed)
     prompt = prompt_ids(tokenizer, "")
     if chats:  # the reply to the first question of the validation split
         prompt = chats[0].splits["val"].read(np.array([0]), max(1, int(chats[0].masks["val"].argmax())))[0].tolist()
-    graphed = runtime.has_graphs(state.rt.device) and state.cfg.cuda_graphs is not False
+    graphed = runtime.has_graphs(state.device) and state.cfg.cuda_graphs is not False
     with state.model.evaluating():
-        decoder = Decoder(state.model, 1, len(prompt) + s.max_new_tokens, graphed)
-        written = "".join(text for _, text in generate(decoder, tokenizer, prompt, s, generator))
+        decoder = Decoder(state.model, 1, len(prompt) + sampling.max_new_tokens, graphed)
+        written = "".join(text for _, text in generate(decoder, tokenizer, prompt, sampling, generator))
     return tokenizer.decode(prompt) + written if chats else written
+
+
+@dataclass
+class Result:
+    """What `train.fit` returns. The losses are those of the best checkpoint."""
+
+    status: Literal["finished", "stopped", "diverged"]
+    out_dir: str
+    step: int
+    seconds: float  # spent in the training loop, added up over every time that the run was resumed
+    best_step: int
+    best_val_loss: float | None
+    bits_per_byte: float | None
+    warnings: list[str] = field(default_factory=list)
+
+
+def training_loss_at(rows: list[Row], step: int) -> float:
+    """The median of the last few logged losses up to this step, since one batch's loss is noisy."""
+    losses = [row["loss"] for row in rows if row["step"] <= step and math.isfinite(row.get("loss", math.nan))]
+    return statistics.median(losses[-min(5, 1 + len(losses) // 4) :]) if losses else math.nan
+
+
+def collapse(state: State, rows: list[Row]) -> str | None:
+    """Describes any collapse. Unlike in overfitting, the training loss then rises with the validation loss."""
+    progress, final = state.progress, rows[-1]["val_loss"]
+    best, training = progress.best_val_loss or 0, training_loss_at(rows, progress.step)
+    guessing = math.log(state.data.tokenizer.vocab_size)
+    if min(final, training) > 1.1 * max(guessing, state.initial_val_loss or 0):
+        return f"the validation loss is {final:.2f}, where guessing at random gives {guessing:.2f}"
+    if final > 1.25 * best + 0.25 and training > 1.25 * training_loss_at(rows, progress.best_step) + 0.25:
+        return f"the validation loss rose from {best:.2f} at step {progress.best_step:,} to {final:.2f}"
+    return None
+
+
+def overfitting(state: State, rows: list[Row]) -> str | None:
+    progress, final = state.progress, rows[-1]["val_loss"]
+    best, training = progress.best_val_loss or 0, training_loss_at(rows, progress.step)
+    epochs = state.tokens / len(state.data.splits["train"])
+    advice = "Raise --dropout or --weight_decay, or give more text."
+    if epochs > 1 and final > 1.02 * best and training < training_loss_at(rows, progress.best_step):
+        return (
+            f"overfitting: after step {progress.best_step:,} the validation loss rose from {best:.4f} to {final:.4f}, "
+            f"while the training loss fell. Lower --max_iters. {advice.replace('Raise', 'Or raise')}"
+        )
+    if epochs > 1.5 and training < min(0.6 * final, final - 0.2):
+        return (
+            f"overfitting: after {epochs:.1f} epochs, the training loss is {training:.2f} "
+            f"and the validation loss {final:.2f}. {advice}"
+        )
+    return None
+
+
+def worse_than_the_start(state: State, rows: list[Row]) -> str | None:
+    start, final = state.initial_val_loss, rows[-1]["val_loss"]
+    if state.cfg.init_from and start is not None and final > 1.001 * start:
+        return (
+            f"fine-tuning made the model worse: the validation loss went from {start:.4f} to {final:.4f}. "
+            "Lower --learning_rate or --max_iters."
+        )
+    return None
+
+
+def skipped_updates(state: State, rows: list[Row]) -> str | None:
+    skipped, steps = int(state.skipped_total), state.progress.step
+    # float16's loss scale finds its level by overflowing: a few times at the start, and then once in 2,000 updates.
+    is_float16 = state.runtime.dtype == torch.float16
+    if skipped > (10 + steps / 1000 if is_float16 else 0):
+        advice = "Lower --learning_rate" + (", or pass --dtype float32" if is_float16 else "")
+        return f"{skipped:,} of {steps:,} updates were skipped, since their gradients were not finite. {advice}."
+    return None
+
+
+def find_warnings(state: State, rows: list[Row]) -> list[str]:
+    """Returns the warnings for the end of a run. `rows` is its whole log, including the last evaluation."""
+    findings = (check(state, rows) for check in (worse_than_the_start, overfitting, skipped_updates))
+    return [finding for finding in findings if finding]

@@ -1,10 +1,10 @@
-"""One GPT. Its config makes it a GPT-2, a Llama, a Qwen3 or anything in between.
+"""The GPT model. Depending on its config, it is a GPT-2, a Llama, a Qwen3 or anything in between.
 
     model = GPT(GPTConfig(n_layer=4))
     logits, loss = model(x, y)
 
 Shapes: B sequences, T tokens, C = n_embed, H heads, D = a head's width, V = vocab_size.
-Edit it freely: docs/experiments.md says where each kind of change goes.
+Edit it freely: docs/experiments.md says where each kind of change goes. The loss is `GPT.token_losses`.
 """
 
 import contextlib
@@ -20,8 +20,18 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from config import GPTConfig
-from ops import IGNORE, Linear, RMSNorm, attention, cross_entropy, linear, sum_in_chunks, table, targets_first
-from runtime import autocast_dtype
+from ops import (
+    IGNORE,
+    Linear,
+    RMSNorm,
+    attention,
+    autocast_dtype,
+    cross_entropy,
+    linear,
+    sum_in_chunks,
+    table,
+    targets_first,
+)
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "swiglu": F.silu,
@@ -37,7 +47,7 @@ class KVCache:
 
     def __init__(self, c: GPTConfig, batch: int, length: int, device: torch.device, dtype: torch.dtype) -> None:
         self.length, self.dtype = length, dtype
-        self.span = length  # the slots that attention reads: lower it to save work, or leave it to fix the shapes
+        self.span = length  # attention reads this many slots: lower it to save work, or keep it for static shapes
         self.stores: dict[tuple[int, int], tuple[Tensor, ...]] = {}
         self.visited: list[int] = []  # the layers that this forward pass has run; a shared layer runs several times
 
@@ -54,34 +64,34 @@ class KVCache:
         return keys[:, :, : self.span], values[:, :, : self.span]
 
 
-def input_std(c: GPTConfig) -> float:
+def input_std(config: GPTConfig) -> float:
     """The initial standard deviation of a matrix that reads from the residual stream."""
-    return 0.02 if c.init == "gpt2" else 0.5 / math.sqrt(c.n_embed)
+    return 0.02 if config.init == "gpt2" else 0.5 / math.sqrt(config.n_embed)
 
 
-def output_std(c: GPTConfig) -> float:
-    """The same for a matrix that adds to the stream. At zero, each block starts as the identity."""
-    return 0.02 / math.sqrt(2 * c.n_layer) if c.init == "gpt2" else 0.0
+def output_std(config: GPTConfig) -> float:
+    """The initial standard deviation of a matrix that adds to the residual stream. At 0, a block is the identity."""
+    return 0.02 / math.sqrt(2 * config.n_layer) if config.init == "gpt2" else 0.0
 
 
-def make_norm(c: GPTConfig) -> nn.Module:
-    if c.norm == "rmsnorm":
-        return RMSNorm(c.n_embed, c.norm_eps)
-    return nn.LayerNorm(c.n_embed, c.norm_eps, bias=c.bias)
+def make_norm(config: GPTConfig) -> nn.Module:
+    if config.norm == "rmsnorm":
+        return RMSNorm(config.n_embed, config.norm_eps)
+    return nn.LayerNorm(config.n_embed, config.norm_eps, bias=config.bias)
 
 
-def rope_speeds(c: GPTConfig, device: torch.device) -> Tensor:
-    """The angle by which each pair of channels turns from one position to the next."""
-    speeds = 1.0 / c.rope_base ** (torch.arange(0, c.head_width, 2, device=device) / c.head_width)
-    if c.rope_scaling:  # Llama 3.1 slows the pairs that made few turns in its original context
-        factor, low, high, context = c.rope_scaling
+def rope_speeds(config: GPTConfig, device: torch.device) -> Tensor:
+    """RoPE's inverse frequencies: the angle by which each pair of channels rotates from one position to the next."""
+    speeds = 1.0 / config.rope_base ** (torch.arange(0, config.head_width, 2, device=device) / config.head_width)
+    if config.rope_scaling:  # Llama 3.1 lowers the frequencies that made few turns in its original context
+        factor, low, high, context = config.rope_scaling
         kept = ((context * speeds / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
         speeds = speeds * (kept + (1 - kept) / factor)
     return speeds
 
 
 def rotation(c: GPTConfig, positions: Tensor) -> Rotation:
-    """RoPE pairs channel i with channel i + D/2, and turns each pair at a speed of its own."""
+    """RoPE's cosines and sines at these positions. Channel i is paired with channel i + D/2."""
     angles = positions[..., None, None] * rope_speeds(c, positions.device)  # (T, 1, D/2), or (B, T, 1, D/2)
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
@@ -93,55 +103,58 @@ def rotate(x: Tensor, rope: Rotation) -> Tensor:
     return torch.addcmul(x * cos.to(x.dtype), torch.cat([second, first], -1), sin.to(x.dtype))
 
 
-def visible_keys(c: GPTConfig, positions: Tensor, cache: KVCache | None) -> Tensor | None:
-    """Which keys each query may attend to, or None where that is simply all up to itself.
+def visible_keys(config: GPTConfig, positions: Tensor, cache: KVCache | None) -> Tensor | None:
+    """Returns the attention mask, or None where plain causal attention will do.
 
-    Positions are (T,), or (B, T) for rows of packed conversations, in which they start again at each conversation.
+    Positions are (T,), or (B, T) for rows of packed conversations, where they restart at 0 with each conversation.
     """
     is_packed = positions.dim() == 2
-    if cache is None and not is_packed and positions.size(-1) <= (c.sliding_window or c.block_size):
+    if cache is None and not is_packed and positions.size(-1) <= (config.sliding_window or config.block_size):
         return None
     keys = torch.arange(positions.size(-1) if cache is None else cache.span, device=positions.device)
     distance = (keys if cache is None else positions)[:, None] - keys  # (T, keys)
-    visible = (distance >= 0) & (distance < c.sliding_window) if c.sliding_window else distance >= 0
+    visible = (distance >= 0) & (distance < config.sliding_window) if config.sliding_window else distance >= 0
     return visible & (distance <= positions[:, None, :, None]) if is_packed else visible
 
 
 class Attention(nn.Module):
-    lr_group = "vo"  # the group of learning rates, for each parameter inside that names no other
+    lr_group = "vo"  # its parameters' learning-rate group (see LR_GROUPS), unless a layer names another
 
-    def __init__(self, c: GPTConfig, layer: int) -> None:
+    def __init__(self, config: GPTConfig, layer: int) -> None:
         super().__init__()
-        self.config, self.layer = c, layer
-        self.uses_rope, bias = layer not in c.layers_without_rope, c.bias or c.qkv_bias
-        # Three matrices rather than one: Muon orthogonalises each, and V has a rate apart from Q and K.
-        self.q = Linear(c.n_embed, c.n_head * c.head_width, bias=bias, std=input_std(c), lr_group="qk")
-        self.k = Linear(c.n_embed, c.kv_heads * c.head_width, bias=bias, std=input_std(c), lr_group="qk")
-        self.v = Linear(c.n_embed, c.kv_heads * c.head_width, bias=bias, std=input_std(c))
-        self.out = Linear(c.n_head * c.head_width, c.n_embed, bias=c.bias, std=output_std(c))
-        self.q_norm = RMSNorm(c.head_width, c.norm_eps) if c.qk_norm else nn.Identity()
-        self.k_norm = RMSNorm(c.head_width, c.norm_eps) if c.qk_norm else nn.Identity()
+        self.config, self.layer = config, layer
+        self.uses_rope, bias = layer not in config.layers_without_rope, config.bias or config.qkv_bias
+        width, std = config.n_embed, input_std(config)
+        q_width, kv_width = config.n_head * config.head_width, config.kv_heads * config.head_width
+        # Three matrices rather than one: Muon orthogonalises each, and V can have its own learning rate.
+        self.q = Linear(width, q_width, bias=bias, std=std, lr_group="qk")
+        self.k = Linear(width, kv_width, bias=bias, std=std, lr_group="qk")
+        self.v = Linear(width, kv_width, bias=bias, std=std)
+        self.out = Linear(q_width, width, bias=config.bias, std=output_std(config))
+        self.q_norm = RMSNorm(config.head_width, config.norm_eps) if config.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(config.head_width, config.norm_eps) if config.qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, positions: Tensor, rope: Rotation | None, cache: KVCache | None) -> Tensor:
-        c, (B, T, _) = self.config, x.shape
-        q, k, v = (project(x).view(B, T, -1, c.head_width) for project in (self.q, self.k, self.v))
+        config, (B, T, _) = self.config, x.shape
+        q, k, v = (project(x).view(B, T, -1, config.head_width) for project in (self.q, self.k, self.v))
         q, k = self.q_norm(q), self.k_norm(k)
         if rope is not None and self.uses_rope:
             q, k = rotate(q, rope), rotate(k, rope)
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))  # (B, H, T, D)
         if cache is not None:
             k, v = cache.extend(self.layer, k, v, positions)
-        y = attention(q, k, v, visible_keys(c, positions, cache), c.dropout if self.training else 0.0)
+        y = attention(q, k, v, visible_keys(config, positions, cache), config.dropout if self.training else 0.0)
         return self.out(y.transpose(1, 2).reshape(B, T, -1))  # (B, T, C)
 
 
 class MLP(nn.Module):
-    def __init__(self, c: GPTConfig) -> None:
+    def __init__(self, config: GPTConfig) -> None:
         super().__init__()
-        self.activation = ACTIVATIONS[c.mlp]
-        self.gate = Linear(c.n_embed, c.mlp_width, bias=c.bias, std=input_std(c)) if c.gated else None
-        self.up = Linear(c.n_embed, c.mlp_width, bias=c.bias, std=input_std(c))
-        self.out = Linear(c.mlp_width, c.n_embed, bias=c.bias, std=output_std(c))
+        self.activation = ACTIVATIONS[config.mlp]
+        width, std = config.n_embed, input_std(config)
+        self.gate = Linear(width, config.mlp_width, bias=config.bias, std=std) if config.gated else None
+        self.up = Linear(width, config.mlp_width, bias=config.bias, std=std)
+        self.out = Linear(config.mlp_width, config.n_embed, bias=config.bias, std=output_std(config))
 
     def forward(self, x: Tensor) -> Tensor:
         if self.gate is None:
@@ -152,11 +165,11 @@ class MLP(nn.Module):
 class Block(nn.Module):
     lr_group = "mlp"
 
-    def __init__(self, c: GPTConfig, layer: int) -> None:
+    def __init__(self, config: GPTConfig, layer: int) -> None:
         super().__init__()
-        self.attn_norm, self.attn = make_norm(c), Attention(c, layer)
-        self.mlp_norm, self.mlp = make_norm(c), MLP(c)
-        self.drop = nn.Dropout(c.dropout)
+        self.attn_norm, self.attn = make_norm(config), Attention(config, layer)
+        self.mlp_norm, self.mlp = make_norm(config), MLP(config)
+        self.drop = nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor, positions: Tensor, rope: Rotation | None, cache: KVCache | None) -> Tensor:
         x = x + self.drop(self.attn(self.attn_norm(x), positions, rope, cache))
@@ -166,18 +179,21 @@ class Block(nn.Module):
 class GPT(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
-        self.config = c = config
-        self.recompute = False  # keep only each block's input, and run the block again in the backward pass
-        self.loss_chunk = 0  # tokens whose logits exist at once; 0 is all of them
-        self.most_targets = 0  # in a row of conversations, so that the head can leave out the rest; 0: unknown
-        table_std = 0.02 if c.init == "gpt2" or c.tie_embeddings else 1.0  # as the head, a table must start small
-        self.embed = table(c.vocab_size, c.n_embed, table_std)
-        self.pe = table(c.block_size, c.n_embed, table_std) if c.positions == "learned" else None
-        self.drop = nn.Dropout(c.dropout)
-        self.blocks = nn.ModuleList(Block(c, layer) for layer in range(c.n_layer))
-        self.final_norm = make_norm(c)
-        head_std = 0.02 if c.init == "gpt2" else 0.0
-        self.head = None if c.tie_embeddings else Linear(c.n_embed, c.vocab_size, bias=False, std=head_std)
+        self.config = config
+        self.recompute = False  # activation checkpointing: run each block again in the backward pass
+        self.loss_chunk = 0  # compute the loss this many tokens at a time; 0 means all at once
+        self.most_targets = 0  # the most targets in a row of conversations, so the head can skip other tokens
+        # An embedding that is also the head must start small, or the first logits would be large.
+        table_std = 0.02 if config.init == "gpt2" or config.tie_embeddings else 1.0
+        self.embed = table(config.vocab_size, config.n_embed, table_std)
+        self.pe = table(config.block_size, config.n_embed, table_std) if config.positions == "learned" else None
+        self.drop = nn.Dropout(config.dropout)
+        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.n_layer))
+        self.final_norm = make_norm(config)
+        head_std = 0.02 if config.init == "gpt2" else 0.0
+        self.head = None
+        if not config.tie_embeddings:
+            self.head = Linear(config.n_embed, config.vocab_size, bias=False, std=head_std)
 
     def initialise(self) -> None:
         """Draws new initial weights. Each module sets its own when it is built, so this builds them again."""
@@ -188,7 +204,7 @@ class GPT(nn.Module):
         return self.embed.weight if self.head is None else self.head.weight  # (V, C)
 
     def hidden(self, ids: Tensor, positions: Tensor | None = None, cache: KVCache | None = None) -> Tensor:
-        """(B, T) ids to the (B, T, C) states that the head reads."""
+        """Runs the transformer: from (B, T) token ids to the (B, T, C) hidden states that the head reads."""
         if positions is None:
             if ids.size(1) > self.config.block_size:
                 raise ValueError(f"{ids.size(1)} tokens do not fit a block_size of {self.config.block_size}")
@@ -215,11 +231,11 @@ class GPT(nn.Module):
         return linear(hidden, self.head_weight)
 
     def token_losses(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """The one loss: (N, V) float32 logits and (N,) targets to each target's loss, which is 0 for IGNORE."""
+        """The loss function: from (N, V) float32 logits and (N,) targets to (N,) losses, which are 0 for IGNORE."""
         return cross_entropy(logits, targets)
 
     def head_and_loss(self, hidden: Tensor, targets: Tensor, vocab_size: int | None) -> tuple[Tensor, Tensor]:
-        """The logits, and the loss summed over the targets."""
+        """Returns the logits, and the loss summed over the targets."""
         logits = self.logits(hidden)
         scored = logits if vocab_size is None else logits[..., :vocab_size]
         return logits, self.token_losses(scored.flatten(0, -2).float(), targets.flatten()).sum()
@@ -228,7 +244,7 @@ class GPT(nn.Module):
         self, ids: Tensor, targets: Tensor | None = None, loss_only: bool = False, vocab_size: int | None = None,
         positions: Tensor | None = None,
     ) -> tuple[Any, Any]:  # fmt: skip
-        """The (B, T, V) logits and, if there are targets, the mean loss over those that are not IGNORE.
+        """Returns the (B, T, V) logits and, if there are targets, the mean loss over those that are not IGNORE.
 
         `loss_only` saves memory by returning no logits. Evaluation passes `vocab_size` to leave out the padding ids.
         """
@@ -263,7 +279,7 @@ class GPT(nn.Module):
     def configure_optimizers(
         self, weight_decay: float, learning_rate: float, betas: tuple[float, float], device: str | torch.device
     ) -> torch.optim.AdamW:
-        """A stock AdamW that decays the matrices only, for a loop of your own."""
+        """Returns PyTorch's AdamW with weight decay on the matrices only, for a training loop of your own."""
         groups = [
             {"params": [p for p in self.parameters() if p.dim() > 1], "weight_decay": weight_decay},
             {"params": [p for p in self.parameters() if p.dim() <= 1], "weight_decay": 0.0},
@@ -274,27 +290,27 @@ class GPT(nn.Module):
         return sum(p.numel() for p in self.parameters())
 
     def flops_per_token(self) -> int:
-        """Forward and backward, counted as in appendix B of the PaLM paper. Table look-ups are free.
+        """FLOPs of the forward and backward passes, counted as in appendix B of the PaLM paper.
 
-        A frozen weight needs no gradient, which saves a third of its cost.
+        Embedding look-ups cost nothing. A frozen weight needs no gradient, which saves a third of its cost.
         """
-        c = self.config
+        config = self.config
         multiplied = [
             module for block in self.blocks for module in block.modules() if not isinstance(module, nn.Embedding)
         ]
         weights = [p for module in multiplied for p in module.parameters(recurse=False)] + [self.head_weight]
-        in_attention = 12 * c.n_layer * c.n_head * c.head_width * c.block_size
+        in_attention = 12 * config.n_layer * config.n_head * config.head_width * config.block_size
         return sum((6 if p.requires_grad else 4) * p.numel() for p in weights) + in_attention
 
 
 class WithoutStorage(TorchFunctionMode):
-    """Layers allocate their weights with `torch.empty`, which gives only a shape here. Other tensors keep values."""
+    """Puts `torch.empty` on the meta device, so that weights get a shape but no memory. Buffers keep their values."""
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
         return function(*arguments, **(named or {}) | ({"device": "meta"} if function is torch.empty else {}))
 
 
 def skeleton(config: GPTConfig) -> GPT:
-    """The model with no storage for its weights: to count its parameters, or to be given weights."""
+    """Builds the model with no memory for its weights, in order to count its parameters or to load weights into it."""
     with WithoutStorage():
         return GPT(config)

@@ -1,5 +1,10 @@
-"""Stock operations, adjusted where the stock call is slow or large. Each computes what its namesake does."""
+"""Faster or leaner versions of PyTorch's attention, linear layer, RMSNorm and cross-entropy, for model.py.
 
+Each computes the same values as the PyTorch operation of its name, so you can read model.py without this file. Tricks
+that suit only one make of CPU are in cpu.py.
+"""
+
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,10 +13,37 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import cpu
-from runtime import attention_dtype, autocast_dtype, fuses_shared_heads, is_eager_cpu, without_autocast
 
 IGNORE = -1  # a target that adds nothing to the loss
 one_row = cpu.one_row  # so that older imports from here still work
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager:
+    return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else contextlib.nullcontext()
+
+
+def is_eager_cpu(x: Tensor) -> bool:
+    return x.is_cpu and not torch.compiler.is_compiling()
+
+
+def attention_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """Returns float32 on a CPU, whose fused attention is slower in 16 bits."""
+    return torch.float32 if device.type == "cpu" else dtype
+
+
+def fuses_shared_heads(q: Tensor, masked: bool) -> bool:
+    """Whether a fused kernel takes grouped-query attention. On CUDA, only the flash kernel is sure to."""
+    if not q.is_cuda or masked:
+        return not q.is_cuda
+    shared = q[:, :1]
+    return torch.backends.cuda.can_use_flash_attention(
+        torch.backends.cuda.SDPAParams(q, shared, shared, None, 0.0, True, True)
+    )
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, dropout: float) -> Tensor:
@@ -38,16 +70,16 @@ def normal_(weight: Tensor, std: float) -> None:
 
 
 def table(rows: int, width: int, std: float = 1.0) -> nn.Embedding:
-    """An `nn.Embedding` whose values start with this standard deviation."""
+    """Returns an `nn.Embedding` that is initialised with this standard deviation."""
     embedding = nn.Embedding.from_pretrained(torch.empty(rows, width), freeze=False)
     normal_(embedding.weight, std)
     return embedding
 
 
 class Linear(nn.Linear):
-    """`nn.Linear`. With `std`, the weight starts with that standard deviation and the bias at zero.
+    """`nn.Linear`. With `std`, the weight is initialised with that standard deviation, and the bias with zeros.
 
-    `lr_group` names its group of learning rates, if that is not the group of the module that holds it.
+    `lr_group` names its learning-rate group, if that differs from the group of the module that holds it.
     """
 
     def __init__(self, *arguments: Any, std: float | None = None, lr_group: str | None = None, **named: Any) -> None:
@@ -73,7 +105,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 class RMSNorm(nn.Module):
-    """`nn.RMSNorm` in its input's dtype. On a CPU the stock one is a chain of small operations."""
+    """`nn.RMSNorm`, computed in its input's dtype, and with a faster backward pass on a CPU."""
 
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
@@ -88,6 +120,8 @@ class RMSNorm(nn.Module):
 
 
 class ShortRMSNorm(torch.autograd.Function):
+    """RMSNorm with its gradient written out, which on a CPU takes far fewer operations than autograd's."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
@@ -100,19 +134,21 @@ class ShortRMSNorm(torch.autograd.Function):
         x, weight, scale = ctx.saved_tensors
         normed = x * scale
         product = grad * normed
-        along_x = (product @ weight)[..., None].to(x.dtype)  # the part that would only lengthen x, which is undone
+        along_x = (product @ weight)[..., None].to(x.dtype)  # the component along x, which the norm cancels
         x_grad = torch.addcmul(grad * weight, normed, along_x, value=-1 / x.size(-1)).mul_(scale)
         return x_grad, product.flatten(0, -2).sum(0), None
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """Each target's loss, which is 0 for IGNORE. On a CPU the stock gradient takes two more passes over the logits."""
+    """Returns each target's loss, which is 0 for IGNORE."""
     if logits.requires_grad and is_eager_cpu(logits):
         return ShortCrossEntropy.apply(logits, targets)
     return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="none")
 
 
 class ShortCrossEntropy(torch.autograd.Function):
+    """Cross-entropy with its gradient written out, which on a CPU saves two passes over the logits."""
+
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
         log_probs = logits.log_softmax(-1)
@@ -124,13 +160,12 @@ class ShortCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         log_probs, targets = ctx.saved_tensors
         grad = (grad * (targets != IGNORE))[:, None]
-        return log_probs.exp().mul_(grad).scatter_add_(
-            1, targets.clamp(min=0)[:, None], -grad
-        ), None  # softmax - one-hot
+        softmax_minus_one_hot = log_probs.exp().mul_(grad).scatter_add_(1, targets.clamp(min=0)[:, None], -grad)
+        return softmax_minus_one_hot, None
 
 
 def targets_first(hidden: Tensor, targets: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`count` tokens of each row, with all of its targets among them. The shapes are fixed, as a CUDA graph needs."""
+    """Keeps `count` tokens of each row, including all of its targets. The shapes are static, for CUDA graphs."""
     order = (targets == IGNORE).to(torch.uint8).argsort(dim=1, stable=True)[:, :count]
     return hidden.take_along_dim(order[..., None], 1), targets.gather(1, order)
 
@@ -138,12 +173,13 @@ def targets_first(hidden: Tensor, targets: Tensor, count: int) -> tuple[Tensor, 
 def sum_in_chunks(
     loss_of: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, targets: Tensor, rows: int, params: Iterable[Tensor]
 ) -> Tensor:
-    """`loss_of(hidden, targets)`, which is a sum over tokens, with only `rows` tokens' logits in memory at a time.
+    """Computes `loss_of(hidden, targets)`, a sum over tokens, with only `rows` tokens' logits in memory at a time.
 
-    `params` are all the parameters that `loss_of` might use. It is given (1, rows, C) states and (1, rows) targets.
+    `loss_of` is given (1, rows, C) hidden states and (1, rows) targets. `params` are all the parameters that it may
+    use.
     """
     hidden, targets = hidden.flatten(0, -2), targets.flatten()
-    if hidden.is_cpu and (targets == IGNORE).any():  # on a GPU, picking them out would wait for it
+    if hidden.is_cpu and (targets == IGNORE).any():  # on a GPU, this would force a synchronisation
         hidden, targets = hidden[targets != IGNORE], targets[targets != IGNORE]
     if autocast_dtype(hidden.device) == torch.float16:  # a longer sum of gradients can overflow, at any loss scale
         rows = min(rows, 4096)
@@ -170,7 +206,7 @@ def sum_in_chunks(
 
 
 class WithKnownGradients(torch.autograd.Function):
-    """Joins a loss to the graph, given its gradient with respect to each of `inputs`."""
+    """Attaches a loss to the autograd graph, given its gradient with respect to each of `inputs`."""
 
     @staticmethod
     def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *inputs: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
-"""Parameter groups, learning-rate schedules, and an optimizer with three update rules: Muon, AdamW and Lion.
+"""Parameter groups, learning-rate schedules, and the optimizer, which has three update rules: Muon, AdamW and Lion.
 
-To train with an optimizer of your own, return it from `make_optimizer`.
+train.py calls these. To train with an optimizer of your own, return it from `make_optimizer`.
 """
 
 import math
@@ -20,7 +20,7 @@ from runtime import must_skip_on_host, to_device
 ParamGroup = dict[str, Any]
 NORMS = (RMSNorm, nn.RMSNorm, nn.LayerNorm, nn.GroupNorm)
 
-# How far the rate stands from its floor (0) to its peak (1), given the share of the decay that is done.
+# Each maps the fraction of the decay that is done to the learning rate, on a scale from min_lr (0) to the peak (1).
 SCHEDULES: dict[str, Callable[[float, TrainingConfig], float]] = {
     "cosine": lambda done, cfg: (1 + math.cos(math.pi * done)) / 2,
     "linear": lambda done, cfg: 1 - done,
@@ -30,13 +30,13 @@ SCHEDULES: dict[str, Callable[[float, TrainingConfig], float]] = {
 MOMENTS = {"muon": ("momentum",), "lion": ("momentum",), "adamw": ("mean", "square")}
 
 
-def peak_rate(cfg: TrainingConfig, block: str | None) -> float:
-    own_peak, alpha = (getattr(cfg, f"max_{block}_lr"), getattr(cfg, f"{block}_alpha")) if block else (None, 1)
+def peak_rate(cfg: TrainingConfig, lr_group: str | None) -> float:
+    own_peak, alpha = (getattr(cfg, f"max_{lr_group}_lr"), getattr(cfg, f"{lr_group}_alpha")) if lr_group else (None, 1)
     return alpha * (cfg.learning_rate if own_peak is None else own_peak)
 
 
 def learning_rate(cfg: TrainingConfig, step: int, block: str | None = None) -> float:
-    """The learning rate of update `step`, counted from 1: the run's base rate, or that of one of the BLOCKS."""
+    """The learning rate of update `step`, counted from 1: the run's base rate, or that of one of the LR_GROUPS."""
     assert cfg.warmup_iters is not None and cfg.lr_decay_iters is not None and cfg.min_lr is not None
     peak, warmup = peak_rate(cfg, block), cfg.warmup_iters * (getattr(cfg, f"{block}_alpha") if block else 1)
     if not cfg.decay_lr:
@@ -49,7 +49,7 @@ def learning_rate(cfg: TrainingConfig, step: int, block: str | None = None) -> f
 
 
 def block_of(name: str) -> str:
-    """Which of the BLOCKS a stock parameter is in, from its name alone. Training goes by `parameter_roles`."""
+    """Returns a parameter's learning-rate group from its name alone. Training uses `parameter_roles` instead."""
     layer = name.rpartition(".")[0]
     if layer.endswith("norm"):
         return "ln"
@@ -59,47 +59,48 @@ def block_of(name: str) -> str:
 
 
 def parameter_roles(model: Any) -> dict[str, tuple[str, str]]:
-    """For each parameter: which of the BLOCKS it is in, and whether it is a table, matrix, vector or head.
+    """Returns each parameter's learning-rate group, and its kind: "table", "matrix", "vector" or "head".
 
-    Both follow from the module that holds it. A matrix is the weight of a linear layer inside a transformer block.
+    Both follow from the module that holds it. A table is an embedding's weight, and a matrix is the weight of a linear
+    layer inside a transformer block.
     """
 
-    def walk(module: nn.Module, block: str) -> Iterator[tuple[Tensor, tuple[str, str]]]:
-        block = "ln" if isinstance(module, NORMS) else getattr(module, "lr_group", None) or block
+    def walk(module: nn.Module, lr_group: str) -> Iterator[tuple[Tensor, tuple[str, str]]]:
+        lr_group = "ln" if isinstance(module, NORMS) else getattr(module, "lr_group", None) or lr_group
         for p in module.parameters(recurse=False):
             if isinstance(module, nn.Embedding):
                 yield p, ("pe" if module is model.pe else "embed", "table")
             elif p.dim() <= 1:
-                yield p, (block, "vector")
+                yield p, (lr_group, "vector")
             else:
-                yield p, (block, "matrix" if isinstance(module, nn.Linear) and block != "embed" else "head")
+                yield p, (lr_group, "matrix" if isinstance(module, nn.Linear) and lr_group != "embed" else "head")
         for child in module.children():
-            yield from walk(child, block)
+            yield from walk(child, lr_group)
 
     roles = dict(walk(model, "embed"))
     return {name: roles[p] for name, p in model.named_parameters()}
 
 
 def recipe(cfg: TrainingConfig, model: Any, kind: str) -> tuple[str, float, float]:
-    """For a kind of parameter: its update rule, its multiple of the learning rate, and its weight decay."""
+    """Returns the update rule, the multiple of the learning rate, and the weight decay for a kind of parameter."""
     if cfg.optimizer != "muon":
         return cfg.optimizer, 1.0, 0.0 if kind == "vector" else cfg.weight_decay
-    c, scale = model.config, 1.0 if cfg.rate_scale is None else cfg.rate_scale
+    config, scale = model.config, 1.0 if cfg.rate_scale is None else cfg.rate_scale
     if kind == "vector":
         return "adamw", scale * cfg.vector_gain, 0.0
     if kind == "matrix":
-        return "muon", scale * cfg.matrix_gain, cfg.weight_decay / 5  # at these rates the whole of it is too much
-    if kind == "table" and c.init == "zero" and not c.tie_embeddings:  # its values start at about 1
+        return "muon", scale * cfg.matrix_gain, cfg.weight_decay / 5  # less, as its learning rate is high
+    if kind == "table" and config.init == "zero" and not config.tie_embeddings:  # initialised with std 1
         return "adamw", scale * cfg.table_gain, 0.0
-    return "adamw", scale * cfg.head_gain * math.sqrt(128 / c.n_embed), 0.0
+    return "adamw", scale * cfg.head_gain * math.sqrt(128 / config.n_embed), 0.0
 
 
 def parameter_groups(model: Any, cfg: TrainingConfig) -> list[ParamGroup]:
-    """The `param_groups` for any PyTorch optimizer. At each step, train.py sets `lr` from `block` and `gain`."""
+    """Returns `param_groups` for any PyTorch optimizer. train.py sets each `lr` from its `lr_group` and `gain`."""
     groups: dict[tuple, ParamGroup] = {}
-    for (name, p), (block, kind) in zip(model.named_parameters(), parameter_roles(model).values(), strict=True):
+    for (name, p), (lr_group, kind) in zip(model.named_parameters(), parameter_roles(model).values(), strict=True):
         rule, gain, decay = recipe(cfg, model, kind)
-        settings = dict(block=block, rule=rule, gain=gain, weight_decay=decay, lr=gain * peak_rate(cfg, block))
+        settings = dict(lr_group=lr_group, rule=rule, gain=gain, weight_decay=decay, lr=gain * peak_rate(cfg, lr_group))
         group = groups.setdefault(tuple(settings.values()), settings | {"params": [], "param_names": []})
         group["params"].append(p)
         group["param_names"].append(name)
@@ -119,12 +120,12 @@ def step_if_finite(optimizer: torch.optim.Optimizer, finite: Tensor) -> None:
 
 
 def rate_scale(tokens_per_step: int, steps: int) -> float:
-    """The best rates rise with the batch and fall with the run's length. Capped near the edge of what was swept."""
+    """The best learning rate rises with the batch size and falls with the run's length, within the range we swept."""
     return min(2.0, min(2.0, (tokens_per_step / 1536) ** 0.3) * (500 / steps) ** 0.3)
 
 
 def orthogonalise(stack: Tensor, dtype: torch.dtype) -> Tensor:
-    """Pushes the singular values of each matrix in (N, rows, columns) toward 1: Keller Jordan's quintic iteration."""
+    """Pushes the singular values of (N, rows, columns) matrices toward 1, by Muon's Newton-Schulz iteration."""
     tall = stack.size(1) > stack.size(2)
     x = stack.mT if tall else stack  # wide, so that the Gram matrix is the smaller one
     if dtype != torch.float16:  # in float16 a small gradient would round to zero, so it is scaled up first
@@ -137,7 +138,7 @@ def orthogonalise(stack: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def muon(grad: Tensor, momentum: Tensor, finite: Tensor, beta: float, dtype: torch.dtype) -> Tensor:
-    """The direction for a stack of matrices: Nesterov momentum, orthogonalised."""
+    """Returns Muon's update for a stack of matrices: the Nesterov momentum, orthogonalised."""
     momentum.lerp_(grad, (1 - beta) * finite)
     _, rows, columns = grad.shape
     return orthogonalise(grad.lerp_(momentum, beta), dtype).float() * max(1, rows / columns) ** 0.5
@@ -161,7 +162,7 @@ class Group:
 
 
 class OptimizerState(defaultdict):
-    """PyTorch's table of each parameter's moments. Calling it gives them by name, as `named_state` does."""
+    """PyTorch's `optimizer.state`. It can also be called, as in version 0.1, to get the moments by name."""
 
     groups: list[ParamGroup]
 
@@ -171,10 +172,10 @@ class OptimizerState(defaultdict):
 
 
 class Optimizer(torch.optim.Optimizer):
-    """Updates each parameter group by its `rule`. It works in a loop of your own as any PyTorch optimizer does.
+    """Updates each parameter group by its `rule`. It also works in a loop of your own, like any PyTorch optimizer.
 
-    The rates and the moments stay in fixed tensors, and a step reads nothing back, so a CUDA graph can record it.
-    `compiled` has no effect: compiling these few large operations took a minute and saved little.
+    The learning rates and moments stay in the same tensors, and a step reads nothing back from the GPU, so a CUDA graph
+    can record it. `compiled` has no effect: compiling these few large operations takes a minute and saves little.
     """
 
     state: Any
@@ -183,7 +184,7 @@ class Optimizer(torch.optim.Optimizer):
         self, model: Any, cfg: TrainingConfig, muon_dtype: torch.dtype = torch.float32, compiled: bool = False
     ) -> None:
         self.cfg, self.muon_dtype = cfg, muon_dtype
-        defaults = dict(lr=cfg.learning_rate, weight_decay=0.0, rule="adamw", block=None, gain=1.0)
+        defaults = dict(lr=cfg.learning_rate, weight_decay=0.0, rule="adamw", lr_group=None, gain=1.0)
         defaults |= dict(betas=(cfg.beta1, cfg.beta2), eps=cfg.adam_eps, momentum=cfg.muon_momentum)
         groups: list[ParamGroup] = [defaults | group for group in parameter_groups(model, cfg)]
         # Set up as unpickling does it. The base constructor imports the compiler, a second of every run's start-up.
@@ -210,17 +211,17 @@ class Optimizer(torch.optim.Optimizer):
     def groups(self) -> list[Group]:
         return [
             Group(
-                g["block"],
-                g["rule"],
-                g["gain"],
-                g["weight_decay"],
-                dict(zip(g["param_names"], g["params"], strict=True)),
+                group["lr_group"],
+                group["rule"],
+                group["gain"],
+                group["weight_decay"],
+                dict(zip(group["param_names"], group["params"], strict=True)),
             )
-            for g in self.param_groups
+            for group in self.param_groups
         ]
 
     def named_state(self) -> dict[str, Tensor]:
-        """The live moments by parameter name, so that a checkpoint does not depend on how they are grouped."""
+        """Returns the moments by parameter name, so that a checkpoint does not depend on how they are grouped."""
         return self.state()
 
     def moments(self, p: Tensor, rule: str) -> dict[str, Tensor]:
@@ -231,8 +232,8 @@ class Optimizer(torch.optim.Optimizer):
         return self.state[p]
 
     def rates(self, step: int) -> list[float]:
-        """Each group's learning rate at this step of the run's schedule."""
-        return [group["gain"] * learning_rate(self.cfg, step, group["block"]) for group in self.param_groups]
+        """Returns each group's learning rate at this step of the run's schedule."""
+        return [group["gain"] * learning_rate(self.cfg, step, group["lr_group"]) for group in self.param_groups]
 
     def send_rates(self) -> None:
         """Copies each group's `lr` to the tensor that the kernels read, if any has changed."""
@@ -278,7 +279,7 @@ class Optimizer(torch.optim.Optimizer):
         )  # fmt: skip
 
     def step_stack(self, group: ParamGroup, params: list[Any], rate: Tensor, finite: Tensor) -> None:
-        """Muon or Lion on parameters of one shape, which are stacked so that one kernel serves them all."""
+        """Applies Muon or Lion to parameters of one shape, stacked so that one kernel serves them all."""
         momenta = [self.moments(p, group["rule"])["momentum"] for p in params]
         grad, momentum = torch.stack([p.grad for p in params]).nan_to_num_(0, 0, 0), torch.stack(momenta)
         if group["rule"] == "muon":

@@ -1,4 +1,7 @@
-"""What each command takes on its command line, apart from the settings of a run in config.py."""
+"""Command-line options that are not training settings: one dataclass for each command, such as sample.py.
+
+flags.py turns these fields into flags. Unlike the settings in config.py, they are not saved with a run.
+"""
 
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
@@ -7,7 +10,7 @@ from config import Precision
 
 
 def unescaped(text: str) -> str:
-    """A shell passes \\n and \\t on as two characters each."""
+    """Turns the two characters that a shell passes for \\n or \\t into a real newline or tab."""
     return text.replace("\\n", "\n").replace("\\t", "\t")
 
 
@@ -15,7 +18,7 @@ def unescaped(text: str) -> str:
 class TrainOptions:
     preset: list[str] = field(default_factory=list)  # named settings, listed below; repeat the flag to stack them
     config: str | None = None  # a JSON or TOML file of settings, such as a run's config.json
-    resume: str | None = field(default=None, metadata={"bare": "true"})  # continue the run; `auto`: if there is one
+    resume: str | None = field(default=None, metadata={"bare": "true"})  # continue the run; `auto`: or start one
     resume_from_checkpoint: str | None = None  # continue this run folder or checkpoint file
     dry_run: bool = False  # print the plan, allocate no weights and write nothing
     switch_iters: int | None = None  # does nothing; accepted so that Blockwise LR's commands run
@@ -32,26 +35,26 @@ class SweepOptions:
 @dataclass
 class Reading:
     # Reading text
-    text_field: str | None = None  # the field, column or dotted path with the text; unset: `text` or `content`
+    text_field: str | None = None  # the field, column or dotted path that has the text; default: `text` or `content`
     separator: str | None = None  # splits each text into documents; \n and \t are understood
-    encoding: str = "utf-8"  # of the files: cp1252, latin-1, utf-16, or any that Python knows
+    encoding: str = "utf-8"  # the encoding of the --text files
     encoding_errors: Literal["strict", "replace", "ignore"] = "strict"  # what to do with bytes that do not decode
     _: KW_ONLY
     template: str | None = None  # makes each record's text from several fields, as in "{question}\n{answer}"
-    tsv_quotes: bool | None = None  # whether a .tsv file's cells may be in quotes; unset: whichever reading fits
+    tsv_quotes: bool | None = None  # whether quotes in a .tsv file enclose cells; default: decided from the file
 
 
 @dataclass
 class PrepareOptions(Reading):
     sources: list[str] = field(default_factory=list, metadata={"positional": True})  # files, folders, globs, corpora
-    out: str | None = None  # the folder to write; unset: data/NAME, after the first source
-    tokenizer: str = "bpe"  # bpe (trained here), char, gpt2, a tiktoken encoding, a prepared folder or a MODEL
-    vocab_size: int | None = None  # for bpe; unset: from 512 to 4096, by the size of the text
-    val_fraction: float | None = None  # the share for validation; unset: a tenth, or about 20 MB if that is less
+    out: str | None = None  # the folder to write; default: data/NAME, after the first source
+    tokenizer: str = "bpe"  # bpe (trained here), char, gpt2, a tiktoken encoding, a prepared folder or a model's name
+    vocab_size: int | None = None  # for bpe; default: from 512 to 4096, by the size of the text
+    val_fraction: float | None = None  # the fraction held out for validation; default: 0.1, but at most about 20 MB
     max_tokens: int | None = None  # stop at this many tokens, both splits together
-    workers: int | None = None  # threads that encode; unset: one for each core
-    val: list[str] = field(default_factory=list)  # a source for validation, in place of a share; may be repeated
-    val_from: Literal["spread", "end"] = "spread"  # a long document gives passages from all over it, or its end
+    workers: int | None = None  # threads that encode; default: one for each core
+    val: list[str] = field(default_factory=list)  # files to validate on, instead of holding text out; repeatable
+    val_from: Literal["spread", "end"] = "spread"  # hold out passages from all over a long document, or its end
     format: Literal["auto", "text", "chat"] = "auto"  # auto: conversations, if the records have no text field
 
 
@@ -59,7 +62,7 @@ class PrepareOptions(Reading):
 class ModelOptions:
     # The model
     model: str = "out"  # a run, a checkpoint, a Hugging Face folder or a hub id
-    device: str | None = None  # cuda, cuda:1, mps or cpu; unset: the best one here
+    device: str | None = None  # cuda, cuda:1, mps or cpu; default: the best one here
     dtype: Precision = "auto"  # of the weights; auto: float32, or bfloat16 to sample on a GPU that has it
 
 
@@ -68,13 +71,13 @@ class Sampling:
     # Sampling
     max_new_tokens: int = 300  # the most tokens in a sample
     num_samples: int = 1  # samples, decoded together as one batch
-    temperature: float = 0.8  # below 1 is more cautious; 0 always takes the likeliest token
+    temperature: float = 0.8  # below 1 gives more predictable text; 0 always takes the likeliest token
     top_k: int = 200  # keep the k likeliest tokens; 0 keeps all
     top_p: float = 1.0  # keep the fewest likeliest tokens whose probabilities add up to this
-    min_p: float = 0.0  # drop tokens that are less likely than this share of the likeliest
+    min_p: float = 0.0  # drop tokens whose probability is below this fraction of the likeliest token's
     stop: list[str] = field(default_factory=list)  # end a sample before this text, such as '\n'; may be repeated
     stop_at_eot: bool = True  # end a sample where the model ends its document
-    seed: int | None = None  # the same seed gives the same samples; unset: new ones each time
+    seed: int | None = None  # the same seed gives the same samples; default: new ones each time
     compile: bool = False  # torch.compile the decoding step: slower to start, faster for each token
     repetition_penalty: float = 1.0  # above 1, tokens that are already in the text become less likely
 
@@ -83,7 +86,7 @@ class Sampling:
 class SampleOptions:
     prompt: str = ""  # the text to continue; FILE:path reads it from a file
     interactive: bool = False  # ask for prompts; Ctrl-C ends a reply, Ctrl-D the program
-    init_from: str | None = None  # nanoGPT's flag: `resume` means --model, and anything else is a MODEL
+    init_from: str | None = None  # accepted for nanoGPT's commands: `resume`, or another way to write --model
     chat: bool = False  # the prompt is a message to the model, which replies through its chat template
     system: str | None = None  # with --chat: a system message
 
@@ -94,10 +97,10 @@ class EvalOptions:
     data: str | None = None  # the whole validation split of this prepared data
     text: str | None = None  # this file or folder, read as prepare.py reads it, with a sliding window
     task: Literal["lambada", "hellaswag"] | None = None  # this benchmark, scored as lm-evaluation-harness does
-    task_file: str | None = None  # the benchmark's published JSONL file; unset: from the hub
+    task_file: str | None = None  # the benchmark's published JSONL file; default: from the hub
     limit: int | None = None  # only this many examples of a task, or tokens of data or text
-    stride: int | None = None  # for --text: how far the window moves; unset: half the context
-    token_dtype: Literal["uint16", "uint32"] | None = None  # for .bin files with no header: an id's width
+    stride: int | None = None  # for --text: how far the window moves; default: half the context
+    token_dtype: Literal["uint16", "uint32"] | None = None  # the type of the ids in a .bin file with no header
     encoding: str = "utf-8"  # of --text
     encoding_errors: Literal["strict", "replace", "ignore"] = "strict"  # what to do with bytes that do not decode
     json: bool = False  # print one JSON object
@@ -107,7 +110,7 @@ class EvalOptions:
 
 @dataclass
 class ConvertOptions:
-    model: str = field(default="out", metadata={"positional": True})  # a run, a checkpoint, or any other MODEL
+    model: str = field(default="out", metadata={"positional": True})  # a run, checkpoint or Hugging Face model
     to: Literal["hf", "gguf", "peft"] | None = None  # for transformers, for llama.cpp, or a LoRA adapter for PEFT
     out: str | None = None  # the folder or file to write
     quantize: Literal["f16", "bf16", "q8_0"] | None = None  # smaller weights; q8_0 is for gguf alone
@@ -116,5 +119,5 @@ class ConvertOptions:
 @dataclass
 class PlotOptions:
     runs: list[str] = field(default_factory=list, metadata={"positional": True})  # run folders, or one sweep's
-    out: str | None = None  # a .png or .svg file; unset: plot.png in the first run
+    out: str | None = None  # a .png or .svg file; default: plot.png in the first run
     x: Literal["steps", "tokens", "time"] = "steps"  # the horizontal axis

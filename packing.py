@@ -1,7 +1,7 @@
-"""Packs conversations into rows of the context's length, so that little of a batch is padding.
+"""Packs several conversations into each row of a batch, so that little of the batch is padding.
 
-dataset.py takes its rows from here. Positions start again at each conversation, and model.py reads from them which
-tokens may attend to which.
+dataset.py takes its rows of conversations from here. Positions restart at 0 with each conversation, and model.py builds
+the attention mask from them, so that conversations cannot attend to one another.
 """
 
 import bisect
@@ -25,14 +25,14 @@ class Packed:
 
 
 def fitting_length(is_target: np.ndarray, context: int) -> int:
-    """The tokens up to the end of the last reply that fits whole, or 0. A row of inputs is one token shorter."""
+    """Returns the number of tokens up to the end of the last reply that fits the context whole, or 0 if none does."""
     following = np.append(is_target[1 : context + 2], False)[: context + 1]
     reply_ends = np.flatnonzero(is_target[: context + 1] & ~following)
     return int(reply_ends[-1]) + 1 if len(reply_ends) else 0
 
 
 def pack(data: Data, split: str, context: int) -> Packed:
-    """Longest first, each example goes into the fullest row that has room for it."""
+    """Best-fit decreasing: longest first, each example goes into the fullest row that has room for it."""
     if (split, context) in data.packed:
         return data.packed[split, context]
     is_target, ends = data.masks[split], data.ends[split].tolist()
@@ -66,7 +66,7 @@ def pack(data: Data, split: str, context: int) -> Packed:
     return data.packed[split, context]
 
 
-def say_losses(packed: Packed, context: int) -> None:
+def say_what_was_cut(packed: Packed, context: int) -> None:
     if packed.cut or packed.skipped:
         say(
             f"at a context of {context:,}, {packed.cut:,} conversation(s) are cut after an earlier reply, and "
@@ -75,7 +75,7 @@ def say_losses(packed: Packed, context: int) -> None:
 
 
 def batch_of(data: Data, split: str, numbers: np.ndarray, context: int) -> np.ndarray:
-    """(3, len(numbers), context): the inputs, the targets and the positions of these rows."""
+    """Returns a (3, len(numbers), context) array: the inputs, the targets and the positions of these rows."""
     batch, rows = np.zeros((3, len(numbers), context), np.int64), pack(data, split, context).rows
     batch[1] = IGNORE
     for (inputs, targets, positions), number in zip(batch.transpose(1, 0, 2), numbers.tolist(), strict=True):
@@ -89,6 +89,6 @@ def batch_of(data: Data, split: str, numbers: np.ndarray, context: int) -> np.nd
 
 
 def context_for(data: Data, share: float) -> int:
-    """The context, in steps of 64 tokens, that holds this share of the examples whole."""
+    """Returns the shortest context, in multiples of 64 tokens, that holds this fraction of the examples whole."""
     lengths = np.concatenate([np.diff(ends, prepend=0) for ends in data.ends.values()])
     return 64 * int(np.ceil(np.quantile(lengths, share, method="higher") / 64))

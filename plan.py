@@ -1,6 +1,8 @@
-"""From the command line to a run that is known to make sense: its data, starting point, batch and length.
+"""Turns what the user asked for into a complete plan: the data, the model's size, the batch and the number of steps.
 
-The request is never changed. Each step of planning returns new settings, with more of what was unset worked out.
+train.py and sweep.py call `make_plan`, which finds most mistakes before any weights are allocated. It gets the user's
+request from settings.py and never changes it: each `with_...` function returns new settings, with more worked out.
+state.py then builds the model that the plan describes.
 """
 
 import math
@@ -11,46 +13,47 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
+import torch
+
 import budget
 import dataset
 import estimate
 import flags
 import lora
+import memory
 import packing
 import pretrained
 import runtime
 import settings
 import shards
 import stock
-from budget import MAX_PASSES
+from budget import MAX_PASSES, run_length
 from checkpoint import Saved
-from config import BLOCKS, GPTConfig, Settings, TrainingConfig, check_ranges, check_shape
+from config import LR_GROUPS, GPTConfig, Settings, TrainingConfig, check_ranges, check_shape
 from messages import UserError, say
-from mixing import mixture
-from model import GPT
+from model import GPT, skeleton
 from optim import rate_scale
 from options import TrainOptions
-from plan_tuning import new_adapter, outline, with_conversations
-from request import Request, Resumed, read_request, run_of
-from runtime import Ranks
+from ranks import Ranks
+from settings import Request, Resumed, read_request, run_of
 from shards import Data
 from tokenizer import from_size
 
-TOKENS_PER_PARAMETER = 20  # the compute-optimal ratio of Hoffmann et al., arXiv 2203.15556
-REGULARISED_PASSES = 24  # with weight decay and dropout to match, a short run gains from as many as this
-SHORT_RUN_STEPS = 750
 SET_UP_SECONDS = 4  # of --train_minutes, for starting Python, timing the machine and the first evaluation
+LONGEST_CHAT_CONTEXT = 2048  # unless --block_size asks for more
+FEWEST_CHAT_STEPS = 100
 FEW_STEPS = 30
 EVALUATIONS = 4  # the fewest in a run, unless eval_interval is given
 
 
 @dataclass
 class Plan:
-    """What will be run. Every setting has its value, and nothing changes them."""
+    """What will be run. Every setting has its final value."""
 
     shape: GPTConfig
     cfg: TrainingConfig
-    data: Data | None  # only a dry run does without
+    data: Data | None  # None only in a dry run
     start: Saved | None  # weights to resume or to fine-tune
     resumed: Resumed | None
     derived: list[str]  # the settings that were worked out, not given
@@ -61,7 +64,7 @@ class Plan:
 
 def data_path(cfg: TrainingConfig, given: Settings, resumed: Resumed | None, dry_run: bool) -> Path | None:
     if resumed and "data" not in given:
-        # Where it was; else where it is if it moved along with the run; else under data/ by the same name.
+        # Look where it was, then where it would be if it moved along with the run, then under data/ by its name.
         was = Path(resumed.settings["data"] or "")
         places = (was, run_of(resumed.path) / str(resumed.training.get("data_from_run")), Path("data") / was.name)
         if found := next((place for place in places if place.exists()), None):
@@ -72,7 +75,9 @@ def data_path(cfg: TrainingConfig, given: Settings, resumed: Resumed | None, dry
     return shards.last_prepared() if dry_run else dataset.default_data()
 
 
-def open_set(path: Path, cfg: TrainingConfig, given: Settings, start: Saved | None, resumed: Resumed | None) -> Data:
+def open_dataset(
+    path: Path, cfg: TrainingConfig, given: Settings, start: Saved | None, resumed: Resumed | None
+) -> Data:
     tokenizer = None
     if resumed and start:
         tokenizer = start.tokenizer
@@ -98,27 +103,27 @@ def read_mix(items: list[str]) -> dict[Path, float]:
             raise UserError(f"--mix {item} needs a weight above 0, as in --mix data/books=3 --mix data/code=1")
         weights[Path(os.path.abspath(shards.find_data(name)))] = float(weight)
     if len(weights) < len(items):
-        raise UserError("--mix names a set twice; give each once, with its whole weight")
+        raise UserError("--mix names a dataset twice; give each once, with its whole weight")
     return weights
 
 
 def with_data(cfg: TrainingConfig, request: Request, dry_run: bool, ranks: Ranks) -> tuple[TrainingConfig, Data | None]:
-    """The settings with the data's full path, and the data. Only a dry run may have none."""
+    """Opens the data, and returns it with settings that hold its full path. Only a dry run may have no data."""
     given, start, resumed = request.given, request.start, request.resumed
     if cfg.mix:
         weights = read_mix(cfg.mix)
-        sets = [open_set(path, cfg, given, start, resumed) for path in weights]
-        data: Data = mixture(sets, list(weights.values()))
+        sets = [open_dataset(path, cfg, given, start, resumed) for path in weights]
+        data: Data = dataset.mixture(sets, list(weights.values()))
         cfg = replace(cfg, mix=[f"{path}={weight}" for path, weight in weights.items()])
     else:
         with ranks.leader_first():
             path = data_path(cfg, given, resumed, dry_run)
         if not path:
             return cfg, None
-        data = open_set(path, cfg, given, start, resumed)
+        data = open_dataset(path, cfg, given, start, resumed)
         cfg = replace(cfg, data=os.path.abspath(data.path))
-    if start and start.tokenizer.chat_template and not data.chat_sets and start.tokenizer.extends(data.tokenizer):
-        data.tokenizer = start.tokenizer  # so that plain text does not take the model's template and markers away
+    if start and start.tokenizer.chat_template and not data.chat_datasets and start.tokenizer.extends(data.tokenizer):
+        data.tokenizer = start.tokenizer  # so that the model keeps its chat template and special tokens
     if resumed and not (
         data.fingerprint == resumed.training.get("data_fingerprint")
         and data.checksum.matches(resumed.training.get("data_checksum"))
@@ -134,7 +139,7 @@ def with_data(cfg: TrainingConfig, request: Request, dry_run: bool, ranks: Ranks
 
 
 def micro_batches(cfg: TrainingConfig, ranks: int, at_most: int) -> list[int]:
-    """The micro-batch sizes that keep the global batch, largest first."""
+    """Returns the micro-batch sizes that divide each rank's part of the global batch, largest first."""
     share = cfg.global_batch // ranks
     return [size for size in range(min(share, at_most), 0, -1) if share % size == 0]
 
@@ -149,7 +154,7 @@ def split_batch(cfg: TrainingConfig, ranks: int, size: int) -> None:
 
 
 def with_batch(cfg: TrainingConfig, ranks: int, fixed: Settings) -> TrainingConfig:
-    """The micro-batch and the accumulation give way to the global batch, unless they are among the `fixed` settings."""
+    """Fits the micro-batch and the gradient accumulation to the global batch, unless they are `fixed`."""
     product = cfg.batch_size * cfg.gradient_accumulation_steps * ranks
     cfg = replace(cfg, target_batch=cfg.target_batch or product)
     if cfg.global_batch % (ranks * fixed.get("batch_size", 1)):
@@ -167,9 +172,9 @@ def with_batch(cfg: TrainingConfig, ranks: int, fixed: Settings) -> TrainingConf
 
 
 def within_memory(cfg: TrainingConfig, model: GPT, ranks: int, given: Settings) -> TrainingConfig:
-    """On an accelerator, if by the estimate the planned micro-batch would not fit, accumulates smaller ones.
+    """On a GPU, shrinks the micro-batch and accumulates more gradients if the planned one would not fit.
 
-    If not even one sequence would, it turns on activation checkpointing. Whatever the user gave stays as it is.
+    If not even one sequence would fit, it turns on activation checkpointing. It changes nothing that the user gave.
     """
     name = runtime.device_for(cfg.device)
     if name == "cpu" or cfg.fit_batch or not runtime.is_available(name):
@@ -178,7 +183,7 @@ def within_memory(cfg: TrainingConfig, model: GPT, ranks: int, given: Settings) 
     dtype: Any = (
         str(runtime.training_dtype("auto", device)).removeprefix("torch.") if cfg.dtype == "auto" else cfg.dtype
     )
-    room = runtime.memory_for_training(device) - estimate.state_bytes(model, cfg)
+    room = memory.memory_for_training(device) - estimate.state_bytes(model, cfg)
 
     def fits(cfg: TrainingConfig, size: int) -> bool:
         return estimate.activation_bytes(model, replace(cfg, device=name, dtype=dtype), size) <= room
@@ -193,18 +198,6 @@ def within_memory(cfg: TrainingConfig, model: GPT, ranks: int, given: Settings) 
     return with_micro_batch(cfg, ranks, size)
 
 
-def run_length(cfg: TrainingConfig, model: GPT, data: Data | None, is_regularised: bool = False) -> int:
-    per_step = cfg.global_batch * model.config.block_size
-    if tokens := cfg.train_tokens or (cfg.train_flops or 0) / model.flops_per_token():
-        return max(1, int(tokens // per_step))
-    tokens = TOKENS_PER_PARAMETER * model.parameter_count()
-    if data:
-        text = len(data.splits["train"])
-        short_run = min(REGULARISED_PASSES * text, SHORT_RUN_STEPS * per_step) if is_regularised else 0
-        tokens = min(tokens, max(MAX_PASSES * text, short_run))
-    return cfg.max_iters or max(1, min(int(tokens // per_step), cfg.iters_cap or int(tokens)))
-
-
 def with_fields(shape: GPTConfig, cfg: TrainingConfig, values: Settings) -> tuple[GPTConfig, TrainingConfig]:
     return flags.build(GPTConfig, vars(shape) | values), flags.build(TrainingConfig, vars(cfg) | values)
 
@@ -212,15 +205,15 @@ def with_fields(shape: GPTConfig, cfg: TrainingConfig, values: Settings) -> tupl
 def with_time_budget(
     shape: GPTConfig, cfg: TrainingConfig, request: Request, data: Data, ranks: Ranks
 ) -> tuple[GPTConfig, TrainingConfig]:
-    """Turns --train_minutes into a shape, a batch and a budget of FLOPs. The clock corrects the length as it runs."""
+    """Turns --train_minutes into a model size, a batch and a FLOP budget. run.py corrects the length as it trains."""
     seconds = max(1.0, 60 * (cfg.train_minutes or 0) * 0.95 - SET_UP_SECONDS)
     text = {split: len(tokens) for split, tokens in data.splits.items()}
-    if request.start:  # its shape is settled, and may be too large to build a second time, so one block is timed
+    if request.start:  # the model may be too large to build twice, so only one block is timed
         speed = budget.flops_per_second(
             replace(shape, n_layer=1, vocab_size=64), replace(cfg, batch_size=min(cfg.batch_size, 4))
         )
         return shape, replace(cfg, train_minutes=None, train_flops=ranks.minimum(int(speed))[0] * seconds * ranks.size)
-    fixed = request.chosen | ({"block_size": shape.block_size} if data.chat_sets else {})
+    fixed = request.chosen | ({"block_size": shape.block_size} if data.chat_datasets else {})
     chosen, speed = budget.fit_to_time(shape, cfg, fixed, seconds, text, ranks)
     if cfg.optimizer == "muon":
         decay_to_zero = {"schedule": "wsd", "decay_fraction": 0.7, "min_lr": 0.0}
@@ -233,6 +226,7 @@ def with_time_budget(
 
 
 def with_schedule(cfg: TrainingConfig, steps: int, warmup_is_fixed: bool) -> TrainingConfig:
+    """Sets the run's length, and the warm-up, the end of the decay and the final learning rate that go with it."""
     warmup = cfg.warmup_iters
     if warmup and cfg.max_iters and not warmup_is_fixed:
         warmup = warmup * steps // cfg.max_iters  # a budget has replaced a preset's length
@@ -242,14 +236,14 @@ def with_schedule(cfg: TrainingConfig, steps: int, warmup_is_fixed: bool) -> Tra
         raise UserError(f"--min_lr {min_lr:g} is above --learning_rate {cfg.learning_rate:g}; lower it")
 
     end = min(steps, decay_end)
-    block = max(BLOCKS, key=lambda block: getattr(cfg, f"{block}_alpha"))
-    alpha = max(1.0, getattr(cfg, f"{block}_alpha"))
+    lr_group = max(LR_GROUPS, key=lambda lr_group: getattr(cfg, f"{lr_group}_alpha"))
+    alpha = max(1.0, getattr(cfg, f"{lr_group}_alpha"))
     if warmup is None:
         warmup = int(min(0.02, 0.5 / alpha) * end)
     elif not warmup_is_fixed:
         warmup = min(warmup, int(0.5 / alpha * end))
     if cfg.decay_lr and warmup * alpha > end:
-        times = f" times --{block}_alpha {alpha:g}" if alpha > 1 else ""
+        times = f" times --{lr_group}_alpha {alpha:g}" if alpha > 1 else ""
         ending = "--max_iters" if end == steps else "--lr_decay_iters"
         raise UserError(f"--warmup_iters {warmup}{times} passes the end at {ending} {end}; shorten the warm-up")
     cfg = replace(cfg, max_iters=steps, train_tokens=None, train_flops=None, train_minutes=None)
@@ -265,8 +259,8 @@ def memory_advice(cfg: TrainingConfig, ranks: int) -> str:
 
 
 def check_memory(model: GPT, cfg: TrainingConfig, ranks: int) -> None:
-    """Refuses only what is sure not to fit, before any of it is allocated."""
-    needed, total = estimate.state_bytes(model, cfg), runtime.total_memory(runtime.pick_device(cfg.device))
+    """Refuses a run that is sure not to fit in memory, before anything is allocated."""
+    needed, total = estimate.state_bytes(model, cfg), memory.total_memory(runtime.pick_device(cfg.device))
     if needed > total:
         sizes = f"{needed / 1e9:,.0f} GB, and {cfg.device} has {total / 1e9:.0f}"
         raise UserError(f"the weights and optimizer need {sizes}; make the model smaller")
@@ -274,12 +268,67 @@ def check_memory(model: GPT, cfg: TrainingConfig, ranks: int) -> None:
         raise UserError(f"a micro-batch is far beyond the memory of {cfg.device}; {memory_advice(cfg, ranks)}")
 
 
+def with_conversations(
+    shape: GPTConfig, cfg: TrainingConfig, request: Request, data: Data
+) -> tuple[GPTConfig, TrainingConfig]:
+    """Chooses a context that holds nearly every conversation, and a batch that gives a small dataset enough steps."""
+    given, start = request.given, request.start
+    if "block_size" not in given:
+        needed = min(
+            max(128, *(packing.context_for(chat_data, 0.99) for chat_data in data.chat_datasets)), LONGEST_CHAT_CONTEXT
+        )
+        if not start:
+            shape = replace(shape, block_size=max(needed, shape.block_size))
+        elif shape.positions == "rope" or cfg.lora_rank:
+            shape = replace(shape, block_size=min(needed, start.config.block_size))
+        else:  # a shorter context would cut off the rest of its position embeddings
+            shape = replace(shape, block_size=start.config.block_size)
+        if shape.block_size != request.settings["block_size"]:
+            say(f"for these conversations, the context is {shape.block_size:,} tokens")
+    if start and not given.keys() & {"batch_size", "target_batch"} and not cfg.target_batch:
+        rows = MAX_PASSES * len(data.splits["train"]) // (shape.block_size * FEWEST_CHAT_STEPS)
+        cfg = replace(cfg, batch_size=max(1, min(cfg.batch_size, rows)))
+    return shape, cfg
+
+
+def new_adapter(cfg: TrainingConfig, start: Saved | None, data: Data | None) -> lora.Adapter | None:
+    """Describes the LoRA adapter of a new run, or returns None without --lora_rank."""
+    if not cfg.lora_rank:
+        return None
+    if not start or start.adapter:
+        raise UserError(
+            "--lora_rank adapts a whole model; name one with --init_from, or export a LoRA run as one first"
+        )
+    name, revision = start.origin
+    if not revision and Path(name).resolve().parent in (
+        Path(cfg.out_dir).resolve(),
+        Path(cfg.out_dir, "checkpoints").resolve(),
+    ):
+        raise UserError(f"an adapter needs its base, and this run would move {name} aside; choose another --out_dir")
+    rows: set[int] = set()
+    for chat_data in data.chat_datasets if data else []:
+        # A model that does not stop at the end-of-reply token has not learnt any of the template's special tokens.
+        if not set(chat_data.tokenizer.stops) <= set(start.tokenizer.stops) or not start.tokenizer.chat_template:
+            rows |= chat_data.tokenizer.added_ids & set(np.unique(chat_data.splits["train"].sample()).tolist())
+    alpha = cfg.lora_alpha or 2.0 * cfg.lora_rank
+    from_run = None if revision else os.path.relpath(name, cfg.out_dir)
+    return lora.Adapter(cfg.lora_rank, alpha, name, lora.weights_hash(start.weights), revision, from_run, sorted(rows))
+
+
+def outline(shape: GPTConfig, cfg: TrainingConfig, adapter: lora.Adapter | None) -> GPT:
+    """Returns the model as it will be trained, but with no memory for its weights, in order to measure it."""
+    if not adapter:
+        return skeleton(shape)
+    frozen_in_16_bits = runtime.device_for(cfg.device).startswith("cuda") and cfg.dtype != "float32"
+    return lora.adapt(skeleton(shape).to(torch.bfloat16 if frozen_in_16_bits else torch.float32), adapter)
+
+
 def with_vocabulary(shape: GPTConfig, data: Data, vocab_size: int | None, start: Saved | None) -> GPTConfig:
     data.check_sample()
     if not start:
         shape = replace(shape, vocab_size=settings.padded(vocab_size or data.tokenizer.vocab_size))
     elif shape.vocab_size < data.tokenizer.vocab_size and data.tokenizer.extends(start.tokenizer):
-        shape = replace(shape, vocab_size=data.tokenizer.vocab_size)  # for the chat markers
+        shape = replace(shape, vocab_size=data.tokenizer.vocab_size)  # for the chat tokens
     if shape.vocab_size < data.tokenizer.vocab_size:
         raise UserError(f"--vocab_size is below the {data.tokenizer.vocab_size:,} of {data.path}; leave it out")
     return shape
@@ -294,19 +343,60 @@ def say_changes(saved: Settings, now: Settings) -> None:
         say(f"changed from the saved run: {', '.join(changes)}")
 
 
-def choices(shape: GPTConfig, cfg: TrainingConfig, minutes: float | None) -> str:
+def describe_choices(shape: GPTConfig, cfg: TrainingConfig, minutes: float | None) -> str:
     regularisation = (
-        f"weight decay {cfg.weight_decay:g}, dropout {shape.dropout:g}" + ", tied tables" * shape.tie_embeddings
+        f"weight decay {cfg.weight_decay:g}, dropout {shape.dropout:g}" + ", tied embeddings" * shape.tie_embeddings
     )
     if not minutes:
-        return f"for so many passes over the text: {regularisation}"
+        return f"for this many epochs, the regularisation is raised: {regularisation}"
     return (
         f"for {minutes:g} minutes on this machine: {shape.n_layer} layers, width {shape.n_embed}, "
         f"context {shape.block_size}, batch {cfg.global_batch}, {regularisation}, and as many steps as fit"
     )
 
 
+def with_shape_for_data(
+    shape: GPTConfig, cfg: TrainingConfig, request: Request, data: Data, ranks: Ranks
+) -> tuple[GPTConfig, TrainingConfig]:
+    """Sets what depends on the data: the vocabulary, the context for conversations, and the model of a timed run."""
+    shape = with_vocabulary(shape, data, request.given.get("vocab_size"), request.start)
+    if data.chat_datasets and not request.resumed:
+        shape, cfg = with_conversations(shape, cfg, request, data)
+    if cfg.train_minutes:
+        shape, cfg = with_time_budget(shape, cfg, request, data, ranks)
+    data.check_length(shape.block_size)
+    for chat_data in data.chat_datasets:
+        packing.pack(chat_data, "val", shape.block_size)
+        if ranks.rank == 0:
+            packing.say_what_was_cut(packing.pack(chat_data, "train", shape.block_size), shape.block_size)
+    return shape, cfg
+
+
+def with_eval_interval(cfg: TrainingConfig, request: Request) -> tuple[TrainingConfig, list[str]]:
+    """Shortens the interval so that a short run is evaluated several times. Also returns the derived settings."""
+    derived, resumed, interval = request.derived, request.resumed, math.ceil(cfg.steps / EVALUATIONS)
+    if "eval_interval" in derived and not (resumed and cfg.steps == resumed.settings["max_iters"]):
+        return replace(cfg, eval_interval=min(stock.DEFAULTS["eval_interval"], interval)), derived
+    if "eval_interval" not in request.given and not resumed and interval < cfg.eval_interval:  # a preset set it
+        return replace(cfg, eval_interval=interval), [*derived, "eval_interval"]
+    return cfg, derived
+
+
+def say_decisions(plan: Plan, request: Request, is_regularised: bool) -> None:
+    """Tells the user about the results of planning that they might not expect."""
+    shape, cfg = plan.shape, plan.cfg
+    if plan.resumed:
+        say_changes(plan.resumed.settings, vars(shape) | vars(cfg))
+    elif "max_iters" in request.derived and cfg.steps < FEW_STEPS and not plan.start:
+        say(
+            f"warning: {cfg.steps} step(s) will teach it little; give more text, a smaller --batch_size, or --max_iters"
+        )
+    if plan.minutes or (is_regularised and cfg.weight_decay != request.settings["weight_decay"]):
+        say(describe_choices(shape, cfg, plan.minutes))
+
+
 def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks) -> Plan:
+    """Turns the command line into a complete plan. `flagged` holds the settings that were passed as flags."""
     flagged = {name: value for name, value in flagged.items() if name not in vars(options)}
     if options.switch_iters is not None:
         say("warning: --switch_iters does nothing")
@@ -314,55 +404,41 @@ def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks) -> Plan:
     given, start, resumed = request.given, request.start, request.resumed
     if given.get("device", "auto") == "auto" and ranks.rank == 0 and (why := runtime.why_gpu_is_unusable()):
         say(f"warning: {why}")
-
     shape, cfg = flags.build(GPTConfig, request.settings), flags.build(TrainingConfig, request.settings)
     check_shape(shape)
     if not options.dry_run:
         runtime.pick_device(cfg.device)
 
-    # What follows from the data, and from a budget of time
+    # The data, the model and the batch
     cfg, data = with_data(cfg, request, options.dry_run, ranks)
     if data:
-        shape = with_vocabulary(shape, data, given.get("vocab_size"), start)
-        if data.chat_sets and not resumed:
-            shape, cfg = with_conversations(shape, cfg, request, data)
-        if cfg.train_minutes:
-            shape, cfg = with_time_budget(shape, cfg, request, data, ranks)
-        data.check_length(shape.block_size)
-        for one in data.chat_sets:
-            packing.pack(one, "val", shape.block_size)
-            if ranks.rank == 0:
-                packing.say_losses(packing.pack(one, "train", shape.block_size), shape.block_size)
+        shape, cfg = with_shape_for_data(shape, cfg, request, data, ranks)
     elif cfg.train_minutes:
         raise UserError("--train_minutes plans for your data; prepare some first")
     cfg = with_batch(cfg, ranks.size, {} if resumed and options.resume == "auto" else flagged)
-    is_regularised = not start and cfg.optimizer == "muon" and not request.chosen.keys() & {"weight_decay", "dropout"}
     adapter = start.adapter if start and resumed else new_adapter(cfg, start, data)
     model = outline(shape, cfg, adapter)
+
+    # The number of steps, and the regularisation and learning rates that follow from it
+    is_regularised = not start and cfg.optimizer == "muon" and not request.chosen.keys() & {"weight_decay", "dropout"}
     steps = run_length(cfg, model, data, is_regularised)
     if data and is_regularised:
-        passes = steps * cfg.global_batch * shape.block_size / len(data.splits["train"])
-        unset = {name: x for name, x in budget.regularisation(passes).items() if name not in request.chosen}
+        epochs = steps * cfg.global_batch * shape.block_size / len(data.splits["train"])
+        unset = {name: value for name, value in budget.regularisation(epochs).items() if name not in request.chosen}
         shape, cfg = with_fields(shape, cfg, unset)
     cfg = with_schedule(cfg, steps, warmup_is_fixed=bool(resumed) or "warmup_iters" in given)
     if cfg.optimizer == "muon" and cfg.rate_scale is None:
         cfg = replace(cfg, rate_scale=rate_scale(cfg.global_batch * shape.block_size, steps))
-    derived, interval = request.derived, math.ceil(steps / EVALUATIONS)
-    if "eval_interval" in derived and not (resumed and steps == resumed.settings["max_iters"]):
-        cfg = replace(cfg, eval_interval=min(stock.DEFAULTS["eval_interval"], interval))
-    elif "eval_interval" not in given and not resumed and interval < cfg.eval_interval:  # it is a preset's
-        cfg, derived = replace(cfg, eval_interval=interval), [*derived, "eval_interval"]
+    cfg, derived = with_eval_interval(cfg, request)
 
-    # What follows from the machine
+    # The device's memory
     if not resumed:
         cfg = within_memory(cfg, model, ranks.size, given)
     if not options.dry_run:
         check_memory(model, cfg, ranks.size)
-    if resumed and ranks.rank == 0:
-        say_changes(resumed.settings, vars(shape) | vars(cfg))
-    elif "max_iters" in request.derived and steps < FEW_STEPS and not start and ranks.rank == 0:
-        say(f"warning: {steps} step(s) will teach it little; give more text, a smaller --batch_size, or --max_iters")
+
     minutes = None if resumed else request.settings["train_minutes"]
-    if ranks.rank == 0 and (minutes or (is_regularised and cfg.weight_decay != request.settings["weight_decay"])):
-        say(choices(shape, cfg, minutes))
-    return Plan(shape, cfg, data, start, resumed, derived, MappingProxyType(given), minutes, adapter)
+    plan = Plan(shape, cfg, data, start, resumed, derived, MappingProxyType(given), minutes, adapter)
+    if ranks.rank == 0:
+        say_decisions(plan, request, is_regularised)
+    return plan

@@ -69,7 +69,10 @@ def draw_sweep(folder: Path, axis: str) -> Any:
                 log = read_log(folder / comparison.folder_name(setting.varied, run["seed"]) / "training_log.csv")
                 curves.plot(*curve(log, x, column), "o-", color=colour, markersize=3, linewidth=1)
         ranking.plot(values, [number] * len(values), "o", color=colour, alpha=0.7)
-    labels = [comparison.label(s.varied) + ("" if s.values(column) else f" ({s.runs[0]['status']})") for s in settings]
+    labels = [
+        comparison.label(setting.varied) + ("" if setting.values(column) else f" ({setting.runs[0]['status']})")
+        for setting in settings
+    ]
     ranking.set_yticks(range(len(settings)), labels, parse_math=False)
     ranking.set(xlabel=f"best {column} of each seed", ylim=(len(settings) - 0.5, -0.5))
     curves.set(xlabel=x_label, ylabel=column)

@@ -27,8 +27,8 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+import conversations
 import flags
-import prepare_chat
 import provenance
 import records
 import shards
@@ -44,11 +44,11 @@ JOB_CHARS = 2**18  # text for one thread at a time
 SAMPLE_CHARS = 20_000_000  # the most text that a vocabulary is trained on
 VALIDATION_BYTES = 20_000_000  # by default, about the most that is held out
 CHARS_PER_TOKEN = 3  # a low guess, for deciding how much to read before there is a tokenizer to ask
-NEWER = ("template", "tsv_quotes", "val", "val_from", "format")
+NEWER_OPTIONS = ("template", "tsv_quotes", "val", "val_from", "format")  # added since version 0.1
 
 
 def find_tokenizer(name: str) -> Tokenizer:
-    """An encoding by name, or the tokenizer of a prepared folder or of a model."""
+    """Returns a tiktoken encoding by name, or the tokenizer of a prepared folder or of a model."""
     if found := shards.known_tokenizer(name):
         return found
     import pretrained  # brings torch, which nothing else here needs
@@ -58,7 +58,7 @@ def find_tokenizer(name: str) -> Tokenizer:
 
 @contextlib.contextmanager
 def progress(description: str, files: list[File]) -> Iterator[Callable[[float], None]]:
-    """A bar over the files' bytes on disk. It is told the share of --max_tokens done, which may end the job sooner."""
+    """Shows a progress bar over the files' bytes. Its callback takes the fraction of --max_tokens that is done."""
     size, before = sum(file.size for file in files), records.CountedFile.bytes_read
     with tqdm(desc=description, total=size, unit="B", unit_scale=True, leave=False, disable=None) as bar:
 
@@ -71,12 +71,12 @@ def progress(description: str, files: list[File]) -> Iterator[Callable[[float], 
 
 
 def training_cost(text: str) -> int:
-    """The trainer's memory follows the bytes of the distinct words. Without spaces, nearly every word is distinct."""
+    """Estimates the BPE trainer's memory. It grows with the distinct words, which text without spaces is full of."""
     return len(text) if text.count(" ") * 20 > len(text) else 5 * len(text.encode())
 
 
 def learn_tokenizer(files: list[File], options: PrepareOptions, holdout: Holdout) -> Tokenizer:
-    """The BPE sees an even sample of the training split. `char` must see every character of both splits."""
+    """Trains a BPE on an even sample of the training split, or collects the characters of both splits for `char`."""
     max_tokens = options.max_tokens or sys.maxsize
     if options.tokenizer == "char":
         enough = max_tokens + 2 * JOB_CHARS  # a job is encoded whole, even where the limit falls inside it
@@ -112,7 +112,7 @@ def learn_tokenizer(files: list[File], options: PrepareOptions, holdout: Holdout
 
 
 def encoded(pieces: Iterable[Piece], tokenizer: Tokenizer, workers: int) -> Iterator[tuple[Piece, np.ndarray]]:
-    """Each piece with its ids, in order. Threads do, since the encoders release the interpreter's lock."""
+    """Yields each piece with its ids, in order. Threads are enough, since the encoders release the GIL."""
 
     def encode(job: list[Piece]) -> list[tuple[Piece, np.ndarray]]:
         return [(piece, tokenizer.encode_chunk(piece.text)) for piece in job]
@@ -162,7 +162,7 @@ def write_shards(
 
 
 def has_own_start(tokenizer: Tokenizer) -> bool:
-    """Llama's documents begin with one token and end with another. Most have a single token between documents."""
+    """Whether documents have separate BOS and EOS tokens, as Llama's do. Most tokenizers have a single separator."""
     return tokenizer.eot is not None and tokenizer.prefix not in ([], [tokenizer.eot])
 
 
@@ -196,9 +196,10 @@ def check(options: PrepareOptions) -> None:
 
 
 def default_folder(source: str, spare_old: bool = False) -> Path:
-    """data/NAME, after the source; or NAME-2 and so on where another source of that name has it.
+    """Returns data/NAME, after the source, or NAME-2 and so on if another source of that name is already there.
 
-    With `spare_old`, also where version 0.1 made the set: it read some files otherwise, and a run may need its tokens.
+    With `spare_old`, it also avoids a dataset that version 0.1 made. That version read some files differently, and an
+    old run may need its exact tokens.
     """
     plain = re.split(r"[*?\[]", source.removeprefix("hf:"))[0]
     name = Path(plain).expanduser().resolve().name.lstrip(".").partition(".")[0] or "corpus"
@@ -235,7 +236,7 @@ def find_files(options: PrepareOptions, folder: Path, skipped: Counter[str]) -> 
 
 
 def say_share_read(files: list[File], options: PrepareOptions, kept_bytes: int) -> None:
-    """The text that the files hold in all is estimated from their first few megabytes."""
+    """Says how much of the text --max_tokens kept. The total is estimated from the first few megabytes."""
     text_bytes, before = 0, records.CountedFile.bytes_read
     documents = sources.documents(files, options, Counter())
     for chunk in (chunk for _, first, rest in documents for chunk in itertools.chain([first], rest)):
@@ -249,57 +250,75 @@ def say_share_read(files: list[File], options: PrepareOptions, kept_bytes: int) 
         )
 
 
+def recorded_options(options: PrepareOptions) -> dict[str, Any]:
+    """The options that affect the tokens. Those newer than version 0.1 count only if given, so old data stays valid."""
+    values, defaults = vars(replace(options, sources=[], out=None, workers=None)), vars(PrepareOptions())
+    return {name: value for name, value in values.items() if name not in NEWER_OPTIONS or value != defaults[name]}
+
+
+def input_fingerprint(files: list[File], options: PrepareOptions, tokenizer: Tokenizer | None) -> str:
+    """A hash of the files' names, sizes and times, the options and the tokenizer. It changes if the output could."""
+    inputs = [[file.name if file.remote else os.path.abspath(file.name), file.size, file.modified] for file in files]
+    described: list[Any] = [inputs, recorded_options(options), tokenizer and tokenizer.fingerprint]
+    if tokenizer and (tokenizer.chat_template or has_own_start(tokenizer)):
+        described += [tokenizer.chat_template, tokenizer.named_tokens, tokenizer.stops, tokenizer.prefix]
+    return hashlib.sha256(json.dumps(described).encode()).hexdigest()
+
+
+def write_splits(
+    files: list[File], options: PrepareOptions, tokenizer: Tokenizer | None, is_chat: bool, folder: Path,
+    skipped: Counter[str],
+) -> tuple[Tokenizer, dict[str, ShardWriter]]:  # fmt: skip
+    """Splits the files into training and validation, trains a tokenizer if none is given, and writes the shards."""
+    max_tokens = options.max_tokens or sys.maxsize
+    size = min(sum(file.size for file in files), max_tokens * CHARS_PER_TOKEN)
+    fraction = options.val_fraction or min(0.1, VALIDATION_BYTES / max(size, 1))
+    val_limit = min(max(2, round(max_tokens * fraction)), max_tokens - 2)
+    limits = {"train": max_tokens - val_limit, "val": val_limit}
+    if is_chat:
+        tokenizer, writers = conversations.write_conversations(
+            files, options, tokenizer, fraction, limits, folder, skipped
+        )
+    else:
+        spread = options.val_from == "spread" and not sources.is_shakespeare(files)
+        holdout = plan_holdout(files, options, fraction, max_tokens * CHARS_PER_TOKEN, skipped, spread)
+        tokenizer = tokenizer or learn_tokenizer(files, options, holdout)
+        writers = {split: ShardWriter(folder, split, tokenizer.vocab_size, limit) for split, limit in limits.items()}
+        write_shards(files, holdout, tokenizer, writers, options, skipped)
+    for split, writer in writers.items():
+        writer.close()
+        if writer.tokens < 2:
+            raise UserError(
+                f"the {split} split would have {writer.tokens} tokens; give more text, or change --val_fraction"
+            )
+    return tokenizer, writers
+
+
 def prepare(options: PrepareOptions) -> Path:
+    """Prepares the sources, unless their folder is already up to date, and returns that folder."""
     check(options)
     folder = Path(options.out) if options.out else default_folder(options.sources[0])
     tokenizer = None if options.tokenizer in ("bpe", "char") else find_tokenizer(options.tokenizer)
     skipped: Counter[str] = Counter()
     files = find_files(options, folder, skipped)
 
-    # Options that are newer than the first sets count only where they are given, so those sets stay up to date.
-    settings, defaults = vars(replace(options, sources=[], out=None, workers=None)), vars(PrepareOptions())
-    settings = {name: value for name, value in settings.items() if name not in NEWER or value != defaults[name]}
-    inputs = [
-        [os.path.abspath(file.name) if not file.remote else file.name, file.size, file.modified] for file in files
-    ]
-    described: list[Any] = [inputs, settings, tokenizer and tokenizer.fingerprint]
-    if tokenizer and (tokenizer.chat_template or has_own_start(tokenizer)):
-        described += [tokenizer.chat_template, tokenizer.named_tokens, tokenizer.stops, tokenizer.prefix]
-    fingerprint = hashlib.sha256(json.dumps(described).encode()).hexdigest()
+    fingerprint = input_fingerprint(files, options, tokenizer)
     if not options.out and not is_current(folder, fingerprint):
         folder = default_folder(options.sources[0], spare_old=True)
     if is_current(folder, fingerprint):
-        (folder / "meta.json").touch()  # it is now the set prepared last
+        (folder / "meta.json").touch()  # so that train.py takes it as the newest dataset
         say(f"{folder} is up to date")
         return folder
 
-    max_tokens = options.max_tokens or sys.maxsize
-    size = min(sum(file.size for file in files), max_tokens * CHARS_PER_TOKEN)
-    fraction = options.val_fraction or min(0.1, VALIDATION_BYTES / max(size, 1))
     with shards.building(folder) as staging:
         if shards.is_prepared(folder):
-            say(f"replacing the set in {folder}; a run on the old one resumes only if the tokens come out the same")
-        val_limit = min(max(2, round(max_tokens * fraction)), max_tokens - 2)
-        limits = {"train": max_tokens - val_limit, "val": val_limit}
-        if is_chat := prepare_chat.holds_conversations(files, options):
-            tokenizer, writers = prepare_chat.write_conversations(
-                files, options, tokenizer, fraction, limits, staging, skipped
-            )
-        else:
-            spread = options.val_from == "spread" and not sources.is_shakespeare(files)
-            holdout = plan_holdout(files, options, fraction, max_tokens * CHARS_PER_TOKEN, skipped, spread)
-            tokenizer = tokenizer or learn_tokenizer(files, options, holdout)
-            writers = {split: ShardWriter(staging, split, tokenizer.vocab_size, n) for split, n in limits.items()}
-            write_shards(files, holdout, tokenizer, writers, options, skipped)
-        for split, writer in writers.items():
-            writer.close()
-            if writer.tokens < 2:
-                raise UserError(
-                    f"the {split} split would have {writer.tokens} tokens; give more text, or change --val_fraction"
-                )
+            say(f"replacing the dataset in {folder}; a run on the old one resumes only if the tokens come out the same")
+        is_chat = conversations.holds_conversations(files, options)
+        tokenizer, writers = write_splits(files, options, tokenizer, is_chat, staging, skipped)
         if writers["train"].full and not is_chat and not any(file.remote for file in files):
             say_share_read(files, options, sum(writer.bytes for writer in writers.values()))
-        given = {name: value for name, value in settings.items() if value != defaults[name]}
+        defaults = vars(PrepareOptions())
+        given = {name: value for name, value in recorded_options(options).items() if value != defaults[name]}
         origin: dict[str, Any] = {"sources": options.sources, "flags": given, "gptkiln": provenance.VERSION}
         origin |= {"chat": True} if is_chat else {}
         shards.write_meta(staging, tokenizer, writers, **origin, skipped=skipped, fingerprint=fingerprint)
@@ -307,7 +326,7 @@ def prepare(options: PrepareOptions) -> Path:
 
 
 def is_output(path: Path, folder: Path) -> bool:
-    """Where --out is a source folder too, our own files in it are not text to learn from."""
+    """Whether this is one of our own output files, which can happen when --out is also a source folder."""
     return path.name in ("meta.json", "tokenizer.json") and path.parent.resolve() == folder.resolve()
 
 

@@ -1,4 +1,7 @@
-"""Named bundles of settings: `python train.py --preset tinystories`. Later presets override earlier ones."""
+"""Named bundles of settings: `python train.py --preset tinystories`. Later presets override earlier ones.
+
+settings.py applies them on top of the defaults in config.py.
+"""
 
 from dataclasses import dataclass, field
 
@@ -10,16 +13,16 @@ from messages import UserError
 @dataclass
 class Preset:
     about: str
-    corpus: str  # what to give prepare.py for the data that it was made for; it runs on any
+    corpus: str  # prepare.py's arguments for the data that it was designed for; it also runs on other data
     settings: Settings
-    base: Settings = field(default_factory=dict)  # yields to every preset's settings, whatever their order
+    base: Settings = field(default_factory=dict)  # weaker than any preset's `settings`, whatever their order
 
 
 def shape(n_layer: int, n_head: int, n_embed: int, **more: object) -> Settings:
     return {"n_layer": n_layer, "n_head": n_head, "n_embed": n_embed, **more}
 
 
-# What the classic trainers share. Spelled out, so that editing config.py's defaults leaves their recipes alone.
+# The AdamW recipe of nanoGPT and its kin. It is written in full, so that edits to config.py do not change it.
 ADAMW = dict(
     optimizer="adamw", learning_rate=6e-4, min_lr=6e-5, beta1=0.9, beta2=0.95, adam_eps=1e-8, weight_decay=0.1,
     grad_clip=1.0, schedule="cosine", init="gpt2", qk_norm=False, bias=False, dropout=0.0, bf16_stream=False,
@@ -98,7 +101,7 @@ PRESETS = {
 }
 # fmt: on
 
-# These apply by themselves, beneath the presets: with --optimizer lion, and with --init_from.
+# Defaults that apply automatically with --optimizer lion, --init_from and --lora_rank. Presets override them.
 LION = dict(learning_rate=2e-4, beta1=0.95, beta2=0.98, weight_decay=1.0)
 FINE_TUNING = dict(optimizer="adamw", learning_rate=1e-4, beta2=0.95, weight_decay=0.01, batch_size=8, eval_interval=50)
 FINE_TUNING_WITH_MUON = dict(learning_rate=1e-3, eval_interval=50)

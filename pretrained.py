@@ -1,4 +1,8 @@
-"""Opens a MODEL: a run, a checkpoint of ours or of nanoGPT's, a Hugging Face folder, or a hub id."""
+"""Loads any model that a user can name: a run, a checkpoint of ours or nanoGPT's, a Hugging Face folder, or a hub id.
+
+Every command that takes a model calls `load`. checkpoint.py reads our own format, and families.py translates
+transformers' names for settings and weights.
+"""
 
 import os
 import re
@@ -31,11 +35,11 @@ SMALL_FILES = [
     "tokenizer_config.json",
     "chat_template.jinja",
 ]
-NOT_WEIGHTS = (".attn.bias", ".attn.masked_bias", ".inv_freq")  # masks and tables that older versions saved
+NOT_WEIGHTS = (".attn.bias", ".attn.masked_bias", ".inv_freq")  # buffers that older versions of transformers saved
 
 
 def locate(name: str, with_weights: bool = True, revision: str | None = None) -> Path:
-    """A checkpoint file, or a Hugging Face folder."""
+    """Returns the checkpoint file or the Hugging Face folder that a name stands for, downloading it if need be."""
     path = Path(name).expanduser()
     if path.is_file():
         return path
@@ -64,11 +68,13 @@ def hf_config(folder: Path) -> GPTConfig:
 
 
 def chat_settings(folder: Path) -> dict[str, Any]:
-    """The chat template of a Hugging Face folder, and the special tokens that it knows by name."""
-    said = read_json(folder / "tokenizer_config.json") if (folder / "tokenizer_config.json").exists() else {}
-    named = {name: said[name] for name in ("bos_token", "eos_token", "pad_token", "unk_token") if said.get(name)}
+    """Returns the chat template of a Hugging Face folder, and its named special tokens, such as `bos_token`."""
+    settings = read_json(folder / "tokenizer_config.json") if (folder / "tokenizer_config.json").exists() else {}
+    named = {
+        name: settings[name] for name in ("bos_token", "eos_token", "pad_token", "unk_token") if settings.get(name)
+    }
     named = {name: token.get("content") if isinstance(token, dict) else token for name, token in named.items()}
-    template = said.get("chat_template")
+    template = settings.get("chat_template")
     if (folder / "chat_template.jinja").exists():
         template = (folder / "chat_template.jinja").read_text("utf-8-sig", "replace")
     elif isinstance(template, list):  # several, of which the others are for tools or documents
@@ -79,16 +85,16 @@ def chat_settings(folder: Path) -> dict[str, Any]:
 
 
 def hf_tokenizer(path: Path) -> Tokenizer:
-    """From a tokenizer.json, and whatever the files beside it say of the ends of documents."""
+    """Loads a tokenizer.json, with the stop tokens and chat template from the files beside it."""
     if not path.exists():
         raise UserError(f"{path} is missing; transformers' `tokenizer.save_pretrained` writes it")
     content = read_json(path)
     if "kind" in content:  # ours, from a prepared folder
         return from_spec(content, path)
-    said: dict[str, Any] = {}
+    settings: dict[str, Any] = {}
     for name in ("config.json", "generation_config.json"):
-        said |= read_json(path.with_name(name)) if path.with_name(name).exists() else {}
-    ends = said.get("eos_token_id")
+        settings |= read_json(path.with_name(name)) if path.with_name(name).exists() else {}
+    ends = settings.get("eos_token_id")
     stops = ends if isinstance(ends, list) else [] if ends is None else [ends]
     spec: dict[str, Any] = {
         "kind": "hf",
@@ -96,7 +102,7 @@ def hf_tokenizer(path: Path) -> Tokenizer:
         "json": content,
         "eot": stops[0] if stops else None,
         "stops": stops,
-        "bos": said.get("bos_token_id"),
+        "bos": settings.get("bos_token_id"),
     } | chat_settings(path.parent)
     if content.get("decoder") == {"type": "Fuse"} and not content.get("pre_tokenizer"):  # as convert.py writes `char`
         vocab = content["model"]["vocab"]
@@ -115,7 +121,7 @@ def hf_tokenizer(path: Path) -> Tokenizer:
 def renamed(
     config: GPTConfig, family: str, names: Iterable[str], read: Callable[[str], Tensor], transposed: bool, origin: Path
 ) -> dict[str, Tensor]:
-    """Their weights under our names. Any that are left over stay, for the check to name."""
+    """Returns another format's weights under our names. Any left over are kept, so that the later check names them."""
     stored = {re.sub(r"^(_orig_mod\.|module\.)*(transformer\.|model\.)?", "", name): name for name in names}
     unused, weights = {name for name in stored if not name.endswith(NOT_WEIGHTS)}, {}
 
@@ -171,7 +177,7 @@ def from_hf(folder: Path, may_lack: bool = False) -> Saved:
 
 
 def nanogpt_tokenizer(content: dict[str, Any], path: Path, vocab_size: int) -> Tokenizer:
-    """nanoGPT keeps characters with the data, in a folder that the checkpoint only names."""
+    """Finds a nanoGPT model's tokenizer. Its characters are in the data's folder, which the checkpoint only names."""
     dataset = str(content["config"].get("dataset")) if isinstance(content.get("config"), dict) else ""
     places = [path.parent, path.resolve().parent.parent / "data" / dataset, Path("data") / dataset]
     if found := next((place / "meta.pkl" for place in places if (place / "meta.pkl").exists()), None):
@@ -197,7 +203,7 @@ def from_nanogpt(content: dict[str, Any], path: Path, may_lack: bool = False) ->
 
 
 def load_base(adapter: lora.Adapter, path: Path) -> Saved:
-    """The model that an adapter was trained on, to the last bit."""
+    """Loads the base model of a LoRA adapter, and checks that it is exactly the one that the adapter was trained on."""
     places = [adapter.base, *(str(folder / adapter.from_run) for folder in path.parents[:2] if adapter.from_run)]
     try:
         found = locate(
@@ -218,7 +224,7 @@ def load_base(adapter: lora.Adapter, path: Path) -> Saved:
 
 
 def from_adapter(content: dict[str, Any], path: Path, merge: bool) -> Saved:
-    """Its weights are the base's with the adapter merged in; or, to go on training, the base's alone."""
+    """Loads a LoRA checkpoint. With `merge` the adapter is merged into the base; without, it can be trained further."""
     check_version(path, content.get("format_version"), checkpoint.FORMAT_VERSION)
     try:
         adapter = lora.Adapter(**flags.checked(content["adapter"], str(path), lora.Adapter))
@@ -231,7 +237,7 @@ def from_adapter(content: dict[str, Any], path: Path, merge: bool) -> Saved:
     assert isinstance(tensors, dict)
 
     base, tokenizer = load_base(adapter, path), from_spec(content.get("tokenizer"), path)
-    if merge:  # it reads as much as its base does, however short the rows that it was trained on
+    if merge:  # it keeps its base's context, however short the rows that it was tuned on
         config = replace(config, block_size=max(config.block_size, base.config.block_size))
     weights = weights_for(base, config, tokenizer)
     plain = {name: value for name, value in content.items() if name != "adapter"} | {"config": vars(config)}
@@ -243,7 +249,7 @@ def from_adapter(content: dict[str, Any], path: Path, merge: bool) -> Saved:
 
 
 def weights_for(saved: Saved, config: GPTConfig, tokenizer: Tokenizer) -> dict[str, Tensor]:
-    """A model's weights, fitted to the shape and the tokenizer that it is to be tuned with. Empties `saved`."""
+    """Returns a model's weights, fitted to the config and tokenizer that it will be tuned with. Empties `saved`."""
     has_new_ids = tokenizer.vocab_size > saved.tokenizer.vocab_size
     weights = checkpoint.resized(
         saved.weights, config, saved.tokenizer.vocab_size if has_new_ids else config.vocab_size
@@ -264,7 +270,7 @@ def unpack_any(path: Path, content: dict[str, Any] | None, may_lack: bool) -> Sa
 
 
 def load(name: str | Path, may_lack: bool = False) -> Saved:
-    """`may_lack` is for fine-tuning: it accepts weights that were saved before model.py gained a parameter."""
+    """Loads a model. `may_lack` is for fine-tuning: it accepts weights saved before model.py gained a parameter."""
     path = locate(str(name))
     if path.name == "latest.pt" and Path(name).is_dir():
         say(f"{name} has not been evaluated yet, so using its latest.pt")

@@ -1,6 +1,7 @@
-"""Runs the model on a small fixed input, to learn what the code in model.py computes now that it may be edited.
+"""Runs the model on a small fixed input, to find out what model.py computes after a user has edited it.
 
-Training asks whether a faster route gives the same result, and a checkpoint asks whether the code has changed.
+state.py and generate.py use this to check that a fast code path gives the same result as the plain one. checkpoint.py
+uses it to notice that a model is being loaded by different code than trained it.
 """
 
 import contextlib
@@ -19,22 +20,22 @@ SIGNATURE_TOKENS = 96
 
 
 def fixed_ids(model: GPT, length: int) -> Tensor:
-    """(1, length) ids, or as many as the context holds. They are the same on every machine."""
+    """Returns (1, length) token ids, or as many as the context holds. They are the same on every machine."""
     ids = (torch.arange(1, min(length, model.config.block_size) + 1) ** 2 * 7919 + 13) % 65537
     return runtime.to_device((ids % model.config.vocab_size)[None], model.head_weight.device)
 
 
 def differs(found: Tensor, expected: Tensor, tolerance: float) -> bool:
-    """Whether two results are further apart than this share of their size."""
+    """Whether the relative difference between two results is above the tolerance."""
     found, expected = found.detach().cpu().double(), expected.detach().cpu().double()
     return found.shape != expected.shape or bool((found - expected).norm() > tolerance * expected.norm())
 
 
 @torch.no_grad()
 def signature(model: GPT, rows: int | None = None) -> Tensor:
-    """A few logits that a checkpoint keeps. In float32, another device's differ by about 1e-5 of their size.
+    """Returns a few logits for a checkpoint to keep. In float32, they agree between devices to about 1e-5.
 
-    They are from every fourth position, up to `rows` of them.
+    They are taken from every fourth position, up to `rows` of them.
     """
     with model.evaluating(), runtime.full_float32():
         logits = model(fixed_ids(model, SIGNATURE_TOKENS))[0][0]  # (T, V)
@@ -43,7 +44,7 @@ def signature(model: GPT, rows: int | None = None) -> Tensor:
 
 @contextlib.contextmanager
 def leaving_no_trace(model: GPT) -> Iterator[None]:
-    """For a trial pass in training mode, which may change buffers and leaves gradients."""
+    """Undoes the effects of a trial pass in training mode: changes to buffers, and gradients."""
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
     try:
         yield

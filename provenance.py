@@ -1,4 +1,7 @@
-"""Which code is running: its version, its git commit, and copies of its scripts for a run or a sweep to keep."""
+"""Records which code is running: its version, its git commit, and a copy of the scripts.
+
+run.py and sweep.py save these in their folders, so that a result can be traced to the code that gave it.
+"""
 
 import contextlib
 import functools
@@ -21,7 +24,7 @@ SCRIPTS = read_scripts(HERE)
 
 
 def code_folder(run: Path) -> Path:
-    """Where in a resumed run these scripts belong: code/ if it holds the same ones, or else code/edit-N/."""
+    """Returns where a resumed run keeps these scripts: code/ if it holds the same ones, or else code/edit-N/."""
     folder, number = Path("code"), 0
     while (run / folder).exists() and read_scripts(run / folder) != SCRIPTS:
         number += 1

@@ -1,4 +1,7 @@
-"""The processes that torchrun starts, one for each GPU, and how they agree with one another."""
+"""Training on several GPUs: the processes that torchrun starts, one rank for each GPU, and how they communicate.
+
+train.py joins them with `joined_ranks`. With one process, the same code runs and communicates with nobody.
+"""
 
 import contextlib
 import os
@@ -17,11 +20,11 @@ from messages import UserError
 
 @dataclass
 class Ranks:
-    """This process's place among those that torchrun started. Alone, every method is the identity."""
+    """This process's rank, and the number of ranks. With a single rank, every method returns what it is given."""
 
     rank: int = 0
     size: int = 1
-    hosts: Any = None  # a gloo group: through it the ranks agree without waiting for their GPUs
+    hosts: Any = None  # a gloo process group, through which the ranks communicate without waiting for their GPUs
 
     def sum(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
@@ -43,6 +46,7 @@ class Ranks:
 
     @contextlib.contextmanager
     def leader_first(self) -> Iterator[None]:
+        """Rank 0 runs the block first, and the other ranks run it afterwards."""
         if self.rank > 0:
             self.barrier()
         yield

@@ -1,4 +1,7 @@
-"""Records a function as a CUDA graph. graphs.py uses it for a training update, and generate.py for a decoding step."""
+"""The low-level steps of capturing any function as a CUDA graph, and of recovering when a capture fails.
+
+graphs.py uses them for the training step, and generate.py for the decoding step.
+"""
 
 import contextlib
 import warnings
@@ -19,7 +22,7 @@ def recording_stream(device: torch.device) -> torch.cuda.Stream:
 
 @contextlib.contextmanager
 def side_stream(device: torch.device) -> Iterator[None]:
-    """A graph cannot be recorded on the default stream, and the work that warms up for it belongs on the same one."""
+    """Runs work on the stream for capture, which cannot be the default one. Warm-up must use the same stream."""
     if device.type != "cuda":
         yield
         return
@@ -34,7 +37,7 @@ def side_stream(device: torch.device) -> Iterator[None]:
 
 @contextlib.contextmanager
 def forbidding_waits(device: torch.device) -> Iterator[None]:
-    """Raises a RuntimeError wherever the host would wait for a GPU."""
+    """Raises a RuntimeError wherever the CPU would synchronise with the GPU."""
     if device.type != "cuda":
         yield
         return
@@ -73,7 +76,7 @@ def record_graph(step: Callable[[], Result], device: torch.device) -> Callable[[
 
 
 def replayable(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-    """On CUDA, records `step` as one graph. It must read and write the same tensors each time, and bear repeating."""
+    """On CUDA, captures `step` as a graph. It must use the same tensors each time, and be safe to run repeatedly."""
     if device.type != "cuda":
         return step
     with side_stream(device):

@@ -1,4 +1,8 @@
-"""One file to the texts in it: plain text, JSON, CSV or Parquet, compressed or not, a block at a time."""
+"""Reads one file, a block at a time: plain text, JSON, CSV, Parquet or a notebook, compressed or not.
+
+sources.py calls `texts`, and conversations.py calls `records_in`. A record is one JSON object or one row of a table;
+fields.py finds the text in it.
+"""
 
 import bz2
 import contextlib
@@ -39,7 +43,7 @@ class CountedFile(io.FileIO):
 
 
 class Zstd(io.RawIOBase):
-    """`zstandard.open` ends without a word where a file is cut short, so this reads the frames itself."""
+    """Decompresses zstd frame by frame, because `zstandard.open` reports no error for a truncated file."""
 
     def __init__(self, file: BinaryIO) -> None:
         self.file, self.library, self.ready = file, import_extra("zstandard"), io.BytesIO()
@@ -51,7 +55,7 @@ class Zstd(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         while not (count := self.ready.readinto(buffer)):
             between_frames = not self.frame or self.frame.eof
-            data = (self.frame and self.frame.unused_data) or self.file.read(4096)  # little: it may swell 30,000-fold
+            data = (self.frame and self.frame.unused_data) or self.file.read(4096)  # it may expand 30,000-fold
             if not data and between_frames:
                 break
             if not data:
@@ -74,7 +78,7 @@ COMPRESSIONS: dict[str, Callable[[BinaryIO], Any]] = {
 
 
 def suffix(name: str) -> str:
-    """The ending that says what a file holds, beneath any compression."""
+    """Returns the file's extension, ignoring that of any compression: .jsonl for a.jsonl.gz."""
     path = Path(name.lower())
     return path.with_suffix("").suffix if path.suffix in COMPRESSIONS else path.suffix
 
@@ -98,7 +102,7 @@ def opened(path: Path) -> Iterator[BinaryIO]:
 
 
 def decoded(path: Path, reading: Reading, by_line: bool = False) -> Iterator[str]:
-    """A file's text in blocks or lines, with no byte-order mark and with every line end as \\n."""
+    """Yields a file's text in blocks or lines, with no byte-order mark and with every line end as \\n."""
     try:
         with opened(path) as stream, io.TextIOWrapper(stream, reading.encoding, reading.encoding_errors) as file:
             read, size = (file.readline, MAX_RECORD + 1) if by_line else (file.read, BLOCK)
@@ -115,13 +119,11 @@ def decoded(path: Path, reading: Reading, by_line: bool = False) -> Iterator[str
 
 
 def json_values(path: Path, reading: Reading) -> Iterator[tuple[str, Any]]:
-    """The values of JSON Lines, or the items of a JSON array, each with its place in the file."""
-    blocks, decoder = (
-        decoded(path, reading),
-        json.JSONDecoder(parse_int=lambda digits: (int if len(digits) < 99 else float)(digits)),
-    )
+    """Yields the values of a JSON Lines file, or the items of a JSON array, each with its line number."""
+    blocks = decoded(path, reading)
+    decoder = json.JSONDecoder(parse_int=lambda digits: (int if len(digits) < 99 else float)(digits))
     text, start, line, in_array, more = "", 0, 1, False, True
-    gaps = {False: re.compile(r"[\s\ufeff]*"), True: re.compile(r"[\s,]*")}  # joined files keep their marks
+    gaps = {False: re.compile(r"[\s\ufeff]*"), True: re.compile(r"[\s,]*")}  # concatenated files have BOMs
     while more or start < len(text):
         end = gaps[in_array].match(text, start).end()  # type: ignore[union-attr]
         line, start = line + text.count("\n", start, end), end
@@ -153,9 +155,9 @@ def json_values(path: Path, reading: Reading) -> Iterator[tuple[str, Any]]:
 def find_header(
     lines: Iterator[tuple[int, str]], wanted: list[str], path: Path
 ) -> tuple[int, str, list[str], list[str]]:
-    """A table's header: its line number, its delimiter and its names; and the lines after it that were read.
+    """Returns a table's header line number, delimiter and column names, and any further lines that were read.
 
-    It is the first line with a wanted name in it, below any title. If there is none, it is the first with a cell.
+    The header is the first line that has a wanted name, below any title. If none has, it is the first line with a cell.
     """
 
     def split(line: str) -> tuple[bool, int, str, list[str]]:
@@ -214,12 +216,12 @@ def table_rows(path: Path, reading: Reading, wanted: list[str], quoted: bool) ->
 
 
 class BrokenTable(UserError):
-    """Its rows do not fit its header."""
+    """A table whose rows do not fit its header."""
 
 
 @lru_cache(maxsize=4096)
 def tsv_has_quotes(path: Path, stamp: tuple[int, int], encoding: str, errors: Any, wanted: tuple[str, ...]) -> bool:
-    """A spreadsheet puts some cells in quotes. Most programs do not, and then a quote is only text."""
+    """Whether quotes in a TSV file enclose cells, as a spreadsheet writes them, or are just text."""
     reading = Reading(encoding=encoding, encoding_errors=errors)
 
     def row_count(quoted: bool) -> int | None:
@@ -250,7 +252,7 @@ def csv_records(path: Path, reading: Reading, wanted: list[str]) -> Iterator[tup
 
 
 def parquet_records(path: Path, reading: Reading, wanted: list[str]) -> Iterator[tuple[str, Any]]:
-    """Only the wanted columns are read. If there are none, all are, so that a message can name one that has text."""
+    """Reads only the wanted columns. If none exists it reads them all, so that the error can suggest one."""
     arrow, parquet = import_extra("pyarrow"), import_extra("pyarrow.parquet")
     try:
         with opened(path) as stream:
@@ -267,7 +269,7 @@ def parquet_records(path: Path, reading: Reading, wanted: list[str]) -> Iterator
 
 
 def records_in(path: Path, reading: Reading, wanted: list[str]) -> Iterator[tuple[str, Any]]:
-    """Each record of a JSON, CSV or Parquet file, with its place there. It has at least the `wanted` fields."""
+    """Yields each record of a JSON, CSV or Parquet file, with its line or row, and at least the `wanted` fields."""
     kind = FORMATS[suffix(path.name)]
     if kind == "json":
         return json_values(path, reading)
@@ -284,7 +286,7 @@ def notebook_text(path: Path, reading: Reading) -> str:
 
 
 def texts(path: Path, reading: Reading) -> Iterator[Iterable[str]]:
-    """Each text in the file, as blocks: one text for a plain file or a notebook, and one for each record otherwise."""
+    """Yields each text in the file, in blocks. A plain file or a notebook is one text; otherwise each record is."""
     if suffix(path.name) == ".ipynb":
         yield [without_surrogates(notebook_text(path, reading))]
     elif suffix(path.name) not in FORMATS:

@@ -1,7 +1,7 @@
-"""What transformers will compute from an export, so that convert.py can check one before it is put in place.
+"""A second, minimal implementation of the stock architectures, with which export_hf.py checks an export.
 
-This shares no code with model.py on purpose: model.py is yours to edit, and the stock architectures stay as they are.
-It reads transformers' own config keys and weight names.
+It computes what transformers would, from transformers' own config keys and weight names. It shares no code with
+model.py on purpose: model.py is yours to edit, and the stock architectures stay as they are.
 """
 
 from typing import Any
@@ -38,35 +38,41 @@ class Export:
         return F.rms_norm(x, weight.shape, weight, self.config["rms_norm_eps"])
 
     def gpt2_hidden(self, ids: Tensor) -> Tensor:
-        c, width = self.config, self.config["n_embd"]
+        config, width = self.config, self.config["n_embd"]
         x = self.weights["transformer.wte.weight"][ids].float() + self.weights["transformer.wpe.weight"][: len(ids)]
-        for block in (f"transformer.h.{number}" for number in range(c["n_layer"])):
+        for block in (f"transformer.h.{number}" for number in range(config["n_layer"])):
             qkv = self.linear(f"{block}.attn.c_attn", self.norm(f"{block}.ln_1", x), 3 * width)
-            q, k, v = qkv.view(len(x), 3, c["n_head"], -1).unbind(1)
+            q, k, v = qkv.view(len(x), 3, config["n_head"], -1).unbind(1)
             x = x + self.linear(f"{block}.attn.c_proj", attend(q, k, v), width)
-            inner = self.linear(f"{block}.mlp.c_fc", self.norm(f"{block}.ln_2", x), c["n_inner"])
-            x = x + self.linear(f"{block}.mlp.c_proj", ACTIVATIONS[c["activation_function"]](inner), width)
+            inner = self.linear(f"{block}.mlp.c_fc", self.norm(f"{block}.ln_2", x), config["n_inner"])
+            x = x + self.linear(f"{block}.mlp.c_proj", ACTIVATIONS[config["activation_function"]](inner), width)
         return self.norm("transformer.ln_f", x)
 
     def llama_hidden(self, ids: Tensor) -> Tensor:
-        c, width, head_width = self.config, self.config["hidden_size"], self.config["head_dim"]
-        heads = {"q": c["num_attention_heads"], "k": c["num_key_value_heads"], "v": c["num_key_value_heads"]}
+        config, width, head_width = self.config, self.config["hidden_size"], self.config["head_dim"]
+        heads = {
+            "q": config["num_attention_heads"],
+            "k": config["num_key_value_heads"],
+            "v": config["num_key_value_heads"],
+        }
         x = self.weights["model.embed_tokens.weight"][ids].float()
-        for number in range(c["num_hidden_layers"]):
+        for number in range(config["num_hidden_layers"]):
             block = f"model.layers.{number}"
             normed = self.norm(f"{block}.input_layernorm", x)
             q, k, v = (
                 self.linear(f"{block}.self_attn.{name}_proj", normed, count * head_width).view(len(x), count, -1)
                 for name, count in heads.items()
             )
-            if c["model_type"] == "qwen3":
+            if config["model_type"] == "qwen3":
                 q, k = self.norm(f"{block}.self_attn.q_norm", q), self.norm(f"{block}.self_attn.k_norm", k)
-            if "no_rope_layers" not in c or c["no_rope_layers"][number]:
+            if "no_rope_layers" not in config or config["no_rope_layers"][number]:
                 q, k = self.rotate(q), self.rotate(k)
-            x = x + self.linear(f"{block}.self_attn.o_proj", attend(q, k, v, c.get("sliding_window")), width)
+            x = x + self.linear(f"{block}.self_attn.o_proj", attend(q, k, v, config.get("sliding_window")), width)
             normed = self.norm(f"{block}.post_attention_layernorm", x)
-            gate, up = (self.linear(f"{block}.mlp.{n}_proj", normed, c["intermediate_size"]) for n in ("gate", "up"))
-            x = x + self.linear(f"{block}.mlp.down_proj", ACTIVATIONS[c["hidden_act"]](gate) * up, width)
+            gate, up = (
+                self.linear(f"{block}.mlp.{n}_proj", normed, config["intermediate_size"]) for n in ("gate", "up")
+            )
+            x = x + self.linear(f"{block}.mlp.down_proj", ACTIVATIONS[config["hidden_act"]](gate) * up, width)
         return self.norm("model.norm", x)
 
     def rotate(self, x: Tensor) -> Tensor:

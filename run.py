@@ -1,4 +1,8 @@
-"""A run's folder: its lock, logs, samples and checkpoints, in an order that survives a kill at any instant."""
+"""Writes a run's folder: its logs, samples and checkpoints, in an order that survives a kill at any instant.
+
+The loop in train.py calls `Run` to evaluate, log and save. metrics.py does the measuring, and checkpoint.py and
+trackers.py know the file formats.
+"""
 
 import contextlib
 import math
@@ -20,39 +24,40 @@ from tqdm import tqdm
 import checkpoint
 import estimate
 import lora
+import memory
 import metrics
 import provenance
 import runtime
 import stock
 import trackers
-import verdict
 from clock import Clock
-from config import BLOCKS, Settings, TrainingConfig
+from config import LR_GROUPS, Settings, TrainingConfig
 from messages import DIVERGED, UserError, program, say
 from plan import Resumed, run_of
+from ranks import Ranks
 from state import Progress, State
 from storage import PARTIAL, locked, replacing, write_json
 from trackers import Row, Tracker
 
-# In the order in which they are moved aside: after a kill, what remains is a run, and not one to resume.
+# `move_aside` moves these in order. If it is killed, the rest is still recognisably a run, but cannot be resumed.
 RUN_FILES = (
     "result.json", "latest.pt", "ckpt.pt", "checkpoints", "logs", "samples", "code", "training_log.csv", "config.json",
 )  # fmt: skip
 
 
 class Run:
-    """Every rank measures, and only rank 0 writes."""
+    """The bookkeeping of one training run. Every rank measures, and only rank 0 writes."""
 
     def __init__(self, state: State, resumed: Resumed | None) -> None:
         self.state, self.folder, self.resumed = state, Path(state.cfg.out_dir), resumed
-        self.writes = state.rt.ranks.rank == 0
+        self.writes = state.ranks.rank == 0
         self.trackers: list[Tracker] = []
         self.bar: tqdm | None = None
         self.in_place = bool(resumed and resumed.path.resolve() == (self.folder / "latest.pt").resolve())
         self.first_step, self.logged_tokens = state.progress.step, state.tokens
         self.saved_step = self.first_step if self.in_place else 0
         self.has_begun = False
-        self.last_estimate, self.next_estimate = self.first_step, self.first_step + 1  # of the speed, as steps
+        self.last_estimate, self.next_estimate = self.first_step, self.first_step + 1  # steps at which speed is timed
         self.code_folder = provenance.code_folder(self.folder) if self.in_place else Path("code")
         self.history = trackers.read_log(run_of(resumed.path) / "training_log.csv", from_step=0) if resumed else []
         self.history = [row for row in self.history if row["step"] <= self.first_step]
@@ -62,7 +67,7 @@ class Run:
             state.progress = Progress(was.step, was.sequences, was.seconds)
 
     def repair(self) -> None:
-        """Completes what a kill interrupted."""
+        """Finishes any save that a kill interrupted."""
         for pattern in (f"*{PARTIAL}", f"checkpoints/*{PARTIAL}"):
             for path in self.folder.glob(pattern):
                 path.unlink()
@@ -80,7 +85,7 @@ class Run:
             say(f"this run finished at step {self.first_step:,}; a larger --max_iters continues it")
         elif self.writes:
             say(estimate.headline(self.state.model, self.state.cfg, self.state.data))
-            say(f"{f'resuming after step {self.first_step:,}' if self.resumed else 'training'} on {self.state.rt}")
+            say(f"{f'resuming after step {self.first_step:,}' if self.resumed else 'training'} on {self.state.runtime}")
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -90,7 +95,7 @@ class Run:
             tracker.close()
 
     def evaluate_start(self, clock: Clock) -> None:
-        """Measures what later losses are compared with: a new run's first model, or a resumed run's best one."""
+        """Evaluates the model that later losses are compared with: a new run's initial one, or a resumed run's best."""
         state = self.state
         if not self.resumed:
             with clock.paused():
@@ -104,17 +109,15 @@ class Run:
         clock.start()
 
     def measure_best_again(self) -> None:
-        """The validation windows have changed, and losses on the old ones cannot be compared with new losses."""
+        """Evaluates the best checkpoint again, because --eval_iters has changed and its old loss is not comparable."""
         model, progress, path = self.state.model, self.state.progress, self.folder / "ckpt.pt"
-        self.state.rt.ranks.barrier()  # rank 0 may be writing it again
+        self.state.ranks.barrier()  # rank 0 may be writing it again
         if not path.exists():
             progress.best_val_loss, progress.best_step = None, 0
             return
         live = lora.trained_tensors(model) if self.state.adapter else model.state_dict()
-        latest, best = (
-            {name: tensor.to("cpu", copy=True) for name, tensor in live.items()},
-            checkpoint.read(path)["model"],
-        )
+        latest = {name: tensor.to("cpu", copy=True) for name, tensor in live.items()}
+        best = checkpoint.read(path)["model"]
         checkpoint.check_tensors(best, live, path)
         model.load_state_dict(best, strict=False)
         row = metrics.validation(self.state)
@@ -128,10 +131,8 @@ class Run:
         if not self.has_begun:
             with clock.paused():
                 self.begin()
-        if (
-            self.state.seconds_left is not None
-            and self.next_estimate <= self.state.progress.step < self.state.cfg.steps
-        ):
+        is_timed = self.state.seconds_left is not None
+        if is_timed and self.next_estimate <= self.state.progress.step < self.state.cfg.steps:
             self.keep_to_budget(clock)
 
     def seconds_left(self, clock: Clock) -> float | None:
@@ -139,20 +140,21 @@ class Run:
         return None if left is None else left - (time.perf_counter() - clock.started)
 
     def keep_to_budget(self, clock: Clock) -> None:
-        """Moves the run's last step, and the end of its decay, to where this machine's speed now puts them."""
+        """For --train_minutes: moves the last step, and the end of the decay, to suit the machine's current speed."""
         state, cfg, step = self.state, self.state.cfg, self.state.progress.step
-        runtime.synchronize(state.rt.device)
+        runtime.synchronize(state.device)
         more = clock.steps_that_fit(self.seconds_left(clock) or 0, step - self.last_estimate)
-        more = max(1, state.rt.ranks.minimum(more)[0])
+        more = max(1, state.ranks.minimum(more)[0])
         # The next estimate comes well before the end, even if the machine slows down meanwhile.
         self.last_estimate, self.next_estimate = step, step + max(1, min(step - self.first_step, more // 8, 50))
-        warmup = min(cfg.warmup_iters or 0, int((step + more) / 2 / max(getattr(cfg, f"{b}_alpha") for b in BLOCKS)))
+        largest_alpha = max(getattr(cfg, f"{group}_alpha") for group in LR_GROUPS)  # it lengthens a group's warm-up
+        warmup = min(cfg.warmup_iters or 0, int((step + more) / 2 / largest_alpha))
         state.cfg = replace(cfg, max_iters=step + more, lr_decay_iters=step + more, warmup_iters=warmup)
         if self.bar:
             self.bar.total = state.cfg.steps
 
     def begin(self) -> None:
-        """Called once the first update has worked, so that a run which cannot start leaves the old one in place."""
+        """Opens the logs after the first step, so that a run which cannot start leaves the old one in place."""
         self.has_begun = True
         if not self.writes:
             return
@@ -176,13 +178,13 @@ class Run:
 
     def write_config(self) -> Settings:
         state = self.state
-        resolved = stock.to_store(vars(state.model.config) | vars(state.cfg) | state.rt.settings)
+        resolved = stock.to_store(vars(state.model.config) | vars(state.cfg) | state.runtime.settings)
         about = {
             "format_version": stock.format_version(resolved),
             "asked": state.asked,
             "derived": {name: resolved[name] for name in state.derived},
             "data_fingerprint": state.data.fingerprint,
-            "ranks": state.rt.ranks.size,
+            "ranks": state.ranks.size,
             "git": provenance.git_origin(),
             "versions": {
                 "gptkiln": provenance.VERSION,
@@ -195,7 +197,7 @@ class Run:
         return resolved
 
     def measure(self, loss: Tensor, norm: Tensor, clock: Clock) -> Row:
-        """The log's row for the update that was just made. This waits for the device."""
+        """Returns the log's row for the step that was just made. This synchronises with the device."""
         state = self.state
         if (skipped := int(state.skipped)) >= min(state.cfg.max_skipped, state.cfg.steps):
             raise self.diverged(f"the last {skipped} gradients were not finite")
@@ -243,7 +245,7 @@ class Run:
 
     def save(self, clock: Clock) -> None:
         is_best = self.state.progress.best_step == self.state.progress.step
-        runtime.synchronize(self.state.rt.device)
+        runtime.synchronize(self.state.device)
         with clock.saving():
             if not metrics.is_sound(self.state):
                 raise self.diverged("the weights no longer give a finite loss")
@@ -263,7 +265,7 @@ class Run:
         checkpoint.save(self.folder / name, state.model, state.data.tokenizer, self.figures(), **more)
 
     def save_latest(self, seconds_left: float | None = None) -> None:
-        """After the logs, and before anything that can be made again from it."""
+        """Writes latest.pt, after the logs are flushed and before any file that can be made again from it."""
         if self.writes:
             for tracker in self.trackers:
                 tracker.flush()
@@ -288,11 +290,11 @@ class Run:
             for path in sorted(numbered.glob(f"step_{'[0-9]' * 8}.pt"))[: -cfg.keep_checkpoints]:
                 path.unlink()
 
-    def result(self, status: Any, warnings: list[str]) -> verdict.Result:
-        """Also writes it to result.json if the run has ended, which is how a sweep knows."""
+    def result(self, status: Any, warnings: list[str]) -> metrics.Result:
+        """Returns the run's result. If the run has ended, also writes result.json, which sweep.py looks for."""
         progress = self.state.progress
         best = (progress.best_step, progress.best_val_loss, self.best_bits_per_byte)
-        result = verdict.Result(status, str(self.folder), progress.step, round(progress.seconds, 2), *best, warnings)
+        result = metrics.Result(status, str(self.folder), progress.step, round(progress.seconds, 2), *best, warnings)
         if self.writes and status != "stopped":
             write_json(self.folder / "result.json", asdict(result))
         return result
@@ -303,28 +305,28 @@ class Run:
         self.result("diverged", [text])
         return UserError(f"{text}\nThe last good checkpoint is {last}. Try a lower --learning_rate.", DIVERGED)
 
-    def conclude(self) -> verdict.Result:
-        """Says how the run went. A collapse raises an error."""
+    def conclude(self) -> metrics.Result:
+        """Prints the best loss and any warnings. If training collapsed, it raises an error."""
         state, progress = self.state, self.state.progress
         if self.bar:
             self.bar.close()
         is_judged = progress.step >= state.cfg.steps and self.history and "val_loss" in self.history[-1]
-        collapse = verdict.collapse(state, self.history) if is_judged else None
+        collapse = metrics.collapse(state, self.history) if is_judged else None
         if collapse:
             result = self.result("diverged", [f"training collapsed: {collapse}."])
         elif progress.step < state.cfg.steps:
             result = self.result("stopped", [])
         else:
-            result = self.result("finished", verdict.warnings(state, self.history) if is_judged else [])
-        state.rt.ranks.barrier()  # torchrun ends every rank when one exits, so none may leave before all is written
+            result = self.result("finished", metrics.find_warnings(state, self.history) if is_judged else [])
+        state.ranks.barrier()  # torchrun ends every rank when one exits, so none may leave before all is written
 
         if collapse:
             raise UserError(f"{result.warnings[0]}\nTry a lower --learning_rate or a longer --warmup_iters.", DIVERGED)
         if self.writes and result.status == "stopped":
             say(f"stopped and saved at step {progress.step:,}. To continue:\n{self.resume_command()}")
         elif self.writes and progress.best_val_loss is not None:
-            memory = runtime.peak_memory(state.rt.device)
-            peak = f"; peak memory {memory / 1e9:.2f} GB" if memory else ""
+            peak_bytes = memory.peak_memory(state.device)
+            peak = f"; peak memory {peak_bytes / 1e9:.2f} GB" if peak_bytes else ""
             best = f"best val loss {progress.best_val_loss:.4f} at step {progress.best_step:,}"
             print(f"{best}, in {self.folder / 'ckpt.pt'}{peak}", flush=True)
             for warning in result.warnings:
@@ -333,13 +335,14 @@ class Run:
 
     def resume_command(self) -> str:
         words = program("train")
-        if self.state.rt.ranks.size > 1:
+        if self.state.ranks.size > 1:
             script = ["-m", "gptkiln.launch", "train"] if words[0] == "gptkiln" else ["train.py"]
             words = ["torchrun", f"--nproc_per_node={os.environ.get('LOCAL_WORLD_SIZE', 1)}", *script]
         return shlex.join([*words, "--out_dir", str(self.folder), "--resume"])
 
 
 def move_aside(folder: Path) -> None:
+    """Moves an earlier run's files into previous/, so that a new run overwrites nothing."""
     if old := [name for name in RUN_FILES if (folder / name).exists()]:
         stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
         taken = len([*folder.glob(f"previous/{stamp}*")])
@@ -350,8 +353,8 @@ def move_aside(folder: Path) -> None:
         say(f"{folder} held a run, which is now in {previous}")
 
 
-def claim(cfg: TrainingConfig, ranks: runtime.Ranks) -> contextlib.AbstractContextManager:
-    """Locks the folder, before anything is put on the device where another run may be."""
+def lock_run_folder(cfg: TrainingConfig, ranks: Ranks) -> contextlib.AbstractContextManager:
+    """Locks the folder against a second train.py, before anything is put on a GPU that the first may be using."""
     if ranks.rank > 0:
         return contextlib.nullcontext()
     trackers.check_installed(cfg)
@@ -362,3 +365,6 @@ def claim(cfg: TrainingConfig, ranks: runtime.Ranks) -> contextlib.AbstractConte
         if b'"data_fingerprint"' not in config:
             raise UserError(f"{folder / min(there)} is not a run's, and is in the way; choose another --out_dir")
     return locked(folder, f"another train.py is running in {folder}; stop it, or choose another --out_dir")
+
+
+claim = lock_run_folder  # its name in version 0.1

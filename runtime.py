@@ -1,9 +1,13 @@
-"""Every decision that depends on the hardware: device, precision, memory, compilation and CUDA graphs."""
+"""Chooses how to run on this hardware: the device, the precision, and whether to use torch.compile and CUDA graphs.
+
+Every command that runs a model asks here for its device and dtype. For training, `set_up` gathers the decisions in a
+`Runtime`. It is about the machine, where run.py is about a run's files.
+"""
 
 import contextlib
 import os
 import subprocess
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
@@ -14,10 +18,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-import cpu
 from config import Settings, TrainingConfig, best_device
 from messages import UserError, first_line, say
-from ranks import Ranks, joined_ranks  # noqa: F401  (programs also import these two from here)
+from ranks import Ranks
+
+# isort: split
+# These moved to other files. They are imported here so that programs which import them from this file keep working.
+from cpu import has_slow_blas  # noqa: F401
+from memory import largest_fitting, out_of_memory, peak_memory, total_memory  # noqa: F401
+from ops import attention_dtype, autocast_dtype, fuses_shared_heads, is_eager_cpu, without_autocast  # noqa: F401
+from ranks import joined_ranks  # noqa: F401
 from recording import replayable  # noqa: F401
 
 # Dense 16-bit TFLOP/s with float32 sums, from NVIDIA's data sheets, by the name that the driver reports.
@@ -28,12 +38,9 @@ PEAK_TFLOPS = {
     "NVIDIA GeForce RTX 4090": 165, "NVIDIA GeForce RTX 3090": 71,
 }  # fmt: skip
 CPU_COMPILE_FLOPS = 2e14  # a run of about ten minutes on two cores; a shorter one does not repay the compiler
-COMPILE_SECONDS = 30  # about what compiling for a GPU takes
-COMPILE_SAVING = 1 / 3  # the share of an eager step's time that compiling is expected to save on a GPU
 GRAPH_STEPS = 50  # a shorter run does not repay recording and checking a CUDA graph
 GRAPH_FLOPS = 5e13  # in a larger micro-batch, launching the kernels takes a small share of the time
 TORCH_BUILDS = "https://pytorch.org/get-started/locally/"
-has_slow_blas = cpu.has_slow_blas  # so that older imports from here still work
 
 
 def is_available(name: str) -> bool:
@@ -53,7 +60,7 @@ def device_for(name: str | None) -> str:
 
 
 def why_gpu_is_unusable() -> str | None:
-    """One sentence, if the NVIDIA driver reports a card that this build of torch cannot use."""
+    """Returns an explanation if the NVIDIA driver reports a card that this build of torch cannot use."""
     if best_device() != "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
     try:
@@ -96,34 +103,10 @@ def training_dtype(name: str, device: torch.device) -> torch.dtype:
 
 
 def inference_dtype(name: str, device: torch.device) -> torch.dtype:
-    """Never float16 unasked: here the residual stream has the weights' dtype, and could overflow."""
+    """Never chooses float16 by itself: in inference the residual stream has the weights' dtype, and could overflow."""
     if name != "auto":
         return getattr(torch, name)
     return torch.bfloat16 if device.type == "cuda" and has_native_bf16(device) else torch.float32
-
-
-def attention_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
-    """A CPU's fused attention is slower in 16 bits than in 32."""
-    return torch.float32 if device.type == "cpu" else dtype
-
-
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if is_on else None
-
-
-def without_autocast(device: torch.device) -> contextlib.AbstractContextManager:
-    return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else contextlib.nullcontext()
-
-
-def fuses_shared_heads(q: Tensor, masked: bool) -> bool:
-    """On CUDA only the flash kernel is sure to take grouped heads. The fallback would store every score."""
-    if not q.is_cuda or masked:
-        return not q.is_cuda
-    shared = q[:, :1]
-    return torch.backends.cuda.can_use_flash_attention(
-        torch.backends.cuda.SDPAParams(q, shared, shared, None, 0.0, True, True)
-    )
 
 
 @contextlib.contextmanager
@@ -145,12 +128,8 @@ def must_skip_on_host(finite: Tensor) -> bool:
     return finite.is_mps and not finite.item()
 
 
-def is_eager_cpu(x: Tensor) -> bool:
-    return x.is_cpu and not torch.compiler.is_compiling()
-
-
 def loss_rows(device: torch.device, vocab_size: int) -> int:
-    """Tokens in a chunk of the loss: few enough for a CPU's cache, or enough to keep a GPU busy."""
+    """The default `loss_chunk`: few enough tokens for a CPU's cache, or enough to keep a GPU busy."""
     return max(256, (2**21 if device.type == "cpu" else 2**25) // vocab_size)
 
 
@@ -160,7 +139,7 @@ def scoring_tokens(device: torch.device) -> int:
 
 
 def can_compile(device: torch.device) -> bool:
-    """Tries it. A missing C++ compiler, Triton or Python.h shows only then."""
+    """Compiles a tiny function, since only that reveals a missing C++ compiler, Triton or Python.h."""
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
     except Exception as error:
@@ -169,15 +148,14 @@ def can_compile(device: torch.device) -> bool:
     return True
 
 
-def compile_repays(step_seconds: float, steps: int) -> bool:
-    return step_seconds * steps * COMPILE_SAVING > COMPILE_SECONDS
-
-
 def compile_for_training(model: Any) -> None:
     """Compiles the blocks, which all share one compiled function, and the head with its loss.
 
     That takes a fraction of the time that the whole model would. Evaluation and sampling stay eager.
     """
+
+    if "head_and_loss" in vars(model):  # it has been compiled already
+        return
 
     def compile_method(module: nn.Module, name: str) -> None:
         eager = getattr(type(module), name)
@@ -196,17 +174,6 @@ def compile_for_training(model: Any) -> None:
     torch._dynamo.config.optimize_ddp = False
 
 
-def gpu_seconds(work: Callable[[], None]) -> float:
-    """How long `work` takes the second time, when its libraries have set themselves up."""
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    work()
-    start.record()
-    work()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1000
-
-
 def peak_flops(device_name: str, dtype: torch.dtype) -> float | None:
     known = device_name in PEAK_TFLOPS and dtype != torch.float32
     return PEAK_TFLOPS[device_name] * 1e12 if known else None
@@ -214,41 +181,6 @@ def peak_flops(device_name: str, dtype: torch.dtype) -> float | None:
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-
-
-def total_memory(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else float("inf")
-
-
-def memory_for_training(device: torch.device) -> float:
-    """A GPU needs a little of its memory for itself. Where the memory is the system's, others need much of it."""
-    return total_memory(device) * (0.85 if device.type == "cuda" else 0.5)
-
-
-def peak_memory(device: torch.device) -> int | None:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    with contextlib.suppress(OSError), open("/proc/self/status", encoding="utf-8") as status:
-        return next((int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM")), None)
-    return None
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """CUDA has an exception for it. MPS and the CPU's allocator only say so."""
-    said = isinstance(error, RuntimeError) and any(s in str(error) for s in ("out of memory", "can't allocate memory"))
-    return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
-
-
-@contextlib.contextmanager
-def out_of_memory(advice: Callable[[], str]) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise UserError(f"out of memory; {advice()}") from None
 
 
 def synchronize(device: torch.device) -> None:
@@ -262,7 +194,7 @@ def seed_dropout(device: torch.device, seed: int) -> None:
 
 
 def to_device(host: Tensor, device: torch.device) -> Tensor:
-    """On CUDA, from pinned memory on a stream of its own, so that the copy overlaps the step before."""
+    """Copies to the device. On CUDA it uses pinned memory and its own stream, to overlap the previous step."""
     if device.type != "cuda":
         return host.to(device)
     with torch.cuda.stream(copy_stream(device)):
@@ -278,6 +210,7 @@ def copy_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def made_ahead(batches: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    """Prefetches the next batch on a thread."""
     with ThreadPoolExecutor(1) as pool:
         coming = pool.submit(next, batches, None)
         while (batch := coming.result()) is not None:
@@ -286,7 +219,7 @@ def made_ahead(batches: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
 
 
 def feed(batches: Iterator[np.ndarray], device: torch.device) -> Iterator[Tensor]:
-    """A CPU that trains has no core to spare for making batches ahead."""
+    """Moves batches to the device. They are prefetched, except on a CPU, which has no core to spare for that."""
     for batch in batches if device.type == "cpu" else made_ahead(batches):
         yield to_device(torch.from_numpy(batch), device)
 
@@ -315,7 +248,7 @@ class Runtime:
 
     @property
     def settings(self) -> Settings:
-        """What was decided for the settings that may be left unset."""
+        """The values that were chosen for the settings that the user may leave unset."""
         dtype = str(self.dtype).removeprefix("torch.")
         return {
             "dtype": dtype,
@@ -330,16 +263,16 @@ class Runtime:
         return torch.autocast(self.device.type, self.dtype)
 
     def scaler(self) -> torch.amp.GradScaler:
-        """Does nothing unless training in float16, whose small gradients would round to zero."""
+        """Returns the loss scaler. It does nothing except in float16, where small gradients would round to zero."""
         return torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
 
     @property
     def muon_dtype(self) -> torch.dtype:
-        """That of the other matrix products, except that a CPU has no fast float16."""
+        """The dtype of Muon's iteration: that of the other matrix products, except that a CPU has no fast float16."""
         return torch.float32 if self.dtype == torch.float16 and self.device.type != "cuda" else self.dtype
 
     def wrap(self, model: nn.Module) -> nn.Module:
-        """The model as the loop calls it. The bare one is what is evaluated, sampled and saved."""
+        """Returns the model that the loop calls, in DDP if need be. The bare one is evaluated and saved."""
         if self.compiled:
             compile_for_training(model)
         if self.ranks.size > 1:
@@ -347,14 +280,14 @@ class Runtime:
         return model
 
     def micro_step(self, model: Any, is_last: bool) -> contextlib.AbstractContextManager:
-        """Ranks exchange gradients once for each update, after its last micro-batch."""
+        """Turns off DDP's gradient exchange for all but the last micro-batch of a step."""
         return model.no_sync() if self.ranks.size > 1 and not is_last else contextlib.nullcontext()
 
 
 def set_up(cfg: TrainingConfig, vocab_size: int, step_flops: float, ranks: Ranks) -> Runtime:
-    """On a GPU, state.py may still turn compilation on, once it has timed a step.
+    """Makes the decisions for a training run. On a GPU, state.py may still turn compilation on after timing a step.
 
-    A CPU goes by arithmetic, so that the same command always takes the same route and gives the same bits.
+    On a CPU the decision depends on FLOPs and not on a timing, so that the same command always gives the same bits.
     """
     device = pick_device(cfg.device)
     if device.type == "cuda":
@@ -369,16 +302,3 @@ def set_up(cfg: TrainingConfig, vocab_size: int, step_flops: float, ranks: Ranks
     # The compiler fuses the float32 cast into the loss. Without it, only chunks avoid a float32 copy of the logits.
     chunk = (0 if compiled else loss_rows(device, vocab_size)) if cfg.loss_chunk is None else cfg.loss_chunk
     return Runtime(device, training_dtype(cfg.dtype, device), compiled, graphs, chunk, ranks)
-
-
-def largest_fitting(sizes: Iterable[int], attempt: Callable[[int], None]) -> int | None:
-    for size in sizes:
-        try:
-            attempt(size)
-            return size
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-        finally:
-            torch.cuda.empty_cache()  # NCCL and Triton allocate outside of torch's cache
-    return None

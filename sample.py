@@ -21,6 +21,7 @@ from pathlib import Path
 import torch
 
 import chat
+import memory
 import pretrained
 import probes
 import records
@@ -33,14 +34,14 @@ BETWEEN_SAMPLES = "\n" + "-" * 40 + "\n"
 
 
 def write_samples(
-    decoder: Decoder, tokenizer: Tokenizer, ids: list[int], shown: str, s: Sampling, generator: torch.Generator
+    decoder: Decoder, tokenizer: Tokenizer, ids: list[int], shown: str, sampling: Sampling, generator: torch.Generator
 ) -> str:
-    """The samples are decoded together, and each is printed after `shown`. Returns the first, which is streamed."""
+    """Decodes the samples together, and prints each after `shown`. The first is streamed, and is returned."""
     if len(ids) > decoder.model.config.block_size:
         say(f"the prompt has {len(ids):,} tokens; the model sees its last {decoder.length:,}")
     print(shown, end="", flush=True)
-    start, samples = time.perf_counter(), [list[str]() for _ in range(s.num_samples)]
-    for number, text in generate(decoder, tokenizer, ids, s, generator):
+    start, samples = time.perf_counter(), [list[str]() for _ in range(sampling.num_samples)]
+    for number, text in generate(decoder, tokenizer, ids, sampling, generator):
         samples[number].append(text)
         if number == 0:
             print(text, end="", flush=True)
@@ -62,7 +63,7 @@ class Conversation:
         self.turns: list[dict[str, str]] = []
 
     def prompt_ids(self, question: str, room: int) -> list[int]:
-        """The oldest turns are forgotten, where the prompt would otherwise take more than `room` tokens."""
+        """Returns the prompt for a new question. It forgets the oldest turns until that fits in `room` tokens."""
         while True:
             ids = self.template.prompt_ids([*self.system, *self.turns, {"role": "user", "content": question}])
             if len(ids) <= room or not self.turns:
@@ -75,6 +76,7 @@ class Conversation:
 
 
 def converse(respond: Callable[[str], None]) -> None:
+    """The loop of --interactive."""
     say("Type a prompt. Ctrl-C ends a reply, and Ctrl-D the program.")
     if sys.stdin.isatty():
         with contextlib.suppress(ImportError):
@@ -91,11 +93,11 @@ def converse(respond: Callable[[str], None]) -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
-    with command(), runtime.out_of_memory(lambda: "lower --num_samples or --max_new_tokens, or pass --dtype bfloat16"):
+    with command(), memory.out_of_memory(lambda: "lower --num_samples or --max_new_tokens, or pass --dtype bfloat16"):
         given = flags.parse(argv, __doc__, SampleOptions, Sampling, ModelOptions)
-        options, s, source = (flags.build(cls, given) for cls in (SampleOptions, Sampling, ModelOptions))
-        s.stop = [unescaped(text) for text in s.stop]
-        check_sampling(s)
+        options, sampling, source = (flags.build(cls, given) for cls in (SampleOptions, Sampling, ModelOptions))
+        sampling.stop = [unescaped(text) for text in sampling.stop]
+        check_sampling(sampling)
         if (options.system and not options.chat) or (options.chat and not (options.prompt or options.interactive)):
             raise UserError("--system needs --chat, and --chat needs --prompt or --interactive")
         prompt = options.prompt
@@ -109,19 +111,21 @@ def main(argv: list[str] | None = None) -> None:
         del saved  # its float32 weights, if the model has others
         conversation = Conversation(tokenizer, options.system, source.model) if options.chat else None
         first = conversation.prompt_ids(prompt, 0) if conversation else prompt_ids(tokenizer, prompt)
-        length = s.max_new_tokens + (4096 if options.interactive else len(first))
-        compiled = s.compile and runtime.can_compile(device)
+        length = sampling.max_new_tokens + (4096 if options.interactive else len(first))
+        compiled = sampling.compile and runtime.can_compile(device)
         if compiled:
             say("compiling the decoding step")
-        decoder = Decoder(model, s.num_samples, length, runtime.has_graphs(device), compiled)
-        generator = seeded_generator(device, s.seed)
+        decoder = Decoder(model, sampling.num_samples, length, runtime.has_graphs(device), compiled)
+        generator = seeded_generator(device, sampling.seed)
 
         def respond(text: str) -> None:
             if conversation:
-                ids = conversation.prompt_ids(text, decoder.length - min(s.max_new_tokens, decoder.length // 2))
-                conversation.remember(text, write_samples(decoder, conversation.tokenizer, ids, "", s, generator))
+                ids = conversation.prompt_ids(text, decoder.length - min(sampling.max_new_tokens, decoder.length // 2))
+                reply = write_samples(decoder, conversation.tokenizer, ids, "", sampling, generator)
+                conversation.remember(text, reply)
             else:
-                write_samples(decoder, tokenizer, prompt_ids(tokenizer, text), without_surrogates(text), s, generator)
+                ids = prompt_ids(tokenizer, text)
+                write_samples(decoder, tokenizer, ids, without_surrogates(text), sampling, generator)
 
         if options.interactive:
             converse(respond)

@@ -1,4 +1,7 @@
-"""A model's loss on given tokens: each one, or a long sequence through a window."""
+"""Computes a model's loss on given tokens, using a sliding window for a sequence that is longer than the context.
+
+eval.py, tasks.py and `logprobs` call this. The loss function itself is in model.py.
+"""
 
 import itertools
 import math
@@ -17,7 +20,7 @@ from ops import IGNORE
 
 @torch.no_grad()
 def summed_loss(model: GPT, batch: Tensor, vocab_size: int) -> Tensor:
-    """The loss of `GPT.forward`, summed over the targets. A batch is inputs, targets and, if it is packed, positions.
+    """Returns the loss summed over the targets. A batch is inputs, targets and, if it is packed, positions.
 
     Ids from `vocab_size` on are padding. They get no probability, as in sampling and in an export.
     """
@@ -28,7 +31,7 @@ def summed_loss(model: GPT, batch: Tensor, vocab_size: int) -> Tensor:
 
 @torch.no_grad()
 def token_losses(model: GPT, inputs: Tensor, targets: Tensor, vocab_size: int) -> tuple[Tensor, Tensor]:
-    """For (B, T) targets: each one's loss, and whether it was the likeliest. Ignored ones get no logits, 0 and True."""
+    """Returns the loss of each of the (B, T) targets, and whether it was the likeliest. Ignored ones get 0 and True."""
     scored = targets != IGNORE
     rows = runtime.loss_rows(inputs.device, model.config.vocab_size)
     losses, hits = [], []
@@ -43,10 +46,10 @@ def token_losses(model: GPT, inputs: Tensor, targets: Tensor, vocab_size: int) -
 def sliding_batches(
     model: GPT, read: Callable[[int, int], np.ndarray], length: int, stride: int
 ) -> Iterator[np.ndarray]:
-    """(2, B, T) inputs and targets, in which every token after the first is a target exactly once.
+    """Yields (2, B, T) inputs and targets, in which every token after the first is a target exactly once.
 
-    `read(start, count)` gives the sequence's ids. The window moves by `stride`, and all but the first score only their
-    last `stride` tokens.
+    `read(start, count)` gives the sequence's ids. The window moves by `stride`, and each window but the first scores
+    only its last `stride` tokens.
     """
     context = min(model.config.block_size, length - 1)
 
@@ -67,7 +70,7 @@ def sliding_batches(
 def batches_loss(
     model: GPT, batches: Iterable[np.ndarray], target_count: int | None, token_bytes: np.ndarray
 ) -> dict[str, float | None]:
-    """The mean loss over all the targets of these batches. `target_count` is for the progress bar."""
+    """Returns the mean loss over all the targets of these batches. `target_count` is for the progress bar."""
     device, total, tokens, size = model.head_weight.device, 0.0, 0, 0
     if not model.loss_chunk:
         probes.set_loss_chunk(model, runtime.loss_rows(device, model.config.vocab_size))
@@ -93,7 +96,7 @@ def sequence_loss(
 
 
 def log_probabilities(model: GPT, ids: list[int], vocab_size: int) -> list[float]:
-    """That of each id after the first, given those before it. Past the context, the window moves by half of it."""
+    """Returns the log-probability of each id after the first. Beyond the context, the window moves by half of it."""
     sequence, stride, found = np.array(ids), max(1, model.config.block_size // 2), list[float]()
     for batch in sliding_batches(model, lambda start, count: sequence[start : start + count], len(ids), stride):
         inputs, targets = torch.from_numpy(batch).to(model.head_weight.device)

@@ -1,24 +1,31 @@
-"""A run's settings from their layers: defaults < presets < --config file < flags, or a saved run < the same.
+"""Combines the sources of settings into one `Request`: defaults, then presets, a --config file, and flags.
 
-An edit to a default in config.py counts as that flag would, except that it gives way to whatever else was named.
+Later sources override earlier ones, and a resumed run starts from its saved settings. An edit to a default in config.py
+counts as a flag, unless a preset, file or flag that the user named sets the same field. plan.py calls `read_request`,
+and then works out the settings that nobody gave.
 """
 
 import math
 import tomllib
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+import checkpoint
 import flags
 import presets
+import pretrained
+import runtime
 import stock
+from checkpoint import Saved
 from config import GPTConfig, Settings, TrainingConfig, best_device, check_ranges
 from messages import UserError, first_line, say
 from options import TrainOptions
 from storage import check_version, read_json
 
-FORMAT_VERSION = 2  # the newest that is read
+FORMAT_VERSION = 2  # the newest format of config.json that can be read
 BUDGETS = ("train_tokens", "train_flops", "train_minutes")
-# Worked out for a run unless they are given.
+# Settings that plan.py works out, unless the user gives them.
 DERIVED = (
     "vocab_size", "max_iters", "target_batch", "rate_scale", "warmup_iters", "lr_decay_iters", "min_lr",
     "eval_interval", "eval_sequences", "device", "dtype", "compile", "cuda_graphs", "loss_chunk",
@@ -34,6 +41,31 @@ REPLACES: dict[str, Settings] = {
     "mlp_ratio": {"mlp_size": None},
     **{length: dict.fromkeys(BUDGETS) for length in ("max_iters", *BUDGETS)},
 }
+
+
+@dataclass
+class Resumed:
+    """The checkpoint that a run continues from."""
+
+    path: Path
+    modified: int
+    settings: Settings
+    training: dict[str, Any]  # the checkpoint's progress, optimizer and scaler
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for, before plan.py works anything out."""
+
+    given: Settings  # the user's edits to config.py, config file and flags
+    chosen: Settings  # `given`, applied on top of the presets or of the saved run's settings
+    derived: list[str]  # the names of the settings that plan.py must work out
+    start: Saved | None
+    resumed: Resumed | None
+
+    @property
+    def settings(self) -> Settings:
+        return stock.DEFAULTS | {"device": best_device()} | self.chosen
 
 
 def read_config(path: Path) -> Settings:
@@ -52,16 +84,17 @@ def read_config(path: Path) -> Settings:
 
 
 def from_user(config_file: str | None, flagged: Settings) -> Settings:
+    """Returns the settings of the --config file, overridden by the flags."""
     layers = [read_config(Path(config_file)) if config_file else {}, flagged]
     if any(sum(bool(layer.get(name)) for name in ("max_iters", *BUDGETS)) > 1 for layer in layers):
         raise UserError("give only one of --max_iters, --train_tokens, --train_flops and --train_minutes")
     if any(layer.get("data") and layer.get("mix") for layer in layers):
-        raise UserError("--mix takes the place of --data; give each set as --mix DATA=WEIGHT")
+        raise UserError("--mix takes the place of --data; give each dataset as --mix DATA=WEIGHT")
     return stack(*layers)
 
 
 def edits() -> Settings:
-    """The defaults in config.py that differ from those that it is shipped with."""
+    """Returns the defaults in config.py that the user has changed from the shipped ones in stock.py."""
     defaults = {
         name: getattr(cls, name, None) for cls in (GPTConfig, TrainingConfig) for name in flags.field_types(cls)
     }
@@ -70,7 +103,7 @@ def edits() -> Settings:
 
 
 def surviving_edits(flagged: Settings, layers: dict[str, Settings]) -> Settings:
-    """The edits that none of these layers overrides. Each that is overridden is named, unless a flag did it."""
+    """Returns the edits to config.py that no layer overrides, and tells the user about the others."""
     left = edits()
     for origin, layer in layers.items():
         lost = [
@@ -83,7 +116,7 @@ def surviving_edits(flagged: Settings, layers: dict[str, Settings]) -> Settings:
 
 
 def overlay(below: Settings, above: Settings) -> Settings:
-    """`below | above`, except that a schedule follows a change in the length or the rate."""
+    """Returns `below | above`, except that the schedule is rescaled if the length or the learning rate changes."""
     check_ranges(above)
     below = dict(below)
     for name, replaced in REPLACES.items():
@@ -107,7 +140,7 @@ def stack(*layers: Settings) -> Settings:
 
 
 def shape_of(settings: Settings) -> Settings:
-    """The settings that stored weights depend on."""
+    """Returns the settings that cannot change once a model has weights."""
     names = stock.MODEL_DEFAULTS.keys() - {"dropout", "init", "bf16_stream"}
     return {name: value for name, value in settings.items() if name in names}
 
@@ -130,13 +163,11 @@ def fine_tuning_defaults(inherited: GPTConfig, recipe: Settings) -> Settings:
 def for_new_run(
     options: TrainOptions, given: Settings, inherited: GPTConfig | None, recipe: Settings | None = None
 ) -> Settings:
-    """`given` is the edits, the config file and the flags. `inherited` and `recipe` describe a model to fine-tune."""
+    """Stacks the presets beneath the user's settings. `inherited` and `recipe` describe a model to fine-tune."""
     chosen = [presets.find(name) for name in options.preset]
     device = given.get("device", "auto").lower()
-    on_cpu, is_timed = (
-        (best_device() if device == "auto" else device) == "cpu",
-        given.get("train_minutes") and not inherited,
-    )
+    on_cpu = (best_device() if device == "auto" else device) == "cpu"
+    is_timed = given.get("train_minutes") and not inherited
     small = presets.find("cpu").settings if on_cpu and not chosen and not is_timed else {}
     tuning = fine_tuning_defaults(inherited, recipe or {}) if inherited else {}
     if inherited and (given.get("optimizer", "muon") != "muon" or any("optimizer" in p.base for p in chosen)):
@@ -168,6 +199,7 @@ def for_new_run(
 
 
 def for_resumed_run(options: TrainOptions, given: Settings, saved: Settings) -> Settings:
+    """Applies the user's settings to the saved ones, and refuses those that cannot change during a run."""
     from_presets = stack(*(presets.find(name).settings for name in options.preset))
     # A preset's vocabulary gave way to the data's, and its whole shape to that of a model being fine-tuned.
     overruled = [*shape_of(from_presets)] if saved["init_from"] else ["vocab_size"]
@@ -183,13 +215,95 @@ def for_resumed_run(options: TrainOptions, given: Settings, saved: Settings) -> 
     settings = overlay(saved, asked) | shape_of(saved)
     settings["warmup_iters"] = given.get("warmup_iters", saved["warmup_iters"])
     if asked.get("eval_iters", saved["eval_iters"]) == saved["eval_iters"] and not asked.get("eval_sequences"):
-        settings["eval_sequences"] = saved["eval_sequences"]  # or the best loss so far would be on other windows
-    # The global batch holds wherever the run lands. An unchanged command cannot know how many ranks it will get.
+        settings["eval_sequences"] = saved["eval_sequences"]  # so that validation losses stay comparable
+    # The global batch stays the same, even if the run is resumed on another number of GPUs.
     if not given.get("target_batch") and (options.resume == "auto" or "gradient_accumulation_steps" not in given):
         settings["target_batch"] = saved["target_batch"]
     return settings
 
 
 def padded(vocab_size: int) -> int:
-    """A GPU multiplies by the head much faster at a multiple of 64."""
+    """Rounds the vocabulary up to a multiple of 64, at which a GPU multiplies by the head much faster."""
     return 64 * math.ceil(vocab_size / 64)
+
+
+def resume_point(options: TrainOptions, given: Settings) -> Path | None:
+    """Returns the checkpoint to continue from, or None for a new run."""
+    if options.resume_from_checkpoint:
+        path = Path(options.resume_from_checkpoint)
+        path = path / "latest.pt" if path.is_dir() else path
+        own = Path(given.get("out_dir", run_of(path))) / "latest.pt"
+        if options.resume == "auto" and own.exists():  # the new run has saved its own checkpoint by now
+            return own
+    elif options.resume in (None, "false", "False"):
+        return None
+    elif options.resume not in ("true", "True", "auto"):
+        raise UserError(f"--resume takes nothing or `auto`; to name a run, write --out_dir {options.resume} --resume")
+    else:
+        path = Path(given.get("out_dir", TrainingConfig.out_dir)) / "latest.pt"
+    if not path.exists() and options.resume != "auto":
+        raise UserError(f"there is no {path} to resume; correct --out_dir, or use --resume auto to start afresh")
+    return path if path.exists() else None
+
+
+def run_of(checkpoint_path: Path) -> Path:
+    """Returns the folder of the run that a checkpoint belongs to."""
+    return checkpoint_path.parent.parent if checkpoint_path.parent.name == "checkpoints" else checkpoint_path.parent
+
+
+def read_resumed(path: Path) -> tuple[Saved, Resumed]:
+    modified, content = path.stat().st_mtime_ns, checkpoint.read(path)
+    if not isinstance(training := content.get("training"), dict):
+        raise UserError(f"{path} has no optimizer state of ours; resume from a latest.pt, or use --init_from {path}")
+    saved = (
+        pretrained.from_adapter(content, path, merge=False)
+        if "adapter" in content
+        else checkpoint.unpack(content, path)
+    )
+    stored = flags.checked(training.get("settings"), str(path), TrainingConfig)
+    check_ranges(stored)
+    derived = training.get("derived")
+    training["derived"] = [name for name in DERIVED if isinstance(derived, list) and name in derived]
+    if "device" in training["derived"]:  # it was chosen automatically, so choose it again
+        stored.pop("device", None)
+    elif not runtime.is_available(runtime.device_for(stored.get("device"))):
+        say(f"the run was on {stored.pop('device')}, which is not here")
+    if not (stored.get("data") or stored.get("mix")) or not (stored.get("max_iters") and stored.get("target_batch")):
+        raise UserError(f"{path} is damaged: it lacks its run's settings")
+    shipped = vars(TrainingConfig()) | {name: x for name, x in stock.TRAINING_DEFAULTS.items() if name != "device"}
+    return saved, Resumed(path, modified, shipped | vars(saved.config) | stored, training)
+
+
+def read_request(options: TrainOptions, flagged: Settings) -> Request:
+    given = from_user(options.config, flagged)
+    if given.get("init_from") in ("resume", "scratch") and given.pop("init_from") == "resume":  # nanoGPT's words
+        options = replace(options, resume="true")
+
+    if path := resume_point(options, given):
+        start, resumed = read_resumed(path)
+        saved = {name: value for name, value in resumed.settings.items() if name != "out_dir"}
+        surviving_edits(given, {"the saved run": saved})
+        asked = for_resumed_run(options, given, resumed.settings)
+        asked["out_dir"] = given.get("out_dir", str(run_of(path)))
+        derived = [name for name in resumed.training["derived"] if name not in given]
+        return Request(given, asked, derived, start, resumed)
+
+    if options.resume_from_checkpoint:  # with `--resume auto`, and nothing there yet
+        named = Path(options.resume_from_checkpoint)
+        given = {"out_dir": str(named if named.is_dir() else run_of(named))} | given
+    init_from = given.get("init_from", TrainingConfig.init_from)
+    inherited = pretrained.load(init_from, may_lack=True) if init_from else None
+    layers = {f"--config {options.config}": given} if options.config else {}
+    layers |= {f"--preset {name}": presets.find(name).base | presets.find(name).settings for name in options.preset}
+    if inherited:
+        fixed_shape = shape_of(vars(inherited.config))
+        layers["the model to fine-tune"] = {name: x for name, x in fixed_shape.items() if name != "block_size"}
+    given = stack(surviving_edits(flagged, layers), given)
+    asked = for_new_run(options, given, *((inherited.config, inherited.recipe) if inherited else (None, None)))
+    derived = [name for name in DERIVED if asked.get(name) in (None, "auto")]
+    if any(map(asked.get, BUDGETS)):
+        derived = [name for name in derived if name != "max_iters"]  # config.json repeats the budget as max_iters
+    if asked.get("train_minutes"):  # config.json then repeats what was chosen for this machine
+        for_this_machine = ("min_lr", "weight_decay", "dropout", "tie_embeddings", "rate_scale")
+        derived = [name for name in derived if name not in for_this_machine]
+    return Request(given, asked, derived, inherited, None)

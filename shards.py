@@ -1,6 +1,7 @@
-"""Tokens on disk: the shard format, the prepared folder, and other trainers' files as they lie.
+"""Token files on disk: writing and opening a prepared folder, and opening other trainers' .bin files unconverted.
 
-A shard is llm.c's: 256 little-endian int32 (magic, version, token count, zeros), then the tokens.
+prepare.py writes the shards, and `open_data` memory-maps them as a `Data`, from which dataset.py draws batches. A shard
+has llm.c's format: 256 little-endian int32 (magic, version, token count, zeros), then the tokens.
 """
 
 import contextlib
@@ -9,6 +10,8 @@ import pickle
 import re
 import shlex
 import shutil
+import threading
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,13 +20,12 @@ from typing import Any, BinaryIO, NoReturn
 
 import numpy as np
 
-from checksum import Checksum
 from flags import did_you_mean
 from messages import UserError, first_line, program, say
 from storage import check_version, locked, read_json, sync, write_json
 from tokenizer import Tokenizer, from_chars, from_spec, gpt2, named
 
-FORMAT_VERSION = 2  # for conversations; a set of plain text is still written as format 1
+FORMAT_VERSION = 2  # for conversations; plain text is still written as format 1
 SHARD_TOKENS = 10**8
 HEADER_BYTES = 1024
 HEADERS = {"uint16": (20240520, 1), "uint32": (20240801, 7)}  # magic, version
@@ -81,7 +83,7 @@ def read_meta(folder: Path) -> dict[str, Any]:
 
 
 def chat_files(split: str) -> tuple[str, str]:
-    """One has a byte for each token, which is 1 for a target. The other has each example's end, as an int64."""
+    """Names a split's files for conversations: a byte for each token (1 for a target), and examples' int64 ends."""
     return f"{split}.mask", f"{split}.ends"
 
 
@@ -94,7 +96,7 @@ def own_files(folder: Path) -> set[str]:
 
 
 def move_in(folder: Path) -> None:
-    """Puts a finished set in place of the old one. After a kill, whoever opens the folder next completes this."""
+    """Replaces the old dataset with a finished new one. After a kill, whoever opens the folder next completes this."""
     built = folder / BUILT
     if (built / "meta.json").exists():
         for name in own_files(folder) - own_files(built):
@@ -111,7 +113,7 @@ def lock(folder: Path) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def building(folder: Path) -> Iterator[Path]:
-    """Yields an empty folder for a new set, which replaces the old one only when it is whole."""
+    """Yields an empty folder for a new dataset, which replaces the old one only when it is complete."""
     was_there, staging = folder.exists(), folder / BUILDING
     with lock(folder):
         move_in(folder)
@@ -131,7 +133,7 @@ def building(folder: Path) -> Iterator[Path]:
             if not was_there and [path.name for path in folder.iterdir()] == [".lock"]:
                 shutil.rmtree(folder)
             raise
-        staging.rename(folder / BUILT)  # the moment at which the new set takes over
+        staging.rename(folder / BUILT)  # the moment at which the new dataset takes over
         move_in(folder)
 
 
@@ -139,13 +141,18 @@ def write_meta(folder: Path, tokenizer: Tokenizer, writers: dict[str, ShardWrite
     write_json(folder / "tokenizer.json", tokenizer.spec)
     version = FORMAT_VERSION if details.get("chat") or "markers" in tokenizer.spec else 1
     meta = {"format_version": version, "tokenizer": tokenizer.name, "vocab_size": tokenizer.vocab_size}
-    for split, w in writers.items():
-        meta[split] = {"documents": w.documents, "tokens": w.tokens, "bytes": w.bytes, "shards": w.shards}
+    for split, writer in writers.items():
+        meta[split] = {
+            "documents": writer.documents,
+            "tokens": writer.tokens,
+            "bytes": writer.bytes,
+            "shards": writer.shards,
+        }
     write_json(folder / "meta.json", meta | details)
 
 
 def header_of(path: Path) -> tuple[str, int] | None:
-    """A shard's id width and token count, or None if the file has no header."""
+    """Returns a shard's dtype and token count, or None if the file has no header."""
     with path.open("rb") as file:
         magic, version, count = np.frombuffer(file.read(12).ljust(12, b"\0"), "<i4").tolist()
     for dtype, (known_magic, known_version) in HEADERS.items():
@@ -175,7 +182,7 @@ def map_tokens(path: Path, headerless: str | None = None) -> np.ndarray:
 
 
 class UnmappedShard:
-    """Each mapped file stays open, and a process may have only so many. A shard past the limit is read as needed."""
+    """A shard that is read on demand, because a process may keep only so many memory-mapped files open."""
 
     def __init__(self, path: Path, mapped: np.ndarray) -> None:
         self.path, self.dtype, self.count, self.modified = path, mapped.dtype, len(mapped), path.stat().st_mtime_ns
@@ -210,7 +217,7 @@ class Tokens:
         return int(self.starts[-1])
 
     def read(self, starts: np.ndarray, length: int) -> np.ndarray:
-        """(len(starts), length) ids. A row may run from one shard into the next."""
+        """Returns (len(starts), length) ids. A row may run from one shard into the next."""
         rows = np.empty((len(starts), length), np.int64)
         numbers = np.searchsorted(self.starts, starts, "right") - 1
         for row, number, offset in zip(rows, numbers.tolist(), (starts - self.starts[numbers]).tolist(), strict=True):
@@ -221,13 +228,54 @@ class Tokens:
         return rows
 
     def sample(self) -> np.ndarray:
-        """All of a small split, and 2M tokens from across a large one, so that opening takes the same time."""
+        """Returns all of a small split, or 2M tokens from across a large one, so that any dataset opens quickly."""
         length = min(len(self), 2**15)
         return self.read(np.linspace(0, len(self) - length, min(64, -(-len(self) // length)), dtype=np.int64), length)
 
 
+class Checksum:
+    """A CRC of every byte of a dataset's shards. It is computed on a thread, so that training need not wait for it."""
+
+    def __init__(self, files: list[Path]) -> None:
+        self.files = files
+        self.value: int | None = None
+        self.stamp = repr([(file.stat().st_size, file.stat().st_mtime_ns) for file in files])
+        self.thread = threading.Thread(target=self.compute, daemon=True)
+
+    def compute(self) -> None:
+        value = 0
+        with contextlib.suppress(OSError):  # the files are mapped, so training goes on even if they were deleted
+            for path in self.files:
+                with path.open("rb") as file:
+                    while block := file.read(2**22):
+                        value = zlib.crc32(block, value)
+            self.value = value
+
+    def start(self) -> None:
+        if self.value is None and self.thread.ident is None:
+            self.thread.start()
+
+    def to_store(self) -> dict[str, Any]:
+        """Returns the checksum for a checkpoint. It waits only briefly, so early saves on huge data may lack it."""
+        if self.thread.is_alive():
+            self.thread.join(0.2)
+        return {"crc32": self.value, "stamp": zlib.crc32(self.stamp.encode())}
+
+    def matches(self, stored: Any) -> bool:
+        """Compares with a stored checksum. Files whose sizes and times are unchanged are not read again."""
+        if not isinstance(stored, dict) or stored.get("crc32") is None:
+            return True
+        if stored.get("stamp") == self.to_store()["stamp"]:
+            self.value = stored["crc32"]
+        else:
+            self.compute()
+        return self.value == stored["crc32"]
+
+
 @dataclass
 class Data:
+    """An opened dataset: its tokenizer, and the tokens of its "train" and "val" splits."""
+
     path: Path
     tokenizer: Tokenizer
     splits: dict[str, Tokens]
@@ -239,11 +287,11 @@ class Data:
     packed: dict[tuple[str, int], Any] = field(default_factory=dict, kw_only=True)  # packing.py's rows, by context
 
     @property
-    def chat_sets(self) -> list["Data"]:
+    def chat_datasets(self) -> list["Data"]:
         return [self] if self.masks else []
 
     def check_ids(self, ids: np.ndarray) -> np.ndarray:
-        """On the host, where a bad id is a message. On a GPU it would be an assert that kills the process."""
+        """Checks the ids on the CPU, where a bad one gives a message. On a GPU it would trip a device-side assert."""
         if ids.size and ids.max() >= self.tokenizer.vocab_size:
             raise UserError(
                 f"{self.path} holds id {ids.max():,}, and the {self.tokenizer.name} vocabulary has only "
@@ -264,22 +312,22 @@ class Data:
             )
 
     def check_tokenizer(self, tokenizer: Tokenizer, model_name: str, may_grow: bool = False) -> None:
-        """With `may_grow`, the data may have chat markers that the model has yet to learn."""
+        """Refuses data from another tokenizer. With `may_grow`, it may have chat tokens that the model lacks."""
         if not tokenizer.extends(self.tokenizer) and self.tokenizer.extends(tokenizer):
             if not may_grow:
                 raise UserError(
-                    f"{model_name} has never seen the chat markers in {self.path}; tune it on that set first"
+                    f"{model_name} has never seen the chat tokens in {self.path}; tune it on that data first"
                 )
         elif not tokenizer.extends(self.tokenizer):
-            beside = f"{self.path}-{Path(model_name).name}"  # not in its place, since a run may need the old set
+            beside = f"{self.path}-{Path(model_name).name}"  # not in its place, since a run may need the old data
             again = prepare_command(self.origin, tokenizer=model_name, vocab_size=None, out=beside)
             raise UserError(
-                f"{self.path} was made with another tokenizer than that of {model_name}. Use the set from:\n{again}"
+                f"{self.path} was made with another tokenizer than that of {model_name}. Prepare it with:\n{again}"
             )
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the tokens themselves, so that it survives a move, a copy and preparing the same text again."""
+        """A hash of the tokens themselves, so that it survives a move, a copy, and preparing the same text again."""
         digest = hashlib.sha256(self.tokenizer.fingerprint.encode())
         for tokens in self.splits.values():
             digest.update(b"%d" % len(tokens) + tokens.sample().astype("<u4").tobytes())
@@ -287,7 +335,7 @@ class Data:
 
 
 def prepare_command(origin: Any, **changes: object) -> str:
-    """The command that made a set, with some flags changed. `origin` comes from a file, so it may hold anything."""
+    """Returns the command that made a dataset, with some flags changed. `origin` is from a file, so is not trusted."""
     sources, given = (origin.get(key) if isinstance(origin, dict) else None for key in ("sources", "flags"))
     words = [*map(str, sources)] if isinstance(sources, list) else ["YOUR_TEXT"]
     given = given if isinstance(given, dict) else {}
@@ -407,7 +455,7 @@ def find_data(name: str) -> Path:
 
 
 def open_data(path: Path, tokenizer: Tokenizer | None = None, token_dtype: str | None = None) -> Data:
-    """`tokenizer` and `token_dtype` are for files that cannot say theirs."""
+    """Opens a prepared folder or .bin files. `tokenizer` and `token_dtype` are for files that do not record theirs."""
     data = open_prepared(path) if is_prepared(path) else open_foreign(path, tokenizer, token_dtype)
     for split, tokens in data.splits.items():
         if len(tokens) < 2:

@@ -1,4 +1,7 @@
-"""Files, folders, globs and named corpora to a stream of documents."""
+"""Finds the files that paths, folders, globs and named corpora stand for, and yields their documents.
+
+prepare.py and eval.py call this. It decides which files to read; records.py reads each one.
+"""
 
 import fnmatch
 import glob
@@ -22,7 +25,7 @@ from options import Reading, unescaped
 from storage import replacing
 from tokenizer import CHUNK, chunks
 
-# Each is one or more hub data sets, as OWNER/NAME/FILES. A file is for validation if its path says so.
+# Each is one or more hub datasets, as OWNER/NAME/FILES. A file is for validation if its path says so.
 HUB_CORPORA = {
     "tinystories": ["roneneldan/TinyStories/data/*.parquet"],
     "openwebtext": ["Skylion007/openwebtext/plain_text/*.parquet"],
@@ -33,14 +36,8 @@ HUB_CORPORA = {
 # The hub's karpathy/tiny_shakespeare holds only a script that fetches this file.
 SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
-NOT_STDLIB = {
-    "site-packages",
-    "dist-packages",
-    "test",
-    "tests",
-    "idle_test",
-    "encodings",
-}  # the last is generated tables
+# Folders that the built-in corpus leaves out. `encodings` is mostly generated tables.
+NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
 ABOUT_THE_SET = re.compile(r"(readme|licen[cs]e|dataset_\w+|state)(\.\w+)?", re.IGNORECASE)  # a data folder's notes
 PROSE = (".txt", ".md")
 CONTAINERS = (".zip", ".tar", ".tgz", ".7z", ".rar", ".pdf", ".epub", ".doc", ".docx", ".odt", ".xls", ".xlsx", ".ods")
@@ -52,7 +49,7 @@ class File:
     size: int
     fetch: Callable[[], Path]  # downloads it the first time, if it is remote
     modified: int = 0  # in nanoseconds
-    split: str | None = None  # where its data set has a validation split of its own: "train" or "val"
+    split: str | None = None  # where its dataset has a validation split of its own: "train" or "val"
     remote: bool = False
     in_folder: bool = False  # found by walking a folder, so that nobody has said that it holds text
 
@@ -63,7 +60,7 @@ def local(path: Path, in_folder: bool = False) -> File:
 
 
 def walk(folder: Path, skipped: Counter[str], visited: set[Path], ignore: Iterable[str] = ()) -> Iterator[Path]:
-    """The files below a folder, sorted by name. Links are followed, and nothing is visited twice."""
+    """Yields the files below a folder, sorted by name. Links are followed, and nothing is visited twice."""
     for path in sorted(folder.iterdir(), key=lambda path: os.fsencode(path.name)):
         if path.name.startswith(".") or path.name in ("__pycache__", "__MACOSX", *ignore):
             skipped["hidden files and folders"] += 1
@@ -77,7 +74,7 @@ def walk(folder: Path, skipped: Counter[str], visited: set[Path], ignore: Iterab
 
 
 def holds_text(path: Path, reading: Reading) -> bool:
-    """By its name where that tells, and otherwise by git's rule: binary files have a NUL near the start."""
+    """Judges by the file's extension if that tells, or else by git's rule: a binary file has a NUL near its start."""
     kind = records.suffix(path.name)
     if kind in (*PROSE, *records.FORMATS, ".ipynb"):
         return True
@@ -124,16 +121,16 @@ def split_named_in(name: str) -> str | None:
 
 
 def is_shakespeare(files: list[File]) -> bool:
-    """Tiny Shakespeare, by name or as a copy. Its validation split is its last tenth, as in nanoGPT."""
+    """Whether this is Tiny Shakespeare, whose validation split must be its last tenth, as in nanoGPT."""
     if len(files) != 1 or files[0].size != 1_115_394:
         return False
     return hashlib.sha256(files[0].fetch().read_bytes()).hexdigest() == SHAKESPEARE_SHA256
 
 
 def with_named_splits(files: list[File], skipped: Counter[str]) -> list[File]:
-    """Files such as train.jsonl, validation.jsonl and test.jsonl keep those splits, as a hub set's do.
+    """Assigns files such as train.jsonl, validation.jsonl and test.jsonl to the splits that they name.
 
-    Every data file must name one, so that a folder of source code with a train.py and tests is left alone.
+    Every data file must name a split, so that a folder of source code with a train.py and tests is left alone.
     """
     if len(files) < 2 or any(file.remote for file in files):
         return files
@@ -149,7 +146,7 @@ def with_named_splits(files: list[File], skipped: Counter[str]) -> list[File]:
 
 
 def with_validation(files: list[File], validation: list[File]) -> list[File]:
-    """For --val. A file that is in both lists is for validation alone."""
+    """Assigns the files of --val to validation, and all other files to training."""
     held_out = {identity(file) for file in validation}
     training = [
         replace(file, split="train") for file in files if identity(file) not in held_out and file.split != "val"
@@ -165,18 +162,18 @@ def on_hub(addresses: list[str], skipped: Counter[str]) -> list[File]:
     files = []
     for address in addresses:
         if not (parts := re.fullmatch(r"([\w.-]+/[\w.-]+)/?(.*)", address)):
-            raise UserError(f"hf:{address} is not a data set; write hf:OWNER/NAME, or hf:OWNER/NAME/FOLDER")
+            raise UserError(f"hf:{address} is not a dataset; write hf:OWNER/NAME, or hf:OWNER/NAME/FOLDER")
         repo, pattern = parts.groups()
         revision, sizes = hub.dataset_files(repo)
         names = [
             n for n in sorted(sizes) if fnmatch.fnmatch(n, pattern or "*") or n.startswith(pattern.rstrip("/") + "/")
         ]
         names = [n for n in names if not re.search(r"(^|/)(\.|dataset_infos?\.json|state\.json)", n)]
-        # Many sets hold the same text in several formats, so only the first kind that is there is read.
+        # Many datasets hold the same text in several formats, so only the first kind that is there is read.
         kind = next((kind for kind in (*records.FORMATS, *PROSE) if kind in map(records.suffix, names)), None)
         names = [name for name in names if records.suffix(name) == kind and name != "README.md"]
         if not names:
-            raise UserError(f"hf:{address} has no Parquet, JSON, CSV or text files; check the set's page")
+            raise UserError(f"hf:{address} has no Parquet, JSON, CSV or text files; check the dataset's page")
         for name in names:
             split = split_named_in(name) or (split_named_in(repo) if len(addresses) > 1 else None)
             if split == "test":
@@ -191,7 +188,7 @@ def on_hub(addresses: list[str], skipped: Counter[str]) -> list[File]:
 
 
 def find(sources: list[str], reading: Reading, skipped: Counter[str]) -> list[File]:
-    """The files that the sources name, each once. Nothing is downloaded yet."""
+    """Returns the files that the sources name, each once. Nothing is downloaded yet."""
     files: list[File] = []
     for source in sources:
         path = Path(source).expanduser()
@@ -220,7 +217,7 @@ def find(sources: list[str], reading: Reading, skipped: Counter[str]) -> list[Fi
 
 
 def separated(blocks: Iterable[str], separator: str) -> Iterator[Iterator[str]]:
-    """`text.split(separator)` for a text that comes in blocks, and goes on in blocks."""
+    """Does `text.split(separator)` on a text that arrives in blocks. Each part is yielded in blocks too."""
 
     def numbered() -> Iterator[tuple[int, str]]:
         number, held = 0, ""
@@ -238,7 +235,7 @@ def separated(blocks: Iterable[str], separator: str) -> Iterator[Iterator[str]]:
 def documents(
     files: Iterable[File], reading: Reading, skipped: Counter[str]
 ) -> Iterator[tuple[File, str, Iterator[str]]]:
-    """Each document's file, its first chunk and the chunks after that. None is ever held whole."""
+    """Yields each document's file, its first chunk, and its further chunks, so that none is held in memory whole."""
     separator = unescaped(reading.separator or "")
     for file in files:
         started = False
@@ -255,9 +252,5 @@ def documents(
         except records.NotRecords as error:
             if started or not file.in_folder:
                 raise
-            skipped[
-                next(
-                    (key for key in skipped if key.startswith("files without")),
-                    f"files without texts ({first_line(error)})",
-                )
-            ] += 1
+            reason = f"files without texts ({first_line(error)})"  # all such files are counted under the first's reason
+            skipped[next((key for key in skipped if key.startswith("files without")), reason)] += 1

@@ -1,11 +1,15 @@
-"""Everything that training changes: built for a new run, or restored from latest.pt."""
+"""Builds everything that training changes (model, optimizer, loss scaler, step count), or restores it from latest.pt.
+
+train.py calls `set_up` with the plan from plan.py. The `State` is what a run holds in memory; run.py looks after what
+it writes to disk.
+"""
 
 import copy
 import os
 import re
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,6 +21,7 @@ import dataset
 import estimate
 import flags
 import lora
+import memory
 import packing
 import pretrained
 import probes
@@ -27,15 +32,19 @@ from messages import UserError, say
 from model import GPT, skeleton
 from optim import Optimizer, make_optimizer
 from plan import Plan, Resumed, micro_batches, with_micro_batch
-from runtime import Ranks, Runtime
+from ranks import Ranks
+from runtime import Runtime
 from shards import SPLITS, Data
+
+COMPILE_SECONDS = 30  # about what compiling for a GPU takes
+COMPILE_SAVING = 1 / 3  # the share of an eager step's time that compiling is expected to save on a GPU
 
 
 @dataclass
 class Progress:
     step: int = 0  # finished updates
-    sequences: int = 0  # how far the run is into its order of windows
-    seconds: float = 0.0  # on the clock, over all the processes that have trained it
+    sequences: int = 0  # training sequences seen, which is the position in the data order
+    seconds: float = 0.0  # of training, added up over every time that the run was resumed
     best_step: int = 0
     best_val_loss: float | None = None
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)  # lets a tracker continue its own run
@@ -48,7 +57,7 @@ class State:
     data: Data
     model: GPT
     wrapped: nn.Module  # the same model, inside DDP if there are several ranks
-    optimizer: Any  # ours, or any other of PyTorch's kind
+    optimizer: Any  # optim.Optimizer, or any other PyTorch optimizer
     scaler: torch.amp.GradScaler
     progress: Progress
     skipped: Tensor  # non-finite updates in a row
@@ -57,35 +66,48 @@ class State:
     skipped_total: Tensor = field(default_factory=lambda: torch.zeros(()))
     seconds_left: float | None = None  # of --train_minutes, when this process began
     adapter: lora.Adapter | None = None
-    context: int | None = None  # what a model that is tuned on conversations can read, beyond the length of their rows
+    context: int | None = None  # the model's full context, if it is tuned on conversations in shorter rows
     initial_val_loss: float | None = None  # before the first update
-    evaluation_chunk: int = 0  # the loss's chunk in evaluation, which is eager even where training is compiled
+    evaluation_chunk: int = 0  # `loss_chunk` for evaluation, which is eager even if training is compiled
 
     def __post_init__(self) -> None:
-        self.skipped_total = self.skipped_total.to(self.rt.device)
+        self.skipped_total = self.skipped_total.to(self.device)
+
+    @property
+    def runtime(self) -> Runtime:
+        return self.rt
+
+    @property
+    def device(self) -> torch.device:
+        return self.rt.device
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.rt.ranks
 
     @property
     def tokens(self) -> int:
         return self.progress.sequences * self.model.config.block_size
 
     def batches(self) -> Iterator[Tensor]:
-        """This rank's inputs and targets for each step that is left. Taking one counts the step and seeds dropout."""
-        cfg, progress, ranks = self.cfg, self.progress, self.rt.ranks
+        """Yields this rank's inputs and targets for each remaining step. It also counts the step and seeds dropout."""
+        cfg, progress, ranks = self.cfg, self.progress, self.ranks
         share, context = cfg.global_batch // ranks.size, self.model.config.block_size
         first = progress.sequences + ranks.rank * share
         windows = dataset.batches(self.data, "train", context, cfg.seed, share, first, cfg.global_batch)
-        coming = runtime.feed(windows, self.rt.device)
+        coming = runtime.feed(windows, self.device)
         while progress.step < self.cfg.steps:  # which --train_minutes may change
             progress.step, progress.sequences = progress.step + 1, progress.sequences + cfg.global_batch
-            runtime.seed_dropout(self.rt.device, dataset.mixed(cfg.seed, progress.step, ranks.rank))
+            runtime.seed_dropout(self.device, dataset.derive_seed(cfg.seed, progress.step, ranks.rank))
             yield next(coming)
 
     def count_skipped(self, finite: Tensor) -> None:
-        """In place, so that a CUDA graph's replays go on counting."""
+        """Counts a step whose gradient was not finite. It works in place, so that a CUDA graph's replays count too."""
         self.skipped.add_(1).mul_(~finite)
         self.skipped_total.add_(~finite)
 
     def for_resuming(self) -> dict[str, Any]:
+        """Returns what latest.pt holds besides the model."""
         is_ours = isinstance(self.optimizer, Optimizer)
         return {
             "settings": stock.to_store(vars(self.cfg)),
@@ -104,7 +126,7 @@ class State:
 
 
 def restore_optimizer(resumed: Resumed, optimizer: Any) -> None:
-    stored = resumed.training.pop("optimizer", None)  # popped, to let go of the file
+    stored = resumed.training.pop("optimizer", None)  # popped, so that the memory-mapped file can close
     if (was := resumed.training.get("optimizer_class", "Optimizer")) != type(optimizer).__name__:
         raise UserError(f"the saved run's optimizer is {was!r:.40}; to change it, start anew with --init_from")
     if isinstance(optimizer, Optimizer):
@@ -147,18 +169,19 @@ def restore(resumed: Resumed, state: State) -> None:
 
 
 def new_model(plan: Plan) -> GPT:
-    """Drawn on the CPU, so that every device starts from the same weights."""
+    """Initialises the weights on the CPU, so that every device starts from the same ones."""
     layers = [module for module in skeleton(plan.shape).modules() if isinstance(module, nn.Linear)]
     torch.manual_seed(plan.cfg.seed)
-    # The weights follow the numbers that nn.Linear's own initialisation would draw, so a stored seed repeats its run.
+    # Skip the random numbers that nn.Linear's own initialisation draws, so that a seed gives version 0.1's weights.
     for p in (p for layer in layers for p in layer.parameters()):
         torch.rand(p.shape)
     return GPT(plan.shape)
 
 
-def starting_model(plan: Plan, rt: Runtime) -> GPT:
+def starting_model(plan: Plan, device: torch.device, compute_dtype: torch.dtype) -> GPT:
+    """Returns the model on the device: a new one, or one with the weights to resume or fine-tune."""
     if not plan.start:
-        return new_model(plan).to(rt.device)
+        return new_model(plan).to(device)
     assert plan.data
     weights = pretrained.weights_for(plan.start, plan.shape, plan.data.tokenizer)
     outline = skeleton(plan.shape).state_dict()
@@ -167,11 +190,11 @@ def starting_model(plan: Plan, rt: Runtime) -> GPT:
         say(f"{plan.cfg.init_from} was saved without these, which keep their initial values: {names}")
         weights |= {name: tensor for name, tensor in new_model(plan).state_dict().items() if name in added}
     checkpoint.check_tensors(weights, outline, plan.cfg.init_from)
-    # Copies, which replace the originals, since those may be mapped from a file that is about to be replaced.
-    dtype = rt.dtype if plan.adapter and rt.device.type == "cuda" else torch.float32  # frozen weights need only 16 bits
+    dtype = compute_dtype if plan.adapter and device.type == "cuda" else torch.float32  # LoRA's frozen base is 16-bit
+    # The weights are copied, since the originals may be memory-mapped from a file that is about to be replaced.
     for name, weight in weights.items():
-        weights[name] = weight.to(rt.device, dtype if weight.is_floating_point() else None, copy=True)
-    model = replace(plan.start, config=plan.shape, weights=weights).model(rt.device, dtype).train()
+        weights[name] = weight.to(device, dtype if weight.is_floating_point() else None, copy=True)
+    model = replace(plan.start, config=plan.shape, weights=weights).model(device, dtype).train()
     if plan.adapter:
         torch.manual_seed(plan.cfg.seed)
         lora.adapt(model, plan.adapter).load_state_dict(plan.start.adapter_weights, strict=False)
@@ -180,77 +203,91 @@ def starting_model(plan: Plan, rt: Runtime) -> GPT:
 
 
 def trial_pass(state: State, sequences: int) -> None:
-    """A forward and backward pass as training will run it, which changes nothing."""
-    shape, device = (sequences, state.model.config.block_size), state.rt.device
+    """Runs a forward and backward pass as training will, without changing anything."""
+    shape, device = (sequences, state.model.config.block_size), state.device
     inputs, targets, positions = (torch.zeros(shape, dtype=torch.long, device=device) for _ in range(3))
+    is_packed = bool(state.data.chat_datasets)
     with probes.leaving_no_trace(state.model):
-        with state.rt.autocast():
-            _, loss = state.model(
-                inputs, targets, loss_only=True, positions=positions if state.data.chat_sets else None
-            )
+        with state.runtime.autocast():
+            _, loss = state.model(inputs, targets, loss_only=True, positions=positions if is_packed else None)
         loss.backward()
 
 
 def fit_batch(state: State, at_most: int) -> None:
-    """Tries real steps, largest first, with the optimizer's state in place and room held back for its work."""
-    model, cfg, rt = state.model, state.cfg, state.rt
+    """For --batch_size auto: tries micro-batches, largest first, with memory held back for the optimizer's step."""
+    model, cfg = state.model, state.cfg
 
     def attempt(size: int) -> None:
-        spare = torch.empty(estimate.state_bytes(model, cfg) // 2, dtype=torch.uint8, device=rt.device)
+        spare = torch.empty(estimate.state_bytes(model, cfg) // 2, dtype=torch.uint8, device=state.device)
         trial_pass(state, size)
         del spare
 
-    sizes = micro_batches(cfg, rt.ranks.size, at_most)
-    if rt.device.type != "cuda":  # where memory is the system's, too large a step gets the process killed
-        room = runtime.memory_for_training(rt.device) - estimate.state_bytes(model, cfg)
+    sizes = micro_batches(cfg, state.ranks.size, at_most)
+    if state.device.type != "cuda":  # without a GPU's own memory, too large a trial gets the process killed
+        room = memory.memory_for_training(state.device) - estimate.state_bytes(model, cfg)
         sizes = [size for size in sizes if size == 1 or estimate.activation_bytes(model, cfg, size) < room]
-    size = runtime.largest_fitting(sizes, attempt) or 1
-    state.cfg = with_micro_batch(cfg, rt.ranks.size, rt.ranks.minimum(size)[0])
+    size = memory.largest_fitting(sizes, attempt) or 1
+    state.cfg = with_micro_batch(cfg, state.ranks.size, state.ranks.minimum(size)[0])
+
+
+def gpu_seconds(work: Callable[[], None]) -> float:
+    """Times `work` on its second call, when its libraries have warmed up."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    work()
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
+
+
+def compile_repays(step_seconds: float, steps: int) -> bool:
+    return step_seconds * steps * COMPILE_SAVING > COMPILE_SECONDS
 
 
 def compiling_repays(state: State) -> bool:
-    """On a GPU, from the time that an eager micro-batch takes and the steps that are left."""
-    cfg, rt = state.cfg, state.rt
-    if cfg.compile is not None or rt.device.type != "cuda":
+    """Whether torch.compile would save time on a GPU, judged from an eager micro-batch and the steps that are left."""
+    cfg = state.cfg
+    if cfg.compile is not None or state.device.type != "cuda":
         return False
-    seconds = runtime.gpu_seconds(lambda: trial_pass(state, cfg.batch_size)) * cfg.gradient_accumulation_steps
+    seconds = gpu_seconds(lambda: trial_pass(state, cfg.batch_size)) * cfg.gradient_accumulation_steps
     steps = cfg.steps - state.progress.step if state.seconds_left is None else int(state.seconds_left / seconds)
-    repays = rt.ranks.any(runtime.compile_repays(seconds, steps))[0]
-    return repays and runtime.can_compile(rt.device)
+    repays = state.ranks.any(compile_repays(seconds, steps))[0]
+    return repays and runtime.can_compile(state.device)
 
 
 def compile_now(state: State) -> None:
-    """Before the first step, so that the time which it takes is in no figure of speed."""
-    cfg, rt, start = state.cfg, state.rt, time.perf_counter()
-    if rt.ranks.rank == 0:
+    """Compiles before the first step, so that compilation does not count toward tokens per second."""
+    cfg, start = state.cfg, time.perf_counter()
+    if state.ranks.rank == 0:
         say("compiling the model, which takes about half a minute the first time; --compile False skips it")
     runtime.compile_for_training(state.model)
     if cfg.fit_batch:  # compiled, a sequence takes less memory, though no less than a third. Each size is compiled.
         fit_batch(state, at_most=3 * cfg.batch_size)
     trial_pass(state, state.cfg.batch_size)
-    if rt.ranks.rank == 0:
+    if state.ranks.rank == 0:
         say(f"compiled in {time.perf_counter() - start:.0f} s")
 
 
-def choose_routes(state: State) -> None:
-    """Settles what needs the real model to decide: the loss's chunks, the micro-batch, and compilation."""
-    model, rt, asked_chunk = state.model, state.rt, state.cfg.loss_chunk
+def choose_code_paths(state: State) -> None:
+    """Makes the decisions that need the real model: the loss's chunk size, the micro-batch, and compilation."""
+    model, asked_chunk = state.model, state.cfg.loss_chunk
     probes.check_logits(model)
-    eager_chunk = runtime.loss_rows(rt.device, model.config.vocab_size) if asked_chunk is None else asked_chunk
+    eager_chunk = runtime.loss_rows(state.device, model.config.vocab_size) if asked_chunk is None else asked_chunk
     probes.set_loss_chunk(model, eager_chunk)
-    if state.data.masks and rt.device.type != "cpu":  # a CPU picks out the targets of each batch exactly
+    if state.data.masks and state.device.type != "cpu":  # a CPU picks out the targets of each batch exactly
         packings = (packing.pack(state.data, split, model.config.block_size) for split in SPLITS)
         model.most_targets = max(packed.most_targets for packed in packings)
-    rt.has_unused_parameters = rt.ranks.size > 1 and probes.has_unused_parameters(model)
+    state.runtime.has_unused_parameters = state.ranks.size > 1 and probes.has_unused_parameters(model)
     if state.cfg.fit_batch:
         fit_batch(state, at_most=state.cfg.global_batch)
     has_steps_left = state.progress.step < state.cfg.steps
-    rt.compiled = has_steps_left and (rt.compiled or compiling_repays(state))
+    state.runtime.compiled = has_steps_left and (state.runtime.compiled or compiling_repays(state))
     state.evaluation_chunk = model.loss_chunk
-    if rt.compiled:
+    if state.runtime.compiled:
         model.loss_chunk = 0 if asked_chunk is None else model.loss_chunk
         compile_now(state)
-    rt.loss_chunk = model.loss_chunk
+    state.runtime.loss_chunk = model.loss_chunk
     if state.cfg.fit_batch:
         size, count = state.cfg.batch_size, state.cfg.gradient_accumulation_steps
         say(f"the largest micro-batch that fits is {size}, accumulated {count} times")
@@ -261,17 +298,19 @@ def set_up(plan: Plan, ranks: Ranks) -> State:
     cfg, context = plan.cfg, plan.shape.block_size
     plan.data.checksum.start()
     step_flops = skeleton(plan.shape).flops_per_token() * context * cfg.global_batch / ranks.size
-    rt = runtime.set_up(cfg, plan.shape.vocab_size, step_flops, ranks)
-    model = starting_model(plan, rt)
+    hardware = runtime.set_up(cfg, plan.shape.vocab_size, step_flops, ranks)
+    model = starting_model(plan, hardware.device, hardware.dtype)
     model.recompute = cfg.recompute
-    optimizer = make_optimizer(model, cfg, rt.muon_dtype)
+    optimizer = make_optimizer(model, cfg, hardware.muon_dtype)
     for group in optimizer.param_groups:  # in an optimizer of your own, each group's `lr` is its peak
         group.setdefault("gain", group["lr"] / (cfg.learning_rate or 1))
-        group.setdefault("block", None)
-    skipped, asked = torch.zeros((), device=rt.device), dict(plan.asked)
-    state = State(cfg, rt, plan.data, model, model, optimizer, rt.scaler(), Progress(), skipped, plan.derived, asked)
+        group.setdefault("lr_group", None)
+    skipped, asked = torch.zeros((), device=hardware.device), dict(plan.asked)
+    state = State(
+        cfg, hardware, plan.data, model, model, optimizer, hardware.scaler(), Progress(), skipped, plan.derived, asked
+    )
     state.adapter = plan.adapter
-    if plan.start and plan.data.chat_sets:
+    if plan.start and plan.data.chat_datasets:
         state.context = plan.start.context if plan.resumed else max(context, plan.start.config.block_size)
     state.seconds_left = 60.0 * plan.minutes if plan.minutes else None
     if plan.resumed:
@@ -280,6 +319,6 @@ def set_up(plan: Plan, ranks: Ranks) -> State:
     mine = [state.progress.step, int(plan.data.fingerprint[:15], 16)]
     if ranks.minimum(*mine) != mine:
         raise UserError("the ranks see different data or checkpoints; every node needs the same data and out_dir")
-    choose_routes(state)
-    state.wrapped = rt.wrap(model)
+    choose_code_paths(state)
+    state.wrapped = hardware.wrap(model)
     return state

@@ -1,7 +1,7 @@
-"""The defaults that config.py is shipped with. Leave this file alone, and edit config.py.
+"""A record of the defaults that config.py is shipped with. To experiment, edit config.py and leave this file alone.
 
-Comparing the two is how gptkiln knows which defaults you have edited and which fields you have added. It is also what
-a model that was saved without some setting had, whatever config.py says by now.
+settings.py compares the two to learn which defaults you have edited and which fields you have added. A checkpoint that
+lacks a setting also gets its value from here, so that editing config.py cannot change an old model.
 """
 
 import re
@@ -38,6 +38,7 @@ NEWER_FIELDS = (
 
 
 def to_store(settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns the settings to save, without those newer than format 1 that still have their default."""
     return {name: value for name, value in settings.items() if name not in NEWER_FIELDS or value != DEFAULTS[name]}
 
 
@@ -46,6 +47,6 @@ def format_version(settings: dict[str, Any]) -> int:
 
 
 def has_tensor(name: str) -> bool:
-    """Whether the model as it is shipped can have a tensor of this name."""
+    """Whether the unedited model.py can have a tensor of this name."""
     in_block = r"blocks\.\d+\.(attn_norm|mlp_norm|attn\.(q|k|v|out|q_norm|k_norm)|mlp\.(gate|up|out))"
     return bool(re.fullmatch(rf"(embed|pe|final_norm|head|{in_block})\.(weight|bias)", name))

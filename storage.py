@@ -1,4 +1,7 @@
-"""Files that are there whole or not at all, and folders that one process writes at a time."""
+"""Atomic file writes, folder locks, and JSON files, for everything that saves to disk.
+
+A file that is written through `replacing` is either complete or unchanged, even if the process is killed.
+"""
 
 import contextlib
 import json
@@ -26,7 +29,7 @@ def sync(path: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a name to write to, which takes the place of `path` once all of it is on the disk."""
+    """Yields a temporary path to write to. Once that is safely on the disk, it is renamed to `path`."""
     partial = path.with_name(path.name + PARTIAL)
     try:
         yield partial
@@ -41,7 +44,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def locked(folder: Path, if_busy: str) -> Iterator[None]:
-    """The system drops the lock when the process ends, so a killed run leaves none behind."""
+    """Locks a folder. The system drops the lock when the process ends, so a killed run leaves none behind."""
     import filelock
 
     folder.mkdir(parents=True, exist_ok=True)

@@ -36,6 +36,7 @@ from clock import catching_stop_signals
 from config import Settings
 from messages import DIVERGED, MISTAKE, STOPPED, UserError, command, program, say
 from plan import make_plan
+from ranks import Ranks
 from storage import locked, read_json, write_json
 
 MAX_RUNS = 10_000
@@ -59,7 +60,7 @@ class Trial:
 
 
 def read_grid(varied: list[str]) -> dict[str, dict[str, Settings]]:
-    """For each field that --vary names: each value as it was typed, and the settings that it stands for."""
+    """Returns, for each field that --vary names, each value as it was typed and the settings that it stands for."""
     grid: dict[str, dict[str, Settings]] = {}
     for item in varied:
         name, _, listed = item.partition("=")
@@ -81,7 +82,7 @@ def read_grid(varied: list[str]) -> dict[str, dict[str, Settings]]:
 
 
 def list_trials(options: SweepOptions, shared: Settings, folder: Path) -> list[Trial]:
-    """The first seed of every combination comes first, so that a sweep which is cut short still covers the grid."""
+    """Lists the runs. Every combination's first seed comes first, so that an unfinished sweep still covers the grid."""
     grid = read_grid(options.vary)
     combinations = list(itertools.islice(itertools.product(*grid.values()), MAX_RUNS + 1))
     if not 1 <= len(combinations) * options.seeds <= MAX_RUNS:
@@ -112,7 +113,7 @@ def check_trials(trials: list[Trial], record: Settings, dry_run: bool) -> None:
             given = ({"data": record["data"]} if has_default_data else {}) | trial.settings
             try:
                 with contextlib.redirect_stderr(io.StringIO()):  # each run's own output has these notices
-                    plan = make_plan(flags.build(TrainOptions, given | {"dry_run": dry_run}), given, runtime.Ranks())
+                    plan = make_plan(flags.build(TrainOptions, given | {"dry_run": dry_run}), given, Ranks())
             except UserError as error:
                 raise UserError(f"with {comparison.label(trial.varied)}: {error}") from None
             record.setdefault("data", plan.cfg.data)
@@ -124,7 +125,7 @@ def check_trials(trials: list[Trial], record: Settings, dry_run: bool) -> None:
 
 
 def read_record(folder: Path, shared: Settings, varied: list[str]) -> Settings:
-    """What all the runs in a sweep's folder have in common. More values or seeds may be added, and nothing else."""
+    """Returns what all the runs in a sweep's folder share. Only more values or seeds may be added later."""
     config_file = settings.from_user(shared.get("config"), {})
     ours = {"flags": sorted(flags.to_arguments(shared)), "config": flags.to_arguments(config_file), "varied": varied}
     if not (folder / "sweep.json").exists():
@@ -143,7 +144,7 @@ def read_record(folder: Path, shared: Settings, varied: list[str]) -> Settings:
 
 
 def worker_environments(jobs: int | None, device: str | None) -> list[dict[str, str]]:
-    """The environment variables of each run that may go on at one time: its GPU, or its share of the CPU's cores."""
+    """Returns the environment variables of each parallel job: its GPU, or its share of the CPU's cores."""
     if jobs is not None and not 1 <= jobs <= 1024:
         raise UserError("--jobs must be from 1 to 1024")
     if runtime.device_for(device) == "cuda":
@@ -154,7 +155,7 @@ def worker_environments(jobs: int | None, device: str | None) -> list[dict[str, 
 
 
 def is_being_trained(trial: Trial) -> bool:
-    """A run outlives a sweep that was killed, and a job array may be at work on it too."""
+    """Whether another process has the run's lock. A run outlives a killed sweep, and a job array may have it too."""
     trial.folder.mkdir(exist_ok=True)
     try:
         with filelock.FileLock(trial.folder / ".lock").acquire(blocking=False):

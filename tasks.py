@@ -1,4 +1,4 @@
-"""LAMBADA and HellaSwag, with the prompts and the scoring of lm-evaluation-harness."""
+"""The LAMBADA and HellaSwag benchmarks, for `eval.py --task`, with lm-evaluation-harness's prompts and scoring."""
 
 import itertools
 import math
@@ -69,7 +69,7 @@ def read_examples(task: str, file: str | None, reading: Reading, limit: int | No
 
 
 def score_endings(model: GPT, tokenizer: Tokenizer, examples: list[Example]) -> list[list[tuple[float, bool]]]:
-    """For each ending of each example: its loss, and whether greedy decoding would write it."""
+    """Returns, for each ending of each example, its loss and whether greedy decoding would write it."""
     rows = []  # (example, ending, ids, how many of them are the ending's)
     for number, example in enumerate(examples):
         context = prompt_ids(tokenizer, example.context.rstrip())
@@ -115,7 +115,7 @@ def judge(task: str, example: Example, scores: list[tuple[float, bool]]) -> dict
 
 def evaluate(task: str, model: GPT, tokenizer: Tokenizer, examples: list[Example]) -> dict[str, Any]:
     judged = [judge(task, *pair) for pair in zip(examples, score_endings(model, tokenizer, examples), strict=True)]
-    result = {name: sum(one[name] for one in judged) / len(judged) for name in judged[0]}
+    result = {name: sum(scores[name] for scores in judged) / len(judged) for name in judged[0]}
     if "loss" in result:
         result["perplexity"] = math.exp(min(result.pop("loss"), 700))
     return result | {"examples": len(examples)}

@@ -1,6 +1,7 @@
-"""Text to ids and back, and training a vocabulary.
+"""Tokenizers, which turn text into ids and back: a BPE trained here, characters, tiktoken's, and Hugging Face's.
 
-Text is only ever text here: a literal <|endoftext|> is encoded as its characters.
+prepare.py trains or picks one, and it is then stored with the data and in every checkpoint. Text never becomes a
+special token here: a literal <|endoftext|> is encoded as its characters. In the code, special tokens are `markers`.
 """
 
 import base64
@@ -20,7 +21,7 @@ from messages import UserError, first_line
 
 WORD, SPACES = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+", r"\s+(?!\S)|\s+"
 GPT2_PATTERN = f"{WORD}|{SPACES}"
-# The same matches, sooner: the look-ahead makes tiktoken try each alternative in turn, and a group is one try.
+# The same matches, but faster: the look-ahead makes tiktoken try each alternative in turn, and a group is one try.
 FAST_GPT2_PATTERN = f"(?:{WORD})|{SPACES}"
 GPT2_REVISION = "607a30d783dfa663caf39e06633721c8d4cfcd7e"  # a fixed commit needs no network once it is cached
 MAX_VOCAB = 2**24
@@ -38,7 +39,7 @@ BOUNDARY = re.compile(r"(?<=\S) |(?<=[^\W_])[\n,\u3002\uff0c]")
 
 
 def chunks(blocks: Iterable[str], size: int = CHUNK) -> Iterator[str]:
-    """The same text in pieces that can be encoded apart. The cuts do not depend on how the text arrives."""
+    """Cuts a text into pieces that can be encoded separately. The cuts do not depend on the sizes of the `blocks`."""
     text = ""
     for block in blocks:
         text, start = text + block, 0
@@ -53,12 +54,12 @@ def chunks(blocks: Iterable[str], size: int = CHUNK) -> Iterator[str]:
 
 
 def without_surrogates(text: str) -> str:
-    """Half of a UTF-16 pair is no character, and cannot be stored as UTF-8. It becomes U+FFFD."""
+    """Replaces each lone UTF-16 surrogate, which cannot be stored as UTF-8, with U+FFFD."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 class Tokenizer:
-    """What the kinds share. `spec` is plain JSON, and is all that a folder or a checkpoint stores."""
+    """The base class. `spec` is plain JSON, and is all that a prepared folder or a checkpoint stores."""
 
     tokens: Sequence[bytes]  # each id's text; empty for a special token
 
@@ -71,9 +72,8 @@ class Tokenizer:
         self.chat_template: str | None = spec.get("chat_template")
         self.named_tokens: dict[str, str] = spec.get("named_tokens", {})  # such as bos_token, which templates use
         # The special tokens by name. Only chat.py ever makes one from text.
-        self.markers: dict[str, int] = ({} if self.eot is None else {"<|endoftext|>": self.eot}) | spec.get(
-            "markers", {}
-        )
+        end_of_text = {} if self.eot is None else {"<|endoftext|>": self.eot}
+        self.markers: dict[str, int] = end_of_text | spec.get("markers", {})
 
     def encode_chunk(self, text: str) -> np.ndarray:
         raise NotImplementedError
@@ -90,12 +90,12 @@ class Tokenizer:
 
     @property
     def added_ids(self) -> set[int]:
-        """The markers, and any other token that was added to the vocabulary by hand, such as Qwen3's <think>."""
+        """The ids of the special tokens, and of any other token added after training, such as Qwen3's <think>."""
         added = (self.spec.get("json") or {}).get("added_tokens", [])
         return {*self.markers.values(), *(token["id"] for token in added)}
 
     def extends(self, other: "Tokenizer") -> bool:
-        """Whether it is the same as the other, apart from any markers that were added at its end."""
+        """Whether this is the same tokenizer as the other, apart from special tokens added at its end."""
         shared = other.vocab_size
         return self.tokens[:shared] == other.tokens and not any(self.tokens[shared:])
 
@@ -106,7 +106,7 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal where the ids mean the same, whichever kind holds them."""
+        """A hash of the vocabulary. It is equal for two tokenizers whose ids mean the same text."""
         return hashlib.sha256(b"\xff\xfe".join(self.tokens)).hexdigest()[:16]
 
 
@@ -182,7 +182,7 @@ class Pretrained(Tokenizer):
 
     @cached_property
     def with_markers(self) -> Any:
-        """The same tokenizer as transformers runs it, where a marker's name is that marker."""
+        """The tokenizer as transformers runs it, in which a special token's name becomes that token."""
         return type(self.inner).from_str(self.inner.to_str())
 
     def encode_chunk(self, text: str) -> np.ndarray:

@@ -1,4 +1,7 @@
-"""Our tokenizers as a Hugging Face tokenizer.json that gives the same ids."""
+"""Converts our tokenizers to a Hugging Face tokenizer.json that gives the same ids.
+
+export_hf.py and export_gguf.py call this.
+"""
 
 import json
 import math
@@ -13,7 +16,7 @@ def spelled(token: bytes) -> str:
 
 
 def last_merge(token: bytes, ranks: dict[bytes, int]) -> list[bytes]:
-    """The two parts that make a token: what is left of its bytes after every merge that was learnt before it."""
+    """Returns the two parts that merge into a token: what is left of its bytes after every earlier merge."""
     parts = [bytes([byte]) for byte in token]
     while len(parts) > 2:
         at = min(range(len(parts) - 1), key=lambda i: ranks.get(parts[i] + parts[i + 1], math.inf))
@@ -24,7 +27,7 @@ def last_merge(token: bytes, ranks: dict[bytes, int]) -> list[bytes]:
 
 
 def tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:
-    """It also starts each text as sample.py starts a prompt."""
+    """Returns the content of tokenizer.json. It starts each text with the token that sample.py starts a prompt with."""
     from tokenizers import Tokenizer as Theirs
     from tokenizers.processors import TemplateProcessing
 

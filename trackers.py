@@ -1,4 +1,8 @@
-"""Where metrics go: the CSV and TensorBoard always, Weights & Biases and MLflow by flag."""
+"""Where logged metrics go: always to a CSV file and TensorBoard, and by flag to Weights & Biases or MLflow.
+
+run.py opens the trackers and hands them the rows that metrics.py measures. plot.py reads the CSV file through
+`read_log`.
+"""
 
 import csv
 import html
@@ -24,9 +28,9 @@ PATIENCE = 15  # seconds that a run's end waits for a service to catch up
 
 
 def parse_log(path: Path) -> tuple[list[Row], int]:
-    """The rows of a training_log.csv, also as a spreadsheet saves it, and the count of lines that are no rows.
+    """Returns the rows of a training_log.csv, even if a spreadsheet saved it, and the number of unreadable lines.
 
-    A last line that a crash or a live run left unfinished is neither.
+    An unfinished last line, from a crash or from a run that is still going, is ignored.
     """
     text = path.read_text("utf-8-sig", "replace").replace("\0", "") if path.exists() else ""
     delimiter = max(",;\t", key=text.partition("\n")[0].count)
@@ -47,7 +51,7 @@ def parse_log(path: Path) -> tuple[list[Row], int]:
 
 
 def read_log(path: Path, from_step: int = 1) -> list[Row]:
-    """The rows of the updates. With `from_step=0`, also the evaluation before them, which has no training loss."""
+    """Returns the log's rows. With `from_step=0` they include the first evaluation, which has no training loss."""
     return [row for row in parse_log(path)[0] if row["step"] >= from_step]
 
 
@@ -143,21 +147,18 @@ class TensorBoard(Tracker):
         self.file.close()
 
 
-class NeverFailing(Tracker):
-    """Wraps a tracker that writes to the run's folder, so that no trouble with a log can keep the run from saving."""
+class Guarded(Tracker):
+    """Passes each call on to another tracker through `send`. A failure gives one warning, and training goes on."""
 
-    def __init__(self, name: str, tracker: Tracker) -> None:
-        self.name, self.tracker, self.warned = name, tracker, False
+    def __init__(self, warning: str) -> None:
+        self.warning, self.warned = warning, False
 
     def send(self, method: str, *arguments: Any) -> None:
-        try:
-            getattr(self.tracker, method)(*arguments)
-        except (OSError, UserError) as error:
-            self.warn(first_line(error))
+        raise NotImplementedError
 
     def warn(self, why: str) -> None:
         if not self.warned:
-            say(f"warning: {self.name} cannot be written, and training goes on without ({why})")
+            say(f"warning: {self.warning} ({why})")
         self.warned = True
 
     def log(self, row: Row) -> None:
@@ -166,11 +167,25 @@ class NeverFailing(Tracker):
     def text(self, step: int, text: str) -> None:
         self.send("text", step, text)
 
-    def flush(self) -> None:
-        self.send("flush")
-
     def close(self) -> None:
         self.send("close")
+
+
+class NeverFailing(Guarded):
+    """Wraps a tracker that writes to the run's folder, so that a broken log file cannot keep the run from saving."""
+
+    def __init__(self, name: str, tracker: Tracker) -> None:
+        super().__init__(f"{name} cannot be written, and training goes on without")
+        self.tracker = tracker
+
+    def send(self, method: str, *arguments: Any) -> None:
+        try:
+            getattr(self.tracker, method)(*arguments)
+        except (OSError, UserError) as error:
+            self.warn(first_line(error))
+
+    def flush(self) -> None:
+        self.send("flush")
 
 
 class Wandb(Tracker):
@@ -183,7 +198,7 @@ class Wandb(Tracker):
         self.first_step, self.sample = self.run.step, dict[str, Any]()
 
     def log(self, row: Row) -> None:
-        if row["step"] >= self.first_step:  # it has the earlier ones, and would drop them with a warning
+        if row["step"] >= self.first_step:  # W&B already has the earlier steps, and would warn about them
             self.run.log({k: v for k, v in row.items() if k != "step"} | self.sample, step=row["step"], commit=True)
         self.sample = {}
 
@@ -203,11 +218,11 @@ class Mlflow(Tracker):
         runs = client.search_runs([experiment], f"tags.gptkiln_run = '{run_id}'")
         run = runs[0] if runs else client.create_run(experiment, tags={"gptkiln_run": run_id})
         self.id = run.info.run_id
-        if not run.data.params:  # it refuses to change one
+        if not run.data.params:  # MLflow refuses to change a parameter
             client.log_batch(self.id, params=[self.entities.Param(name, str(x)) for name, x in settings.items()])
         client.update_run(self.id, "RUNNING")
-        # It would keep both values of a step logged twice.
-        self.has = {metric.step for metric in client.get_metric_history(self.id, "tokens")}
+        # MLflow would keep both values of a step that is logged twice.
+        self.logged_steps = {metric.step for metric in client.get_metric_history(self.id, "tokens")}
         self.unsent: list[Any] = []
         self.last_sent = time.monotonic()
         monitors = import_extra("mlflow.system_metrics.system_metrics_monitor")
@@ -217,7 +232,7 @@ class Mlflow(Tracker):
         self.monitor.start()
 
     def log(self, row: Row) -> None:
-        if row["step"] not in self.has:
+        if row["step"] not in self.logged_steps:
             now = int(time.time() * 1000)
             self.unsent += [
                 self.entities.Metric(name, x, now, row["step"]) for name, x in row.items() if name != "step"
@@ -239,11 +254,12 @@ class Mlflow(Tracker):
         self.client.set_terminated(self.id)
 
 
-class InBackground(Tracker):
+class InBackground(Guarded):
     """Runs a service's tracker on a thread, so that training neither waits for the service nor fails with it."""
 
     def __init__(self, name: str, connect: Callable[[], Tracker], history: list[Row]) -> None:
-        self.name, self.warned = name, False
+        super().__init__(f"{name} is missing metrics, which training_log.csv has")
+        self.name = name
         self.calls: queue.Queue[tuple[str, tuple]] = queue.Queue(maxsize=10_000)
         self.thread = threading.Thread(target=self.serve, args=(connect, history), daemon=True)
         self.thread.start()
@@ -263,22 +279,11 @@ class InBackground(Tracker):
             if method == "close":
                 return
 
-    def warn(self, why: str) -> None:
-        if not self.warned:
-            say(f"warning: {self.name} is missing metrics, which training_log.csv has ({why})")
-        self.warned = True
-
     def send(self, method: str, *arguments: Any) -> None:
         try:
             self.calls.put_nowait((method, arguments))
         except queue.Full:
             self.warn("it is too slow")
-
-    def log(self, row: Row) -> None:
-        self.send("log", row)
-
-    def text(self, step: int, text: str) -> None:
-        self.send("text", step, text)
 
     def close(self) -> None:
         self.send("close")
@@ -288,7 +293,7 @@ class InBackground(Tracker):
 
 
 def log_in_to_wandb() -> None:
-    """On the main thread, where it can ask for a key. The server is not asked, so one that is down stops nothing."""
+    """Logs in on the main thread, where W&B can ask for a key. It works even if the server is down."""
     wandb = import_extra("wandb")
     if wandb.setup().settings.mode in ("online", "shared"):
         try:
@@ -301,7 +306,7 @@ def log_in_to_wandb() -> None:
 
 
 def check_installed(cfg: TrainingConfig) -> None:
-    """Settles before training all that a tracker needs from the user."""
+    """Checks before training that each tracker that was asked for is installed and logged in."""
     if cfg.wandb_log:
         log_in_to_wandb()
     for module in ("mlflow", "sqlalchemy", "alembic", "psutil") if cfg.mlflow_tracking_uri else ():
@@ -311,7 +316,7 @@ def check_installed(cfg: TrainingConfig) -> None:
 
 
 def open_trackers(cfg: TrainingConfig, settings: Settings, run_id: str, step: int, history: list[Row]) -> list[Tracker]:
-    """For a run that has finished `step` updates, whose rows are `history`."""
+    """Opens the trackers of a run that has finished `step` steps, whose log so far is `history`."""
     folder = Path(cfg.out_dir)
     settings = {name: value for name, value in settings.items() if name != "mlflow_tracking_uri"}  # may hold a password
     history, board = list(history), TensorBoard(folder / "logs", step + 1)

@@ -19,7 +19,7 @@ FLAG_CLASSES = (TrainOptions, GPTConfig, TrainingConfig)
 IMPORTED_AT = time.perf_counter()
 if __name__ == "__main__":
     flags.answer_early(__doc__, *FLAG_CLASSES, epilog=presets.HELP)
-    # Read when torch loads. An idle thread then soon gives up its core, which matters when another program is busy.
+    # Set before torch loads: idle threads then soon give up their core, which matters when another program is busy.
     os.environ.setdefault("GOMP_SPINCOUNT", "500")
 
 import math
@@ -33,40 +33,41 @@ from torch import Tensor
 import cpu
 import estimate
 import graphs
-import runtime
+import memory
 from clock import Clock
 from messages import STOPPED, UserError, command
+from metrics import Result
 from ops import IGNORE
 from optim import learning_rate, step_if_finite
-from plan import make_plan, memory_advice
-from plan_tuning import outline
-from run import Run, claim
+from plan import make_plan, memory_advice, outline
+from ranks import joined_ranks
+from run import Run, lock_run_folder
 from state import State, set_up
-from verdict import Result
 
 
 def set_learning_rates(state: State) -> None:
-    """A linear warm-up and then cosine decay, or the --schedule. Each parameter group has a multiple of that rate."""
+    """A linear warm-up and then cosine decay, or the --schedule. Each parameter group gets a multiple of it."""
     for group in state.optimizer.param_groups:
-        group["lr"] = group["gain"] * learning_rate(state.cfg, state.progress.step, group["block"])
+        group["lr"] = group["gain"] * learning_rate(state.cfg, state.progress.step, group["lr_group"])
 
 
 def update(state: State, inputs: Tensor, targets: Tensor, positions: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """One update from this rank's share of the batch. The loss and the gradient's norm stay on the device.
+    """One optimizer step on this rank's part of the batch. Returns the loss and the gradient norm, on the device.
 
     Only rows of packed conversations come with `positions`.
     """
-    cfg, rt, optimizer, scaler = state.cfg, state.rt, state.optimizer, state.scaler
+    cfg, runtime, optimizer, scaler = state.cfg, state.runtime, state.optimizer, state.scaler
     micro_batches = [slice(first, first + cfg.batch_size) for first in range(0, len(inputs), cfg.batch_size)]
     set_learning_rates(state)
 
     # Gradient accumulation. The loss is the mean over all the targets of the global batch, however they are divided.
-    targets_per_rank = rt.ranks.sum((targets != IGNORE).sum()).clamp(min=1) / rt.ranks.size  # DDP averages the ranks
-    mean_loss = torch.zeros((), device=rt.device)
+    global_targets = state.ranks.sum((targets != IGNORE).sum()).clamp(min=1)
+    targets_per_rank = global_targets / state.ranks.size  # because DDP averages the ranks' gradients
+    mean_loss = torch.zeros((), device=state.device)
     for rows in micro_batches:
         x, y = inputs[rows], targets[rows]
-        with rt.micro_step(state.wrapped, is_last=rows == micro_batches[-1]):
-            with rt.autocast():
+        with runtime.micro_step(state.wrapped, is_last=rows == micro_batches[-1]):
+            with runtime.autocast():
                 _, loss = state.wrapped(x, y, loss_only=True, positions=None if positions is None else positions[rows])
             loss = loss * ((y != IGNORE).sum() / targets_per_rank)
             scaler.scale(loss).backward()
@@ -84,7 +85,7 @@ def update(state: State, inputs: Tensor, targets: Tensor, positions: Tensor | No
 
 
 def train(state: State, run: Run, clock: Clock) -> None:
-    """Until the last step, or until a signal or --max_minutes stops it. Either way it ends with a save."""
+    """The training loop. It runs to the last step, or until a signal or --max_minutes stops it, and then saves."""
     progress = state.progress
     fast_update = graphs.graphed(update, set_learning_rates, state)  # on a GPU, `update` recorded as a CUDA graph
     run.evaluate_start(clock)
@@ -101,7 +102,7 @@ def train(state: State, run: Run, clock: Clock) -> None:
         elif progress.step % cfg.log_interval == 0:
             run.log(run.measure(loss, norm, clock), sample=None)
 
-        stop, save_is_due = state.rt.ranks.any(clock.must_stop(), clock.save_is_due())
+        stop, save_is_due = state.ranks.any(clock.must_stop(), clock.save_is_due())
         is_best, is_last = progress.step == progress.best_step, progress.step == cfg.steps
         if is_best or is_last or stop or save_is_due or progress.step % cfg.save_interval == 0:
             run.save(clock)  # latest.pt, and ckpt.pt too if this step has the best validation loss
@@ -110,14 +111,15 @@ def train(state: State, run: Run, clock: Clock) -> None:
 
 
 def plan_and_train(given: Settings, second_ctrl_c: Any) -> Result | None:
+    """Plans the run, builds the model and trains it. A dry run prints the plan and returns None."""
     started = IMPORTED_AT if __name__ == "__main__" else time.perf_counter()  # importing torch counts in a budget
     options = flags.build(TrainOptions, given)
-    with runtime.joined_ranks() as ranks:
+    with joined_ranks() as ranks:
         plan = make_plan(options, given, ranks)
         if options.dry_run:
             print(estimate.report(outline(plan.shape, plan.cfg, plan.adapter), plan.cfg, plan.data))
             return None
-        with claim(plan.cfg, ranks), runtime.out_of_memory(lambda: memory_advice(plan.cfg, ranks.size)):
+        with lock_run_folder(plan.cfg, ranks), memory.out_of_memory(lambda: memory_advice(plan.cfg, ranks.size)):
             state = set_up(plan, ranks)
             clock = Clock(state.cfg, started, save_bytes=estimate.state_bytes(state.model, state.cfg))
             with clock.catching_signals(second_ctrl_c), Run(state, plan.resumed) as run:

@@ -14,7 +14,6 @@ from support import TINY, assert_same_run, call, losses, prose, refused, rows, r
 import budget
 import dataset
 import flags
-import mixing
 import shards
 import train as script
 from config import GPTConfig, TrainingConfig
@@ -98,7 +97,7 @@ def test_a_mixture_gives_each_set_its_share_in_its_own_order_however_the_batch_i
     sets = [shards.open_data(data) for _ in range(3)]
     for number, one in enumerate(sets):
         one.splits["train"] = shards.Tokens([np.arange(100 * number, 100 * number + 100)])
-    mixed = mixing.mixture(sets, [5, 3, 2])
+    mixed = dataset.mixture(sets, [5, 3, 2])
     whole = dataset.rows_from(mixed, "train", 1, 7, 0, 190)[0, :, 0]
     assert Counter(whole // 100) == pytest.approx({0: 95, 1: 57, 2: 38}, abs=1) and len(set(whole)) == 190
     assert Counter(whole[:20] // 100) == pytest.approx({0: 10, 1: 6, 2: 4}, abs=1)

@@ -40,7 +40,6 @@ import conversations
 import dataset
 import packing
 import pretrained
-import sandbox
 import shards
 import train as script
 from messages import UserError
@@ -193,7 +192,7 @@ def test_a_template_that_reaches_out_or_never_ends_is_a_message(source):
     saved_tokenizer("qwen 3")
     write("hf/chat_template.jinja", source)
     assert "chat template cannot be used" in refused("prepare", write_chats("c.jsonl", [LONG] * 2), "--tokenizer", "hf")
-    assert not Path("it-ran").exists() and sandbox.render("{{ 'é' | tojson }}{{ 2 * 3 }}", []) == '"é"6'
+    assert not Path("it-ran").exists() and chat.render_template("{{ 'é' | tojson }}{{ 2 * 3 }}", []) == '"é"6'
 
 
 PAIRS = [(f"Question {number}?", f"Answer\n{number}.") for number in range(20)]
@@ -337,35 +336,10 @@ def test_the_loss_and_gradient_are_the_mean_over_targets_however_the_batch_is_di
 def assistant(data, chats, tmp_path_factory):
     """Pre-trained on text, and then tuned."""
     folder = tmp_path_factory.mktemp("assistant")
-    train(
-        data,
-        folder / "base",
-        "--max_iters",
-        40,
-        "--n_layer",
-        2,
-        "--n_embed",
-        32,
-        "--block_size",
-        128,
-        "--batch_size",
-        2,
-    )
-    run(
-        "train",
-        "--device",
-        "cpu",
-        "--init_from",
-        folder / "base",
-        "--data",
-        chats,
-        "--out_dir",
-        folder / "out",
-        "--max_iters",
-        150,
-        "--batch_size",
-        4,
-    )
+    shape = ["--n_layer", 2, "--n_embed", 32, "--block_size", 128, "--batch_size", 2]
+    train(data, folder / "base", "--max_iters", 40, *shape)
+    tuning = ["--device", "cpu", "--dtype", "float32", "--max_iters", 150, "--batch_size", 4]
+    run("train", "--init_from", folder / "base", "--data", chats, "--out_dir", folder / "out", *tuning)
     return folder / "out"
 
 
@@ -376,7 +350,7 @@ def test_a_model_that_was_pre_trained_here_learns_to_answer_and_stop(assistant, 
     scored = json.loads(run("eval", "--model", assistant, "--data", chats, "--json").stdout)
     assert scored["tokens"] == shards.open_data(chats).masks["val"].sum()
     assert scored["loss"] == pytest.approx(stored(assistant / "ckpt.pt")["figures"]["val_loss"], rel=1e-3)
-    assert "never seen the chat markers" in refused("eval", "--model", assistant.with_name("base"), "--data", chats)
+    assert "never seen the chat tokens" in refused("eval", "--model", assistant.with_name("base"), "--data", chats)
     assert "no chat template" in refused("sample", "--model", assistant.with_name("base"), "--chat", "--prompt", "Hi")
 
 

@@ -93,19 +93,19 @@ def test_help_does_not_import_torch(script):
         ("--lr 1", "did you mean --learning_rate"),
     ],
 )
-def test_t10_a_mistake_is_a_message_and_nothing_is_written(data, line, words):
+def test_a_mistake_is_a_message_and_nothing_is_written(data, line, words):
     assert words in refused("train", *TINY, "--data", data, *line.split())
     assert not Path("out").exists()
 
 
 @pytest.mark.parametrize("warmup", [0, 4])
-def test_t10_a_warm_up_of_nothing_or_of_everything_is_a_sane_schedule(data, warmup):
+def test_a_warm_up_of_nothing_or_of_everything_is_a_sane_schedule(data, warmup):
     train(data, "out", "--max_iters", 4, "--warmup_iters", warmup, "--learning_rate=0.01")
     rates = [row["lr"] for row in rows("out")]
     assert rates == sorted(set(rates), reverse=not warmup) and 0 < min(rates) < max(rates) <= 0.01
 
 
-def test_t10_a_typo_in_a_config_file_is_a_message():
+def test_a_typo_in_a_config_file_is_a_message():
     assert "did you mean n_layer" in refused("train", "--config", write("c.json", '{"n_layers": 2}'))
     assert "c.toml, n_layer is 'two'" in refused("train", "--config", write("c.toml", 'n_layer = "two"'))
 

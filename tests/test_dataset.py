@@ -81,7 +81,7 @@ def refused_data(path, *more):
     return message
 
 
-def test_d14_unusable_data_is_a_message_before_training(data):
+def test_unusable_data_is_a_message_before_training(data):
     assert f"{len(ids_in(data, 'val')):,} tokens, and a context of 4,096" in refused_data(data, "--block_size", 4096)
     assert "no token shards" in refused_data(write("empty/notes.txt", "x").parent)
     shard = shutil.copytree(data, Path("d")) / "train_000000.bin"
@@ -94,7 +94,7 @@ def test_d14_unusable_data_is_a_message_before_training(data):
     assert "missing" in refused_data("d")
 
 
-def test_d14_a_bad_id_that_the_sample_missed_is_caught_on_the_host(data):
+def test_a_bad_id_that_the_sample_missed_is_caught_on_the_host(data):
     opened = shards.open_data(data)
     opened.splits["train"] = shards.Tokens([np.full(100, 9999)])
     with pytest.raises(UserError, match="id 9,999"):
@@ -124,7 +124,7 @@ class Trap:
         return os.mkdir, ("it-ran",)
 
 
-def test_d15_nothing_in_a_pickle_is_run():
+def test_nothing_in_a_pickle_is_run():
     nanogpt_folder("d")
     write("d/meta.pkl", pickle.dumps({"itos": Trap()}))
     torch.save({"model": Trap()}, "ckpt.pt")

@@ -27,7 +27,7 @@ SCALED_EMBEDDING = ("model.py", "self.embed(ids), None", "self.embed(ids) * math
 
 
 def in_block(line):
-    anchor = "        self.mlp_norm, self.mlp = make_norm(c), MLP(c)\n"
+    anchor = "        self.mlp_norm, self.mlp = make_norm(config), MLP(config)\n"
     return "model.py", anchor, f"{anchor}        {line}\n"
 
 
@@ -211,7 +211,7 @@ AWKWARD = [
         "self.attn.k.weight.requires_grad_(False); self.unused = nn.Linear(3, 3); "
         "self.mlp.gate.weight = self.mlp.up.weight; "
         "self.register_buffer('seen', torch.zeros((), dtype=torch.long)); self.gain = nn.Parameter(torch.tensor(0.9)); "
-        "self.register_buffer('ramp', torch.linspace(1, 2, c.n_embed), persistent=False)"
+        "self.register_buffer('ramp', torch.linspace(1, 2, config.n_embed), persistent=False)"
     ),
     block_output("x * self.gain * self.ramp + 0 * self.seen.add_(int(self.training))"),
 ]

@@ -44,7 +44,7 @@ def test_data_is_scored_whole_in_windows_of_the_context(trained, data, loaded):
 
 
 @pytest.mark.parametrize(("sentences", "stride"), [(1, 16), (9, 16), (9, 1), (9, 5)])
-def test_d4_text_is_scored_through_a_sliding_window(trained, loaded, sentences, stride):
+def test_text_is_scored_through_a_sliding_window(trained, loaded, sentences, stride):
     text = prose(sentences, seed=4) + "<|endoftext|>"
     ids = [loaded[1].eot, *loaded[1].encode(text)]
     total = total_loss(loaded[0], ids, lambda t: math.ceil(max(0, t - 32) / stride) * stride)

@@ -64,7 +64,7 @@ def test_no_token_sees_ahead(architecture):
 @pytest.mark.parametrize("fixed_shapes", [False, True])
 @pytest.mark.parametrize("batch", [1, 3])
 @torch.no_grad()
-def test_s7_cached_logits_equal_uncached(architecture, fixed_shapes, batch):
+def test_cached_logits_equal_uncached(architecture, fixed_shapes, batch):
     model, ids = random_model(architecture), some_ids(batch, 16)
     decoder = Decoder(model, batch, 16, graphed=fixed_shapes)
     decoder.prefill(some_ids(batch, 12).flip(1))  # what an earlier prompt left in the cache must not show

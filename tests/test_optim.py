@@ -105,7 +105,7 @@ def test_muon_matches_torch():
 
 
 @pytest.mark.parametrize("rule", ["muon", "adamw", "lion"])
-def test_t5_a_non_finite_update_changes_nothing(rule):
+def test_a_non_finite_update_changes_nothing(rule):
     model = random_model()
     optimizer = Optimizer(model, config(optimizer=rule), torch.float32)
     set_gradients(1, model)

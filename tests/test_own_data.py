@@ -160,7 +160,7 @@ def test_the_default_vocabulary_shrinks_with_the_text():
 def test_a_set_that_was_prepared_elsewhere_gets_a_line_from_both_commands():
     run("prepare", write("old.txt", prose(100)))
     assert "train.py --data 'else where'" in run("prepare", write("a.txt", prose(99)), "--out", "else where").stderr
-    assert "using data/old, the newest set under data/" in run("train", *TINY, "--max_iters", 1).stderr
+    assert "using data/old, the newest dataset under data/" in run("train", *TINY, "--max_iters", 1).stderr
 
 
 def test_a_notebook_gives_its_cells_source_and_eval_reads_files_as_prepare_does(trained):

@@ -61,11 +61,11 @@ def test_a_single_file_gives_its_last_part_to_validation_and_char_adds_nothing()
         ("my книга [1].TXT", TEXT),
     ],
 )
-def test_d1_text_as_people_save_it_gives_the_same_tokens(name, content):
+def test_text_as_people_save_it_gives_the_same_tokens(name, content):
     assert prepared(write(name, content)) == prepared(write("clean.txt", TEXT))
 
 
-def test_d1_an_ascii_locale_changes_nothing():
+def test_an_ascii_locale_changes_nothing():
     locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     result = spawn("prepare", write("книга.txt", TEXT), "--tokenizer", "char", env=os.environ | locale)
     assert result.returncode == 0, result.stderr
@@ -73,25 +73,25 @@ def test_d1_an_ascii_locale_changes_nothing():
 
 
 @pytest.mark.parametrize("encoding", ["latin-1", "cp1252", "utf-16", "utf-16-le"])
-def test_d2_another_encoding_is_named_and_then_works(encoding):
+def test_another_encoding_is_named_and_then_works(encoding):
     path = write("folder/old.txt", TEXT.encode(encoding))
     assert all(word in refused("prepare", "folder") for word in ("old.txt", "--encoding ", "--encoding_errors replace"))
     assert prepared(path, "--encoding", encoding) == prepared(write("clean.txt", TEXT))
 
 
-def test_d2_a_few_bad_bytes_can_be_replaced():
+def test_a_few_bad_bytes_can_be_replaced():
     path = write("a.txt", TEXT.encode() * 40 + b"\x92" + TEXT.encode())
     assert "a.txt" in refused("prepare", path)
     assert not Path("data/a").exists()
     assert "".join(all_of(path, "--encoding_errors", "replace")).count("\ufffd") == 1
 
 
-def test_d2_utf16_without_a_mark_is_not_read_as_utf8():
+def test_utf16_without_a_mark_is_not_read_as_utf8():
     assert "utf-16" in refused("prepare", write("a.txt", ("plain words " * 50).encode("utf-16-le")))
 
 
 @pytest.mark.parametrize(("separator", "flag"), [("<|endoftext|>", "<|endoftext|>"), ("\n\n\n", r"\n\n\n")])
-def test_d4_a_separator_splits_documents_even_across_blocks(separator, flag, monkeypatch):
+def test_a_separator_splits_documents_even_across_blocks(separator, flag, monkeypatch):
     monkeypatch.setattr(records, "BLOCK", 7)
     path = write("a.txt", separator.join(DOCUMENTS) + separator)
     assert all_of(path, "--separator", flag) == sorted(DOCUMENTS)
@@ -99,12 +99,12 @@ def test_d4_a_separator_splits_documents_even_across_blocks(separator, flag, mon
 
 
 @pytest.mark.parametrize("text", [" " * 1_000_000 + "x", "a" * 10_000_000], ids=["spaces", "letters"])
-def test_d5_a_long_run_is_tokenized(text):
+def test_a_long_run_is_tokenized(text):
     run("prepare", write("a.txt", text), "--val_from", "end")
     assert "".join(documents_in("data/a", "train") + documents_in("data/a", "val")) == text
 
 
-def test_d6_a_large_vocabulary_gets_uint32_shards(monkeypatch):
+def test_a_large_vocabulary_gets_uint32_shards(monkeypatch):
     """Through the path that cl100k_base takes, with a made-up encoding that has a gap in its ids as that one does."""
     filler = [bytes([200 + i // 65536, i // 256 % 256, i % 256]) for i in range(70_000)]
     ranks = {token: i for i, token in enumerate([*(bytes([b]) for b in range(256)), *filler, b"in"])}
@@ -135,12 +135,12 @@ def test_d6_a_large_vocabulary_gets_uint32_shards(monkeypatch):
     ids=range(8),
 )
 @pytest.mark.parametrize("block", [5, records.BLOCK])
-def test_d7_d9_every_form_of_records_gives_the_same_documents(name, content, block, monkeypatch):
+def test_every_form_of_records_gives_the_same_documents(name, content, block, monkeypatch):
     monkeypatch.setattr(records, "BLOCK", block)
     assert all_of(write(name, content)) == sorted(DOCUMENTS)
 
 
-def test_d7_null_and_empty_texts_are_counted_and_a_lone_surrogate_is_replaced():
+def test_null_and_empty_texts_are_counted_and_a_lone_surrogate_is_replaced():
     path = write("a.jsonl", JSONL + '{"text": null}\n{"text": ""}\n{"text": "half \\ud83d, whole \\ud83d\\ude00"}\n')
     assert "skipped empty texts: 2" in run("prepare", path).stdout
     assert "half \ufffd, whole 😀" in all_of(path)
@@ -163,13 +163,13 @@ def test_d7_null_and_empty_texts_are_counted_and_a_lone_surrogate_is_replaced():
     ],
     ids=range(11),
 )
-def test_d8_d9_a_broken_file_is_a_message_with_the_place_and_the_cause(name, content, words):
+def test_a_broken_file_is_a_message_with_the_place_and_the_cause(name, content, words):
     message = refused("prepare", write(name, content))
     assert all(word in message for word in words), message
 
 
 @pytest.mark.parametrize(("name", "layout"), [("a.jsonl", '{"text": "%s"}'), ("a.csv", 'text\n"%s"\n')])
-def test_d9_a_large_record_is_read_and_one_past_the_limit_is_refused(name, layout, monkeypatch):
+def test_a_large_record_is_read_and_one_past_the_limit_is_refused(name, layout, monkeypatch):
     path = write(name, layout % ("word " * 200_000))
     assert sum(map(len, all_of(path))) == 1_000_000
     monkeypatch.setattr(records, "MAX_RECORD", 100_000)
@@ -190,7 +190,7 @@ def test_compressed_files_are_read_to_their_end_or_refused(ending):
     assert "cannot read" in refused("prepare", write(f"c.txt{ending}", TEXT))
 
 
-def test_d10_a_folder_is_read_in_order_and_what_is_skipped_is_counted():
+def test_a_folder_is_read_in_order_and_what_is_skipped_is_counted():
     names = ["a.md", "b/Makefile", "b/c.py", "d.txt"]
     for name, text in reversed(list(zip(names, DOCUMENTS, strict=False))):
         write(f"f/{name}", text)
@@ -210,7 +210,7 @@ def test_globs_and_several_sources_name_each_file_once():
     assert all_of("f/**/*.txt", "f/0", "f/1/1.txt") == sorted(DOCUMENTS)
 
 
-def test_d11_no_text_a_missing_path_and_too_little_text():
+def test_no_text_a_missing_path_and_too_little_text_are_each_a_message():
     write("f/p.png", b"\x89PNG")
     assert "no text" in refused("prepare", "f")
     assert "'nowhere.txt' is not a file" in refused("prepare", "nowhere.txt")
@@ -218,7 +218,7 @@ def test_d11_no_text_a_missing_path_and_too_little_text():
     assert "too small for a vocabulary of 5,000" in run("prepare", write("a.txt", TEXT), "--vocab_size", 5000).stderr
 
 
-def test_d12_preparing_again_leaves_no_stale_shard_and_touches_nothing_else(monkeypatch):
+def test_preparing_again_leaves_no_stale_shard_and_touches_nothing_else(monkeypatch):
     monkeypatch.setattr(shards, "SHARD_TOKENS", 1000)
     notes = write("data/a/notes.bin", "mine")
     run("prepare", write("a.txt", TEXT), "--tokenizer", "char")
@@ -237,7 +237,7 @@ def test_d12_preparing_again_leaves_no_stale_shard_and_touches_nothing_else(monk
         assert theirs.read_text() == "{}"
 
 
-def test_d12_a_kill_half_way_leaves_the_old_set():
+def test_a_kill_half_way_leaves_the_old_set():
     run("prepare", write("a.txt", TEXT))
     old = ids_in("data/a", "train")
     with running(command_line("prepare", write("a.txt", TEXT * 3000), "--tokenizer", "data/a")) as process:
@@ -250,7 +250,7 @@ def test_d12_a_kill_half_way_leaves_the_old_set():
 
 
 @pytest.mark.parametrize("moves", range(4))
-def test_d12_an_end_while_the_new_set_moves_in_leaves_the_new_set(moves, monkeypatch):
+def test_a_kill_while_the_new_data_moves_in_leaves_the_new_data(moves, monkeypatch):
     run("prepare", write("a.txt", TEXT), "--tokenizer", "char")
     real, left = Path.replace, iter(range(moves))
 
@@ -267,14 +267,14 @@ def test_d12_an_end_while_the_new_set_moves_in_leaves_the_new_set(moves, monkeyp
 
 @pytest.mark.parametrize("survey", [holdout.SURVEY_DOCUMENTS, 4])
 @pytest.mark.parametrize("texts", [DOCUMENTS[:2], DOCUMENTS[:3], DOCUMENTS[:3] * 4, DOCUMENTS * 3], ids=len)
-def test_d13_both_splits_have_documents_and_share_none(texts, survey, monkeypatch):
+def test_both_splits_have_documents_and_share_none(texts, survey, monkeypatch):
     monkeypatch.setattr(holdout, "SURVEY_DOCUMENTS", survey)
     training, validation = prepared(write("a.json", json.dumps(texts)), "--val_fraction", 0.55)
     assert training and validation and not set(training) & set(validation)
     assert sorted(training + validation) == sorted(texts)
 
 
-def test_d13_the_vocabulary_comes_from_across_the_training_split_alone(monkeypatch):
+def test_the_vocabulary_comes_from_across_the_training_split_alone(monkeypatch):
     monkeypatch.setattr(prepare, "SAMPLE_CHARS", 100_000)
     run("prepare", write("a.txt", " early" * 60_000 + " later" * 60_000 + " zzzzz" * 9000), "--val_from", "end")
     tokens = shards.open_data(Path("data/a")).tokenizer.tokens
@@ -314,7 +314,7 @@ def test_another_source_of_the_same_name_gets_a_folder_of_its_own():
         assert run("prepare", write(source, TEXT), "--tokenizer", "char").stdout.startswith(folder)
 
 
-def test_d8_a_broken_first_line_is_a_message_in_a_folder_too():
+def test_a_broken_first_line_is_a_message_in_a_folder_too():
     write("f/a.txt", TEXT), write("f/b.jsonl", "{oops}\n" + JSONL)
     assert "b.jsonl, line 1" in refused("prepare", "f")
 

@@ -158,7 +158,7 @@ def test_a_checkpoint_of_nanogpts_gives_the_same_logits():
 
 
 @pytest.mark.parametrize("name", ["gpt2", "qwen3"])
-def test_s10_fine_tuning_names_the_prepare_command_and_then_lowers_the_loss(name):
+def test_fine_tuning_names_the_prepare_command_and_then_lowers_the_loss(name):
     saved_by_transformers(name, "my model")
     run("prepare", write("my text.txt", prose(300).encode("cp1252")), "--encoding", "cp1252", "--vocab_size", 300)
     line = ["--device", "cpu", "--init_from", "my model", "--block_size", 32, "--max_iters", 40, "--log_interval", 1]

@@ -20,8 +20,8 @@ SCRIPTS = {path.stem: path for path in ROOT.glob("*.py")}
 
 
 def test_imports_follow_the_layers_in_the_docs_with_no_cycle():
-    table = re.findall(r"^\| (\d) \| `(\w+)\.py` \|", (ROOT / "docs" / "architecture.md").read_text(), re.MULTILINE)
-    layer = {name: int(number) for number, name in table}
+    table = re.findall(r"^\| (\d) \|(.*)", (ROOT / "docs" / "architecture.md").read_text(), re.MULTILINE)
+    layer = {name: int(number) for number, row in table for name in re.findall(r"`(\w+)\.py`", row)}
     assert layer.keys() == SCRIPTS.keys()
     imports = {}
     for name, path in SCRIPTS.items():
@@ -31,6 +31,11 @@ def test_imports_follow_the_layers_in_the_docs_with_no_cycle():
         imports[name] = found & SCRIPTS.keys()
         assert all(layer[other] <= layer[name] for other in imports[name]), name
     graphlib.TopologicalSorter(imports).prepare()
+
+
+def test_the_readmes_map_lists_every_script_once():
+    listed = re.findall(r"^\|[^|]*\| `(\w+)\.py` \|", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(SCRIPTS)
 
 
 def test_no_script_shadows_a_module_that_a_library_needs():

@@ -67,7 +67,7 @@ def stop_at(step, monkeypatch, *arguments):
 
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP])
-def test_t1_t3_a_signal_saves_and_the_printed_command_continues_exactly(data, unbroken, sent):
+def test_a_signal_saves_and_the_printed_command_continues_exactly(data, unbroken, sent):
     with running(command_line("train", *LONG, "--data", data, "--out_dir", "my run")) as process:
         wait_for(lambda: len(rows("my run")) > 3)
         process.send_signal(sent)
@@ -88,7 +88,7 @@ def test_t1_t3_a_signal_saves_and_the_printed_command_continues_exactly(data, un
         ["--dtype", "bfloat16"],
     ],
 )
-def test_t1_every_recipe_resumes_exactly_from_an_unchanged_command(data, more, monkeypatch):
+def test_every_recipe_resumes_exactly_from_an_unchanged_command(data, more, monkeypatch):
     line = [
         *TINY,
         "--data",
@@ -104,7 +104,7 @@ def test_t1_every_recipe_resumes_exactly_from_an_unchanged_command(data, more, m
     assert_same_run("out", "whole")
 
 
-def test_t3_a_second_ctrl_c_exits_at_once(data):
+def test_a_second_ctrl_c_exits_at_once(data):
     slow = [*ENDLESS, "--gradient_accumulation_steps", "10000", "--data", data]
     with running(command_line("train", *slow)) as process:
         next(line for line in process.stderr if line.startswith("training on"))
@@ -116,13 +116,13 @@ def test_t3_a_second_ctrl_c_exits_at_once(data):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_t2_t12_the_short_form_of_the_kill_drill(ranks):
+def test_a_run_that_is_killed_at_random_moments_resumes_exactly(ranks):
     line = [sys.executable, "-m", "benchmarks.kill_drill", "--kills", str(4 // ranks), "--ranks", str(ranks)]
     result = subprocess.run(line, cwd=ROOT, capture_output=True, text=True, timeout=280)
     assert result.returncode == 0 and "bit-identical" in result.stdout, result.stdout + result.stderr
 
 
-def test_t2_what_a_crash_leaves_after_the_checkpoint_goes(data, unbroken, monkeypatch):
+def test_resuming_removes_what_a_crash_left_after_the_checkpoint(data, unbroken, monkeypatch):
     stop_at(60, monkeypatch, *LONG, "--data", data)
     shutil.copy("out/latest.pt", "at60.pt")
     stop_at(95, monkeypatch, "--resume")
@@ -147,7 +147,7 @@ def test_a_checkpoint_is_on_the_disk_before_it_replaces_the_last(data, monkeypat
     assert os.stat("out/training_log.csv").st_ino in events[:at]
 
 
-def test_t4_a_full_disk_is_named_and_the_last_checkpoint_is_intact(data):
+def test_a_full_disk_is_named_and_the_last_checkpoint_is_intact(data):
     train(data, "out", "--max_iters", 2)
     before = Path("out/latest.pt").read_bytes()
     limit = (len(before) // 2,) * 2
@@ -158,7 +158,7 @@ def test_t4_a_full_disk_is_named_and_the_last_checkpoint_is_intact(data):
     assert Path("out/latest.pt").read_bytes() == before and not [*Path("out").glob("*partial")]
 
 
-def test_t6_training_again_moves_the_old_run_aside(data):
+def test_training_again_moves_the_old_run_aside(data):
     train(data, "out", "--max_iters", 2)
     old, notes = Path("out/ckpt.pt").read_bytes(), write("out/notes.txt", "mine")
     notices = train(data, "out", "--max_iters", 3).stderr
@@ -167,7 +167,7 @@ def test_t6_training_again_moves_the_old_run_aside(data):
     assert (len(rows("out")), len(rows(previous))) == (3, 2)
 
 
-def test_t7_a_second_run_in_a_live_folder_is_refused_and_saves_come_by_time(data):
+def test_a_second_run_in_a_live_folder_is_refused_and_saves_come_by_time(data):
     with running(
         command_line(
             "train",
@@ -198,7 +198,7 @@ def test_a_run_whose_data_was_replaced_gives_the_command_that_brings_it_back(mon
     assert_same_run("out", "whole")
 
 
-def test_t8_what_resume_refuses_and_what_it_changes(data):
+def test_resuming_refuses_a_new_shape_and_reports_other_changes(data):
     assert "--resume auto" in refused("train", "--resume")
     train(data, "out", "--max_iters", 4, "--warmup_iters", 2, "--resume", "auto")
     assert "finished at step 4" in run("train", "--resume").stderr
@@ -232,7 +232,7 @@ def test_going_back_to_a_numbered_checkpoint_keeps_the_later_run(data):
     assert_same_run("out", next(Path("out/previous").iterdir()))
 
 
-def test_t11_t3_two_ranks_equal_one_stop_on_a_signal_and_resume_on_one(data):
+def test_two_ranks_equal_one_stop_on_a_signal_and_resume_on_one(data):
     line = [
         *TINY,
         "--data",
@@ -277,7 +277,7 @@ print("syncs", len(syncs))
 """
 
 
-def test_t11_t5_two_nodes_sync_once_an_update_and_skip_one_ranks_bad_gradient_alike(data):
+def test_two_nodes_sync_once_an_update_and_skip_one_ranks_bad_gradient_alike(data):
     launch = [
         sys.executable,
         "-m",
@@ -328,7 +328,7 @@ def test_a_micro_batch_given_on_resuming_replaces_auto(data):
     assert "init_from is None" in refused("train", "--resume", "auto", "--init_from", "other")
 
 
-def test_t6_files_that_are_not_a_runs_are_never_moved(data):
+def test_files_that_are_not_a_runs_are_never_moved(data):
     mine = write("out/config.json", "{}")
     assert "is not a run's" in refused("train", *TINY, "--data", data)
     assert mine.exists()

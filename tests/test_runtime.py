@@ -11,6 +11,7 @@ import estimate
 import runtime
 from config import GPTConfig, TrainingConfig
 from model import GPT
+from state import compile_repays
 
 CUDA, CPU, MPS = map(torch.device, ("cuda", "cpu", "mps"))
 
@@ -24,7 +25,7 @@ CUDA, CPU, MPS = map(torch.device, ("cuda", "cpu", "mps"))
         ((7, 0), "bfloat16", torch.float16),
     ],
 )
-def test_t14_a_gpu_without_native_bf16_gets_float16(monkeypatch, capability, asked, expected):
+def test_a_gpu_without_native_bf16_gets_float16(monkeypatch, capability, asked, expected):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert runtime.training_dtype(asked, CUDA) == expected
 
@@ -36,7 +37,7 @@ def set_up_on(device, monkeypatch, step_flops=1e9, **settings):
     return runtime.set_up(TrainingConfig(device="any", max_iters=1000, **settings), 4096, step_flops, runtime.Ranks())
 
 
-def test_t14_mps_trains_eagerly_in_float32(monkeypatch):
+def test_mps_trains_eagerly_in_float32(monkeypatch):
     rt = set_up_on(MPS, monkeypatch, step_flops=1e15)
     assert (rt.compiled, rt.dtype, rt.muon_dtype, rt.loss_chunk > 0) == (False, torch.float32, torch.float32, True)
 
@@ -49,18 +50,18 @@ def test_compiling_and_graphs_are_chosen_where_they_pay(monkeypatch):
     assert choices(CUDA, monkeypatch) == (False, True)
     assert choices(CUDA, monkeypatch, step_flops=1e14) == (False, False)
     assert choices(CUDA, monkeypatch, step_flops=1e14, gradient_accumulation_steps=10, compile=True) == (True, True)
-    assert not runtime.compile_repays(0.02, 762) and runtime.compile_repays(0.02, 10_000)
+    assert not compile_repays(0.02, 762) and compile_repays(0.02, 10_000)
     assert choices(CPU, monkeypatch) == (False, False)
     assert choices(CPU, monkeypatch, step_flops=1e13) == (True, False)
 
 
-def test_t14_with_no_compiler_it_trains_eagerly_and_says_so_once(data):
+def test_with_no_compiler_it_trains_eagerly_and_says_so_once(data):
     broken = {"CXX": "/no/such/compiler", "TORCHINDUCTOR_CACHE_DIR": os.path.abspath("cache")}
     result = spawn("train", *TINY, "--data", data, "--max_iters", 2, "--compile", env=os.environ | broken)
     assert result.returncode == 0 and result.stderr.count("torch.compile does not work here") == 1, result.stderr
 
 
-def test_t15_only_a_known_gpu_in_sixteen_bits_has_a_peak():
+def test_only_a_known_gpu_in_sixteen_bits_has_a_peak():
     assert runtime.peak_flops("NVIDIA A100-SXM4-80GB", torch.bfloat16) == 312e12
     assert runtime.peak_flops("NVIDIA A100-SXM4-80GB", torch.float32) is None
     for name in ("NVIDIA L40", "NVIDIA GeForce RTX 4090 Laptop GPU", "NVIDIA A100-SXM4-80GB MIG 1g.10gb", "cpu"):
@@ -113,6 +114,6 @@ def test_on_mps_the_estimate_counts_attention_scores_and_the_default_fits_8_gb(m
     assert estimated == pytest.approx(measured, rel=0.1)
 
     monkeypatch.setattr(runtime, "is_available", lambda name: True)
-    monkeypatch.setattr(runtime, "total_memory", lambda device: 8 * 2**30)
+    monkeypatch.setattr("memory.total_memory", lambda device: 8 * 2**30)
     report = run("train", "--dry_run", "--device", "mps").stdout
     assert "32 sequences, as 4 x 8" in report and float(re.search(r"roughly ([\d.]+) GB", report)[1]) < 4.3

@@ -36,7 +36,7 @@ def plain(**more):
         (dict(temperature=0.5, min_p=0.29), [1, 3]),
     ],
 )
-def test_s2_each_filter_keeps_the_right_tokens(more, kept):
+def test_each_filter_keeps_the_right_tokens(more, kept):
     assert filtered(PROBABILITIES.log() + 7, plain(**more))[0].isfinite().nonzero().flatten().tolist() == kept
 
 
@@ -46,14 +46,14 @@ def test_tokens_are_drawn_by_their_probabilities():
     assert drawn.min() == 1
 
 
-def test_s1_padding_is_never_drawn():
+def test_padding_is_never_drawn():
     drawn = new_tokens(
         Decoder(random_model(), 8, 16), [0], 10, plain(max_new_tokens=50, temperature=9.0), torch.Generator()
     )
     assert {i for ids in drawn for i in ids} == set(range(10))
 
 
-def test_s2_s3_greedy_follows_the_uncached_model_and_past_the_context_the_work_stays_bounded(monkeypatch):
+def test_greedy_follows_the_uncached_model_and_past_the_context_the_work_stays_bounded(monkeypatch):
     model, read = random_model(), []
     expected = [5, 9]
     while len(expected) < 17:
@@ -69,7 +69,7 @@ def test_s2_s3_greedy_follows_the_uncached_model_and_past_the_context_the_work_s
 
 
 @pytest.mark.parametrize("prompt", ["", "a=b", "-x y", prose(30)], ids=["empty", "equals", "dash", "long"])
-def test_s3_any_prompt_is_printed_and_continued(trained, prompt):
+def test_any_prompt_is_printed_and_continued(trained, prompt):
     result = run("sample", "--model", trained, f"--prompt={prompt}", "--max_new_tokens", 80, "--seed", 1)
     assert result.stdout.startswith(prompt) and len(result.stdout) > len(prompt) + 80 and "tokens/s" in result.stderr
 
@@ -90,11 +90,11 @@ def test_a_prompt_can_come_from_a_file(trained):
 @pytest.mark.parametrize(
     "flag", ["--temperature -1", "--top_k -1", "--top_p 1.5", "--min_p -0.1", "--num_samples 0", "--max_new_tokens -3"]
 )
-def test_s2_a_senseless_value_is_a_message(flag):
+def test_a_senseless_value_is_a_message(flag):
     assert flag.split()[0] in refused("sample", *flag.split())
 
 
-def test_s4_s8_sampling_needs_only_the_checkpoint_and_names_an_unknown_character():
+def test_sampling_needs_only_the_checkpoint_and_names_an_unknown_character():
     run("prepare", write("a.txt", prose(100)), "--tokenizer", "char")
     train("a", "out", "--max_iters", 1)
     Path("out/ckpt.pt").rename("alone.pt"), shutil.rmtree("data"), shutil.rmtree("out")
@@ -102,12 +102,12 @@ def test_s4_s8_sampling_needs_only_the_checkpoint_and_names_an_unknown_character
     assert "'Ω' (U+03A9)" in refused("sample", "--model", "alone.pt", "--prompt", "The Ω")
 
 
-def test_s5_a_character_that_spans_tokens_is_printed_whole():
+def test_a_character_that_spans_tokens_is_printed_whole():
     text = Text(BYTES, Sampling())
     assert [text.add(i) for i in BYTES.encode("é😀")] == ["", "é", "", "", "", "😀"]
 
 
-def test_s6_each_sample_stops_by_itself(monkeypatch):
+def test_each_sample_stops_by_itself(monkeypatch):
     rows = [
         BYTES.encode("aENbENDc"),
         [*BYTES.encode("xE"), BYTES.eot, *BYTES.encode("yyyyy")],
@@ -134,14 +134,14 @@ def test_s6_each_sample_stops_by_itself(monkeypatch):
         (lambda c: c.update(tokenizer="{}"), "tokenizer"),
     ],
 )
-def test_s9_a_damaged_or_newer_checkpoint_is_a_message(trained, damage, words):
+def test_a_damaged_or_newer_checkpoint_is_a_message(trained, damage, words):
     content = stored(trained / "ckpt.pt")
     damage(content)
     torch.save(content, "bad.pt")
     assert words in refused("sample", "--model", "bad.pt")
 
 
-def test_s9_a_truncated_or_altered_checkpoint_is_a_message(trained):
+def test_a_truncated_or_altered_checkpoint_is_a_message(trained):
     whole = (trained / "ckpt.pt").read_bytes()
     middle = math.floor(len(whole) * 0.8)
     for content in (b"", whole[:middle], whole[:middle] + bytes(100) + whole[middle + 100 :]):

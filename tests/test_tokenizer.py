@@ -32,20 +32,20 @@ def byte_level(request, bpe):
     return request.getfixturevalue(request.param)
 
 
-def test_d3_any_text_comes_back_unchanged(byte_level):
+def test_any_text_comes_back_unchanged(byte_level):
     rng = random.Random(0)
     for text in [AWKWARD, *(any_text(rng) for _ in range(300))]:
         assert byte_level.decode(byte_level.encode(text)) == text
 
 
-def test_d3_any_text_comes_back_from_its_own_characters():
+def test_any_text_comes_back_from_its_own_characters():
     rng = random.Random(1)
     for text in [AWKWARD, *(any_text(rng) + "." for _ in range(40))]:
         tokenizer = tokenizers.from_chars(sorted(set(text)), with_eot=True)
         assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
-def test_d4_the_name_of_the_end_token_is_text(byte_level):
+def test_the_name_of_the_end_token_is_text(byte_level):
     assert byte_level.eot not in byte_level.encode("a<|endoftext|>b")
 
 

@@ -88,7 +88,7 @@ def mlflow_server(tmp_path):
         yield uri
 
 
-def test_t16_mlflow_continues_one_run_with_each_step_once(data, mlflow_server, samples_with_markup, monkeypatch):
+def test_mlflow_continues_one_run_with_each_step_once(data, mlflow_server, samples_with_markup, monkeypatch):
     import mlflow
 
     client, close = mlflow.MlflowClient(mlflow_server), trackers.Mlflow.close
@@ -115,7 +115,7 @@ def test_t16_mlflow_continues_one_run_with_each_step_once(data, mlflow_server, s
 
 
 @pytest.mark.parametrize("listening", [False, True], ids=["down", "silent"])
-def test_t16_a_server_that_is_down_or_silent_costs_one_warning(data, listening, monkeypatch):
+def test_a_server_that_is_down_or_silent_costs_one_warning(data, listening, monkeypatch):
     monkeypatch.setattr(trackers, "PATIENCE", 0.5)
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # so that the thread ends with the test
     with socket.socket() as server:

@@ -41,7 +41,7 @@ def test_the_data_prepared_last_is_used_and_named():
         assert f"data/{name}" in run("train", *TINY, "--max_iters", 1).stderr
 
 
-def test_t9_every_interval_is_honoured_and_the_last_step_is_evaluated_and_saved(data):
+def test_every_interval_is_honoured_and_the_last_step_is_evaluated_and_saved(data):
     train(
         data,
         "out",
@@ -67,7 +67,7 @@ def test_ckpt_holds_the_best_model_and_latest_the_last(data, monkeypatch):
 
 
 @pytest.mark.parametrize("rule", ["muon", "adamw"])
-def test_t11_accumulation_equals_one_large_batch(data, rule):
+def test_accumulation_equals_one_large_batch(data, rule):
     for size in (8, 4, 2):
         train(data, size, "--max_iters", 8, "--target_batch", 8, "--batch_size", size, "--optimizer", rule)
     for size in ("4", "2"):
@@ -84,7 +84,7 @@ def test_gradients_are_clipped_before_the_update(data, monkeypatch):
     assert seen[0].norm().item() == pytest.approx(0.01, rel=1e-3)
 
 
-def test_t18_measuring_changes_neither_the_training_losses_nor_itself(data):
+def test_measuring_changes_neither_the_training_losses_nor_itself(data):
     train(data, "a", "--max_iters", 6, "--dropout", 0.3)
     train(data, "b", "--max_iters", 6, "--dropout", 0.3, "--eval_interval", 1, "--eval_train", "--log_sharpness")
     assert losses("a") == losses("b") and rows("a")[-1]["val_loss"] == rows("b")[-1]["val_loss"]
@@ -99,13 +99,13 @@ def test_dropout_differs_from_step_to_step(data, monkeypatch):
     assert len(set(draws)) == 4
 
 
-def test_t17_many_passes_over_a_tiny_set():
+def test_a_tiny_dataset_trains_for_many_epochs():
     run("prepare", write("a.txt", prose(2)), "--tokenizer", "char", "--val_fraction", 0.3)
     train("a", "out", "--max_iters", 60)
     assert [step for step, _ in losses("out")] == list(range(1, 61))
 
 
-def test_t5_one_bad_gradient_is_skipped_and_training_goes_on(data, monkeypatch):
+def test_one_bad_gradient_is_skipped_and_training_goes_on(data, monkeypatch):
     real = script.update
 
     def update(state, *batch):
@@ -121,7 +121,7 @@ def test_t5_one_bad_gradient_is_skipped_and_training_goes_on(data, monkeypatch):
 
 
 @pytest.mark.parametrize("intervals", [["--max_skipped", 3], ["--save_interval", 1], ["--eval_interval", 1]])
-def test_t5_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(data, intervals):
+def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(data, intervals):
     train(data, "out", "--max_iters", 4)
     result = call(
         "train", "--resume", "--max_iters", 60, "--learning_rate", "9e18", "--weight_decay", "1e3", *intervals
@@ -145,7 +145,7 @@ def fail_above(monkeypatch, sequences):
     monkeypatch.setattr(GPT, "forward", forward)
 
 
-def test_t13_t6_out_of_memory_names_a_smaller_micro_batch_and_leaves_the_old_run_in_place(data, trained, monkeypatch):
+def test_out_of_memory_names_a_smaller_micro_batch_and_leaves_the_old_run_in_place(data, trained, monkeypatch):
     shutil.copytree(trained, "out")
     fail_above(monkeypatch, 6)
     message = message_of(call("train", *TINY, "--data", data, "--batch_size", 12))
@@ -196,7 +196,7 @@ class OnlyOnDevice(TorchDispatchMode):
 @pytest.mark.parametrize("more", [[], ["--preset", "gpt2", "--loss_chunk", 0]])
 def test_a_step_runs_on_the_meta_device_with_no_tensor_left_behind(data, more, monkeypatch):
     monkeypatch.setattr(runtime, "pick_device", lambda name: torch.device("meta"))
-    monkeypatch.setattr("state.choose_routes", lambda state: None)  # which reads values
+    monkeypatch.setattr("state.choose_code_paths", lambda state: None)  # which reads values
     # Fused AdamW has no meta kernel for a rate in a tensor. The null GPU's tests run it.
     state = state_for(data, "--gradient_accumulation_steps", 2, "--optimizer", "lion", *more)
     with OnlyOnDevice():

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support import TINY, call, message_of, prose, rows, run, state_for, train, write
 
-import verdict
+import metrics
 from trackers import read_log
 
 
@@ -34,8 +34,8 @@ def test_a_loss_that_falls_and_then_jumps_for_good_is_a_collapse(data):
     state = state_for(data)
     state.progress.step, state.progress.best_step, state.progress.best_val_loss = 9, 4, 2.0
     log = [{"step": 4, "loss": 2.0, "val_loss": 2.0}, {"step": 9, "loss": 5.0, "val_loss": 5.0}]
-    assert "rose from 2.00 at step 4" in verdict.collapse(state, log)
-    assert not verdict.collapse(state, [log[0], log[1] | {"loss": 0.5}])
+    assert "rose from 2.00 at step 4" in metrics.collapse(state, log)
+    assert not metrics.collapse(state, [log[0], log[1] | {"loss": 0.5}])
 
 
 def test_overfitting_is_named_with_the_settings_to_change():
