@@ -1,6 +1,6 @@
-"""What to train for a given amount of text and time: the model's shape, the batch, and the regularisation.
+"""The formulas for what to train on a given amount of text and time: model size, batch, steps and regularisation.
 
-plan.py asks this for whatever the user left unset. docs/training.md says where these first estimates come from.
+plan.py calls these for whatever the user left unset. docs/training.md says what the constants were fitted on.
 """
 
 import contextlib
@@ -17,14 +17,15 @@ from optim import make_optimizer
 from ranks import Ranks
 from shards import Data
 
-MAX_PASSES = 4  # repeated text is about as good as new up to here: Muennighoff et al., arXiv 2305.16264
+MAX_PASSES = 4  # repeated text is about as good as new for this many epochs: Muennighoff et al., arXiv 2305.16264
 REGULARISED_PASSES = 24  # with matching weight decay and dropout, a short run gains from this many epochs
 SHORT_RUN_STEPS = 750
 TOKENS_PER_PARAMETER = 20  # the compute-optimal ratio of Hoffmann et al., arXiv 2203.15556
-TIMED_TOKENS_PER_PARAMETER = 3.0  # in the blocks of a model that is as large as its time allows
-PARAMETERS_PER_TOKEN = 20.0  # of the text: in the blocks of a model that is as large as its text allows
-WIDTHS = (32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048)
-TIMED_SECONDS = 0.25
+# For --train_minutes. These count the parameters in the blocks alone.
+TIMED_TOKENS_PER_PARAMETER = 4.0  # the fewest training tokens for each parameter, in a run of one epoch or less
+PARAMETERS_PER_TOKEN = 30.0  # the most parameters for each token of the text
+WIDTHS = (64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048)
+TIMED_SECONDS = 0.25  # how long a candidate model is timed for
 
 
 def run_length(cfg: TrainingConfig, model: GPT, data: Data | None, is_regularised: bool = False) -> int:
@@ -40,20 +41,30 @@ def run_length(cfg: TrainingConfig, model: GPT, data: Data | None, is_regularise
     return cfg.max_iters or max(1, min(int(tokens // per_step), cfg.iters_cap or int(tokens)))
 
 
-def regularisation(passes: float) -> Settings:
-    """More passes need more weight decay and dropout. Above eight, the head also shares the embedding table."""
-    if passes <= 1:
+def regularisation(epochs: float) -> Settings:
+    """More epochs need more weight decay and dropout. Above eight, the head also shares the embedding's weights."""
+    if epochs <= 1:
         return {}
-    weight_decay = min(3.0, 0.1 + 0.1 * (passes - 1))
-    dropout = min(0.2, max(0.0, 0.07 * math.log2(passes / 4)))
-    return {"weight_decay": round(weight_decay, 2), "dropout": round(dropout, 2), "tie_embeddings": passes > 8}
+    is_tied = epochs > 8
+    weight_decay = min(3.0, 0.1 * epochs)
+    # A tied embedding has a much lower learning rate, so it needs a larger decay to shrink as fast.
+    embed_weight_decay = 0.6 * weight_decay if is_tied else 0.04 * (epochs - 1)
+    dropout = min(0.2, max(0.0, 0.06 * math.log2(epochs / 4)))
+    return {
+        "weight_decay": round(weight_decay, 2),
+        "embed_weight_decay": round(embed_weight_decay, 2),
+        "dropout": round(dropout, 2),
+        "attention_dropout": 0.0 if dropout else None,  # it gave a worse loss, and halves a CPU's speed
+        "tie_embeddings": is_tied,
+    }
 
 
 def shape_of_width(width: int) -> Settings:
     """Depth and context grow with the width, so that one number sets the model's size."""
-    head_size = 16 if width < 64 else 32 if width < 256 else 64
+    head_size = 32 if width < 256 else 64
     context = 64 if width < 96 else 128 if width < 256 else 256 if width < 512 else 512
-    return dict(n_embed=width, n_head=width // head_size, n_layer=round(width**0.55 / 4.2), block_size=context)
+    depth = max(1, round((width / 32) ** 0.75))
+    return dict(n_embed=width, n_head=max(1, width // head_size), n_layer=depth, block_size=context)
 
 
 def batch_tokens(tokens: float) -> float:
@@ -72,7 +83,7 @@ def step_seconds(shape: GPTConfig, cfg: TrainingConfig) -> float:
     optimizer = make_optimizer(model, cfg, hardware.muon_dtype)
     ids = torch.randint(shape.vocab_size, (cfg.batch_size, shape.block_size), device=device)
     times: list[float] = []
-    while len(times) < 2 or sum(times[1:]) < TIMED_SECONDS:  # in the first, the libraries set themselves up
+    while len(times) < 2 or sum(times[1:]) < TIMED_SECONDS:  # the first step is a warm-up
         start = time.perf_counter()
         with hardware.autocast():
             _, loss = model(ids, ids, loss_only=True)
@@ -88,10 +99,19 @@ def block_parameters(shape: GPTConfig) -> int:
     return sum(p.numel() for p in skeleton(shape).blocks.parameters())
 
 
+def most_parameters(training_tokens: float, text_tokens: int) -> float:
+    """How large the blocks should be. Once the text repeats, time is better spent on size than on more epochs."""
+    epochs = training_tokens / text_tokens
+    return min(training_tokens * max(1, epochs) / TIMED_TOKENS_PER_PARAMETER, PARAMETERS_PER_TOKEN * text_tokens)
+
+
 def choose_shape(
     shape: GPTConfig, cfg: TrainingConfig, given: Settings, flops: float, text: dict[str, int]
 ) -> Settings:
-    """The unset fields of the largest model that `flops` can train and that the text, in tokens by split, can fill."""
+    """Returns the size and batch of the largest model that `flops` and the text allow, apart from `given` fields.
+
+    `text` has the number of tokens in each split.
+    """
     chosen: Settings = {}
     for width in WIDTHS:
         free = shape_of_width(given.get("n_embed", width))
@@ -106,7 +126,7 @@ def choose_shape(
         if not candidate.head_size and (not candidate.n_head or candidate.n_embed % (2 * candidate.n_head)):
             continue
         tokens, parameters = flops / skeleton(candidate).flops_per_token(), block_parameters(candidate)
-        if chosen and parameters > min(tokens / TIMED_TOKENS_PER_PARAMETER, PARAMETERS_PER_TOKEN * text["train"]):
+        if chosen and parameters > most_parameters(tokens, text["train"]):
             break
         chosen = free
         if not given.keys() & {"batch_size", "target_batch", "gradient_accumulation_steps"}:
@@ -126,7 +146,7 @@ def flops_per_second(shape: GPTConfig, cfg: TrainingConfig) -> float:
 def fit_to_time(
     shape: GPTConfig, cfg: TrainingConfig, given: Settings, seconds: float, text: dict[str, int], ranks: Ranks
 ) -> tuple[Settings, float]:
-    """The settings that `choose_shape` gives for this machine, and the FLOPs that each rank does in a second.
+    """Returns what `choose_shape` gives for this machine, and the FLOPs that each rank does in a second.
 
     Larger models use a machine better, so it times the model that it chose and then chooses once more.
     """

@@ -22,12 +22,12 @@ DISK_SPEED = 100e6  # bytes a second: a slow disk, to allow for the last save
 
 
 @contextlib.contextmanager
-def catching_stop_signals(on_stop: Callable[[], None], second_ctrl_c: Any = signal.SIG_DFL) -> Iterator[None]:
+def catching_stop_signals(on_stop: Callable[[], None], on_second_ctrl_c: Any = signal.SIG_DFL) -> Iterator[None]:
     """Calls `on_stop` at a signal to stop. By default a second Ctrl-C ends the process, even inside a long kernel."""
 
     def on_signal(number: int, frame: FrameType | None) -> None:
         on_stop()
-        signal.signal(signal.SIGINT, second_ctrl_c)
+        signal.signal(signal.SIGINT, on_second_ctrl_c)
         with contextlib.suppress(OSError):  # unbuffered, since this may interrupt another write
             os.write(2, b"\nfinishing this step and saving; Ctrl-C again exits at once\n")
 
@@ -51,8 +51,8 @@ class Clock:
         self.started, self.last_estimate = started, self.last_tick
         self.step_seconds = self.paused_seconds = self.paused_at_estimate = self.longest_pause = 0.0
 
-    def catching_signals(self, second_ctrl_c: Any = signal.SIG_DFL) -> contextlib.AbstractContextManager[None]:
-        return catching_stop_signals(lambda: setattr(self, "signalled", True), second_ctrl_c)
+    def catching_signals(self, on_second_ctrl_c: Any = signal.SIG_DFL) -> contextlib.AbstractContextManager[None]:
+        return catching_stop_signals(lambda: setattr(self, "signalled", True), on_second_ctrl_c)
 
     def start(self) -> None:
         """Called just before the first step, so that start-up does not count toward the speed."""

@@ -1,7 +1,10 @@
 """Every setting of a model and a training run. Edit a default here, or pass it as a flag: `train.py --n_layer 12`.
 
 To add a setting, add a field with a comment beside it. It then has a flag and help text, and is saved with the run.
-With no GPU, the `cpu` preset in presets.py replaces the model size and batch, unless you have edited or passed them.
+
+Two things can replace a default that you have neither edited nor passed. With no GPU and no preset, the `cpu` preset
+gives a small model and a short run. And a new Muon run of several epochs gets more weight decay and dropout, and may
+tie its embeddings, unless you set a weight decay or a dropout yourself (see budget.py).
 """
 
 import math
@@ -47,10 +50,11 @@ class GPTConfig:
     bias: bool = False  # biases in the blocks' linear layers and in LayerNorm
     qkv_bias: bool = False  # biases on the queries, keys and values alone, as in Qwen2
     sliding_window: int | None = None  # each token attends to only this many recent tokens, as in Mistral 7B
-    rope_scaling: tuple[float, float, float, int] | None = None  # Llama 3.1: factor, low, high, original context
+    rope_scaling: tuple[float, float, float, int] | None = None  # Llama 3.1's factor, low, high, original context
     layers_without_rope: tuple[int, ...] = ()  # layers with no RoPE, counted from 0, as in SmolLM3
-    tie_embeddings: bool = False  # share the embedding's weights with the head; turned on for runs of many epochs
-    dropout: float = 0.0  # unless you set this or weight_decay, both are raised for runs of many epochs
+    tie_embeddings: bool = False  # share the embedding's weights with the head
+    dropout: float = 0.0  # on the embedding and on each block's outputs
+    attention_dropout: float | None = None  # on the attention weights; default: the same as dropout
     bf16_stream: bool = True  # under bfloat16 autocast, keep the residual stream in bfloat16: faster, less exact
     init: Literal["zero", "gpt2"] = "zero"  # zero: zero-initialise output projections and head; gpt2: std 0.02
 
@@ -61,6 +65,10 @@ class GPTConfig:
     @property
     def head_width(self) -> int:
         return self.head_size or self.n_embed // self.n_head
+
+    @property
+    def attention_drop_rate(self) -> float:
+        return self.dropout if self.attention_dropout is None else self.attention_dropout
 
     @property
     def gated(self) -> bool:
@@ -103,7 +111,8 @@ class TrainingConfig:
     # Optimizer
     optimizer: Literal["muon", "adamw", "lion"] = "muon"  # muon: Muon for the blocks' matrices, AdamW for the rest
     learning_rate: float = 2e-3  # the peak learning rate; with muon, a base that the gains below multiply
-    weight_decay: float = 0.1  # applies to every matrix; muon applies a fifth of it, to the blocks' matrices only
+    weight_decay: float = 0.1  # on every matrix; muon applies weight_decay / 5, and only inside the blocks
+    embed_weight_decay: float = 0.0  # with muon: the weight decay of the embedding and the head
     beta1: float = 0.9  # AdamW and Lion: decay rate of the gradient's running mean
     beta2: float = 0.99  # AdamW: decay rate of the squared gradient's running mean; Lion: that of its momentum
     adam_eps: float = 1e-8  # added to AdamW's denominator
@@ -113,7 +122,7 @@ class TrainingConfig:
     rate_scale: float | None = None  # default: higher for a larger batch, and lower for a longer run
     matrix_gain: float = 20.0  # for the weight matrices of the blocks, at any width
     table_gain: float = 50.0  # for the token and position embeddings, when they are initialised with std 1
-    head_gain: float = 3.0  # for the head and for tied embeddings, at width 128; scaled by 1 / sqrt(width)
+    head_gain: float = 3.0  # for the head, and embeddings that start at std 0.02; scaled by sqrt(128 / n_embed)
     vector_gain: float = 3.0  # for the weights of norms, and for biases
     muon_momentum: float = 0.9  # Nesterov momentum, before the update is orthogonalised
 
@@ -122,22 +131,22 @@ class TrainingConfig:
     decay_lr: bool = True  # False: use the peak learning rate throughout, with no warm-up
     warmup_iters: int | None = None  # steps of linear warm-up; default: 2% of max_iters
     lr_decay_iters: int | None = None  # the step at which the learning rate reaches min_lr; default: max_iters
-    min_lr: float | None = None  # the final learning rate; default: learning_rate / 20
+    min_lr: float | None = None  # what learning_rate decays to; default: learning_rate / 20
     decay_fraction: float = 0.5  # for wsd: the fraction of the steps after warm-up that are spent decaying
 
-    # Blockwise learning rates (arXiv 2502.19002). An alpha multiplies its group's peak learning rate and warm-up.
-    max_embed_lr: float | None = None  # peak learning rate of the embedding and head; default: learning_rate
-    max_pe_lr: float | None = None  # peak learning rate of learned position embeddings; default: learning_rate
-    max_ln_lr: float | None = None  # peak learning rate of the norms; default: learning_rate
-    max_qk_lr: float | None = None  # peak learning rate of the query and key projections; default: learning_rate
-    max_vo_lr: float | None = None  # peak learning rate of the value and output projections; default: learning_rate
-    max_mlp_lr: float | None = None  # peak learning rate of the MLP; default: learning_rate
-    embed_alpha: float = 1.0  # the paper uses 10
-    pe_alpha: float = 1.0  # the paper counts positions with the embedding
-    ln_alpha: float = 1.0  # the paper uses 1
-    qk_alpha: float = 1.0  # the paper uses 8
-    vo_alpha: float = 1.0  # the paper uses 4
-    mlp_alpha: float = 1.0  # the paper uses 6
+    # Blockwise learning rates (arXiv 2502.19002). With muon, the gains above multiply these too.
+    max_embed_lr: float | None = None  # replaces learning_rate for the embedding and head
+    max_pe_lr: float | None = None  # replaces learning_rate for learned position embeddings
+    max_ln_lr: float | None = None  # replaces learning_rate for the norms
+    max_qk_lr: float | None = None  # replaces learning_rate for the query and key projections
+    max_vo_lr: float | None = None  # replaces learning_rate for the value and output projections
+    max_mlp_lr: float | None = None  # replaces learning_rate for the MLP
+    embed_alpha: float = 1.0  # multiplies the embedding's and head's learning rate and warm-up; the paper uses 10
+    pe_alpha: float = 1.0  # the same for learned position embeddings; the paper uses 10
+    ln_alpha: float = 1.0  # the same for the norms; the paper uses 1
+    qk_alpha: float = 1.0  # the same for the query and key projections; the paper uses 8
+    vo_alpha: float = 1.0  # the same for the value and output projections; the paper uses 4
+    mlp_alpha: float = 1.0  # the same for the MLP; the paper uses 6
 
     # Evaluation and logs
     eval_interval: int = 250  # steps between evaluations; unless you set it, even a short run is evaluated 4 times
@@ -165,7 +174,7 @@ class TrainingConfig:
     device: str = field(default_factory=best_device)  # cuda, cuda:1, mps or cpu; default: the best one here
     dtype: Precision = "auto"  # for mixed precision; weights stay float32. auto: the fastest that the device supports
     compile: bool | None = None  # use torch.compile; default: only if the run is long enough to repay the wait
-    cuda_graphs: bool | None = None  # replay each step as a CUDA graph; default: on, unless the step is very large
+    cuda_graphs: bool | None = None  # replay steps as CUDA graphs; default: on one GPU, where it saves time
     recompute: bool = False  # activation checkpointing: far less memory, a third more arithmetic
     loss_chunk: int | None = None  # compute the loss this many tokens at a time, to save memory; 0: all at once
 
@@ -181,7 +190,7 @@ class TrainingConfig:
         return self.target_batch
 
 
-# Range checks. Every number must be at least 0, apart from fields that you add. These are the further limits.
+# Built-in settings must be 0 or more, and within the limits below. A field that you add is checked only if listed.
 POSITIVE = {
     *("block_size", "vocab_size", "n_layer", "n_head", "n_embed", "n_kv_head", "head_size", "mlp_ratio", "mlp_size"),
     *("norm_eps", "rope_base", "max_iters", "train_tokens", "train_flops", "batch_size", "target_batch", "adam_eps"),
@@ -189,7 +198,7 @@ POSITIVE = {
     *("save_interval", "max_minutes", "iters_cap", "max_skipped", "decay_fraction", "train_minutes"),
     *("lora_rank", "lora_alpha", "sliding_window"),
 }
-BELOW_ONE = {"dropout", "beta1", "beta2", "muon_momentum"}
+BELOW_ONE = {"dropout", "attention_dropout", "beta1", "beta2", "muon_momentum"}
 AT_MOST = {"n_layer": 1000, "decay_fraction": 1, "mlp_ratio": 1000, "train_flops": 1e30}
 AT_MOST |= dict.fromkeys(("n_head", "n_embed", "n_kv_head", "head_size", "sample_tokens", "lora_rank"), 2**16)
 AT_MOST |= dict.fromkeys(("block_size", "vocab_size", "mlp_size", "batch_size", "target_batch"), 2**24)

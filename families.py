@@ -159,9 +159,8 @@ def config_for(c: GPTConfig) -> dict[str, Any]:
     ours = vars(c) | {"n_kv_head": c.kv_heads, "head_size": c.head_width, "mlp_size": c.mlp_width}
     hf: dict[str, Any] = {"architectures": [ARCHITECTURES[family]], "model_type": family, "dtype": "float32"}
     if family == "gpt2":
-        hf |= {"activation_function": GPT2_ACTIVATIONS[c.mlp]} | dict.fromkeys(
-            ("attn_pdrop", "embd_pdrop", "resid_pdrop"), c.dropout
-        )
+        hf |= {"activation_function": GPT2_ACTIVATIONS[c.mlp], "attn_pdrop": c.attention_drop_rate}
+        hf |= {"embd_pdrop": c.dropout, "resid_pdrop": c.dropout}
     else:
         hf |= {"hidden_act": LLAMA_ACTIVATIONS[c.mlp], "mlp_bias": c.bias}
         if c.rope_scaling:

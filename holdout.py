@@ -1,7 +1,7 @@
 """Splits the text into training and validation, for prepare.py.
 
 `plan_holdout` first surveys the documents' lengths, so that validation gets close to the fraction that was asked for.
-The split depends only on a document's text, so copies of a document always land on the same side.
+Documents are placed by a hash of their text, so copies of a document always land on the same side.
 """
 
 import hashlib

@@ -1,4 +1,7 @@
-"""Downloads models and datasets from the Hugging Face hub into its usual cache, for pretrained.py and sources.py."""
+"""Downloads models, tokenizers and datasets from the Hugging Face hub into its usual cache.
+
+All access to the hub goes through here, so that a failure always gives the same short message.
+"""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,7 +1,6 @@
 """What a run measures: the log's rows, the validation loss and samples; and the warnings that it draws from them.
 
-run.py calls these. A number that you add to a row here reaches training_log.csv and every tracker. scoring.py, by
-contrast, scores a finished model for eval.py.
+run.py calls these. A number that you add to a row here reaches training_log.csv and every tracker.
 """
 
 import contextlib

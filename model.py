@@ -27,9 +27,9 @@ from ops import (
     attention,
     autocast_dtype,
     cross_entropy,
+    embedding,
     linear,
     sum_in_chunks,
-    table,
     targets_first,
 )
 
@@ -43,7 +43,7 @@ Rotation = tuple[Tensor, Tensor]
 
 
 class KVCache:
-    """The keys and values of the tokens so far. Each use of an attention layer has its own, allocated once."""
+    """A key and a value buffer for each attention layer, allocated once. A layer that runs twice gets two."""
 
     def __init__(self, c: GPTConfig, batch: int, length: int, device: torch.device, dtype: torch.dtype) -> None:
         self.length, self.dtype = length, dtype
@@ -143,7 +143,8 @@ class Attention(nn.Module):
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))  # (B, H, T, D)
         if cache is not None:
             k, v = cache.extend(self.layer, k, v, positions)
-        y = attention(q, k, v, visible_keys(config, positions, cache), config.dropout if self.training else 0.0)
+        dropout = config.attention_drop_rate if self.training else 0.0
+        y = attention(q, k, v, visible_keys(config, positions, cache), dropout)
         return self.out(y.transpose(1, 2).reshape(B, T, -1))  # (B, T, C)
 
 
@@ -182,11 +183,11 @@ class GPT(nn.Module):
         self.config = config
         self.recompute = False  # activation checkpointing: run each block again in the backward pass
         self.loss_chunk = 0  # compute the loss this many tokens at a time; 0 means all at once
-        self.most_targets = 0  # the most targets in a row of conversations, so the head can skip other tokens
+        self.most_targets = 0  # for chat data: the head runs on only this many tokens of a sequence; 0: on all
         # An embedding that is also the head must start small, or the first logits would be large.
         table_std = 0.02 if config.init == "gpt2" or config.tie_embeddings else 1.0
-        self.embed = table(config.vocab_size, config.n_embed, table_std)
-        self.pe = table(config.block_size, config.n_embed, table_std) if config.positions == "learned" else None
+        self.embed = embedding(config.vocab_size, config.n_embed, table_std)
+        self.pe = embedding(config.block_size, config.n_embed, table_std) if config.positions == "learned" else None
         self.drop = nn.Dropout(config.dropout)
         self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.n_layer))
         self.final_norm = make_norm(config)
@@ -231,7 +232,10 @@ class GPT(nn.Module):
         return linear(hidden, self.head_weight)
 
     def token_losses(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """The loss function: from (N, V) float32 logits and (N,) targets to (N,) losses, which are 0 for IGNORE."""
+        """The loss function: from (N, V) float32 logits and (N,) targets to (N,) losses, which are 0 for IGNORE.
+
+        Evaluation uses it too, so put a term that is only for training under `if self.training:`.
+        """
         return cross_entropy(logits, targets)
 
     def head_and_loss(self, hidden: Tensor, targets: Tensor, vocab_size: int | None) -> tuple[Tensor, Tensor]:
@@ -279,7 +283,7 @@ class GPT(nn.Module):
     def configure_optimizers(
         self, weight_decay: float, learning_rate: float, betas: tuple[float, float], device: str | torch.device
     ) -> torch.optim.AdamW:
-        """Returns PyTorch's AdamW with weight decay on the matrices only, for a training loop of your own."""
+        """Returns PyTorch's AdamW for a loop of your own. train.py does not call this: see `optim.make_optimizer`."""
         groups = [
             {"params": [p for p in self.parameters() if p.dim() > 1], "weight_decay": weight_decay},
             {"params": [p for p in self.parameters() if p.dim() <= 1], "weight_decay": 0.0},

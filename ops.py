@@ -69,11 +69,11 @@ def normal_(weight: Tensor, std: float) -> None:
         nn.init.zeros_(weight)
 
 
-def table(rows: int, width: int, std: float = 1.0) -> nn.Embedding:
+def embedding(rows: int, width: int, std: float = 1.0) -> nn.Embedding:
     """Returns an `nn.Embedding` that is initialised with this standard deviation."""
-    embedding = nn.Embedding.from_pretrained(torch.empty(rows, width), freeze=False)
-    normal_(embedding.weight, std)
-    return embedding
+    layer = nn.Embedding.from_pretrained(torch.empty(rows, width), freeze=False)
+    normal_(layer.weight, std)
+    return layer
 
 
 class Linear(nn.Linear):
@@ -147,21 +147,22 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 class ShortCrossEntropy(torch.autograd.Function):
-    """Cross-entropy with its gradient written out, which on a CPU saves two passes over the logits."""
+    """Cross-entropy with its gradient written out, so that on a CPU each logit is exponentiated once and not twice."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        log_probs = logits.log_softmax(-1)
-        ctx.save_for_backward(log_probs, targets)
-        return F.nll_loss(log_probs, targets, ignore_index=IGNORE, reduction="none")
+        probs, is_target, targets = logits.softmax(-1), targets != IGNORE, targets.clamp(min=0)[:, None]
+        ctx.save_for_backward(probs, is_target, targets)
+        # The target's probability may round to zero. The largest cannot, so the logarithm is taken of that one.
+        below_largest = logits.amax(-1) - logits.gather(1, targets)[:, 0]
+        return torch.where(is_target, below_largest - probs.amax(-1).log(), 0)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        log_probs, targets = ctx.saved_tensors
-        grad = (grad * (targets != IGNORE))[:, None]
-        softmax_minus_one_hot = log_probs.exp().mul_(grad).scatter_add_(1, targets.clamp(min=0)[:, None], -grad)
-        return softmax_minus_one_hot, None
+        probs, is_target, targets = ctx.saved_tensors
+        grad = (grad * is_target)[:, None]
+        return (probs * grad).scatter_add_(1, targets, -grad), None  # the softmax, less the target's one-hot vector
 
 
 def targets_first(hidden: Tensor, targets: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -36,7 +36,10 @@ def peak_rate(cfg: TrainingConfig, lr_group: str | None) -> float:
 
 
 def learning_rate(cfg: TrainingConfig, step: int, block: str | None = None) -> float:
-    """The learning rate of update `step`, counted from 1: the run's base rate, or that of one of the LR_GROUPS."""
+    """The learning rate of update `step`, counted from 1: the run's base rate, or that of one parameter group.
+
+    `block` is one of the LR_GROUPS, which the Blockwise LR paper calls blocks. It is not a transformer block.
+    """
     assert cfg.warmup_iters is not None and cfg.lr_decay_iters is not None and cfg.min_lr is not None
     peak, warmup = peak_rate(cfg, block), cfg.warmup_iters * (getattr(cfg, f"{block}_alpha") if block else 1)
     if not cfg.decay_lr:
@@ -62,7 +65,7 @@ def parameter_roles(model: Any) -> dict[str, tuple[str, str]]:
     """Returns each parameter's learning-rate group, and its kind: "table", "matrix", "vector" or "head".
 
     Both follow from the module that holds it. A table is an embedding's weight, and a matrix is the weight of a linear
-    layer inside a transformer block.
+    layer inside a transformer block. Whatever else has two or more dimensions is treated as the head is.
     """
 
     def walk(module: nn.Module, lr_group: str) -> Iterator[tuple[Tensor, tuple[str, str]]]:
@@ -91,8 +94,8 @@ def recipe(cfg: TrainingConfig, model: Any, kind: str) -> tuple[str, float, floa
     if kind == "matrix":
         return "muon", scale * cfg.matrix_gain, cfg.weight_decay / 5  # less, as its learning rate is high
     if kind == "table" and config.init == "zero" and not config.tie_embeddings:  # initialised with std 1
-        return "adamw", scale * cfg.table_gain, 0.0
-    return "adamw", scale * cfg.head_gain * math.sqrt(128 / config.n_embed), 0.0
+        return "adamw", scale * cfg.table_gain, cfg.embed_weight_decay
+    return "adamw", scale * cfg.head_gain * math.sqrt(128 / config.n_embed), cfg.embed_weight_decay
 
 
 def parameter_groups(model: Any, cfg: TrainingConfig) -> list[ParamGroup]:

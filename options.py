@@ -18,7 +18,7 @@ def unescaped(text: str) -> str:
 class TrainOptions:
     preset: list[str] = field(default_factory=list)  # named settings, listed below; repeat the flag to stack them
     config: str | None = None  # a JSON or TOML file of settings, such as a run's config.json
-    resume: str | None = field(default=None, metadata={"bare": "true"})  # continue the run; `auto`: or start one
+    resume: str | None = field(default=None, metadata={"bare": "true"})  # continue --out_dir; `auto`: if it has a run
     resume_from_checkpoint: str | None = None  # continue this run folder or checkpoint file
     dry_run: bool = False  # print the plan, allocate no weights and write nothing
     switch_iters: int | None = None  # does nothing; accepted so that Blockwise LR's commands run
@@ -37,7 +37,7 @@ class Reading:
     # Reading text
     text_field: str | None = None  # the field, column or dotted path that has the text; default: `text` or `content`
     separator: str | None = None  # splits each text into documents; \n and \t are understood
-    encoding: str = "utf-8"  # the encoding of the --text files
+    encoding: str = "utf-8"  # of the input files: cp1252, latin-1, utf-16, or any that Python knows
     encoding_errors: Literal["strict", "replace", "ignore"] = "strict"  # what to do with bytes that do not decode
     _: KW_ONLY
     template: str | None = None  # makes each record's text from several fields, as in "{question}\n{answer}"
@@ -101,7 +101,7 @@ class EvalOptions:
     limit: int | None = None  # only this many examples of a task, or tokens of data or text
     stride: int | None = None  # for --text: how far the window moves; default: half the context
     token_dtype: Literal["uint16", "uint32"] | None = None  # the type of the ids in a .bin file with no header
-    encoding: str = "utf-8"  # of --text
+    encoding: str = "utf-8"  # the encoding of the --text files
     encoding_errors: Literal["strict", "replace", "ignore"] = "strict"  # what to do with bytes that do not decode
     json: bool = False  # print one JSON object
     text_field: str | None = None  # for --text: as in prepare.py

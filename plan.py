@@ -420,7 +420,8 @@ def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks) -> Plan:
     model = outline(shape, cfg, adapter)
 
     # The number of steps, and the regularisation and learning rates that follow from it
-    is_regularised = not start and cfg.optimizer == "muon" and not request.chosen.keys() & {"weight_decay", "dropout"}
+    is_hand_tuned = request.chosen.keys() & {"weight_decay", "embed_weight_decay", "dropout", "attention_dropout"}
+    is_regularised = not start and cfg.optimizer == "muon" and not is_hand_tuned
     steps = run_length(cfg, model, data, is_regularised)
     if data and is_regularised:
         epochs = steps * cfg.global_batch * shape.block_size / len(data.splits["train"])

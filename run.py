@@ -126,7 +126,7 @@ class Run:
         if self.writes:
             say(f"on the new validation windows, the best model so far has a loss of {row['val_loss']:.4f}")
 
-    def count_update(self, clock: Clock) -> None:
+    def time_step(self, clock: Clock) -> None:
         self.state.progress.seconds += clock.tick(is_first=not self.has_begun)
         if not self.has_begun:
             with clock.paused():
@@ -182,7 +182,7 @@ class Run:
         about = {
             "format_version": stock.format_version(resolved),
             "asked": state.asked,
-            "derived": {name: resolved[name] for name in state.derived},
+            "derived": {name: resolved[name] for name in state.derived if name in resolved},
             "data_fingerprint": state.data.fingerprint,
             "ranks": state.ranks.size,
             "git": provenance.git_origin(),

@@ -1,6 +1,6 @@
-"""Computes a model's loss on given tokens, using a sliding window for a sequence that is longer than the context.
+"""Sums a model's loss over given tokens, with a sliding window for a sequence that is longer than the context.
 
-eval.py, tasks.py and `logprobs` call this. The loss function itself is in model.py.
+metrics.py calls this for the validation loss, and eval.py for its scores. The loss function itself is in model.py.
 """
 
 import itertools

@@ -1,8 +1,8 @@
 """Combines the sources of settings into one `Request`: defaults, then presets, a --config file, and flags.
 
-Later sources override earlier ones, and a resumed run starts from its saved settings. An edit to a default in config.py
-counts as a flag, unless a preset, file or flag that the user named sets the same field. plan.py calls `read_request`,
-and then works out the settings that nobody gave.
+Later sources override earlier ones, and a resumed run starts from its saved settings. An edit to config.py beats the
+automatic presets, but loses to --preset, --config and flags. plan.py calls `read_request`, and then works out the
+settings that nobody gave.
 """
 
 import math
@@ -25,11 +25,13 @@ from storage import check_version, read_json
 
 FORMAT_VERSION = 2  # the newest format of config.json that can be read
 BUDGETS = ("train_tokens", "train_flops", "train_minutes")
+# What budget.py chooses for a new model, from the number of epochs.
+REGULARISATION = ("weight_decay", "embed_weight_decay", "dropout", "attention_dropout", "tie_embeddings")
 # Settings that plan.py works out, unless the user gives them.
 DERIVED = (
     "vocab_size", "max_iters", "target_batch", "rate_scale", "warmup_iters", "lr_decay_iters", "min_lr",
     "eval_interval", "eval_sequences", "device", "dtype", "compile", "cuda_graphs", "loss_chunk",
-    "weight_decay", "dropout", "tie_embeddings",
+    *REGULARISATION,
 )  # fmt: skip
 # A layer that gives one of these replaces the other ways of saying the same thing in the layers below.
 REPLACES: dict[str, Settings] = {
@@ -141,7 +143,7 @@ def stack(*layers: Settings) -> Settings:
 
 def shape_of(settings: Settings) -> Settings:
     """Returns the settings that cannot change once a model has weights."""
-    names = stock.MODEL_DEFAULTS.keys() - {"dropout", "init", "bf16_stream"}
+    names = stock.MODEL_DEFAULTS.keys() - {"dropout", "attention_dropout", "init", "bf16_stream"}
     return {name: value for name, value in settings.items() if name in names}
 
 
@@ -190,7 +192,9 @@ def for_new_run(
                 f"the model has seen a context of {inherited.block_size:,}, so it will have to learn one of {context:,}"
             )
         check_same_shape(replace(inherited, block_size=context), given, "the model to fine-tune")
-        carried = {name: value for name, value in vars(inherited).items() if name != "dropout"}
+        carried = {
+            name: value for name, value in vars(inherited).items() if name not in ("dropout", "attention_dropout")
+        }
         settings = carried | settings | shape_of(carried) | {"block_size": context}
         small = {name: value for name, value in small.items() if name not in shape_of(small) or name == "block_size"}
     if changes := [f"{name}={value}" for name, value in small.items() if name not in given and settings[name] == value]:
@@ -304,6 +308,6 @@ def read_request(options: TrainOptions, flagged: Settings) -> Request:
     if any(map(asked.get, BUDGETS)):
         derived = [name for name in derived if name != "max_iters"]  # config.json repeats the budget as max_iters
     if asked.get("train_minutes"):  # config.json then repeats what was chosen for this machine
-        for_this_machine = ("min_lr", "weight_decay", "dropout", "tie_embeddings", "rate_scale")
+        for_this_machine = ("min_lr", "rate_scale", *REGULARISATION)
         derived = [name for name in derived if name not in for_this_machine]
     return Request(given, asked, derived, inherited, None)

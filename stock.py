@@ -12,7 +12,7 @@ MODEL_DEFAULTS: dict[str, Any] = dict(
     block_size=512, vocab_size=4096, n_layer=8, n_head=8, n_embed=512, n_kv_head=None, head_size=None, mlp_ratio=None,
     mlp_size=None, norm="rmsnorm", norm_eps=1e-5, positions="rope", rope_base=10_000.0, mlp="swiglu", qk_norm=True,
     bias=False, tie_embeddings=False, dropout=0.0, bf16_stream=True, init="zero",
-    qkv_bias=False, sliding_window=None, rope_scaling=None, layers_without_rope=(),
+    qkv_bias=False, sliding_window=None, rope_scaling=None, layers_without_rope=(), attention_dropout=None,
 )
 TRAINING_DEFAULTS: dict[str, Any] = dict(
     data=None, out_dir="out", init_from=None, tokenizer=None, token_dtype=None, max_iters=None, iters_cap=None,
@@ -26,13 +26,13 @@ TRAINING_DEFAULTS: dict[str, Any] = dict(
     log_sharpness=False, wandb_log=False, wandb_project="gptkiln", wandb_run_name=None, mlflow_tracking_uri=None,
     mlflow_experiment="gptkiln", save_interval=1000, save_minutes=5.0, keep_checkpoints=0, max_minutes=None,
     max_skipped=20, seed=1337, device=None, dtype="auto", compile=None, cuda_graphs=None, recompute=False,
-    loss_chunk=None, mix=None, train_minutes=None, lora_rank=None, lora_alpha=None,
+    loss_chunk=None, mix=None, train_minutes=None, lora_rank=None, lora_alpha=None, embed_weight_decay=0.0,
 )
 # fmt: on
 DEFAULTS = MODEL_DEFAULTS | TRAINING_DEFAULTS
 # The fields that format 1 does not have. They are stored only when set, so that other runs stay readable as format 1.
 NEWER_FIELDS = (
-    "mix", "train_minutes", "lora_rank", "lora_alpha",
+    "mix", "train_minutes", "lora_rank", "lora_alpha", "embed_weight_decay", "attention_dropout",
     "qkv_bias", "sliding_window", "rope_scaling", "layers_without_rope",
 )  # fmt: skip
 

@@ -60,7 +60,7 @@ def update(state: State, inputs: Tensor, targets: Tensor, positions: Tensor | No
     micro_batches = [slice(first, first + cfg.batch_size) for first in range(0, len(inputs), cfg.batch_size)]
     set_learning_rates(state)
 
-    # Gradient accumulation. The loss is the mean over all the targets of the global batch, however they are divided.
+    # Gradient accumulation. The loss is the mean over the global batch's targets, in all micro-batches and ranks.
     global_targets = state.ranks.sum((targets != IGNORE).sum()).clamp(min=1)
     targets_per_rank = global_targets / state.ranks.size  # because DDP averages the ranks' gradients
     mean_loss = torch.zeros((), device=state.device)
@@ -73,7 +73,7 @@ def update(state: State, inputs: Tensor, targets: Tensor, positions: Tensor | No
             scaler.scale(loss).backward()
         mean_loss += loss.detach()
 
-    # Gradient clipping, and the optimizer's step, which every rank skips alike if the gradient is not finite.
+    # Clip the gradient, and take the optimizer's step. If the gradient is inf or NaN, all ranks skip the step.
     scaler.unscale_(optimizer)
     norm = torch.nn.utils.clip_grad_norm_(state.model.parameters(), cfg.grad_clip or math.inf)
     finite = norm.isfinite()
@@ -90,9 +90,9 @@ def train(state: State, run: Run, clock: Clock) -> None:
     fast_update = graphs.graphed(update, set_learning_rates, state)  # on a GPU, `update` recorded as a CUDA graph
     run.evaluate_start(clock)
 
-    for batch in state.batches():
+    for batch in state.batches():  # this also advances progress.step
         loss, norm = fast_update(state, *batch)
-        run.count_update(clock)
+        run.time_step(clock)
         cfg = state.cfg  # under --train_minutes, max_iters follows the machine's speed
 
         if progress.step % cfg.eval_interval == 0 or progress.step == cfg.steps:
@@ -110,9 +110,9 @@ def train(state: State, run: Run, clock: Clock) -> None:
             return
 
 
-def plan_and_train(given: Settings, second_ctrl_c: Any) -> Result | None:
+def plan_and_train(given: Settings, on_second_ctrl_c: Any) -> Result | None:
     """Plans the run, builds the model and trains it. A dry run prints the plan and returns None."""
-    started = IMPORTED_AT if __name__ == "__main__" else time.perf_counter()  # importing torch counts in a budget
+    started = IMPORTED_AT if __name__ == "__main__" else time.perf_counter()  # time limits include the imports
     options = flags.build(TrainOptions, given)
     with joined_ranks() as ranks:
         plan = make_plan(options, given, ranks)
@@ -122,7 +122,7 @@ def plan_and_train(given: Settings, second_ctrl_c: Any) -> Result | None:
         with lock_run_folder(plan.cfg, ranks), memory.out_of_memory(lambda: memory_advice(plan.cfg, ranks.size)):
             state = set_up(plan, ranks)
             clock = Clock(state.cfg, started, save_bytes=estimate.state_bytes(state.model, state.cfg))
-            with clock.catching_signals(second_ctrl_c), Run(state, plan.resumed) as run:
+            with clock.catching_signals(on_second_ctrl_c), Run(state, plan.resumed) as run:
                 train(state, run, clock)
                 return run.conclude()
 
@@ -137,7 +137,7 @@ def fit(**settings: Any) -> Result:
     given = flags.checked(settings, "fit()", *FLAG_CLASSES)
     if given.get("dry_run"):
         raise UserError("a dry run has no result for fit() to return; call train.main(['--dry_run', ...])")
-    result = plan_and_train(given, second_ctrl_c=signal.default_int_handler)
+    result = plan_and_train(given, on_second_ctrl_c=signal.default_int_handler)
     assert result
     return result
 

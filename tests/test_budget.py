@@ -76,7 +76,8 @@ def test_the_model_grows_with_time_until_the_text_is_the_limit_and_what_was_give
         )
 
     widths = [chosen(flops, 10**10)["n_embed"] for flops in (1e12, 1e14, 1e16)]
-    assert widths == sorted(set(widths)) and chosen(1e16, 50_000)["n_embed"] < widths[1]
+    assert widths == sorted(set(widths))
+    assert chosen(1e16, 50_000)["n_embed"] == chosen(1e18, 50_000)["n_embed"] < widths[2]
     assert chosen(1e14, 10**10, n_embed=90, batch_size=3, n_head=3).keys() == {"n_layer", "block_size"}
     assert chosen(1e14, 10**10, n_head=7)["n_embed"] % 14 == 0
 
@@ -84,12 +85,37 @@ def test_the_model_grows_with_time_until_the_text_is_the_limit_and_what_was_give
 def test_small_text_gets_more_passes_and_more_regularisation_unless_either_was_given(data):
     line = ["--device", "cpu", "--data", data, "--n_layer", 1, "--n_embed", 64, "--dry_run"]
     result = run("train", *line)
-    assert float(result.stdout.split(" passes")[0].split()[-1]) > 20 and "weight decay 2.39" in result.stderr
+    assert float(result.stdout.split(" passes")[0].split()[-1]) > 20 and "regularisation is raised" in result.stderr
     result = run("train", *line, "--dropout", 0)
     assert float(result.stdout.split(" passes")[0].split()[-1]) <= 4 and "weight decay" not in result.stderr
-    by_passes = [budget.regularisation(passes) for passes in (2, 8, 30)]
-    assert not budget.regularisation(1) and all(
-        sorted(x[key] for x in by_passes) == [x[key] for x in by_passes] for key in by_passes[0]
+    assert not budget.regularisation(1)
+    for name in ("weight_decay", "embed_weight_decay", "dropout", "tie_embeddings"):
+        few, more, many = (budget.regularisation(epochs)[name] for epochs in (2, 8, 30))
+        assert few <= more <= many and few < many
+
+
+def test_a_run_of_many_epochs_decays_its_embedding_and_its_config_file_repeats_it(data):
+    line = ["--max_iters", 8, "--batch_size", 1024, "--eval_iters", 1]
+    train(data, "out", *line)
+    assert resolved()["embed_weight_decay"] > 0 and resolved()["dropout"] > resolved()["attention_dropout"] == 0
+    run("train", "--config", "out/config.json", "--out_dir", "again")
+    assert_same_run("again", "out")
+
+    chosen = flags.to_arguments({name: resolved()[name] for name in ("weight_decay", "dropout", "tie_embeddings")})
+    train(data, "undecayed", *line, *chosen, "--attention_dropout", 0)
+    decayed, undecayed = (stored(f"{out}/latest.pt")["model"]["embed.weight"].norm() for out in ("out", "undecayed"))
+    assert decayed < undecayed
+
+
+def test_attention_has_the_models_dropout_unless_it_is_given_its_own(data):
+    for out, more in {"unset": [], "same": ["--attention_dropout", 0.3], "off": ["--attention_dropout", 0]}.items():
+        train(data, out, "--max_iters", 5, "--dropout", 0.3, *more)
+    assert losses("unset") == losses("same") != losses("off")
+
+
+def test_repeated_text_buys_a_larger_model_than_fresh_text_does():
+    assert (
+        budget.most_parameters(2e6, 500_000) > budget.most_parameters(2e6, 10**7) == budget.most_parameters(2e6, 10**9)
     )
 
 

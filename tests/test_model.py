@@ -161,3 +161,14 @@ def test_ignored_targets_add_nothing_and_a_batch_of_them_has_no_loss(chunk):
     torch.testing.assert_close(*([loss, *torch.autograd.grad(loss, list(model.parameters()))] for loss in both))
     nothing = model(x, torch.full_like(y, ops.IGNORE), loss_only=True)[1]
     assert nothing == 0 and not any(grad.any() for grad in torch.autograd.grad(nothing, list(model.parameters())))
+
+
+def test_the_cpus_cross_entropy_matches_pytorchs_even_where_a_probability_rounds_to_zero():
+    torch.manual_seed(0)
+    logits = (torch.randn(6, 9) * torch.tensor([1, 1, 10, 300, 300, 0])[:, None]).requires_grad_()
+    targets, weights = torch.tensor([3, ops.IGNORE, 0, logits[3].argmin(), logits[4].argmax(), 8]), torch.rand(6)
+    found = ops.cross_entropy(logits, targets)
+    expected = F.cross_entropy(logits, targets, ignore_index=ops.IGNORE, reduction="none")
+    assert expected[3] > 200
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(losses @ weights, logits)[0] for losses in (found, expected)))
