@@ -18,7 +18,7 @@ from ranks import Ranks
 from shards import Data
 
 MAX_PASSES = 4  # repeated text is about as good as new for this many epochs: Muennighoff et al., arXiv 2305.16264
-REGULARISED_PASSES = 24  # with matching weight decay and dropout, a short run gains from this many epochs
+MAX_REGULARISED_EPOCHS = 24  # with matching weight decay and dropout, a short run gains from this many epochs
 SHORT_RUN_STEPS = 750
 TOKENS_PER_PARAMETER = 20  # the compute-optimal ratio of Hoffmann et al., arXiv 2203.15556
 # For --train_minutes. These count the parameters in the blocks alone.
@@ -36,7 +36,7 @@ def run_length(cfg: TrainingConfig, model: GPT, data: Data | None, is_regularise
     tokens = TOKENS_PER_PARAMETER * model.parameter_count()
     if data:
         text = len(data.splits["train"])
-        short_run = min(REGULARISED_PASSES * text, SHORT_RUN_STEPS * per_step) if is_regularised else 0
+        short_run = min(MAX_REGULARISED_EPOCHS * text, SHORT_RUN_STEPS * per_step) if is_regularised else 0
         tokens = min(tokens, max(MAX_PASSES * text, short_run))
     return cfg.max_iters or max(1, min(int(tokens // per_step), cfg.iters_cap or int(tokens)))
 
@@ -54,7 +54,7 @@ def regularisation(epochs: float) -> Settings:
         "weight_decay": round(weight_decay, 2),
         "embed_weight_decay": round(embed_weight_decay, 2),
         "dropout": round(dropout, 2),
-        "attention_dropout": 0.0 if dropout else None,  # it gave a worse loss, and halves a CPU's speed
+        "attention_dropout": 0.0 if dropout else None,  # this kind gave a worse loss, and halves a CPU's speed
         "tie_embeddings": is_tied,
     }
 
@@ -73,7 +73,7 @@ def batch_tokens(tokens: float) -> float:
 
 
 def step_seconds(shape: GPTConfig, cfg: TrainingConfig) -> float:
-    """Times eager steps of a model that is then thrown away. It runs one micro-batch, and multiplies."""
+    """Times a micro-batch on a throwaway model, and multiplies that by the gradient accumulation steps."""
     device = runtime.pick_device(cfg.device)
     dtype = runtime.training_dtype(cfg.dtype, device)
     hardware = runtime.Runtime(device, dtype, False, False, runtime.loss_rows(device, shape.vocab_size), Ranks())

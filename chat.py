@@ -1,7 +1,8 @@
 """Chat templates: turns a conversation into token ids, with a mask that marks the assistant's tokens as the targets.
 
 conversations.py uses it to make training examples, and sample.py to make a prompt. The model's own Jinja template is
-run in a sandbox, and a model that has none gets SIMPLE_TEMPLATE. In the code, special tokens are `markers`.
+run in a sandbox, and a model that has none gets SIMPLE_TEMPLATE. The template is stored with the prepared data, so
+run prepare.py again after you edit it. A tokenizer's `markers` are its special tokens, by name.
 """
 
 import copy
@@ -162,21 +163,25 @@ class Template:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-        self.marker = re.compile("|".join(map(re.escape, sorted(tokenizer.markers, key=len, reverse=True))) or "(?!)")
+        self.special_token_pattern = re.compile(
+            "|".join(map(re.escape, sorted(tokenizer.markers, key=len, reverse=True))) or "(?!)"
+        )
         # The token that ends a reply is the first special token that the template writes after one.
         trial = [{"role": "user", "content": "A question."}, {"role": "assistant", "content": "THE REPLY."}]
         try:
             _, has_reply, after = self.render(trial).rpartition("THE REPLY.")
         except Unusable as error:
             raise UserError(f"the model's chat template accepts no plain question and reply: {error}") from None
-        found = self.marker.search(after)
+        found = self.special_token_pattern.search(after)
         stop_names = [name for name, i in tokenizer.markers.items() if i in tokenizer.stops]
         if not has_reply or not (found or stop_names):
             raise UserError("the model's chat template shows no reply, or has no token that could end one")
         self.end_marker, self.writes_end = found[0] if found else stop_names[0], bool(found)
 
     def escaped(self, content: str) -> str:
-        return self.marker.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], without_surrogates(content))
+        return self.special_token_pattern.sub(
+            lambda found: found[0][0] + ESCAPE + found[0][1:], without_surrogates(content)
+        )
 
     def render(self, messages: list[Message], add_generation_prompt: bool = False) -> str:
         messages = [message | {"content": self.escaped(message["content"])} for message in messages]
@@ -192,7 +197,7 @@ class Template:
             encoding = self.tokenizer.with_markers.encode(text, add_special_tokens=False)
             return encoding.ids, encoding.offsets
         ids, ends, done = list[int](), list[int](), 0
-        for number, piece in enumerate(re.split(f"({self.marker.pattern})", text)):
+        for number, piece in enumerate(re.split(f"({self.special_token_pattern.pattern})", text)):
             if number % 2:
                 ids, ends = [*ids, self.tokenizer.markers[piece]], [*ends, done + len(piece)]
             elif piece:

@@ -2,9 +2,12 @@
 
 To add a setting, add a field with a comment beside it. It then has a flag and help text, and is saved with the run.
 
-Two things can replace a default that you have neither edited nor passed. With no GPU and no preset, the `cpu` preset
-gives a small model and a short run. And a new Muon run of several epochs gets more weight decay and dropout, and may
-tie its embeddings, unless you set a weight decay or a dropout yourself (see budget.py).
+A default that you have neither edited nor passed may be replaced to suit the run. These are the main cases:
+- With no GPU and no preset, the `cpu` preset gives a small model and a short run.
+- Fine-tuning, LoRA and Lion have their own optimizer defaults (see presets.py).
+- A new Muon run of several epochs gets more weight decay and dropout, and may tie its embeddings (see budget.py).
+- The micro-batch shrinks to fit a GPU's memory, and conversations get a context that fits them (see plan.py).
+`train.py --dry_run` shows the result, and a run's config.json has every final value.
 """
 
 import math
@@ -102,7 +105,7 @@ class TrainingConfig:
     iters_cap: int | None = None  # an upper limit on the default value of max_iters
     train_tokens: int | None = None  # a budget of tokens, in place of max_iters
     train_flops: float | None = None  # a budget of FLOPs, in place of max_iters
-    train_minutes: float | None = None  # a budget of time; also chooses the model size and batch, unless you set them
+    train_minutes: float | None = None  # a budget of time; also chooses the size, batch and schedule, if they are unset
     batch_size: int = 32  # sequences per micro-batch on each rank; `auto` turns on fit_batch
     gradient_accumulation_steps: int = 1  # micro-batches per update on each rank
     target_batch: int | None = None  # the global batch, in sequences; sets gradient_accumulation_steps to match
@@ -110,7 +113,7 @@ class TrainingConfig:
 
     # Optimizer
     optimizer: Literal["muon", "adamw", "lion"] = "muon"  # muon: Muon for the blocks' matrices, AdamW for the rest
-    learning_rate: float = 2e-3  # the peak learning rate; with muon, a base that the gains below multiply
+    learning_rate: float = 2e-3  # the peak learning rate; with muon, a base that is multiplied as set out below
     weight_decay: float = 0.1  # on every matrix; muon applies weight_decay / 5, and only inside the blocks
     embed_weight_decay: float = 0.0  # with muon: the weight decay of the embedding and the head
     beta1: float = 0.9  # AdamW and Lion: decay rate of the gradient's running mean
@@ -118,7 +121,7 @@ class TrainingConfig:
     adam_eps: float = 1e-8  # added to AdamW's denominator
     grad_clip: float = 1.0  # the largest gradient norm; 0 turns clipping off
 
-    # The Muon recipe: a parameter's learning rate is learning_rate x rate_scale x its gain
+    # The Muon recipe. A gain is a learning-rate multiplier: a parameter's rate is learning_rate x rate_scale x gain.
     rate_scale: float | None = None  # default: higher for a larger batch, and lower for a longer run
     matrix_gain: float = 20.0  # for the weight matrices of the blocks, at any width
     table_gain: float = 50.0  # for the token and position embeddings, when they are initialised with std 1
@@ -172,13 +175,13 @@ class TrainingConfig:
     # Machine
     seed: int = 1337  # seeds the initial weights, the order of the data and the dropout
     device: str = field(default_factory=best_device)  # cuda, cuda:1, mps or cpu; default: the best one here
-    dtype: Precision = "auto"  # for mixed precision; weights stay float32. auto: the fastest that the device supports
+    dtype: Precision = "auto"  # for mixed precision; trained weights stay float32. auto: the fastest on this device
     compile: bool | None = None  # use torch.compile; default: only if the run is long enough to repay the wait
     cuda_graphs: bool | None = None  # replay steps as CUDA graphs; default: on one GPU, where it saves time
     recompute: bool = False  # activation checkpointing: far less memory, a third more arithmetic
     loss_chunk: int | None = None  # compute the loss this many tokens at a time, to save memory; 0: all at once
 
-    # For code that runs after plan.py has given every setting a value
+    # For code that runs after plan.py has worked out these two
     @property
     def steps(self) -> int:
         assert self.max_iters is not None

@@ -98,7 +98,10 @@ def shuffled(count: int, key: int, span: int) -> np.ndarray:
 
 
 def epoch_order(items: int, seed: int, first: int, count: int) -> Iterator[tuple[np.ndarray, int]]:
-    """The data order. Yields the items at positions `first` to `first + count`, in parts, with each epoch's seed."""
+    """The data order. Each epoch is a permutation of range(items), and the epochs follow one another without end.
+
+    Yields (indices, the epoch's seed) in chunks, which together cover `count` sequences of that order from `first`.
+    """
     position = first
     while position < first + count:
         epoch, index = divmod(position, items)
@@ -140,9 +143,10 @@ def rows_from(data: Data, split: str, context: int, seed: int, first: int, count
 
 
 def mixed_rows(data: Mixture, split: str, context: int, seed: int, first: int, count: int) -> np.ndarray:
-    """Interleaves the datasets. Each takes its share of the positions that those before it have left, evenly spaced.
+    """Interleaves the datasets. The first takes evenly spaced slots in the order, in proportion to its weight.
 
-    So the number of sequences that a dataset has supplied by any position is known without replaying the run.
+    The next does the same with the slots that remain. So the number of sequences that a dataset has supplied by any
+    point is known without replaying the run.
     """
     places, parts, owners = list(range(count)), [], []
     shares = [max(1, round(weight * 2**20)) for weight in data.weights]

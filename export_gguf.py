@@ -13,7 +13,7 @@ from checkpoint import Saved
 from config import GPTConfig
 from export_hf import checked_weights, start_id
 from messages import UserError, import_extra, say
-from model import rope_speeds
+from model import rope_frequencies
 from storage import replacing
 from tokenizer_export import token_names, tokenizer_json
 
@@ -128,7 +128,7 @@ def to_gguf(saved: Saved, out: Path, quantize: str | None = None) -> None:
         )
     if config.rope_scaling:  # llama.cpp divides each speed by one of these
         cpu = torch.device("cpu")
-        slowing = rope_speeds(replace(config, rope_scaling=None), cpu) / rope_speeds(config, cpu)
+        slowing = rope_frequencies(replace(config, rope_scaling=None), cpu) / rope_frequencies(config, cpu)
         tensors["rope_freqs.weight"] = stored_tensor(slowing, None, gguf)
     writer.add_description(f"exported by gptkiln with {sum(x.nbytes for x, _ in tensors.values())} bytes of weights")
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{quantize.upper()}" if quantize else "ALL_F32"])

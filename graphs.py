@@ -78,17 +78,17 @@ def proven_replay(update: Update, set_learning_rates: Callable[[State], None], s
 def record(update: Update, set_learning_rates: Callable[[State], None], state: State, fixed_batch: Tensor) -> Update:
     """Records the graph. It reads `fixed_batch` and the learning rates' tensor, so each replay fills those first."""
 
-    def send_rates() -> None:
+    def send_learning_rates() -> None:
         set_learning_rates(state)
-        state.optimizer.send_rates()
+        state.optimizer.send_learning_rates()
 
-    send_rates()  # now the recorded update finds them unchanged, and records no copy of them
+    send_learning_rates()  # now the recorded update finds them unchanged, and records no copy of them
     replay_graph = recording.record_graph(lambda: update(state, *fixed_batch), state.device)
 
     def replay(state: State, *batch: Tensor) -> tuple[Tensor, Tensor]:
         for fixed, new in zip(fixed_batch, batch, strict=True):
             fixed.copy_(new)
-        send_rates()
+        send_learning_rates()
         return replay_graph()
 
     return replay

@@ -43,13 +43,13 @@ Rotation = tuple[Tensor, Tensor]
 
 
 class KVCache:
-    """A key and a value buffer for each attention layer, allocated once. A layer that runs twice gets two."""
+    """A key and a value buffer for each layer, allocated once. If you reuse a layer, each use gets its own."""
 
     def __init__(self, c: GPTConfig, batch: int, length: int, device: torch.device, dtype: torch.dtype) -> None:
         self.length, self.dtype = length, dtype
         self.span = length  # attention reads this many slots: lower it to save work, or keep it for static shapes
         self.stores: dict[tuple[int, int], tuple[Tensor, ...]] = {}
-        self.visited: list[int] = []  # the layers that this forward pass has run; a shared layer runs several times
+        self.visited: list[int] = []  # the layers that this forward pass has run so far
 
     def extend(self, layer: int, k: Tensor, v: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         use = (layer, self.visited.count(layer))
@@ -80,19 +80,19 @@ def make_norm(config: GPTConfig) -> nn.Module:
     return nn.LayerNorm(config.n_embed, config.norm_eps, bias=config.bias)
 
 
-def rope_speeds(config: GPTConfig, device: torch.device) -> Tensor:
+def rope_frequencies(config: GPTConfig, device: torch.device) -> Tensor:
     """RoPE's inverse frequencies: the angle by which each pair of channels rotates from one position to the next."""
-    speeds = 1.0 / config.rope_base ** (torch.arange(0, config.head_width, 2, device=device) / config.head_width)
+    frequencies = 1.0 / config.rope_base ** (torch.arange(0, config.head_width, 2, device=device) / config.head_width)
     if config.rope_scaling:  # Llama 3.1 lowers the frequencies that made few turns in its original context
         factor, low, high, context = config.rope_scaling
-        kept = ((context * speeds / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
-        speeds = speeds * (kept + (1 - kept) / factor)
-    return speeds
+        kept = ((context * frequencies / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
+        frequencies = frequencies * (kept + (1 - kept) / factor)
+    return frequencies
 
 
 def rotation(c: GPTConfig, positions: Tensor) -> Rotation:
     """RoPE's cosines and sines at these positions. Channel i is paired with channel i + D/2."""
-    angles = positions[..., None, None] * rope_speeds(c, positions.device)  # (T, 1, D/2), or (B, T, 1, D/2)
+    angles = positions[..., None, None] * rope_frequencies(c, positions.device)  # (T, 1, D/2), or (B, T, 1, D/2)
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
@@ -103,7 +103,7 @@ def rotate(x: Tensor, rope: Rotation) -> Tensor:
     return torch.addcmul(x * cos.to(x.dtype), torch.cat([second, first], -1), sin.to(x.dtype))
 
 
-def visible_keys(config: GPTConfig, positions: Tensor, cache: KVCache | None) -> Tensor | None:
+def attention_mask(config: GPTConfig, positions: Tensor, cache: KVCache | None) -> Tensor | None:
     """Returns the attention mask, or None where plain causal attention will do.
 
     Positions are (T,), or (B, T) for rows of packed conversations, where they restart at 0 with each conversation.
@@ -144,7 +144,7 @@ class Attention(nn.Module):
         if cache is not None:
             k, v = cache.extend(self.layer, k, v, positions)
         dropout = config.attention_drop_rate if self.training else 0.0
-        y = attention(q, k, v, visible_keys(config, positions, cache), dropout)
+        y = attention(q, k, v, attention_mask(config, positions, cache), dropout)
         return self.out(y.transpose(1, 2).reshape(B, T, -1))  # (B, T, C)
 
 
@@ -183,7 +183,7 @@ class GPT(nn.Module):
         self.config = config
         self.recompute = False  # activation checkpointing: run each block again in the backward pass
         self.loss_chunk = 0  # compute the loss this many tokens at a time; 0 means all at once
-        self.most_targets = 0  # for chat data: the head runs on only this many tokens of a sequence; 0: on all
+        self.max_targets_per_row = 0  # for chat data, where it lets the head skip tokens that are not targets
         # An embedding that is also the head must start small, or the first logits would be large.
         table_std = 0.02 if config.init == "gpt2" or config.tie_embeddings else 1.0
         self.embed = embedding(config.vocab_size, config.n_embed, table_std)
@@ -197,7 +197,7 @@ class GPT(nn.Module):
             self.head = Linear(config.n_embed, config.vocab_size, bias=False, std=head_std)
 
     def initialise(self) -> None:
-        """Draws new initial weights. Each module sets its own when it is built, so this builds them again."""
+        """Resets the weights. A new GPT does not need this, since each module initialises itself when it is built."""
         self.load_state_dict(GPT(self.config).state_dict())
 
     @property
@@ -255,8 +255,8 @@ class GPT(nn.Module):
         hidden = self.hidden(ids, positions)
         if targets is None:
             return self.logits(hidden), None
-        if loss_only and self.most_targets:
-            hidden, targets = targets_first(hidden, targets, self.most_targets)
+        if loss_only and self.max_targets_per_row:
+            hidden, targets = targets_first(hidden, targets, self.max_targets_per_row)
         if loss_only and self.loss_chunk:
             logits = None
             total = sum_in_chunks(

@@ -27,10 +27,11 @@ SCHEDULES: dict[str, Callable[[float, TrainingConfig], float]] = {
     "constant": lambda done, cfg: 1.0,
     "wsd": lambda done, cfg: min(1.0, (1 - done) / cfg.decay_fraction),
 }
+# What each rule stores for a parameter. "mean" and "square" are PyTorch's `exp_avg` and `exp_avg_sq`.
 MOMENTS = {"muon": ("momentum",), "lion": ("momentum",), "adamw": ("mean", "square")}
 
 
-def peak_rate(cfg: TrainingConfig, lr_group: str | None) -> float:
+def peak_learning_rate(cfg: TrainingConfig, lr_group: str | None) -> float:
     own_peak, alpha = (getattr(cfg, f"max_{lr_group}_lr"), getattr(cfg, f"{lr_group}_alpha")) if lr_group else (None, 1)
     return alpha * (cfg.learning_rate if own_peak is None else own_peak)
 
@@ -41,7 +42,7 @@ def learning_rate(cfg: TrainingConfig, step: int, block: str | None = None) -> f
     `block` is one of the LR_GROUPS, which the Blockwise LR paper calls blocks. It is not a transformer block.
     """
     assert cfg.warmup_iters is not None and cfg.lr_decay_iters is not None and cfg.min_lr is not None
-    peak, warmup = peak_rate(cfg, block), cfg.warmup_iters * (getattr(cfg, f"{block}_alpha") if block else 1)
+    peak, warmup = peak_learning_rate(cfg, block), cfg.warmup_iters * (getattr(cfg, f"{block}_alpha") if block else 1)
     if not cfg.decay_lr:
         return peak
     if step <= warmup:
@@ -49,16 +50,6 @@ def learning_rate(cfg: TrainingConfig, step: int, block: str | None = None) -> f
     done = 1.0 if step >= cfg.lr_decay_iters else (step - warmup) / (cfg.lr_decay_iters - warmup)
     floor = min(cfg.min_lr, peak)
     return floor + (peak - floor) * SCHEDULES[cfg.schedule](done, cfg)
-
-
-def block_of(name: str) -> str:
-    """Returns a parameter's learning-rate group from its name alone. Training uses `parameter_roles` instead."""
-    layer = name.rpartition(".")[0]
-    if layer.endswith("norm"):
-        return "ln"
-    if ".attn." in layer:
-        return "qk" if layer.endswith((".q", ".k")) else "vo"
-    return "mlp" if ".mlp." in layer else "pe" if layer == "pe" else "embed"
 
 
 def parameter_roles(model: Any) -> dict[str, tuple[str, str]]:
@@ -103,7 +94,9 @@ def parameter_groups(model: Any, cfg: TrainingConfig) -> list[ParamGroup]:
     groups: dict[tuple, ParamGroup] = {}
     for (name, p), (lr_group, kind) in zip(model.named_parameters(), parameter_roles(model).values(), strict=True):
         rule, gain, decay = recipe(cfg, model, kind)
-        settings = dict(lr_group=lr_group, rule=rule, gain=gain, weight_decay=decay, lr=gain * peak_rate(cfg, lr_group))
+        settings = dict(
+            lr_group=lr_group, rule=rule, gain=gain, weight_decay=decay, lr=gain * peak_learning_rate(cfg, lr_group)
+        )
         group = groups.setdefault(tuple(settings.values()), settings | {"params": [], "param_names": []})
         group["params"].append(p)
         group["param_names"].append(name)
@@ -111,7 +104,10 @@ def parameter_groups(model: Any, cfg: TrainingConfig) -> list[ParamGroup]:
 
 
 def make_optimizer(model: Any, cfg: TrainingConfig, muon_dtype: torch.dtype) -> Any:
-    """Any `torch.optim.Optimizer` works here, such as `torch.optim.SGD(parameter_groups(model, cfg), momentum=0.9)`."""
+    """Any `torch.optim.Optimizer` works here, such as `torch.optim.SGD(parameter_groups(model, cfg), momentum=0.9)`.
+
+    Pass `--optimizer adamw` with it, or its learning rates are multiplied by Muon's gains. It runs without CUDA graphs.
+    """
     return Optimizer(model, cfg, muon_dtype)
 
 
@@ -155,7 +151,7 @@ def lion(grad: Tensor, momentum: Tensor, finite: Tensor, beta1: float, beta2: fl
 
 @dataclass
 class Group:
-    """A view of one of the optimizer's `param_groups`, with its parameters by name."""
+    """For code written against version 0.1: one of the optimizer's `param_groups`, with its parameters by name."""
 
     block: str
     rule: str
@@ -235,10 +231,10 @@ class Optimizer(torch.optim.Optimizer):
         return self.state[p]
 
     def rates(self, step: int) -> list[float]:
-        """Returns each group's learning rate at this step of the run's schedule."""
+        """For a loop of your own: returns each group's learning rate at this step of the schedule."""
         return [group["gain"] * learning_rate(self.cfg, step, group["lr_group"]) for group in self.param_groups]
 
-    def send_rates(self) -> None:
+    def send_learning_rates(self) -> None:
         """Copies each group's `lr` to the tensor that the kernels read, if any has changed."""
         rates, device = [float(group["lr"]) for group in self.param_groups], self.param_groups[0]["params"][0].device
         if len(rates) != len(self.device_rates):
@@ -251,7 +247,7 @@ class Optimizer(torch.optim.Optimizer):
     def step(self, rates: Any = None, finite: Tensor | None = None, closure: Any = None) -> Any:  # type: ignore[override]
         """Updates each parameter that has a gradient. `rates`, if given, first replaces each group's `lr`.
 
-        It changes nothing unless `finite`, which stays on the device so that the host need not wait for it.
+        If `finite` is false, the step is skipped. It is a tensor on the device, which avoids a synchronisation.
         """
         if callable(rates):  # PyTorch's first argument is the closure
             rates, closure = None, rates
@@ -259,7 +255,7 @@ class Optimizer(torch.optim.Optimizer):
         if rates is not None:
             for group, rate in zip(self.param_groups, rates, strict=True):
                 group["lr"] = rate
-        self.send_rates()
+        self.send_learning_rates()
         finite = self.device_rates.new_ones(()) if finite is None else finite.float()
         if must_skip_on_host(finite):
             return loss
@@ -298,3 +294,13 @@ class Optimizer(torch.optim.Optimizer):
             return super().zero_grad(set_to_none=False)
         for p in self.params:
             p.grad = None
+
+
+def block_of(name: str) -> str:
+    """For code written against version 0.1: a parameter's learning-rate group, from its name. See `parameter_roles`."""
+    layer = name.rpartition(".")[0]
+    if layer.endswith("norm"):
+        return "ln"
+    if ".attn." in layer:
+        return "qk" if layer.endswith((".q", ".k")) else "vo"
+    return "mlp" if ".mlp." in layer else "pe" if layer == "pe" else "embed"

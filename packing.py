@@ -21,7 +21,7 @@ class Packed:
     rows: list[list[Span]]
     cut: int  # examples that lost their later turns to the context
     skipped: int  # examples whose first reply ends beyond the context
-    most_targets: int  # in any one row
+    max_targets_per_row: int  # in any one row
 
 
 def fitting_length(is_target: np.ndarray, context: int) -> int:
@@ -61,8 +61,10 @@ def pack(data: Data, split: str, context: int) -> Packed:
         if (room := room - (length - 1)) not in rows_with_room:
             bisect.insort(rooms, room)
         rows_with_room.setdefault(room, []).append(number)
-    most_targets = max(sum(int(is_target[start + 1 : start + length].sum()) for start, length in row) for row in rows)
-    data.packed[split, context] = Packed(rows, cut, len(ends) - len(spans), most_targets)
+    max_targets_per_row = max(
+        sum(int(is_target[start + 1 : start + length].sum()) for start, length in row) for row in rows
+    )
+    data.packed[split, context] = Packed(rows, cut, len(ends) - len(spans), max_targets_per_row)
     return data.packed[split, context]
 
 

@@ -49,12 +49,12 @@ EVALUATIONS = 4  # the fewest in a run, unless eval_interval is given
 
 @dataclass
 class Plan:
-    """What will be run. Every setting has its final value."""
+    """What will be run. Only the hardware's settings, and the length of a timed run, are settled later."""
 
-    shape: GPTConfig
+    shape: GPTConfig  # the model's settings
     cfg: TrainingConfig
     data: Data | None  # None only in a dry run
-    start: Saved | None  # weights to resume or to fine-tune
+    start: Saved | None  # the checkpoint to resume or to fine-tune; None when training from scratch
     resumed: Resumed | None
     derived: list[str]  # the settings that were worked out, not given
     asked: Mapping[str, Any] = field(default_factory=dict)  # the settings that were given, as they were given
@@ -149,7 +149,7 @@ def with_micro_batch(cfg: TrainingConfig, ranks: int, size: int) -> TrainingConf
 
 
 def split_batch(cfg: TrainingConfig, ranks: int, size: int) -> None:
-    """`with_micro_batch`, in place."""
+    """For code written against version 0.1: `with_micro_batch`, in place."""
     vars(cfg).update(vars(with_micro_batch(cfg, ranks, size)))
 
 
@@ -214,12 +214,13 @@ def with_time_budget(
         )
         return shape, replace(cfg, train_minutes=None, train_flops=ranks.minimum(int(speed))[0] * seconds * ranks.size)
     fixed = request.chosen | ({"block_size": shape.block_size} if data.chat_datasets else {})
-    chosen, speed = budget.fit_to_time(shape, cfg, fixed, seconds, text, ranks)
+    automatic, speed = budget.fit_to_time(shape, cfg, fixed, seconds, text, ranks)
     if cfg.optimizer == "muon":
         decay_to_zero = {"schedule": "wsd", "decay_fraction": 0.7, "min_lr": 0.0}
-        chosen |= {name: value for name, value in decay_to_zero.items() if name not in request.chosen}
-    shape, cfg = with_fields(shape, cfg, chosen | {"train_minutes": None, "train_flops": speed * seconds * ranks.size})
-    if "batch_size" in chosen:
+        automatic |= {name: value for name, value in decay_to_zero.items() if name not in request.chosen}
+    automatic |= {"train_minutes": None, "train_flops": speed * seconds * ranks.size}
+    shape, cfg = with_fields(shape, cfg, automatic)
+    if "batch_size" in automatic:
         cfg = replace(cfg, batch_size=math.ceil(cfg.batch_size / ranks.size))
     check_shape(shape)
     return shape, cfg
@@ -351,7 +352,8 @@ def describe_choices(shape: GPTConfig, cfg: TrainingConfig, minutes: float | Non
         return f"for this many epochs, the regularisation is raised: {regularisation}"
     return (
         f"for {minutes:g} minutes on this machine: {shape.n_layer} layers, width {shape.n_embed}, "
-        f"context {shape.block_size}, batch {cfg.global_batch}, {regularisation}, and as many steps as fit"
+        f"context {shape.block_size}, batch {cfg.global_batch}, {regularisation}, "
+        f"and as many steps as fit, on the {cfg.schedule} schedule"
     )
 
 

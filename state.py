@@ -277,7 +277,7 @@ def choose_code_paths(state: State) -> None:
     probes.set_loss_chunk(model, eager_chunk)
     if state.data.masks and state.device.type != "cpu":  # a CPU picks out the targets of each batch exactly
         packings = (packing.pack(state.data, split, model.config.block_size) for split in SPLITS)
-        model.most_targets = max(packed.most_targets for packed in packings)
+        model.max_targets_per_row = max(packed.max_targets_per_row for packed in packings)
     state.runtime.has_unused_parameters = state.ranks.size > 1 and probes.has_unused_parameters(model)
     if state.cfg.fit_batch:
         fit_batch(state, at_most=state.cfg.global_batch)

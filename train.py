@@ -66,6 +66,7 @@ def update(state: State, inputs: Tensor, targets: Tensor, positions: Tensor | No
     mean_loss = torch.zeros((), device=state.device)
     for rows in micro_batches:
         x, y = inputs[rows], targets[rows]
+        # `wrapped` is the model, inside DDP if there are several GPUs. DDP syncs gradients on the last micro-batch.
         with runtime.micro_step(state.wrapped, is_last=rows == micro_batches[-1]):
             with runtime.autocast():
                 _, loss = state.wrapped(x, y, loss_only=True, positions=None if positions is None else positions[rows])

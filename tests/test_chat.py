@@ -328,7 +328,7 @@ def test_the_loss_and_gradient_are_the_mean_over_targets_however_the_batch_is_di
     for out in ("4", "2", "1", "ranks"):
         assert [rows(out)[0]["loss"], rows(out)[0]["norm"]] == pytest.approx(expected, rel=1e-4)
         assert dict(losses(out)) == pytest.approx(dict(losses("4")), rel=1e-4)
-    state.model.most_targets, state.model.loss_chunk = int((targets >= 0).sum(1).max()), 0  # as on a GPU
+    state.model.max_targets_per_row, state.model.loss_chunk = int((targets >= 0).sum(1).max()), 0  # as on a GPU
     assert [x.item() for x in script.update(state, inputs, targets, positions)] == pytest.approx(expected, rel=1e-4)
 
 

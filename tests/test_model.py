@@ -8,7 +8,7 @@ from support import every_architecture, random_model, write
 import cpu
 import ops
 from generate import Decoder
-from model import rope_speeds, rotation
+from model import rope_frequencies, rotation
 
 
 def some_ids(*shape):
@@ -26,7 +26,7 @@ def plain_attention(layer, x, c):
             vector = vector / (vector.square().mean() + c.norm_eps).sqrt() * norm.weight
         if c.positions == "rope":
             half = c.head_width // 2
-            speeds = rope_speeds(c, x.device) if c.rope_scaling else c.rope_base ** (-torch.arange(half) / half)
+            speeds = rope_frequencies(c, x.device) if c.rope_scaling else c.rope_base ** (-torch.arange(half) / half)
             turned = torch.complex(vector[:half], vector[half:]) * torch.exp(1j * t * speeds)
             vector = torch.cat([turned.real, turned.imag])
         return vector

@@ -201,7 +201,7 @@ def test_tuning_on_conversations_is_a_graph_too_and_its_result_chats(data, lora)
     assert cost_of_steps("chats", 10, *line, "--gradient_accumulation_steps", 2) <= 40
     assert cost_of_steps("chats", 10, *line) <= 20
     model = state_for("chats", *SMALL, *line).model
-    assert 0 < model.most_targets < 64
+    assert 0 < model.max_targets_per_row < 64
     assert {p.itemsize for p in model.parameters() if not p.requires_grad} == ({2} if lora else set())
     notices = run("train", *SMALL, *line, "--mix", "chats=1", "--mix", f"{data}=1", "--max_iters", 60).stderr
     notices += run("train", "--resume", "--max_iters", 62).stderr + run("sample", "--chat", "--prompt", "Hi").stderr
