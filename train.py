@@ -19,8 +19,9 @@ FLAG_CLASSES = (TrainOptions, GPTConfig, TrainingConfig)
 IMPORTED_AT = time.perf_counter()
 if __name__ == "__main__":
     flags.answer_early(__doc__, *FLAG_CLASSES, epilog=presets.HELP)
-    # Set before torch loads: idle threads then soon give up their core, which matters when another program is busy.
-    os.environ.setdefault("GOMP_SPINCOUNT", "500")
+    # Set before torch loads. Idle threads then soon give up their core, which matters when another program is busy.
+    # With a much lower count they also sleep between operations, and that slows a quiet machine.
+    os.environ.setdefault("GOMP_SPINCOUNT", "2500")
 
 import math
 import signal
