@@ -66,7 +66,7 @@ def headline(model: GPT, cfg: TrainingConfig, data: Data | None) -> str:
     if not data:
         return f"{text}; no data yet, so a vocabulary of {model.config.vocab_size:,} is assumed"
     train = len(data.splits["train"])
-    return f"{text}: {cfg.steps * per_step / train:.2f} passes over the {train:,} tokens of {data.path}"
+    return f"{text}: {cfg.steps * per_step / train:.2f} epochs over the {train:,} tokens of {data.path}"
 
 
 def report(model: GPT, cfg: TrainingConfig, data: Data | None) -> str:

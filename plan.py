@@ -351,7 +351,7 @@ def describe_choices(shape: GPTConfig, cfg: TrainingConfig, minutes: float | Non
     if not minutes:
         return f"for this many epochs, the regularisation is raised: {regularisation}"
     return (
-        f"for {minutes:g} minutes on this machine: {shape.n_layer} layers, width {shape.n_embed}, "
+        f"for a {minutes:g}-minute run on this machine: depth {shape.n_layer}, width {shape.n_embed}, "
         f"context {shape.block_size}, batch {cfg.global_batch}, {regularisation}, "
         f"and as many steps as fit, on the {cfg.schedule} schedule"
     )
@@ -404,7 +404,7 @@ def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks) -> Plan:
         say("warning: --switch_iters does nothing")
     request = read_request(options, flagged)
     given, start, resumed = request.given, request.start, request.resumed
-    if given.get("device", "auto") == "auto" and ranks.rank == 0 and (why := runtime.why_gpu_is_unusable()):
+    if given.get("device", "auto") == "auto" and (why := runtime.why_gpu_is_unusable()):
         say(f"warning: {why}")
     shape, cfg = flags.build(GPTConfig, request.settings), flags.build(TrainingConfig, request.settings)
     check_shape(shape)
@@ -442,6 +442,5 @@ def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks) -> Plan:
 
     minutes = None if resumed else request.settings["train_minutes"]
     plan = Plan(shape, cfg, data, start, resumed, derived, MappingProxyType(given), minutes, adapter)
-    if ranks.rank == 0:
-        say_decisions(plan, request, is_regularised)
+    say_decisions(plan, request, is_regularised)
     return plan

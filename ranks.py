@@ -4,6 +4,7 @@ train.py joins them with `joined_ranks`. With one process, the same code runs an
 """
 
 import contextlib
+import io
 import os
 import re
 from collections.abc import Iterator
@@ -52,6 +53,10 @@ class Ranks:
         yield
         if self.rank == 0:
             self.barrier()
+
+    def leader_speaks(self) -> contextlib.AbstractContextManager[Any]:
+        """For a block that gives the same notices on every rank: only those of rank 0 are printed."""
+        return contextlib.redirect_stderr(io.StringIO()) if self.rank > 0 else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

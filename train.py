@@ -117,7 +117,8 @@ def plan_and_train(given: Settings, on_second_ctrl_c: Any) -> Result | None:
     started = IMPORTED_AT if __name__ == "__main__" else time.perf_counter()  # time limits include the imports
     options = flags.build(TrainOptions, given)
     with joined_ranks() as ranks:
-        plan = make_plan(options, given, ranks)
+        with ranks.leader_speaks():
+            plan = make_plan(options, given, ranks)
         if options.dry_run:
             print(estimate.report(outline(plan.shape, plan.cfg, plan.adapter), plan.cfg, plan.data))
             return None

@@ -42,7 +42,8 @@ class Machine:
 def test_a_timed_run_ends_on_time_and_fully_decayed(data, later, monkeypatch):
     machine = Machine(monkeypatch, lambda now: 0.3 if now < 30 else later)
     notices = train(data, "out", "--train_minutes", 1).stderr
-    assert 0.95 * 60 < machine.now <= 60 and notices.count("for 1 minutes on this machine: 1 layers, width 16") == 1
+    assert 0.95 * 60 < machine.now <= 60
+    assert notices.count("for a 1-minute run on this machine: depth 1, width 16") == 1
     assert rows("out")[-1]["lr"] == 0 and rows("out")[-2]["lr"] < 0.1 * resolved()["learning_rate"]
     assert resolved()["max_iters"] == rows("out")[-1]["step"] and resolved()["about"]["asked"]["train_minutes"] == 1
 
@@ -82,12 +83,12 @@ def test_the_model_grows_with_time_until_the_text_is_the_limit_and_what_was_give
     assert chosen(1e14, 10**10, n_head=7)["n_embed"] % 14 == 0
 
 
-def test_small_text_gets_more_passes_and_more_regularisation_unless_either_was_given(data):
+def test_small_text_gets_more_epochs_and_more_regularisation_unless_either_was_given(data):
     line = ["--device", "cpu", "--data", data, "--n_layer", 1, "--n_embed", 64, "--dry_run"]
     result = run("train", *line)
-    assert float(result.stdout.split(" passes")[0].split()[-1]) > 20 and "regularisation is raised" in result.stderr
+    assert float(result.stdout.split(" epochs")[0].split()[-1]) > 20 and "regularisation is raised" in result.stderr
     result = run("train", *line, "--dropout", 0)
-    assert float(result.stdout.split(" passes")[0].split()[-1]) <= 4 and "weight decay" not in result.stderr
+    assert float(result.stdout.split(" epochs")[0].split()[-1]) <= 4 and "weight decay" not in result.stderr
     assert not budget.regularisation(1)
     for name in ("weight_decay", "embed_weight_decay", "dropout", "tie_embeddings"):
         few, more, many = (budget.regularisation(epochs)[name] for epochs in (2, 8, 30))
@@ -141,7 +142,8 @@ def test_a_mixed_run_logs_each_sets_loss_and_is_exact_on_resuming_and_on_two_ran
     assert last["val_loss_a"] != last["val_loss_b"] and stored("out/latest.pt")["format_version"] == 2
     run("train", "--resume_from_checkpoint", "out/checkpoints/step_00000002.pt", "--out_dir", "again")
     assert_same_run("again", "out")
-    assert spawn("train", *line, "--out_dir", "ranks", ranks=2).returncode == 0
+    two_ranks = spawn("train", *line, "--out_dir", "ranks", ranks=2)
+    assert two_ranks.returncode == 0 and two_ranks.stderr.count("the cpu preset overrides") == 1
     assert dict(losses("ranks")) == pytest.approx(dict(losses("out")), rel=1e-4)
 
 
