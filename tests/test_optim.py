@@ -49,6 +49,19 @@ def test_every_parameter_is_in_exactly_one_group(architecture, rule):
     assert all(group.weight_decay == 0 for group in groups if group.block == "ln")
 
 
+@every_architecture
+def test_embed_weight_decay_shrinks_the_embeddings_and_the_head_and_nothing_else(architecture):
+    model = random_model(architecture)
+    before = copy.deepcopy(model.state_dict())
+    optimizer = Optimizer(model, config(optimizer="muon", weight_decay=0.0, embed_weight_decay=1e-3), torch.float32)
+    for p in model.parameters():
+        p.grad = torch.zeros_like(p)  # so that weight decay is all that moves a weight
+    optimizer.step()
+    for name, p in model.named_parameters():
+        is_outside_the_blocks = p.dim() == 2 and not name.startswith("blocks.")
+        assert p.norm() < before[name].norm() if is_outside_the_blocks else torch.equal(p, before[name]), name
+
+
 def test_parameters_are_in_the_blocks_that_the_paper_gives_them():
     expected = {
         "embed.weight": "embed", "head.weight": "embed", "pe.weight": "pe", "final_norm.bias": "ln",

@@ -14,6 +14,7 @@ from support import TINY, prose, refused, rows, run, stored, write
 import families
 import pretrained
 from config import GPTConfig
+from generate import penalised
 
 CPU = torch.device("cpu")
 LLAMA = dict(
@@ -218,6 +219,13 @@ def test_the_repetition_penalty_gives_transformers_text(penalty):
     )
     expected = tokenizer.decode(written[0, ids.size(1) :], skip_special_tokens=True)
     assert plain != ours and ours.rstrip("\ufffd") == expected.rstrip("\ufffd")
+
+
+def test_the_repetition_penalty_lowers_negative_logits_too_as_transformers_does():
+    logits, ids = torch.tensor([[2.0, -2.0, 0.0, 1.0, -1.0]]), torch.tensor([[0, 1, 1, 2]])
+    seen = torch.tensor([[True, True, True, False, False]])
+    expected = transformers.RepetitionPenaltyLogitsProcessor(1.5)(ids, logits.clone())
+    assert torch.equal(penalised(logits, seen, 1.5), expected)
 
 
 def test_a_rope_model_may_be_fine_tuned_at_a_longer_context(trained, data):
