@@ -37,7 +37,7 @@ def main() -> None:
         data = Path(folder, "data")
         ours("prepare", args.text.resolve(), "--out", data)
         heading(f"{args.text.name}, with --train_minutes {args.minutes:g}")
-        shared = ["--train_minutes", args.minutes, "--jobs", args.jobs]
+        shared = ["--vary", f"train_minutes={args.minutes:g}", "--jobs", args.jobs]
         grid = ["--vary", f"n_embed={args.widths}", "--vary", f"n_layer={args.depths}"]
         chosen = statistics.median(sweep_and_score(Path(folder, "chosen"), data, *shared, "--seeds", 3))
         best = min(sweep_and_score(Path(folder, "grid"), data, *shared, *grid))
