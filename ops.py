@@ -15,7 +15,7 @@ from torch import Tensor, nn
 import cpu
 
 IGNORE = -1  # a target that adds nothing to the loss
-one_row = cpu.one_row  # so that older imports from here still work
+one_row = cpu.one_row  # where it was in version 0.1
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
@@ -74,6 +74,9 @@ def embedding(rows: int, width: int, std: float = 1.0) -> nn.Embedding:
     layer = nn.Embedding.from_pretrained(torch.empty(rows, width), freeze=False)
     normal_(layer.weight, std)
     return layer
+
+
+table = embedding  # its name in version 0.1
 
 
 class Linear(nn.Linear):

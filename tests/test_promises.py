@@ -1,5 +1,6 @@
 """What a release stored, and what was written against it, keeps working. Add to these; never change what is there."""
 
+import importlib
 import inspect
 import json
 import re
@@ -48,6 +49,11 @@ def test_format_2_opens_chats_scores_and_resumes():
 @pytest.mark.parametrize("script", RELEASED["flags"])
 def test_every_released_flag_is_there(script):
     assert set(RELEASED["flags"][script].split()) <= set(re.findall(r"--(\w+)", run(script, "--help").stdout))
+
+
+def test_every_released_module_has_the_names_that_it_offered():
+    for module, names in RELEASED["names"].items():
+        assert set(names.split()) <= vars(importlib.import_module(module)).keys(), module
 
 
 def test_every_released_preset_and_field_is_there():
