@@ -351,7 +351,7 @@ def describe_choices(shape: GPTConfig, cfg: TrainingConfig, minutes: float | Non
     if not minutes:
         return f"for this many epochs, the regularisation is raised: {regularisation}"
     return (
-        f"for a {minutes:g}-minute run on this machine: depth {shape.n_layer}, width {shape.n_embed}, "
+        f"for a run of {minutes:g} min on this machine: depth {shape.n_layer}, width {shape.n_embed}, "
         f"context {shape.block_size}, batch {cfg.global_batch}, {regularisation}, "
         f"and as many steps as fit, on the {cfg.schedule} schedule"
     )

@@ -43,7 +43,7 @@ def test_a_timed_run_ends_on_time_and_fully_decayed(data, later, monkeypatch):
     machine = Machine(monkeypatch, lambda now: 0.3 if now < 30 else later)
     notices = train(data, "out", "--train_minutes", 1).stderr
     assert 0.95 * 60 < machine.now <= 60
-    assert notices.count("for a 1-minute run on this machine: depth 1, width 16") == 1
+    assert notices.count("for a run of 1 min on this machine: depth 1, width 16") == 1
     assert rows("out")[-1]["lr"] == 0 and rows("out")[-2]["lr"] < 0.1 * resolved()["learning_rate"]
     assert resolved()["max_iters"] == rows("out")[-1]["step"] and resolved()["about"]["asked"]["train_minutes"] == 1
 

@@ -212,7 +212,7 @@ def test_tuning_on_conversations_is_a_graph_too_and_its_result_chats(data, lora)
 @pytest.mark.one_capability
 def test_a_timed_run_is_planned_graphed_and_fully_decayed(data):
     notices = run("train", "--data", data, "--train_minutes", 0.1, "--cuda_graphs").stderr
-    assert "for a 0.1-minute run" in notices and not re.search("without|eagerly", notices), notices
+    assert "for a run of 0.1 min" in notices and not re.search("without|eagerly", notices), notices
     assert rows("out")[-1]["lr"] == 0
 
 
