@@ -15,7 +15,7 @@ from config import GPTConfig, Settings, TrainingConfig
 from model import GPT, skeleton
 from optim import make_optimizer
 from ranks import Ranks
-from shards import Data
+from token_data import Data
 
 MAX_PASSES = 4  # repeated text is about as good as new for this many epochs: Muennighoff et al., arXiv 2305.16264
 MAX_REGULARISED_EPOCHS = 24  # with matching weight decay and dropout, a short run gains from this many epochs

@@ -1,8 +1,8 @@
 """The data loader: which sequences go into each batch, and in what order.
 
 A batch is a pure function of the seed and its position in the run, so there is no loader state to save. state.py calls
-`batches`; the order is decided in `epoch_order`. The tokens come from shards.py, and rows of conversations from
-packing.py.
+`batches`; the order is decided in `epoch_order`. The tokens come from token_data.py, and rows of conversations
+from packing.py.
 """
 
 import itertools
@@ -23,7 +23,7 @@ import runtime
 import shards
 from config import TrainingConfig
 from messages import UserError, say, say_once
-from shards import SPLITS, Checksum, Data, Tokens
+from token_data import SPLITS, Checksum, Data, Tokens
 
 SPAN = 4096  # positions that are shuffled in one go
 
@@ -203,7 +203,7 @@ class Task:
         num_workers: int = 0,
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Yields (B, T) inputs and targets from the default data forever. `num_workers` is accepted and ignored."""
-        if split not in shards.SPLITS:
+        if split not in SPLITS:
             raise UserError(f"split is {split!r}; it must be 'train' or 'val'")
         data = shards.open_data(default_data())
         if data.masks:

@@ -13,7 +13,7 @@ import runtime
 from config import TrainingConfig
 from model import GPT
 from optim import MOMENTS, parameter_roles, recipe
-from shards import Data
+from token_data import Data
 
 
 def state_bytes(model: GPT, cfg: TrainingConfig) -> int:

@@ -23,8 +23,8 @@ from ops import IGNORE, sum_in_chunks
 from optim import learning_rate, parameter_roles
 from options import Sampling
 from scoring import summed_loss
-from shards import Data
 from state import State
+from token_data import Data
 from trackers import Row
 
 

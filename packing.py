@@ -11,7 +11,7 @@ import numpy as np
 
 from messages import UserError, say
 from ops import IGNORE
-from shards import Data
+from token_data import Data
 
 Span = tuple[int, int]  # where an example starts in its split, and how many of its tokens are used
 

@@ -37,7 +37,7 @@ from optim import rate_scale
 from options import TrainOptions
 from ranks import Ranks
 from settings import Request, Resumed, read_request, run_of
-from shards import Data
+from token_data import Data
 from tokenizer import from_size
 
 SET_UP_SECONDS = 4  # of --train_minutes, for starting Python, timing the machine and the first evaluation

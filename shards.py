@@ -1,28 +1,23 @@
 """Token files on disk: writing and opening a prepared folder, and opening other trainers' .bin files unconverted.
 
-prepare.py writes the shards, and `open_data` memory-maps them as a `Data`, from which dataset.py draws batches. A shard
-has llm.c's format: 256 little-endian int32 (magic, version, token count, zeros), then the tokens.
+prepare.py writes the shards, and `open_data` memory-maps them as a `Data`, which token_data.py defines. A shard has
+llm.c's format: 256 little-endian int32 (magic, version, token count, zeros), then the tokens.
 """
 
 import contextlib
-import hashlib
 import pickle
 import re
-import shlex
 import shutil
-import threading
-import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
 import numpy as np
 
 from flags import did_you_mean
-from messages import UserError, first_line, program, say
+from messages import UserError, first_line, say
 from storage import check_version, locked, read_json, sync, write_json
+from token_data import SPLITS, Checksum, Data, Tokens, prepare_command
 from tokenizer import Tokenizer, from_chars, from_spec, gpt2, named
 
 FORMAT_VERSION = 2  # for conversations; plain text is still written as format 1
@@ -31,7 +26,6 @@ HEADER_BYTES = 1024
 HEADERS = {"uint16": (20240520, 1), "uint32": (20240801, 7)}  # magic, version
 MAPPED_SHARDS = 100  # of each split. macOS allows a process 256 open files.
 MANY_DOCUMENTS = 100  # a model that has seen so many expects a prompt to start as they did
-SPLITS = ("train", "val")
 BUILDING, BUILT = ".gptkiln-building", ".gptkiln-built"
 
 
@@ -204,147 +198,6 @@ class UnmappedShard:
 def open_shard(path: Path, number: int, headerless: str | None = None) -> Any:
     tokens = map_tokens(path, headerless)
     return tokens if number < MAPPED_SHARDS else UnmappedShard(path, tokens)
-
-
-class Tokens:
-    """A split's memory-mapped shards, read as one sequence."""
-
-    def __init__(self, parts: list[np.ndarray]) -> None:
-        self.parts = parts
-        self.starts = np.cumsum([0, *map(len, parts)])
-
-    def __len__(self) -> int:
-        return int(self.starts[-1])
-
-    def read(self, starts: np.ndarray, length: int) -> np.ndarray:
-        """Returns (len(starts), length) ids. A row may run from one shard into the next."""
-        rows = np.empty((len(starts), length), np.int64)
-        numbers = np.searchsorted(self.starts, starts, "right") - 1
-        for row, number, offset in zip(rows, numbers.tolist(), (starts - self.starts[numbers]).tolist(), strict=True):
-            while len(piece := self.parts[number][offset : offset + len(row)]) < len(row):
-                row[: len(piece)] = piece
-                row, number, offset = row[len(piece) :], number + 1, 0
-            row[:] = piece
-        return rows
-
-    def sample(self) -> np.ndarray:
-        """Returns all of a small split, or 2M tokens from across a large one, so that any dataset opens quickly."""
-        length = min(len(self), 2**15)
-        return self.read(np.linspace(0, len(self) - length, min(64, -(-len(self) // length)), dtype=np.int64), length)
-
-
-class Checksum:
-    """A CRC of every byte of a dataset's shards. It is computed on a thread, so that training need not wait for it."""
-
-    def __init__(self, files: list[Path]) -> None:
-        self.files = files
-        self.value: int | None = None
-        self.stamp = repr([(file.stat().st_size, file.stat().st_mtime_ns) for file in files])
-        self.thread = threading.Thread(target=self.compute, daemon=True)
-
-    def compute(self) -> None:
-        value = 0
-        with contextlib.suppress(OSError):  # the files are mapped, so training goes on even if they were deleted
-            for path in self.files:
-                with path.open("rb") as file:
-                    while block := file.read(2**22):
-                        value = zlib.crc32(block, value)
-            self.value = value
-
-    def start(self) -> None:
-        if self.value is None and self.thread.ident is None:
-            self.thread.start()
-
-    def to_store(self) -> dict[str, Any]:
-        """Returns the checksum for a checkpoint. It waits only briefly, so early saves on huge data may lack it."""
-        if self.thread.is_alive():
-            self.thread.join(0.2)
-        return {"crc32": self.value, "stamp": zlib.crc32(self.stamp.encode())}
-
-    def matches(self, stored: Any) -> bool:
-        """Compares with a stored checksum. Files whose sizes and times are unchanged are not read again."""
-        if not isinstance(stored, dict) or stored.get("crc32") is None:
-            return True
-        if stored.get("stamp") == self.to_store()["stamp"]:
-            self.value = stored["crc32"]
-        else:
-            self.compute()
-        return self.value == stored["crc32"]
-
-
-@dataclass
-class Data:
-    """An opened dataset: its tokenizer, and the tokens of its "train" and "val" splits."""
-
-    path: Path
-    tokenizer: Tokenizer
-    splits: dict[str, Tokens]
-    origin: dict[str, Any] = field(default_factory=dict)  # the sources and flags that prepare.py was given
-    checksum: Checksum = field(default_factory=lambda: Checksum([]))
-    # Only for conversations, by split:
-    masks: dict[str, np.ndarray] = field(default_factory=dict, kw_only=True)  # whether each token is a target
-    ends: dict[str, np.ndarray] = field(default_factory=dict, kw_only=True)  # where each example ends
-    packed: dict[tuple[str, int], Any] = field(default_factory=dict, kw_only=True)  # packing.py's rows, by context
-
-    @property
-    def chat_datasets(self) -> list["Data"]:
-        return [self] if self.masks else []
-
-    def check_ids(self, ids: np.ndarray) -> np.ndarray:
-        """Checks the ids on the CPU, where a bad one gives a message. On a GPU it would trip a device-side assert."""
-        if ids.size and ids.max() >= self.tokenizer.vocab_size:
-            raise UserError(
-                f"{self.path} holds id {ids.max():,}, and the {self.tokenizer.name} vocabulary has only "
-                f"{self.tokenizer.vocab_size:,}. Prepare it again, or correct --tokenizer or --token_dtype"
-            )
-        return ids
-
-    def check_sample(self) -> None:
-        for tokens in self.splits.values():
-            self.check_ids(tokens.sample())
-
-    def check_length(self, context: int, splits: tuple[str, ...] = SPLITS) -> None:
-        tokens, split = min((len(self.splits[split]), split) for split in splits)
-        if tokens <= context and not self.masks:
-            raise UserError(
-                f"the {split} split of {self.path} has {tokens:,} tokens, and a context of {context:,} needs "
-                f"{context + 1:,}. Lower --block_size, or prepare more text"
-            )
-
-    def check_tokenizer(self, tokenizer: Tokenizer, model_name: str, may_grow: bool = False) -> None:
-        """Refuses data from another tokenizer. With `may_grow`, it may have chat tokens that the model lacks."""
-        if not tokenizer.extends(self.tokenizer) and self.tokenizer.extends(tokenizer):
-            if not may_grow:
-                raise UserError(
-                    f"{model_name} has never seen the chat tokens in {self.path}; tune it on that data first"
-                )
-        elif not tokenizer.extends(self.tokenizer):
-            beside = f"{self.path}-{Path(model_name).name}"  # not in its place, since a run may need the old data
-            again = prepare_command(self.origin, tokenizer=model_name, vocab_size=None, out=beside)
-            raise UserError(
-                f"{self.path} was made with another tokenizer than that of {model_name}. Prepare it with:\n{again}"
-            )
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """A hash of the tokens themselves, so that it survives a move, a copy, and preparing the same text again."""
-        digest = hashlib.sha256(self.tokenizer.fingerprint.encode())
-        for tokens in self.splits.values():
-            digest.update(b"%d" % len(tokens) + tokens.sample().astype("<u4").tobytes())
-        return digest.hexdigest()[:16]
-
-
-def prepare_command(origin: Any, **changes: object) -> str:
-    """Returns the command that made a dataset, with some flags changed. `origin` is from a file, so is not trusted."""
-    sources, given = (origin.get(key) if isinstance(origin, dict) else None for key in ("sources", "flags"))
-    words = [*map(str, sources)] if isinstance(sources, list) else ["YOUR_TEXT"]
-    given = given if isinstance(given, dict) else {}
-    if isinstance(sources, list) and not origin.get("gptkiln"):  # version 0.1 made it, with other defaults
-        given = {"val_from": "end", "vocab_size": None if "tokenizer" in given else 4096} | given
-    for name, value in (given | changes).items():
-        for item in value if isinstance(value, list) else [] if value is None else [value]:
-            words += [f"--{name}", str(item)]
-    return shlex.join([*program("prepare"), *words])
 
 
 def is_prepared(path: Path) -> bool:

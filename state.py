@@ -34,7 +34,7 @@ from optim import Optimizer, make_optimizer
 from plan import Plan, Resumed, micro_batches, with_micro_batch
 from ranks import Ranks
 from runtime import Runtime
-from shards import SPLITS, Data
+from token_data import SPLITS, Data
 
 COMPILE_SECONDS = 30  # about what compiling for a GPU takes
 COMPILE_SAVING = 1 / 3  # the share of an eager step's time that compiling is expected to save on a GPU
