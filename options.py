@@ -55,7 +55,9 @@ class PrepareOptions(Reading):
     workers: int | None = None  # threads that encode; default: one for each core
     val: list[str] = field(default_factory=list)  # files to validate on, instead of holding text out; repeatable
     val_from: Literal["spread", "end"] = "spread"  # hold out passages from all over a long document, or its end
-    format: Literal["auto", "text", "chat"] = "auto"  # auto: conversations, if the records have no text field
+    format: Literal["auto", "text", "chat", "preference"] = "auto"  # auto: decided from the records' fields
+    prompt_field: str | None = None  # for conversations: the field or column that has the user's message
+    reply_field: str | None = None  # and the one that has the reply
 
 
 @dataclass
@@ -106,6 +108,7 @@ class EvalOptions:
     json: bool = False  # print one JSON object
     text_field: str | None = None  # for --text: as in prepare.py
     template: str | None = None  # for --text: as in prepare.py
+    block_size: int | None = None  # the window, in tokens; default: the model's context, up to 4,096
 
 
 @dataclass

@@ -44,7 +44,8 @@ JOB_CHARS = 2**18  # text for one thread at a time
 SAMPLE_CHARS = 20_000_000  # the most text that a vocabulary is trained on
 VALIDATION_BYTES = 20_000_000  # by default, about the most that is held out
 CHARS_PER_TOKEN = 3  # a low guess, for deciding how much to read before there is a tokenizer to ask
-NEWER_OPTIONS = ("template", "tsv_quotes", "val", "val_from", "format")  # added since version 0.1
+# The options that were added since version 0.1
+NEWER_OPTIONS = ("template", "tsv_quotes", "val", "val_from", "format", "prompt_field", "reply_field")
 
 
 def find_tokenizer(name: str) -> Tokenizer:

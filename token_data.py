@@ -100,6 +100,7 @@ class Data:
     masks: dict[str, np.ndarray] = field(default_factory=dict, kw_only=True)  # whether each token is a target
     ends: dict[str, np.ndarray] = field(default_factory=dict, kw_only=True)  # where each example ends
     packed: dict[tuple[str, int], Any] = field(default_factory=dict, kw_only=True)  # packing.py's rows, by context
+    is_pairs: bool = field(default=False, kw_only=True)  # the examples alternate: a chosen reply, then a rejected one
 
     @property
     def chat_datasets(self) -> list["Data"]:
