@@ -178,6 +178,7 @@ class TrainingConfig:
     dtype: Precision = "auto"  # for mixed precision; trained weights stay float32. auto: the fastest on this device
     compile: bool | None = None  # use torch.compile; default: only if the run is long enough to repay the wait
     cuda_graphs: bool | None = None  # replay steps as CUDA graphs; default: on one GPU, where it saves time
+    gpu_kernels: bool = True  # on CUDA, use our Triton kernels for the loss, RoPE and SwiGLU, once they pass a check
     recompute: bool = False  # activation checkpointing: far less memory, a third more arithmetic
     loss_chunk: int | None = None  # compute the loss this many tokens at a time, to save memory; 0: all at once
 

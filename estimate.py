@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import runtime
+import stock
 from config import TrainingConfig
 from model import GPT
 from optim import MOMENTS, parameter_roles, recipe
@@ -30,15 +31,20 @@ def activation_bytes(model: GPT, cfg: TrainingConfig, batch_size: int) -> int:
     config, on_mps = model.config, cfg.device.startswith("mps")
     is_float32 = cfg.dtype == "float32" or (cfg.dtype == "auto" and (on_mps or cfg.device == "cpu"))
     tokens, width = batch_size * config.block_size, 4 if is_float32 else 2
-    in_block = width * ((10 if config.qk_norm else 8) * config.n_embed + (4 if config.gated else 2) * config.mlp_width)
+    has_kernels = cfg.gpu_kernels and cfg.device.startswith("cuda")
+    in_mlp = 3 if has_kernels and config.mlp == "swiglu" else 4 if config.gated else 2
+    in_block = width * ((10 if config.qk_norm else 8) * config.n_embed + in_mlp * config.mlp_width)
     if not is_float32 and not (config.bf16_stream and cfg.dtype != "float16"):
-        in_block += 7 * config.n_embed  # a float32 residual stream, and its 16-bit copies
+        in_block += (2 if cfg.device.startswith("cuda") else 7) * config.n_embed  # a float32 stream, and its copies
     if on_mps:  # it has no fused attention for training, so each head stores its scores for the whole context
         in_block += width * config.n_head * config.block_size
     blocks = in_block + 4 * config.n_embed * config.n_layer if cfg.recompute else in_block * config.n_layer
-    chunk = runtime.loss_rows(torch.device("cpu" if cfg.device == "cpu" else "cuda"), config.vocab_size)
+    logit_bytes = width if has_kernels and stock.is_unedited(model, *stock.METHODS) else runtime.PLAIN_LOGIT_BYTES
+    chunk = runtime.loss_rows(
+        torch.device(cfg.device.partition(":")[0].replace("auto", "cpu")), config.vocab_size, logit_bytes
+    )
     logit_rows = min(tokens, (chunk if cfg.loss_chunk is None else cfg.loss_chunk) or tokens)
-    return tokens * blocks + logit_rows * config.vocab_size * 14  # the logits, their softmax and two gradients
+    return tokens * blocks + logit_rows * config.vocab_size * logit_bytes
 
 
 def chinchilla_loss(parameters: int, tokens: int) -> float:

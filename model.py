@@ -24,11 +24,15 @@ from ops import (
     IGNORE,
     Linear,
     RMSNorm,
+    additive_mask,
     attention,
     autocast_dtype,
+    cast_once,
     cross_entropy,
     embedding,
+    gated,
     linear,
+    rotate_pairs,
     sum_in_chunks,
     targets_first,
 )
@@ -99,8 +103,7 @@ def rotation(c: GPTConfig, positions: Tensor) -> Rotation:
 
 def rotate(x: Tensor, rope: Rotation) -> Tensor:
     cos, sin = rope
-    first, second = x.chunk(2, -1)
-    return torch.addcmul(x * cos.to(x.dtype), torch.cat([second, first], -1), sin.to(x.dtype))
+    return rotate_pairs(x, cos, sin)  # x * cos + (x with its two halves exchanged) * sin
 
 
 def attention_mask(config: GPTConfig, positions: Tensor, cache: KVCache | None) -> Tensor | None:
@@ -134,8 +137,11 @@ class Attention(nn.Module):
         self.q_norm = RMSNorm(config.head_width, config.norm_eps) if config.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(config.head_width, config.norm_eps) if config.qk_norm else nn.Identity()
 
-    def forward(self, x: Tensor, positions: Tensor, rope: Rotation | None, cache: KVCache | None) -> Tensor:
+    def forward(
+        self, x: Tensor, positions: Tensor, rope: Rotation | None, cache: KVCache | None, mask: Tensor | None = None
+    ) -> Tensor:
         config, (B, T, _) = self.config, x.shape
+        x = cast_once(x)
         q, k, v = (project(x).view(B, T, -1, config.head_width) for project in (self.q, self.k, self.v))
         q, k = self.q_norm(q), self.k_norm(k)
         if rope is not None and self.uses_rope:
@@ -144,7 +150,9 @@ class Attention(nn.Module):
         if cache is not None:
             k, v = cache.extend(self.layer, k, v, positions)
         dropout = config.attention_drop_rate if self.training else 0.0
-        y = attention(q, k, v, attention_mask(config, positions, cache), dropout)
+        if mask is None:  # GPT.hidden passes one that all the layers share, unless attention is plainly causal
+            mask = attention_mask(config, positions, cache)
+        y = attention(q, k, v, mask, dropout)
         return self.out(y.transpose(1, 2).reshape(B, T, -1))  # (B, T, C)
 
 
@@ -158,9 +166,10 @@ class MLP(nn.Module):
         self.out = Linear(config.mlp_width, config.n_embed, bias=config.bias, std=output_std(config))
 
     def forward(self, x: Tensor) -> Tensor:
+        x = cast_once(x)
         if self.gate is None:
             return self.out(self.activation(self.up(x)))
-        return self.out(self.activation(self.gate(x)) * self.up(x))
+        return self.out(gated(self.activation, self.gate(x), self.up(x)))  # activation(gate) * up
 
 
 class Block(nn.Module):
@@ -172,8 +181,10 @@ class Block(nn.Module):
         self.mlp_norm, self.mlp = make_norm(config), MLP(config)
         self.drop = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, positions: Tensor, rope: Rotation | None, cache: KVCache | None) -> Tensor:
-        x = x + self.drop(self.attn(self.attn_norm(x), positions, rope, cache))
+    def forward(
+        self, x: Tensor, positions: Tensor, rope: Rotation | None, cache: KVCache | None, mask: Tensor | None = None
+    ) -> Tensor:
+        x = x + self.drop(self.attn(self.attn_norm(x), positions, rope, cache, mask))
         return x + self.drop(self.mlp(self.mlp_norm(x)))
 
 
@@ -183,6 +194,7 @@ class GPT(nn.Module):
         self.config = config
         self.recompute = False  # activation checkpointing: run each block again in the backward pass
         self.loss_chunk = 0  # compute the loss this many tokens at a time; 0 means all at once
+        self.fused_loss: Any = None  # a kernel that stands in for an unedited `head_and_loss`
         self.max_targets_per_row = 0  # for chat data, where it lets the head skip tokens that are not targets
         # An embedding that is also the head must start small, or the first logits would be large.
         table_std = 0.02 if config.init == "gpt2" or config.tie_embeddings else 1.0
@@ -220,11 +232,12 @@ class GPT(nn.Module):
         x = self.drop(x)
         if dtype := autocast_dtype(x.device):
             x = x.bfloat16() if self.config.bf16_stream and dtype == torch.bfloat16 else x.float()
+        mask = additive_mask(attention_mask(self.config, positions, cache), x)
         for block in self.blocks:
             if self.recompute and self.training:
-                x = checkpoint(block, x, positions, rope, cache, use_reentrant=False)
+                x = checkpoint(block, x, positions, rope, cache, mask, use_reentrant=False)
             else:
-                x = block(x, positions, rope, cache)
+                x = block(x, positions, rope, cache, mask)
         return self.final_norm(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -257,7 +270,9 @@ class GPT(nn.Module):
             return self.logits(hidden), None
         if loss_only and self.max_targets_per_row:
             hidden, targets = targets_first(hidden, targets, self.max_targets_per_row)
-        if loss_only and self.loss_chunk:
+        if loss_only and self.loss_chunk and self.fused_loss:
+            logits, total = None, self.fused_loss(hidden, self.head_weight, targets, self.loss_chunk, vocab_size)
+        elif loss_only and self.loss_chunk:
             logits = None
             total = sum_in_chunks(
                 lambda x, y: self.head_and_loss(x, y, vocab_size)[1],

@@ -1,10 +1,11 @@
 """Faster or leaner versions of PyTorch's attention, linear layer, RMSNorm and cross-entropy, for model.py.
 
 Each computes the same values as the PyTorch operation of its name, so you can read model.py without this file. Tricks
-that suit only one make of CPU are in cpu.py.
+that suit only one make of CPU are in cpu.py, and our own GPU kernels are in gpu_kernels.py.
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -16,6 +17,15 @@ import cpu
 
 IGNORE = -1  # a target that adds nothing to the loss
 one_row = cpu.one_row  # where it was in version 0.1
+# The module gpu_kernels, for each kind of device and dtype on which probes.py has found it to be right.
+PROVEN_KERNELS: dict[tuple[str, torch.dtype], Any] = {}
+
+
+def kernels_for(x: Tensor) -> Any:
+    """Returns our kernels if `x` is part of an eager training step that they suit. The compiler writes its own."""
+    return (
+        PROVEN_KERNELS.get((x.device.type, x.dtype)) if not torch.compiler.is_compiling() and x.requires_grad else None
+    )
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
@@ -25,6 +35,16 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager:
     return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else contextlib.nullcontext()
+
+
+def scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`(x.float() * factor).to(dtype).contiguous()` in one pass, for a float32 `factor` of one element."""
+    return torch.mul(x, factor.view([1] * x.dim()), out=x.new_empty(x.shape, dtype=dtype))
+
+
+def cast_once(x: Tensor) -> Tensor:
+    """For the input of several products on a GPU, where autocast would make and keep a 16-bit copy for each."""
+    return x.to(autocast_dtype(x.device) or x.dtype) if x.is_cuda else x
 
 
 def is_eager_cpu(x: Tensor) -> bool:
@@ -46,10 +66,23 @@ def fuses_shared_heads(q: Tensor, masked: bool) -> bool:
     )
 
 
+def additive_mask(visible: Tensor | None, x: Tensor) -> Tensor | None:
+    """Turns a boolean mask into the 0 and -inf that attention over `x` adds to its scores.
+
+    Given booleans, PyTorch would do this again in every layer, and keep each layer's copy for the backward pass.
+    """
+    if visible is None or visible.is_floating_point():
+        return visible
+    dtype = attention_dtype(x.device, autocast_dtype(x.device) or x.dtype)
+    return torch.full_like(visible, -math.inf, dtype=dtype).masked_fill_(visible, 0)
+
+
 def attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, dropout: float) -> Tensor:
     """Fused attention over (B, H, T, D), causal unless `visible` is given. k and v may have fewer heads than q."""
     given, dtype = q.dtype, attention_dtype(q.device, q.dtype)
     q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    if visible is not None and visible.is_floating_point():
+        visible = visible.to(dtype)
     if k.size(1) < q.size(1) and not fuses_shared_heads(q, masked=visible is not None):
         k, v = (t.repeat_interleave(q.size(1) // t.size(1), dim=1) for t in (k, v))
     with without_autocast(q.device):
@@ -57,6 +90,23 @@ def attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, dropout: 
             q, k, v, visible, dropout, is_causal=visible is None, enable_gqa=k.size(1) < q.size(1)
         )
     return y.to(given)
+
+
+def rotate_pairs(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """RoPE: `x * cos + y * sin`, where y is x with the two halves of its last dimension exchanged."""
+    if (kernels := kernels_for(x)) and x.dim() == 4 and not (cos.requires_grad or sin.requires_grad):
+        B, T, _, D = x.shape
+        if cos.shape == sin.shape and cos.shape in ((T, 1, D), (B, T, 1, D)):
+            return kernels.Rotate.apply(x, cos, sin)
+    first, second = x.chunk(2, -1)
+    return torch.addcmul(x * cos.to(x.dtype), torch.cat([second, first], -1), sin.to(x.dtype))
+
+
+def gated(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
+    """`activation(gate) * up`."""
+    if activation is F.silu and (kernels := kernels_for(gate)) and (gate.shape, gate.dtype) == (up.shape, up.dtype):
+        return kernels.SwiGLU.apply(gate, up)
+    return activation(gate) * up
 
 
 def normal_(weight: Tensor, std: float) -> None:
@@ -219,7 +269,7 @@ class WithKnownGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *((gradient.float() * scale).to(gradient.dtype) for gradient in ctx.saved_tensors)
+        return None, None, *(scaled(gradient, scale, gradient.dtype) for gradient in ctx.saved_tensors)
 
 
 def chunked_loss(hidden: Tensor, weight: Tensor, targets: Tensor, rows: int) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from config import TrainingConfig
-from ops import RMSNorm
+from ops import RMSNorm, scaled
 from runtime import must_skip_on_host, to_device
 
 ParamGroup = dict[str, Any]
@@ -140,7 +140,11 @@ def muon(grad: Tensor, momentum: Tensor, finite: Tensor, beta: float, dtype: tor
     """Returns Muon's update for a stack of matrices: the Nesterov momentum, orthogonalised."""
     momentum.lerp_(grad, (1 - beta) * finite)
     _, rows, columns = grad.shape
-    return orthogonalise(grad.lerp_(momentum, beta), dtype).float() * max(1, rows / columns) ** 0.5
+    nesterov = torch.empty_like(grad, dtype=dtype) if dtype == torch.bfloat16 else grad  # rounded as it is written
+    update = orthogonalise(torch.lerp(grad, momentum, beta, out=nesterov), dtype)
+    if rows <= columns:
+        return update
+    return scaled(update, finite.new_full((), (rows / columns) ** 0.5, dtype=torch.float32), torch.float32)
 
 
 def lion(grad: Tensor, momentum: Tensor, finite: Tensor, beta1: float, beta2: float) -> Tensor:
@@ -277,17 +281,27 @@ class Optimizer(torch.optim.Optimizer):
             amsgrad=False, maximize=False,
         )  # fmt: skip
 
+    def stacked_momentum(self, params: list[Any], rule: str) -> Tensor:
+        """Returns the momenta as one tensor. Each parameter's own is a view of it, so it is stacked only once."""
+        states = [self.moments(p, rule) for p in params]
+        stack = states[0]["momentum"]._base
+        if stack is None or len(stack) != len(states) or any(state["momentum"]._base is not stack for state in states):
+            stack = torch.stack([state["momentum"] for state in states])
+            for number, state in enumerate(states):
+                state["momentum"] = stack[number]
+        return stack
+
     def step_stack(self, group: ParamGroup, params: list[Any], rate: Tensor, finite: Tensor) -> None:
         """Applies Muon or Lion to parameters of one shape, stacked so that one kernel serves them all."""
-        momenta = [self.moments(p, group["rule"])["momentum"] for p in params]
-        grad, momentum = torch.stack([p.grad for p in params]).nan_to_num_(0, 0, 0), torch.stack(momenta)
+        grad = torch.stack([p.grad for p in params]).nan_to_num_(0, 0, 0)
+        momentum = self.stacked_momentum(params, group["rule"])
         if group["rule"] == "muon":
             direction = muon(grad, momentum, finite, group["momentum"], self.muon_dtype)
         else:
             direction = lion(grad, momentum, finite, *group["betas"])
-        torch._foreach_copy_(momenta, momentum.unbind())
-        torch._foreach_mul_(params, 1 - rate * group["weight_decay"])
-        torch._foreach_sub_(params, direction.mul_(rate).contiguous().unbind())
+        if group["weight_decay"]:
+            torch._foreach_mul_(params, 1 - rate * group["weight_decay"])
+        torch._foreach_sub_(params, scaled(direction, rate, params[0].dtype).unbind())
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not set_to_none:  # the base class's method imports the compiler too

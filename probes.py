@@ -5,15 +5,18 @@ uses it to notice that a model is being loaded by different code than trained it
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.func import functional_call
 
+import ops
 import runtime
-from messages import UserError, say
+from config import GPTConfig
+from messages import UserError, first_line, say
 from model import GPT
 
 SIGNATURE_TOKENS = 96
@@ -106,3 +109,53 @@ def set_loss_chunk(model: GPT, tokens: int) -> None:
             "model.py changes the loss in evaluation too, so val_loss is not the cross-entropy of other runs. "
             "To compare them, put the change under `if self.training:`"
         )
+
+
+def kernel_results(kernels: Any, config: GPTConfig, known_ids: int, device: torch.device, dtype: torch.dtype) -> Any:
+    """Returns the values and gradients that the kernels give at the model's own widths. None is plain PyTorch."""
+    generator, results = torch.Generator().manual_seed(0), dict[str, Tensor]()
+
+    def random(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
+        return torch.randn(shape, generator=generator).to(device, dtype).requires_grad_()
+
+    def run(name: str, function: Callable[..., Tensor], *inputs: Tensor) -> None:
+        results[name] = function(*inputs)
+        grads = torch.autograd.grad(results[name], inputs, random(*results[name].shape, dtype=results[name].dtype))
+        results.update({f"gradient of {name}'s input {number}": grad for number, grad in enumerate(grads)})
+
+    def loss(hidden: Tensor, weight: Tensor, scored: int | None = None) -> Tensor:
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            if kernels:
+                return kernels.head_loss(hidden, weight, targets, 16, scored)
+            return ops.cross_entropy(F.linear(hidden, weight)[:, :scored].float(), targets).sum()
+
+    targets = torch.randint(known_ids, (40,), generator=generator).index_fill(0, torch.arange(3), ops.IGNORE).to(device)
+    head = random(40, 16), random(config.vocab_size, 16, dtype=torch.float32)
+    run("the loss", loss, *head)
+    with torch.no_grad():
+        results["the validation loss"] = loss(*head, known_ids)
+    cos, sin = random(2, 8, 1, config.head_width // 2 * 2, dtype=torch.float32).detach()
+    rotate = kernels.Rotate.apply if kernels else ops.rotate_pairs
+    for heads in {config.n_head, config.kv_heads}:
+        run(f"RoPE on {heads} heads", lambda x: rotate(x, cos, sin), random(2, 8, heads, cos.size(-1)))
+    run("SwiGLU", kernels.SwiGLU.apply if kernels else lambda g, u: F.silu(g) * u, random(1600), random(1600))
+    return results
+
+
+def prove_kernels(config: GPTConfig, known_ids: int, device: torch.device, dtype: torch.dtype) -> bool:
+    """Lets ops.py use our GPU kernels if they compile, and give the results of plain PyTorch on this device."""
+    ops.PROVEN_KERNELS.clear()
+    expected = kernel_results(None, config, known_ids, device, dtype)
+    try:
+        import gpu_kernels  # which needs Triton
+
+        found = kernel_results(gpu_kernels, config, known_ids, device, dtype)
+    except Exception as error:  # Triton raises many kinds, as when there is no C compiler
+        say(f"training without our GPU kernels, which is slower but gives the same model: {first_line(error)}")
+        return False
+    for name, value in found.items():
+        if differs(value.nan_to_num(1e30), expected[name], 0.02 if value.dim() else 1e-3):
+            say(f"training without our GPU kernels, since they and PyTorch disagree on {name}")
+            return False
+    ops.PROVEN_KERNELS[device.type, dtype] = gpu_kernels
+    return True

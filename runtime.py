@@ -5,6 +5,7 @@ Every command that runs a model asks here for its device and dtype. For training
 """
 
 import contextlib
+import math
 import os
 import subprocess
 from collections.abc import Iterator
@@ -19,13 +20,14 @@ import torch
 from torch import Tensor, nn
 
 from config import Settings, TrainingConfig, best_device
+from memory import total_memory
 from messages import UserError, first_line, say
 from ranks import Ranks
 
 # isort: split
 # These moved to other files. They are imported here so that programs which import them from this file keep working.
 from cpu import has_slow_blas  # noqa: F401
-from memory import largest_fitting, out_of_memory, peak_memory, total_memory  # noqa: F401
+from memory import largest_fitting, out_of_memory, peak_memory  # noqa: F401
 from ops import attention_dtype, autocast_dtype, fuses_shared_heads, is_eager_cpu, without_autocast  # noqa: F401
 from ranks import joined_ranks  # noqa: F401
 from recording import replayable  # noqa: F401
@@ -40,6 +42,7 @@ PEAK_TFLOPS = {
 CPU_COMPILE_FLOPS = 2e14  # a run of about ten minutes on two cores; a shorter one does not repay the compiler
 GRAPH_STEPS = 50  # a shorter run does not repay recording and checking a CUDA graph
 GRAPH_FLOPS = 5e13  # in a larger micro-batch, launching the kernels takes a small share of the time
+PLAIN_LOGIT_BYTES = 14  # without our kernel: a 16-bit logit, and its float32 softmax and two gradients
 TORCH_BUILDS = "https://pytorch.org/get-started/locally/"
 
 
@@ -128,9 +131,12 @@ def must_skip_on_host(finite: Tensor) -> bool:
     return finite.is_mps and not finite.item()
 
 
-def loss_rows(device: torch.device, vocab_size: int) -> int:
-    """The default `loss_chunk`: few enough tokens for a CPU's cache, or enough to keep a GPU busy."""
-    return max(256, (2**21 if device.type == "cpu" else 2**25) // vocab_size)
+def loss_rows(device: torch.device, vocab_size: int, logit_bytes: int = PLAIN_LOGIT_BYTES) -> int:
+    """The default `loss_chunk`: few enough tokens for a CPU's cache, or as many as fill a twentieth of a GPU."""
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return max(256, (2**21 if device.type == "cpu" else 2**25) // vocab_size)
+    rows = total_memory(device) / 20 / (vocab_size * logit_bytes)
+    return 2 ** min(14, max(8, int(math.log2(rows))))  # a product gains nothing from over 16,384 rows
 
 
 def scoring_tokens(device: torch.device) -> int:
@@ -222,6 +228,10 @@ def feed(batches: Iterator[np.ndarray], device: torch.device) -> Iterator[Tensor
     """Moves batches to the device. They are prefetched, except on a CPU, which has no core to spare for that."""
     for batch in batches if device.type == "cpu" else made_ahead(batches):
         yield to_device(torch.from_numpy(batch), device)
+
+
+def has_kernels(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def has_graphs(device: torch.device) -> bool:

@@ -22,6 +22,7 @@ import estimate
 import flags
 import lora
 import memory
+import ops
 import packing
 import pretrained
 import probes
@@ -273,8 +274,17 @@ def choose_code_paths(state: State) -> None:
     """Makes the decisions that need the real model: the loss's chunk size, the micro-batch, and compilation."""
     model, asked_chunk = state.model, state.cfg.loss_chunk
     probes.check_logits(model)
-    eager_chunk = runtime.loss_rows(state.device, model.config.vocab_size) if asked_chunk is None else asked_chunk
-    probes.set_loss_chunk(model, eager_chunk)
+    ops.PROVEN_KERNELS.clear()
+    device, dtype, known_ids = state.device, state.runtime.dtype, state.data.tokenizer.vocab_size
+    is_fused = (
+        runtime.has_kernels(device)
+        and state.cfg.gpu_kernels
+        and probes.prove_kernels(model.config, known_ids, device, dtype)
+    )
+    is_fused = is_fused and stock.is_unedited(model, "logits", "token_losses", "head_and_loss")
+    rows = runtime.loss_rows(device, model.config.vocab_size, dtype.itemsize if is_fused else runtime.PLAIN_LOGIT_BYTES)
+    probes.set_loss_chunk(model, rows if asked_chunk is None else asked_chunk)
+    model.fused_loss = ops.PROVEN_KERNELS[device.type, dtype].head_loss if is_fused else None
     if state.data.masks and state.device.type != "cpu":  # a CPU picks out the targets of each batch exactly
         packings = (packing.pack(state.data, split, model.config.block_size) for split in SPLITS)
         model.max_targets_per_row = max(packed.max_targets_per_row for packed in packings)
@@ -285,7 +295,7 @@ def choose_code_paths(state: State) -> None:
     state.runtime.compiled = has_steps_left and (state.runtime.compiled or compiling_repays(state))
     state.evaluation_chunk = model.loss_chunk
     if state.runtime.compiled:
-        model.loss_chunk = 0 if asked_chunk is None else model.loss_chunk
+        model.loss_chunk = 0 if asked_chunk is None and not model.fused_loss else model.loss_chunk
         compile_now(state)
     state.runtime.loss_chunk = model.loss_chunk
     if state.cfg.fit_batch:

@@ -4,7 +4,11 @@ settings.py compares the two to learn which defaults you have edited and which f
 lacks a setting also gets its value from here, so that editing config.py cannot change an old model.
 """
 
+import ast
+import inspect
 import re
+import textwrap
+import zlib
 from typing import Any
 
 # fmt: off
@@ -27,14 +31,32 @@ TRAINING_DEFAULTS: dict[str, Any] = dict(
     mlflow_experiment="gptkiln", save_interval=1000, save_minutes=5.0, keep_checkpoints=0, max_minutes=None,
     max_skipped=20, seed=1337, device=None, dtype="auto", compile=None, cuda_graphs=None, recompute=False,
     loss_chunk=None, mix=None, train_minutes=None, lora_rank=None, lora_alpha=None, embed_weight_decay=0.0,
+    gpu_kernels=True,
 )
 # fmt: on
 DEFAULTS = MODEL_DEFAULTS | TRAINING_DEFAULTS
 # The fields that format 1 does not have. They are stored only when set, so that other runs stay readable as format 1.
 NEWER_FIELDS = (
     "mix", "train_minutes", "lora_rank", "lora_alpha", "embed_weight_decay", "attention_dropout",
-    "qkv_bias", "sliding_window", "rope_scaling", "layers_without_rope",
+    "qkv_bias", "sliding_window", "rope_scaling", "layers_without_rope", "gpu_kernels",
 )  # fmt: skip
+# The `checksum` of each method of GPT that a fast route may stand in for.
+METHODS = {"logits": 603032256, "token_losses": 49370121, "head_and_loss": 2188531942, "forward": 373059618}
+
+
+def checksum(function: Any) -> int:
+    """Identifies a function's code. Comments, a docstring and the layout make no difference."""
+    node: Any = ast.parse(textwrap.dedent(inspect.getsource(function.__code__))).body[0]
+    statements = getattr(node, "body", [node])[isinstance(node, ast.FunctionDef) and bool(function.__doc__) :]
+    return zlib.crc32("\n".join(map(ast.unparse, statements)).encode())
+
+
+def is_unedited(model: Any, *methods: str) -> bool:
+    """Judges by the code and not by its results, since an edit may take effect only later, or on large values."""
+    try:
+        return all(checksum(getattr(model, name)) == METHODS[name] for name in methods)
+    except (OSError, AttributeError, SyntaxError):  # it was replaced by something whose source is not to be had
+        return False
 
 
 def to_store(settings: dict[str, Any]) -> dict[str, Any]:

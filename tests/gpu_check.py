@@ -44,7 +44,8 @@ def main():
     if device.returncode:
         return device.returncode
     report = Report()
-    status = pytest.main(["--durations", "5", str(ROOT / "tests" / "test_cuda.py"), *sys.argv[1:]], plugins=[report])
+    files = [str(ROOT / "tests" / name) for name in ("test_gpu_kernels.py", "test_cuda.py")]
+    status = pytest.main(["--durations", "5", *files, *sys.argv[1:]], plugins=[report])
     origin = provenance.git_origin()
     print("\n---- Paste this into a bug report ----")
     print(f"gptkiln {provenance.VERSION}, commit {origin['commit']}" + ", edited" * bool(origin["edited"]))

@@ -190,3 +190,19 @@ def test_the_optimizer_works_in_a_loop_of_ones_own_with_a_scheduler_and_a_state_
     optimizer.add_param_group({"params": [("extra", extra)], "lr": 0.5})
     extra.sum().backward(), optimizer.step()
     assert extra.tolist() == pytest.approx([0.5] * 3)
+
+
+def test_muons_momenta_are_stacked_once_and_again_when_other_parameters_have_gradients():
+    model = random_model()
+    optimizer, (first, second) = Optimizer(model, config()), (block.mlp.out.weight for block in model.blocks)
+    addresses = []
+    for step in (1, 2):
+        set_gradients(step, model)
+        optimizer.step()
+        addresses.append([optimizer.state[p]["momentum"].untyped_storage().data_ptr() for p in (first, second)])
+    assert len({*addresses[0], *addresses[1]}) == 1
+    before = [optimizer.state[p]["momentum"].clone() for p in (first, second)]
+    first.grad = None
+    optimizer.step()
+    assert torch.equal(optimizer.state[first]["momentum"], before[0])
+    torch.testing.assert_close(optimizer.state[second]["momentum"], before[1].lerp(second.grad, 0.1))

@@ -23,6 +23,7 @@ import graphs
 import ops
 import recording
 import train as script
+from benchmarks import step_bytes
 from config import GPTConfig
 from generate import Decoder
 from model import GPT, skeleton
@@ -115,6 +116,32 @@ def test_grouped_heads_get_a_fused_kernel_where_there_is_no_flash_kernel():
     with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         ops.attention(q.requires_grad_(), kv, kv, None, 0.0).sum().backward()
     assert torch.cuda.max_memory_allocated() - before < 4 * 8 * 2048 * 2048  # the scores, at one byte each
+
+
+def test_packed_rows_get_a_fused_kernel_and_one_mask_for_all_the_layers():
+    model, ids = random_model("llama", n_layer=3, n_embed=64).cuda().train(), torch.zeros(2, 15, device="cuda").long()
+    with step_bytes.Traffic() as traffic, torch.autocast("cuda", torch.bfloat16 if HAS_BF16 else torch.float16):
+        model(ids, ids, positions=ids)[1].backward()
+    fused = [calls for name, calls in traffic.calls.items() if "efficient_attention" in name]
+    assert fused == [3, 3] and traffic.calls["masked_fill_"] == 1 and "where" not in traffic.calls
+
+
+@pytest.mark.parametrize(
+    ("size", "most_gb"), [("", 13), ("--n_layer 12 --n_head 12 --n_embed 768 --block_size 1024 --vocab_size 50257", 70)]
+)
+def test_an_eager_step_moves_few_bytes_outside_its_products(size, most_gb):
+    traffic = step_bytes.count(step_bytes.eager_state(size.split(), Path()))
+    assert all(traffic.calls[f"{name}_kernel"] for name in ("cross_entropy", "rotate", "swiglu", "swiglu_backward"))
+    assert not HAS_BF16 or most_gb / 2 < traffic.outside_arithmetic() / 1e9 <= most_gb
+
+
+def test_the_losss_chunk_follows_the_cards_memory_and_a_resume_keeps_it(data, monkeypatch):
+    line = [*SMALL, "--data", data, "--vocab_size", 151_936, "--max_iters", 1]
+    run("train", *line)
+    assert resolved()["loss_chunk"] == 8192
+    monkeypatch.setattr("memory.total_memory", lambda device: 24e9)
+    run("train", "--resume", "--max_iters", 2), run("train", *line, "--out_dir", "new")
+    assert (resolved()["loss_chunk"], resolved("new")["loss_chunk"]) == (8192, 2048)
 
 
 def test_muon_iterates_in_sixteen_bits(data):
