@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 SCRIPTS := $(wildcard *.py)
 
-.PHONY: train test lint null-gpu newcomer oldest llama-check bench gpu-check gpu-bench
+.PHONY: train test lint null-gpu newcomer oldest llama-check bench gpu-check gpu-report gpu-bench
 
 train: $(VENV)/.installed
 	$(BIN)/python train.py $(ARGS)
@@ -20,9 +20,11 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy $(SCRIPTS)
 
-# The CUDA path with no GPU, as an H100, an RTX 30 and a T4. Needs Linux on x86-64, gcc and 6 GB of disk.
+# Our kernels in Triton's interpreter, and the CUDA path with no GPU, as an H100, an RTX 30 and a T4.
+# Needs Linux on x86-64, gcc and 6 GB of disk.
 NULL_GPU_TESTS := tests/null_gpu/python.sh $(NULL_GPU) -m pytest --numprocesses 2 --dist worksteal tests/null_gpu
 null-gpu: $(NULL_GPU)/null-gpu/libcuda.so.1
+	TRITON_INTERPRET=1 $(NULL_GPU)/bin/python -m pytest --numprocesses 2 tests/test_gpu_kernels.py
 	NULL_SM=90 $(NULL_GPU_TESTS) $(ARGS)
 	NULL_SM=86 $(NULL_GPU_TESTS) -m "not one_capability" $(ARGS)
 	NULL_SM=75 $(NULL_GPU_TESTS) -m "not one_capability" $(ARGS)
@@ -46,12 +48,16 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.versus_nanogpt $(NANOGPT) $(SHAKESPEARE) $(ARGS)
 	$(BIN)/python -m benchmarks.decoding
 
-# These two install nothing. They use the Python on PATH, which needs requirements.txt and pytest.
+# These three install nothing. They use the Python on PATH, which needs requirements.txt and pytest.
 gpu-check:
 	$(PYTHON) tests/gpu_check.py $(ARGS)
 
+INPUTS = $(if $(NANOGPT),--nanogpt $(NANOGPT)) $(if $(SHAKESPEARE),--shakespeare $(SHAKESPEARE))
+gpu-report:
+	$(PYTHON) -m benchmarks.gpu_report $(INPUTS) $(ARGS)
+
 gpu-bench:
-	$(PYTHON) -m benchmarks.gpu $(if $(NANOGPT),--nanogpt $(NANOGPT)) $(if $(SHAKESPEARE),--shakespeare $(SHAKESPEARE)) $(ARGS)
+	$(PYTHON) -m benchmarks.gpu $(INPUTS) $(ARGS)
 
 $(VENV)/.installed: requirements.txt constraints.txt
 	$(PYTHON) -c "import sys; sys.exit('gptkiln needs Python 3.11 or newer: make PYTHON=python3.12' if sys.version_info < (3, 11) else 0)"
