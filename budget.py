@@ -1,19 +1,19 @@
 """The formulas for what to train on a given amount of text and time: model size, batch, steps and regularisation.
 
-plan.py calls these for whatever the user left unset. docs/training.md says what the constants were fitted on.
+plan.py's rules call these. docs/training.md says what the constants were fitted on.
 """
 
-import contextlib
 import math
 import time
 from dataclasses import replace
 
 import torch
 
+import estimate
+import memory
 import runtime
 from config import GPTConfig, Settings, TrainingConfig
 from model import GPT, skeleton
-from optim import make_optimizer
 from ranks import Ranks
 from token_data import Data
 
@@ -22,22 +22,33 @@ MAX_REGULARISED_EPOCHS = 24  # with matching weight decay and dropout, a short r
 SHORT_RUN_STEPS = 750
 TOKENS_PER_PARAMETER = 20  # the compute-optimal ratio of Hoffmann et al., arXiv 2203.15556
 # For --train_minutes. These count the parameters in the blocks alone.
-TIMED_TOKENS_PER_PARAMETER = 4.0  # the fewest training tokens for each parameter, in a run of one epoch or less
+TIMED_TOKENS_PER_PARAMETER = 4.0  # the fewest training tokens for each parameter
 PARAMETERS_PER_TOKEN = 30.0  # the most parameters for each token of the text
 WIDTHS = (64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048)
-TIMED_SECONDS = 0.25  # how long a candidate model is timed for
+
+
+def assumed_speed(device: str) -> float:
+    """FLOPs a second, for planning before anything has been timed."""
+    return 5e10 if runtime.device_for(device) == "cpu" else 5e13
+
+
+def training_seconds(minutes: float) -> float:
+    """What is left of a budget after starting Python, timing the machine, and evaluating."""
+    return max(1.0, 60 * minutes * 0.95 - 4)
 
 
 def run_length(cfg: TrainingConfig, model: GPT, data: Data | None, is_regularised: bool = False) -> int:
     """Returns the number of steps: from a budget or --max_iters if there is one, or else from the model and data."""
     per_step = cfg.global_batch * model.config.block_size
-    if tokens := cfg.train_tokens or (cfg.train_flops or 0) / model.flops_per_token():
+    if tokens := cfg.train_tokens or (cfg.train_flops and cfg.train_flops / estimate.flops_per_token(model)):
         return max(1, int(tokens // per_step))
     tokens = TOKENS_PER_PARAMETER * model.parameter_count()
     if data:
         text = len(data.splits["train"])
-        short_run = min(MAX_REGULARISED_EPOCHS * text, SHORT_RUN_STEPS * per_step) if is_regularised else 0
-        tokens = min(tokens, max(MAX_PASSES * text, short_run))
+        # This counts the head even if it is tied, since tying follows from the length.
+        untied = tokens + TOKENS_PER_PARAMETER * model.head_weight.numel() * model.config.tie_embeddings
+        short_run = min(untied, MAX_REGULARISED_EPOCHS * text, SHORT_RUN_STEPS * per_step) if is_regularised else 0
+        tokens = max(min(tokens, MAX_PASSES * text), short_run)
     return cfg.max_iters or max(1, min(int(tokens // per_step), cfg.iters_cap or int(tokens)))
 
 
@@ -59,44 +70,19 @@ def regularisation(epochs: float) -> Settings:
     }
 
 
-def shape_of_width(width: int) -> Settings:
-    """Depth and context grow with the width, so that one number sets the model's size."""
-    head_size = 32 if width < 256 else 64
+def shape_of_width(width: int, head_size: int | None = None, kv_heads: int = 1) -> Settings:
+    """Depth, heads and context follow the width, so that one number sets the model's size."""
+    wanted = width / (32 if width < 256 else 64)
+    heads = [n for n in range(kv_heads, width + 1, kv_heads) if head_size or width % (2 * n) == 0] or [kv_heads]
     context = 64 if width < 96 else 128 if width < 256 else 256 if width < 512 else 512
     depth = max(1, round((width / 32) ** 0.75))
-    return dict(n_embed=width, n_head=max(1, width // head_size), n_layer=depth, block_size=context)
+    return dict(n_embed=width, n_head=min(heads, key=lambda n: abs(n - wanted)), n_layer=depth, block_size=context)
 
 
-def batch_tokens(tokens: float) -> float:
+def batch_rows(shape: GPTConfig, flops: float) -> int:
     """The best batch grows as the run's tokens to the power 0.38, as nanochat found for Muon."""
-    return 1536 * (tokens / 1e6) ** 0.38
-
-
-def step_seconds(shape: GPTConfig, cfg: TrainingConfig) -> float:
-    """Times a micro-batch on a throwaway model, and multiplies that by the gradient accumulation steps."""
-    device = runtime.pick_device(cfg.device)
-    dtype = runtime.training_dtype(cfg.dtype, device)
-    hardware = runtime.Runtime(device, dtype, False, False, runtime.loss_rows(device, shape.vocab_size), Ranks())
-    with device:
-        model = GPT(shape)
-    model.loss_chunk, model.recompute = hardware.loss_chunk, cfg.recompute
-    optimizer = make_optimizer(model, cfg, hardware.muon_dtype)
-    ids = torch.randint(shape.vocab_size, (cfg.batch_size, shape.block_size), device=device)
-    times: list[float] = []
-    while len(times) < 2 or sum(times[1:]) < TIMED_SECONDS:  # the first step is a warm-up
-        start = time.perf_counter()
-        with hardware.autocast():
-            _, loss = model(ids, ids, loss_only=True)
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        runtime.synchronize(device)
-        times.append(time.perf_counter() - start)
-    return min(times[1:]) * cfg.gradient_accumulation_steps
-
-
-def block_parameters(shape: GPTConfig) -> int:
-    return sum(p.numel() for p in skeleton(shape).blocks.parameters())
+    tokens = flops / estimate.flops_per_token(skeleton(shape))
+    return 4 * max(1, round(1536 * (tokens / 1e6) ** 0.38 / shape.block_size / 4))
 
 
 def most_parameters(training_tokens: float, text_tokens: int) -> float:
@@ -108,53 +94,49 @@ def most_parameters(training_tokens: float, text_tokens: int) -> float:
 def choose_shape(
     shape: GPTConfig, cfg: TrainingConfig, given: Settings, flops: float, text: dict[str, int]
 ) -> Settings:
-    """Returns the size and batch of the largest model that `flops` and the text allow, apart from `given` fields.
+    """Returns the size of the largest model that `flops`, the text and the memory allow, apart from `given` fields.
 
-    `text` has the number of tokens in each split.
+    The width is chosen among our own shapes, whatever else is given. `text` has the number of tokens in each split.
     """
-    chosen: Settings = {}
-    for width in WIDTHS:
-        free = shape_of_width(given.get("n_embed", width))
-        free["block_size"] = min(free["block_size"], max(1, min(text.values()) - 1))
-        free = {name: value for name, value in free.items() if name not in given}
-        if "n_embed" in free and not shape.head_size:  # RoPE needs heads of an even width
-            pair = 2 * given.get("n_head", 1)
-            free["n_embed"] = pair * math.ceil(width / pair)
-        if "n_head" in free and "n_kv_head" in given:
-            free["n_head"] = math.lcm(max(1, free["n_head"]), given["n_kv_head"])
-        candidate = replace(shape, **free)
-        if not candidate.head_size and (not candidate.n_head or candidate.n_embed % (2 * candidate.n_head)):
-            continue
-        tokens, parameters = flops / skeleton(candidate).flops_per_token(), block_parameters(candidate)
-        if chosen and parameters > most_parameters(tokens, text["train"]):
-            break
-        chosen = free
-        if not given.keys() & {"batch_size", "target_batch", "gradient_accumulation_steps"}:
-            chosen["batch_size"] = 4 * max(1, round(batch_tokens(tokens) / candidate.block_size / 4))
-    return chosen
+    device, width = runtime.device_for(cfg.device), WIDTHS[0]
+    room = memory.memory_for_training(torch.device(device)) if runtime.is_available(device) else math.inf
+    for wider in WIDTHS[1:]:
+        model = skeleton(replace(shape, **shape_of_width(wider), n_kv_head=None, head_size=None))
+        tokens, parameters = flops / estimate.flops_per_token(model), sum(p.numel() for p in model.blocks.parameters())
+        if parameters > most_parameters(tokens, text["train"]) or 32 * model.parameter_count() > room:
+            break  # weights, gradients and moments take up to 16 bytes a parameter, and activations need as much
+        width = wider
+    pair = 2 * (given.get("n_head") or shape.n_kv_head or 1)  # RoPE needs heads of an even width
+    chosen = shape_of_width(given.get("n_embed", pair * math.ceil(width / pair)), shape.head_size, shape.n_kv_head or 1)
+    chosen["block_size"] = min(chosen["block_size"], max(1, min(text.values()) - 1))
+    return {name: value for name, value in chosen.items() if name not in given}
+
+
+# Kept for programs that were written against an earlier version.
+
+
+def step_seconds(shape: GPTConfig, cfg: TrainingConfig) -> float:
+    device = runtime.pick_device(cfg.device)
+    model, ids = GPT(shape).to(device), torch.zeros(cfg.batch_size, shape.block_size, dtype=torch.long, device=device)
+    for _ in range(2):
+        start = time.perf_counter()
+        with torch.autocast(device.type, dtype := runtime.training_dtype(cfg.dtype, device), dtype != torch.float32):
+            loss = model(ids, ids)[1]
+        loss.backward()
+        runtime.synchronize(device)
+    return (time.perf_counter() - start) * cfg.gradient_accumulation_steps
 
 
 def flops_per_second(shape: GPTConfig, cfg: TrainingConfig) -> float:
-    """Measures this machine's speed on a model of this shape. A batch that does not fit in memory is halved."""
-    while True:
-        with contextlib.suppress(torch.OutOfMemoryError) if cfg.batch_size > 1 else contextlib.nullcontext():
-            seconds = step_seconds(shape, replace(cfg, gradient_accumulation_steps=1))
-            return skeleton(shape).flops_per_token() * shape.block_size * cfg.batch_size / seconds
-        cfg = replace(cfg, batch_size=cfg.batch_size // 2)
+    tokens = shape.block_size * cfg.batch_size * cfg.gradient_accumulation_steps
+    return skeleton(shape).flops_per_token() * tokens / step_seconds(shape, cfg)
 
 
 def fit_to_time(
     shape: GPTConfig, cfg: TrainingConfig, given: Settings, seconds: float, text: dict[str, int], ranks: Ranks
 ) -> tuple[Settings, float]:
-    """Returns what `choose_shape` gives for this machine, and the FLOPs that each rank does in a second.
-
-    Larger models use a machine better, so it times the model that it chose and then chooses once more.
-    """
-    speed, chosen = 5e10 if runtime.device_for(cfg.device) == "cpu" else 2e13, None
-    for _ in range(2):
-        before, chosen = chosen, choose_shape(shape, cfg, given, speed * seconds * ranks.size, text)
-        if chosen != before:
-            timed_shape = replace(shape, **{name: value for name, value in chosen.items() if name != "batch_size"})
-            measured = flops_per_second(timed_shape, replace(cfg, batch_size=chosen.get("batch_size", cfg.batch_size)))
-            speed = ranks.minimum(int(measured))[0]
-    return chosen or {}, speed
+    guess = replace(shape, **choose_shape(shape, cfg, given, assumed_speed(cfg.device) * seconds, text))
+    speed = ranks.minimum(int(flops_per_second(guess, cfg)))[0]
+    chosen = choose_shape(shape, cfg, given, flops := speed * seconds * ranks.size, text)
+    batch = {} if "batch_size" in given else {"batch_size": batch_rows(replace(shape, **chosen), flops)}
+    return chosen | batch, speed

@@ -9,11 +9,17 @@ import os
 import signal
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
+from statistics import median_low
 from types import FrameType
 from typing import Any
 
+import torch
+
+import runtime
 from config import TrainingConfig
+from ranks import Ranks
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
 START_AND_EXIT = 2  # seconds of --max_minutes for what happens before and after this clock runs
@@ -42,14 +48,18 @@ def catching_stop_signals(on_stop: Callable[[], None], on_second_ctrl_c: Any = s
 
 
 class Clock:
-    def __init__(self, cfg: TrainingConfig, started: float, save_bytes: int) -> None:
-        self.cfg, self.signalled = cfg, False
+    def __init__(
+        self, cfg: TrainingConfig, started: float, save_bytes: int, budget: float | None = None, step_seconds: float = 0
+    ) -> None:
+        """`budget` is the seconds that --train_minutes had left when `started`, and `step_seconds` a first timing."""
+        self.cfg, self.signalled, self.started, self.budget = cfg, False, started, budget
         self.deadline = started + 60 * (cfg.max_minutes or math.inf) - START_AND_EXIT - save_bytes / DISK_SPEED
-        self.last_save = self.last_tick = self.last_log = time.perf_counter()
+        self.last_save = self.last_tick = self.last_log = self.last_estimate = time.perf_counter()
         self.slowest = 0.0  # of the iterations so far, with their evaluations and saves
-        # For --train_minutes
-        self.started, self.last_estimate = started, self.last_tick
-        self.step_seconds = self.paused_seconds = self.paused_at_estimate = self.longest_pause = 0.0
+        # The last three timings of each kind. Their median is not moved when the machine stalls in one of them.
+        self.step_times = deque([step_seconds] * 2 * bool(step_seconds), maxlen=3)
+        self.evaluation_times, self.save_times = deque([0.0], maxlen=3), deque([0.0], maxlen=3)
+        self.unmeasured_steps, self.steps_to_measure = 0, 1
 
     def catching_signals(self, on_second_ctrl_c: Any = signal.SIG_DFL) -> contextlib.AbstractContextManager[None]:
         return catching_stop_signals(lambda: setattr(self, "signalled", True), on_second_ctrl_c)
@@ -57,22 +67,34 @@ class Clock:
     def start(self) -> None:
         """Called just before the first step, so that start-up does not count toward the speed."""
         self.last_tick = self.last_log = self.last_estimate = time.perf_counter()
-        self.paused_at_estimate = self.paused_seconds
 
     def tick(self, is_first: bool) -> float:
         """Called after each step. Returns the seconds since the last one."""
         was, self.last_tick = self.last_tick, time.perf_counter()
+        self.unmeasured_steps += 1
         if not is_first:  # the first step is slow, since libraries warm up in it
             self.slowest = max(self.slowest, self.last_tick - was)
         return self.last_tick - was
 
+    def seconds_left(self) -> float | None:
+        return None if self.budget is None else self.budget - (time.perf_counter() - self.started)
+
     def steps_that_fit(self, seconds_left: float, steps: int) -> int:
-        """How many more steps fit in the time left, at the speed of the last `steps`, leaving time to evaluate."""
-        now = time.perf_counter()
-        per_step = (now - self.last_estimate - (self.paused_seconds - self.paused_at_estimate)) / steps
-        self.last_estimate, self.paused_at_estimate = now, self.paused_seconds
-        self.step_seconds = (self.step_seconds + per_step) / 2 if self.step_seconds else per_step
-        return int((seconds_left - 1.5 * self.longest_pause - EXIT_SECONDS) / self.step_seconds)
+        """How many more steps fit in the time left, given that `steps` were made since it was last asked."""
+        was, self.last_estimate = self.last_estimate, time.perf_counter()
+        self.step_times.append((self.last_estimate - was) / steps)
+        to_finish = 1.5 * (median_low(self.evaluation_times) + median_low(self.save_times)) + EXIT_SECONDS
+        return int((seconds_left - to_finish) / median_low(self.step_times))
+
+    def steps_left(self, device: torch.device, ranks: Ranks) -> int | None:
+        """Under --train_minutes, gives a new estimate now and then. It is the same on every rank."""
+        if self.budget is None or self.unmeasured_steps < self.steps_to_measure:
+            return None
+        runtime.synchronize(device)
+        more = max(1, ranks.minimum(self.steps_that_fit(self.seconds_left() or 0, self.unmeasured_steps))[0])
+        # The next few estimates come well before the end, even if the machine slows down meanwhile.
+        self.unmeasured_steps, self.steps_to_measure = 0, max(1, min(2 * self.steps_to_measure, more // 32, 50))
+        return more
 
     def must_stop(self) -> bool:
         return self.signalled or time.perf_counter() + 2 * self.slowest > self.deadline
@@ -86,15 +108,16 @@ class Clock:
         return self.last_log - was
 
     @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self, times: deque[float] | None = None) -> Iterator[None]:
         before = time.perf_counter()
         yield
         seconds = time.perf_counter() - before
-        self.last_log, self.paused_seconds = self.last_log + seconds, self.paused_seconds + seconds
-        self.longest_pause = max(self.longest_pause, seconds)
+        self.last_log, self.last_estimate = self.last_log + seconds, self.last_estimate + seconds
+        if times is not None:
+            times.append(seconds)
 
     @contextlib.contextmanager
     def saving(self) -> Iterator[None]:
-        with self.paused():
+        with self.paused(self.save_times):
             yield
         self.last_save = time.perf_counter()

@@ -5,19 +5,23 @@ sweep.py writes and prints these, and plot.py draws them.
 
 import csv
 import hashlib
+import itertools
 import math
 import os
 import re
 import statistics
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import stock
 from messages import UserError
 from storage import read_json, replacing
 
-Result = dict[str, Any]  # one run: its varied fields, and then these columns
+Result = dict[str, Any]  # one run: its varied fields, these columns, and the other settings that differ between runs
 COLUMNS = ("seed", "val_loss", "bits_per_byte", "seconds", "status")
+COSTS = ("parameters", "tokens", "flops")
 # Student's t at 95%, two-sided, by degrees of freedom. Between two entries, the more cautious one is used.
 T_95 = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 8: 2.31, 10: 2.23, 14: 2.14, 20: 2.09, 60: 2.00}
 
@@ -39,7 +43,15 @@ def read_result(run: Path, status_without_one: str) -> Result:
         "bits_per_byte": result.get("bits_per_byte"),
         "seconds": result.get("seconds"),
         "status": result.get("status", status_without_one),
-    }
+    } | {name: result.get(name) for name in COSTS}
+
+
+def differing_settings(configs: list[dict[str, Any]], varied: Iterable[str]) -> list[dict[str, Any]]:
+    """Returns, for each run's config.json, the settings that differ between the runs although they were not varied."""
+    complete = [config and stock.DEFAULTS | config for config in configs]  # it is empty for a run that never began
+    names = [name for name in max(complete, key=len) if name not in (*varied, *COLUMNS, *COSTS, "out_dir", "about")]
+    names = [name for name in names if len({repr(config.get(name)) for config in complete if config}) > 1]
+    return [{name: config.get(name) for name in names} for config in complete]
 
 
 def as_number(text: str) -> float | None:
@@ -64,7 +76,7 @@ def read_results(path: Path) -> list[Result]:
         rows = list(csv.DictReader(file, restval=""))
     if not rows or not set(COLUMNS) <= rows[0].keys() or any(None in row for row in rows):
         raise UserError(f"{path} is not as sweep.py wrote it; the sweep's own command writes it again")
-    figures = ("val_loss", "bits_per_byte", "seconds")
+    figures = ("val_loss", "bits_per_byte", "seconds", *COSTS)
     return [{name: as_number(x) if name in figures else x.removeprefix("'") for name, x in row.items()} for row in rows]
 
 
@@ -80,7 +92,7 @@ class Setting:
     runs: list[Result]
 
     def values(self, column: str) -> list[float]:
-        return [run[column] for run in self.runs if run["status"] == "finished" and run[column] is not None]
+        return [run[column] for run in self.runs if run["status"] == "finished" and run.get(column) is not None]
 
     def mean(self, column: str) -> float:
         return statistics.mean(self.values(column) or [math.inf])
@@ -90,19 +102,31 @@ class Setting:
         spread = f" ± {statistics.stdev(values):.4f}" if len(values) > 1 else ""
         return f"{self.mean(column):.4f}{spread}" if values else "-"
 
+    def others(self) -> str:
+        """The settings that differ from other rows' without having been varied. What follows a clock is a range."""
+        found = []
+        for name in (name for name in self.runs[0] if name not in (*self.varied, *COLUMNS, *COSTS)):
+            values = [run[name] for run in self.runs if run[name] is not None]
+            if values and all(type(value) in (int, float) for value in values):
+                found.append(f"{name}=" + "..".join(f"{x:.6g}" for x in sorted({min(values), max(values)})))
+            else:
+                found.append(f"{name}={self.runs[0][name]}")
+        return " ".join(found)
+
 
 def ranking_column(rows: list[Result]) -> str:
-    """Ranks by bits per byte if the tokenizers may differ, since losses per token could not be compared then."""
-    may_differ = rows[0].keys() & {"data", "tokenizer", "init_from", "config"}
-    known = all(row["bits_per_byte"] is not None for row in rows if row["status"] == "finished")
-    return "bits_per_byte" if may_differ and known else "val_loss"
+    """Ranks by bits per byte if the runs' tokens hold different amounts of text, as two tokenizers' do."""
+    finished = [row for row in rows if row["status"] == "finished"]
+    ratios = [row["val_loss"] / row["bits_per_byte"] for row in finished if row["bits_per_byte"] and row["val_loss"]]
+    is_known = ratios and len(ratios) == len(finished)
+    return "bits_per_byte" if is_known and max(ratios) > 1.0001 * min(ratios) else "val_loss"
 
 
 def ranked(rows: list[Result]) -> list[Setting]:
     """Returns the settings, best first. One that diverged on any seed comes after all that did not."""
     settings: dict[tuple[str, ...], Setting] = {}
     for row in rows:
-        varied = {name: value for name, value in row.items() if name not in COLUMNS}
+        varied = dict(itertools.takewhile(lambda item: item[0] not in COLUMNS, row.items()))
         settings.setdefault(tuple(varied.values()), Setting(varied, [])).runs.append(row)
     column = ranking_column(rows)
     return sorted(
@@ -111,22 +135,30 @@ def ranked(rows: list[Result]) -> list[Setting]:
     )
 
 
-def is_within_noise(a: list[float], b: list[float]) -> bool:
-    """Whether a two-sample t-test at 95% fails to tell two settings apart. Each needs two seeds or more."""
-    freedom = len(a) + len(b) - 2
-    variance = ((len(a) - 1) * statistics.variance(a) + (len(b) - 1) * statistics.variance(b)) / freedom
-    t = T_95[max(entry for entry in T_95 if entry <= freedom)]
-    return abs(statistics.mean(a) - statistics.mean(b)) <= t * math.sqrt(variance * (1 / len(a) + 1 / len(b)))
+def paired_gap(setting: Setting, best: Setting, column: str) -> tuple[float, float] | None:
+    """The mean gap to the best over the seeds that both finished, and half the width of its 95% confidence interval.
+
+    A seed sets the order of the data, which moves every setting's loss alike. Pairing by seed takes that noise out.
+    """
+    ours, theirs = (
+        {run["seed"]: run[column] for run in x.runs if run["status"] == "finished"} for x in (setting, best)
+    )
+    gaps = [ours[seed] - theirs[seed] for seed in ours.keys() & theirs.keys()]
+    if len(gaps) < 2:
+        return None
+    t = T_95[max(freedom for freedom in T_95 if freedom < len(gaps))]
+    return statistics.mean(gaps), t * statistics.stdev(gaps) / math.sqrt(len(gaps))
 
 
 def remarks(setting: Setting, best: Setting, column: str) -> str:
     statuses = [run["status"] for run in setting.runs]
     found = [f"{statuses.count(status)} {status}" for status in sorted(set(statuses) - {"finished"})]
-    ours, theirs = setting.values(column), best.values(column)
-    if setting is best and ours:
+    if setting is best and best.values(column):
         found.insert(0, "best")
-    elif min(len(ours), len(theirs)) > 1 and is_within_noise(ours, theirs):
-        found.insert(0, "within the seeds' noise of the best")
+    elif paired := paired_gap(setting, best, column):
+        gap, margin = paired
+        verdict = ", within the seeds' noise" if abs(gap) <= margin else ""
+        found.insert(0, f"{gap:+.4f} ({gap - margin:+.4f} to {gap + margin:+.4f}){verdict}")
     return "; ".join(found)
 
 
@@ -145,17 +177,18 @@ def edges(settings: list[Setting]) -> list[str]:
 def report(rows: list[Result]) -> str:
     settings, column = ranked(rows), ranking_column(rows)
     best = settings[0]
-    table = [[*best.varied, "val_loss", "bits_per_byte", "seconds", "seeds", ""]]
+    table = [[*best.varied, "val_loss", "bits_per_byte", "seconds", "seeds", "", "also differs" * bool(best.others())]]
     for setting in settings:
         count = len(setting.values("val_loss"))
         seconds = f"{setting.mean('seconds'):,.0f}" if count else "-"
         figures = [setting.shown("val_loss"), setting.shown("bits_per_byte"), seconds, str(count)]
-        table.append([*setting.varied.values(), *figures, remarks(setting, best, column)])
+        table.append([*setting.varied.values(), *figures, remarks(setting, best, column), setting.others()])
     widths = [max(map(len, cells)) for cells in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
 
     if len(best.values(column)) > 1:
         lines += ["", f"Ranked by {column}. Each figure is the mean ± the standard deviation over seeds."]
+        lines += ["A gap to the best is taken seed by seed, and has its 95% confidence interval in brackets."]
     elif best.values(column):
         lines += ["", f"Ranked by {column}. One seed cannot tell a difference from noise; add --seeds 3."]
     return "\n".join(lines + (edges(settings) if best.values(column) else []))

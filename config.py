@@ -2,12 +2,8 @@
 
 To add a setting, add a field with a comment beside it. It then has a flag and help text, and is saved with the run.
 
-A default that you have neither edited nor passed may be replaced to suit the run. These are the main cases:
-- With no GPU and no preset, the `cpu` preset gives a small model and a short run.
-- Fine-tuning, LoRA and Lion have their own optimizer defaults (see presets.py).
-- A new Muon run of several epochs gets more weight decay and dropout, and may tie its embeddings (see budget.py).
-- The micro-batch shrinks to fit a GPU's memory, and conversations get a context that fits them (see plan.py).
-`train.py --dry_run` shows the result, and a run's config.json has every final value.
+The fifteen that most people change come first. A default that you have neither edited nor passed may be replaced to
+suit the data and the machine, by the rules in plan.py. `train.py --dry_run` lists each such choice with its reason.
 """
 
 import math
@@ -31,13 +27,34 @@ def best_device() -> str:
 
 
 @dataclass(kw_only=True)
-class GPTConfig:
-    # Shape
-    block_size: int = 512  # context length, in tokens
-    vocab_size: int = 4096  # train.py takes it from the data, rounded up to a multiple of 64
+class ModelBasics:
+    # The model's size
     n_layer: int = 8  # transformer blocks
     n_head: int = 8  # attention heads
     n_embed: int = 512  # width of the residual stream
+    block_size: int = 512  # context length, in tokens
+    dropout: float = 0.0  # on the embedding and on each block's outputs
+
+
+@dataclass(kw_only=True)
+class TrainingBasics:
+    # What to train on, and for how long
+    data: str | None = None  # a prepared folder, a name under data/, or a .bin file; default: the last prepared
+    out_dir: str = "out"  # the folder for the run's checkpoints and logs
+    init_from: str | None = None  # fine-tune this model: a run, a checkpoint, a Hugging Face folder or hub id
+    lora_rank: int | None = None  # LoRA: freeze that model, and train an update of this rank on each block matrix
+    train_minutes: float | None = None  # a budget of time; also chooses the size, batch and schedule, if they are unset
+    max_iters: int | None = None  # optimizer steps; default: 20 tokens per parameter, or fewer if the data is small
+    epochs: float | None = None  # passes over the training data, in place of max_iters
+    batch_size: int = 32  # sequences per micro-batch on each rank; `auto` turns on fit_batch
+    gradient_accumulation_steps: int = 1  # micro-batches per update on each rank
+    learning_rate: float = 2e-3  # the peak learning rate; with muon, a base that the gains below multiply
+
+
+@dataclass(kw_only=True)
+class GPTConfig(ModelBasics):
+    # The rest of its shape
+    vocab_size: int = 4096  # train.py takes it from the data, rounded up to a multiple of 64
     n_kv_head: int | None = None  # key/value heads, for grouped-query attention; default: n_head
     head_size: int | None = None  # width of one head; default: n_embed / n_head
     mlp_ratio: float | None = None  # MLP width / n_embed; default: 4, or 8/3 rounded up to 32 units if gated
@@ -56,7 +73,6 @@ class GPTConfig:
     rope_scaling: tuple[float, float, float, int] | None = None  # Llama 3.1's factor, low, high, original context
     layers_without_rope: tuple[int, ...] = ()  # layers with no RoPE, counted from 0, as in SmolLM3
     tie_embeddings: bool = False  # share the embedding's weights with the head
-    dropout: float = 0.0  # on the embedding and on each block's outputs
     attention_dropout: float | None = None  # on the attention weights; default: the same as dropout
     bf16_stream: bool = True  # under bfloat16 autocast, keep the residual stream in bfloat16: faster, less exact
     init: Literal["zero", "gpt2"] = "zero"  # zero: zero-initialise output projections and head; gpt2: std 0.02
@@ -87,33 +103,22 @@ class GPTConfig:
 
 
 @dataclass(kw_only=True)
-class TrainingConfig:
-    # Files
-    data: str | None = None  # a prepared folder, a name under data/, or a .bin file; default: the last prepared
+class TrainingConfig(TrainingBasics):
+    # Data and fine-tuning
     mix: list[str] | None = None  # DATA=WEIGHT: train on several datasets in these proportions; repeat the flag
-    out_dir: str = "out"  # the folder for the run's checkpoints and logs
-    init_from: str | None = None  # fine-tune this model: a run, a checkpoint, a Hugging Face folder or hub id
     tokenizer: str | None = None  # for other trainers' .bin files: gpt2, cl100k_base, a model's name, or none
     token_dtype: Literal["uint16", "uint32"] | None = None  # the type of the ids in a .bin file with no header
-
-    # LoRA, for fine-tuning in less memory
-    lora_rank: int | None = None  # freeze the model, and train an update of this rank on each block matrix
-    lora_alpha: float | None = None  # the update is scaled by lora_alpha / lora_rank; default: twice the rank
+    lora_alpha: float | None = None  # LoRA's update is scaled by lora_alpha / lora_rank; default: twice the rank
 
     # Length and batch
-    max_iters: int | None = None  # optimizer steps; default: 20 tokens per parameter, or fewer if the data is small
     iters_cap: int | None = None  # an upper limit on the default value of max_iters
     train_tokens: int | None = None  # a budget of tokens, in place of max_iters
     train_flops: float | None = None  # a budget of FLOPs, in place of max_iters
-    train_minutes: float | None = None  # a budget of time; also chooses the size, batch and schedule, if they are unset
-    batch_size: int = 32  # sequences per micro-batch on each rank; `auto` turns on fit_batch
-    gradient_accumulation_steps: int = 1  # micro-batches per update on each rank
     target_batch: int | None = None  # the global batch, in sequences; sets gradient_accumulation_steps to match
     fit_batch: bool = False  # use the largest micro-batch that fits in memory, and keep the global batch
 
     # Optimizer
     optimizer: Literal["muon", "adamw", "lion"] = "muon"  # muon: Muon for the blocks' matrices, AdamW for the rest
-    learning_rate: float = 2e-3  # the peak learning rate; with muon, a base that is multiplied as set out below
     weight_decay: float = 0.1  # on every matrix; muon applies weight_decay / 5, and only inside the blocks
     embed_weight_decay: float = 0.0  # with muon: the weight decay of the embedding and the head
     beta1: float = 0.9  # AdamW and Lion: decay rate of the gradient's running mean
@@ -200,10 +205,11 @@ POSITIVE = {
     *("norm_eps", "rope_base", "max_iters", "train_tokens", "train_flops", "batch_size", "target_batch", "adam_eps"),
     *("gradient_accumulation_steps", "eval_interval", "eval_iters", "eval_sequences", "log_interval"),
     *("save_interval", "max_minutes", "iters_cap", "max_skipped", "decay_fraction", "train_minutes"),
-    *("lora_rank", "lora_alpha", "sliding_window"),
+    *("lora_rank", "lora_alpha", "sliding_window", "epochs"),
 }
 BELOW_ONE = {"dropout", "attention_dropout", "beta1", "beta2", "muon_momentum"}
 AT_MOST = {"n_layer": 1000, "decay_fraction": 1, "mlp_ratio": 1000, "train_flops": 1e30}
+AT_MOST |= {"train_minutes": 525_600, "epochs": 10**6}  # those minutes are a year
 AT_MOST |= dict.fromkeys(("n_head", "n_embed", "n_kv_head", "head_size", "sample_tokens", "lora_rank"), 2**16)
 AT_MOST |= dict.fromkeys(("block_size", "vocab_size", "mlp_size", "batch_size", "target_batch"), 2**24)
 AT_MOST |= dict.fromkeys(("gradient_accumulation_steps", "eval_iters"), 2**24)

@@ -1,8 +1,8 @@
 """The data loader: which sequences go into each batch, and in what order.
 
-A batch is a pure function of the seed and its position in the run, so there is no loader state to save. state.py calls
-`batches`; the order is decided in `epoch_order`. The tokens come from token_data.py, and rows of conversations
-from packing.py.
+A batch is a pure function of the seed and its position in the run, so there is no loader state to save. `rows_of` gives
+text, conversations and mixtures the same few methods, and the order is decided in `epoch_order`. The tokens come from
+token_data.py, and rows of conversations from packing.py.
 """
 
 import itertools
@@ -23,9 +23,34 @@ import runtime
 import shards
 from config import TrainingConfig
 from messages import UserError, say, say_once
+from ops import IGNORE
 from token_data import SPLITS, Checksum, Data, Tokens
 
 SPAN = 4096  # positions that are shuffled in one go
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some rows of tokens, each (B, T). It unpacks into the tensors that it has: `inputs, targets = batch`."""
+
+    inputs: Tensor
+    targets: Tensor  # the token after each input, or IGNORE
+    positions: Tensor | None = None  # only where a row holds several examples: they restart at 0 with each
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (tensor for tensor in vars(self).values() if tensor is not None)
+
+    def split(self, rows: int) -> list["Batch"]:
+        return [Batch(*parts) for parts in zip(*(tensor.split(rows) for tensor in self), strict=True)]
+
+    def count(self) -> Tensor:
+        """How much it weighs in a mean loss: its number of targets."""
+        return (self.targets != IGNORE).sum()
+
+
+def on_device(rows: np.ndarray, device: torch.device) -> Batch:
+    """Rows travel as one array, with a batch's tensors stacked in order, so that they take one copy."""
+    return Batch(*runtime.to_device(torch.from_numpy(rows), device))
 
 
 @dataclass
@@ -124,44 +149,6 @@ def windows_at(data: Data, split: str, starts: np.ndarray, context: int) -> np.n
     return np.stack([rows[:, :-1], rows[:, 1:]])
 
 
-def batches(
-    data: Data, split: str, context: int, seed: int, count: int, first: int = 0, stride: int | None = None
-) -> Iterator[np.ndarray]:
-    """Yields batches of `count` shuffled sequences forever. With `stride`, each is a rank's slice of a global batch."""
-    for position in itertools.count(first, stride or count):
-        yield rows_from(data, split, context, seed, position, count)
-
-
-def rows_from(data: Data, split: str, context: int, seed: int, first: int, count: int) -> np.ndarray:
-    """Returns the run's sequences `first` to `first + count`."""
-    if isinstance(data, Mixture):
-        return mixed_rows(data, split, context, seed, first, count)
-    if data.masks:
-        order = epoch_order(len(packing.pack(data, split, context).rows), seed, first, count)
-        return packing.batch_of(data, split, np.concatenate([numbers for numbers, _ in order]), context)
-    return windows_at(data, split, window_starts(len(data.splits[split]), context, seed, first, count), context)
-
-
-def mixed_rows(data: Mixture, split: str, context: int, seed: int, first: int, count: int) -> np.ndarray:
-    """Interleaves the datasets. The first takes evenly spaced slots in the order, in proportion to its weight.
-
-    The next does the same with the slots that remain. So the number of sequences that a dataset has supplied by any
-    point is known without replaying the run.
-    """
-    places, parts, owners = list(range(count)), [], []
-    shares = [max(1, round(weight * 2**20)) for weight in data.weights]
-    for number, (member, share) in enumerate(zip(data.sets.values(), shares, strict=True)):
-        # given[i] is how many sequences this dataset has supplied before the ith of the places.
-        given = [(first + i) * share // sum(shares[number:]) for i in range(len(places) + 1)]
-        if given[-1] > given[0]:
-            parts.append(rows_from(member, split, context, derive_seed(seed, number), given[0], given[-1] - given[0]))
-        owners += [place for i, place in enumerate(places) if given[i + 1] > given[i]]
-        places, first = [place for i, place in enumerate(places) if given[i + 1] == given[i]], first - given[0]
-    if data.chat_datasets:  # then a row of plain text needs positions too
-        parts = [np.stack([*part, np.indices(part[0].shape)[1]][:3]) for part in parts]
-    return np.concatenate(parts, 1)[:, np.argsort(owners)]
-
-
 def fixed_starts(tokens: int, context: int, count: int) -> np.ndarray:
     """For evaluation: returns the starts of up to `count` sequences, spread evenly over a split with no overlap."""
     windows = (tokens - 1) // context
@@ -169,15 +156,102 @@ def fixed_starts(tokens: int, context: int, count: int) -> np.ndarray:
     return np.arange(count) * windows // count * context
 
 
-def fixed_rows(data: Data, split: str, context: int, count: int) -> np.ndarray:
-    """For evaluation: chooses up to `count` rows of text or of conversations, which `rows_at` then reads."""
-    if data.masks:
-        return fixed_starts(len(packing.pack(data, split, context).rows) + 1, 1, count)
-    return fixed_starts(len(data.splits[split]), context, count)
+@dataclass
+class TextRows:
+    """A split as rows of `context` tokens. Its methods are all that training asks of any kind of data."""
+
+    data: Data
+    split: str
+    context: int
+
+    def __len__(self) -> int:
+        """The rows in one epoch."""
+        return max(1, len(self.data.splits[self.split]) // self.context - 1)
+
+    def shuffled(self, seed: int, first: int, count: int) -> np.ndarray:
+        """Returns the run's rows `first` to `first + count`."""
+        return self.at(window_starts(len(self.data.splits[self.split]), self.context, seed, first, count))
+
+    def spread(self, count: int) -> np.ndarray:
+        """For evaluation: chooses up to `count` rows, always the same ones, for `at` to read."""
+        return fixed_starts(len(self.data.splits[self.split]), self.context, count)
+
+    def at(self, places: np.ndarray) -> np.ndarray:
+        return windows_at(self.data, self.split, places, self.context)
+
+    def most_targets(self) -> int:
+        """The most targets in any one row."""
+        return self.context
+
+    def parts(self) -> dict[str, tuple["TextRows", float]]:
+        """What is evaluated apart, by name, each with its share of the mean."""
+        return {"": (self, 1.0)}
 
 
-def rows_at(data: Data, split: str, rows: np.ndarray, context: int) -> np.ndarray:
-    return (packing.batch_of if data.masks else windows_at)(data, split, rows, context)
+class PackedRows(TextRows):
+    """Conversations, several to a row."""
+
+    def __len__(self) -> int:
+        return len(packing.pack(self.data, self.split, self.context).rows)
+
+    def shuffled(self, seed: int, first: int, count: int) -> np.ndarray:
+        return self.at(np.concatenate([numbers for numbers, _ in epoch_order(len(self), seed, first, count)]))
+
+    def spread(self, count: int) -> np.ndarray:
+        return fixed_starts(len(self) + 1, 1, count)
+
+    def at(self, places: np.ndarray) -> np.ndarray:
+        return packing.batch_of(self.data, self.split, places, self.context)
+
+    def most_targets(self) -> int:
+        return packing.pack(self.data, self.split, self.context).max_targets_per_row
+
+
+class MixedRows(TextRows):
+    """The rows of several datasets, interleaved."""
+
+    data: Mixture
+
+    def __len__(self) -> int:
+        return sum(len(rows) for rows, _ in self.parts().values())
+
+    def shuffled(self, seed: int, first: int, count: int) -> np.ndarray:
+        """The first dataset takes evenly spaced slots in the order, in proportion to its weight.
+
+        The next does the same with the slots that remain. So the number of sequences that a dataset has supplied by any
+        point is known without replaying the run.
+        """
+        places, pieces, owners = list(range(count)), [], []
+        shares = [max(1, round(weight * 2**20)) for weight in self.data.weights]
+        for number, (rows, _) in enumerate(self.parts().values()):
+            # given[i] is how many sequences this dataset has supplied before the ith of the places.
+            given = [(first + i) * shares[number] // sum(shares[number:]) for i in range(len(places) + 1)]
+            if given[-1] > given[0]:
+                pieces.append(rows.shuffled(derive_seed(seed, number), given[0], given[-1] - given[0]))
+            owners += [place for i, place in enumerate(places) if given[i + 1] > given[i]]
+            places, first = [place for i, place in enumerate(places) if given[i + 1] == given[i]], first - given[0]
+        if self.data.chat_datasets:  # then a row of plain text needs positions too
+            pieces = [np.stack([*piece, np.indices(piece[0].shape)[1]][:3]) for piece in pieces]
+        return np.concatenate(pieces, 1)[:, np.argsort(owners)]
+
+    def most_targets(self) -> int:
+        return max(rows.most_targets() for rows, _ in self.parts().values())
+
+    def parts(self) -> dict[str, tuple[TextRows, float]]:
+        weighted = zip(self.data.sets.items(), self.data.weights, strict=True)
+        return {name: (rows_of(data, self.split, self.context), weight) for (name, data), weight in weighted}
+
+
+def rows_of(data: Data, split: str, context: int) -> TextRows:
+    return (MixedRows if isinstance(data, Mixture) else PackedRows if data.masks else TextRows)(data, split, context)
+
+
+def batches(
+    data: Data, split: str, context: int, seed: int, count: int, first: int = 0, stride: int | None = None
+) -> Iterator[np.ndarray]:
+    """Yields batches of `count` shuffled sequences forever. With `stride`, each is a rank's slice of a global batch."""
+    rows = rows_of(data, split, context)
+    return (rows.shuffled(seed, position, count) for position in itertools.count(first, stride or count))
 
 
 def default_data() -> Path:
@@ -212,3 +286,18 @@ class Task:
         windows = batches(data, split, max_seq_len, TrainingConfig.seed, batch_size)
         for pair in runtime.feed(windows, torch.device(device)):
             yield pair[0], pair[1]
+
+
+# Kept for programs that were written against an earlier version.
+
+
+def rows_from(data: Data, split: str, context: int, seed: int, first: int, count: int) -> np.ndarray:
+    return rows_of(data, split, context).shuffled(seed, first, count)
+
+
+def fixed_rows(data: Data, split: str, context: int, count: int) -> np.ndarray:
+    return rows_of(data, split, context).spread(count)
+
+
+def rows_at(data: Data, split: str, rows: np.ndarray, context: int) -> np.ndarray:
+    return rows_of(data, split, context).at(rows)

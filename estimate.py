@@ -3,46 +3,87 @@
 `python train.py --dry_run` prints the report, and plan.py uses the estimates to choose a micro-batch that fits.
 """
 
+import copy
 import math
 from collections.abc import Iterator
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_leaves
 
 import runtime
 import stock
 from config import TrainingConfig
 from model import GPT
-from optim import MOMENTS, parameter_roles, recipe
+from objectives import has_stock_head
+from optim import make_optimizer
 from token_data import Data
 
 
+def stand_in(model: GPT, device: str) -> GPT:
+    """A copy of the model that needs no memory for its weights. On the CPU they are all one and the same zero."""
+    zero = torch.zeros((), device=device)
+    weights = {
+        id(p): nn.Parameter(zero.to(p.dtype if zero.is_meta else None).expand(p.shape), p.requires_grad)
+        for p in model.parameters()
+    }
+    return copy.deepcopy(model, weights)
+
+
 def state_bytes(model: GPT, cfg: TrainingConfig) -> int:
-    """The bytes of the weights and, for those that are not frozen, of the gradients and the optimizer's moments."""
-    roles, total = parameter_roles(model), 0
-    for name, p in model.named_parameters():
-        rule, _, _ = recipe(cfg, model, roles[name][1])
-        total += p.itemsize * p.numel() * (2 + len(MOMENTS[rule]) if p.requires_grad else 1)
-    return total
+    """The bytes of the weights, the gradients, and whatever state the user's optimizer keeps."""
+    model = stand_in(model, "meta")
+    optimizer, trained = make_optimizer(model, cfg, torch.float32), [p for p in model.parameters() if p.requires_grad]
+    kept = tree_leaves(dict(optimizer.state))
+    if not kept:  # PyTorch's optimizers make their state in the first step
+        for p in trained:
+            p.grad = torch.empty_like(p)
+        try:
+            optimizer.step()
+            kept = tree_leaves(dict(optimizer.state))
+        except Exception:  # its step needs real values, so it is taken to keep as much as AdamW
+            kept = trained * 2
+    return sum(t.numel() * t.itemsize for t in [*model.parameters(), *trained, *kept] if isinstance(t, torch.Tensor))
+
+
+def flops_per_token(model: GPT) -> int:
+    """The model's own figure. If the blocks have been edited, as into a mixture of experts, torch counts theirs."""
+    own = [type(module) for module in model.blocks[0].modules() if type(module).__module__ == GPT.__module__]
+    if stock.is_unedited(model.hidden, *(kind.forward for kind in own)) or not stock.is_unedited(model.flops_per_token):
+        return model.flops_per_token()
+    from torch.utils.flop_counter import FlopCounterMode  # here, since it imports the compiler
+
+    config, ids = model.config, torch.zeros(1, min(8, model.config.block_size), dtype=torch.long)
+    with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        stand_in(model, "cpu").cpu().eval().hidden(ids)
+    # That attended over a few tokens, and not the whole context. A backward pass costs twice the forward one.
+    attended = 4 * config.n_layer * config.n_head * config.head_width * (config.block_size - ids.size(1))
+    forward = counter.get_total_flops() // ids.size(1) + attended + 2 * model.head_weight.numel()
+    return 3 * forward - 2 * sum(
+        p.numel() for p in [*model.blocks.parameters(), model.head_weight] if not p.requires_grad
+    )
 
 
 def activation_bytes(model: GPT, cfg: TrainingConfig, batch_size: int) -> int:
     """The bytes of the activations that are kept for the backward pass. A compiled model keeps fewer."""
-    config, on_mps = model.config, cfg.device.startswith("mps")
-    is_float32 = cfg.dtype == "float32" or (cfg.dtype == "auto" and (on_mps or cfg.device == "cpu"))
-    tokens, width = batch_size * config.block_size, 4 if is_float32 else 2
-    has_kernels = cfg.gpu_kernels and cfg.device.startswith("cuda")
+    config, name = model.config, runtime.device_for(cfg.device)
+    device = torch.device(name if runtime.is_available(name) else "cuda")
+    is_cuda, on_mps = device.type == "cuda", name == "mps"
+    is_float32 = cfg.dtype == "float32" or (cfg.dtype == "auto" and not is_cuda)
+    lacks_bf16 = cfg.dtype == "float16" or (
+        is_cuda and runtime.is_available(name) and not runtime.has_native_bf16(device)
+    )
+    tokens, width, has_kernels = batch_size * config.block_size, 4 if is_float32 else 2, is_cuda and cfg.gpu_kernels
     in_mlp = 3 if has_kernels and config.mlp == "swiglu" else 4 if config.gated else 2
     in_block = width * ((10 if config.qk_norm else 8) * config.n_embed + in_mlp * config.mlp_width)
-    if not is_float32 and not (config.bf16_stream and cfg.dtype != "float16"):
-        in_block += (2 if cfg.device.startswith("cuda") else 7) * config.n_embed  # a float32 stream, and its copies
+    if not is_float32 and (lacks_bf16 or not config.bf16_stream):
+        in_block += (4 if is_cuda else 7) * config.n_embed  # a float32 residual stream, and its 16-bit copies
     if on_mps:  # it has no fused attention for training, so each head stores its scores for the whole context
         in_block += width * config.n_head * config.block_size
     blocks = in_block + 4 * config.n_embed * config.n_layer if cfg.recompute else in_block * config.n_layer
-    logit_bytes = width if has_kernels and stock.is_unedited(model, *stock.METHODS) else runtime.PLAIN_LOGIT_BYTES
-    chunk = runtime.loss_rows(
-        torch.device(cfg.device.partition(":")[0].replace("auto", "cpu")), config.vocab_size, logit_bytes
-    )
+    logit_bytes = width if has_kernels and has_stock_head(model) else runtime.PLAIN_LOGIT_BYTES
+    chunk = runtime.loss_rows(device, config.vocab_size, logit_bytes)
     logit_rows = min(tokens, (chunk if cfg.loss_chunk is None else cfg.loss_chunk) or tokens)
     return tokens * blocks + logit_rows * config.vocab_size * logit_bytes
 
@@ -86,7 +127,7 @@ def report(model: GPT, cfg: TrainingConfig, data: Data | None) -> str:
         "",
         headline(model, cfg, data),
         f"batch: {cfg.target_batch} sequences, as {cfg.gradient_accumulation_steps} x {cfg.batch_size} on each rank",
-        f"work: {tokens:,} tokens, {tokens * model.flops_per_token():.3g} FLOPs",
+        f"work: {tokens:,} tokens, {tokens * flops_per_token(model):.3g} FLOPs",
         f"memory: roughly {state + activations:.2f} GB, of which activations are {activations:.2f}",
         f"loss by the Chinchilla fit: {predicted:.2f}{beyond}. "
         "The fit holds only for its own corpus and tokenizer; use it to compare plans.",

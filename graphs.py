@@ -6,9 +6,10 @@ after it has matched eager updates on this GPU, with this model.
 """
 
 import contextlib
-import itertools
+import copy
 import random
 import re
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,10 +17,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import dataset
 import metrics
 import recording
 import runtime
+from dataset import Batch
 from messages import first_line, say
 from optim import Optimizer
 from state import State
@@ -28,6 +29,7 @@ Update = Callable[..., tuple[Tensor, Tensor]]  # (state, inputs, targets) -> the
 Samples = dict[str, Tensor]  # for each kind of tensor, some of its elements
 RATE_FACTORS = (0.5, 0.125, 0.25, 0.75)  # one for each trial update, so that even a constant schedule's rates differ
 TOLERANCE = 0.05  # of how far the trial moved a tensor. A stale input or rate is wrong by about all of that distance.
+TIMED_SECONDS = 0.25  # how long updates are timed for, under --train_minutes
 SAMPLED_ELEMENTS = 4096  # of each tensor
 
 
@@ -37,7 +39,7 @@ class UnsafeGraph(Exception):
 
 def graphed(update: Update, set_learning_rates: Callable[[State], None], state: State) -> Update:
     """Returns a function that does what `update` does: a graph's replay if that proves right, or else `update`."""
-    if not state.runtime.cuda_graphs or state.progress.step >= state.cfg.steps:
+    if not state.runtime.cuda_graphs or state.progress.step >= state.last_step:
         return update
     try:
         return proven_replay(update, set_learning_rates, state)
@@ -51,15 +53,24 @@ def graphed(update: Update, set_learning_rates: Callable[[State], None], state: 
     return update
 
 
+def step_seconds(update: Update, set_learning_rates: Callable[[State], None], state: State) -> float:
+    """Times updates by the route that training will take, as a graph if it will be one, and restores the state."""
+    fast_update, batch, times = graphed(update, set_learning_rates, state), state.trial_batch(), list[float]()
+    with restoring(state):
+        state.progress.step += 1
+        while state.ranks.any(len(times) < 2 or sum(times[1:]) < TIMED_SECONDS)[0]:  # the first is a warm-up
+            start = time.perf_counter()
+            fast_update(state, *batch)
+            runtime.synchronize(state.device)
+            times.append(time.perf_counter() - start)
+    return min(times)
+
+
 def proven_replay(update: Update, set_learning_rates: Callable[[State], None], state: State) -> Update:
     """Records the graph, compares it with eager updates, and restores the state. It may raise UnsafeGraph."""
     if not isinstance(state.optimizer, Optimizer):
         raise UnsafeGraph(f"a graph would keep the first learning rate of {type(state.optimizer).__name__}")
-    windows = dataset.batches(state.data, "train", state.model.config.block_size, 0, state.cfg.global_batch)
-    recorded_batch, *batches = (
-        runtime.to_device(torch.from_numpy(batch), state.device)
-        for batch in itertools.islice(windows, 1 + len(RATE_FACTORS))
-    )
+    recorded_batch, *batches = (state.trial_batch(number) for number in range(1 + len(RATE_FACTORS)))
     torch.cuda.empty_cache()  # memory that the default stream has used is of no use to another
     with restoring(state) as rewind, recording.side_stream(state.device):
         start, python_state = sample_tensors(state), python_values(state)
@@ -75,7 +86,7 @@ def proven_replay(update: Update, set_learning_rates: Callable[[State], None], s
     return replay
 
 
-def record(update: Update, set_learning_rates: Callable[[State], None], state: State, fixed_batch: Tensor) -> Update:
+def record(update: Update, set_learning_rates: Callable[[State], None], state: State, fixed_batch: Batch) -> Update:
     """Records the graph. It reads `fixed_batch` and the learning rates' tensor, so each replay fills those first."""
 
     def send_learning_rates() -> None:
@@ -104,7 +115,7 @@ def without_waiting(update: Update) -> Update:
     return checked_update
 
 
-def trial(update: Update, state: State, batches: list[Tensor], rewind: Callable[[], None]) -> Samples:
+def trial(update: Update, state: State, batches: list[Batch], rewind: Callable[[], None]) -> Samples:
     """Runs a few updates from the starting state, each with its own batch, dropout, learning rate and step number."""
     rewind()
     if state.scaler.is_enabled():  # at its first scale, float16 overflows, and skipped updates would prove nothing
@@ -128,7 +139,9 @@ def changing_tensors(state: State) -> dict[str, Tensor]:
     """Returns every tensor that an update may write to, apart from the loss scale."""
     trained = {name: p.detach() for name, p in state.model.named_parameters() if p.requires_grad}
     counters = {"count of skipped updates": state.skipped, "total of skipped updates": state.skipped_total}
-    return trained | dict(state.model.named_buffers()) | state.optimizer.named_state() | counters
+    moments = state.optimizer.named_state() if isinstance(state.optimizer, Optimizer) else {}
+    extra = {f"extra state {name}": tensor for name, tensor in state.extra.items()}
+    return trained | dict(state.model.named_buffers()) | moments | extra | counters
 
 
 def sample_tensors(state: State) -> Samples:
@@ -152,8 +165,11 @@ def restoring(state: State) -> Iterator[Callable[[], None]]:
     tensors = {name: tensor.to("cpu", copy=True) for name, tensor in changing_tensors(state).items()}
     scaling, step = state.scaler.state_dict(), state.progress.step
     gains = [group["gain"] for group in state.optimizer.param_groups]
+    own_optimizer = None if isinstance(state.optimizer, Optimizer) else copy.deepcopy(state.optimizer.state_dict())
 
     def rewind() -> None:
+        if own_optimizer:
+            state.optimizer.load_state_dict(copy.deepcopy(own_optimizer))
         for name, tensor in changing_tensors(state).items():
             tensor.copy_(tensors[name])
         for group, gain in zip(state.optimizer.param_groups, gains, strict=True):

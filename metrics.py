@@ -3,7 +3,6 @@
 run.py calls these. A number that you add to a row here reaches training_log.csv and every tracker.
 """
 
-import contextlib
 import math
 import statistics
 from collections import defaultdict
@@ -16,15 +15,12 @@ import torch
 import dataset
 import memory
 import runtime
-from dataset import Mixture
 from generate import Decoder, generate, prompt_ids
 from model import GPT
 from ops import IGNORE, sum_in_chunks
-from optim import learning_rate, parameter_roles
+from optim import parameter_roles
 from options import Sampling
-from scoring import summed_loss
 from state import State
-from token_data import Data
 from trackers import Row
 
 
@@ -39,7 +35,7 @@ def at_log(state: State, loss: torch.Tensor, norm: torch.Tensor, tokens_per_seco
         "step": step,
         "loss": ranks.sum(loss).item() / ranks.size,
         "norm": norm.item(),
-        "lr": learning_rate(state.cfg, step),
+        "lr": state.learning_rate,
         "tok_per_sec": tokens_per_second,
         "tokens": state.tokens,
         "seconds": state.progress.seconds,
@@ -51,7 +47,7 @@ def at_log(state: State, loss: torch.Tensor, norm: torch.Tensor, tokens_per_seco
         if model.head is not None and any(p is model.head_weight for p in group["params"]):
             row["lr_head"] = group["lr"]
     if peak := runtime.peak_flops(runtime.device_name(state.device), state.runtime.dtype):
-        row["mfu"] = tokens_per_second * state.model.flops_per_token() / (peak * ranks.size)
+        row["mfu"] = tokens_per_second * state.flops_per_token / (peak * ranks.size)
     if peak_bytes := memory.peak_memory(state.device):
         row["peak_memory_gb"] = peak_bytes / 1e9
     return row
@@ -77,36 +73,33 @@ def validation(state: State) -> Row:
 
 def split_loss(state: State, split: str, sequences: int) -> Row:
     """Returns a split's loss and bits per byte. A mixture gives weighted means, and each dataset's loss."""
-    data = state.data
-    sets, weights = (data.sets, data.weights) if isinstance(data, Mixture) else ({"": data}, [1.0])
-    found = {name: fixed_loss(state, split, sequences, member) for name, member in sets.items()}
+    parts = state.rows(split).parts()
+    found = {name: fixed_loss(state, rows, sequences) for name, (rows, _) in parts.items()}
+    weights = [weight for _, weight in parts.values()]
     loss, bytes_per_token = (float(np.dot(weights, column)) for column in zip(*found.values(), strict=True))
     row = {"val_loss": loss} | ({"bits_per_byte": loss / math.log(2) / bytes_per_token} if bytes_per_token else {})
     return row | {f"val_loss_{name}": set_loss for name, (set_loss, _) in found.items() if name}
 
 
-def fixed_loss(state: State, split: str, sequences: int, data: Data) -> tuple[float, float]:
-    """Returns the mean loss, and the mean number of bytes of text in a target token.
+@torch.no_grad()
+def fixed_loss(state: State, rows: dataset.TextRows, sequences: int) -> tuple[float, float]:
+    """Returns the objective's mean loss, and the mean number of bytes of text in a target token.
 
     It uses the same sequences each time, divided between the ranks, with no dropout and no randomness.
     """
-    ranks, model, tokenizer = state.ranks, state.model, state.data.tokenizer
-    rows = dataset.fixed_rows(data, split, model.config.block_size, sequences)
-    mine, total = rows[ranks.rank :: ranks.size], torch.zeros((), device=state.device)
-    counts = torch.zeros(2, dtype=torch.int64)  # of targets, and of their bytes
-    with model.evaluating(), state.runtime.autocast(), contextlib.ExitStack() as afterwards:
-        afterwards.callback(setattr, model, "loss_chunk", model.loss_chunk)
-        model.loss_chunk = state.evaluation_chunk
-        for first in range(0, len(mine), state.cfg.batch_size):
-            chosen = mine[first : first + state.cfg.batch_size]
-            windows = dataset.rows_at(data, split, chosen, model.config.block_size)
-            total += summed_loss(
-                model, runtime.to_device(torch.from_numpy(windows), state.device), tokenizer.vocab_size
-            )
-            scored = windows[1][windows[1] != IGNORE]
-            counts += torch.tensor([len(scored), tokenizer.token_bytes[scored].sum()])
-    target_count, byte_count = ranks.sum(counts).tolist()
-    return ranks.sum(total).item() / target_count, byte_count / target_count
+    ranks, size = state.ranks, state.cfg.batch_size
+    mine = rows.spread(sequences)[ranks.rank :: ranks.size]
+    sums, text = torch.zeros(2, device=state.device), torch.zeros(2, dtype=torch.int64)  # text: targets, and bytes
+    with state.model.evaluating(), state.runtime.autocast():
+        for first in range(0, len(mine), size):
+            stacked = rows.at(mine[first : first + size])
+            loss, count = state.objective(state.model, dataset.on_device(stacked, state.device))
+            sums += torch.stack([loss, count])
+            targets = dataset.Batch(*stacked).targets
+            scored = targets[targets != IGNORE]
+            text += torch.tensor([len(scored), state.data.tokenizer.token_bytes[scored].sum()])
+    (total, count), (target_count, byte_count) = ranks.sum(sums).tolist(), ranks.sum(text).tolist()
+    return total / max(1, count), byte_count / target_count
 
 
 def is_sound(state: State) -> bool:
@@ -165,6 +158,9 @@ class Result:
     best_val_loss: float | None
     bits_per_byte: float | None
     warnings: list[str] = field(default_factory=list)
+    parameters: int = 0
+    tokens: int = 0  # trained on
+    flops: float = 0.0  # of training
 
 
 def training_loss_at(rows: list[Row], step: int) -> float:
@@ -188,7 +184,7 @@ def collapse(state: State, rows: list[Row]) -> str | None:
 def overfitting(state: State, rows: list[Row]) -> str | None:
     progress, final = state.progress, rows[-1]["val_loss"]
     best, training = progress.best_val_loss or 0, training_loss_at(rows, progress.step)
-    epochs = state.tokens / len(state.data.splits["train"])
+    epochs = progress.sequences / len(state.rows("train"))
     advice = "Raise --dropout or --weight_decay, or give more text."
     if epochs > 1 and final > 1.02 * best and training < training_loss_at(rows, progress.best_step):
         return (

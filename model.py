@@ -33,8 +33,6 @@ from ops import (
     gated,
     linear,
     rotate_pairs,
-    sum_in_chunks,
-    targets_first,
 )
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -193,9 +191,7 @@ class GPT(nn.Module):
         super().__init__()
         self.config = config
         self.recompute = False  # activation checkpointing: run each block again in the backward pass
-        self.loss_chunk = 0  # compute the loss this many tokens at a time; 0 means all at once
-        self.fused_loss: Any = None  # a kernel that stands in for an unedited `head_and_loss`
-        self.max_targets_per_row = 0  # for chat data, where it lets the head skip tokens that are not targets
+        self.loss_chunk = self.max_targets_per_row = 0  # unused, and kept for older programs: see objectives.Route
         # An embedding that is also the head must start small, or the first logits would be large.
         table_std = 0.02 if config.init == "gpt2" or config.tie_embeddings else 1.0
         self.embed = embedding(config.vocab_size, config.n_embed, table_std)
@@ -247,7 +243,7 @@ class GPT(nn.Module):
     def token_losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         """The loss function: from (N, V) float32 logits and (N,) targets to (N,) losses, which are 0 for IGNORE.
 
-        Evaluation uses it too, so put a term that is only for training under `if self.training:`.
+        Validation uses it too, so put a term that is only for training under `if self.training:`.
         """
         return cross_entropy(logits, targets)
 
@@ -263,26 +259,12 @@ class GPT(nn.Module):
     ) -> tuple[Any, Any]:  # fmt: skip
         """Returns the (B, T, V) logits and, if there are targets, the mean loss over those that are not IGNORE.
 
-        `loss_only` saves memory by returning no logits. Evaluation passes `vocab_size` to leave out the padding ids.
+        With `loss_only` the logits are left out. Evaluation passes `vocab_size` to leave out the padding ids.
         """
         hidden = self.hidden(ids, positions)
         if targets is None:
             return self.logits(hidden), None
-        if loss_only and self.max_targets_per_row:
-            hidden, targets = targets_first(hidden, targets, self.max_targets_per_row)
-        if loss_only and self.loss_chunk and self.fused_loss:
-            logits, total = None, self.fused_loss(hidden, self.head_weight, targets, self.loss_chunk, vocab_size)
-        elif loss_only and self.loss_chunk:
-            logits = None
-            total = sum_in_chunks(
-                lambda x, y: self.head_and_loss(x, y, vocab_size)[1],
-                hidden,
-                targets,
-                self.loss_chunk,
-                self.parameters(),
-            )
-        else:
-            logits, total = self.head_and_loss(hidden, targets, vocab_size)
+        logits, total = self.head_and_loss(hidden, targets, vocab_size)
         loss = total / (targets != IGNORE).sum().clamp(min=1)
         return None if loss_only else logits, loss
 
@@ -311,7 +293,8 @@ class GPT(nn.Module):
     def flops_per_token(self) -> int:
         """FLOPs of the forward and backward passes, counted as in appendix B of the PaLM paper.
 
-        Embedding look-ups cost nothing. A frozen weight needs no gradient, which saves a third of its cost.
+        Embedding look-ups cost nothing. A frozen weight needs no gradient, which saves a third of its cost. It
+        assumes that every token meets every weight once; if you edit the blocks, estimate.py counts instead.
         """
         config = self.config
         multiplied = [

@@ -225,28 +225,29 @@ def targets_first(hidden: Tensor, targets: Tensor, count: int) -> tuple[Tensor, 
 
 
 def sum_in_chunks(
-    loss_of: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, targets: Tensor, rows: int, params: Iterable[Tensor]
+    loss_of: Callable[..., Tensor], hidden: Tensor, targets: Tensor, rows: int, params: Iterable[Tensor], *more: Tensor
 ) -> Tensor:
-    """Computes `loss_of(hidden, targets)`, a sum over tokens, with only `rows` tokens' logits in memory at a time.
+    """Computes `loss_of(hidden, targets, *more)`, a sum over tokens, with `rows` tokens' logits in memory at a time.
 
-    `loss_of` is given (1, rows, C) hidden states and (1, rows) targets. `params` are all the parameters that it may
-    use.
+    `loss_of` is given (1, rows, C) hidden states, (1, rows) targets, and the same rows of anything `more` that has a
+    value for each token. `params` are all the parameters that it may use. With `rows` of 0, there is one chunk.
     """
-    hidden, targets = hidden.flatten(0, -2), targets.flatten()
+    by_token = [t.flatten(0, targets.dim() - 1) for t in (hidden, targets, *more)]
     if hidden.is_cpu and (targets == IGNORE).any():  # on a GPU, this would force a synchronisation
-        hidden, targets = hidden[targets != IGNORE], targets[targets != IGNORE]
+        by_token = [t[targets.flatten() != IGNORE] for t in by_token]
+    hidden, rows = by_token[0], rows or targets.numel()
     if autocast_dtype(hidden.device) == torch.float16:  # a longer sum of gradients can overflow, at any loss scale
         rows = min(rows, 4096)
-    chunks = zip(hidden[None].split(rows, 1), targets[None].split(rows, 1), strict=True)
+    chunks = zip(*(t[None].split(rows, 1) for t in by_token), strict=True)
     if not torch.is_grad_enabled():
-        return torch.stack([loss_of(x, y) for x, y in chunks]).sum()
+        return torch.stack([loss_of(*chunk) for chunk in chunks]).sum()
 
     # Each chunk's gradients are taken while its logits exist, so nothing is stored or computed twice.
     params = [p for p in params if p.requires_grad]
     losses, hidden_grads, param_grads = [], [], dict[Tensor, Tensor]()
-    for x, y in chunks:
+    for x, *rest in chunks:
         x = x.detach().requires_grad_()
-        loss = loss_of(x, y)
+        loss = loss_of(x, *rest)
         with without_autocast(x.device):  # the graph is kept in case `loss_of` uses a part that the blocks made
             x_grad, *grads = torch.autograd.grad(loss, [x, *params], retain_graph=True, allow_unused=True)
         for p, grad in zip(params, grads, strict=True):

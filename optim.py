@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from config import TrainingConfig
+from messages import UserError
 from ops import RMSNorm, scaled
 from runtime import must_skip_on_host, to_device
 
@@ -22,7 +23,7 @@ NORMS = (RMSNorm, nn.RMSNorm, nn.LayerNorm, nn.GroupNorm)
 
 # Each maps the fraction of the decay that is done to the learning rate, on a scale from min_lr (0) to the peak (1).
 SCHEDULES: dict[str, Callable[[float, TrainingConfig], float]] = {
-    "cosine": lambda done, cfg: (1 + math.cos(math.pi * done)) / 2,
+    "cosine": lambda done, cfg: (1 + math.cos(math.pi * done)) / 2,  # train.py spells this one out
     "linear": lambda done, cfg: 1 - done,
     "constant": lambda done, cfg: 1.0,
     "wsd": lambda done, cfg: min(1.0, (1 - done) / cfg.decay_fraction),
@@ -36,13 +37,17 @@ def peak_learning_rate(cfg: TrainingConfig, lr_group: str | None) -> float:
     return alpha * (cfg.learning_rate if own_peak is None else own_peak)
 
 
+def warmup_steps(cfg: TrainingConfig, lr_group: str | None) -> float:
+    return (cfg.warmup_iters or 0) * (getattr(cfg, f"{lr_group}_alpha") if lr_group else 1)
+
+
 def learning_rate(cfg: TrainingConfig, step: int, block: str | None = None) -> float:
-    """The learning rate of update `step`, counted from 1: the run's base rate, or that of one parameter group.
+    """For a loop of your own: what `train.learning_rate` gives at update `step`, counted from 1.
 
     `block` is one of the LR_GROUPS, which the Blockwise LR paper calls blocks. It is not a transformer block.
     """
-    assert cfg.warmup_iters is not None and cfg.lr_decay_iters is not None and cfg.min_lr is not None
-    peak, warmup = peak_learning_rate(cfg, block), cfg.warmup_iters * (getattr(cfg, f"{block}_alpha") if block else 1)
+    assert cfg.lr_decay_iters is not None and cfg.min_lr is not None
+    peak, warmup = peak_learning_rate(cfg, block), warmup_steps(cfg, block)
     if not cfg.decay_lr:
         return peak
     if step <= warmup:
@@ -106,8 +111,10 @@ def parameter_groups(model: Any, cfg: TrainingConfig) -> list[ParamGroup]:
 def make_optimizer(model: Any, cfg: TrainingConfig, muon_dtype: torch.dtype) -> Any:
     """Any `torch.optim.Optimizer` works here, such as `torch.optim.SGD(parameter_groups(model, cfg), momentum=0.9)`.
 
-    Pass `--optimizer adamw` with it, or its learning rates are multiplied by Muon's gains. It runs without CUDA graphs.
+    Add a name for it to `optimizer` in config.py, and return it for that name. It runs without CUDA graphs.
     """
+    if cfg.optimizer not in MOMENTS:
+        raise UserError(f"optim.py has no optimizer {cfg.optimizer!r}; return one from its make_optimizer")
     return Optimizer(model, cfg, muon_dtype)
 
 

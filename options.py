@@ -20,7 +20,7 @@ class TrainOptions:
     config: str | None = None  # a JSON or TOML file of settings, such as a run's config.json
     resume: str | None = field(default=None, metadata={"bare": "true"})  # continue --out_dir; `auto`: if it has a run
     resume_from_checkpoint: str | None = None  # continue this run folder or checkpoint file
-    dry_run: bool = False  # print the plan, allocate no weights and write nothing
+    dry_run: bool = False  # print the plan and its reasons; it builds and times no model, and writes nothing
     switch_iters: int | None = None  # does nothing; accepted so that Blockwise LR's commands run
 
 
@@ -122,5 +122,5 @@ class ConvertOptions:
 @dataclass
 class PlotOptions:
     runs: list[str] = field(default_factory=list, metadata={"positional": True})  # run folders, or one sweep's
-    out: str | None = None  # a .png or .svg file; default: plot.png in the first run
-    x: Literal["steps", "tokens", "time"] = "steps"  # the horizontal axis
+    out: str | None = None  # a .png, .svg or .pdf file; default: plot.png in the first run
+    x: Literal["steps", "tokens", "time", "parameters", "flops"] = "steps"  # the horizontal axis

@@ -1,8 +1,8 @@
 """Turns what the user asked for into a complete plan: the data, the model's size, the batch and the number of steps.
 
-train.py and sweep.py call `make_plan`, which finds most mistakes before any weights are allocated. It gets the user's
-request from settings.py and never changes it: each `with_...` function returns new settings, with more worked out.
-state.py then builds the model that the plan describes.
+`make_plan` gets the table of settings from settings.py, opens the data, and applies the RULES in order. A rule reads
+values and never asks whether another setting was given, so passing a value that the plan had anyway changes nothing.
+Planning allocates no weights, and finds most mistakes. state.py then builds the run and tunes it to the device.
 """
 
 import math
@@ -25,10 +25,8 @@ import memory
 import packing
 import pretrained
 import runtime
-import settings
 import shards
 import stock
-from budget import MAX_PASSES, run_length
 from checkpoint import Saved
 from config import LR_GROUPS, GPTConfig, Settings, TrainingConfig, check_ranges, check_shape
 from messages import UserError, say
@@ -36,106 +34,140 @@ from model import GPT, skeleton
 from optim import rate_scale
 from options import TrainOptions
 from ranks import Ranks
-from settings import Request, Resumed, read_request, run_of
+from settings import (
+    BUDGETS,
+    CPU_PRESET,
+    DERIVED,
+    MACHINE,
+    OPEN,
+    POSITIONS,
+    REGULARISATION,
+    USERS,
+    Resumed,
+    Setting,
+    Table,
+    padded,
+    read_request,
+    run_of,
+)  # fmt: skip
 from token_data import Data
 from tokenizer import from_size
 
-SET_UP_SECONDS = 4  # of --train_minutes, for starting Python, timing the machine and the first evaluation
 LONGEST_CHAT_CONTEXT = 2048  # unless --block_size asks for more
 FEWEST_CHAT_STEPS = 100
 FEW_STEPS = 30
 EVALUATIONS = 4  # the fewest in a run, unless eval_interval is given
+TO_GO_ON = "a larger --max_iters or --epochs, or --train_minutes, continues it"
+# The reasons for which a choice is said aloud, since the user might not expect it
+REPEATS = "for this many epochs, the regularisation is raised"
+FITS_CHATS = "to suit these conversations"
+FITS_MEMORY = "to fit the device's memory, with the same global batch"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Plan:
-    """What will be run. Only the hardware's settings, and the length of a timed run, are settled later."""
+    """What will be run. Nothing changes it: `decided` makes a new one."""
 
     shape: GPTConfig  # the model's settings
     cfg: TrainingConfig
     data: Data | None  # None only in a dry run
     start: Saved | None  # the checkpoint to resume or to fine-tune; None when training from scratch
     resumed: Resumed | None
-    derived: list[str]  # the settings that were worked out, not given
-    asked: Mapping[str, Any] = field(default_factory=dict)  # the settings that were given, as they were given
-    minutes: float | None = None  # the budget of a new run that was given one
+    derived: list[str]  # the settings that follow from others
+    asked: Mapping[str, Any] = field(default_factory=dict)  # the settings that the user gave, as they were given
+    minutes: float | None = None  # a new budget of time
     adapter: lora.Adapter | None = None
+    table: Mapping[str, Setting] = field(default_factory=dict)  # each setting with its source and reason
+    requested: Mapping[str, Setting] = field(default_factory=dict)  # the table before any rule
+    ranks: int = 1
+    speed: float | None = None  # FLOPs a second over all ranks, once they have been timed
+
+    @property
+    def first_step(self) -> int:
+        return self.resumed.progress.step if self.resumed else 0
+
+    def flops(self, table: Table) -> float:
+        """What the budget of time buys, or 0 if there is none."""
+        speed = self.speed or self.ranks * budget.assumed_speed(table.cfg.device)
+        return speed * budget.training_seconds(self.minutes) if self.minutes else 0
 
 
-def data_path(cfg: TrainingConfig, given: Settings, resumed: Resumed | None, dry_run: bool) -> Path | None:
-    if resumed and "data" not in given:
-        # Look where it was, then where it would be if it moved along with the run, then under data/ by its name.
-        was = Path(resumed.settings["data"] or "")
-        places = (was, run_of(resumed.path) / str(resumed.training.get("data_from_run")), Path("data") / was.name)
-        if found := next((place for place in places if place.exists()), None):
-            return found
-        raise UserError(f"the run's data is no longer at {was}; say where it is with --data")
-    if cfg.data:
-        return shards.find_data(cfg.data)
-    return shards.last_prepared() if dry_run else dataset.default_data()
-
-
-def open_dataset(
-    path: Path, cfg: TrainingConfig, given: Settings, start: Saved | None, resumed: Resumed | None
-) -> Data:
-    tokenizer = None
-    if resumed and start:
-        tokenizer = start.tokenizer
-    elif cfg.tokenizer == "none":
-        if "vocab_size" not in given:
-            raise UserError("--tokenizer none needs --vocab_size, to say how many ids there are")
-        tokenizer = from_size(given["vocab_size"])
-    elif cfg.tokenizer and not shards.is_prepared(path):
-        tokenizer = shards.known_tokenizer(cfg.tokenizer) or pretrained.load_tokenizer(cfg.tokenizer)
-    elif cfg.tokenizer:
-        raise UserError(f"{path} has its own tokenizer; give --tokenizer to prepare.py instead")
-    data = shards.open_data(path, tokenizer if not shards.is_prepared(path) else None, cfg.token_dtype)
-    if start and cfg.init_from and not resumed:
-        data.check_tokenizer(start.tokenizer, cfg.init_from, may_grow=True)
-    return data
-
-
-def read_mix(items: list[str]) -> dict[Path, float]:
-    weights = {}
-    for item in items:
+def datasets_named(table: Table, resumed: Resumed | None, dry_run: bool) -> dict[Path, float]:
+    """Returns each dataset's path and weight. A resumed run's are looked for wherever they may have moved."""
+    cfg, weights = table.cfg, {}
+    if cfg.data and cfg.mix:
+        raise UserError("--mix takes the place of --data; give each dataset as --mix DATA=WEIGHT")
+    if not cfg.data and not cfg.mix:
+        path = shards.last_prepared() if dry_run else dataset.default_data()
+        return {path: 1.0} if path else {}
+    for item in cfg.mix or [f"{cfg.data}=1"]:
         name, equals, weight = item.rpartition("=")
         if not equals or not 0 < flags.convert("mix", float, weight) < 1e12:
             raise UserError(f"--mix {item} needs a weight above 0, as in --mix data/books=3 --mix data/code=1")
-        weights[Path(os.path.abspath(shards.find_data(name)))] = float(weight)
-    if len(weights) < len(items):
+        if resumed and table[flag := "mix" if cfg.mix else "data"].source == "saved":
+            # Where it was, where it would be if it moved along with the run, or under data/ by its name.
+            moved = resumed.training.get("mix_from_run")
+            moved = moved.get(name) if isinstance(moved, dict) else resumed.training.get("data_from_run")
+            places = (name, f"{run_of(resumed.path)}/{moved}", f"data/{Path(name).name}")
+            if not any(map(os.path.exists, places)):
+                raise UserError(f"the run's data is no longer at {name}; say where it is with --{flag}")
+            name = next(filter(os.path.exists, places))
+        weights[shards.find_data(name)] = float(weight)
+    if len({path.resolve() for path in weights}) < len(cfg.mix or []):
         raise UserError("--mix names a dataset twice; give each once, with its whole weight")
     return weights
 
 
-def with_data(cfg: TrainingConfig, request: Request, dry_run: bool, ranks: Ranks) -> tuple[TrainingConfig, Data | None]:
-    """Opens the data, and returns it with settings that hold its full path. Only a dry run may have no data."""
-    given, start, resumed = request.given, request.start, request.resumed
-    if cfg.mix:
-        weights = read_mix(cfg.mix)
-        sets = [open_dataset(path, cfg, given, start, resumed) for path in weights]
-        data: Data = dataset.mixture(sets, list(weights.values()))
-        cfg = replace(cfg, mix=[f"{path}={weight}" for path, weight in weights.items()])
-    else:
-        with ranks.leader_first():
-            path = data_path(cfg, given, resumed, dry_run)
-        if not path:
-            return cfg, None
-        data = open_dataset(path, cfg, given, start, resumed)
-        cfg = replace(cfg, data=os.path.abspath(data.path))
+def open_dataset(path: Path, table: Table, start: Saved | None, resumed: Resumed | None) -> Data:
+    cfg, tokenizer = table.cfg, None
+    if shards.is_prepared(path):
+        if cfg.tokenizer and not resumed:
+            raise UserError(f"{path} has its own tokenizer; give --tokenizer to prepare.py instead")
+    elif resumed and start:
+        tokenizer = start.tokenizer
+    elif cfg.tokenizer == "none":
+        if not table.is_users("vocab_size"):
+            raise UserError("--tokenizer none needs --vocab_size, to say how many ids there are")
+        tokenizer = from_size(table.shape.vocab_size)
+    elif cfg.tokenizer:
+        tokenizer = shards.known_tokenizer(cfg.tokenizer) or pretrained.load_tokenizer(cfg.tokenizer)
+    data = shards.open_data(path, tokenizer, cfg.token_dtype)
+    if data.is_pairs:
+        raise UserError(f"{path} holds preference pairs; to tune on the chosen replies, prepare with --format chat")
+    if start and cfg.init_from and not resumed:
+        data.check_tokenizer(start.tokenizer, cfg.init_from, may_grow=True)
+    data.validate_on_training_data_if_need_be()
+    data.check_sample()
+    return data
+
+
+def open_data(table: Table, start: Saved | None, resumed: Resumed | None, dry_run: bool) -> Data | None:
+    """Opens the data, and puts its full path in the table. A resumed run's must be the same, unless it is named."""
+    if not (weights := datasets_named(table, resumed, dry_run)):
+        return None
+    sets, mix = [open_dataset(path, table, start, resumed) for path in weights], table.cfg.mix
+    data = dataset.mixture(sets, list(weights.values())) if mix else sets[0]
+    found = [f"{os.path.abspath(one.path)}={weight}" for one, weight in zip(sets, weights.values(), strict=True)]
+    name, value = ("mix", found) if mix else ("data", os.path.abspath(data.path))
+    table.fill("prepared last", OPEN, **{name: value})
+    table[name] = replace(table[name], value=value)
     if start and start.tokenizer.chat_template and not data.chat_datasets and start.tokenizer.extends(data.tokenizer):
         data.tokenizer = start.tokenizer  # so that the model keeps its chat template and special tokens
-    if resumed and not (
-        data.fingerprint == resumed.training.get("data_fingerprint")
-        and data.checksum.matches(resumed.training.get("data_checksum"))
-    ):
-        again = ""
-        if origin := resumed.training.get("data_origin"):
-            again = f"\nThe same text gives it again, with: {shards.prepare_command(origin, out=f'{data.path}-old')}"
+    if not (resumed and start):
+        return data
+    stored, was = resumed.training, resumed.settings
+    is_same = data.fingerprint == stored.get("data_fingerprint") and data.checksum.matches(stored.get("data_checksum"))
+    if not is_same and (value == was[name] or not table.is_users(name)):
+        again = shards.prepare_command(stored.get("data_origin"), out=f"{data.path}-old")
         raise UserError(
-            f"{data.path} is not the data that this run trained on; "
-            f"correct --data, or start anew with --init_from{again}"
+            f"{data.path} is not the data that this run trained on; to go on with other data, give it another path"
+            + f"\nThe same text gives it again, with: {again}" * bool(stored.get("data_origin"))
         )
-    return cfg, data
+    if not is_same:
+        data.check_tokenizer(start.tokenizer, str(run_of(resumed.path)))
+    shares = [[item.rpartition("=")[2] for item in items or []] for items in (table.cfg.mix, was["mix"])]
+    resumed.is_new_task = not is_same or shares[0] != shares[1] or any(table[x].value != was[x] for x in POSITIONS)
+    return data
 
 
 def micro_batches(cfg: TrainingConfig, ranks: int, at_most: int) -> list[int]:
@@ -148,107 +180,182 @@ def with_micro_batch(cfg: TrainingConfig, ranks: int, size: int) -> TrainingConf
     return replace(cfg, batch_size=size, gradient_accumulation_steps=cfg.global_batch // ranks // size)
 
 
-def split_batch(cfg: TrainingConfig, ranks: int, size: int) -> None:
-    """For code written against version 0.1: `with_micro_batch`, in place."""
-    vars(cfg).update(vars(with_micro_batch(cfg, ranks, size)))
+def outline(shape: GPTConfig, cfg: TrainingConfig, adapter: lora.Adapter | None) -> GPT:
+    """Returns the model as it will be trained, but with no memory for its weights, in order to measure it."""
+    if not adapter:
+        return skeleton(shape)
+    frozen_in_16_bits = runtime.device_for(cfg.device).startswith("cuda") and cfg.dtype != "float32"
+    return lora.adapt(skeleton(shape).to(torch.bfloat16 if frozen_in_16_bits else torch.float32), adapter)
 
 
-def with_batch(cfg: TrainingConfig, ranks: int, fixed: Settings) -> TrainingConfig:
-    """Fits the micro-batch and the gradient accumulation to the global batch, unless they are `fixed`."""
-    product = cfg.batch_size * cfg.gradient_accumulation_steps * ranks
-    cfg = replace(cfg, target_batch=cfg.target_batch or product)
-    if cfg.global_batch % (ranks * fixed.get("batch_size", 1)):
+def vocabulary(table: Table, plan: Plan) -> None:
+    if not plan.data:
+        return
+    needed, has = plan.data.tokenizer.vocab_size, table.shape.vocab_size
+    if not plan.start:
+        table.fill("the data's", (*OPEN, "preset"), vocab_size=needed)
+        table.adapt("the data's, padded to a multiple of 64", vocab_size=padded(table.shape.vocab_size))
+    elif has < needed and plan.data.tokenizer.extends(plan.start.tokenizer):
+        table.fill("with the chat tokens", ("saved",), vocab_size=needed)
+    if table.shape.vocab_size < needed:
+        raise UserError(f"--vocab_size is below the {needed:,} of {plan.data.path}; leave it out")
+
+
+def size_for_the_time(table: Table, plan: Plan) -> None:
+    """The time and the text choose a width, and the rest of the size follows from the width."""
+    if plan.minutes and not plan.data:
+        raise UserError("--train_minutes plans for your data; prepare some first")
+    if plan.minutes and plan.data and not plan.start:
+        reason, text = f"for {plan.minutes:g} min", {split: len(tokens) for split, tokens in plan.data.splits.items()}
+        given = table.of("preset", *USERS)
+        table.fill(reason, **budget.choose_shape(table.shape, table.cfg, given, plan.flops(table), text))
+        table.fill(reason, schedule="wsd", decay_fraction=0.7, min_lr=0.0)
+
+
+def context(table: Table, plan: Plan) -> None:
+    """Conversations get a context that holds nearly all of them. Any data must have a row of that length."""
+    if plan.data and plan.data.chat_datasets and not plan.resumed:
+        length = min(max(128, *(packing.context_for(x, 0.99) for x in plan.data.chat_datasets)), LONGEST_CHAT_CONTEXT)
+        if not plan.start:
+            length = max(length, table.shape.block_size)
+        elif table.shape.positions == "rope" or table.cfg.lora_rank:
+            length = min(length, plan.start.config.block_size)
+        else:  # a shorter context would cut off the rest of its position embeddings
+            length = plan.start.config.block_size
+        table.fill(FITS_CHATS, (*OPEN, "preset", "saved"), block_size=length)
+    check_shape(table.shape)
+    if plan.data:
+        plan.data.check_length(table.shape.block_size)
+        len(dataset.rows_of(plan.data, "val", table.shape.block_size))  # which refuses conversations that do not fit
+
+
+def batch(table: Table, plan: Plan) -> None:
+    """The global batch is the micro-batch times the accumulation and the ranks. Any two give the third."""
+    cfg, row = table.cfg, table.shape.block_size
+    if plan.minutes and not plan.start:
+        rows = budget.batch_rows(table.shape, plan.flops(table))
+        table.fill(f"for {plan.minutes:g} min", batch_size=math.ceil(rows / plan.ranks))
+    elif plan.start and not plan.resumed and plan.data and plan.data.chat_datasets and not cfg.target_batch:
+        rows = budget.MAX_PASSES * len(plan.data.splits["train"]) // (row * FEWEST_CHAT_STEPS)
+        table.fill(FITS_CHATS, (*OPEN, "preset"), batch_size=max(1, min(cfg.batch_size, rows)))
+    size, count = table.cfg.batch_size, cfg.gradient_accumulation_steps
+    table.fill("batch_size x gradient_accumulation_steps x ranks", target_batch=(product := size * count * plan.ranks))
+    check_ranges(table.of())
+    target = table.cfg.global_batch
+    if not table.is_users("batch_size"):
+        most = target // plan.ranks // count if table.is_users("gradient_accumulation_steps") else size
+        size = next(iter(micro_batches(table.cfg, plan.ranks, most)), size)
+    if target % (plan.ranks * size):
         raise UserError(
-            f"a global batch of {cfg.target_batch} does not divide into micro-batches of {cfg.batch_size} "
-            f"on {ranks} rank(s); change --batch_size or --target_batch"
+            f"a global batch of {target} does not divide into micro-batches of {size} "
+            f"on {plan.ranks} rank(s); change --batch_size or --target_batch"
         )
-    if "gradient_accumulation_steps" in fixed and cfg.target_batch != product:
-        raise UserError(
-            f"--target_batch is {cfg.target_batch}, but --gradient_accumulation_steps makes it {product}; give one"
-        )
-    check_ranges(vars(cfg))
-    cfg = with_micro_batch(cfg, ranks, micro_batches(cfg, ranks, cfg.batch_size)[0])
-    return replace(cfg, eval_sequences=cfg.eval_sequences or cfg.eval_iters * cfg.batch_size)
+    if table.is_users("gradient_accumulation_steps") and target != size * count * plan.ranks:
+        raise UserError(f"--target_batch is {target}, but --gradient_accumulation_steps makes it {product}; give one")
+    table.adapt("to make target_batch", batch_size=size, gradient_accumulation_steps=target // plan.ranks // size)
+    table.fill("eval_iters x batch_size", eval_sequences=cfg.eval_iters * size)
 
 
-def within_memory(cfg: TrainingConfig, model: GPT, ranks: int, given: Settings) -> TrainingConfig:
-    """On a GPU, shrinks the micro-batch and accumulates more gradients if the planned one would not fit.
-
-    If not even one sequence would fit, it turns on activation checkpointing. It changes nothing that the user gave.
-    """
-    name = runtime.device_for(cfg.device)
-    if name == "cpu" or cfg.fit_batch or not runtime.is_available(name):
-        return cfg
-    device = runtime.pick_device(name)
-    dtype: Any = (
-        str(runtime.training_dtype("auto", device)).removeprefix("torch.") if cfg.dtype == "auto" else cfg.dtype
-    )
-    room = memory.memory_for_training(device) - estimate.state_bytes(model, cfg)
-
-    def fits(cfg: TrainingConfig, size: int) -> bool:
-        return estimate.activation_bytes(model, replace(cfg, device=name, dtype=dtype), size) <= room
-
-    if not fits(cfg, 1) and "recompute" not in given and room > 0:
-        say(f"to fit the memory of {name}, activations are recomputed in the backward pass")
-        cfg = replace(cfg, recompute=True)
-    if given.keys() & {"batch_size", "gradient_accumulation_steps"}:
-        return cfg
-    if (size := next((n for n in micro_batches(cfg, ranks, cfg.batch_size) if fits(cfg, n)), 1)) < cfg.batch_size:
-        say(f"to fit the memory of {name}, each micro-batch is {size} sequence(s); the global batch is unchanged")
-    return with_micro_batch(cfg, ranks, size)
+def length(table: Table, plan: Plan) -> None:
+    cfg, shape = table.cfg, table.shape
+    model, budgets = outline(shape, cfg, plan.adapter), [name for name in BUDGETS if table[name].value]
+    if cfg.epochs and plan.data:  # counted from where the run began on this data
+        done = plan.resumed.progress.sequences if plan.resumed and not plan.resumed.is_new_task else 0
+        rows = cfg.epochs * len(dataset.rows_of(plan.data, "train", shape.block_size)) - done
+        steps = plan.first_step + max(0, math.ceil(rows / cfg.global_batch))
+    elif cfg.epochs:
+        raise UserError("--epochs counts passes over your data; prepare some first")
+    elif plan.minutes:
+        steps = plan.first_step + budget.run_length(replace(cfg, train_flops=plan.flops(table)), model, None)
+    else:
+        steps = budget.run_length(cfg, model, plan.data, is_regularised=not plan.start)
+    if len(budgets) > 1 or cfg.max_iters not in (None, steps):
+        raise UserError("give only one of --max_iters, --epochs, --train_tokens, --train_flops and --train_minutes")
+    table.fill(f"from {budgets[0]}" if budgets else "from the sizes of the model and the data", max_iters=steps)
+    if plan.resumed and steps <= plan.first_step and not plan.resumed.continues_in(Path(cfg.out_dir)):
+        raise UserError(f"{plan.resumed.path} is at step {plan.first_step:,}, so there is nothing to do; {TO_GO_ON}")
 
 
-def with_fields(shape: GPTConfig, cfg: TrainingConfig, values: Settings) -> tuple[GPTConfig, TrainingConfig]:
-    return flags.build(GPTConfig, vars(shape) | values), flags.build(TrainingConfig, vars(cfg) | values)
+def regularisation(table: Table, plan: Plan) -> None:
+    if plan.data and not plan.start:
+        cfg, text = table.cfg, len(plan.data.splits["train"])
+        raised = budget.regularisation(cfg.steps * cfg.global_batch * table.shape.block_size / text)
+        table.fill(REPEATS, OPEN, **raised | {"weight_decay": max(cfg.weight_decay, raised.get("weight_decay", 0))})
 
 
-def with_time_budget(
-    shape: GPTConfig, cfg: TrainingConfig, request: Request, data: Data, ranks: Ranks
-) -> tuple[GPTConfig, TrainingConfig]:
-    """Turns --train_minutes into a model size, a batch and a FLOP budget. run.py corrects the length as it trains."""
-    seconds = max(1.0, 60 * (cfg.train_minutes or 0) * 0.95 - SET_UP_SECONDS)
-    text = {split: len(tokens) for split, tokens in data.splits.items()}
-    if request.start:  # the model may be too large to build twice, so only one block is timed
-        speed = budget.flops_per_second(
-            replace(shape, n_layer=1, vocab_size=64), replace(cfg, batch_size=min(cfg.batch_size, 4))
-        )
-        return shape, replace(cfg, train_minutes=None, train_flops=ranks.minimum(int(speed))[0] * seconds * ranks.size)
-    fixed = request.chosen | ({"block_size": shape.block_size} if data.chat_datasets else {})
-    automatic, speed = budget.fit_to_time(shape, cfg, fixed, seconds, text, ranks)
-    if cfg.optimizer == "muon":
-        decay_to_zero = {"schedule": "wsd", "decay_fraction": 0.7, "min_lr": 0.0}
-        automatic |= {name: value for name, value in decay_to_zero.items() if name not in request.chosen}
-    automatic |= {"train_minutes": None, "train_flops": speed * seconds * ranks.size}
-    shape, cfg = with_fields(shape, cfg, automatic)
-    if "batch_size" in automatic:
-        cfg = replace(cfg, batch_size=math.ceil(cfg.batch_size / ranks.size))
-    check_shape(shape)
-    return shape, cfg
+def schedule(table: Table, plan: Plan) -> None:
+    """A source that gave a length or a rate too meant its warm-up, its decay and its floor in proportion to those."""
+    cfg, steps = table.cfg, table.cfg.steps
+    if cfg.lr_decay_iters in (None, table["lr_decay_iters"].layer.get("max_iters")):
+        table.adapt("the last step", lr_decay_iters=steps)
+    if cfg.min_lr and (meant_for := table["min_lr"].layer.get("learning_rate")):
+        table.adapt("in proportion to learning_rate", min_lr=cfg.min_lr * (cfg.learning_rate / meant_for))
+    elif cfg.min_lr is None:
+        table.fill("a twentieth of learning_rate", min_lr=cfg.learning_rate / 20)
+    if (floor := table["min_lr"].value) > cfg.learning_rate:
+        raise UserError(f"--min_lr {floor:g} is above --learning_rate {cfg.learning_rate:g}; lower it")
 
-
-def with_schedule(cfg: TrainingConfig, steps: int, warmup_is_fixed: bool) -> TrainingConfig:
-    """Sets the run's length, and the warm-up, the end of the decay and the final learning rate that go with it."""
-    warmup = cfg.warmup_iters
-    if warmup and cfg.max_iters and not warmup_is_fixed:
-        warmup = warmup * steps // cfg.max_iters  # a budget has replaced a preset's length
-    decay_end = steps if cfg.lr_decay_iters is None or cfg.lr_decay_iters == cfg.max_iters else cfg.lr_decay_iters
-    min_lr = cfg.learning_rate / 20 if cfg.min_lr is None else cfg.min_lr
-    if min_lr > cfg.learning_rate:
-        raise UserError(f"--min_lr {min_lr:g} is above --learning_rate {cfg.learning_rate:g}; lower it")
-
-    end = min(steps, decay_end)
-    lr_group = max(LR_GROUPS, key=lambda lr_group: getattr(cfg, f"{lr_group}_alpha"))
-    alpha = max(1.0, getattr(cfg, f"{lr_group}_alpha"))
-    if warmup is None:
-        warmup = int(min(0.02, 0.5 / alpha) * end)
-    elif not warmup_is_fixed:
-        warmup = min(warmup, int(0.5 / alpha * end))
-    if cfg.decay_lr and warmup * alpha > end:
-        times = f" times --{lr_group}_alpha {alpha:g}" if alpha > 1 else ""
+    end = min(steps, table["lr_decay_iters"].value)
+    alpha, group = max((getattr(cfg, f"{group}_alpha"), group) for group in LR_GROUPS)  # it lengthens a warm-up
+    alpha = max(1.0, alpha)
+    if cfg.warmup_iters and (meant_for := table["warmup_iters"].layer.get("max_iters")):
+        table.adapt("in proportion to max_iters", warmup_iters=cfg.warmup_iters * steps // meant_for)
+    if table["warmup_iters"].source == "preset":
+        table.adapt("at most half of the run", warmup_iters=min(table["warmup_iters"].value, int(0.5 / alpha * end)))
+    table.fill("2% of the run", warmup_iters=int(min(0.02, 0.5 / alpha) * end))
+    is_guess = plan.minutes and not plan.speed
+    if cfg.decay_lr and (warmup := table["warmup_iters"].value) * alpha > end and not is_guess:
+        times = f" times --{group}_alpha {alpha:g}" if alpha > 1 else ""
         ending = "--max_iters" if end == steps else "--lr_decay_iters"
         raise UserError(f"--warmup_iters {warmup}{times} passes the end at {ending} {end}; shorten the warm-up")
-    cfg = replace(cfg, max_iters=steps, train_tokens=None, train_flops=None, train_minutes=None)
-    return replace(cfg, warmup_iters=warmup, lr_decay_iters=decay_end, min_lr=min_lr)
+    table.fill("from the batch and the length", rate_scale=rate_scale(cfg.global_batch * table.shape.block_size, steps))
+
+
+def evaluation(table: Table, plan: Plan) -> None:
+    cfg, resumed = table.cfg, plan.resumed
+    reason, interval = "so that a short run is evaluated four times", math.ceil(cfg.steps / EVALUATIONS)
+    if resumed and "eval_interval" in resumed.training["derived"] and cfg.steps != resumed.settings["max_iters"]:
+        table.fill(reason, ("saved",), eval_interval=min(stock.DEFAULTS["eval_interval"], interval))
+    else:
+        table.fill(reason, (*OPEN, "preset"), eval_interval=min(cfg.eval_interval, interval))
+
+
+def room(table: Table, plan: Plan) -> None:
+    """Shrinks the micro-batch to fit a GPU by the estimate. If one sequence is too much, it recomputes activations."""
+    name = runtime.device_for(table.cfg.device)
+    if name == "cpu" or table.cfg.fit_batch or plan.resumed or not runtime.is_available(name):
+        return
+    model, device = outline(table.shape, table.cfg, plan.adapter), runtime.pick_device(name)
+    free = memory.memory_for_training(device) - estimate.state_bytes(model, table.cfg)
+
+    def fits(size: int) -> bool:
+        return estimate.activation_bytes(model, replace(table.cfg, device=name), size) <= free
+
+    if free > 0:
+        table.fill(FITS_MEMORY, recompute=not fits(1))
+        if not (table.is_users("batch_size") or table.is_users("gradient_accumulation_steps")):
+            size = next(filter(fits, micro_batches(table.cfg, plan.ranks, table.cfg.batch_size)), 1)
+            count = table.cfg.global_batch // plan.ranks // size
+            table.fill(FITS_MEMORY, (*OPEN, "preset"), batch_size=size, gradient_accumulation_steps=count)
+
+
+RULES = (vocabulary, size_for_the_time, context, batch, length, regularisation, schedule, evaluation, room)
+
+
+def decided(plan: Plan, speed: float | None = None, keep: tuple[str, ...] = ()) -> Plan:
+    """Applies the rules. A timed run is decided again at its measured `speed`, apart from the settings to `keep`."""
+    plan, kept = replace(plan, speed=speed), {name: plan.table[name] for name in keep}
+    table = Table(dict(plan.requested) | {name: Setting(entry.value, "flag") for name, entry in kept.items()})
+    for rule in RULES:
+        rule(table, plan)
+    table.update(kept)
+    was_derived = plan.resumed.training["derived"] if plan.resumed else []
+    derived = [x for x in DERIVED if table[x].source in OPEN or (x in was_derived and not table.is_users(x))]
+    if any(table[name].value for name in BUDGETS) and not plan.resumed:  # config.json repeats what a budget bought
+        bought = ("max_iters", "min_lr", "rate_scale", *REGULARISATION) if plan.minutes else ("max_iters",)
+        derived = [name for name in derived if name not in bought]
+    cfg = replace(table.cfg, train_tokens=None, train_flops=None, train_minutes=None, epochs=None)
+    return replace(plan, shape=table.shape, cfg=cfg, derived=derived, table=MappingProxyType(table))
 
 
 def memory_advice(cfg: TrainingConfig, ranks: int) -> str:
@@ -259,37 +366,15 @@ def memory_advice(cfg: TrainingConfig, ranks: int) -> str:
     return f"the same global batch fits in less with {smaller}, or use --batch_size auto"
 
 
-def check_memory(model: GPT, cfg: TrainingConfig, ranks: int) -> None:
+def check_memory(plan: Plan) -> None:
     """Refuses a run that is sure not to fit in memory, before anything is allocated."""
+    cfg, model = plan.cfg, outline(plan.shape, plan.cfg, plan.adapter)
     needed, total = estimate.state_bytes(model, cfg), memory.total_memory(runtime.pick_device(cfg.device))
     if needed > total:
         sizes = f"{needed / 1e9:,.0f} GB, and {cfg.device} has {total / 1e9:.0f}"
         raise UserError(f"the weights and optimizer need {sizes}; make the model smaller")
     if not cfg.fit_batch and estimate.activation_bytes(model, cfg, cfg.batch_size) > 3 * total:
-        raise UserError(f"a micro-batch is far beyond the memory of {cfg.device}; {memory_advice(cfg, ranks)}")
-
-
-def with_conversations(
-    shape: GPTConfig, cfg: TrainingConfig, request: Request, data: Data
-) -> tuple[GPTConfig, TrainingConfig]:
-    """Chooses a context that holds nearly every conversation, and a batch that gives a small dataset enough steps."""
-    given, start = request.given, request.start
-    if "block_size" not in given:
-        needed = min(
-            max(128, *(packing.context_for(chat_data, 0.99) for chat_data in data.chat_datasets)), LONGEST_CHAT_CONTEXT
-        )
-        if not start:
-            shape = replace(shape, block_size=max(needed, shape.block_size))
-        elif shape.positions == "rope" or cfg.lora_rank:
-            shape = replace(shape, block_size=min(needed, start.config.block_size))
-        else:  # a shorter context would cut off the rest of its position embeddings
-            shape = replace(shape, block_size=start.config.block_size)
-        if shape.block_size != request.settings["block_size"]:
-            say(f"for these conversations, the context is {shape.block_size:,} tokens")
-    if start and not given.keys() & {"batch_size", "target_batch"} and not cfg.target_batch:
-        rows = MAX_PASSES * len(data.splits["train"]) // (shape.block_size * FEWEST_CHAT_STEPS)
-        cfg = replace(cfg, batch_size=max(1, min(cfg.batch_size, rows)))
-    return shape, cfg
+        raise UserError(f"a micro-batch is far beyond the memory of {cfg.device}; {memory_advice(cfg, plan.ranks)}")
 
 
 def new_adapter(cfg: TrainingConfig, start: Saved | None, data: Data | None) -> lora.Adapter | None:
@@ -316,131 +401,74 @@ def new_adapter(cfg: TrainingConfig, start: Saved | None, data: Data | None) -> 
     return lora.Adapter(cfg.lora_rank, alpha, name, lora.weights_hash(start.weights), revision, from_run, sorted(rows))
 
 
-def outline(shape: GPTConfig, cfg: TrainingConfig, adapter: lora.Adapter | None) -> GPT:
-    """Returns the model as it will be trained, but with no memory for its weights, in order to measure it."""
-    if not adapter:
-        return skeleton(shape)
-    frozen_in_16_bits = runtime.device_for(cfg.device).startswith("cuda") and cfg.dtype != "float32"
-    return lora.adapt(skeleton(shape).to(torch.bfloat16 if frozen_in_16_bits else torch.float32), adapter)
+def shown(value: object) -> object:
+    return float(f"{value:.6g}") if isinstance(value, float) else value
 
 
-def with_vocabulary(shape: GPTConfig, data: Data, vocab_size: int | None, start: Saved | None) -> GPTConfig:
-    data.check_sample()
-    if not start:
-        shape = replace(shape, vocab_size=settings.padded(vocab_size or data.tokenizer.vocab_size))
-    elif shape.vocab_size < data.tokenizer.vocab_size and data.tokenizer.extends(start.tokenizer):
-        shape = replace(shape, vocab_size=data.tokenizer.vocab_size)  # for the chat tokens
-    if shape.vocab_size < data.tokenizer.vocab_size:
-        raise UserError(f"--vocab_size is below the {data.tokenizer.vocab_size:,} of {data.path}; leave it out")
-    return shape
-
-
-def say_changes(saved: Settings, now: Settings) -> None:
-    def shown(value: object) -> object:
-        return float(f"{value:.6g}") if isinstance(value, float) else value
-
-    names = [name for name in saved if saved[name] != now[name] and name not in ("out_dir", "eval_interval")]
-    if changes := [f"{name} {shown(saved[name])} -> {shown(now[name])}" for name in names]:
-        say(f"changed from the saved run: {', '.join(changes)}")
-
-
-def describe_choices(shape: GPTConfig, cfg: TrainingConfig, minutes: float | None) -> str:
-    regularisation = (
-        f"weight decay {cfg.weight_decay:g}, dropout {shape.dropout:g}" + ", tied embeddings" * shape.tie_embeddings
-    )
-    if not minutes:
-        return f"for this many epochs, the regularisation is raised: {regularisation}"
-    return (
-        f"for a run of {minutes:g} min on this machine: depth {shape.n_layer}, width {shape.n_embed}, "
-        f"context {shape.block_size}, batch {cfg.global_batch}, {regularisation}, "
-        f"and as many steps as fit, on the {cfg.schedule} schedule"
-    )
-
-
-def with_shape_for_data(
-    shape: GPTConfig, cfg: TrainingConfig, request: Request, data: Data, ranks: Ranks
-) -> tuple[GPTConfig, TrainingConfig]:
-    """Sets what depends on the data: the vocabulary, the context for conversations, and the model of a timed run."""
-    shape = with_vocabulary(shape, data, request.given.get("vocab_size"), request.start)
-    if data.chat_datasets and not request.resumed:
-        shape, cfg = with_conversations(shape, cfg, request, data)
-    if cfg.train_minutes:
-        shape, cfg = with_time_budget(shape, cfg, request, data, ranks)
-    data.check_length(shape.block_size)
-    for chat_data in data.chat_datasets:
-        packing.pack(chat_data, "val", shape.block_size)
-        if ranks.rank == 0:
-            packing.say_what_was_cut(packing.pack(chat_data, "train", shape.block_size), shape.block_size)
-    return shape, cfg
-
-
-def with_eval_interval(cfg: TrainingConfig, request: Request) -> tuple[TrainingConfig, list[str]]:
-    """Shortens the interval so that a short run is evaluated several times. Also returns the derived settings."""
-    derived, resumed, interval = request.derived, request.resumed, math.ceil(cfg.steps / EVALUATIONS)
-    if "eval_interval" in derived and not (resumed and cfg.steps == resumed.settings["max_iters"]):
-        return replace(cfg, eval_interval=min(stock.DEFAULTS["eval_interval"], interval)), derived
-    if "eval_interval" not in request.given and not resumed and interval < cfg.eval_interval:  # a preset set it
-        return replace(cfg, eval_interval=interval), [*derived, "eval_interval"]
-    return cfg, derived
-
-
-def say_decisions(plan: Plan, request: Request, is_regularised: bool) -> None:
+def announce(plan: Plan) -> None:
     """Tells the user about the results of planning that they might not expect."""
-    shape, cfg = plan.shape, plan.cfg
+    shape, cfg, now = plan.shape, plan.cfg, vars(plan.shape) | vars(plan.cfg)
+    if plan.minutes and not plan.start:
+        machine = "on this machine" if plan.speed else "at a guessed speed, since a dry run times nothing"
+        size = f"depth {shape.n_layer}, width {shape.n_embed}, context {shape.block_size}, batch {cfg.global_batch}"
+        say(f"for a run of {plan.minutes:g} min {machine}: {size}, and as many steps as fit")
+    for reason in (CPU_PRESET, FITS_CHATS, REPEATS, FITS_MEMORY):
+        if chosen := [f"{name}={shown(entry.value)}" for name, entry in plan.table.items() if entry.reason == reason]:
+            say(f"{reason}: {', '.join(chosen)}")
+    for chat_data in plan.data.chat_datasets if plan.data else []:
+        packing.say_what_was_cut(packing.pack(chat_data, "train", shape.block_size), shape.block_size)
     if plan.resumed:
-        say_changes(plan.resumed.settings, vars(shape) | vars(cfg))
-    elif "max_iters" in request.derived and cfg.steps < FEW_STEPS and not plan.start:
-        say(
-            f"warning: {cfg.steps} step(s) will teach it little; give more text, a smaller --batch_size, or --max_iters"
-        )
-    if plan.minutes or (is_regularised and cfg.weight_decay != request.settings["weight_decay"]):
-        say(describe_choices(shape, cfg, plan.minutes))
+        was = {name: x for name, x in plan.resumed.settings.items() if x is not None or name not in DERIVED}
+        names = [name for name in was if name not in ("out_dir", "eval_interval", *MACHINE) and was[name] != now[name]]
+        if changes := [f"{name} {shown(was[name])} -> {shown(now[name])}" for name in names]:
+            say(f"changed from the saved run: {', '.join(changes)}")
+        if plan.resumed.is_new_task:
+            say("the data or the context is new, so this is a new run, from the saved weights and optimizer")
+    elif plan.start:
+        was = vars(plan.start.config)
+        changed = [
+            name for name in POSITIONS if now[name] != was[name] and (name != "block_size" or now[name] > was[name])
+        ]
+        if changes := [f"{name} {was[name]} -> {now[name]}" for name in changed]:
+            say(f"the model will have to learn new positions: {', '.join(changes)}")
+    elif "max_iters" in plan.derived and cfg.steps < FEW_STEPS:
+        advice = "give more text, a smaller --batch_size, or --max_iters"
+        say(f"warning: {cfg.steps} step(s) will teach it little; {advice}")
+
+
+def dry_run_report(plan: Plan) -> str:
+    changed = {name: entry for name, entry in plan.table.items() if entry.source != "default"}
+    lines = [f"{name:28} {shown(x.value)!s:16} {x.source:10} {x.reason}".rstrip() for name, x in changed.items()]
+    report = estimate.report(outline(plan.shape, plan.cfg, plan.adapter), plan.cfg, plan.data)
+    return "\n".join([f"{'setting':28} {'value':16} {'source':10} reason", *lines, "", report])
 
 
 def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks) -> Plan:
     """Turns the command line into a complete plan. `flagged` holds the settings that were passed as flags."""
-    flagged = {name: value for name, value in flagged.items() if name not in vars(options)}
     if options.switch_iters is not None:
         say("warning: --switch_iters does nothing")
     request = read_request(options, flagged)
-    given, start, resumed = request.given, request.start, request.resumed
-    if given.get("device", "auto") == "auto" and (why := runtime.why_gpu_is_unusable()):
+    table, start, resumed = request.table, request.start, request.resumed
+    asked, minutes = MappingProxyType(table.of(*USERS)), table.cfg.train_minutes
+    if not table.is_users("device") and (why := runtime.why_gpu_is_unusable()):
         say(f"warning: {why}")
-    shape, cfg = flags.build(GPTConfig, request.settings), flags.build(TrainingConfig, request.settings)
-    check_shape(shape)
     if not options.dry_run:
-        runtime.pick_device(cfg.device)
-
-    # The data, the model and the batch
-    cfg, data = with_data(cfg, request, options.dry_run, ranks)
-    if data:
-        shape, cfg = with_shape_for_data(shape, cfg, request, data, ranks)
-    elif cfg.train_minutes:
-        raise UserError("--train_minutes plans for your data; prepare some first")
-    cfg = with_batch(cfg, ranks.size, {} if resumed and options.resume == "auto" else flagged)
-    adapter = start.adapter if start and resumed else new_adapter(cfg, start, data)
-    model = outline(shape, cfg, adapter)
-
-    # The number of steps, and the regularisation and learning rates that follow from it
-    is_hand_tuned = request.chosen.keys() & {"weight_decay", "embed_weight_decay", "dropout", "attention_dropout"}
-    is_regularised = not start and cfg.optimizer == "muon" and not is_hand_tuned
-    steps = run_length(cfg, model, data, is_regularised)
-    if data and is_regularised:
-        epochs = steps * cfg.global_batch * shape.block_size / len(data.splits["train"])
-        unset = {name: value for name, value in budget.regularisation(epochs).items() if name not in request.chosen}
-        shape, cfg = with_fields(shape, cfg, unset)
-    cfg = with_schedule(cfg, steps, warmup_is_fixed=bool(resumed) or "warmup_iters" in given)
-    if cfg.optimizer == "muon" and cfg.rate_scale is None:
-        cfg = replace(cfg, rate_scale=rate_scale(cfg.global_batch * shape.block_size, steps))
-    cfg, derived = with_eval_interval(cfg, request)
-
-    # The device's memory
-    if not resumed:
-        cfg = within_memory(cfg, model, ranks.size, given)
+        runtime.pick_device(table.cfg.device)
+    if not minutes:  # which would choose a size that suits the rest
+        check_shape(table.shape)
+    with ranks.leader_first():  # it may have to prepare the built-in corpus
+        data = open_data(table, start, resumed, options.dry_run)
+    adapter = start.adapter if start and resumed else new_adapter(table.cfg, start, data)
+    plan = decided(
+        Plan(table.shape, table.cfg, data, start, resumed, [], asked, minutes, adapter, {}, table, ranks.size)
+    )
     if not options.dry_run:
-        check_memory(model, cfg, ranks.size)
-
-    minutes = None if resumed else request.settings["train_minutes"]
-    plan = Plan(shape, cfg, data, start, resumed, derived, MappingProxyType(given), minutes, adapter)
-    say_decisions(plan, request, is_regularised)
+        check_memory(plan)
+    if options.dry_run or not minutes:  # state.py announces a timed run, once it has timed it
+        announce(plan)
     return plan
+
+
+def split_batch(cfg: TrainingConfig, ranks: int, size: int) -> None:
+    """For code written against version 0.1: `with_micro_batch`, in place."""
+    vars(cfg).update(vars(with_micro_batch(cfg, ranks, size)))

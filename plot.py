@@ -3,8 +3,10 @@
 python plot.py out
 python plot.py out/muon out/adamw --x time --out compare.svg
 python plot.py out/rates                  # a sweep's folder
+python plot.py out/sizes --x flops --out scaling.pdf
 """
 
+import itertools
 import math
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,10 @@ from storage import replacing
 from trackers import Row, read_log
 
 AXES = {"steps": ("step", "step"), "tokens": ("tokens", "tokens"), "time": ("seconds", "seconds")}  # column, label
+SCALING_LABELS = {
+    "parameters": "parameters", "tokens": "training tokens", "flops": "training FLOPs",
+    "val_loss": "validation loss", "bits_per_byte": "bits per byte",
+}  # fmt: skip
 PANELS = {
     "loss": "loss (faint: training, dots: validation)",
     "lr": "learning rate",
@@ -76,9 +82,58 @@ def draw_sweep(folder: Path, axis: str) -> Any:
     ranking.set_yticks(range(len(settings)), labels, parse_math=False)
     ranking.set(xlabel=f"best {column} of each seed", ylim=(len(settings) - 0.5, -0.5))
     curves.set(xlabel=x_label, ylabel=column)
+    for text in curves.legend(ranking.lines[:10], labels[:10], fontsize="small").get_texts():  # the colours then repeat
+        text.set_parse_math(False)
     for panel in (curves, ranking):
+        panel.locator_params("x", nbins=5)  # more would run together
         panel.grid(alpha=0.25)
     return figure
+
+
+def scaling_lines(settings: list[comparison.Setting], cost: str) -> dict[str, list[comparison.Setting]]:
+    """Groups the settings into lines, which run along the varied field that moves the cost the most."""
+    widest, span = {}, 1.05  # runs with the same budget differ by less, through rounding to whole steps
+    for along in settings[0].varied if settings else ():
+        lines: dict[str, list[comparison.Setting]] = {}
+        for setting in sorted(settings, key=lambda setting: setting.mean(cost)):
+            others = {name: text for name, text in setting.varied.items() if name != along}
+            lines.setdefault(comparison.label(others) or f"varying {along}", []).append(setting)
+        if (ratio := max(line[-1].mean(cost) / line[0].mean(cost) for line in lines.values())) > span:
+            widest, span = lines, ratio
+    return widest
+
+
+def draw_scaling(lines: dict[str, list[comparison.Setting]], cost: str, column: str) -> Any:
+    """The mean loss against a cost, in a band from the best seed to the worst. It has the size of a paper's column."""
+    figure = import_extra("matplotlib.figure").Figure(figsize=(5, 3.6), layout="constrained")
+    axes, drawn, ticker = figure.subplots(), [], import_extra("matplotlib.ticker")
+    for line, marker in zip(lines.values(), itertools.cycle("osD^v"), strict=False):
+        costs = [setting.mean(cost) for setting in line]
+        drawn += axes.plot(costs, [setting.mean(column) for setting in line], marker=marker, markersize=4)
+        low, high = ([edge(setting.values(column)) for setting in line] for edge in (min, max))
+        axes.fill_between(costs, low, high, color=drawn[-1].get_color(), alpha=0.2, linewidth=0)
+    axes.set(xscale="log", xlabel=SCALING_LABELS[cost], ylabel=SCALING_LABELS[column])
+    axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if axes.dataLim.x1 < 300 * axes.dataLim.x0 else (1,)))
+    axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+    axes.xaxis.set_minor_formatter(ticker.NullFormatter())
+    axes.grid(alpha=0.25)
+    for text in axes.legend(drawn, lines, frameon=False, fontsize="small").get_texts():
+        text.set_parse_math(False)
+    return figure
+
+
+def draw_folder(runs: list[str], axis: str) -> Any:
+    """A sweep whose runs differ in the cost that the axis names gets a scaling plot."""
+    is_sweep = len(runs) == 1 and Path(runs[0], "results.csv").exists()
+    if is_sweep and axis in comparison.COSTS:
+        results = comparison.read_results(Path(runs[0], "results.csv"))
+        column = comparison.ranking_column(results)
+        finished = [x for x in comparison.ranked(results) if x.values(axis) and x.values(column)]
+        if lines := scaling_lines(finished, axis):
+            return draw_scaling(lines, axis, column)
+    if axis not in AXES:
+        raise UserError(f"--x {axis} is for one sweep whose finished runs differ in their {axis}")
+    return draw_sweep(Path(runs[0]), axis) if is_sweep else draw(read_logs(runs), axis)
 
 
 def read_logs(runs: list[str]) -> dict[str, list[Row]]:
@@ -97,13 +152,12 @@ def main(argv: list[str] | None = None) -> None:
         options = PlotOptions(**flags.parse(argv, __doc__, PlotOptions))
         runs = options.runs or ["out"]
         out = Path(options.out or Path(runs[0]) / "plot.png")
-        if out.suffix.lower() not in (".png", ".svg"):
-            raise UserError(f"--out is {out}; it must end in .png or .svg")
-        is_sweep = len(runs) == 1 and Path(runs[0], "results.csv").exists()
-        figure = draw_sweep(Path(runs[0]), options.x) if is_sweep else draw(read_logs(runs), options.x)
+        if out.suffix.lower() not in (".pdf", ".png", ".svg"):
+            raise UserError(f"--out is {out}; it must end in .pdf, .png or .svg")
+        figure = draw_folder(runs, options.x)
         out.parent.mkdir(parents=True, exist_ok=True)
         with replacing(out) as partial:
-            figure.savefig(partial, format=out.suffix[1:].lower(), dpi=110)
+            figure.savefig(partial, format=out.suffix[1:].lower(), dpi=150)
         print(out)
 
 

@@ -57,13 +57,6 @@ def leaving_no_trace(model: GPT) -> Iterator[None]:
             buffer.detach().copy_(buffers[name])
 
 
-def has_unused_parameters(model: GPT) -> bool:
-    ids = fixed_ids(model, 8)
-    with leaving_no_trace(model):
-        model(ids, ids)[1].backward()
-        return any(p.requires_grad and p.grad is None for p in model.parameters())
-
-
 @torch.no_grad()
 def check_logits(model: GPT) -> None:
     """Sampling and scoring call `hidden` and `logits`, so `forward` must not compute other logits than those."""
@@ -77,38 +70,17 @@ def check_logits(model: GPT) -> None:
 
 
 @torch.no_grad()
-def set_loss_chunk(model: GPT, tokens: int) -> None:
-    """Sets `model.loss_chunk`, unless an edit to `forward` needs all of the logits at once."""
+def has_plain_loss(model: GPT) -> bool:
+    """Whether the loss in evaluation is the cross-entropy of the logits."""
     ids, head = fixed_ids(model, 4), model.head_weight
-    tolerance = 1e-5 if head.dtype == torch.float32 else 0.02
     # The head starts at zero, and logits of zero would hide most edits.
     large_head = torch.randn(257, head.size(1), generator=torch.Generator().manual_seed(0)).to(head)
     large_head = large_head[torch.arange(len(head), device=head.device) % 257] if not head.any() else head
     weights = {name: large_head for name, p in model.named_parameters() if p is head}
-
-    def forward(loss_only: bool) -> tuple[Tensor, Tensor]:
-        runtime.seed_dropout(head.device, 0)
-        with leaving_no_trace(model), runtime.full_float32():
-            return functional_call(model, weights, (ids, ids.flip(1)), {"loss_only": loss_only})
-
-    model.loss_chunk = 2 if tokens else 0
-    logits, expected = forward(loss_only=False)
-    try:
-        is_same = not tokens or not differs(forward(loss_only=True)[1], expected, tolerance)
-    except (AttributeError, TypeError, NameError):  # the edit uses the logits, and in chunks there are none
-        is_same = False
-    model.loss_chunk = tokens if is_same else 0
-    if not is_same:
-        say("GPT.forward gives another loss in chunks, so it gets all the logits at once, which takes more memory")
-
-    if model.training:
-        with model.evaluating():
-            logits, expected = forward(loss_only=False)
-    if differs(expected, F.cross_entropy(logits[0].float(), ids.flip(1)[0]), tolerance):
-        say(
-            "model.py changes the loss in evaluation too, so val_loss is not the cross-entropy of other runs. "
-            "To compare them, put the change under `if self.training:`"
-        )
+    with model.evaluating(), leaving_no_trace(model), runtime.full_float32():
+        logits, loss = functional_call(model, weights, (ids, ids.flip(1)))
+    expected = F.cross_entropy(logits[0].float(), ids.flip(1)[0])
+    return not differs(loss, expected, 1e-5 if head.dtype == torch.float32 else 0.02)
 
 
 def kernel_results(kernels: Any, config: GPTConfig, known_ids: int, device: torch.device, dtype: torch.dtype) -> Any:
@@ -144,7 +116,6 @@ def kernel_results(kernels: Any, config: GPTConfig, known_ids: int, device: torc
 
 def prove_kernels(config: GPTConfig, known_ids: int, device: torch.device, dtype: torch.dtype) -> bool:
     """Lets ops.py use our GPU kernels if they compile, and give the results of plain PyTorch on this device."""
-    ops.PROVEN_KERNELS.clear()
     expected = kernel_results(None, config, known_ids, device, dtype)
     try:
         import gpu_kernels  # which needs Triton
@@ -159,3 +130,17 @@ def prove_kernels(config: GPTConfig, known_ids: int, device: torch.device, dtype
             return False
     ops.PROVEN_KERNELS[device.type, dtype] = gpu_kernels
     return True
+
+
+# Kept for programs that were written against an earlier version.
+
+
+def has_unused_parameters(model: GPT) -> bool:
+    ids = fixed_ids(model, 8)
+    with leaving_no_trace(model):
+        model(ids, ids)[1].backward()
+        return any(p.requires_grad and p.grad is None for p in model.parameters())
+
+
+def set_loss_chunk(model: GPT, tokens: int) -> None:
+    model.loss_chunk = tokens

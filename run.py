@@ -31,9 +31,9 @@ import runtime
 import stock
 import trackers
 from clock import Clock
-from config import LR_GROUPS, Settings, TrainingConfig
+from config import Settings, TrainingConfig
 from messages import DIVERGED, UserError, program, say
-from plan import Resumed, run_of
+from plan import TO_GO_ON, Resumed, run_of
 from ranks import Ranks
 from state import Progress, State
 from storage import PARTIAL, locked, replacing, write_json
@@ -53,18 +53,21 @@ class Run:
         self.writes = state.ranks.rank == 0
         self.trackers: list[Tracker] = []
         self.bar: tqdm | None = None
-        self.in_place = bool(resumed and resumed.path.resolve() == (self.folder / "latest.pt").resolve())
+        self.in_place = bool(resumed and resumed.continues_in(self.folder))
         self.first_step, self.logged_tokens = state.progress.step, state.tokens
         self.saved_step = self.first_step if self.in_place else 0
         self.has_begun = False
-        self.last_estimate, self.next_estimate = self.first_step, self.first_step + 1  # steps at which speed is timed
         self.code_folder = provenance.code_folder(self.folder) if self.in_place else Path("code")
         self.history = trackers.read_log(run_of(resumed.path) / "training_log.csv", from_step=0) if resumed else []
         self.history = [row for row in self.history if row["step"] <= self.first_step]
         self.best_bits_per_byte = resumed.training.get("best_bits_per_byte") if resumed and self.in_place else None
         if not self.in_place:  # a branch from another run's checkpoint is a new run, with no best model yet
-            was = state.progress
-            state.progress = Progress(was.step, was.sequences, was.seconds)
+            state.progress = replace(state.progress, best_step=0, best_val_loss=None, run_id=Progress().run_id)
+
+    @property
+    def is_unsaved_branch(self) -> bool:
+        """Its checkpoint may have been moved aside, so it is saved at once, for a restart to find."""
+        return bool(self.resumed) and not self.saved_step
 
     def repair(self) -> None:
         """Finishes any save that a kill interrupted."""
@@ -81,8 +84,8 @@ class Run:
     def __enter__(self) -> "Run":
         if self.writes:
             self.repair()
-        if self.writes and self.first_step >= self.state.cfg.steps:
-            say(f"this run finished at step {self.first_step:,}; a larger --max_iters continues it")
+        if self.writes and self.first_step >= self.state.last_step:
+            say(f"this run finished at step {self.first_step:,}; {TO_GO_ON}")
         elif self.writes:
             say(estimate.headline(self.state.model, self.state.cfg, self.state.data))
             say(f"{f'resuming after step {self.first_step:,}' if self.resumed else 'training'} on {self.state.runtime}")
@@ -98,7 +101,7 @@ class Run:
         """Evaluates the model that later losses are compared with: a new run's initial one, or a resumed run's best."""
         state = self.state
         if not self.resumed:
-            with clock.paused():
+            with clock.paused(clock.evaluation_times):
                 self.history = [{"step": 0, "tokens": 0, "seconds": 0.0} | metrics.validation(state)]
             state.initial_val_loss = self.history[0]["val_loss"]
             self.say_validation(self.history[0])
@@ -131,27 +134,14 @@ class Run:
         if not self.has_begun:
             with clock.paused():
                 self.begin()
-        is_timed = self.state.seconds_left is not None
-        if is_timed and self.next_estimate <= self.state.progress.step < self.state.cfg.steps:
-            self.keep_to_budget(clock)
-
-    def seconds_left(self, clock: Clock) -> float | None:
-        left = self.state.seconds_left
-        return None if left is None else left - (time.perf_counter() - clock.started)
+        self.keep_to_budget(clock)
 
     def keep_to_budget(self, clock: Clock) -> None:
-        """For --train_minutes: moves the last step, and the end of the decay, to suit the machine's current speed."""
-        state, cfg, step = self.state, self.state.cfg, self.state.progress.step
-        runtime.synchronize(state.device)
-        more = clock.steps_that_fit(self.seconds_left(clock) or 0, step - self.last_estimate)
-        more = max(1, state.ranks.minimum(more)[0])
-        # The next estimate comes well before the end, even if the machine slows down meanwhile.
-        self.last_estimate, self.next_estimate = step, step + max(1, min(step - self.first_step, more // 8, 50))
-        largest_alpha = max(getattr(cfg, f"{group}_alpha") for group in LR_GROUPS)  # it lengthens a group's warm-up
-        warmup = min(cfg.warmup_iters or 0, int((step + more) / 2 / largest_alpha))
-        state.cfg = replace(cfg, max_iters=step + more, lr_decay_iters=step + more, warmup_iters=warmup)
-        if self.bar:
-            self.bar.total = state.cfg.steps
+        state = self.state
+        if state.progress.step < state.last_step and (more := clock.steps_left(state.device, state.ranks)):
+            state.progress.last_step = state.progress.step + more
+            if self.bar:
+                self.bar.total = state.last_step
 
     def begin(self) -> None:
         """Opens the logs after the first step, so that a run which cannot start leaves the old one in place."""
@@ -173,16 +163,21 @@ class Run:
         if sys.stderr.isatty():
             layout = "{n_fmt}/{total_fmt} {bar} {desc}, {remaining} left"
             self.bar = tqdm(
-                total=cfg.max_iters, initial=state.progress.step, bar_format=layout, smoothing=0.05, dynamic_ncols=True
+                total=state.last_step,
+                initial=state.progress.step,
+                bar_format=layout,
+                smoothing=0.05,
+                dynamic_ncols=True,
             )
 
     def write_config(self) -> Settings:
         state = self.state
-        resolved = stock.to_store(vars(state.model.config) | vars(state.cfg) | state.runtime.settings)
+        resolved = stock.to_store(state.settings)
         about = {
             "format_version": stock.format_version(resolved),
             "asked": state.asked,
-            "derived": {name: resolved[name] for name in state.derived if name in resolved},
+            "sources": state.sources,
+            "derived": {name: state.settings[name] for name in state.derived},
             "data_fingerprint": state.data.fingerprint,
             "ranks": state.ranks.size,
             "git": provenance.git_origin(),
@@ -199,7 +194,7 @@ class Run:
     def measure(self, loss: Tensor, norm: Tensor, clock: Clock) -> Row:
         """Returns the log's row for the step that was just made. This synchronises with the device."""
         state = self.state
-        if (skipped := int(state.skipped)) >= min(state.cfg.max_skipped, state.cfg.steps):
+        if (skipped := int(state.skipped)) >= min(state.cfg.max_skipped, state.last_step):
             raise self.diverged(f"the last {skipped} gradients were not finite")
         tokens, self.logged_tokens = state.tokens - self.logged_tokens, state.tokens
         return metrics.at_log(state, loss, norm, tokens / clock.lap())
@@ -207,7 +202,7 @@ class Run:
     def evaluate_and_log(self, loss: Tensor, norm: Tensor, clock: Clock) -> float:
         """Logs the update together with an evaluation and a sample, and returns the validation loss."""
         row = self.measure(loss, norm, clock)
-        with clock.paused():
+        with clock.paused(clock.evaluation_times):
             row |= metrics.at_evaluation(self.state)
             if not math.isfinite(row["val_loss"]):
                 raise self.diverged("the validation loss is not finite")
@@ -229,8 +224,8 @@ class Run:
             self.bar.set_description_str(text, refresh=False)
             self.bar.update(row["step"] - self.bar.n)
         else:
-            left = row["tokens"] / row["step"] * (self.state.cfg.steps - row["step"]) / row["tok_per_sec"]
-            say(f"step {row['step']}/{self.state.cfg.max_iters}: {text}, {tqdm.format_interval(left)} left")
+            left = row["tokens"] / row["step"] * (self.state.last_step - row["step"]) / row["tok_per_sec"]
+            say(f"step {row['step']}/{self.state.last_step}: {text}, {tqdm.format_interval(left)} left")
         self.say_validation(row)
 
     def say_validation(self, row: Row) -> None:
@@ -251,7 +246,7 @@ class Run:
                 raise self.diverged("the weights no longer give a finite loss")
             if is_best:
                 self.best_bits_per_byte = self.history[-1].get("bits_per_byte")
-            self.save_latest(self.seconds_left(clock))
+            self.save_latest(clock.seconds_left())
             if is_best:
                 self.save_best()
 
@@ -282,7 +277,7 @@ class Run:
 
     def keep_numbered(self) -> None:
         cfg, step = self.state.cfg, self.state.progress.step
-        if cfg.keep_checkpoints and (step % cfg.save_interval == 0 or step == cfg.max_iters):
+        if cfg.keep_checkpoints and (step % cfg.save_interval == 0 or step == self.state.last_step):
             numbered = self.folder / "checkpoints"
             numbered.mkdir(exist_ok=True)
             with replacing(numbered / f"step_{step:08d}.pt") as partial:
@@ -292,9 +287,10 @@ class Run:
 
     def result(self, status: Any, warnings: list[str]) -> metrics.Result:
         """Returns the run's result. If the run has ended, also writes result.json, which sweep.py looks for."""
-        progress = self.state.progress
-        best = (progress.best_step, progress.best_val_loss, self.best_bits_per_byte)
-        result = metrics.Result(status, str(self.folder), progress.step, round(progress.seconds, 2), *best, warnings)
+        state, progress = self.state, self.state.progress
+        best = (progress.best_step, progress.best_val_loss, self.best_bits_per_byte, warnings)
+        cost = (state.model.parameter_count(), state.tokens, float(state.tokens * state.flops_per_token))
+        result = metrics.Result(status, str(self.folder), progress.step, round(progress.seconds, 2), *best, *cost)
         if self.writes and status != "stopped":
             write_json(self.folder / "result.json", asdict(result))
         return result
@@ -310,11 +306,11 @@ class Run:
         state, progress = self.state, self.state.progress
         if self.bar:
             self.bar.close()
-        is_judged = progress.step >= state.cfg.steps and self.history and "val_loss" in self.history[-1]
+        is_judged = progress.step >= state.last_step and self.history and "val_loss" in self.history[-1]
         collapse = metrics.collapse(state, self.history) if is_judged else None
         if collapse:
             result = self.result("diverged", [f"training collapsed: {collapse}."])
-        elif progress.step < state.cfg.steps:
+        elif progress.step < state.last_step:
             result = self.result("stopped", [])
         else:
             result = self.result("finished", metrics.find_warnings(state, self.history) if is_judged else [])
@@ -339,6 +335,9 @@ class Run:
             script = ["-m", "gptkiln.launch", "train"] if words[0] == "gptkiln" else ["train.py"]
             words = ["torchrun", f"--nproc_per_node={os.environ.get('LOCAL_WORLD_SIZE', 1)}", *script]
         return shlex.join([*words, "--out_dir", str(self.folder), "--resume"])
+
+    def seconds_left(self, clock: Clock) -> float | None:  # kept for older programs
+        return clock.seconds_left()
 
 
 def move_aside(folder: Path) -> None:

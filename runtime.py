@@ -19,15 +19,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+import memory
 from config import Settings, TrainingConfig, best_device
-from memory import total_memory
 from messages import UserError, first_line, say
 from ranks import Ranks
 
 # isort: split
 # These moved to other files. They are imported here so that programs which import them from this file keep working.
 from cpu import has_slow_blas  # noqa: F401
-from memory import largest_fitting, out_of_memory, peak_memory  # noqa: F401
+from memory import largest_fitting, out_of_memory, peak_memory, total_memory  # noqa: F401
 from ops import attention_dtype, autocast_dtype, fuses_shared_heads, is_eager_cpu, without_autocast  # noqa: F401
 from ranks import joined_ranks  # noqa: F401
 from recording import replayable  # noqa: F401
@@ -135,7 +135,7 @@ def loss_rows(device: torch.device, vocab_size: int, logit_bytes: int = PLAIN_LO
     """The default `loss_chunk`: few enough tokens for a CPU's cache, or as many as fill a twentieth of a GPU."""
     if device.type != "cuda" or not torch.cuda.is_available():
         return max(256, (2**21 if device.type == "cpu" else 2**25) // vocab_size)
-    rows = total_memory(device) / 20 / (vocab_size * logit_bytes)
+    rows = memory.total_memory(device) / 20 / (vocab_size * logit_bytes)
     return 2 ** min(14, max(8, int(math.log2(rows))))  # a product gains nothing from over 16,384 rows
 
 
@@ -160,7 +160,7 @@ def compile_for_training(model: Any) -> None:
     That takes a fraction of the time that the whole model would. Evaluation and sampling stay eager.
     """
 
-    if "head_and_loss" in vars(model):  # it has been compiled already
+    if "head_and_loss" in vars(model) or not hasattr(model, "blocks"):  # it has been compiled already, or wraps one
         return
 
     def compile_method(module: nn.Module, name: str) -> None:
@@ -282,7 +282,7 @@ class Runtime:
         return torch.float32 if self.dtype == torch.float16 and self.device.type != "cuda" else self.dtype
 
     def wrap(self, model: nn.Module) -> nn.Module:
-        """Returns the model that the loop calls, in DDP if need be. The bare one is evaluated and saved."""
+        """Returns the module that the loop calls, in DDP if need be."""
         if self.compiled:
             compile_for_training(model)
         if self.ranks.size > 1:
@@ -295,9 +295,9 @@ class Runtime:
 
 
 def set_up(cfg: TrainingConfig, vocab_size: int, step_flops: float, ranks: Ranks) -> Runtime:
-    """Makes the decisions for a training run. On a GPU, state.py may still turn compilation on after timing a step.
+    """The part of state.py's tuning that needs no model. On a GPU, compilation may still be turned on after a timing.
 
-    On a CPU the decision depends on FLOPs and not on a timing, so that the same command always gives the same bits.
+    On a CPU that depends on FLOPs and not on a timing, so that the same command always gives the same bits.
     """
     device = pick_device(cfg.device)
     if device.type == "cuda":
@@ -309,6 +309,5 @@ def set_up(cfg: TrainingConfig, vocab_size: int, step_flops: float, ranks: Ranks
         say("--cuda_graphs needs CUDA and a single rank, so running without")
     graphs_repay = cfg.steps >= GRAPH_STEPS and step_flops / cfg.gradient_accumulation_steps < GRAPH_FLOPS
     graphs = can_graph and (graphs_repay if cfg.cuda_graphs is None else cfg.cuda_graphs)
-    # The compiler fuses the float32 cast into the loss. Without it, only chunks avoid a float32 copy of the logits.
-    chunk = (0 if compiled else loss_rows(device, vocab_size)) if cfg.loss_chunk is None else cfg.loss_chunk
+    chunk = loss_rows(device, vocab_size) if cfg.loss_chunk is None else cfg.loss_chunk  # state.py tunes this
     return Runtime(device, training_dtype(cfg.dtype, device), compiled, graphs, chunk, ranks)

@@ -1,32 +1,38 @@
 """Sums a model's loss over given tokens, with a sliding window for a sequence that is longer than the context.
 
-metrics.py calls this for the validation loss, and eval.py for its scores. The loss function itself is in model.py.
+eval.py and `logprobs` call this. A score is always the plain cross-entropy of the model's logits, whatever terms an
+edit has added to the loss that training uses, so that it is made of probabilities.
 """
 
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-import probes
 import runtime
+from dataset import Batch, rows_of
 from model import GPT
-from ops import IGNORE
+from ops import IGNORE, cross_entropy, sum_in_chunks
+from token_data import Data
 
 
 @torch.no_grad()
 def summed_loss(model: GPT, batch: Tensor, vocab_size: int) -> Tensor:
-    """Returns the loss summed over the targets. A batch is inputs, targets and, if it is packed, positions.
+    """Returns the loss summed over the targets of a batch, whose tensors are stacked.
 
     Ids from `vocab_size` on are padding. They get no probability, as in sampling and in an export.
     """
-    inputs, targets, positions = batch[0], batch[1], batch[2] if len(batch) > 2 else None
-    _, mean = model(inputs, targets, loss_only=True, vocab_size=vocab_size, positions=positions)
-    return mean * (targets != IGNORE).sum()
+
+    def loss_of(hidden: Tensor, targets: Tensor) -> Tensor:
+        return cross_entropy(model.logits(hidden)[0, :, :vocab_size].float(), targets[0]).sum()
+
+    named, rows = Batch(*batch), runtime.loss_rows(batch.device, model.config.vocab_size)
+    return sum_in_chunks(loss_of, model.hidden(named.inputs, named.positions), named.targets, rows, [])
 
 
 @torch.no_grad()
@@ -37,21 +43,21 @@ def token_losses(model: GPT, inputs: Tensor, targets: Tensor, vocab_size: int) -
     losses, hits = [], []
     for hidden, wanted in zip(model.hidden(inputs)[scored].split(rows), targets[scored].split(rows), strict=True):
         logits = model.logits(hidden[None])[0, :, :vocab_size].float()
-        losses.append(model.token_losses(logits, wanted))
+        losses.append(cross_entropy(logits, wanted))
         hits.append(logits.gather(1, wanted[:, None])[:, 0] == logits.amax(-1))
     blank = torch.zeros(targets.shape, device=targets.device)
     return blank.masked_scatter(scored, torch.cat(losses)), (~scored).masked_scatter(scored, torch.cat(hits))
 
 
 def sliding_batches(
-    model: GPT, read: Callable[[int, int], np.ndarray], length: int, stride: int
+    model: GPT, read: Callable[[int, int], np.ndarray], length: int, stride: int, window: int | None = None
 ) -> Iterator[np.ndarray]:
     """Yields (2, B, T) inputs and targets, in which every token after the first is a target exactly once.
 
     `read(start, count)` gives the sequence's ids. The window moves by `stride`, and each window but the first scores
     only its last `stride` tokens.
     """
-    context = min(model.config.block_size, length - 1)
+    context = min(window or model.config.block_size, length - 1)
 
     def windows() -> Iterator[np.ndarray]:
         done = 0  # targets scored so far
@@ -72,8 +78,6 @@ def batches_loss(
 ) -> dict[str, float | None]:
     """Returns the mean loss over all the targets of these batches. `target_count` is for the progress bar."""
     device, total, tokens, size = model.head_weight.device, 0.0, 0, 0
-    if not model.loss_chunk:
-        probes.set_loss_chunk(model, runtime.loss_rows(device, model.config.vocab_size))
     with tqdm(total=target_count, unit=" tokens", unit_scale=True, leave=False, disable=None) as bar:
         for batch in batches:
             total += summed_loss(model, torch.from_numpy(batch).to(device), len(token_bytes)).item()
@@ -93,6 +97,18 @@ def sequence_loss(
 ) -> dict[str, float | None]:
     """Scores every token of a long sequence after its first, through a window that moves by `stride`."""
     return batches_loss(model, sliding_batches(model, read, length, stride), length - 1, token_bytes)
+
+
+def validation_loss(model: GPT, data: Data, context: int, token_bytes: np.ndarray) -> dict[str, Any]:
+    """Scores every target of the validation split once, in rows of this context."""
+    tokens, size = data.splits["val"], max(1, runtime.scoring_tokens(model.head_weight.device) // context)
+    if data.masks:
+        numbers = np.arange(len(rows := rows_of(data, "val", context)))
+        return batches_loss(model, map(rows.at, np.split(numbers, numbers[size::size])), None, token_bytes)
+    batches = sliding_batches(
+        model, lambda at, count: tokens.read(np.array([at]), count)[0], len(tokens), context, context
+    )
+    return batches_loss(model, batches, len(tokens) - 1, token_bytes)
 
 
 def log_probabilities(model: GPT, ids: list[int], vocab_size: int) -> list[float]:

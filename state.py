@@ -1,14 +1,14 @@
 """Builds everything that training changes (model, optimizer, loss scaler, step count), or restores it from latest.pt.
 
-train.py calls `set_up` with the plan from plan.py. The `State` is what a run holds in memory; run.py looks after what
-it writes to disk.
+train.py calls `set_up` with the plan from plan.py. That also tunes the run: it decides what needs the device.
+The `State` is what a run holds in memory; run.py looks after what it writes to disk.
 """
 
+import contextlib
 import copy
+import io
 import os
-import re
 import time
-import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,36 +19,27 @@ from torch import Tensor, nn
 import checkpoint
 import dataset
 import estimate
-import flags
 import lora
 import memory
 import ops
-import packing
 import pretrained
 import probes
 import runtime
 import stock
 from config import Settings, TrainingConfig
+from dataset import Batch
 from messages import UserError, say
 from model import GPT, skeleton
+from objectives import Objective, Route, WithObjective, has_stock_head, next_token_loss
 from optim import Optimizer, make_optimizer
-from plan import Plan, Resumed, micro_batches, with_micro_batch
+from plan import Plan, announce, check_memory, decided, micro_batches, with_micro_batch
 from ranks import Ranks
 from runtime import Runtime
+from settings import Progress, Resumed
 from token_data import SPLITS, Data
 
 COMPILE_SECONDS = 30  # about what compiling for a GPU takes
 COMPILE_SAVING = 1 / 3  # the share of an eager step's time that compiling is expected to save on a GPU
-
-
-@dataclass
-class Progress:
-    step: int = 0  # finished updates
-    sequences: int = 0  # training sequences seen, which is the position in the data order
-    seconds: float = 0.0  # of training, added up over every time that the run was resumed
-    best_step: int = 0
-    best_val_loss: float | None = None
-    run_id: str = field(default_factory=lambda: uuid.uuid4().hex)  # lets a tracker continue its own run
 
 
 @dataclass
@@ -57,19 +48,26 @@ class State:
     rt: Runtime
     data: Data
     model: GPT
-    wrapped: nn.Module  # the same model, inside DDP if there are several ranks
+    wrapped: nn.Module  # calls the objective on the model, inside DDP if there are several ranks
     optimizer: Any  # optim.Optimizer, or any other PyTorch optimizer
     scaler: torch.amp.GradScaler
     progress: Progress
     skipped: Tensor  # non-finite updates in a row
-    derived: list[str]  # the settings that were worked out
+    derived: list[str]  # the settings that follow from others
     asked: Settings = field(default_factory=dict)  # the settings that were given
     skipped_total: Tensor = field(default_factory=lambda: torch.zeros(()))
     seconds_left: float | None = None  # of --train_minutes, when this process began
     adapter: lora.Adapter | None = None
-    context: int | None = None  # the model's full context, if it is tuned on conversations in shorter rows
+    context: int | None = None  # the model's full context, if it is tuned in shorter rows
     initial_val_loss: float | None = None  # before the first update
-    evaluation_chunk: int = 0  # `loss_chunk` for evaluation, which is eager even if training is compiled
+    evaluation_chunk: int = 0  # kept for older programs
+    sources: dict[str, str] = field(default_factory=dict)  # of each setting
+    route: Route = field(default_factory=Route)
+    objective: Any = None
+    extra: dict[str, Tensor] = field(default_factory=dict)  # the user's own: see train.extra_state
+    learning_rate: float = 0.0  # the base rate of the last update
+    flops_per_token: int = 0
+    step_seconds: float = 0.0  # as timed before training, for --train_minutes
 
     def __post_init__(self) -> None:
         self.skipped_total = self.skipped_total.to(self.device)
@@ -88,19 +86,48 @@ class State:
 
     @property
     def tokens(self) -> int:
-        return self.progress.sequences * self.model.config.block_size
+        return self.progress.earlier_tokens + self.progress.sequences * self.model.config.block_size
+
+    @property
+    def last_step(self) -> int:
+        return self.progress.last_step or self.cfg.steps
+
+    @property
+    def decay_end(self) -> int:
+        """A decay that was to end on the last step follows it when it moves."""
+        return self.last_step if self.cfg.lr_decay_iters == self.cfg.max_iters else self.cfg.lr_decay_iters or 0
+
+    @property
+    def settings(self) -> Settings:
+        """Every setting as it is in effect."""
+        ends = {"max_iters": self.last_step, "lr_decay_iters": self.decay_end}
+        return vars(self.model.config) | vars(self.cfg) | self.runtime.settings | ends
+
+    def rows(self, split: str) -> dataset.TextRows:
+        return dataset.rows_of(self.data, split, self.model.config.block_size)
+
+    def trial_batch(self, number: int = 0, rows: int | None = None) -> Batch:
+        """A batch like training's, for a check or a timing."""
+        rows = rows or self.cfg.global_batch // self.ranks.size
+        return dataset.on_device(self.rows("train").shuffled(0, number * rows, rows), self.device)
+
+    def training_batches(self) -> Iterator[Batch]:
+        """Yields this rank's batch for each step. It also keeps the position in the data, and seeds the dropout."""
+        cfg, ranks, context = self.cfg, self.ranks, self.model.config.block_size
+        share = cfg.global_batch // ranks.size
+        first = self.progress.sequences + ranks.rank * share
+        rows = dataset.batches(self.data, "train", context, cfg.seed, share, first, cfg.global_batch)
+        for stacked in runtime.feed(rows, self.device):
+            self.progress.sequences += cfg.global_batch
+            runtime.seed_dropout(self.device, dataset.derive_seed(cfg.seed, self.progress.step, ranks.rank))
+            yield Batch(*stacked)
 
     def batches(self) -> Iterator[Tensor]:
-        """Yields this rank's inputs and targets for each remaining step. It also counts the step and seeds dropout."""
-        cfg, progress, ranks = self.cfg, self.progress, self.ranks
-        share, context = cfg.global_batch // ranks.size, self.model.config.block_size
-        first = progress.sequences + ranks.rank * share
-        windows = dataset.batches(self.data, "train", context, cfg.seed, share, first, cfg.global_batch)
-        coming = runtime.feed(windows, self.device)
-        while progress.step < self.cfg.steps:  # which --train_minutes may change
-            progress.step, progress.sequences = progress.step + 1, progress.sequences + cfg.global_batch
-            runtime.seed_dropout(self.device, dataset.derive_seed(cfg.seed, progress.step, ranks.rank))
-            yield next(coming)
+        """Kept for older programs: the remaining batches, stacked. It counts the steps too."""
+        coming = self.training_batches()
+        while self.progress.step < self.last_step:
+            self.progress.step += 1
+            yield torch.stack([*next(coming)])
 
     def count_skipped(self, finite: Tensor) -> None:
         """Counts a step whose gradient was not finite. It works in place, so that a CUDA graph's replays count too."""
@@ -109,21 +136,33 @@ class State:
 
     def for_resuming(self) -> dict[str, Any]:
         """Returns what latest.pt holds besides the model."""
-        is_ours = isinstance(self.optimizer, Optimizer)
+        is_ours, paths = isinstance(self.optimizer, Optimizer), [x.rpartition("=")[0] for x in self.cfg.mix or []]
         return {
-            "settings": stock.to_store(vars(self.cfg)),
+            "settings": stock.to_store({name: x for name, x in self.settings.items() if name in vars(self.cfg)}),
             "derived": self.derived,
-            "progress": vars(self.progress),
+            "progress": {name: x for name, x in vars(self.progress).items() if x and name != "last_step"},
             "skipped_total": int(self.skipped_total),
             "initial_val_loss": self.initial_val_loss,
             "optimizer": self.optimizer.named_state() if is_ours else self.optimizer.state_dict(),
             "optimizer_class": type(self.optimizer).__name__,
             "scaler": self.scaler.state_dict(),
+            "extra": self.extra,
+            f"{self.device.type}_loss_chunk": self.route.evaluation_rows,
             "data_fingerprint": self.data.fingerprint,
             "data_checksum": self.data.checksum.to_store(),
             "data_origin": self.data.origin,
             "data_from_run": os.path.relpath(self.data.path, self.cfg.out_dir),
+            "mix_from_run": {path: os.path.relpath(path, self.cfg.out_dir) for path in paths} or None,
         }
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The functions that train.py gives to `set_up`."""
+
+    make_objective: Callable[[State], Objective] = lambda state: lambda m, b: next_token_loss(m, b, state.route)
+    extra_state: Callable[[GPT, TrainingConfig], dict[str, Tensor]] = lambda model, cfg: {}
+    step_seconds: Callable[[State], float] | None = None
 
 
 def restore_optimizer(resumed: Resumed, optimizer: Any) -> None:
@@ -152,21 +191,33 @@ def restore(resumed: Resumed, state: State) -> None:
         ):
             raise UserError(f"{resumed.path} is damaged: its loss scale makes no sense")
         state.scaler.load_state_dict(scaling)
-    progress = Progress(**flags.checked(resumed.training.get("progress"), str(resumed.path), Progress))
     skipped, initial = resumed.training.get("skipped_total", 0), resumed.training.get("initial_val_loss")
-    if not (
-        re.fullmatch(r"[0-9a-f]{32}", progress.run_id)
-        and 0 < progress.step <= progress.sequences < 2**62
-        and isinstance(skipped, int)
-        and 0 <= skipped < 2**62
-        and isinstance(initial, float | None)
-    ):
+    state.route = Route(rows := resumed.training.get(f"{state.device.type}_loss_chunk", 0))
+    if not (type(skipped) is type(rows) is int and 0 <= skipped < 2**62 and isinstance(initial, float | None)):
         raise UserError(f"{resumed.path} is damaged: its progress makes no sense")
-    state.progress, state.initial_val_loss = progress, initial
     state.skipped_total.fill_(skipped)
-    left = resumed.training.get("seconds_left")
-    if isinstance(left, float) and abs(left) < 1e9 and state.cfg.max_iters == resumed.settings["max_iters"]:
-        state.seconds_left = left  # a --max_iters that was given since takes the place of the budget
+    if extra := resumed.training.pop("extra", None):
+        checkpoint.check_tensors(extra, state.extra, f"the extra state in {resumed.path}")
+        torch._foreach_copy_([state.extra[name] for name in extra], list(extra.values()))
+    elif state.extra:
+        say("the run was saved with no extra state, so that starts afresh")
+
+    was, progress, left = resumed.settings, replace(resumed.progress), resumed.training.get("seconds_left")
+    state.progress, state.initial_val_loss = progress, None if resumed.is_new_task else initial
+    if resumed.is_new_task:
+        progress.earlier_tokens, progress.sequences = (
+            progress.earlier_tokens + progress.sequences * was["block_size"],
+            0,
+        )
+    if state.seconds_left or state.cfg.lr_decay_iters != was["lr_decay_iters"]:
+        warmup, end = was["warmup_iters"], was["lr_decay_iters"]
+        done = progress.decay_done(warmup, end) if progress.step > warmup else 0
+        progress.branch_step, progress.branch_end = (
+            progress.step,
+            warmup + (progress.step - warmup) / done if done else 0,
+        )
+    elif isinstance(left, float) and abs(left) < 1e9 and state.cfg.max_iters == was["max_iters"]:
+        state.seconds_left, state.step_seconds = left, max(0, progress.seconds) / progress.step
 
 
 def new_model(plan: Plan) -> GPT:
@@ -203,15 +254,13 @@ def starting_model(plan: Plan, device: torch.device, compute_dtype: torch.dtype)
     return model
 
 
-def trial_pass(state: State, sequences: int) -> None:
-    """Runs a forward and backward pass as training will, without changing anything."""
-    shape, device = (sequences, state.model.config.block_size), state.device
-    inputs, targets, positions = (torch.zeros(shape, dtype=torch.long, device=device) for _ in range(3))
-    is_packed = bool(state.data.chat_datasets)
+def trial_pass(state: State, sequences: int) -> bool:
+    """Runs a forward and backward pass as training will, and changes nothing. Returns whether it used every weight."""
     with probes.leaving_no_trace(state.model):
         with state.runtime.autocast():
-            _, loss = state.model(inputs, targets, loss_only=True, positions=positions if is_packed else None)
+            loss, _ = state.objective(state.model, state.trial_batch(rows=sequences))
         loss.backward()
+        return all(p.grad is not None for p in state.model.parameters() if p.requires_grad)
 
 
 def fit_batch(state: State, at_most: int) -> None:
@@ -231,7 +280,7 @@ def fit_batch(state: State, at_most: int) -> None:
     state.cfg = with_micro_batch(cfg, state.ranks.size, state.ranks.minimum(size)[0])
 
 
-def gpu_seconds(work: Callable[[], None]) -> float:
+def gpu_seconds(work: Callable[[], object]) -> float:
     """Times `work` on its second call, when its libraries have warmed up."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     work()
@@ -270,65 +319,115 @@ def compile_now(state: State) -> None:
         say(f"compiled in {time.perf_counter() - start:.0f} s")
 
 
-def choose_code_paths(state: State) -> None:
-    """Makes the decisions that need the real model: the loss's chunk size, the micro-batch, and compilation."""
-    model, asked_chunk = state.model, state.cfg.loss_chunk
-    probes.check_logits(model)
+def choose_route(state: State) -> Route:
+    """Decides how the head and the loss are run, and with that `loss_chunk`."""
+    model, cfg, device, dtype = state.model, state.cfg, state.device, state.runtime.dtype
+    known_ids, is_plain = state.data.tokenizer.vocab_size, probes.has_plain_loss(model)
+    if not is_plain:
+        say(
+            "model.py changes the loss in evaluation too, so val_loss is not the cross-entropy of other runs. "
+            "To compare them, put the change under `if self.training:`"
+        )
     ops.PROVEN_KERNELS.clear()
-    device, dtype, known_ids = state.device, state.runtime.dtype, state.data.tokenizer.vocab_size
-    is_fused = (
-        runtime.has_kernels(device)
-        and state.cfg.gpu_kernels
-        and probes.prove_kernels(model.config, known_ids, device, dtype)
+    kernel = None
+    if cfg.gpu_kernels and runtime.has_kernels(device) and probes.prove_kernels(model.config, known_ids, device, dtype):
+        kernel = ops.PROVEN_KERNELS[device.type, dtype].head_loss if is_plain and has_stock_head(model) else None
+    rows = runtime.loss_rows(device, model.config.vocab_size, dtype.itemsize if kernel else runtime.PLAIN_LOGIT_BYTES)
+    # The size sets the order of the sums, so a resumed run keeps it, unless this device has far less memory.
+    rows = state.route.rows if 0 < state.route.rows <= 4 * rows else rows
+    rows = rows if cfg.loss_chunk is None else cfg.loss_chunk
+    if rows and not stock.is_unedited(model.forward):
+        say("GPT.forward has been edited, so it is run whole, with all the logits at once, which takes more memory")
+        rows = 0
+    most = max(state.rows(split).most_targets() for split in SPLITS)  # a CPU picks out each batch's targets exactly
+    return Route(
+        rows, rows, kernel, most if most < model.config.block_size and device.type != "cpu" else None, known_ids
     )
-    is_fused = is_fused and stock.is_unedited(model, "logits", "token_losses", "head_and_loss")
-    rows = runtime.loss_rows(device, model.config.vocab_size, dtype.itemsize if is_fused else runtime.PLAIN_LOGIT_BYTES)
-    probes.set_loss_chunk(model, rows if asked_chunk is None else asked_chunk)
-    model.fused_loss = ops.PROVEN_KERNELS[device.type, dtype].head_loss if is_fused else None
-    if state.data.masks and state.device.type != "cpu":  # a CPU picks out the targets of each batch exactly
-        packings = (packing.pack(state.data, split, model.config.block_size) for split in SPLITS)
-        model.max_targets_per_row = max(packed.max_targets_per_row for packed in packings)
-    state.runtime.has_unused_parameters = state.ranks.size > 1 and probes.has_unused_parameters(model)
+
+
+def choose_code_paths(state: State) -> None:
+    """The tuning that needs the real model: the loss's route, the micro-batch, and compilation."""
+    hardware = state.runtime
+    probes.check_logits(state.model)
+    state.route = choose_route(state)
+    hardware.has_unused_parameters = state.ranks.size > 1 and not trial_pass(state, 1)
     if state.cfg.fit_batch:
         fit_batch(state, at_most=state.cfg.global_batch)
-    has_steps_left = state.progress.step < state.cfg.steps
-    state.runtime.compiled = has_steps_left and (state.runtime.compiled or compiling_repays(state))
-    state.evaluation_chunk = model.loss_chunk
-    if state.runtime.compiled:
-        model.loss_chunk = 0 if asked_chunk is None and not model.fused_loss else model.loss_chunk
+    hardware.compiled = state.progress.step < state.cfg.steps and (hardware.compiled or compiling_repays(state))
+    if hardware.compiled:
+        if state.cfg.loss_chunk is None and not state.route.kernel:  # the compiler makes no float32 copy of the logits
+            state.route = replace(state.route, rows=0)
         compile_now(state)
-    state.runtime.loss_chunk = model.loss_chunk
+    hardware.loss_chunk, state.evaluation_chunk = state.route.rows, state.route.evaluation_rows
+    state.sources |= {name: "automatic" for name in hardware.settings if state.sources.get(name) == "default"}
     if state.cfg.fit_batch:
         size, count = state.cfg.batch_size, state.cfg.gradient_accumulation_steps
         say(f"the largest micro-batch that fits is {size}, accumulated {count} times")
 
 
-def set_up(plan: Plan, ranks: Ranks) -> State:
+def new_optimizer(model: GPT, cfg: TrainingConfig, hardware: Runtime) -> Any:
+    optimizer = make_optimizer(model, cfg, hardware.muon_dtype)
+    for group in optimizer.param_groups:  # in an optimizer of your own, each group's `lr` is its peak
+        group.setdefault("gain", group["lr"] / (cfg.learning_rate or 1))
+        group.setdefault("lr_group", None)
+    return optimizer
+
+
+def build(plan: Plan, ranks: Ranks, parts: Parts) -> State:
     assert plan.data
     cfg, context = plan.cfg, plan.shape.block_size
     plan.data.checksum.start()
     step_flops = skeleton(plan.shape).flops_per_token() * context * cfg.global_batch / ranks.size
     hardware = runtime.set_up(cfg, plan.shape.vocab_size, step_flops, ranks)
     model = starting_model(plan, hardware.device, hardware.dtype)
-    model.recompute = cfg.recompute
-    optimizer = make_optimizer(model, cfg, hardware.muon_dtype)
-    for group in optimizer.param_groups:  # in an optimizer of your own, each group's `lr` is its peak
-        group.setdefault("gain", group["lr"] / (cfg.learning_rate or 1))
-        group.setdefault("lr_group", None)
-    skipped, asked = torch.zeros((), device=hardware.device), dict(plan.asked)
+    model.recompute, skipped = cfg.recompute, torch.zeros((), device=hardware.device)
     state = State(
-        cfg, hardware, plan.data, model, model, optimizer, hardware.scaler(), Progress(), skipped, plan.derived, asked
-    )
-    state.adapter = plan.adapter
+        cfg, hardware, plan.data, model, model, new_optimizer(model, cfg, hardware), hardware.scaler(), Progress(),
+        skipped, plan.derived, dict(plan.asked), seconds_left=plan.minutes and 60.0 * plan.minutes,
+        adapter=plan.adapter, sources={name: entry.source for name, entry in plan.table.items()},
+        extra=parts.extra_state(model, cfg), flops_per_token=estimate.flops_per_token(model),
+    )  # fmt: skip
     if plan.start and plan.data.chat_datasets:
-        state.context = plan.start.context if plan.resumed else max(context, plan.start.config.block_size)
-    state.seconds_left = 60.0 * plan.minutes if plan.minutes else None
+        state.context = max(context, plan.start.context or 0 if plan.resumed else plan.start.config.block_size)
     if plan.resumed:
         restore(plan.resumed, state)
-
     mine = [state.progress.step, int(plan.data.fingerprint[:15], 16)]
     if ranks.minimum(*mine) != mine:
         raise UserError("the ranks see different data or checkpoints; every node needs the same data and out_dir")
+    state.objective = parts.make_objective(state)
     choose_code_paths(state)
-    state.wrapped = hardware.wrap(model)
+    state.wrapped = hardware.wrap(WithObjective(model, state.objective))
+    return state
+
+
+def measured_speed(state: State, parts: Parts) -> float:
+    """FLOPs a second over all the ranks, in real updates."""
+    assert parts.step_seconds
+    state.step_seconds = parts.step_seconds(state)
+    step_flops = state.flops_per_token * state.model.config.block_size * state.cfg.global_batch
+    return state.ranks.minimum(int(step_flops / state.step_seconds))[0]
+
+
+def first_speed(plan: Plan, ranks: Ranks, parts: Parts) -> float:
+    """Times a run that is then thrown away, to choose the size by. Compiling it would cost more than it tells."""
+    with contextlib.redirect_stderr(io.StringIO()):  # the real run gives the same notices
+        return measured_speed(build(replace(plan, cfg=replace(plan.cfg, compile=False)), ranks, parts), parts)
+
+
+def set_up(plan: Plan, ranks: Ranks, parts: Parts = Parts()) -> State:
+    """Builds and tunes a run. Under --train_minutes, its size and then its length follow from timing it."""
+    if not (plan.minutes and parts.step_seconds):
+        return build(plan, ranks, parts)
+    if not plan.start:
+        plan = decided(plan, first_speed(plan, ranks, parts))
+        check_memory(plan)
+    state = build(plan, ranks, parts)
+    batch = ("batch_size", "gradient_accumulation_steps", "target_batch", "eval_sequences", "recompute")
+    plan = decided(plan, measured_speed(state, parts), keep=(*vars(plan.shape), *batch))
+    state.cfg = with_micro_batch(plan.cfg, ranks.size, state.cfg.batch_size)
+    state.sources |= {name: entry.source for name, entry in plan.table.items() if entry.source != "default"}
+    if not plan.resumed:  # its rates and decays follow the length
+        state.optimizer = new_optimizer(state.model, state.cfg, state.runtime)
+    with ranks.leader_speaks():
+        announce(plan)
     return state

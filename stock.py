@@ -9,6 +9,8 @@ import inspect
 import re
 import textwrap
 import zlib
+from functools import cache
+from types import CodeType
 from typing import Any
 
 # fmt: off
@@ -31,32 +33,37 @@ TRAINING_DEFAULTS: dict[str, Any] = dict(
     mlflow_experiment="gptkiln", save_interval=1000, save_minutes=5.0, keep_checkpoints=0, max_minutes=None,
     max_skipped=20, seed=1337, device=None, dtype="auto", compile=None, cuda_graphs=None, recompute=False,
     loss_chunk=None, mix=None, train_minutes=None, lora_rank=None, lora_alpha=None, embed_weight_decay=0.0,
-    gpu_kernels=True,
+    gpu_kernels=True, epochs=None,
 )
 # fmt: on
 DEFAULTS = MODEL_DEFAULTS | TRAINING_DEFAULTS
 # The fields that format 1 does not have. They are stored only when set, so that other runs stay readable as format 1.
 NEWER_FIELDS = (
     "mix", "train_minutes", "lora_rank", "lora_alpha", "embed_weight_decay", "attention_dropout",
-    "qkv_bias", "sliding_window", "rope_scaling", "layers_without_rope", "gpu_kernels",
+    "qkv_bias", "sliding_window", "rope_scaling", "layers_without_rope", "gpu_kernels", "epochs",
 )  # fmt: skip
-# The `checksum` of each method of GPT that a fast route may stand in for.
-METHODS = {"logits": 603032256, "token_losses": 49370121, "head_and_loss": 2188531942, "forward": 373059618}
+# The `checksum` of the code that a kernel or a formula may stand in for.
+CODE = {
+    "GPT.logits": 603032256, "GPT.token_losses": 49370121, "GPT.head_and_loss": 2188531942,
+    "GPT.forward": 3433026155, "GPT.hidden": 4052763876, "GPT.flops_per_token": 3611686148,
+    "Block.forward": 1490613920, "Attention.forward": 548013823, "MLP.forward": 266410466,
+}  # fmt: skip
 
 
-def checksum(function: Any) -> int:
+@cache
+def checksum(code: CodeType) -> int | None:
     """Identifies a function's code. Comments, a docstring and the layout make no difference."""
-    node: Any = ast.parse(textwrap.dedent(inspect.getsource(function.__code__))).body[0]
-    statements = getattr(node, "body", [node])[isinstance(node, ast.FunctionDef) and bool(function.__doc__) :]
+    try:
+        node: Any = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
+        statements = node.body[ast.get_docstring(node) is not None :]
+    except (OSError, SyntaxError, AttributeError, TypeError):  # as for a lambda, which is not ours
+        return None
     return zlib.crc32("\n".join(map(ast.unparse, statements)).encode())
 
 
-def is_unedited(model: Any, *methods: str) -> bool:
+def is_unedited(*methods: Any) -> bool:
     """Judges by the code and not by its results, since an edit may take effect only later, or on large values."""
-    try:
-        return all(checksum(getattr(model, name)) == METHODS[name] for name in methods)
-    except (OSError, AttributeError, SyntaxError):  # it was replaced by something whose source is not to be had
-        return False
+    return all(hasattr(f, "__code__") and checksum(f.__code__) == CODE.get(f.__qualname__, 0) for f in methods)
 
 
 def to_store(settings: dict[str, Any]) -> dict[str, Any]:

@@ -21,25 +21,39 @@ import os
 import shlex
 import subprocess
 import sys
+import tempfile
 import time
-from dataclasses import dataclass
+import zlib
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import filelock
+import numpy as np
 import torch
 
 import comparison
+import dataset
+import packing
+import pretrained
 import provenance
 import runtime
+import scoring
 import settings
+import stock
+import train
 from clock import catching_stop_signals
 from config import Settings
 from messages import DIVERGED, MISTAKE, STOPPED, UserError, command, program, say
-from plan import make_plan
+from model import GPT
+from plan import Plan, decided, make_plan
 from ranks import Ranks
+from state import first_speed
 from storage import locked, read_json, write_json
+from token_data import Data
 
 MAX_RUNS = 10_000
+# What a timing has a say in, apart from the run's length
+TIMED = ("n_embed", "n_head", "n_layer", "block_size", "target_batch", "rate_scale", "warmup_iters", "eval_interval")
 
 
 @dataclass
@@ -49,6 +63,7 @@ class Trial:
     varied: dict[str, str]  # field -> its value, as typed
     settings: Settings  # all that train.py is given, with the seed
     folder: Path
+    plan: Plan | None = None  # which its seeds share
 
     @property
     def arguments(self) -> list[str]:
@@ -99,13 +114,24 @@ def list_trials(options: SweepOptions, shared: Settings, folder: Path) -> list[T
     return trials
 
 
-def check_trials(trials: list[Trial], record: Settings, dry_run: bool) -> None:
-    """Plans every combination, so that a mistake shows before any training, and makes their losses comparable.
+def timed_speed(plan: Plan, jobs: int | None) -> float:
+    """Times the machine once for all the runs, so that noise in a timing gives no two of them different plans."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(1, threads // max(1, jobs or 1)))
+    try:
+        return first_speed(plan, Ranks(), train.PARTS)
+    finally:
+        torch.set_num_threads(threads)
+        torch.cuda.empty_cache()
 
-    Left alone, each run would take the data that was prepared last when it starts, and would evaluate on a number of
-    tokens that follows its batch size. `record` keeps the first run's choices for all.
+
+def check_trials(trials: list[Trial], record: Settings, dry_run: bool, jobs: int | None = None) -> None:
+    """Plans every combination, so that a mistake shows before any training, and pins what must not differ by chance.
+
+    Left alone, each run would take the data that was prepared last when it starts, would evaluate on a number of
+    tokens that follows its batch size, and would time the machine anew. `record` keeps the first run's choices for all.
     """
-    pinned: dict[tuple[str, ...], Settings] = {}
+    pinned: dict[tuple[str, ...], tuple[Settings, Plan]] = {}
     for trial in trials:
         if (combination := tuple(trial.varied.values())) not in pinned:
             asked = settings.from_user(trial.settings.get("config"), trial.settings)
@@ -114,14 +140,108 @@ def check_trials(trials: list[Trial], record: Settings, dry_run: bool) -> None:
             try:
                 with contextlib.redirect_stderr(io.StringIO()):  # each run's own output has these notices
                     plan = make_plan(flags.build(TrainOptions, given | {"dry_run": dry_run}), given, Ranks())
+                    if plan.minutes:
+                        record["speed"] = record.get("speed") or timed_speed(plan, jobs)
+                        plan = decided(plan, record["speed"])
             except UserError as error:
                 raise UserError(f"with {comparison.label(trial.varied)}: {error}") from None
             record.setdefault("data", plan.cfg.data)
             record.setdefault("eval_tokens", (plan.cfg.eval_sequences or 1) * plan.shape.block_size)
-            pinned[combination] = {"data": plan.cfg.data} if plan.cfg.data else {}
-            if "train_minutes" not in given and not trial.varied.keys() & {"eval_iters", "eval_sequences"}:
-                pinned[combination]["eval_sequences"] = max(1, record["eval_tokens"] // plan.shape.block_size)
-        trial.settings |= pinned[combination]
+            pins: Settings = {"data": plan.cfg.data} if plan.cfg.data else {}
+            if plan.minutes:
+                pins |= {name: plan.table[name].value for name in (*TIMED, *settings.REGULARISATION)}
+                pins |= {} if plan.cfg.fit_batch else {"batch_size": plan.cfg.batch_size}
+            if not trial.varied.keys() & {"eval_iters", "eval_sequences"}:
+                pins["eval_sequences"] = max(1, record["eval_tokens"] // plan.shape.block_size)
+            pinned[combination] = pins, replace(plan, start=None)  # which frees a base model's weights
+        pins, trial.plan = pinned[combination]
+        trial.settings |= pins
+
+
+def validation_sets(plan: Plan) -> list[tuple[Data, float]]:
+    parts = dataset.rows_of(plan.data, "val", plan.shape.block_size).parts() if plan.data else {}
+    return [(rows.data, weight) for rows, weight in parts.values()]
+
+
+def validation_text(data: Data, context: int) -> tuple[int, int]:
+    """Identifies the text of the targets that a model with this context is scored on, whatever the tokenizer."""
+    digest = 0
+    for start in range(0, len(tokens := data.splits["val"]), 2**20):
+        ids = tokens.read(np.array([start]), min(2**20, len(tokens) - start))[0]
+        ids = ids[data.masks["val"][start : start + len(ids)]] if data.masks else ids
+        pieces = data.tokenizer.tokens
+        digest = zlib.crc32(b"".join(pieces[i] for i in ids.tolist()), digest)
+    if not data.masks:
+        return digest, 0
+    packed = packing.pack(data, "val", context)
+    return digest, sum(length for row in packed.rows for _, length in row) if packed.cut or packed.skipped else 0
+
+
+def common_weights(trials: list[Trial]) -> dict[tuple[int, int], float]:
+    """Refuses runs that cannot be scored on the same targets.
+
+    Returns nothing if their own validation losses compare. Otherwise they are to be scored again, on the whole of each
+    validation text, and this returns the weight of each text: the mean of its weights in the runs' mixtures.
+    """
+    plans = {comparison.label(trial.varied): trial.plan for trial in trials if trial.plan}
+    own = set()  # what each run's own validation loss depends on
+    for trial in trials:
+        if plan := trial.plan:
+            sets = [(data.fingerprint, weight) for data, weight in validation_sets(plan)]
+            own.add((plan.shape.block_size, trial.settings.get("eval_sequences", plan.cfg.eval_sequences), *sets))
+    if len(own) == 1 and stock.is_unedited(GPT.token_losses, GPT.head_and_loss, GPT.forward):
+        return {}
+    weights: dict[tuple[int, int], float] = {}
+    for name, plan in plans.items():
+        texts = [(validation_text(data, plan.shape.block_size), weight) for data, weight in validation_sets(plan)]
+        if weights and weights.keys() != dict(texts).keys():
+            is_cut = {text for text, _ in weights} == {text for text, _ in dict(texts)}
+            advice = (
+                "they hold other conversations whole, so raise the smaller --block_size"
+                if is_cut
+                else ("their validation text differs, so prepare each dataset with the same --val")
+            )
+            raise UserError(f"{name} and {next(iter(plans))} would not be scored on the same targets: {advice}")
+        for text, weight in texts:
+            weights[text] = weights.get(text, 0) + weight / len(plans)
+    return weights
+
+
+def scored_again(trial: Trial, weights: dict[tuple[int, int], float]) -> Settings:
+    """Returns the plain cross-entropy of a run's best checkpoint, on every target of the validation texts."""
+    assert trial.plan
+    saved, context = pretrained.load(trial.folder / "ckpt.pt"), trial.plan.shape.block_size
+    model, loss, bits, total = saved.model(runtime.pick_device(trial.plan.cfg.device)), 0.0, 0.0, 0.0
+    for data, _ in validation_sets(trial.plan):
+        weight = weights[validation_text(data, context)]
+        score = scoring.validation_loss(model, data, context, saved.tokenizer.token_bytes)
+        loss, bits, total = loss + weight * score["loss"], bits + weight * (score["bits_per_byte"] or 0), total + weight
+    return {"val_loss": loss / total, "bits_per_byte": bits / total or None}
+
+
+def read_configs(trials: list[Trial]) -> list[Settings]:
+    """Returns each run's config.json, if it has begun. It must have trained on the data as that is now."""
+    paths = [trial.folder / "config.json" for trial in trials]
+    configs = [read_json(path) if path.exists() else {} for path in paths]
+    for trial, config in zip(trials, configs, strict=True):
+        data, about = trial.plan and trial.plan.data, config.get("about")
+        if data and isinstance(about, dict) and about.get("data_fingerprint") != data.fingerprint:
+            raise UserError(
+                f"{data.path} has been prepared again since the sweep began, so {trial.folder} trained on other data.\n"
+                "Prepare the old text again, or choose another --out_dir."
+            )
+    return configs
+
+
+def results(trials: list[Trial], statuses: dict[Path, str], weights: dict[tuple[int, int], float]) -> list[Settings]:
+    rows = []
+    for trial, others in zip(
+        trials, comparison.differing_settings(read_configs(trials), trials[0].varied), strict=True
+    ):
+        result = comparison.read_result(trial.folder, statuses.get(trial.folder, "stopped"))
+        result |= scored_again(trial, weights) if weights and result["status"] == "finished" else {}
+        rows.append(trial.varied | {"seed": trial.settings["seed"]} | result | others)
+    return rows
 
 
 def read_record(folder: Path, shared: Settings, varied: list[str]) -> Settings:
@@ -137,8 +257,8 @@ def read_record(folder: Path, shared: Settings, varied: list[str]) -> Settings:
         raise UserError(f"{folder} holds a sweep with other flags, listed in its sweep.json; choose another --out_dir")
     if (folder / "code").exists() and provenance.read_scripts(folder / "code") != provenance.SCRIPTS:
         raise UserError(
-            f"the scripts have changed since the sweep in {folder} began. Choose another --out_dir, "
-            f"or continue it with its own copy: {shlex.join(['python', str(folder / 'code' / 'sweep.py')])}"
+            f"the scripts have changed since the sweep in {folder} began. Choose another --out_dir or, if the sweep "
+            f"is your own, run its copy of them: {shlex.join(['python', str(folder / 'code' / 'sweep.py')])}"
         )
     return record
 
@@ -217,7 +337,9 @@ def main(argv: list[str] | None = None) -> None:
         shared = {name: value for name, value in given.items() if name not in own_flags}
         trials = list_trials(options, shared, folder)
         record = read_record(folder, shared, list(trials[0].varied))
-        check_trials(trials, record, dry_run)
+        check_trials(trials, record, dry_run, options.jobs)
+        read_configs(trials)
+        weights = common_weights(trials)
         if dry_run:
             print("\n".join(shlex.join([*program("train"), *trial.arguments]) for trial in trials))
             return
@@ -225,17 +347,19 @@ def main(argv: list[str] | None = None) -> None:
         environments = worker_environments(options.jobs, shared.get("device"))
         with locked(folder, f"another sweep is running in {folder}; stop it, or choose another --out_dir"):
             write_json(folder / "sweep.json", record)
-            if not (folder / "code").exists():  # the runs use this copy, so that editing the scripts spoils none
+            if not (folder / "code").exists():
                 provenance.write_scripts(folder / "code", provenance.SCRIPTS, provenance.git_origin())
-            statuses = run_trials(trials, folder / "code" / "train.py", environments)
-            rows = [
-                trial.varied
-                | {"seed": trial.settings["seed"]}
-                | comparison.read_result(trial.folder, statuses.get(trial.folder, "stopped"))
-                for trial in trials
-            ]
+            # The runs use a private copy. Editing the scripts then spoils none, and nothing in the folder is ever run.
+            with tempfile.TemporaryDirectory() as private:
+                provenance.write_scripts(Path(private, "code"), provenance.SCRIPTS, provenance.git_origin())
+                statuses = run_trials(trials, Path(private, "code", "train.py"), environments)
+            rows = results(trials, statuses, weights)
             comparison.write_results(folder / "results.csv", rows)
         print(comparison.report(rows))
+        if weights:
+            print(
+                "The runs' own validation losses would not compare, so each was scored on the whole validation split."
+            )
         if failed := [trial for trial, row in zip(trials, rows, strict=True) if row["status"] == "failed"]:
             raise UserError(f"{len(failed)} run(s) failed; {failed[0].folder / 'output.txt'} says why", MISTAKE)
         if any(row["status"] == "stopped" for row in rows):

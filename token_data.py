@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from messages import UserError, program
+from messages import UserError, program, say_once
 from tokenizer import Tokenizer
 
 SPLITS = ("train", "val")
@@ -114,6 +114,12 @@ class Data:
                 f"{self.tokenizer.vocab_size:,}. Prepare it again, or correct --tokenizer or --token_dtype"
             )
         return ids
+
+    def validate_on_training_data_if_need_be(self) -> None:
+        if not len(self.splits["val"]):
+            say_once(f"{self.path} has no validation split, so its val_loss is measured on the training data")
+            for by_split in filter(None, (self.splits, self.masks, self.ends)):
+                by_split["val"] = by_split["train"]  # type: ignore[index]
 
     def check_sample(self) -> None:
         for tokens in self.splits.values():

@@ -36,42 +36,69 @@ import estimate
 import graphs
 import memory
 from clock import Clock
+from dataset import Batch
 from messages import STOPPED, UserError, command
 from metrics import Result
-from ops import IGNORE
-from optim import learning_rate, step_if_finite
-from plan import make_plan, memory_advice, outline
+from model import GPT
+from objectives import Objective, next_token_loss
+from optim import SCHEDULES, peak_learning_rate, step_if_finite, warmup_steps
+from plan import dry_run_report, make_plan, memory_advice
 from ranks import joined_ranks
 from run import Run, lock_run_folder
-from state import State, set_up
+from state import Parts, State, set_up
+
+
+def make_objective(state: State) -> Objective:
+    """What is minimised: a function of the model and a batch, which returns a summed loss and the count of its terms.
+
+    Training, validation, timing and the check of a CUDA graph all call it. `model.training` tells them apart.
+    """
+    return lambda model, batch: next_token_loss(model, batch, state.route)
+
+
+def extra_state(model: GPT, cfg: TrainingConfig) -> dict[str, Tensor]:
+    """Tensors of your own, which become `state.extra`. Change them in place, and they are saved and resumed."""
+    return {}
+
+
+def learning_rate(state: State, lr_group: str | None = None) -> float:
+    """A linear warm-up, and then cosine decay to min_lr, unless --schedule names another curve."""
+    cfg, step = state.cfg, state.progress.step
+    peak, warmup = peak_learning_rate(cfg, lr_group), warmup_steps(cfg, lr_group)
+    if not cfg.decay_lr:
+        return peak
+    if step <= warmup:
+        return peak * step / warmup
+    done = state.progress.decay_done(warmup, state.decay_end)  # from 0 to 1
+    height = (1 + math.cos(math.pi * done)) / 2 if cfg.schedule == "cosine" else SCHEDULES[cfg.schedule](done, cfg)
+    floor = min(cfg.min_lr or 0.0, peak)
+    return floor + (peak - floor) * height
 
 
 def set_learning_rates(state: State) -> None:
-    """A linear warm-up and then cosine decay, or the --schedule. Each parameter group gets a multiple of it."""
+    state.learning_rate = learning_rate(state)  # for the log
     for group in state.optimizer.param_groups:
-        group["lr"] = group["gain"] * learning_rate(state.cfg, state.progress.step, group["lr_group"])
+        group["lr"] = group["gain"] * learning_rate(state, group["lr_group"])
 
 
-def update(state: State, inputs: Tensor, targets: Tensor, positions: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """One optimizer step on this rank's part of the batch. Returns the loss and the gradient norm, on the device.
-
-    Only rows of packed conversations come with `positions`.
-    """
+def update(
+    state: State, inputs: Tensor, targets: Tensor, positions: Tensor | None = None, *more: Tensor
+) -> tuple[Tensor, Tensor]:
+    """One optimizer step on this rank's part of the batch. Returns the loss and the gradient norm, on the device."""
     cfg, runtime, optimizer, scaler = state.cfg, state.runtime, state.optimizer, state.scaler
-    micro_batches = [slice(first, first + cfg.batch_size) for first in range(0, len(inputs), cfg.batch_size)]
+    batch = Batch(inputs, targets, positions, *more)
+    micro_batches = batch.split(cfg.batch_size)
     set_learning_rates(state)
 
-    # Gradient accumulation. The loss is the mean over the global batch's targets, in all micro-batches and ranks.
-    global_targets = state.ranks.sum((targets != IGNORE).sum()).clamp(min=1)
-    targets_per_rank = global_targets / state.ranks.size  # because DDP averages the ranks' gradients
+    # Gradient accumulation. The loss is the mean over the global batch, in all micro-batches and ranks.
+    count_per_rank = state.ranks.sum(batch.count()).clamp(min=1) / state.ranks.size  # DDP averages the ranks
     mean_loss = torch.zeros((), device=state.device)
-    for rows in micro_batches:
-        x, y = inputs[rows], targets[rows]
-        # `wrapped` is the model, inside DDP if there are several GPUs. DDP syncs gradients on the last micro-batch.
-        with runtime.micro_step(state.wrapped, is_last=rows == micro_batches[-1]):
+    for micro_batch in micro_batches:
+        # `wrapped` calls the objective, inside DDP if there are several GPUs. DDP syncs on the last micro-batch.
+        with runtime.micro_step(state.wrapped, is_last=micro_batch is micro_batches[-1]):
             with runtime.autocast():
-                _, loss = state.wrapped(x, y, loss_only=True, positions=None if positions is None else positions[rows])
-            loss = loss * ((y != IGNORE).sum() / targets_per_rank)
+                total, count = state.wrapped(micro_batch)
+            loss = total / count.clamp(min=1) * (micro_batch.count() / count_per_rank)
             scaler.scale(loss).backward()
         mean_loss += loss.detach()
 
@@ -88,28 +115,33 @@ def update(state: State, inputs: Tensor, targets: Tensor, positions: Tensor | No
 
 def train(state: State, run: Run, clock: Clock) -> None:
     """The training loop. It runs to the last step, or until a signal or --max_minutes stops it, and then saves."""
-    progress = state.progress
+    cfg, progress, batches = state.cfg, state.progress, state.training_batches()
     fast_update = graphs.graphed(update, set_learning_rates, state)  # on a GPU, `update` recorded as a CUDA graph
     run.evaluate_start(clock)
 
-    for batch in state.batches():  # this also advances progress.step
-        loss, norm = fast_update(state, *batch)
-        run.time_step(clock)
-        cfg = state.cfg  # under --train_minutes, max_iters follows the machine's speed
+    while progress.step < state.last_step:
+        progress.step += 1
+        loss, norm = fast_update(state, *next(batches))
+        run.time_step(clock)  # under --train_minutes, this moves the last step to follow the machine's speed
+        is_last = progress.step == state.last_step
 
-        if progress.step % cfg.eval_interval == 0 or progress.step == cfg.steps:
+        if progress.step % cfg.eval_interval == 0 or is_last:
             val_loss = run.evaluate_and_log(loss, norm, clock)
             if progress.best_val_loss is None or val_loss < progress.best_val_loss:
                 progress.best_val_loss, progress.best_step = val_loss, progress.step
         elif progress.step % cfg.log_interval == 0:
             run.log(run.measure(loss, norm, clock), sample=None)
 
-        stop, save_is_due = state.ranks.any(clock.must_stop(), clock.save_is_due())
-        is_best, is_last = progress.step == progress.best_step, progress.step == cfg.steps
+        stop, save_is_due = state.ranks.any(clock.must_stop(), clock.save_is_due() or run.is_unsaved_branch)
+        is_best = progress.step == progress.best_step
         if is_best or is_last or stop or save_is_due or progress.step % cfg.save_interval == 0:
             run.save(clock)  # latest.pt, and ckpt.pt too if this step has the best validation loss
         if stop:
             return
+
+
+# What state.py needs from this file to set a run up.
+PARTS = Parts(make_objective, extra_state, lambda state: graphs.step_seconds(update, set_learning_rates, state))
 
 
 def plan_and_train(given: Settings, on_second_ctrl_c: Any) -> Result | None:
@@ -120,11 +152,12 @@ def plan_and_train(given: Settings, on_second_ctrl_c: Any) -> Result | None:
         with ranks.leader_speaks():
             plan = make_plan(options, given, ranks)
         if options.dry_run:
-            print(estimate.report(outline(plan.shape, plan.cfg, plan.adapter), plan.cfg, plan.data))
+            print(dry_run_report(plan))
             return None
         with lock_run_folder(plan.cfg, ranks), memory.out_of_memory(lambda: memory_advice(plan.cfg, ranks.size)):
-            state = set_up(plan, ranks)
-            clock = Clock(state.cfg, started, save_bytes=estimate.state_bytes(state.model, state.cfg))
+            state = set_up(plan, ranks, PARTS)
+            save_bytes = estimate.state_bytes(state.model, state.cfg)
+            clock = Clock(state.cfg, started, save_bytes, state.seconds_left, state.step_seconds)
             with clock.catching_signals(on_second_ctrl_c), Run(state, plan.resumed) as run:
                 train(state, run, clock)
                 return run.conclude()

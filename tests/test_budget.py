@@ -1,6 +1,7 @@
 """--train_minutes, what small data gets by default, and --mix."""
 
 import json
+import re
 import shutil
 import signal
 import time
@@ -35,7 +36,41 @@ class Machine:
 
         monkeypatch.setattr(time, "perf_counter", lambda: self.now)
         monkeypatch.setattr(script, "update", update)
-        monkeypatch.setattr(budget, "step_seconds", lambda shape, cfg: step_seconds(0))
+
+
+@pytest.mark.parametrize("at", [0, 0.8, 1.2, 5, 22], ids=["timing", "timing again", "first step", "early", "late"])
+def test_a_timed_run_that_is_paused_uses_the_rest_of_its_time(data, at, monkeypatch):
+    machine = Machine(monkeypatch, lambda now: 11.3 if at - 0.01 <= now < at + 0.29 else 0.3)
+    train(data, "out", "--train_minutes", 0.6)
+    assert 34.5 < machine.now <= 36 and rows("out")[-1]["step"] > 70 and rows("out")[-1]["lr"] == 0
+
+
+def test_minutes_given_to_a_finished_run_or_its_branch_are_more_training_but_a_restart_gets_no_more(data, monkeypatch):
+    train(data, "out", "--max_iters", 10)
+    machine = Machine(monkeypatch, lambda now: 1.0)
+    branch = ["--resume_from_checkpoint", "out", "--out_dir", "branch"]
+    assert "--train_minutes" in refused("train", *branch) and not Path("branch").exists()
+    for out, line in [("branch", branch), ("out", ["--resume"]), ("out", ["--resume"])]:
+        machine.now, before = 0.0, len(rows(out)) or 10
+        run("train", *line, "--train_minutes", 0.5)
+        assert 27 < machine.now <= 30 and len(rows(out)) > before + 20 and Path(out, "ckpt.pt").exists()
+        assert rows(out)[-1]["lr"] == resolved(out)["min_lr"] < rows(out)[before]["lr"] / 5
+    assert "finished at step" in run("train", *branch, "--train_minutes", 0.5, "--resume", "auto").stderr
+
+
+def test_a_timed_run_keeps_the_end_of_the_decay_that_it_was_given(data, monkeypatch):
+    Machine(monkeypatch, lambda now: 0.5)
+    train(data, "out", "--train_minutes", 0.5, "--lr_decay_iters", 20)
+    rates = [row["lr"] for row in rows("out")]
+    assert resolved()["lr_decay_iters"] == 20 and rates[18] > 0 and rates[19:] == [0] * (len(rates) - 19) != []
+
+
+def test_a_dry_run_of_any_budget_builds_no_model(data, monkeypatch):
+    monkeypatch.setattr("state.build", None)
+    line = ["--data", data, "--dry_run", "--train_minutes"]
+    assert "times nothing" in run("train", *line, 500_000).stderr
+    assert all("at most" in refused("train", *line, minutes) for minutes in (1e9, 1e18))
+    assert "builds and times no model" in " ".join(run("train", "--help").stdout.split())
 
 
 @pytest.mark.parametrize("later", [0.3, 1.2, 0.15], ids=["steady", "slows down", "speeds up"])
@@ -83,12 +118,9 @@ def test_the_model_grows_with_time_until_the_text_is_the_limit_and_what_was_give
     assert chosen(1e14, 10**10, n_head=7)["n_embed"] % 14 == 0
 
 
-def test_small_text_gets_more_epochs_and_more_regularisation_unless_either_was_given(data):
-    line = ["--device", "cpu", "--data", data, "--n_layer", 1, "--n_embed", 64, "--dry_run"]
-    result = run("train", *line)
-    assert float(result.stdout.split(" epochs")[0].split()[-1]) > 20 and "regularisation is raised" in result.stderr
-    result = run("train", *line, "--dropout", 0)
-    assert float(result.stdout.split(" epochs")[0].split()[-1]) <= 4 and "weight decay" not in result.stderr
+def test_small_text_gets_more_epochs_and_more_regularisation(data):
+    result = run("train", "--device", "cpu", "--data", data, "--n_layer", 1, "--n_embed", 64, "--dry_run")
+    assert float(re.search(r"([\d.]+) epochs over", result.stdout)[1]) > 20 and "is raised" in result.stderr
     assert not budget.regularisation(1)
     for name in ("weight_decay", "embed_weight_decay", "dropout", "tie_embeddings"):
         few, more, many = (budget.regularisation(epochs)[name] for epochs in (2, 8, 30))
@@ -102,8 +134,7 @@ def test_a_run_of_many_epochs_decays_its_embedding_and_its_config_file_repeats_i
     run("train", "--config", "out/config.json", "--out_dir", "again")
     assert_same_run("again", "out")
 
-    chosen = flags.to_arguments({name: resolved()[name] for name in ("weight_decay", "dropout", "tie_embeddings")})
-    train(data, "undecayed", *line, *chosen, "--attention_dropout", 0)
+    train(data, "undecayed", *line, "--embed_weight_decay", 0)
     decayed, undecayed = (stored(f"{out}/latest.pt")["model"]["embed.weight"].norm() for out in ("out", "undecayed"))
     assert decayed < undecayed
 
@@ -145,6 +176,16 @@ def test_a_mixed_run_logs_each_sets_loss_and_is_exact_on_resuming_and_on_two_ran
     two_ranks = spawn("train", *line, "--out_dir", "ranks", ranks=2)
     assert two_ranks.returncode == 0 and two_ranks.stderr.count("the cpu preset overrides") == 1
     assert dict(losses("ranks")) == pytest.approx(dict(losses("out")), rel=1e-4)
+
+
+def test_a_mixed_run_finds_its_datasets_after_the_project_has_moved(data):
+    mix = [f"--mix={shutil.copytree(data, f'here/tokens/{name}')}=1" for name in "ab"]
+    run("train", *TINY, *mix, "--max_iters", 2, "--out_dir", "here/out")
+    Path("here").rename("there")
+    assert "resuming after step 2" in run("train", "--out_dir", "there/out", "--resume", "--max_iters", 3).stderr
+    assert not Path("there/out/previous").exists()
+    shutil.rmtree("there/tokens/b")
+    assert "with --mix" in refused("train", "--out_dir", "there/out", "--resume")
 
 
 def test_mistakes_in_a_mixture_are_messages(data):

@@ -4,6 +4,8 @@ import contextlib
 import importlib
 import json
 import math
+import operator
+import re
 import shutil
 import subprocess
 import sys
@@ -11,7 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, TINY, assert_same_run, call, losses, message_of, refused, rows, run, stored, train
+from support import ROOT, TINY, assert_same_run, call, losses, message_of, refused, rows, run, state_for, stored, train
 
 import config
 import stock
@@ -106,6 +108,27 @@ def test_stock_py_has_the_defaults_that_config_py_is_shipped_with():
     assert vars(config.TrainingConfig(device=None)) == stock.TRAINING_DEFAULTS
 
 
+def test_stock_py_has_the_checksums_of_the_code_that_model_py_is_shipped_with():
+    model = importlib.import_module("model")
+    assert {name: stock.checksum(operator.attrgetter(name)(model).__code__) for name in stock.CODE} == stock.CODE
+
+
+@pytest.mark.parametrize(
+    ("edit", "is_stock"),
+    [
+        (CAP, False),
+        (("model.py", "return cross_entropy(logits, targets)", "return cross_entropy(logits, targets) * 1.0"), False),
+        (after_loss("loss = loss + (self.config.n_layer > 99)"), False),
+        (("model.py", "Training, evaluation and sampling all", "# They all"), True),
+        (SCALED_EMBEDDING, True),
+    ],
+)
+def test_any_edit_of_the_head_or_the_loss_rules_its_kernel_out_even_if_it_changes_no_value_yet(edit, is_stock):
+    with edited(edit):
+        model = importlib.import_module("model").skeleton(config.GPTConfig(n_layer=1))
+        assert importlib.import_module("objectives").has_stock_head(model) == is_stock
+
+
 def test_a_cap_on_the_logits_is_in_training_evaluation_and_sampling_chunked_or_not(data):
     with edited(CAP):
         for chunk in (0, 7):
@@ -119,10 +142,8 @@ def test_a_cap_on_the_logits_is_in_training_evaluation_and_sampling_chunked_or_n
         assert decoder.uses_cache and 1.5 < decoder.prefill(torch.tensor([[1, 2]])).abs().max() <= 2
 
 
-@pytest.mark.parametrize(
-    ("term", "needs_logits"), [("3 + 0 * hidden.sum()", False), ("3 + 0 * logits.logsumexp(-1).mean()", True)]
-)
-def test_a_term_that_forward_adds_is_in_training_and_evaluation_chunked_or_not(data, term, needs_logits):
+@pytest.mark.parametrize("term", ["3 + 0 * hidden.sum()", "3 + 0 * logits.logsumexp(-1).mean()"])
+def test_a_term_that_forward_adds_is_in_training_and_validation_chunked_or_not(data, term):
     train(data, "stock", "--max_iters", 4)
     plain = json.loads(run("eval", "--model", "stock", "--data", data, "--json").stdout)["loss"]
     with edited(after_loss(f"loss = loss + {term}")):
@@ -141,11 +162,11 @@ def test_a_term_that_forward_adds_is_in_training_and_evaluation_chunked_or_not(d
                 "--eval_sequences",
                 8,
             ).stderr
-            assert ("all the logits at once" in notices) == bool(chunk and needs_logits)
+            assert ("all the logits at once" in notices) == bool(chunk)
             assert "val_loss is not the cross-entropy" in notices
             for column in ("loss", "val_loss"):
                 assert rows("out")[-1][column] == pytest.approx(rows("stock")[-1][column] + 3, rel=1e-4)
-        assert json.loads(run("eval", "--data", data, "--json").stdout)["loss"] == pytest.approx(plain + 3, rel=1e-4)
+        assert json.loads(run("eval", "--data", data, "--json").stdout)["loss"] == pytest.approx(plain, rel=1e-4)
 
 
 def test_logits_that_only_forward_changes_are_refused(data):
@@ -330,3 +351,95 @@ def test_a_layer_that_runs_twice_has_a_cache_for_each_run(data):
         assert_resumes_exactly(data)
         assert "without" not in assert_samples_as_without_a_cache("out")
         assert "other logits" in refused("convert", "out", "--to", "hf", "--out", "x")
+
+
+def test_under_a_z_loss_scores_are_still_probabilities(data):
+    plain = "return cross_entropy(logits, targets)"
+    with edited(("model.py", plain, f"{plain} + 0.01 * logits.logsumexp(-1).square()")):
+        assert "val_loss is not the cross-entropy" in train(data, "out", "--max_iters", 4).stderr
+        saved, scoring = load("out"), importlib.import_module("scoring")
+        size, model = saved.tokenizer.vocab_size, saved.float32_model
+        assert sum(math.exp(scoring.log_probabilities(model, [1, i], size)[0]) for i in range(size)) == pytest.approx(1)
+        scored = run("eval", "--data", data, "--json").stdout
+    assert scored == run("eval", "--data", data, "--json").stdout
+
+
+EXPERTS = """
+class Experts(nn.Module):
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.router, self.experts = Linear(config.n_embed, 4, bias=False), nn.ModuleList(MLP(config) for _ in range(4))
+
+    def forward(self, x: Tensor) -> Tensor:
+        weights, chosen = self.router(x).softmax(-1).topk(TOP)
+        y = torch.zeros_like(x)
+        for number, expert in enumerate(self.experts):
+            *token, slot = torch.where(chosen == number)
+            y = y.index_put(token, expert(x[*token]) * weights[*token, slot, None], accumulate=True)
+        return y
+
+
+class Block("""
+
+
+@pytest.mark.parametrize("top", [1, 2])
+def test_a_mixture_of_experts_is_charged_for_the_experts_that_a_token_meets(data, top):
+    train(data, "stock", "--max_iters", 1)
+    as_mlp = ("model.py", "make_norm(config), MLP(config)", "make_norm(config), Experts(config)")
+    with edited(("model.py", "class Block(", EXPERTS.replace("TOP", str(top))), as_mlp):
+        train(data, "out", "--max_iters", 1)
+    stock_flops, flops = (json.loads(Path(out, "result.json").read_text())["flops"] / 64 for out in ("stock", "out"))
+    in_norms, in_mlp, in_router = (
+        2 * 16 + 2 * 8,
+        3 * 16 * 64,
+        4 * 16,
+    )  # the formula counts the norms, and torch does not
+    assert flops == stock_flops + 6 * ((top - 1) * in_mlp + in_router - in_norms)
+
+
+def worked_edit(heading):
+    """The edits in the diff under a heading of the manual."""
+    manual = (ROOT / "docs" / "experiments.md").read_text()
+    diff = re.search(rf"### {heading}\n.*?```diff\n(.*?)```", manual, re.DOTALL)[1]
+    assert len(re.findall(r"^[-+]", diff, re.MULTILINE)) < 30
+    for hunk in diff.split("@@ ")[1:]:
+        name, *lines = hunk.splitlines()
+        assert name in ("config.py", "model.py", "train.py", "optim.py")
+        yield name, *("\n".join(line[1:] for line in lines if line[0] != left_out) for left_out in "+-")
+
+
+def test_the_manuals_named_optimizer_trains_resumes_and_has_its_own_memory_estimate(data):
+    with edited(*worked_edit("A named optimizer")):
+        assert_resumes_exactly(data, "--optimizer", "rmsprop")
+        model, estimate = load("out").float32_model, importlib.import_module("estimate")
+        for name, copies in {"rmsprop": 3, "adamw": 4}.items():
+            needed = estimate.state_bytes(model, config.TrainingConfig(optimizer=name))
+            assert needed == pytest.approx(4 * copies * model.parameter_count(), rel=0.01)
+    assert stored("out/latest.pt")["training"]["optimizer_class"] == "RMSprop"
+    assert rows("out")[-1]["val_loss"] < math.log(350) - 0.2
+
+
+def test_an_optimizer_that_is_only_named_is_a_message():
+    with edited(("config.py", '"lion"] = "muon"', '"lion", "soap"] = "muon"')):
+        assert "make_optimizer" in refused("train", "--dry_run", "--optimizer", "soap")
+
+
+def test_the_manuals_average_of_the_weights_survives_a_resume(data):
+    with edited(*worked_edit("An average of the weights")):
+        assert_resumes_exactly(data, "--average_decay", 0.75, "--save_interval", 1)
+        assert "warning" not in run("sample", "--model", "out/average.pt", "--max_new_tokens", 2).stderr
+    torch.testing.assert_close(*(stored(f"{out}/average.pt")["model"] for out in ("out", "again")), rtol=0, atol=0)
+    heads = [stored(path)["model"]["head.weight"] for path in sorted(Path("out/checkpoints").iterdir())]
+    expected = sum(0.25 * 0.75**age * head for age, head in enumerate(reversed(heads)))  # the head starts at zero
+    torch.testing.assert_close(stored("out/average.pt")["model"]["head.weight"], expected)
+
+
+def test_the_manuals_distillation_minimises_the_divergence_from_the_teacher_in_chunks(data, trained):
+    with edited(*worked_edit("Distillation from a teacher")):
+        assert_resumes_exactly(data, "--teacher", trained, "--loss_chunk", 24)
+        train(data, "whole", "--config", "out/config.json", "--n_layer", 2, "--loss_chunk", 0)
+    assert dict(losses("out")) == pytest.approx(dict(losses("whole")), rel=1e-4)
+    inputs, _ = next(state_for(data).batches())
+    theirs = load(trained).float32_model(inputs)[0][..., :350].log_softmax(-1)
+    from_uniform = (theirs.exp() * (theirs + math.log(350))).sum(-1).mean().item()  # a new model's logits are all 0
+    assert losses("out")[0][1] == pytest.approx(from_uniform, rel=1e-4) and losses("out")[-1][1] < from_uniform - 0.1

@@ -85,7 +85,7 @@ def stale_input(monkeypatch):
     real = graphs.record
 
     def record(update, set_learning_rates, state, batch):
-        replay, first = real(update, set_learning_rates, state, batch), batch.clone()
+        replay, first = real(update, set_learning_rates, state, batch), torch.stack([*batch])
         return lambda state, *batch: replay(state, *first)
 
     monkeypatch.setattr(graphs, "record", record)

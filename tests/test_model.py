@@ -7,8 +7,10 @@ from support import every_architecture, random_model, write
 
 import cpu
 import ops
+from dataset import Batch
 from generate import Decoder
 from model import rope_frequencies, rotation
+from objectives import Route, next_token_loss
 
 
 def some_ids(*shape):
@@ -72,19 +74,23 @@ def test_cached_logits_equal_uncached(architecture, fixed_shapes, batch):
     torch.testing.assert_close(torch.stack(cached, 1), model(ids)[0][:, 4:])
 
 
-def loss_and_gradients(model, ids):
-    torch.manual_seed(0)
-    loss = model(ids[:, :-1], ids[:, 1:], loss_only=True)[1]
-    return loss, torch.autograd.grad(3 * loss, list(model.parameters()))
+def mean_loss(model, x, y, chunk):
+    total, count = next_token_loss(model, Batch(x, y), Route(chunk, chunk))
+    return total / count.clamp(min=1)
 
 
 @pytest.mark.parametrize("architecture", ["default", "gpt2"])
-@pytest.mark.parametrize(("option", "value"), [("loss_chunk", 7), ("loss_chunk", 1000), ("recompute", True)])
-def test_saving_memory_changes_neither_loss_nor_gradients(architecture, option, value):
+@pytest.mark.parametrize(("chunk", "recompute"), [(7, False), (1000, False), (0, True)])
+def test_saving_memory_changes_neither_loss_nor_gradients(architecture, chunk, recompute):
+    def with_gradients(loss_of):
+        torch.manual_seed(0)
+        loss = loss_of(ids[:, :-1], ids[:, 1:])
+        return loss, torch.autograd.grad(3 * loss, list(model.parameters()))
+
     model, ids = random_model(architecture, dropout=0.1).train(), some_ids(3, 17)
-    expected = loss_and_gradients(model, ids)
-    setattr(model, option, value)
-    torch.testing.assert_close(loss_and_gradients(model, ids), expected)
+    expected = with_gradients(lambda x, y: model(x, y)[1])
+    model.recompute = recompute
+    torch.testing.assert_close(with_gradients(lambda x, y: mean_loss(model, x, y, chunk)), expected)
 
 
 def test_the_short_rms_norm_has_the_stock_ones_values_and_gradients():
@@ -155,11 +161,11 @@ def test_a_cpu_gets_only_the_routes_that_were_measured_to_win_on_its_kind(vendor
 @pytest.mark.parametrize("chunk", [0, 5])
 def test_ignored_targets_add_nothing_and_a_batch_of_them_has_no_loss(chunk):
     model, x, y = random_model(), some_ids(2, 16), some_ids(2, 16).flip(0)
-    model.loss_chunk, y[:, :9] = chunk, ops.IGNORE
+    y[:, :9] = ops.IGNORE
     expected = F.cross_entropy(model(x)[0][:, 9:].flatten(0, 1), y[:, 9:].flatten())
-    both = (model(x, y, loss_only=True)[1], expected)
+    both = (mean_loss(model, x, y, chunk), expected)
     torch.testing.assert_close(*([loss, *torch.autograd.grad(loss, list(model.parameters()))] for loss in both))
-    nothing = model(x, torch.full_like(y, ops.IGNORE), loss_only=True)[1]
+    nothing = mean_loss(model, x, torch.full_like(y, ops.IGNORE), chunk)
     assert nothing == 0 and not any(grad.any() for grad in torch.autograd.grad(nothing, list(model.parameters())))
 
 

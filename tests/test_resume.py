@@ -204,8 +204,8 @@ def test_resuming_refuses_a_new_shape_and_reports_other_changes(data):
     assert "finished at step 4" in run("train", "--resume").stderr
     assert "--n_embed is 32, but the saved run has 16" in refused("train", "--resume", "--n_embed", 32)
     assert "optimizer is muon" in refused("train", "--resume", "--optimizer", "adamw")
-    run("prepare", write("b.txt", prose(300, seed=1)), "--tokenizer", data)
-    assert "not the data" in refused("train", "--resume", "--data", "b")
+    run("prepare", write("b.txt", prose(300, seed=1)), "--tokenizer", "char")
+    assert "another tokenizer" in refused("train", "--resume", "--data", "b", "--max_iters", 8)
     assert "--init_from" in refused("train", "--resume_from_checkpoint", "out/ckpt.pt")
     notices = run("train", "--init_from", "resume", "--max_iters", 8, "--grad_clip", 0.5).stderr
     assert "max_iters 4 -> 8, grad_clip 1.0 -> 0.5, lr_decay_iters 4 -> 8\n" in notices

@@ -227,9 +227,9 @@ def test_tuning_on_conversations_is_a_graph_too_and_its_result_chats(data, lora)
     line = ["--init_from", "base", "--block_size", 128, *lora]
     assert cost_of_steps("chats", 10, *line, "--gradient_accumulation_steps", 2) <= 40
     assert cost_of_steps("chats", 10, *line) <= 20
-    model = state_for("chats", *SMALL, *line).model
-    assert 0 < model.max_targets_per_row < 64
-    assert {p.itemsize for p in model.parameters() if not p.requires_grad} == ({2} if lora else set())
+    state = state_for("chats", *SMALL, *line)
+    assert 0 < state.route.most_targets < 64 and state.route.kernel
+    assert {p.itemsize for p in state.model.parameters() if not p.requires_grad} == ({2} if lora else set())
     notices = run("train", *SMALL, *line, "--mix", "chats=1", "--mix", f"{data}=1", "--max_iters", 60).stderr
     notices += run("train", "--resume", "--max_iters", 62).stderr + run("sample", "--chat", "--prompt", "Hi").stderr
     assert not re.search("without|eagerly|warning", notices), notices
@@ -237,8 +237,17 @@ def test_tuning_on_conversations_is_a_graph_too_and_its_result_chats(data, lora)
 
 
 @pytest.mark.one_capability
-def test_a_timed_run_is_planned_graphed_and_fully_decayed(data):
+def test_a_timed_run_is_timed_as_a_graph_and_fully_decayed(data, monkeypatch):
+    replays, real = [], graphs.step_seconds
+
+    def step_seconds(*arguments):
+        before, seconds = counts()["replays"], real(*arguments)
+        replays.append(counts()["replays"] - before)
+        return seconds
+
+    monkeypatch.setattr(graphs, "step_seconds", step_seconds)
     notices = run("train", "--data", data, "--train_minutes", 0.1, "--cuda_graphs").stderr
+    assert len(replays) == 2 and min(replays) >= len(graphs.RATE_FACTORS) + 2
     assert "for a run of 0.1 min" in notices and not re.search("without|eagerly", notices), notices
     assert rows("out")[-1]["lr"] == 0
 
