@@ -26,12 +26,12 @@ import pretrained
 import probes
 import runtime
 import stock
-from config import Settings, TrainingConfig
+from config import LR_GROUPS, Settings, TrainingConfig
 from dataset import Batch
 from messages import UserError, say
 from model import GPT, skeleton
 from objectives import Objective, Route, WithObjective, has_stock_head, next_token_loss
-from optim import Optimizer, make_optimizer
+from optim import Optimizer, make_optimizer, warmup_steps
 from plan import Plan, announce, check_memory, decided, micro_batches, with_micro_batch
 from ranks import Ranks
 from runtime import Runtime
@@ -97,10 +97,16 @@ class State:
         """A decay that was to end on the last step follows it when it moves."""
         return self.last_step if self.cfg.lr_decay_iters == self.cfg.max_iters else self.cfg.lr_decay_iters or 0
 
+    def warmup(self, lr_group: str | None = None) -> float:
+        """A group's steps of warm-up. If a timed run turns out short, they shrink to leave half of it for the decay."""
+        longest = max(warmup_steps(self.cfg, group) for group in (None, *LR_GROUPS))
+        is_short = 0 < self.progress.last_step == self.decay_end < 2 * longest
+        return warmup_steps(self.cfg, lr_group) * (self.decay_end / 2 / longest if is_short else 1)
+
     @property
     def settings(self) -> Settings:
         """Every setting as it is in effect."""
-        ends = {"max_iters": self.last_step, "lr_decay_iters": self.decay_end}
+        ends = {"max_iters": self.last_step, "lr_decay_iters": self.decay_end, "warmup_iters": int(self.warmup())}
         return vars(self.model.config) | vars(self.cfg) | self.runtime.settings | ends
 
     def rows(self, split: str) -> dataset.TextRows:

@@ -41,7 +41,7 @@ from messages import STOPPED, UserError, command
 from metrics import Result
 from model import GPT
 from objectives import Objective, next_token_loss
-from optim import SCHEDULES, peak_learning_rate, step_if_finite, warmup_steps
+from optim import SCHEDULES, peak_learning_rate, step_if_finite
 from plan import dry_run_report, make_plan, memory_advice
 from ranks import joined_ranks
 from run import Run, lock_run_folder
@@ -64,7 +64,7 @@ def extra_state(model: GPT, cfg: TrainingConfig) -> dict[str, Tensor]:
 def learning_rate(state: State, lr_group: str | None = None) -> float:
     """A linear warm-up, and then cosine decay to min_lr, unless --schedule names another curve."""
     cfg, step = state.cfg, state.progress.step
-    peak, warmup = peak_learning_rate(cfg, lr_group), warmup_steps(cfg, lr_group)
+    peak, warmup = peak_learning_rate(cfg, lr_group), state.warmup(lr_group)
     if not cfg.decay_lr:
         return peak
     if step <= warmup:

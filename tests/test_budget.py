@@ -65,6 +65,12 @@ def test_a_timed_run_keeps_the_end_of_the_decay_that_it_was_given(data, monkeypa
     assert resolved()["lr_decay_iters"] == 20 and rates[18] > 0 and rates[19:] == [0] * (len(rates) - 19) != []
 
 
+def test_a_timed_run_that_turns_out_shorter_than_its_warm_up_still_ends_decayed_and_resumes(data, monkeypatch):
+    Machine(monkeypatch, lambda now: 0.01 if now < 0.6 else 3)
+    train(data, "out", "--train_minutes", 0.5)
+    assert len(rows("out")) < 30 and rows("out")[-1]["lr"] == 0 and "finished" in run("train", "--resume").stderr
+
+
 def test_a_dry_run_of_any_budget_builds_no_model(data, monkeypatch):
     monkeypatch.setattr("state.build", None)
     line = ["--data", data, "--dry_run", "--train_minutes"]
