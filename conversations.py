@@ -1,248 +1,425 @@
-"""Prepares chat data: recognises conversations in the usual dataset formats, and writes their tokens and masks.
+"""Reads chat datasets: turns each record, whatever its dataset's names for things, into a plain `Conversation`.
 
-prepare.py calls this in place of its path for plain text. records.py reads the records, and chat.py applies the chat
-template to each conversation.
+records.py reads the records, chat.py applies the template, and prepare.py joins the three. To read another dataset,
+add its names to the tables below.
 """
 
 import contextlib
+import importlib
 import json
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-import numpy as np
-from tqdm import tqdm
-
-import chat
 import fields
 import records
-import shards
-from chat import Message, Unusable
-from holdout import key_of
+from chat import Message, Tools, Unusable, thinking_and_answer
+from fields import Fields, Names, parsed, truth_of
 from messages import UserError, say
 from options import PrepareOptions
-from shards import ShardWriter
-from sources import ABOUT_THE_SET, File
-from storage import sync
-from tokenizer import Tokenizer, default_vocabulary, from_chars, train_bpe, without_surrogates
+from sources import ABOUT_THE_SET, File, count_skipped, what_was_skipped
+from tokenizer import without_surrogates
 
-LISTS = ("messages", "conversations", "conversation")
-PAIRS = (("instruction", "output"), ("prompt", "completion"), ("prompt", "response"), ("question", "answer"))
-OTHER_FIELDS = ("input", "context", "history", "system", "tools", "images")
-FIELDS = [*LISTS, *dict.fromkeys(name for pair in PAIRS for name in pair), *OTHER_FIELDS]
-ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
-TOOL_ROLES = ("tool", "function", "function_call", "observation", "ipython")
-SAMPLE_CHARS = 4_000_000  # the most text that a vocabulary is trained on
-MAX_TURNS = 1000  # finding the targets renders a conversation again for each turn
-
-
-def field_value(record: dict[str, Any], name: str) -> Any:
-    """Returns a field of the record. In a CSV file, a list of messages is stored as JSON, so that is parsed."""
-    value = next((record[key] for key in fields.matching(record, name)), None)
-    if isinstance(value, str) and name in (*LISTS, "history", "tools", "images"):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(value)
-    return value
-
-
-def is_conversation(record: Any) -> bool:
-    if not isinstance(record, dict):
-        return False
-    has_pair = any(all(fields.matching(record, name) for name in pair) for pair in PAIRS)
-    return has_pair or any(isinstance(field_value(record, name), list) for name in LISTS)
-
-
-def text_of(content: Any, place: str) -> str:
-    """A message's content is a string, or a list of parts."""
-    if isinstance(content, list):
-        between = "\n" if all(isinstance(part, str) for part in content) else ""  # bare strings are lines
-        return between.join(text_of(part, place) for part in content)
-    if isinstance(content, dict) and content.get("type", "text") == "text" and "text" in content:
-        return text_of(content["text"], place)
-    if isinstance(content, dict):
-        kind = content.get("type", "object")
-        raise UserError(f"{place} has content of the type {kind!r:.40}, and gptkiln trains on text alone; remove it")
-    return "" if content is None else without_surrogates(str(content)).replace("\r\n", "\n")
-
-
-def turns_of(record: dict[str, Any], place: str) -> list[Any]:
-    """Returns a record's list of turns, building one if it is in the Alpaca or the prompt/completion format."""
-    for name in LISTS:
-        if isinstance(turns := field_value(record, name), list):
-            return turns
-    asked, answered = next(pair for pair in PAIRS if all(fields.matching(record, name) for name in pair))
-    prompt, reply = field_value(record, asked), field_value(record, answered)
-    if all(
-        isinstance(part, list) and part and isinstance(part[0], dict) and "role" in part[0] for part in (prompt, reply)
-    ):
-        return prompt + reply
-    if isinstance(reply, list) and len(reply) > 1 and answered == "answer":
-        raise UserError(f"{place} has several answers; keep the one that the model should give")
-    parts = (text_of(field_value(record, name), place) for name in (asked, "input", "context"))
-    prompt, history = "\n\n".join(part for part in parts if part.strip()), field_value(record, "history") or []
-    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        raise UserError(f"{place} has a history that is not a list of [question, reply] pairs")
-    pairs = [*history, [prompt, reply]]
-    return [{"role": role, "content": x} for pair in pairs for role, x in zip(("user", "assistant"), pair, strict=True)]
+# Each meaning, and the names that datasets give it, best first. Letter case, spaces and underscores do not count.
+RECORD = Names(
+    turns="messages conversations conversation dialog dialogue chat turns contents",
+    system="system system_prompt system_message system_instruction",
+    history="history",
+    prompt="instruction instructions prompt prompts question questions query problem user human input inputs",
+    context="input context passage",  # all of these follow the prompt
+    thinking="reasoning_content thinking reasoning",
+    reply="output outputs completion response responses answer answers reply solution assistant target targets",
+    chosen="chosen chosen_messages chosen_response preferred_output response_j",
+    rejected="rejected rejected_messages rejected_response non_preferred_output response_k",
+    is_good="label kto_tag",
+    tools="tools functions",
+    images="images image",
+    recordings="audios audio videos video",
+)
+TURN = Names(
+    role="role from speaker author",
+    content="content value text parts",
+    thinking="reasoning_content thinking reasoning",
+    is_target="weight loss_weight loss train training",
+    calls="tool_calls function_call",
+    name="name",
+    tool_call_id="tool_call_id",
+)
+PART = Names(type="type", content="text value content thinking")
+ROLES = {
+    **dict.fromkeys(["system", "developer"], "system"),
+    **dict.fromkeys(["user", "human", "prompter"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "ai"], "assistant"),
+    **dict.fromkeys(["function_call", "tool_call"], "call"),  # ShareGPT's: an assistant's turn, which is a call in JSON
+    **dict.fromkeys(["tool", "function", "observation", "ipython", "function_response", "tool_response"], "tool"),
+}
+PARTS = {
+    **dict.fromkeys(["text", "input_text", "output_text"], "text"),
+    **dict.fromkeys(["reasoning", "thinking"], "thinking"),
+    **dict.fromkeys(["tool_call", "tool_use"], "call"),
+}
+SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")  # as in hh-rlhf, where a conversation is one string
+MAX_TURNS = 1000  # finding the targets renders a conversation again for each reply
+RECORDS_TO_DECIDE = 100  # so many empty or odd records may stand before the one that shows what a file holds
+Format = Literal["text", "chat", "preference"]
+SHAPES = (
+    "A record needs a list of `messages`, or a prompt and a reply, which --prompt_field and --reply_field can name."
+)
 
 
-def messages_in(record: Any, place: str) -> list[Message]:
-    """Returns the messages up to the assistant's last reply. `place` is the record's file and line, for errors."""
-    if not is_conversation(record):
-        raise UserError(
-            f"{place} is not a conversation.\nA record needs `messages`, `conversations`, `instruction` and `output`, "
-            "`prompt` and `completion`, or `question` and `answer`."
-        )
-    if extra := next((name for name in ("tools", "images") if field_value(record, name)), None):
-        raise UserError(f"{place} has {extra}, and gptkiln trains on text alone; remove those conversations")
+@dataclass
+class Conversation:
+    messages: list[Message]  # it ends with a reply that is a target
+    tools: Tools = None
+    rejected: Message | None = None  # for a preference pair: a worse reply, in place of the last
+    unused: list[str] = field(default_factory=list)  # the record's other fields
+    place: str = ""  # its file and line
+
+    @property
+    def sides(self) -> list[list[Message]]:
+        return [self.messages, [*self.messages[:-1], self.rejected]] if self.rejected else [self.messages]
+
+    @property
+    def text(self) -> str:
+        """All that it holds, for placing it in a split and for training a vocabulary."""
+        lines = [json.dumps(self.tools, ensure_ascii=False)] if self.tools else []
+        for message in [*self.messages, self.rejected] if self.rejected else self.messages:
+            lines += [message["role"], "".join(thinking_and_answer(message))]
+            lines += [json.dumps(message["tool_calls"], ensure_ascii=False)] if "tool_calls" in message else []
+        return without_surrogates("\n".join(lines) + "\n")
+
+
+def is_turn(value: Any) -> bool:
+    turn = Fields(value, TURN)
+    return turn.has("role") and (turn.has("content") or turn.has("calls"))
+
+
+def has_known_role(value: Any) -> bool:
+    return is_turn(value) and str(Fields(value, TURN).take("role")).strip().lower() in ROLES
+
+
+def text_of(value: Any) -> str:
+    """A text is a string, a number, a list of lines, or a list of parts."""
+    if isinstance(value, list):
+        return ("\n" if all(isinstance(line, str) for line in value) else "").join(map(text_of, value))
+    if isinstance(value, dict):
+        part = Fields(value, PART)
+        kind = str(part.take("type") or "text")
+        if PARTS.get(kind) != "text" or not part.has("content"):
+            raise Unusable(f"conversations with content that is not text ({value.get('type', value)!r:.60})")
+        return text_of(part.take("content"))
+    return "" if fields.is_empty(value) else without_surrogates(str(value)).replace("\r\n", "\n")
+
+
+def calls_in(value: Any) -> list[dict[str, Any]]:
+    """Returns tool calls as templates expect them: in OpenAI's form, but with their arguments as an object."""
+    calls = []
+    for call in listed(parsed(value)):
+        function = call.get("function") or call if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise Unusable("conversations with a tool call that cannot be read")
+        arguments = parsed(function.get("arguments") or function.get("parameters") or function.get("input") or {})
+        if not isinstance(arguments, dict):
+            raise Unusable("conversations with a tool call that cannot be read")
+        calls.append({"type": "function", "function": {"name": function["name"], "arguments": arguments}})
+        calls[-1] |= {"id": call["id"]} if call.get("id") else {}
+    return calls
+
+
+def tools_in(value: Any) -> Tools:
+    tools = listed(parsed(value))
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise Unusable("conversations with tools that cannot be read")
+    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
+
+
+def listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def reply_from(turn: Fields, content: Any, unused: list[str]) -> Message:
+    """An assistant's thinking and its calls may be fields of its turn, or parts of its content."""
+    texts, thoughts, calls = [], listed(turn.take("thinking")), calls_in(turn.take("calls"))
+    for value in listed(content):
+        part = Fields(value, PART)
+        kind = PARTS.get(str(part.peek("type")))
+        if kind == "thinking":
+            thoughts = [*thoughts, part.take("content")]
+        elif kind == "call":
+            calls += calls_in(part.take("content") or value)
+        else:
+            texts.append(value)
+            unused += [f"a part's {key}" for key in part.unknown()]
+    reply: Message = {"role": "assistant", "content": text_of(texts)}
+    if thinking := text_of(thoughts):
+        reply["reasoning_content"] = thinking
+    return reply | {"tool_calls": calls} if calls else reply
+
+
+def message_from(value: Any, unused: list[str]) -> Message:
+    turn = Fields(value, TURN)
+    if (role := ROLES.get(str(named := turn.take("role")).strip().lower())) is None:
+        raise Unusable(f"conversations with an unknown role ({named!r:.40})")
+    content = turn.take("content")
+    if role == "assistant":
+        message = reply_from(turn, content, unused)
+    elif role == "call":
+        message = reply_from(turn, {"type": "tool_call", "value": content}, unused)
+    elif role == "tool":
+        is_text = all(isinstance(part, dict) and part.get("type") == "text" for part in listed(content))
+        content = content if is_text or isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+        message = {"role": role, "content": text_of(content)}
+        message |= {name: found for name in ("name", "tool_call_id") if (found := turn.take(name))}
+    else:
+        message = {"role": role, "content": text_of(content)}
+    marks = turn.take_all("is_target")
+    if message["role"] == "assistant" and False in map(truth_of, marks):
+        message["is_target"] = False
+    elif any(truth_of(mark) not in (False, message["role"] == "assistant") for mark in marks):
+        unused.append("weights, other than 0 or 1 on a reply")
+    unused += [f"a message's {key}" for key in turn.left]
+    return message
+
+
+def messages_from(value: Any, role: str, unused: list[str], may_be_transcript: bool = False) -> list[Message]:
+    """Reads a field that may be a list of messages, one message, or just what `role` says."""
+    if any(map(is_turn, listed(value))):
+        return [message_from(turn, unused) for turn in listed(value)]
+    if may_be_transcript and isinstance(value, str) and SPEAKER.match(text := text_of(value)):
+        pieces = SPEAKER.split(text)  # nothing, and then each speaker and what they said
+        spoken = zip(pieces[1::2], pieces[2::2], strict=True)
+        turns = [{"role": ROLES[speaker.lower()], "content": said.strip()} for speaker, said in spoken]
+        return turns if turns[-1]["content"] or role != "user" else turns[:-1]  # a prompt ends with "Assistant:"
+    if role == "assistant":
+        answers = listed(value.get("text", value) if isinstance(value, dict) else value)  # SQuAD's are in an object
+        if all(isinstance(answer, str) for answer in answers) and len(set(answers)) > 1:
+            raise Unusable("records with several answers")
+        value = answers[0] if answers and isinstance(answers[0], str) else value
+    return [message_from({"role": role, "content": value}, unused)]
+
+
+def turns_from(value: Any, unused: list[str]) -> list[Message]:
+    """Reads a list whose items are messages, or exchanges: [question, reply], or an object with the two."""
     messages = []
-    for turn in turns_of(record, place):
-        if not isinstance(turn, dict):
-            raise UserError(f"{place} has a message that is not an object with a `role` and a `content`")
-        role = str(turn.get("role") or turn.get("from")).strip().lower()
-        if role in TOOL_ROLES or turn.get("tool_calls") or turn.get("function_call"):
-            raise UserError(f"{place} has a tool call, and gptkiln trains on text alone; remove those conversations")
-        if role not in ROLES:
-            raise Unusable("conversations with an unknown role")
-        if ROLES[role] == "assistant" and turn.get("weight") == 0:
-            raise Unusable("conversations with a reply of weight 0")
-        content = text_of(turn.get("content", turn.get("value")), place)
-        if thinking := text_of(turn.get("reasoning_content"), place):
-            content = f"<think>\n{thinking.strip()}\n</think>\n\n{content}"
-        messages.append({"role": ROLES[role], "content": content})
-    if (system := text_of(field_value(record, "system"), place)) and messages and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
-
-    replies = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
-    if not replies or replies == [0]:
-        raise Unusable("conversations with no reply")
-    if any(not messages[number]["content"].strip() for number in replies):
-        raise Unusable("conversations with an empty reply")
-    if any(message["role"] == "user" and not message["content"].strip() for message in messages[: replies[-1]]):
-        raise Unusable("conversations with an empty question")
-    if replies[-1] >= MAX_TURNS:
-        raise Unusable(f"conversations of more than {MAX_TURNS:,} turns")
-    return messages[: replies[-1] + 1]
-
-
-def holds_conversations(files: list[File], options: PrepareOptions) -> bool:
-    """With `--format auto`: whether some file has conversations, and none has what would be read as text."""
-    if options.format != "auto" or options.text_field or options.template or options.separator:
-        return options.format == "chat"
-    found = False
-    for file in files:
-        if file.in_folder and ABOUT_THE_SET.fullmatch(Path(file.name).name):
+    for item in listed(parsed(value)):
+        if is_turn(item):
+            messages.append(message_from(item, unused))
             continue
-        if records.suffix(file.name.partition("@")[0] if file.remote else file.name) not in records.FORMATS:
-            return False
-        wanted = fields.wanted_names(options)
-        with contextlib.suppress(records.NotRecords):
-            _, record = next(records.records_in(file.fetch(), options, wanted), ("", {}))
-            if not isinstance(record, dict) or any(fields.values_at(record, name) for name in wanted):
-                if is_conversation(record):
-                    say(f"{file.name} is read by its text field; --format chat reads its conversations instead")
-                return False
-        with contextlib.suppress(UserError):  # a table's header is found by these names, below any title
-            _, record = next(records.records_in(file.fetch(), options, FIELDS), ("", {}))
-            found |= is_conversation(record)
+        is_two = isinstance(item, list) and len(item) == 2
+        exchange = Fields({"prompt": item[0], "reply": item[1]} if is_two else item, RECORD)
+        if not (exchange.has("prompt") and exchange.has("reply")):
+            raise Unusable("conversations with a message that lacks a role or content")
+        messages += messages_from(exchange.take("system"), "system", unused) if exchange.peek("system") else []
+        messages += messages_from(exchange.take("prompt"), "user", unused)
+        messages += messages_from(exchange.take("reply"), "assistant", unused)
+        unused += [f"a message's {key}" for key in exchange.left]
+    return messages
+
+
+def as_context(messages: list[Message]) -> list[Message]:
+    return [message | {"is_target": False} if message["role"] == "assistant" else message for message in messages]
+
+
+def fields_of(record: Any, names: Names) -> Fields:
+    if isinstance(record, list):  # a bare list of messages, as in nanochat
+        return Fields({"messages": record}, names)
+    if isinstance(record, dict) and isinstance(inner := record.get("input"), dict) and "messages" in inner:
+        return Fields({key: record[key] for key in record if key != "input"} | inner, names)  # OpenAI's pairs
+    return Fields(record, names)
+
+
+def format_of(record: Fields) -> Format | None:
+    if record.has("chosen") and record.has("rejected"):
+        return "preference"
+    has_turns = any(isinstance(turn, dict | list) for turn in listed(parsed(record.peek("turns"))))
+    has_exchange = record.has("prompt") and (record.has("reply") or record.has("chosen"))
+    return "chat" if has_turns or has_exchange else None
+
+
+def history_in(record: Fields, unused: list[str]) -> list[Message]:
+    """Returns the record's list of turns, or else its prompt, after any history."""
+    if isinstance(turns := parsed(record.peek("turns")), list) and turns:
+        record.take("turns")
+        return turns_from(turns, unused)
+    prompt = messages_from(record.take("prompt"), "user", unused, may_be_transcript=record.has("rejected"))
+    if prompt and prompt[-1]["role"] == "user":
+        texts = [prompt[-1]["content"], *map(text_of, record.take_all("context"))]
+        prompt[-1]["content"] = "\n\n".join(text for text in texts if text.strip())
+    return turns_from(record.take("history"), unused) + as_context(prompt)
+
+
+def with_reply(history: list[Message], value: Any, unused: list[str], in_pair: bool) -> list[Message]:
+    """Puts a reply after its history. In some datasets the reply's field repeats the whole conversation."""
+    turns = messages_from(value, "assistant", unused, may_be_transcript=in_pair)
+    if turns[0]["role"] not in ("system", "user"):
+        return history + turns
+    asked = {message["content"].strip() for message in turns if message["role"] != "assistant"} | {""}
+    is_repeated = all(message["content"].strip() in asked for message in history if message["role"] != "assistant")
+    return turns if is_repeated else history + turns
+
+
+def checked(messages: list[Message], unused: list[str]) -> list[Message]:
+    """Returns the messages up to the last reply that is a target, unless something is wrong with them."""
+    replies = [number for number, message in enumerate(messages) if message["role"] == "assistant" and number > 0]
+    targets = [number for number in replies if messages[number].get("is_target", True)]
+    if not targets:
+        raise Unusable(f"conversations with no reply{' that is marked for training' if replies else ''}")
+    if targets[-1] >= MAX_TURNS:
+        raise Unusable(f"conversations of more than {MAX_TURNS:,} turns")
+    if targets[-1] < len(messages) - 1:
+        unused.append("the turns after the last reply")
+    for message in (messages := messages[: targets[-1] + 1]):
+        if message["role"] in ("user", "assistant") and not (message["content"].strip() or "tool_calls" in message):
+            raise Unusable(f"conversations with an empty {'question' if message['role'] == 'user' else 'reply'}")
+    return messages
+
+
+def conversation_in(value: Any, names: Names = RECORD, as_pair: bool = False) -> Conversation:
+    record, unused = fields_of(value, names), list[str]()
+    if fields.is_blank(value):
+        raise Unusable("empty records")
+    is_pair = (found := format_of(record)) == "preference"
+    if not found or (as_pair and not is_pair):
+        there = f"it has {', '.join(value):.100}" if isinstance(value, dict) else f"it is {value!r:.40}"
+        raise Unusable(f"records that are not {'pairs' if as_pair else 'conversations'} ({there})")
+    is_labelled = truth_of(record.peek("is_good")) is not None
+    if is_labelled and not truth_of(record.take("is_good")):
+        raise Unusable("conversations whose label marks the reply as bad")
+
+    is_whole = record.peek("turns") and not is_pair  # then a reply's field counts only if the turns end with none
+    messages = history = history_in(record, unused)
+    reply = "chosen" if record.has("chosen") else "reply"
+    if record.has(reply) and not (is_whole and history and history[-1]["role"] == "assistant"):
+        messages = with_reply(history, record.take(reply), unused, is_pair)
+    if is_pair or is_labelled:  # the verdict is on the last reply alone
+        messages = as_context(messages[:-1]) + messages[-1:]
+    system = []
+    if record.peek("system") and messages and messages[0]["role"] != "system":
+        system = messages_from(record.take("system"), "system", unused)
+    conversation = Conversation(checked(system + messages, unused), tools_in(record.take("tools")))
+    *before, last = conversation.messages
+    if as_pair:
+        worse = system + with_reply(history, record.take("rejected"), unused, is_pair)
+        *also_before, conversation.rejected = checked(worse, unused)
+        if as_context(also_before) != before or conversation.rejected == last:
+            raise Unusable("pairs that do not differ in their last reply alone")
+    elif isinstance(record.peek("thinking"), str) and not thinking_and_answer(last)[0]:
+        last["reasoning_content"] = text_of(record.take("thinking"))
+
+    has_recording = record.peek("recordings") and any(re.search("<(audio|video)>", m["content"]) for m in before)
+    if record.peek("images") or has_recording:
+        raise Unusable(f"conversations about images, sound or video (it has {', '.join(record.left):.100})")
+    conversation.unused = [*record.left, *unused]
+    return conversation
+
+
+def names_for(options: PrepareOptions) -> Names:
+    """A field that the user has named is the whole prompt, or the whole reply."""
+    changes: dict[str, tuple[str, ...]] = {}
+    if options.prompt_field:
+        changes |= {"prompt": (options.prompt_field,), "context": (), "turns": ()}
+    if options.reply_field:
+        reply = "chosen" if options.format == "preference" else "reply"
+        changes |= {"chosen": (), "reply": ()} | {reply: (options.reply_field,)}
+    return RECORD.replaced(changes)
+
+
+def format_of_file(file: File, options: PrepareOptions) -> Format | None:
+    """Returns "text", "chat" or "preference", after the file's first record that is one of them."""
+    if records.suffix(file.name.partition("@")[0] if file.remote else file.name) not in records.FORMATS:
+        return "text"
+    text_names = fields.wanted_names(options)
+    for wanted in (text_names, RECORD.all):  # a table's header is found by these names, below any title
+        with contextlib.suppress(UserError):  # reading it will say what is wrong
+            found = records.whole_records(file.fetch(), options, wanted, has_known_role)
+            for _, (_, record) in zip(range(RECORDS_TO_DECIDE), found, strict=False):
+                kind = format_of(fields_of(record, RECORD))
+                if isinstance(record, str) or (
+                    isinstance(record, dict) and any(fields.values_at(record, name) for name in text_names)
+                ):
+                    if kind:
+                        say(f"{file.name} is read by its text field; --format chat reads its conversations instead")
+                    elif has_known_role(record):
+                        say(f"{file.name} is read as text; for conversations, put each one's messages in a list")
+                    return "text"
+                if kind:
+                    return kind
+    return None
+
+
+def format_of_files(files: list[File], options: PrepareOptions) -> Format:
+    """With `--format auto`, the files hold conversations if some file does, and none has what would be read as text."""
+    if options.format != "auto" or options.prompt_field or options.reply_field:
+        return "chat" if options.format == "auto" else options.format
+    if options.text_field or options.template or options.separator:
+        return "text"
+    found: dict[Format, str] = {}
+    for file in files:
+        if not (file.in_folder and ABOUT_THE_SET.fullmatch(Path(file.name).name)):
+            if (kind := format_of_file(file, options)) == "text":
+                return kind
+            found |= {kind: file.name} if kind else {}
         if file.remote:  # a dataset's files are alike, and each would have to be downloaded
             break
-    return found
+    if len(found) > 1:
+        raise UserError(
+            f"{found['preference']} has preference pairs, and {found['chat']} has plain conversations.\n"
+            "Prepare them apart, or pass --format chat to take each pair's chosen reply."
+        )
+    return next(iter(found), "text")
 
 
 def read_conversations(
-    files: list[File], options: PrepareOptions, skipped: Counter[str]
-) -> Iterator[tuple[File, list[Message]]]:
+    files: Iterable[File], options: PrepareOptions, skipped: Counter[str]
+) -> Iterator[tuple[File, Conversation]]:
+    names = names_for(options)
     for file in files:
-        path = file.fetch()
+        path, any_usable, in_file = file.fetch(), False, Counter[str]()
         if records.suffix(path.name) not in records.FORMATS:
             if not file.in_folder:
                 raise UserError(f"{path} has no records; conversations come in JSON, JSONL, CSV, TSV or Parquet")
             skipped["files without conversations"] += 1
             continue
-        for number, (place, record) in enumerate(records.records_in(path, options, FIELDS)):
-            if number == 0 and file.in_folder and not is_conversation(record):
-                skipped["files without conversations"] += 1
-                break
-            if isinstance(record, dict) and not any(record.values()):
-                skipped["empty records"] += 1
-                continue
+        for place, record in records.whole_records(path, options, names.all, is_turn):
             try:
-                yield file, messages_in(record, f"{path}, {place}")
-            except Unusable as reason:
-                skipped[str(reason)] += 1
+                if isinstance(record, json.JSONDecodeError):
+                    raise Unusable(f"records with broken JSON ({record.msg.removesuffix(' at')})")
+                conversation = conversation_in(record, names, as_pair=options.format == "preference")
+            except (Unusable, RecursionError) as reason:
+                for tally in (skipped, in_file):
+                    why = str(reason) if isinstance(reason, Unusable) else "records that are nested too deeply"
+                    count_skipped(tally, why, f"{path}, {place}")
+                continue
+            conversation.place, any_usable = f"{path}, {place}", True
+            yield file, conversation
+        if not any_usable and not file.in_folder:
+            fix = SHAPES if any("are not" in reason for reason in in_file) else "Mend its records, or leave it out."
+            raise UserError("; ".join([f"{path} has no usable conversation", *what_was_skipped(in_file)]) + f".\n{fix}")
 
 
-def opening_key(messages: list[Message]) -> int:
-    """Hashes the first question, so that conversations which open alike land in the same split."""
-    return key_of(next((message["content"] for message in messages if message["role"] == "user"), ""))
+# These three were released, and are kept for users' code.
 
 
-def survey(files: list[File], options: PrepareOptions, fraction: float) -> tuple[set[int], list[str], set[str]]:
-    """Reads the data once. Returns the held-out keys, a sample of the training text, and all the characters."""
-    keys, sample, alphabet, chars = list[int](), list[tuple[int, str]](), set("system\nuser\nassistant"), 0
-    for file, messages in read_conversations(files, options, Counter()):
-        keys.append(opening_key(messages))
-        text = "".join(f"{message['role']}\n{message['content']}\n" for message in messages)
-        alphabet.update(text if options.tokenizer == "char" else "")
-        if (chars := chars + len(text)) < SAMPLE_CHARS and file.split != "val":
-            sample.append((keys[-1] if not file.split else 2**64, text))
-        if options.max_tokens and chars > 8 * options.max_tokens:
-            break
-    # Copies of an opening stay together, so a very common one stays in training. The last always does.
-    copies, room, held_out = Counter(keys), max(1, round(len(keys) * fraction)), set[int]()
-    for key in sorted(copies)[:-1]:
-        if copies[key] <= room:
-            held_out.add(key)
-            room -= copies[key]
-    if not held_out and len(copies) > 1:
-        held_out.add(min(copies, key=copies.__getitem__))
-    return held_out, [text for key, text in sample if key not in held_out], alphabet
+def messages_in(record: Any, place: str) -> list[Message]:
+    """Returns a record's messages up to the assistant's last reply, with any thinking as a part of the text."""
+    return [
+        {key: value for key, value in message.items() if key != "reasoning_content"}
+        | {"content": "".join(thinking_and_answer(message))}
+        for message in conversation_in(record).messages
+    ]
+
+
+def holds_conversations(files: list[File], options: PrepareOptions) -> bool:
+    return format_of_files(files, options) != "text"
 
 
 def write_conversations(
-    files: list[File], options: PrepareOptions, tokenizer: Tokenizer | None, fraction: float, limits: dict[str, int],
-    folder: Path, skipped: Counter[str],
-) -> tuple[Tokenizer, dict[str, ShardWriter]]:  # fmt: skip
-    held_out, sample, alphabet = survey(files, options, fraction)
-    if options.tokenizer == "char":
-        tokenizer = from_chars(sorted(alphabet), with_eot=True)
-    elif tokenizer is None:
-        say("training a vocabulary, for a new model; to tune an existing one, name it with --tokenizer")
-        tokenizer = train_bpe(sample, options.vocab_size or default_vocabulary(sum(map(len, sample))))
-    if not tokenizer.chat_template:
-        say(f"this tokenizer has no chat template, so it gets a simple one, with {chat.START} and {chat.END}")
-    tokenizer = chat.ready_for_chat(tokenizer)
-    template, shown = chat.Template(tokenizer), None
-
-    writers = {split: ShardWriter(folder, split, tokenizer.vocab_size, limit) for split, limit in limits.items()}
-    paths = [folder / name for split in writers for name in shards.chat_files(split)]
-    with contextlib.ExitStack() as stack:
-        opened = {path.name: stack.enter_context(path.open("wb")) for path in paths}
-        for file, messages in tqdm(
-            read_conversations(files, options, skipped), unit=" conversations", leave=False, disable=None
-        ):
-            writer = writers[file.split or ("val" if opening_key(messages) in held_out else "train")]
-            if writers["train"].full and writers["val"].tokens:
-                break
-            try:
-                examples = [] if writer.full else template.examples(messages)
-            except Unusable as reason:
-                skipped[str(reason)] += 1
-                continue
-            masks, ends = (opened[name] for name in shards.chat_files(writer.split))
-            for example in examples:
-                shown = shown or template.shown(example)
-                writer.write(example.ids)
-                masks.write(example.is_target.tobytes())
-                ends.write(np.array(writer.tokens, "<i8").tobytes())
-                writer.bytes += int(tokenizer.token_bytes[example.ids].sum())
-            writer.documents += bool(examples)
-    for path in paths:
-        sync(path)
-    if not all(writer.tokens for writer in writers.values()):
-        reasons = "".join(f"; skipped {what}: {number:,}" for what, number in skipped.items())
-        raise UserError(f"training and validation each need a conversation, with different questions{reasons}")
-    say(f"The first example. The model learns to write what stands between [[ and ]]:\n{shown}")
-    return tokenizer, writers
+    files: list[File], options: PrepareOptions, tokenizer: Any, fraction: float, limits: dict[str, int], folder: Path,
+    skipped: Counter[str],
+) -> Any:  # fmt: skip
+    options = replace(options, format="chat")
+    # The pipeline is in a higher layer, so it is imported only when this is called.
+    return importlib.import_module("prepare").write_splits(files, options, tokenizer, fraction, limits, folder, skipped)

@@ -1,12 +1,17 @@
-"""Finds the text in one record of a JSON, CSV or Parquet file: by a field's name, a dotted path, or a template.
+"""Finds things in one record of a JSON, CSV or Parquet file: by a field's name, a dotted path, or a template.
 
-records.py reads the records, and calls `texts_in` for each.
+records.py reads the records, and calls `texts_in` for each. conversations.py takes their fields through `Fields`.
 """
 
+import ast
+import contextlib
+import json
 import re
 import reprlib
 import shlex
+import warnings
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -72,10 +77,17 @@ def advice(record: Any, path: Path) -> str:
     texts = {name: text for name, text in paths_to_text(record) if name and len(name) < 100}
     if not texts:
         return "Choose another field with --text_field, or write each document as one string."
-    longest = max(texts, key=lambda name: len(texts[name]))
-    line = f"Try: {shlex.join([*program('prepare'), str(path), '--text_field', longest])}"
-    template = "\\n".join(f"{{{name}}}" for name in list(texts)[:6])
-    return line + (f"  # or, for several fields: --template {shlex.quote(template)}" if len(texts) > 1 else "")
+    command = shlex.join([*program("prepare"), str(path)])
+    one_field = f"--text_field {shlex.quote(max(texts, key=lambda name: len(texts[name])))}"
+    if len(texts) == 1:
+        return f"Try: {command} {one_field}"
+    prose = [name for name in texts if " " in texts[name] or not texts[name].isascii()]
+    names = prose if len(prose) > 1 else list(texts)
+    template = "--template " + shlex.quote("\\n".join(f"{{{name}}}" for name in names[:6]))
+    as_chat = "for conversations, name the two fields with --prompt_field and --reply_field"
+    if len(prose) > 1:  # one of them alone might be the questions without their answers
+        return f"Try: {command} {template}  # for plain text; {as_chat}"
+    return f"Try: {command} {one_field}  # or, for several fields: {template}; {as_chat}"
 
 
 def missing(record: dict[str, Any], names: list[str], path: Path, place: str) -> NotRecords:
@@ -100,8 +112,8 @@ def filled_template(record: dict[str, Any], template: str, path: Path, place: st
 
 def texts_in(record: Any, reading: Reading, path: Path, place: str) -> list[str]:
     """Returns the documents in one record. There are several if a dotted path goes through a list of objects."""
-    values = [record]
-    if isinstance(record, dict):
+    values = [None if record == {} else record]
+    if isinstance(record, dict) and record:
         if reading.template:
             return [filled_template(record, reading.template, path, place)]
         for name in (names := wanted_names(reading)):
@@ -114,3 +126,90 @@ def texts_in(record: Any, reading: Reading, path: Path, place: str) -> list[str]
         shown = reprlib.repr(values[texts.index(None)])
         raise NotRecords(f"{path}, {place}: {shown:.80} is not text.\n{advice(record, path)}")
     return [text or "" for text in texts]
+
+
+def is_empty(value: Any) -> bool:
+    return value is None or value != value or value in ("", [], {})  # pandas writes a missing value as NaN
+
+
+def is_blank(record: Any) -> bool:
+    """Whether a record holds nothing at all, as a spreadsheet's empty row does."""
+    values = record.values() if isinstance(record, dict) else [record]
+    return all(is_empty(value.strip() if isinstance(value, str) else value) for value in values)
+
+
+def truth_of(value: Any) -> bool | None:
+    """Reads a yes or a no, as JSON or a spreadsheet spells it. Anything else gives None."""
+    spellings = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+    return spellings.get(str(value).strip().lower())
+
+
+def parsed(value: Any) -> Any:
+    """Returns what a string spells in JSON, or as pandas writes a list into a cell. Anything else stays as it is."""
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        while isinstance(value, str) and value.lstrip().startswith(("[", "{", '"')):  # some encode it twice
+            try:
+                value = json.loads(value)
+            except ValueError:
+                with warnings.catch_warnings(action="ignore"):  # about escapes, in what is not Python after all
+                    # NumPy parts the items by line ends. The trip through JSON leaves only JSON's types.
+                    value = json.loads(json.dumps(ast.literal_eval(value.strip().replace("}\n {", "}, {"))))
+    return value
+
+
+class Names:
+    """A table from each meaning to the names that a field with that meaning may have."""
+
+    def __init__(self, **table: str | tuple[str, ...]) -> None:
+        self.table = {meaning: tuple(x.split()) if isinstance(x, str) else x for meaning, x in table.items()}
+        self.all = [name for names in self.table.values() for name in names]
+
+    def replaced(self, changes: dict[str, tuple[str, ...]]) -> "Names":
+        """Returns the table with these changes. A name in them loses any other meaning."""
+        taken = {bare(name) for names in changes.values() for name in names}
+        others = {meaning: tuple(x for x in names if bare(x) not in taken) for meaning, names in self.table.items()}
+        return Names(**others | changes)
+
+
+def bare(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).lower() or name
+
+
+@lru_cache(maxsize=1024)  # a file's records mostly have the same keys
+def keys_by_meaning(keys: tuple[str, ...], names: Names) -> dict[str, list[str]]:
+    bare_keys = [(bare(key), key) for key in keys]
+    return {
+        meaning: [key for name in map(bare, known) for bare_key, key in bare_keys if bare_key == name]
+        for meaning, known in names.table.items()
+    }
+
+
+class Fields:
+    """An object's fields, by their meanings. Each is taken at most once, so those that are `left` were not used."""
+
+    def __init__(self, value: Any, names: Names) -> None:
+        value = value if isinstance(value, dict) else {}
+        self.keys = keys_by_meaning(tuple(value), names)
+        self.left = {key: item for key, item in value.items() if not is_empty(item)}
+
+    def has(self, meaning: str) -> bool:
+        """Whether there is such a field, even an empty one."""
+        return bool(self.keys[meaning])
+
+    def peek(self, meaning: str) -> Any:
+        for key in self.keys[meaning]:
+            if key in self.left:
+                return self.left[key]
+        return None
+
+    def take(self, meaning: str) -> Any:
+        for key in self.keys[meaning]:
+            if key in self.left:
+                return self.left.pop(key)
+        return None
+
+    def take_all(self, meaning: str) -> list[Any]:
+        return [self.left.pop(key) for key in self.keys[meaning] if key in self.left]
+
+    def unknown(self) -> list[str]:
+        return [key for key in self.left if not any(key in keys for keys in self.keys.values())]

@@ -1,4 +1,4 @@
-"""Splits the text into training and validation, for prepare.py.
+"""Splits the documents into training and validation, for prepare.py. A conversation is a document that is never cut.
 
 `plan_holdout` first surveys the documents' lengths, so that validation gets close to the fraction that was asked for.
 Documents are placed by a hash of their text, so copies of a document always land on the same side.
@@ -11,9 +11,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from conversations import Conversation, read_conversations
 from messages import UserError, say
-from options import Reading
-from sources import File, documents
+from options import PrepareOptions, Reading
+from sources import File, documents, what_was_skipped
 
 SURVEY_DOCUMENTS = 10_000  # these are measured and placed one by one; any further ones are placed by their hash
 WHOLE = 2**63
@@ -26,6 +27,20 @@ class Piece(NamedTuple):
     split: str
     starts_document: bool
     surveyed: bool  # its document was placed by the survey, which keeps both splits from being empty
+    conversation: Conversation | None = None  # if the piece is one; `text` then only stands for it
+
+
+def is_chat(reading: Reading) -> bool:
+    return isinstance(reading, PrepareOptions) and reading.format in ("chat", "preference")
+
+
+def documents_in(
+    files: Iterable[File], reading: Reading, skipped: Counter[str]
+) -> Iterator[tuple[File, str, Iterable[str], Conversation | None]]:
+    """Yields each document's file, its first chunk, its further chunks, and the conversation that it stands for."""
+    if isinstance(reading, PrepareOptions) and is_chat(reading):
+        return ((file, found.text, (), found) for file, found in read_conversations(files, reading, skipped))
+    return ((file, first, rest, None) for file, first, rest in documents(files, reading, skipped))
 
 
 def key_of(first_chunk: str) -> int:
@@ -38,9 +53,10 @@ class Holdout:
     training_chars: dict[int, int]  # a surveyed document's key -> how much of it is for training: 0, WHOLE or a part
     one_document: bool
     passages: dict[int, list[int]] = field(default_factory=dict)  # or where its validation passages start and end
+    copies: Counter[int] = field(default_factory=Counter)  # how many surveyed documents have each key
 
     def pieces(self, files: Iterable[File], reading: Reading, skipped: Counter[str]) -> Iterator[Piece]:
-        for file, first, rest in documents(files, reading, skipped):
+        for file, first, rest, conversation in documents_in(files, reading, skipped):
             key = key_of(first)
             held_out = file.split == "val" if file.split else key < self.fraction * 2**64
             surveyed = not file.split and key in self.training_chars
@@ -49,7 +65,7 @@ class Holdout:
                 cuts = self.passages[key]
             starts = True
             for split, text in cut_up(itertools.chain([first], rest), cuts):
-                yield Piece(text, split, starts, surveyed)
+                yield Piece(text, split, starts, surveyed, conversation)
                 starts = False
 
 
@@ -120,13 +136,23 @@ def end_holdout(holdout: Holdout, lengths: dict[int, int], has_own_split: bool) 
                 say("one document is most of the text, so its last part goes to validation")
 
 
+def conversation_holdout(holdout: Holdout) -> None:
+    """Holds out the fraction by count, and at least one. The last always stays, so that training is never empty."""
+    copies = holdout.copies
+    candidates = {key: copies[key] for key in sorted(copies)[:-1]}
+    held_out = whole_documents(candidates, max(1, round(copies.total() * holdout.fraction)))
+    if not held_out and len(copies) > 1:
+        held_out = {min(copies, key=copies.__getitem__)}
+    holdout.training_chars |= dict.fromkeys(held_out, 0)
+
+
 def plan_holdout(
     files: list[File], reading: Reading, fraction: float, max_chars: int, skipped: Counter[str], spread: bool = False
 ) -> Holdout:
     lengths: dict[int, int] = {}
     copies: Counter[int] = Counter()
     count, total, passed_over = 0, 0, skipped.copy()
-    for _, first, rest in documents((file for file in files if not file.split), reading, passed_over):
+    for _, first, rest, _ in documents_in((file for file in files if not file.split), reading, passed_over):
         count += 1
         if len(lengths) == SURVEY_DOCUMENTS or total > max_chars:
             break
@@ -136,11 +162,16 @@ def plan_holdout(
         total += length
     has_own_split = any(file.split for file in files)
     if not lengths and not has_own_split:
-        reasons = "".join(f"; skipped {what}: {number:,}" for what, number in passed_over.items())
-        raise UserError(f"there is no text in those sources{reasons}")
+        nothing = f"there is no {'usable conversation' if is_chat(reading) else 'text'} in those sources"
+        raise UserError("; ".join([nothing, *what_was_skipped(passed_over)]))
 
-    holdout = Holdout(fraction, dict.fromkeys(lengths, WHOLE), one_document=count == 1 and not has_own_split)
-    if spread:
+    one_document = count == 1 and not has_own_split and not is_chat(reading)
+    holdout = Holdout(fraction, dict.fromkeys(lengths, WHOLE), one_document, copies=copies)
+    if not fraction:
+        return holdout
+    if is_chat(reading):
+        conversation_holdout(holdout)
+    elif spread:
         spread_holdout(holdout, lengths, copies)
     else:
         end_holdout(holdout, lengths, has_own_split)

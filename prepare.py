@@ -27,17 +27,18 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+import chat
 import conversations
 import flags
 import provenance
 import records
 import shards
 import sources
-from holdout import Holdout, Piece, plan_holdout
-from messages import UserError, command, program, say
+from holdout import WHOLE, Holdout, Piece, conversation_holdout, is_chat, key_of, plan_holdout
+from messages import UserError, command, program, say, say_once
 from options import PrepareOptions
 from shards import ShardWriter
-from sources import File
+from sources import File, count_skipped, what_was_skipped
 from tokenizer import MAX_VOCAB, Tokenizer, default_vocabulary, from_chars, train_bpe
 
 JOB_CHARS = 2**18  # text for one thread at a time
@@ -46,6 +47,10 @@ VALIDATION_BYTES = 20_000_000  # by default, about the most that is held out
 CHARS_PER_TOKEN = 3  # a low guess, for deciding how much to read before there is a tokenizer to ask
 # The options that were added since version 0.1
 NEWER_OPTIONS = ("template", "tsv_quotes", "val", "val_from", "format", "prompt_field", "reply_field")
+# How a text starts that a chat template has written
+RENDERED = re.compile(
+    r"\s*(<s>|<bos>)?\s*(<\|(im_start|begin_of_text\|><\|start_header_id|system|user)\|>|<start_of_turn>|\[INST])"
+)
 
 
 def find_tokenizer(name: str) -> Tokenizer:
@@ -83,7 +88,7 @@ def learn_tokenizer(files: list[File], options: PrepareOptions, holdout: Holdout
         enough = max_tokens + 2 * JOB_CHARS  # a job is encoded whole, even where the limit falls inside it
     else:
         enough, files = max_tokens * CHARS_PER_TOKEN, [file for file in files if file.split != "val"]
-    alphabet: set[str] = set()
+    alphabet = set("system user assistant\n" if is_chat(options) else "")  # a template writes the roles
     sample: list[str] = []
     stride, seen, held, read = 1, 0, 0, 0
     with progress("reading", files) as report:
@@ -105,6 +110,8 @@ def learn_tokenizer(files: list[File], options: PrepareOptions, holdout: Holdout
     if options.tokenizer == "char":
         return from_chars(sorted(alphabet), with_eot=not holdout.one_document)
     wanted = options.vocab_size or default_vocabulary(read)
+    if is_chat(options):
+        say("this vocabulary is for a new model; to tune an existing one, name it with --tokenizer")
     say(f"training a BPE of {wanted:,} tokens on {sum(map(len, sample)):,} characters")
     tokenizer = train_bpe(sample, wanted)
     if tokenizer.vocab_size < (options.vocab_size or 0):
@@ -112,11 +119,86 @@ def learn_tokenizer(files: list[File], options: PrepareOptions, holdout: Holdout
     return tokenizer
 
 
-def encoded(pieces: Iterable[Piece], tokenizer: Tokenizer, workers: int) -> Iterator[tuple[Piece, np.ndarray]]:
-    """Yields each piece with its ids, in order. Threads are enough, since the encoders release the GIL."""
+class TextEncoder:
+    """Encodes pieces of text, and appends them to a split. Threads are enough, since the encoders release the GIL."""
 
-    def encode(job: list[Piece]) -> list[tuple[Piece, np.ndarray]]:
-        return [(piece, tokenizer.encode_chunk(piece.text)) for piece in job]
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+
+    def encode(self, job: list[Piece]) -> list[np.ndarray]:
+        return [self.tokenizer.encode_chunk(piece.text) for piece in job]
+
+    def append(self, writer: ShardWriter, piece: Piece, ids: np.ndarray) -> None:
+        tokenizer = self.tokenizer
+        if piece.starts_document and RENDERED.match(piece.text):
+            say_once(
+                "a chat template has already written this text, and its special tokens will be spelled out as "
+                "characters; to tune for chat, give each conversation as a list of `messages` instead"
+            )
+        if piece.starts_document and has_own_start(tokenizer):
+            writer.write(np.array([tokenizer.eot] * bool(writer.tokens) + tokenizer.prefix))
+        elif piece.starts_document and tokenizer.eot is not None:
+            writer.write(np.array([tokenizer.eot]))
+        kept = ids[: max(0, writer.limit - writer.tokens)]
+        writer.write(kept)
+        writer.documents += piece.starts_document
+        is_whole = len(kept) == len(ids)
+        writer.bytes += len(piece.text.encode()) if is_whole else sum(len(tokenizer.tokens[i]) for i in kept)
+
+    def finish(self, writers: dict[str, ShardWriter]) -> None:
+        for writer in writers.values():
+            if has_own_start(self.tokenizer) and writer.tokens and not writer.full:
+                writer.write(np.array([self.tokenizer.eot]))  # the end of the last document
+
+
+class ChatEncoder:
+    """The same for conversations. Each thread hands its job to a worker process, which runs the template."""
+
+    def __init__(self, tokenizer: Tokenizer, skipped: Counter[str]) -> None:
+        if not tokenizer.chat_template:
+            say(f"this tokenizer has no chat template, so it gets a simple one, with {chat.START} and {chat.END}")
+        self.tokenizer, self.skipped = chat.ready_for_chat(tokenizer), skipped
+        self.template = chat.Template(self.tokenizer)
+        self.first: chat.Example | None = None
+        self.unused: dict[str, None] = {}  # the names of fields, in order
+        self.refused: set[int] = set()  # the keys of surveyed conversations that the template had no use for
+
+    def encode(self, job: list[Piece]) -> list[list[chat.Example] | chat.Unusable]:
+        work = [(piece.conversation.sides, piece.conversation.tools) for piece in job if piece.conversation]
+        results, left_out = chat.in_worker(self.template, chat.Template.examples_of_all, work)
+        self.template.left_out |= left_out
+        return results
+
+    def append(self, writer: ShardWriter, piece: Piece, examples: list[chat.Example] | chat.Unusable) -> None:
+        assert piece.conversation
+        if isinstance(examples, chat.Unusable):
+            count_skipped(self.skipped, str(examples), piece.conversation.place)
+            self.refused |= {key_of(piece.text)} if piece.surveyed else set()
+            return
+        for example in examples:
+            writer.write_example(example.ids, example.is_target)
+            writer.bytes += int(self.tokenizer.token_bytes[example.ids].sum())
+        writer.documents += 1
+        self.first = self.first or examples[0]
+        if len(self.unused) < 100:
+            self.unused |= dict.fromkeys(piece.conversation.unused)
+
+    def finish(self, writers: dict[str, ShardWriter]) -> None:
+        if self.unused:
+            names = (name if name.isprintable() and name.strip() else repr(name) for name in self.unused)
+            say_once(f"the records also have these, which are not used: {'; '.join(name[:50] for name in names)}")
+        if left_out := " and ".join(sorted(self.template.left_out)):
+            say_once(f"in some conversations, the model's template leaves out {left_out}")
+        if self.first:
+            shown = self.template.shown(self.first)
+            say_once(f"The first example. Its targets are what stands between [[ and ]]:\n{shown}")
+
+
+def encoded(pieces: Iterable[Piece], encoder: TextEncoder | ChatEncoder, workers: int) -> Iterator[tuple[Piece, Any]]:
+    """Yields each piece with what the encoder makes of it, in order."""
+
+    def encode(job: list[Piece]) -> list[tuple[Piece, Any]]:
+        return list(zip(job, encoder.encode(job), strict=True)) if job else []
 
     with ThreadPoolExecutor(workers) as pool:
         running: deque[Future] = deque()
@@ -136,7 +218,7 @@ def encoded(pieces: Iterable[Piece], tokenizer: Tokenizer, workers: int) -> Iter
 
 
 def write_shards(
-    files: list[File], holdout: Holdout, tokenizer: Tokenizer, writers: dict[str, ShardWriter],
+    files: list[File], holdout: Holdout, encoder: TextEncoder | ChatEncoder, writers: dict[str, ShardWriter],
     options: PrepareOptions, skipped: Counter[str],
 ) -> None:  # fmt: skip
     """Encodes the files in order, until they end or the splits are full."""
@@ -146,36 +228,25 @@ def write_shards(
     with progress("encoding", files) as report:
         for group in groups:
             own_split = group[0].split
-            if writers[own_split or "train"].full and (own_split or val.tokens):
+            if writers[own_split or "train"].full and (own_split or val.tokens or val.full):
                 continue
             pieces = holdout.pieces(group, options, skipped)
             wanted = (piece for piece in pieces if not (writers[piece.split].full and piece.surveyed))
-            for piece, ids in encoded(wanted, tokenizer, options.workers or os.cpu_count() or 1):
+            for piece, ids in encoded(wanted, encoder, options.workers or os.cpu_count() or 1):
                 writer = writers[piece.split]
                 if not writer.full:
-                    append(writer, piece, ids, tokenizer)
+                    encoder.append(writer, piece, ids)
                     report((train.tokens + val.tokens) / (options.max_tokens or sys.maxsize))
                 if writers[own_split or "train"].full and (own_split or val.full or not piece.surveyed):
                     break
+    encoder.finish(writers)
     for writer in writers.values():
-        if has_own_start(tokenizer) and writer.tokens and not writer.full:
-            writer.write(np.array([tokenizer.eot]))  # the end of the last document
+        writer.close()
 
 
 def has_own_start(tokenizer: Tokenizer) -> bool:
     """Whether documents have separate BOS and EOS tokens, as Llama's do. Most tokenizers have a single separator."""
     return tokenizer.eot is not None and tokenizer.prefix not in ([], [tokenizer.eot])
-
-
-def append(writer: ShardWriter, piece: Piece, ids: np.ndarray, tokenizer: Tokenizer) -> None:
-    if piece.starts_document and has_own_start(tokenizer):
-        writer.write(np.array([tokenizer.eot] * bool(writer.tokens) + tokenizer.prefix))
-    elif piece.starts_document and tokenizer.eot is not None:
-        writer.write(np.array([tokenizer.eot]))
-    kept = ids[: max(0, writer.limit - writer.tokens)]
-    writer.write(kept)
-    writer.documents += piece.starts_document
-    writer.bytes += len(piece.text.encode()) if len(kept) == len(ids) else sum(len(tokenizer.tokens[i]) for i in kept)
 
 
 def check(options: PrepareOptions) -> None:
@@ -185,8 +256,11 @@ def check(options: PrepareOptions) -> None:
         raise UserError(f"--vocab_size is for --tokenizer bpe; {options.tokenizer} has its own size")
     if options.vocab_size is not None and not 257 <= options.vocab_size <= MAX_VOCAB:
         raise UserError(f"--vocab_size must be from 257 (the bytes and end-of-text) to {MAX_VOCAB:,}")
-    if options.val_fraction is not None and not 0 < options.val_fraction < 1:
-        raise UserError(f"--val_fraction is {options.val_fraction}; it must be between 0 and 1, such as 0.1")
+    if options.val_fraction is not None and not 0 <= options.val_fraction < 1:
+        raise UserError(f"--val_fraction is {options.val_fraction}; it must be 0 or more and below 1, such as 0.1")
+    for_text = options.format == "text" or options.text_field or options.template or options.separator
+    if for_text and (options.prompt_field or options.reply_field):
+        raise UserError("--prompt_field and --reply_field are for conversations, so leave out the flags for plain text")
     if options.val and options.val_fraction is not None:
         raise UserError("--val names the validation text, so leave --val_fraction out")
     if options.max_tokens is not None and options.max_tokens < 4:
@@ -196,43 +270,19 @@ def check(options: PrepareOptions) -> None:
     records.check_encoding(options)
 
 
-def default_folder(source: str, spare_old: bool = False) -> Path:
-    """Returns data/NAME, after the source, or NAME-2 and so on if another source of that name is already there.
-
-    With `spare_old`, it also avoids a dataset that version 0.1 made. That version read some files differently, and an
-    old run may need its exact tokens.
-    """
-    plain = re.split(r"[*?\[]", source.removeprefix("hf:"))[0]
-    name = Path(plain).expanduser().resolve().name.lstrip(".").partition(".")[0] or "corpus"
-    folder, number = Path("data") / name, 1
-    while (folder / "meta.json").exists() and not is_made_from(folder, source, spare_old):
-        number += 1
-        folder = Path("data") / f"{name}-{number}"
-    return folder
-
-
-def is_made_from(folder: Path, source: str, spare_old: bool) -> bool:
-    meta = shards.read_meta(folder)
-    sources = None if spare_old and "gptkiln" not in meta else meta.get("sources")
-    return isinstance(sources, list) and os.path.realpath(str([*sources, ""][0])) == os.path.realpath(source)
-
-
-def is_current(folder: Path, fingerprint: str) -> bool:
-    try:
-        return bool(shards.open_prepared(folder)) and shards.read_meta(folder).get("fingerprint") == fingerprint
-    except (UserError, OSError):
-        return False
-
-
 def find_files(options: PrepareOptions, folder: Path, skipped: Counter[str]) -> list[File]:
     def find(names: list[str]) -> list[File]:
         found = sources.find(names, options, skipped)
         return [file for file in found if file.remote or not is_output(Path(file.name), folder)]
 
-    files = find(options.sources)
-    files = (
-        sources.with_validation(files, find(options.val)) if options.val else sources.with_named_splits(files, skipped)
-    )
+    files = sources.with_named_splits(find(options.sources), skipped)
+    if options.val or options.val_fraction == 0:  # then a dataset's own validation split has no use
+        validation = find(options.val)
+        unused = {sources.identity(file) for file in files if file.split == "val"} - {
+            *map(sources.identity, validation)
+        }
+        skipped += Counter({"files of a validation split": len(unused)})
+        files = sources.with_validation(files, validation)
     return sorted(files, key=lambda file: file.split != "val")  # so that --max_tokens cannot end the job before them
 
 
@@ -257,56 +307,80 @@ def recorded_options(options: PrepareOptions) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name not in NEWER_OPTIONS or value != defaults[name]}
 
 
-def input_fingerprint(files: list[File], options: PrepareOptions, tokenizer: Tokenizer | None) -> str:
+def input_fingerprint(files: list[File], options: PrepareOptions, tokenizer: Tokenizer | None, kind: str) -> str:
     """A hash of the files' names, sizes and times, the options and the tokenizer. It changes if the output could."""
     inputs = [[file.name if file.remote else os.path.abspath(file.name), file.size, file.modified] for file in files]
     described: list[Any] = [inputs, recorded_options(options), tokenizer and tokenizer.fingerprint]
     if tokenizer and (tokenizer.chat_template or has_own_start(tokenizer)):
         described += [tokenizer.chat_template, tokenizer.named_tokens, tokenizer.stops, tokenizer.prefix]
+    described += [] if kind == "text" else [kind]
     return hashlib.sha256(json.dumps(described).encode()).hexdigest()
 
 
-def write_splits(
-    files: list[File], options: PrepareOptions, tokenizer: Tokenizer | None, is_chat: bool, folder: Path,
-    skipped: Counter[str],
-) -> tuple[Tokenizer, dict[str, ShardWriter]]:  # fmt: skip
-    """Splits the files into training and validation, trains a tokenizer if none is given, and writes the shards."""
+def split_sizes(files: list[File], options: PrepareOptions) -> tuple[float, dict[str, int]]:
+    """Returns the fraction to hold out, and the most tokens that each split may have."""
     max_tokens = options.max_tokens or sys.maxsize
     size = min(sum(file.size for file in files), max_tokens * CHARS_PER_TOKEN)
-    fraction = options.val_fraction or min(0.1, VALIDATION_BYTES / max(size, 1))
-    val_limit = min(max(2, round(max_tokens * fraction)), max_tokens - 2)
-    limits = {"train": max_tokens - val_limit, "val": val_limit}
-    if is_chat:
-        tokenizer, writers = conversations.write_conversations(
-            files, options, tokenizer, fraction, limits, folder, skipped
-        )
-    else:
-        spread = options.val_from == "spread" and not sources.is_shakespeare(files)
-        holdout = plan_holdout(files, options, fraction, max_tokens * CHARS_PER_TOKEN, skipped, spread)
-        tokenizer = tokenizer or learn_tokenizer(files, options, holdout)
-        writers = {split: ShardWriter(folder, split, tokenizer.vocab_size, limit) for split, limit in limits.items()}
-        write_shards(files, holdout, tokenizer, writers, options, skipped)
-    for split, writer in writers.items():
-        writer.close()
-        if writer.tokens < 2:
-            raise UserError(
-                f"the {split} split would have {writer.tokens} tokens; give more text, or change --val_fraction"
-            )
-    return tokenizer, writers
+    fraction = min(0.1, VALIDATION_BYTES / max(size, 1)) if options.val_fraction is None else options.val_fraction
+    val_limit = min(max(2, round(max_tokens * fraction)), max_tokens - 2) if fraction else 0
+    return fraction, {"train": max_tokens - val_limit, "val": val_limit}
+
+
+def write_splits(
+    files: list[File], options: PrepareOptions, tokenizer: Tokenizer | None, fraction: float, limits: dict[str, int],
+    folder: Path, skipped: Counter[str],
+) -> tuple[Tokenizer, dict[str, ShardWriter]]:  # fmt: skip
+    """Splits the files into training and validation, trains a tokenizer if none is given, and writes the shards."""
+    spread = options.val_from == "spread" and not sources.is_shakespeare(files)
+    max_chars = (options.max_tokens or sys.maxsize) * CHARS_PER_TOKEN
+    holdout = plan_holdout(files, options, fraction, max_chars, skipped, spread)
+    tokenizer = tokenizer or learn_tokenizer(files, options, holdout)
+    encoder = ChatEncoder(tokenizer, skipped) if is_chat(options) else TextEncoder(tokenizer)
+
+    def write() -> dict[str, ShardWriter]:
+        writers = {split: ShardWriter(folder, split, encoder.tokenizer.vocab_size, limits[split]) for split in limits}
+        for writer in writers.values() if is_chat(options) else ():
+            writer.open_chat_files()
+        write_shards(files, holdout, encoder, writers, options, skipped)
+        return writers
+
+    def lacking() -> list[str]:
+        return [split for split, writer in writers.items() if writer.tokens < min(2, writer.limit)]
+
+    skipped_before, writers = skipped.copy(), write()
+    if isinstance(encoder, ChatEncoder) and encoder.first and encoder.refused and lacking():
+        # The template refused all that one split was given, so the split is made again from what it takes.
+        usable = Counter({key: count for key, count in holdout.copies.items() if key not in encoder.refused})
+        holdout = replace(holdout, copies=usable, training_chars=dict.fromkeys(holdout.copies, WHOLE))
+        conversation_holdout(holdout)
+        skipped.clear()
+        skipped.update(skipped_before)
+        writers = write()
+    if is_chat(options) and lacking():
+        cause = f"the {lacking()[0]} split would have no conversation"
+        fix = "Give more, or pass --val_fraction 0 to train on all of them."
+        if not any(writer.tokens for writer in writers.values()):
+            cause, fix = "no conversation suits this model's template", "Name another model with --tokenizer."
+        raise UserError("; ".join([cause, *what_was_skipped(skipped)]) + f".\n{fix}")
+    for split in lacking():
+        tokens = writers[split].tokens
+        raise UserError(f"the {split} split would have {tokens} tokens; give more text, or change --val_fraction")
+    return encoder.tokenizer, writers
 
 
 def prepare(options: PrepareOptions) -> Path:
     """Prepares the sources, unless their folder is already up to date, and returns that folder."""
     check(options)
-    folder = Path(options.out) if options.out else default_folder(options.sources[0])
+    folder = Path(options.out) if options.out else shards.default_folder(options.sources[0])
     tokenizer = None if options.tokenizer in ("bpe", "char") else find_tokenizer(options.tokenizer)
     skipped: Counter[str] = Counter()
     files = find_files(options, folder, skipped)
 
-    fingerprint = input_fingerprint(files, options, tokenizer)
-    if not options.out and not is_current(folder, fingerprint):
-        folder = default_folder(options.sources[0], spare_old=True)
-    if is_current(folder, fingerprint):
+    kind = conversations.format_of_files(files, options)
+    fingerprint = input_fingerprint(files, options, tokenizer, kind)
+    if not options.out and not shards.is_current(folder, fingerprint):
+        folder = shards.default_folder(options.sources[0], spare_without="gptkiln" if kind == "text" else "format")
+    if shards.is_current(folder, fingerprint):
         (folder / "meta.json").touch()  # so that train.py takes it as the newest dataset
         say(f"{folder} is up to date")
         return folder
@@ -314,14 +388,14 @@ def prepare(options: PrepareOptions) -> Path:
     with shards.building(folder) as staging:
         if shards.is_prepared(folder):
             say(f"replacing the dataset in {folder}; a run on the old one resumes only if the tokens come out the same")
-        is_chat = conversations.holds_conversations(files, options)
-        tokenizer, writers = write_splits(files, options, tokenizer, is_chat, staging, skipped)
-        if writers["train"].full and not is_chat and not any(file.remote for file in files):
+        reading, (fraction, limits) = replace(options, format=kind), split_sizes(files, options)
+        tokenizer, writers = write_splits(files, reading, tokenizer, fraction, limits, staging, skipped)
+        if writers["train"].full and kind == "text" and not any(file.remote for file in files):
             say_share_read(files, options, sum(writer.bytes for writer in writers.values()))
         defaults = vars(PrepareOptions())
         given = {name: value for name, value in recorded_options(options).items() if value != defaults[name]}
         origin: dict[str, Any] = {"sources": options.sources, "flags": given, "gptkiln": provenance.VERSION}
-        origin |= {"chat": True} if is_chat else {}
+        origin |= {"format": kind} if kind == "text" else {"format": kind, "chat": True}
         shards.write_meta(staging, tokenizer, writers, **origin, skipped=skipped, fingerprint=fingerprint)
     return folder
 
@@ -337,9 +411,10 @@ def summary(folder: Path) -> str:
     for split in shards.SPLITS:
         documents, tokens, size = (meta[split][key] for key in ("documents", "tokens", "bytes"))
         count = {0: "parts of the training documents", 1: "1 document"}.get(documents, f"{documents:,} documents")
-        count = count.replace("document", "conversation") if meta.get("chat") else count
-        lines.append(f"  {split:5} {count}, {tokens:,} tokens, {size / tokens:.2f} bytes per token")
-    return "\n".join(lines + [f"  skipped {what}: {count:,}" for what, count in meta["skipped"].items()])
+        unit = "pair" if meta.get("format") == "preference" else "conversation" if meta.get("chat") else "document"
+        figures = f"{count.replace('document', unit)}, {tokens:,} tokens, {size / max(1, tokens):.2f} bytes per token"
+        lines.append(f"  {split:5} {figures if tokens else 'nothing is held out'}")
+    return "\n".join(lines + [f"  {line}" for line in what_was_skipped(meta["skipped"])])
 
 
 def main(argv: list[str] | None = None) -> None:

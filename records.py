@@ -1,6 +1,6 @@
 """Reads one file, a block at a time: plain text, JSON, CSV, Parquet or a notebook, compressed or not.
 
-sources.py calls `texts`, and conversations.py calls `records_in`. A record is one JSON object or one row of a table;
+sources.py calls `texts`, and conversations.py calls `whole_records`. A record is one JSON object or one row of a table;
 fields.py finds the text in it.
 """
 
@@ -29,6 +29,8 @@ MAX_RECORD = 2**26  # characters in one JSON record or CSV row. A text file has 
 BLOCK = 2**18
 FORMATS = {".parquet": "parquet", ".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv"}
 TITLE_LINES = 10  # the most lines that may stand above a table's header
+NEXT_RECORD = re.compile(r"\n[{\[]")
+IsTurn = Callable[[Any], bool]
 
 
 class CountedFile(io.FileIO):
@@ -118,34 +120,48 @@ def decoded(path: Path, reading: Reading, by_line: bool = False) -> Iterator[str
         ) from None
 
 
-def json_values(path: Path, reading: Reading) -> Iterator[tuple[str, Any]]:
-    """Yields the values of a JSON Lines file, or the items of a JSON array, each with its line number."""
+def json_values(path: Path, reading: Reading, is_turn: IsTurn | None = None) -> Iterator[tuple[str, Any]]:
+    """Yields the values of a JSON Lines file, or the items of a JSON array, each with its line number.
+
+    `is_turn` is for conversations. An array of turns is then one value, and a broken line yields its error.
+    """
     blocks = decoded(path, reading)
     decoder = json.JSONDecoder(parse_int=lambda digits: (int if len(digits) < 99 else float)(digits))
     text, start, line, in_array, more = "", 0, 1, False, True
     gaps = {False: re.compile(r"[\s\ufeff]*"), True: re.compile(r"[\s,]*")}  # concatenated files have BOMs
+
+    def opens_turns() -> bool:
+        if not is_turn or in_array:
+            return False
+        first = gaps[False].match(text, start + 1).end()  # type: ignore[union-attr]
+        return not text.startswith("]", first) and is_turn(decoder.raw_decode(text, first)[0])
+
     while more or start < len(text):
         end = gaps[in_array].match(text, start).end()  # type: ignore[union-attr]
         line, start = line + text.count("\n", start, end), end
-        if text.startswith("]" if in_array else "[", start):
-            in_array, start = not in_array, start + 1
-            continue
         try:
+            if text.startswith("]" if in_array else "[", start) and not opens_turns():
+                in_array, start = not in_array, start + 1
+                continue
             value, end = decoder.raw_decode(text, start)
         except RecursionError:
             raise UserError(f"{path}, line {line}: a record is nested deeper than the limit of 500 levels") from None
         except json.JSONDecodeError as error:
             cut_short = error.msg.startswith("Unterminated") or error.pos > len(text) - 16
-            if start < len(text) and not (cut_short and more):
+            is_broken = start < len(text) and not (cut_short and more)
+            if is_broken and (not is_turn or in_array or suffix(path.name) == ".json"):
                 reason = error.msg.removesuffix(" at").removesuffix(" starting")
                 fault = NotRecords if suffix(path.name) in (".json", ".ipynb") else UserError  # it may be no data
                 raise fault(f"{path}, line {line}: broken JSON ({reason}); mend or remove that record") from None
-            if len(text) - start > MAX_RECORD:
+            if is_broken and ((following := NEXT_RECORD.search(text, start)) or not more):
+                value, end = error, following.start() if following else len(text)
+            elif len(text) - start > MAX_RECORD:
                 raise UserError(f"{path}, line {line}: a record is over {MAX_RECORD:,} characters; split it") from None
-            # Doubling what is held keeps the parsing of a long record linear.
-            fresh = "".join(itertools.islice(blocks, 1 + (len(text) - start) // BLOCK))
-            text, start, more = text[start:] + fresh, 0, bool(fresh)
-            continue
+            else:
+                # Doubling what is held keeps the parsing of a long record linear.
+                fresh = "".join(itertools.islice(blocks, 1 + (len(text) - start) // BLOCK))
+                text, start, more = text[start:] + fresh, 0, bool(fresh)
+                continue
         yield f"line {line}", value
         line, start = line + text.count("\n", start, end), end
     if in_array:
@@ -251,17 +267,17 @@ def csv_records(path: Path, reading: Reading, wanted: list[str]) -> Iterator[tup
     return table_rows(path, reading, wanted, quoted)
 
 
-def parquet_records(path: Path, reading: Reading, wanted: list[str]) -> Iterator[tuple[str, Any]]:
-    """Reads only the wanted columns. If none exists it reads them all, so that the error can suggest one."""
+def parquet_records(path: Path, reading: Reading, wanted: list[str], whole: bool = False) -> Iterator[tuple[str, Any]]:
+    """Reads only the wanted columns, unless `whole`. If none exists it reads all, so that the error can suggest one."""
     arrow, parquet = import_extra("pyarrow"), import_extra("pyarrow.parquet")
     try:
         with opened(path) as stream:
             file = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
             columns = list(dict.fromkeys(wanted_columns(file.schema_arrow.names, wanted))) or None
-            batches = file.iter_batches(256, columns=columns, use_threads=False)
+            batches = file.iter_batches(256, columns=None if whole else columns, use_threads=False)
             for row, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
                 for name, value in record.items():
-                    if columns and isinstance(value, bytes):  # some writers do not mark a column as text
+                    if isinstance(value, bytes) and name in (columns or ()):  # some writers do not mark it as text
                         record[name] = value.decode(reading.encoding, reading.encoding_errors)
                 yield f"row {row}", record
     except (arrow.ArrowException, UnicodeError) as error:
@@ -274,6 +290,33 @@ def records_in(path: Path, reading: Reading, wanted: list[str]) -> Iterator[tupl
     if kind == "json":
         return json_values(path, reading)
     return (csv_records if kind == "csv" else parquet_records)(path, reading, wanted)
+
+
+def whole_records(path: Path, reading: Reading, wanted: list[str], is_turn: IsTurn) -> Iterator[tuple[str, Any]]:
+    """Like `records_in`, but for conversations: with every field, and as the record would be in a JSON file."""
+
+    def from_cell(cell: str) -> Any:
+        value = fields.parsed(cell)
+        return value if is_turn(value[0] if isinstance(value, list) and value else value) else cell
+
+    kind = FORMATS[suffix(path.name)]
+    if kind == "json":
+        return json_values(path, reading, is_turn)
+    if kind == "parquet":
+        return ((place, as_json(row)) for place, row in parquet_records(path, reading, wanted, whole=True))
+    rows = csv_records(path, reading, wanted)
+    return ((place, {name: from_cell(cell) for name, cell in row.items()}) for place, row in rows)
+
+
+def as_json(row: dict[str, Any]) -> dict[str, Any]:
+    """Parquet gives every object in a column the same keys, so a tool call would have the other tools' arguments."""
+
+    def without_nulls(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: without_nulls(item) for key, item in value.items() if item is not None}
+        return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+    return {name: without_nulls(value) for name, value in row.items()}
 
 
 def notebook_text(path: Path, reading: Reading) -> str:

@@ -5,6 +5,7 @@ llm.c's format: 256 little-endian int32 (magic, version, token count, zeros), th
 """
 
 import contextlib
+import os
 import pickle
 import re
 import shutil
@@ -20,7 +21,7 @@ from storage import check_version, locked, read_json, sync, write_json
 from token_data import SPLITS, Checksum, Data, Tokens, prepare_command
 from tokenizer import Tokenizer, from_chars, from_spec, gpt2, named
 
-FORMAT_VERSION = 2  # for conversations; plain text is still written as format 1
+FORMAT_VERSION = 3  # a dataset is written in the oldest format that holds it, so that older releases can open it
 SHARD_TOKENS = 10**8
 HEADER_BYTES = 1024
 HEADERS = {"uint16": (20240520, 1), "uint32": (20240801, 7)}  # magic, version
@@ -38,6 +39,7 @@ class ShardWriter:
         self.shards: dict[str, int] = {}  # name -> tokens
         self.file: BinaryIO | None = None
         self.tokens = self.bytes = self.documents = 0
+        self.chat_files: list[BinaryIO] = []  # the masks and the ends
 
     @property
     def full(self) -> bool:
@@ -53,9 +55,24 @@ class ShardWriter:
             self.file.write(part.astype(self.dtype).tobytes())
             self.tokens += len(part)
             if self.tokens % SHARD_TOKENS == 0:
-                self.close()
+                self.close_shard()
+
+    def open_chat_files(self) -> None:
+        self.chat_files = [(self.folder / name).open("wb") for name in chat_files(self.split)]
+
+    def write_example(self, ids: np.ndarray, is_target: np.ndarray) -> None:
+        masks, ends = self.chat_files
+        self.write(ids)
+        masks.write(is_target.tobytes())
+        ends.write(self.tokens.to_bytes(8, "little"))
 
     def close(self) -> None:
+        self.close_shard()
+        while self.chat_files:
+            (file := self.chat_files.pop()).close()
+            sync(Path(file.name))
+
+    def close_shard(self) -> None:
         if self.file:
             path, count = Path(self.file.name), self.tokens - sum(self.shards.values())
             self.file.seek(0)
@@ -133,7 +150,9 @@ def building(folder: Path) -> Iterator[Path]:
 
 def write_meta(folder: Path, tokenizer: Tokenizer, writers: dict[str, ShardWriter], **details: Any) -> None:
     write_json(folder / "tokenizer.json", tokenizer.spec)
-    version = FORMAT_VERSION if details.get("chat") or "markers" in tokenizer.spec else 1
+    version = 2 if details.get("chat") or "markers" in tokenizer.spec else 1
+    if details.get("format") == "preference" or not writers["val"].tokens:
+        version = 3
     meta = {"format_version": version, "tokenizer": tokenizer.name, "vocab_size": tokenizer.vocab_size}
     for split, writer in writers.items():
         meta[split] = {
@@ -228,17 +247,20 @@ def open_prepared(folder: Path) -> Data:
                 raise UserError(
                     f"{folder / name} has {len(parts[-1]):,} tokens, not the {count} in meta.json; prepare again"
                 )
-        splits[split] = Tokens(parts)
+        if not parts and (split == "train" or meta["format_version"] < 3):
+            raise UserError(f"{folder / 'meta.json'} lists no {split} shards; prepare the data again")
+        splits[split] = Tokens(parts or [np.zeros(0, np.uint16)])
     checksum = Checksum([folder / name for name in sorted(own_files(folder)) if not name.endswith(".json")])
     origin = {key: meta.get(key) for key in ("sources", "flags", "gptkiln")}
-    data = Data(folder, stored_tokenizer(folder), splits, origin, checksum)
+    data = Data(folder, stored_tokenizer(folder), splits, origin, checksum, is_pairs=meta.get("format") == "preference")
     for split in SPLITS if meta.get("chat") else ():
         masks, ends = (folder / name for name in chat_files(split))
         data.ends[split] = np.fromfile(ends, "<i8")
         lengths = np.diff(data.ends[split], prepend=0)
-        if not (len(lengths) and lengths.min() > 0 and lengths.sum() == len(splits[split]) == masks.stat().st_size):
+        is_whole = (lengths > 0).all() and lengths.sum() == len(splits[split]) == masks.stat().st_size
+        if not is_whole or (data.is_pairs and len(lengths) % 2):
             raise UserError(f"{masks} or {ends} is damaged; prepare the data again")
-        data.masks[split] = np.asarray(np.memmap(masks, bool, "r"))
+        data.masks[split] = np.asarray(np.memmap(masks, bool, "r")) if len(lengths) else np.zeros(0, bool)
     return data
 
 
@@ -311,9 +333,39 @@ def open_data(path: Path, tokenizer: Tokenizer | None = None, token_dtype: str |
     """Opens a prepared folder or .bin files. `tokenizer` and `token_dtype` are for files that do not record theirs."""
     data = open_prepared(path) if is_prepared(path) else open_foreign(path, tokenizer, token_dtype)
     for split, tokens in data.splits.items():
-        if len(tokens) < 2:
+        if len(tokens) < 2 and (
+            split == "train" or len(tokens) or not is_prepared(path)
+        ):  # --val_fraction 0 is allowed
             raise UserError(f"the {split} split of {path} has {len(tokens)} tokens; prepare more text")
     return data
+
+
+def default_folder(source: str, spare_without: str | None = None) -> Path:
+    """Returns data/NAME, after the source, or NAME-2 and so on if another source of that name is already there.
+
+    It also avoids a dataset whose meta.json lacks the key `spare_without`. An earlier version made that one, which read
+    some files differently, and an old run may need its exact tokens.
+    """
+    plain = re.split(r"[*?\[]", source.removeprefix("hf:"))[0]
+    name = Path(plain).expanduser().resolve().name.lstrip(".").partition(".")[0] or "corpus"
+    folder, number = Path("data") / name, 1
+    while (folder / "meta.json").exists() and not is_made_from(folder, source, spare_without):
+        number += 1
+        folder = Path("data") / f"{name}-{number}"
+    return folder
+
+
+def is_made_from(folder: Path, source: str, spare_without: str | None) -> bool:
+    meta = read_meta(folder)
+    sources = None if spare_without and spare_without not in meta else meta.get("sources")
+    return isinstance(sources, list) and os.path.realpath(str([*sources, ""][0])) == os.path.realpath(source)
+
+
+def is_current(folder: Path, fingerprint: str) -> bool:
+    try:
+        return bool(open_prepared(folder)) and read_meta(folder).get("fingerprint") == fingerprint
+    except (UserError, OSError):
+        return False
 
 
 def last_prepared() -> Path | None:

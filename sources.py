@@ -9,6 +9,7 @@ import hashlib
 import itertools
 import os
 import re
+import shlex
 import sysconfig
 import urllib.request
 from collections import Counter
@@ -20,7 +21,7 @@ from pathlib import Path
 import hub
 import records
 from flags import did_you_mean
-from messages import UserError, first_line
+from messages import UserError, first_line, say
 from options import Reading, unescaped
 from storage import replacing
 from tokenizer import CHUNK, chunks
@@ -40,6 +41,9 @@ SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2d
 NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
 ABOUT_THE_SET = re.compile(r"(readme|licen[cs]e|dataset_\w+|state)(\.\w+)?", re.IGNORECASE)  # a data folder's notes
 PROSE = (".txt", ".md")
+HELD_OUT = re.compile(r"(^|/)(test|val|valid|validation|dev)([./]|[-_]\d)", re.IGNORECASE)  # and named nothing else
+VALIDATION_REPO = re.compile(r"/(.*[-_.])?(val|valid|validation)([-_.]|$)", re.IGNORECASE)
+FIRST_AT = ", first at "
 CONTAINERS = (".zip", ".tar", ".tgz", ".7z", ".rar", ".pdf", ".epub", ".doc", ".docx", ".odt", ".xls", ".xlsx", ".ods")
 
 
@@ -52,6 +56,18 @@ class File:
     split: str | None = None  # where its dataset has a validation split of its own: "train" or "val"
     remote: bool = False
     in_folder: bool = False  # found by walking a folder, so that nobody has said that it holds text
+
+
+def count_skipped(skipped: Counter[str], reason: str, place: str) -> None:
+    """Counts a record under its reason, which also keeps the first such record's place, and any detail in ()."""
+    what, bracket, detail = reason.partition(" (")
+    known = (key for key in skipped if key.startswith(what + FIRST_AT))
+    skipped[next(known, f"{what}{FIRST_AT}{place}{bracket}{' '.join(detail.split())}")] += 1
+
+
+def what_was_skipped(skipped: dict[str, int]) -> list[str]:
+    parts = [(*key.partition(FIRST_AT), count) for key, count in skipped.items()]
+    return [f"skipped {what}: {count:,}{first_at}{place}" for what, first_at, place, count in parts]
 
 
 def local(path: Path, in_folder: bool = False) -> File:
@@ -130,19 +146,42 @@ def is_shakespeare(files: list[File]) -> bool:
 def with_named_splits(files: list[File], skipped: Counter[str]) -> list[File]:
     """Assigns files such as train.jsonl, validation.jsonl and test.jsonl to the splits that they name.
 
-    Every data file must name a split, so that a folder of source code with a train.py and tests is left alone.
+    Every data file must name a split, so that a folder of source code with a train.py and tests is left alone. Among
+    files of records it is enough that the held-out ones do.
     """
-    if len(files) < 2 or any(file.remote for file in files):
+    local_files = [file for file in files if not file.remote]
+    data = [file for file in local_files if not ABOUT_THE_SET.fullmatch(Path(file.name).name)]
+    if len(data) < 2:
         return files
-    root = os.path.commonpath([os.path.abspath(file.name) for file in files])
-    data = [file for file in files if not ABOUT_THE_SET.fullmatch(Path(file.name).name)]
-    splits = [split_named_in(os.path.relpath(file.name, root)) for file in data]
-    is_data = all(records.suffix(file.name) in (*records.FORMATS, *PROSE, ".tokens", ".raw") for file in data)
+    root = os.path.commonpath([os.path.abspath(file.name) for file in local_files])
+    names = [Path(os.path.relpath(file.name, root)).as_posix() for file in data]
+    splits = [split_named_in(name) for name in names]
+    if all(records.suffix(name) in records.FORMATS for name in names):
+        check_one_training_split([file.name for file in data if file.in_folder])
+        if None in splits:
+            for number, name in enumerate(names):
+                if splits[number] in ("val", "test") and not HELD_OUT.search(name):
+                    say(f"{data[number].name} may be meant to be held out; it is, only if --val names it")
+                splits[number] = splits[number] if HELD_OUT.search(name) else "train"
+    is_data = all(records.suffix(name) in (*records.FORMATS, *PROSE, ".tokens", ".raw") for name in names)
     if not is_data or None in splits or "train" not in splits or len(set(splits)) == 1:
         return files
-    skipped += Counter({"files of a test split": splits.count("test"), "files about the set": len(files) - len(data)})
+    about = len(local_files) - len(data)
+    skipped += Counter({"files of a test split": splits.count("test"), "files about the set": about})
     named = zip(data, splits, strict=True)
-    return [replace(file, split=split if "val" in splits else None) for file, split in named if split != "test"]
+    kept = [replace(file, split=split if "val" in splits else None) for file, split in named if split != "test"]
+    return kept + [file for file in files if file.remote]
+
+
+def check_one_training_split(names: list[str]) -> None:
+    """Refuses a dataset with several training splits, such as train_sft and train_gen, which are for different ends."""
+    found = [re.match(r"(.*/)?(train(_[a-z]{2,})?)([.]|-\d)", name, re.IGNORECASE) for name in names]
+    splits = {match[2]: f"{match[1] or ''}{match[2]}{match[4][0]}*" for match in found if match}
+    if len(splits) > 1:
+        raise UserError(
+            f"there are several training splits: {', '.join(splits)}.\n"
+            f"Name each that you want as a source, as in: {shlex.quote(list(splits.values())[-1])}"
+        )
 
 
 def with_validation(files: list[File], validation: list[File]) -> list[File]:
@@ -158,8 +197,8 @@ def identity(file: File) -> str:
     return file.name if file.remote else os.path.realpath(file.name)
 
 
-def on_hub(addresses: list[str], skipped: Counter[str]) -> list[File]:
-    files = []
+def on_hub(addresses: list[str], skipped: Counter[str], among_others: bool = False) -> list[File]:
+    files, has_validation_repo = [], False
     for address in addresses:
         if not (parts := re.fullmatch(r"([\w.-]+/[\w.-]+)/?(.*)", address)):
             raise UserError(f"hf:{address} is not a dataset; write hf:OWNER/NAME, or hf:OWNER/NAME/FOLDER")
@@ -174,14 +213,18 @@ def on_hub(addresses: list[str], skipped: Counter[str]) -> list[File]:
         names = [name for name in names if records.suffix(name) == kind and name != "README.md"]
         if not names:
             raise UserError(f"hf:{address} has no Parquet, JSON, CSV or text files; check the dataset's page")
+        check_one_training_split([f"hf:{repo}/{name}" for name in names])
+        # The hub calls a repository's only split "train", so the repository's own name comes first.
+        is_validation = (among_others or len(addresses) > 1) and bool(VALIDATION_REPO.search(repo))
+        has_validation_repo |= is_validation
         for name in names:
-            split = split_named_in(name) or (split_named_in(repo) if len(addresses) > 1 else None)
+            split = "val" if is_validation else split_named_in(name)
             if split == "test":
                 skipped["files of a test split"] += 1
             else:
                 fetch = cache(partial(hub.download, repo, name, revision, "dataset"))
                 files.append(File(f"{repo}/{name}@{revision}", sizes[name], fetch, split=split, remote=True))
-    has_own_split = {file.split == "val" for file in files} == {True, False}
+    has_own_split = has_validation_repo or {file.split == "val" for file in files} == {True, False}
     for file in files:
         file.split = None if not has_own_split else "val" if file.split == "val" else "train"
     return files
@@ -209,7 +252,7 @@ def find(sources: list[str], reading: Reading, skipped: Counter[str]) -> list[Fi
         elif source == "shakespeare":
             files.append(File(SHAKESPEARE_URL, 1_115_394, shakespeare, remote=True))
         elif source in HUB_CORPORA or source.startswith("hf:"):
-            files += on_hub(HUB_CORPORA.get(source, [source.removeprefix("hf:")]), skipped)
+            files += on_hub(HUB_CORPORA.get(source, [source.removeprefix("hf:")]), skipped, len(sources) > 1)
         else:
             hint = did_you_mean(source, ["stdlib", "shakespeare", *HUB_CORPORA])
             raise UserError(f"{source!r} is not a file, a folder or a named corpus{hint or '; see --help'}")

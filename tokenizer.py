@@ -190,6 +190,31 @@ class Pretrained(Tokenizer):
         return np.array(self.inner.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.uint32)
 
 
+def with_listed_tokens(content: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns a tokenizer.json with the tokens that tokenizer_config.json lists in `added_tokens_decoder`.
+
+    As in transformers, they are added in the order of their ids, and their flags replace those in tokenizer.json.
+    """
+    import tokenizers
+
+    try:
+        listed = [{"id": int(i)} | token for i, token in (settings.get("added_tokens_decoder") or {}).items()]
+        known = {token["id"]: token for token in content.get("added_tokens", [])}
+        if not (new := [token for token in listed if token != known.get(token["id"])]):
+            return content
+        inner = tokenizers.Tokenizer.from_str(json.dumps(content))
+        flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
+        inner.add_tokens(
+            [
+                tokenizers.AddedToken(token["content"], **{flag: token[flag] for flag in flags if flag in token})
+                for token in sorted(new, key=lambda token: token["id"])
+            ]
+        )
+        return content | {"added_tokens": json.loads(inner.to_str())["added_tokens"]}
+    except Exception as error:  # `tokenizers` raises plain Exception
+        raise UserError(f"the model's tokenizer files are damaged ({first_line(error)}); get them again") from None
+
+
 class Numbers(Tokenizer):
     """For ids from a tokenizer that we do not have. Their text is the numbers themselves."""
 
