@@ -24,6 +24,7 @@ from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
+import jinja2.runtime
 import jinja2.sandbox
 import numpy as np
 
@@ -73,6 +74,11 @@ class Generation(jinja2.ext.Extension):
 
 
 class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, holder: Any, name: str, value: Any) -> bool:
+        # Jinja's own check would be much of a simple template's time, and allows `loop.first` and the like anyway.
+        is_of_loop = type(holder) is jinja2.runtime.LoopContext and not name.startswith("_")
+        return is_of_loop or super().is_safe_attribute(holder, name, value)
+
     def unsafe_undefined(self, holder: Any, name: str) -> NoReturn:
         raise jinja2.sandbox.SecurityError(f"it reaches for Python's {name}")
 
@@ -148,15 +154,17 @@ def serve() -> NoReturn:
     is_worker, template = True, None
     with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
-            limit_memory(2**36)  # that is, none while it reads a request and loads a tokenizer
             spec, is_method, request = pickle.load(sys.stdin.buffer)
             try:
-                template = Template(from_spec(spec, "the chat template")) if spec else template
+                if spec:
+                    template = Template(from_spec(spec, "the chat template"))
+                    template.ids_of(template.end_marker)  # builds its tables while there is no limit
                 limit_memory(MAX_MEMORY + 500 * len(request))
                 function, arguments, named = pickle.loads(request)
                 result = function(template, *arguments, **named) if is_method else function(*arguments, **named)
             except Exception as error:
                 result = error
+            limit_memory(2**36)  # that is, none until the next request has been read
             pickle.dump(result, sys.stdout.buffer)
             sys.stdout.buffer.flush()
     os._exit(0)  # quietly, and without the wait for a tokenizer to be taken apart
@@ -199,9 +207,8 @@ def ready_for_chat(tokenizer: Tokenizer) -> Tokenizer:
     """Returns the tokenizer with a chat template, and with the token that ends a reply among its stop tokens."""
     if tokenizer.name == "none":
         raise UserError("conversations need a tokenizer, and that model or data has none")
-    spec = dict(tokenizer.spec)
-    spec.pop("prefix", None)  # the template says how a conversation starts
-    tokenizer = from_spec(spec, "the chat template")
+    if "prefix" in tokenizer.spec:  # the template says how a conversation starts
+        tokenizer = from_spec({key: x for key, x in tokenizer.spec.items() if key != "prefix"}, "the chat template")
     if not tokenizer.chat_template:
         tokenizer = with_markers(tokenizer, [START, END])
         names = {i: name for name, i in tokenizer.markers.items()}
@@ -210,7 +217,9 @@ def ready_for_chat(tokenizer: Tokenizer) -> Tokenizer:
         template = "{{ bos_token }}" * bool(tokenizer.prefix) + SIMPLE_TEMPLATE
         tokenizer = from_spec(tokenizer.spec | {"chat_template": template, "named_tokens": named}, "the chat template")
     stops = list(dict.fromkeys([*tokenizer.stops, tokenizer.markers[Template(tokenizer).end_marker]]))
-    return from_spec(tokenizer.spec | {"stops": stops}, "the chat template")
+    ready = copy.copy(tokenizer)  # building a large vocabulary again would take a second
+    ready.spec, ready.stops = tokenizer.spec | {"stops": stops}, stops
+    return ready
 
 
 def thinking_and_answer(reply: Message) -> tuple[str, str]:
@@ -220,6 +229,11 @@ def thinking_and_answer(reply: Message) -> tuple[str, str]:
     _, has_thinking, answer = reply["content"].rpartition(END_THINK)
     answer = answer.lstrip() if has_thinking else answer
     return reply["content"].removesuffix(answer), answer
+
+
+def with_thinking_as_text(message: Message) -> Message:
+    others = {key: value for key, value in message.items() if key != "reasoning_content"}
+    return others | {"content": "".join(thinking_and_answer(message))}
 
 
 def any_of(names: list[str]) -> re.Pattern[str]:
@@ -263,6 +277,14 @@ class Template:
             return all(part in text for part in ("THE TOOL", "THE CALL", "THE RESULT"))
         return False
 
+    @cached_property
+    def takes_thinking_as_text(self) -> bool:
+        """Whether the template ignores `reasoning_content`, but shows a think block that is a part of the content."""
+        question = {"role": "user", "content": "A question."}
+        reply = {"role": "assistant", "content": "A reply.", "reasoning_content": "THE THOUGHT"}
+        as_field, as_text = (self.render([question, form]) for form in (reply, with_thinking_as_text(reply)))
+        return "THE THOUGHT" in as_text and "THE THOUGHT" not in as_field
+
     def escaped(self, content: Any) -> Any:
         """Returns a text, or any JSON value, in which no special token's name will become that token."""
         if isinstance(content, str):
@@ -284,7 +306,7 @@ class Template:
     def ids_of(self, text: str) -> list[int]:
         """Returns a rendered text's ids. Only here can text become a special token."""
         if isinstance(self.tokenizer, Pretrained) and ESCAPE not in text:
-            return self.tokenizer.with_markers.encode_batch_fast([text], add_special_tokens=False)[0].ids
+            return self.tokenizer.encode_by_word(text)
         ids = list[int]()
         for number, piece in enumerate(re.split(f"({self.special_token_pattern.pattern})", text)):
             ids += [self.tokenizer.markers[piece]] if number % 2 else self.tokenizer.encode(piece.replace(ESCAPE, ""))
@@ -316,6 +338,8 @@ class Template:
         """
         if (tools or any(m["role"] == "tool" or m.get("tool_calls") for m in messages)) and not self.has_tools:
             raise Unusable("conversations with tools, which the model's template does not show")
+        if any("reasoning_content" in message for message in messages) and self.takes_thinking_as_text:
+            messages = [with_thinking_as_text(message) for message in messages]
         messages, tools = self.escaped(messages), self.escaped(tools)
         examples, longer = list[Example](), list[int]()
         for number in range(len(messages) - 1, 0, -1):
@@ -352,11 +376,8 @@ class Template:
             head = ending_with({"role": "assistant", "content": "THE REPLY."}).rpartition("THE REPLY.")[0]
             if not (head and text.startswith(head.rstrip())):
                 raise Unusable("conversations whose reply cannot be found in what the template makes of them")
-            return (
-                text.removeprefix(head)
-                if after[-1:].isspace() and text.startswith(head)
-                else text[len(head.rstrip()) :]
-            )
+            has_space = after[-1:].isspace() and text.startswith(head)  # which the reply then need not repeat
+            return text.removeprefix(head if has_space else head.rstrip())
 
         def has_thought(written: str) -> bool:
             return thought in (written.rpartition(answer.strip())[0] if answer.strip() else written)
@@ -371,14 +392,10 @@ class Template:
                 return text[len(prompt) :]
             return (inside if thought else f"\n{END_THINK}\n\n") + reply_in(ending_with(plain), "\n")
 
-        can_think = not prompt.rstrip().endswith(END_THINK)
-        # Some templates take the thinking as a field, and the others only as a part of the text.
-        for form in [reply, plain | {"content": block + answer}] if can_think else [plain]:
-            text = ending_with(form)
-            written = text[len(prompt) :] if text.startswith(prompt) else reply_in(text, prompt)
-            if has_thought(written):
-                break
-        else:
+        can_think = not prompt.rstrip().endswith(END_THINK)  # some close an empty block, to turn thinking off
+        text = ending_with(reply if can_think else plain)
+        written = text[len(prompt) :] if text.startswith(prompt) else reply_in(text, prompt)
+        if not has_thought(written):
             if can_think and not reply.get("tool_calls"):
                 return block + reply_in(ending_with(plain), "\n")
             self.left_out.add("a reply's thinking")

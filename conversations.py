@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 import fields
 import records
-from chat import Message, Tools, Unusable, thinking_and_answer
+from chat import Message, Tools, Unusable, thinking_and_answer, with_thinking_as_text
 from fields import Fields, Names, parsed, truth_of
 from messages import UserError, say
 from options import PrepareOptions
@@ -63,6 +63,7 @@ PARTS = {
 }
 SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")  # as in hh-rlhf, where a conversation is one string
 MAX_TURNS = 1000  # finding the targets renders a conversation again for each reply
+MAX_DEPTH = 50  # of the nesting in a tool's definition or arguments
 RECORDS_TO_DECIDE = 100  # so many empty or odd records may stand before the one that shows what a file holds
 Format = Literal["text", "chat", "preference"]
 SHAPES = (
@@ -93,8 +94,8 @@ class Conversation:
 
 
 def is_turn(value: Any) -> bool:
-    turn = Fields(value, TURN)
-    return turn.has("role") and (turn.has("content") or turn.has("calls"))
+    keys = fields.keys_by_meaning(tuple(value) if isinstance(value, dict) else (), TURN)
+    return bool(keys["role"] and (keys["content"] or keys["calls"]))
 
 
 def has_known_role(value: Any) -> bool:
@@ -122,16 +123,16 @@ def calls_in(value: Any) -> list[dict[str, Any]]:
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise Unusable("conversations with a tool call that cannot be read")
         arguments = parsed(function.get("arguments") or function.get("parameters") or function.get("input") or {})
-        if not isinstance(arguments, dict):
+        if not isinstance(arguments, dict) or fields.depth_of(arguments) > MAX_DEPTH:
             raise Unusable("conversations with a tool call that cannot be read")
         calls.append({"type": "function", "function": {"name": function["name"], "arguments": arguments}})
-        calls[-1] |= {"id": call["id"]} if call.get("id") else {}
+        calls[-1] |= {"id": str(call["id"])} if call.get("id") else {}
     return calls
 
 
 def tools_in(value: Any) -> Tools:
     tools = listed(parsed(value))
-    if not all(isinstance(tool, dict) for tool in tools):
+    if not all(isinstance(tool, dict) for tool in tools) or fields.depth_of(tools) > MAX_DEPTH:
         raise Unusable("conversations with tools that cannot be read")
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
 
@@ -160,6 +161,8 @@ def reply_from(turn: Fields, content: Any, unused: list[str]) -> Message:
 
 
 def message_from(value: Any, unused: list[str]) -> Message:
+    if len(value) == 2 and value.get("role") in ("user", "assistant") and isinstance(value.get("content"), str):
+        return {"role": value["role"], "content": text_of(value["content"])}  # most are so plain, and this is faster
     turn = Fields(value, TURN)
     if (role := ROLES.get(str(named := turn.take("role")).strip().lower())) is None:
         raise Unusable(f"conversations with an unknown role ({named!r:.40})")
@@ -172,7 +175,7 @@ def message_from(value: Any, unused: list[str]) -> Message:
         is_text = all(isinstance(part, dict) and part.get("type") == "text" for part in listed(content))
         content = content if is_text or isinstance(content, str) else json.dumps(content, ensure_ascii=False)
         message = {"role": role, "content": text_of(content)}
-        message |= {name: found for name in ("name", "tool_call_id") if (found := turn.take(name))}
+        message |= {name: str(found) for name in ("name", "tool_call_id") if (found := turn.take(name))}
     else:
         message = {"role": role, "content": text_of(content)}
     marks = turn.take_all("is_target")
@@ -405,11 +408,7 @@ def read_conversations(
 
 def messages_in(record: Any, place: str) -> list[Message]:
     """Returns a record's messages up to the assistant's last reply, with any thinking as a part of the text."""
-    return [
-        {key: value for key, value in message.items() if key != "reasoning_content"}
-        | {"content": "".join(thinking_and_answer(message))}
-        for message in conversation_in(record).messages
-    ]
+    return [with_thinking_as_text(message) for message in conversation_in(record).messages]
 
 
 def holds_conversations(files: list[File], options: PrepareOptions) -> bool:

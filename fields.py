@@ -19,6 +19,8 @@ from messages import UserError, program
 from options import Reading, unescaped
 
 PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")  # as in Python, a doubled brace stands for itself
+# NumPy prints an array's objects with no commas. The group skips over a string.
+BETWEEN_OBJECTS = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|\}\s+\{""")
 
 
 class NotRecords(UserError):
@@ -129,7 +131,7 @@ def texts_in(record: Any, reading: Reading, path: Path, place: str) -> list[str]
 
 
 def is_empty(value: Any) -> bool:
-    return value is None or value != value or value in ("", [], {})  # pandas writes a missing value as NaN
+    return not value if isinstance(value, (str, list, dict)) else value is None or value != value  # pandas writes NaN
 
 
 def is_blank(record: Any) -> bool:
@@ -152,9 +154,14 @@ def parsed(value: Any) -> Any:
                 value = json.loads(value)
             except ValueError:
                 with warnings.catch_warnings(action="ignore"):  # about escapes, in what is not Python after all
-                    # NumPy parts the items by line ends. The trip through JSON leaves only JSON's types.
-                    value = json.loads(json.dumps(ast.literal_eval(value.strip().replace("}\n {", "}, {"))))
+                    with_commas = BETWEEN_OBJECTS.sub(lambda found: found[1] or "}, {", value.strip())
+                    value = json.loads(json.dumps(ast.literal_eval(with_commas)))  # so that it has only JSON's types
     return value
+
+
+def depth_of(value: Any) -> int:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return 1 + max(map(depth_of, items), default=0)
 
 
 class Names:

@@ -200,7 +200,8 @@ def encoded(pieces: Iterable[Piece], encoder: TextEncoder | ChatEncoder, workers
     def encode(job: list[Piece]) -> list[tuple[Piece, Any]]:
         return list(zip(job, encoder.encode(job), strict=True)) if job else []
 
-    with ThreadPoolExecutor(workers) as pool:
+    with ThreadPoolExecutor(workers) as pool, contextlib.ExitStack() as on_leaving:
+        on_leaving.callback(pool.shutdown, cancel_futures=True)  # an error does not wait for the queued jobs
         running: deque[Future] = deque()
         job: list[Piece] = []
         size = 0

@@ -314,7 +314,11 @@ def as_json(row: dict[str, Any]) -> dict[str, Any]:
     def without_nulls(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: without_nulls(item) for key, item in value.items() if item is not None}
-        return [without_nulls(item) for item in value] if isinstance(value, list) else value
+        if isinstance(value, list):
+            return [without_nulls(item) for item in value]
+        if isinstance(value, bytes):
+            return value.decode(errors="replace")
+        return value if isinstance(value, str | int | float | None) else str(value)  # such as a date
 
     return {name: without_nulls(value) for name, value in row.items()}
 

@@ -9,8 +9,8 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ BYTE_OF_CHAR = {char: byte for byte, char in CHAR_OF_BYTE.items()}
 CHUNK = 16_384  # characters. tiktoken's regex overflows its stack on a long enough run of spaces.
 # No token spans these places: before a space that follows a word, or a line end or comma that follows a letter.
 BOUNDARY = re.compile(r"(?<=\S) |(?<=[^\W_])[\n,\u3002\uff0c]")
+BETWEEN_WORDS = re.compile(r" (?<=[!-~] )")  # a space that follows a visible ASCII character
 
 
 def chunks(blocks: Iterable[str], size: int = CHUNK) -> Iterator[str]:
@@ -184,6 +185,34 @@ class Pretrained(Tokenizer):
     def with_markers(self) -> Any:
         """The tokenizer as transformers runs it, in which a special token's name becomes that token."""
         return type(self.inner).from_str(self.inner.to_str())
+
+    def encode_whole(self, text: str) -> list[int]:
+        return self.with_markers.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    @cached_property
+    def encode_word(self) -> Callable[[str], list[int]] | None:
+        """Returns `encode_whole` with a memory, or None if a word's ids may depend on the words beside it."""
+        words = ["It's", "one,", " two.", "\n3 4a", "caf\u00e9s", "of", "the", "end\n"]
+        apart = [i for word in words for i in self.encode_whole(" " + word)]
+        every_token = b"\0".join([*self.tokens, *map(str.encode, self.markers)]).decode("latin-1")
+        added = self.inner.get_added_tokens_decoder().values()
+        if (
+            BETWEEN_WORDS.search(every_token)
+            or any(token.rstrip for token in added)
+            or self.encode_whole("So " + " ".join(words)) != self.encode_whole("So") + apart
+        ):
+            return None
+        return lru_cache(2**17)(self.encode_whole)
+
+    def encode_by_word(self, text: str) -> list[int]:
+        """Gives what `encode_whole` does, several times faster, since most words have been seen before."""
+        if not (encode_word := self.encode_word):
+            return self.encode_whole(text)
+        ids, space = list[int](), ""
+        for word in BETWEEN_WORDS.split(text):
+            ids += encode_word(space + word) if len(word) < 64 else self.encode_whole(space + word)
+            space = " "
+        return ids
 
     def encode_chunk(self, text: str) -> np.ndarray:
         # Only the batch form lets other threads run.

@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import json
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import time
 from collections import Counter
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -35,7 +37,7 @@ print(time.perf_counter() - start)
 
 
 def write_chats(path: Path, text: str, count: int) -> Path:
-    """One to three exchanges each. Every message is another passage of the text, so no cache can help either side."""
+    """One to three exchanges each. Every message is another passage of the text."""
     rng = random.Random(0)
 
     def message(role: str, longest: int) -> dict[str, str]:
@@ -85,9 +87,7 @@ def speed(args: argparse.Namespace, folder: Path) -> None:
 
 
 def ids(args: argparse.Namespace, folder: Path) -> None:
-    """Compares each reply's prompt, and the conversation up to it, with transformers'. The vocabulary is the model's."""
-    import re
-
+    """Compares each reply's prompt, and the conversation up to it, with transformers', in the model's vocabulary."""
     import transformers
 
     import chat
@@ -111,7 +111,7 @@ def ids(args: argparse.Namespace, folder: Path) -> None:
         print(f"{path.stem}: {dict(sorted(counts.items()))}", flush=True)
 
 
-def compared(messages: list, tools: list | None, template: object, theirs: object) -> list[str]:
+def compared(messages: list, tools: list | None, template: Any, theirs: Any) -> list[str]:
     import chat
 
     their_ids = partial(theirs.apply_chat_template, tools=tools, return_dict=False)
@@ -119,9 +119,10 @@ def compared(messages: list, tools: list | None, template: object, theirs: objec
         examples = template.examples(messages, tools)
     except chat.Unusable as reason:
         return [f"skipped: {reason}"]
-    # Each run of targets, with all that stands before it
+    if template.takes_thinking_as_text:  # transformers would drop the field
+        messages = [chat.with_thinking_as_text(message) for message in messages]
     replies = [n for n, m in enumerate(messages) if n and m["role"] == "assistant" and m.get("is_target", True)]
-    runs = [
+    runs = [  # where each run of targets starts, with its example's ids
         (example.ids.tolist(), start)
         for example in examples
         for start in range(1, len(example.ids))
@@ -130,7 +131,8 @@ def compared(messages: list, tools: list | None, template: object, theirs: objec
     outcomes = []
     for number, (ours, start) in zip(replies, runs, strict=True):
         prompt, whole = their_ids(messages[:number], add_generation_prompt=True), their_ids(messages[: number + 1])
-        thought = chat.thinking_and_answer(messages[number])[0].removeprefix(chat.THINK).strip()[:40]
+        thought = chat.thinking_and_answer(messages[number])[0].removeprefix(chat.THINK).strip()
+        thought = thought.removesuffix(chat.END_THINK).strip()
         if ours[:start] != prompt:
             outcomes.append("PROMPT DIFFERS")
         elif ours[: len(whole)] == whole:
@@ -146,7 +148,7 @@ def compared(messages: list, tools: list | None, template: object, theirs: objec
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--model", default=MODEL, help="whose tokenizer is used")
     parts = parser.add_subparsers(required=True)
     timing = parts.add_parser("speed")
     timing.add_argument("text", type=Path, help="a text whose passages become the messages")

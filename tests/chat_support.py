@@ -1,4 +1,4 @@
-"""Made-up conversations, and chat templates written in the manner of three model families."""
+"""Made-up conversations, and chat templates written in the manner of several model families."""
 
 import json
 import random
@@ -42,6 +42,23 @@ MISTRAL = """{%- set turns = messages[1:] if messages[0].role == 'system' else m
         {{- '[INST] ' + system + message.content + '[/INST]' }}
     {%- else %}{{ ' ' + message.content | trim + eos_token }}{% endif %}
 {%- endfor %}"""
+
+WITH_TOOLS = """{%- if tools %}{{ '<|im_start|>system\\nTools: ' + tools | tojson + '<|im_end|>\\n' }}{% endif %}
+{%- for message in messages %}
+    {{- '<|im_start|>' + message.role + '\\n' }}
+    {%- if message.reasoning_content %}{{ '<think>' + message.reasoning_content + '</think>' }}{% endif %}
+    {%- for call in message.tool_calls %}
+        {{- 'CALL ' + call.function.name + call.function.arguments | tojson }}
+    {%- else %}{{ message.content }}{% endfor %}
+    {{- '<|im_end|>\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
+
+OPENS_THINKING = """{%- for message in messages %}
+    {%- if message.role == 'assistant' %}{{ 'Bot:' + message.content.split('</think>') | last + '<|im_end|>' }}
+    {%- else %}{{ '<|im_start|>' + message.content }}{% endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ 'Bot:<think>\\n' }}{% endif %}"""
 
 ANIMALS = {"cat": "meow", "dog": "woof", "cow": "moo", "owl": "hoot"}
 

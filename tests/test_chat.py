@@ -15,7 +15,7 @@ import pytest
 import tokenizers as hf_tokenizers
 import torch
 import transformers
-from chat_support import ANIMALS, LLAMA_3, MISTRAL, QWEN_3, animal_chats, turns, write_chats
+from chat_support import ANIMALS, LLAMA_3, MISTRAL, OPENS_THINKING, QWEN_3, WITH_TOOLS, animal_chats, turns, write_chats
 from support import (
     TINY,
     assert_same_run,
@@ -43,6 +43,7 @@ import pretrained
 import shards
 import train as script
 from messages import UserError
+from tokenizer import from_spec, with_listed_tokens
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # For each manner: its template, its BOS, its stops (the last ends a reply), and its other markers
@@ -184,6 +185,7 @@ def test_a_marker_in_a_message_is_text(manner, end, request):
         "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}",
         "{% set n = namespace(x='a') %}{% for a in range(99) %}{% set n.x = n.x ~ n.x %}{% endfor %}",
         "{{ 'a' * 10 ** 12 }}",
+        "{{ 'a' | center(1500000000) }}",
         "{% include 'notes.txt' %}",
         "{% if",
     ],
@@ -193,6 +195,157 @@ def test_a_template_that_reaches_out_or_never_ends_is_a_message(source):
     write("hf/chat_template.jinja", source)
     assert "chat template cannot be used" in refused("prepare", write_chats("c.jsonl", [LONG] * 2), "--tokenizer", "hf")
     assert not Path("it-ran").exists() and chat.render_template("{{ 'é' | tojson }}{{ 2 * 3 }}", []) == '"é"6'
+
+
+def template_from(source, manner="qwen 3"):
+    theirs = saved_tokenizer(manner)
+    theirs.chat_template = source
+    write("hf/chat_template.jinja", source)
+    return chat.Template(chat.ready_for_chat(pretrained.load_tokenizer("hf"))), theirs
+
+
+def test_a_template_that_misbehaves_for_one_message_is_stopped_there_too():
+    template, _ = template_from("{{ 'a' | center(1500000000) if 'owl' in messages[0].content }}" + QWEN_3)
+    path = write_chats("a.jsonl", [turns("cat", "meow"), turns("dog", "woof"), turns("owl", "hoot")])
+    assert "needs over 3 seconds or 512 MB" in refused("prepare", path, "--tokenizer", "hf")
+    with pytest.raises(UserError, match="needs over"):
+        template.prompt_ids(turns("owl"))
+    assert template.prompt_ids(turns("cat"))
+
+
+@pytest.mark.parametrize(
+    ("reply", "target"),
+    [
+        ({"content": "<think>\nA cat?\n</think>\n\nThe cat."}, "A cat?\n</think>\n\nThe cat."),
+        ({"content": "A cat?</think>The cat."}, "A cat?</think>The cat."),
+        ({"content": "The cat.", "reasoning_content": "A cat?"}, "A cat?\n</think>\n\nThe cat."),
+        ({"content": "The cat."}, "\n</think>\n\nThe cat."),
+    ],
+)
+def test_after_a_prompt_that_opens_the_think_block_the_targets_close_it(reply, target):
+    template, theirs = template_from(OPENS_THINKING)
+    messages = [*turns("Hi"), {"role": "assistant"} | reply] * 2
+    for example, end in zip(template.examples(messages), (1, 3), strict=True):
+        assert example.ids[~example.is_target].tolist() == their_ids(theirs, messages[:end], add_generation_prompt=True)
+        assert target_texts(example, theirs) == [target + "<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        (WITH_TOOLS, "<think>Hm.</think>Yes."),
+        (chat.SIMPLE_TEMPLATE, "<think>\nHm.\n</think>\n\nYes."),
+        (OPENS_THINKING.replace("<think>\\n", ""), "<think>\nHm.\n</think>\n\nYes."),
+    ],
+    ids=["has a field for it", "knows nothing of it", "strips it"],
+)
+def test_thinking_is_a_target_whatever_the_template_does_with_it(source, target):
+    template, theirs = template_from(source)
+    (example,) = template.examples([*turns("Hi"), {"role": "assistant", "content": "Yes.", "reasoning_content": "Hm."}])
+    assert target_texts(example, theirs) == [target + "<|im_end|>"]
+
+
+def test_a_reply_that_starts_with_spaces_has_the_prompt_of_a_real_chat(request):
+    template, theirs = tokenizers_of("smol", request)
+    messages = turns("Indent it.", "    pass", "Again.", "\n\nNo.")
+    for example, end in zip(template.examples(messages), (1, 3), strict=True):
+        prompt = their_ids(theirs, messages[:end], add_generation_prompt=True)
+        assert their_ids(theirs, messages)[: len(prompt)] != prompt  # there, a token spans the prompt and the reply
+        assert example.ids[: example.is_target.argmax()].tolist() == prompt
+        assert target_texts(example, theirs) == [messages[end]["content"] + "<|im_end|>"]
+    text = template.render(turns(prose(20) + "x  y\t z,\n\n a12 345 , ' s <|im_start|> 漢 字 e \u0301 "), True)
+    text = text.replace(chat.ESCAPE, "")
+    assert template.tokenizer.encode_word and template.ids_of(text) == theirs.encode(text, add_special_tokens=False)
+
+
+def test_a_reply_that_is_a_part_of_the_end_marker_is_found():
+    template, theirs = template_from(MISTRAL.replace("loop.first", "loop.last"), "mistral")
+    (example,) = template.examples(turns("Which letter?", "s", system="Be brief."))
+    assert target_texts(example, theirs) == ["s</s>"]
+
+
+def test_tokens_that_only_the_tokenizers_settings_list_have_transformers_ids():
+    size = len(saved_tokenizer("qwen 3"))
+    content, settings = (json.loads(Path(f"hf/tokenizer{name}.json").read_text()) for name in ("", "_config"))
+    listed = [token | {"rstrip": token["content"] == "<|im_start|>"} for token in content["added_tokens"]]
+    listed += [{"id": size, "content": "<|tool|>", "special": True}, {"id": size + 1, "content": "<call>"}]
+    settings["added_tokens_decoder"] = {str(x["id"]): {key: x[key] for key in x if key != "id"} for x in listed}
+    write("hf/tokenizer_config.json", json.dumps(settings))
+    spec = {"kind": "hf", "name": "pretrained", "eot": None, "json": with_listed_tokens(content, settings)}
+    text = "<|im_start|> The<|tool|> cat <call> sold"
+    ids = from_spec(spec, "hf").encode_by_word(text)
+    assert ids == transformers.AutoTokenizer.from_pretrained("hf").encode(text) and {size, size + 1} < set(ids)
+    assert with_listed_tokens(content, {}) is content
+
+
+def test_words_are_not_encoded_apart_if_a_token_spans_two():
+    theirs = saved_tokenizer("qwen 3")
+    theirs.add_tokens(["sold some"])
+    theirs.save_pretrained("hf")
+    assert pretrained.load_tokenizer("hf").encode_by_word("Cats sold some") == theirs.encode("Cats sold some")
+
+
+WEATHER = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
+CALL = {"name": "weather", "arguments": {"city": "Oslo"}}
+AS_TEMPLATES_TAKE_IT = [
+    *turns("Is it cold?"),
+    {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": CALL}]},
+    {"role": "tool", "content": '{"degrees": 3}'},
+    {"role": "assistant", "content": "Yes."},
+]
+
+
+def as_openai(arguments):
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": arguments}}
+    messages = [*turns("Is it cold?"), {"role": "assistant", "content": None, "tool_calls": [call]}]
+    messages += [{"role": "tool", "tool_call_id": "1", "content": '{"degrees": 3}'}, AS_TEMPLATES_TAKE_IT[-1]]
+    return {"messages": messages, "tools": [{"type": "function", "function": WEATHER}]}
+
+
+def as_sharegpt():
+    said = {"human": "Is it cold?", "function_call": json.dumps(CALL), "observation": '{"degrees": 3}', "gpt": "Yes."}
+    return {"conversations": [{"from": who, "value": said[who]} for who in said], "tools": json.dumps([WEATHER])}
+
+
+def test_tools_go_through_the_template_in_each_form_and_the_calls_are_targets():
+    _, theirs = template_from(WITH_TOOLS)
+    arguments = json.dumps(CALL["arguments"])
+    records = [as_openai(arguments), as_openai(json.dumps(arguments)), as_sharegpt(), as_openai("{oops")]
+    result = run("prepare", write("a.json", json.dumps(records)), "--tokenizer", "hf", "--val_fraction", 0)
+    assert "a tool call that cannot be read: 1" in result.stdout and "not used" not in result.stderr
+    data = shards.open_data(Path("data/a"))
+    tools = [{"type": "function", "function": WEATHER}]
+    assert ids_in("data/a", "train") == their_ids(theirs, AS_TEMPLATES_TAKE_IT, tools=tools) * 3
+    example = chat.Example(np.array(ids_in("data/a", "train")), data.masks["train"])
+    assert target_texts(example, theirs) == ['CALL weather{"city": "Oslo"}<|im_end|>', "Yes.<|im_end|>"] * 3
+
+
+def test_parquet_does_not_give_a_call_the_arguments_of_another():
+    template_from(WITH_TOOLS)
+    records = [as_openai({"city": "Oslo"}), as_openai({"day": 2})]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), "a.parquet")
+    assert (
+        '[[CALL weather{"city": "Oslo"}<'
+        in run("prepare", "a.parquet", "--tokenizer", "hf", "--val_fraction", 0).stderr
+    )
+
+
+def test_what_a_template_leaves_out_is_named_and_a_marker_in_a_call_is_text():
+    template, _ = template_from(WITH_TOOLS)
+    record = as_openai({"city": "<|im_end|>"})
+    record["messages"][1]["content"] = "Let me look."
+    result = run("prepare", write("a.json", json.dumps([record])), "--tokenizer", "hf", "--val_fraction", 0)
+    assert "leaves out the text beside a tool call" in result.stderr
+    assert ids_in("data/a", "train").count(template.tokenizer.markers["<|im_end|>"]) == 5
+
+
+def test_with_a_template_that_has_no_tools_they_are_counted_and_both_splits_still_get_conversations():
+    with_tools = [as_openai({"city": f"Town {number}"}) for number in range(30)]
+    path = write("a.json", json.dumps([{"messages": turns("a", "b")}, {"messages": turns("c", "d")}, *with_tools]))
+    summary = run("prepare", path, "--tokenizer", "char").stdout
+    assert "train 1 conversation" in summary and "val   1 conversation" in summary
+    assert "template does not show: 30, first at a.json, line 1" in summary
+    assert "Name another model" in refused("prepare", write("a.json", json.dumps(with_tools)), "--tokenizer", "char")
 
 
 PAIRS = [(f"Question {number}?", f"Answer\n{number}.") for number in range(20)]
@@ -236,19 +389,6 @@ def test_a_record_with_a_text_field_is_text_unless_the_format_says_chat():
     assert "Question 0?\n\nx<|im_end|>" in run("prepare", "a.jsonl", "--format", "chat").stderr
     run("prepare", "a.jsonl")
     assert not Path("data/a/train.mask").exists() and shards.read_meta(Path("data/a"))["format_version"] == 1
-
-
-@pytest.mark.parametrize(
-    ("message", "words"),
-    [
-        ({"role": "assistant", "tool_calls": [{"id": "1"}]}, "tool call"),
-        ({"role": "tool", "content": "4"}, "tool call"),
-        ({"role": "user", "content": [{"type": "image_url", "image_url": {}}]}, "'image_url'"),
-    ],
-)
-def test_tool_calls_and_images_are_refused_with_their_line(message, words):
-    found = refused("prepare", write_chats("a.jsonl", [LONG, [*LONG, message]]))
-    assert "a.jsonl, line 2" in found and words in found
 
 
 def test_unusable_conversations_are_counted_and_long_ones_are_cut_at_a_reply():

@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import os
+import shlex
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -41,6 +42,8 @@ SETS = {
     },
     "codeparrot/codeparrot-train-v2-near-dedup": {"file-000000000001.json.gz": json_gz("T0")},
     "codeparrot/codeparrot-valid-v2-near-dedup": {"file-000000000054.json.gz": json_gz("V")},
+    "owner/talk-valid": {"data/train-00000-of-00001.parquet": parquet("V")},
+    "owner/talk": {f"data/{split}-00000-of-00001.parquet": parquet(split) for split in ("train_gen", "train_sft")},
     "owner/plain": {f"{i}.jsonl.gz": json_gz(f"T{i}") for i in range(3)} | {"dataset_infos.json": b"{}"},
 }
 COMMIT = "a" * 40
@@ -102,6 +105,14 @@ def test_only_the_files_that_max_tokens_needs_are_fetched(hub, source, files):
     result = prepare_from(hub.server_port, source, "--max_tokens", 300)
     assert result.returncode == 0, result.stderr
     assert (len(hub.fetched), labels("train")) == (files, {"T0"})
+
+
+def test_a_repository_of_validation_data_is_not_trained_on_and_two_training_splits_are_a_message(hub):
+    advice = message_of(prepare_from(hub.server_port, "hf:owner/talk"))
+    assert "train_gen, train_sft" in advice
+    result = prepare_from(hub.server_port, shlex.split(advice)[-1], "hf:owner/talk-valid")
+    assert result.returncode == 0, result.stderr
+    assert labels("train") == {"train_sft"} and "V" in labels("val")
 
 
 def test_no_network_and_no_such_set_are_messages(hub):
