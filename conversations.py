@@ -95,11 +95,14 @@ class Conversation:
 
 def is_turn(value: Any) -> bool:
     keys = fields.keys_by_meaning(tuple(value) if isinstance(value, dict) else (), TURN)
-    return bool(keys["role"] and (keys["content"] or keys["calls"]))
+    return bool(keys["role"] and (keys["content"] or keys["calls"])) or is_surely_turn(value)
 
 
-def has_known_role(value: Any) -> bool:
-    return is_turn(value) and str(Fields(value, TURN).take("role")).strip().lower() in ROLES
+def is_surely_turn(value: Any) -> bool:
+    """Stricter, for deciding what a file holds: an email has a `from` and a `text` too."""
+    if not isinstance(value, dict):
+        return False
+    return value.keys() >= {"role", "content"} or str(Fields(value, TURN).take("role")).strip().lower() in ROLES
 
 
 def text_of(value: Any) -> str:
@@ -337,7 +340,7 @@ def format_of_file(file: File, options: PrepareOptions) -> Format | None:
     text_names = fields.wanted_names(options)
     for wanted in (text_names, RECORD.all):  # a table's header is found by these names, below any title
         with contextlib.suppress(UserError):  # reading it will say what is wrong
-            found = records.whole_records(file.fetch(), options, wanted, has_known_role)
+            found = records.whole_records(file.fetch(), options, wanted, is_surely_turn)
             for _, (_, record) in zip(range(RECORDS_TO_DECIDE), found, strict=False):
                 kind = format_of(fields_of(record, RECORD))
                 if isinstance(record, str) or (
@@ -345,7 +348,7 @@ def format_of_file(file: File, options: PrepareOptions) -> Format | None:
                 ):
                     if kind:
                         say(f"{file.name} is read by its text field; --format chat reads its conversations instead")
-                    elif has_known_role(record):
+                    elif is_surely_turn(record):
                         say(f"{file.name} is read as text; for conversations, put each one's messages in a list")
                     return "text"
                 if kind:

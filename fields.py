@@ -77,12 +77,17 @@ def paths_to_text(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
 def advice(record: Any, path: Path) -> str:
     """Suggests the command that would read this record: its longest text, or all of its texts together."""
     texts = {name: text for name, text in paths_to_text(record) if name and len(name) < 100}
+    texts = {name: text for name, text in texts.items() if "rejected" not in name.lower()}  # a pair's bad reply
     if not texts:
         return "Choose another field with --text_field, or write each document as one string."
     command = shlex.join([*program("prepare"), str(path)])
     one_field = f"--text_field {shlex.quote(max(texts, key=lambda name: len(texts[name])))}"
     if len(texts) == 1:
         return f"Try: {command} {one_field}"
+    if asked := next((name for name in texts if re.fullmatch(r"(?i)(instruction|prompt|question)s?", name)), None):
+        reply = max((name for name in texts if name != asked), key=lambda name: len(texts[name]))
+        if "." not in reply:
+            return f"Try: {command} {shlex.join(['--prompt_field', asked, '--reply_field', reply])}"
     prose = [name for name in texts if " " in texts[name] or not texts[name].isascii()]
     names = prose if len(prose) > 1 else list(texts)
     template = "--template " + shlex.quote("\\n".join(f"{{{name}}}" for name in names[:6]))

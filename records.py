@@ -206,7 +206,9 @@ def wanted_columns(names: list[str], wanted: list[str]) -> list[str]:
     ]
 
 
-def table_rows(path: Path, reading: Reading, wanted: list[str], quoted: bool) -> Iterator[tuple[str, dict[str, str]]]:
+def table_rows(
+    path: Path, reading: Reading, wanted: list[str], quoted: bool, may_trim: bool = False
+) -> Iterator[tuple[str, dict[str, str]]]:
     csv.field_size_limit(MAX_RECORD)
     lines = enumerate(decoded(path, reading, by_line=True), 1)
     rows: Any = csv.reader([])
@@ -219,7 +221,8 @@ def table_rows(path: Path, reading: Reading, wanted: list[str], quoted: bool) ->
         needed = max((names.index(column) + 1 for column in columns), default=0) if quoted else len(names)
         quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
         rest = itertools.chain(read_ahead, (text for _, text in lines))
-        rows = csv.reader(rest, delimiter=delimiter, strict=bool(columns), quoting=quoting)
+        trims = may_trim and all(name.startswith(" ") for name in names[1:] or names)  # as in `question, answer`
+        rows = csv.reader(rest, delimiter=delimiter, strict=bool(columns), quoting=quoting, skipinitialspace=trims)
         for row in rows:
             if columns and (any(row[len(names) :]) or (any(map(str.strip, row)) and len(row) < needed)):
                 raise csv.Error(f"{len(row)} cells under a header of {len(names)}")
@@ -258,13 +261,13 @@ def tsv_has_quotes(path: Path, stamp: tuple[int, int], encoding: str, errors: An
     return as_quoted is not None
 
 
-def csv_records(path: Path, reading: Reading, wanted: list[str]) -> Iterator[tuple[str, Any]]:
+def csv_records(path: Path, reading: Reading, wanted: list[str], may_trim: bool = False) -> Iterator[tuple[str, Any]]:
     quoted = reading.tsv_quotes if suffix(path.name) == ".tsv" else True
     if quoted is None:
         stamp, counted = (path.stat().st_size, path.stat().st_mtime_ns), CountedFile.bytes_read
         quoted = tsv_has_quotes(path.resolve(), stamp, reading.encoding, reading.encoding_errors, tuple(wanted))
         CountedFile.bytes_read = counted  # that was no progress through the file
-    return table_rows(path, reading, wanted, quoted)
+    return table_rows(path, reading, wanted, quoted, may_trim)
 
 
 def parquet_records(path: Path, reading: Reading, wanted: list[str], whole: bool = False) -> Iterator[tuple[str, Any]]:
@@ -304,7 +307,7 @@ def whole_records(path: Path, reading: Reading, wanted: list[str], is_turn: IsTu
         return json_values(path, reading, is_turn)
     if kind == "parquet":
         return ((place, as_json(row)) for place, row in parquet_records(path, reading, wanted, whole=True))
-    rows = csv_records(path, reading, wanted)
+    rows = csv_records(path, reading, wanted, may_trim=True)
     return ((place, {name: from_cell(cell) for name, cell in row.items()}) for place, row in rows)
 
 

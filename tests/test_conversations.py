@@ -108,7 +108,7 @@ def test_bare_lists_are_conversations_however_the_json_is_laid_out(block, monkey
         ({"prompt": "Q", "completion": "B", "label": False}, "label marks the reply as bad"),
         ({"instruction": "Q", "output": float("nan")}, "an empty reply"),
         ({"question": "Q", "answer": ["A", "B"]}, "several answers"),
-        ([USER, {"role": "Narrator", "content": "x"}, GOOD], "('Narrator')"),
+        ([{"role": "Narrator", "content": "x"}, USER, GOOD], "('Narrator')"),
         ([USER | {"content": [{"type": "image_url", "image_url": {}}]}, BAD], "('image_url')"),
         ({"messages": [USER | {"content": "<audio>What is it?"}, BAD], "audios": ["a.mp3"]}, "(it has audios)"),
         ({"title": "x"}, "not conversations"),
@@ -182,6 +182,7 @@ def as_table(rows, **dialect):
 def test_a_table_is_read_as_spreadsheets_and_pandas_save_it():
     rows = [["My export"], ["Questions", "ANSWERS", "Label"], ["", "", ""], ["Q", "A", "TRUE"], ["Q", "B", "FALSE"]]
     assert read("\ufeff" + as_table(rows, delimiter=";"), name="a.csv")[0] == [PLAIN]
+    assert read('question, answer\nQ, "A"\n', name="c.csv")[0] == [PLAIN]
     rows = [["chosen", "rejected"], [str([USER, GOOD]), str(np.array([USER, BAD]))]]
     assert read(as_table(rows), name="b.csv")[0] == [PLAIN, PLAIN.replace("A", "B")]
 
@@ -192,6 +193,8 @@ def test_any_two_columns_can_be_named_and_the_advice_never_takes_the_questions_a
     assert advice[3:5] == ["--template", r"{Frage}\n{Antwort}"] and "--prompt_field" in advice
     examples, said = read(table, "--prompt_field", "frage", "--reply_field", "Antwort", name="a.csv")
     assert examples == ["user: Wie geht es dir?|assistant: [Sehr gut.]"] and "not used: input" in said
+    write("b.jsonl", jsonl({"question": "What is the sum?", "rejected": "It is five.", "result": "4"}))
+    assert refused("prepare", "b.jsonl").endswith("--prompt_field question --reply_field result")
     assert "it has Frage, Antwort" in refused("prepare", "a.csv", "--prompt_field", "Frage", "--reply_field", "Nope")
 
 
