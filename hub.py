@@ -1,6 +1,6 @@
 """Downloads models, tokenizers and datasets from the Hugging Face hub into its usual cache.
 
-All access to the hub goes through here, so that a failure always gives the same short message.
+All access to the hub goes through here, so that a failure always gives a short message.
 """
 
 import contextlib
@@ -11,10 +11,18 @@ from messages import UserError, first_line
 
 
 @contextlib.contextmanager
-def reaching(repo: str) -> Iterator[None]:
+def reaching(repo: str, kind: str = "model") -> Iterator[None]:
     """Turns any failure of the hub's client into a short message."""
+    from huggingface_hub.errors import GatedRepoError
+
     try:
         yield
+    except GatedRepoError:
+        page = f"https://huggingface.co/{'datasets/' * (kind == 'dataset')}{repo}"
+        raise UserError(
+            f"{repo} is gated: the hub gives it only to accounts that have accepted its licence.\n"
+            f"Accept it at {page}, then log in with `hf auth login` or set HF_TOKEN."
+        ) from None
     except Exception as error:  # the hub's client raises its own errors, httpx's, OSError and ValueError
         raise UserError(
             f"cannot get {repo} from the Hugging Face hub ({first_line(error)}).\n"
@@ -26,7 +34,7 @@ def dataset_files(repo: str) -> tuple[str | None, dict[str, int]]:
     """A dataset's current revision, and the size of each of its files."""
     from huggingface_hub import HfApi
 
-    with reaching(repo):
+    with reaching(repo, "dataset"):
         info = HfApi().dataset_info(repo, files_metadata=True, timeout=10)
     return info.sha, {file.rfilename: file.size or 0 for file in info.siblings or []}
 
@@ -34,7 +42,7 @@ def dataset_files(repo: str) -> tuple[str | None, dict[str, int]]:
 def download(repo: str, name: str, revision: str | None = None, kind: str = "model") -> Path:
     from huggingface_hub import hf_hub_download
 
-    with reaching(repo):
+    with reaching(repo, kind):
         return Path(hf_hub_download(repo, name, revision=revision, repo_type=kind))
 
 
