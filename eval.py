@@ -16,6 +16,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,10 +31,24 @@ import runtime
 import shards
 import sources
 import tasks
-from messages import UserError, command
+from messages import UserError, command, say
 from model import GPT
 from scoring import batches_loss, sequence_loss
 from tokenizer import Tokenizer
+
+LONGEST_WINDOW = 4096  # unless --block_size asks for more: a context of 131,072 fits in few machines' memory
+
+
+def window_for(context: int, options: EvalOptions) -> int:
+    """Returns how many tokens the model is given at once."""
+    window = options.block_size or min(context, LONGEST_WINDOW)
+    if window > context:
+        raise UserError(f"--block_size must be at most the model's context, {context}")
+    if (options.stride or 0) > window:
+        raise UserError(f"--stride must be at most the window, {window}")
+    if window < context and not options.block_size:
+        say(f"scoring in windows of {window:,} tokens; --block_size sets another, up to the context of {context:,}")
+    return window
 
 
 def score_replies(model: GPT, data: shards.Data, limit: int | None) -> dict[str, Any]:
@@ -91,16 +106,17 @@ def main(argv: list[str] | None = None) -> None:
         options, source, reading = (flags.build(cls, given) for cls in (EvalOptions, ModelOptions, Reading))
         if sum(map(bool, (options.data, options.text, options.task))) != 1 or (options.task_file and not options.task):
             raise UserError("give one of --data DIR, --text FILE and --task NAME")
-        if any(number is not None and not 0 < number < 2**62 for number in (options.limit, options.stride)):
-            raise UserError("--limit and --stride must be above 0")
+        counts = (options.limit, options.stride, options.block_size)
+        if any(count is not None and not 0 < count < 2**62 for count in counts):
+            raise UserError("--limit, --stride and --block_size must be above 0")
         records.check_encoding(reading)
         examples = tasks.read_examples(options.task, options.task_file, reading, options.limit) if options.task else []
 
         device, saved = runtime.pick_device(source.device), pretrained.load(source.model)
-        if (options.stride or 0) > saved.config.block_size:
-            raise UserError(f"--stride must be at most the model's context, {saved.config.block_size}")
+        window = window_for(saved.config.block_size, options)
         # A score is for comparing, so it is float32 on every device unless --dtype says otherwise.
         model = saved.model(device, runtime.inference_dtype(source.dtype.replace("auto", "float32"), device))
+        model.config = replace(model.config, block_size=window)  # all scoring takes its window from here
         probes.check_logits(model)
         if options.task:
             result = tasks.evaluate(options.task, model, saved.tokenizer, examples)

@@ -77,9 +77,7 @@ def score_endings(model: GPT, tokenizer: Tokenizer, examples: list[Example]) -> 
         for choice, ending in enumerate(example.endings):
             ids = tokenizer.encode(f"{example.context} {ending}")[own:]  # encoded together, as the model would see them
             if len(ids) > model.config.block_size:
-                raise UserError(
-                    f"an ending of example {number + 1} has {len(ids)} tokens, more than the model's context"
-                )
+                raise UserError(f"an ending of example {number + 1} has {len(ids)} tokens, more than the window holds")
             rows.append((number, choice, (context + ids)[-model.config.block_size - 1 :], len(ids)))
     rows.sort(key=lambda row: -len(row[2]))  # so that a batch has next to no padding
 
