@@ -1,21 +1,26 @@
 """Our checkpoint format: saving it atomically, and reading it back with checks. It holds no pickled objects.
 
 run.py saves through this file. To open a model, call `pretrained.load`, which also reads other formats, and returns the
-`Saved` class that is defined here.
+`Saved` class that is defined here. The last part is what a fine-tuning run takes over from its starting model.
 """
 
 import json
 import os
 import pickle
+import shutil
 import warnings
 import zipfile
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections import UserDict
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 import flags
 import probes
@@ -24,17 +29,58 @@ import runtime
 import stock
 from config import GPTConfig, Settings, TrainingConfig, check_shape
 from generate import Decoder, check_sampling, generate, prompt_ids, seeded_generator
-from lora import Adapter, trained_tensors
+from lora import Adapter, Changes, trained_tensors, weights_hash
 from messages import UserError, first_line, say
 from model import GPT, skeleton
 from options import Sampling
 from scoring import log_probabilities
 from storage import check_version, replacing
+from token_data import Data
 from tokenizer import Tokenizer, from_spec
 
 READABLE = "gptkiln reads its own checkpoints, nanoGPT's, and Hugging Face folders; export the model as one of those."
 SIGNATURE_TOLERANCE = 1e-3  # a hundred times what another device's float32 rounding comes to
-FORMAT_VERSION = 2  # the newest format that can be read
+FORMAT_VERSION = 3  # the newest format that can be read; only an adapter on top of earlier ones needs it
+PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+KEPT_BASES = "lora_bases"  # the folder in which a LoRA run keeps its base
+MANIFEST = ".gptkiln-export.json"  # in a folder that convert.py wrote: the hashes of its files
+
+
+class OnDemand(UserDict):
+    """Weights that are read or computed whenever they are asked for, so that only those in use take any memory.
+
+    It is made from a function for each name.
+    """
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.data[name]()
+
+    def clear(self) -> None:
+        self.data.clear()
+
+
+class Fetched(nn.Module):
+    """A parametrization that ignores the parameter, and gives a function's result in its place."""
+
+    def __init__(self, fetch: Callable[[], Tensor]) -> None:
+        super().__init__()
+        self.fetch = fetch
+
+    def forward(self, placeholder: Tensor) -> Tensor:
+        return self.fetch().float()
+
+
+@dataclass
+class Base:
+    """The whole model that an adapter applies to, and where it was found. A whole model is its own base."""
+
+    name: str  # a hub id, or an absolute path
+    revision: str | None  # its commit on the hub
+    config: GPTConfig
+    sha256: str | None = None  # of its weights, if that has been needed
+    # If gptkiln wrote it, and so may write over it: its files, and when each was last modified
+    own_files: dict[Path, int] = field(default_factory=dict)
+    kept: Path | None = None  # the copy that `keep_base` made
 
 
 @dataclass
@@ -42,7 +88,7 @@ class Saved:
     """A loaded model: its config, its weights on the CPU, and its tokenizer."""
 
     config: GPTConfig
-    weights: dict[str, Tensor]
+    weights: MutableMapping[str, Tensor]
     tokenizer: Tokenizer
     figures: dict[str, Any] = field(default_factory=dict)  # of the run that made it: step, tokens, val_loss
     recipe: Settings = field(default_factory=dict)  # that run's optimizer and learning_rate, if they are known
@@ -50,6 +96,16 @@ class Saved:
     adapter: Adapter | None = None  # for a LoRA run
     adapter_weights: dict[str, Tensor] = field(default_factory=dict)
     context: int | None = None  # the model's full context, if it was tuned on shorter rows
+    later_positions: Tensor | None = None  # the learned position embeddings that those rows did not reach
+    precision: str | None = None  # of the published model that it is, or was tuned from; one of PRECISIONS
+    sampling: dict[str, Any] | None = None  # that model's generation_config.json
+    base: Base | None = None
+    changes: Changes = field(default_factory=dict)  # what adapters have done to the base, to give `weights`
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type in which the weights are exported."""
+        return PRECISIONS[self.precision] if self.precision else self.weights["embed.weight"].dtype
 
     def model(self, device: torch.device, dtype: torch.dtype = torch.float32) -> GPT:
         """Builds a GPT around the weights, without copying them if they already have this device and dtype."""
@@ -59,6 +115,21 @@ class Saved:
         buffers = {name: self.weights[name] for name, _ in model.named_buffers() if name in self.weights}
         model.load_state_dict(buffers, strict=False, assign=True)
         return model.to(device, dtype).eval()
+
+    def checking_model(self) -> GPT:
+        """Builds a float32 GPT on the CPU for a forward pass or two. It holds `OnDemand` matrices one at a time."""
+        cpu = torch.device("cpu")
+        if not isinstance(self.weights, OnDemand):
+            return self.model(cpu)
+        shapes = {name: p.shape for name, p in skeleton(self.config).named_parameters() if p.dim() > 1}
+        placeholders = {name: partial(torch.zeros(()).expand, shape) for name, shape in shapes.items()}
+        model = replace(self, weights=OnDemand(self.weights.data | placeholders)).model(cpu)
+        fetched = {id(p): Fetched(self.weights.data[name]) for name, p in model.named_parameters() if name in shapes}
+        for module in list(model.modules()):
+            for attribute, p in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                if id(p) in fetched:
+                    parametrize.register_parametrization(module, attribute, fetched[id(p)], unsafe=True)
+        return model
 
     @cached_property
     def float32_model(self) -> GPT:
@@ -90,15 +161,16 @@ class Saved:
 def save(path: Path, model: GPT, tokenizer: Tokenizer, figures: dict[str, Any], **more: Any) -> None:
     """Writes a checkpoint. If `more` describes an `adapter`, its tensors are saved in place of the model's."""
     settings = vars(model.config) | more.get("training", {}).get("settings", {})
+    version = 2 if "adapter" in more or "markers" in tokenizer.spec else stock.format_version(settings)
     content = {
-        "format_version": 2 if "adapter" in more or "markers" in tokenizer.spec else stock.format_version(settings),
+        "format_version": max(version, 3) if "earlier_changes" in more else version,
         "model": trained_tensors(model) if "adapter" in more else dict(model.state_dict()),
         "config": stock.to_store(vars(model.config)),
         "tokenizer": json.dumps(tokenizer.spec),  # one string unpickles far faster than 50,000
         "figures": figures,
         "signature": probes.signature(model),
     }
-    with replacing(path) as partial, partial.open("wb") as file:
+    with replacing(path) as unfinished, unfinished.open("wb") as file:
         try:
             torch.save(content | more, file)
         except RuntimeError as error:  # torch reports a full disk as a fault in closing its archive
@@ -133,7 +205,7 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def check_tensors(found: Any, expected: dict[str, Tensor], origin: object) -> None:
-    if not isinstance(found, dict):
+    if not isinstance(found, Mapping):
         raise UserError(f"{origin} is damaged: it has no table of tensors")
     for name in sorted({*found, *expected}, key=str):
         tensor = found.get(name)
@@ -151,7 +223,7 @@ def check_tensors(found: Any, expected: dict[str, Tensor], origin: object) -> No
 def checked(saved: Saved, origin: object, may_lack: bool = False) -> Saved:
     """Checks the weights against the config. With `may_lack`, model.py may have gained tensors since the save."""
     expected = skeleton(saved.config).state_dict()
-    if may_lack and isinstance(saved.weights, dict):
+    if may_lack and isinstance(saved.weights, Mapping):
         expected = {
             name: tensor for name, tensor in expected.items() if name in saved.weights or stock.has_tensor(name)
         }
@@ -163,7 +235,7 @@ def checked(saved: Saved, origin: object, may_lack: bool = False) -> Saved:
     return saved
 
 
-def resized(weights: dict[str, Tensor], config: GPTConfig, known_ids: int) -> dict[str, Tensor]:
+def resized(weights: Mapping[str, Tensor], config: GPTConfig, known_ids: int) -> dict[str, Tensor]:
     """Fits the weights to a shorter context or a larger vocabulary. Ids from `known_ids` on start at the mean."""
     weights = dict(weights)
     if "pe.weight" in weights:
@@ -200,7 +272,7 @@ def check_signature(saved: Saved, content: dict[str, Any], path: Path) -> None:
     ):
         return
     tolerance = SIGNATURE_TOLERANCE if stored.dtype == torch.float32 else 0.1  # LoRA's base is in 16 bits on a GPU
-    if probes.differs(probes.signature(saved.model(torch.device("cpu")), len(stored)), stored, tolerance):
+    if probes.differs(probes.signature(saved.checking_model(), len(stored)), stored, tolerance):
         code = own_code(content, path)
         where = f"the run's own code is in {code}" if code else "its run's folder has the code that trained it"
         say(f"warning: model.py now computes something else than when {path} was saved; {where}")
@@ -223,5 +295,97 @@ def unpack(content: dict[str, Any], path: Path, may_lack: bool = False) -> Saved
             raise UserError(f"{error}\nThe scripts have changed since; the run's own code is in {code}") from None
         raise
     check_signature(saved, content, path)
-    saved.context = flags.checked({"block_size": content.get("context", 0)}, str(path), GPTConfig)["block_size"] or None
+    read_inherited(saved, content, path)
     return saved
+
+
+def inherited(start: Saved | None, config: GPTConfig, adapter: Adapter | None) -> dict[str, Any]:
+    """Returns what a run's checkpoints must carry over from the model that it tunes or resumes, as keywords for `save`.
+
+    `config` is the run's own. Call this before `pretrained.weights_for` empties `start`.
+    """
+    if not start:
+        return {}
+    more: dict[str, Any] = {}
+    if start.precision:
+        more["precision"] = start.precision
+    if start.sampling is not None:
+        more["sampling"] = json.dumps(start.sampling)
+    if (context := start.context or start.config.block_size) > config.block_size:
+        more["context"] = context
+        if config.positions == "learned" and not adapter:  # an adapter's base still has them
+            cut_off = start.weights["pe.weight"][config.block_size :]
+            more["later_positions"] = cut_off.clone() if len(cut_off) else start.later_positions
+    if adapter and start.changes:
+        more["earlier_changes"] = {
+            name: {part: tensor.clone() for part, tensor in change.items()} for name, change in start.changes.items()
+        }
+    return more
+
+
+def read_inherited(saved: Saved, content: dict[str, Any], path: Path) -> None:
+    saved.context = flags.checked({"block_size": content.get("context", 0)}, str(path), GPTConfig)["block_size"] or None
+    saved.precision = content.get("precision")
+    try:
+        saved.sampling = json.loads(content.get("sampling", "null"))
+    except (TypeError, ValueError):
+        raise UserError(f"{path} is damaged: its sampling settings are not JSON") from None
+    if saved.precision not in (None, *PRECISIONS) or not isinstance(saved.sampling, dict | None):
+        raise UserError(f"{path} is damaged: its precision or its sampling settings make no sense")
+    if (later := content.get("later_positions")) is not None:
+        rows = max(0, (saved.context or 0) - saved.config.block_size)
+        expected = torch.empty(min(rows, 2**31), saved.config.n_embed, device="meta")
+        check_tensors({"later_positions": later}, {"later_positions": expected}, path)
+        saved.later_positions = later.clone()  # the file may be replaced while this is still needed
+
+
+def new_adapter(cfg: TrainingConfig, start: Saved | None, data: Data | None) -> Adapter | None:
+    """Describes the LoRA adapter of a new run, or returns None without --lora_rank.
+
+    If `start` is itself an adapter, the new one goes on top of it and has the same base: see `inherited`.
+    """
+    if not cfg.lora_rank:
+        return None
+    if not start or not (base := start.base):
+        raise UserError("--lora_rank adapts a model; name one with --init_from")
+    run_folders = (Path(cfg.out_dir).resolve(), Path(cfg.out_dir, "checkpoints").resolve())
+    if not base.revision and Path(base.name).resolve().parent in run_folders:
+        raise UserError(
+            f"an adapter needs its base, and this run would move {base.name} aside; choose another --out_dir"
+        )
+    rows: set[int] = set()
+    for chat_data in data.chat_datasets if data else []:
+        # A model that does not stop at the end-of-reply token has not learnt any of the template's special tokens.
+        if not set(chat_data.tokenizer.stops) <= set(start.tokenizer.stops) or not start.tokenizer.chat_template:
+            rows |= chat_data.tokenizer.added_ids & set(np.unique(chat_data.splits["train"].sample()).tolist())
+    start.adapter_weights = {}  # they are merged into its weights, and the new adapter starts from nothing
+    base.sha256 = base.sha256 or weights_hash(start.weights)
+    alpha = cfg.lora_alpha or 2.0 * cfg.lora_rank
+    from_run = None if base.revision else os.path.relpath(base.name, cfg.out_dir)
+    return Adapter(cfg.lora_rank, alpha, base.name, base.sha256, base.revision, from_run, sorted(rows))
+
+
+def kept_base(run_folder: Path, sha256: str) -> Path:
+    return run_folder / KEPT_BASES / sha256[:16]
+
+
+def keep_base(start: Saved | None, adapter: Adapter | None, out_dir: str) -> None:
+    """Gives a LoRA run its own copy of a base that gptkiln may write over: another run's checkpoint, or an export.
+
+    We only ever replace a file by renaming another to it, so a hard link is as good as a copy, and takes no space.
+    """
+    if not (adapter and start and start.base and start.base.own_files):
+        return
+    folder = kept_base(Path(out_dir), adapter.sha256)
+    folder.mkdir(parents=True, exist_ok=True)
+    for source, modified in start.base.own_files.items():
+        if (kept := folder / ("ckpt.pt" if str(source) == start.base.name else source.name)).exists():
+            continue
+        with replacing(kept) as unfinished:
+            unfinished.unlink(missing_ok=True)
+            try:
+                os.link(source.resolve(), unfinished)
+            except OSError:  # it is on another disk, or on one without links
+                shutil.copyfile(source, unfinished)
+            if source.stat().st_mtime_ns != modified:
+                raise UserError(f"{source} was saved again while this run started; run the command again")

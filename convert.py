@@ -1,7 +1,7 @@
 """Export a model.
 
 python convert.py out --to hf --out my-model          # a folder for transformers
-python convert.py out --to gguf --out my-model.gguf   # a file for llama.cpp; add --quantize q8_0 for a smaller one
+python convert.py out --to gguf --out my-model.gguf   # for llama.cpp and Ollama; --quantize q8_0 makes it smaller
 python convert.py out --to peft --out my-adapter      # a LoRA run's adapter alone
 """
 
@@ -26,7 +26,7 @@ def main(argv: list[str] | None = None) -> None:
             raise UserError("say what to write, as in: --to hf --out my-model, or --to gguf --out my-model.gguf")
         if options.quantize and (options.to == "peft" or (options.to, options.quantize) == ("hf", "q8_0")):
             raise UserError(f"--quantize {options.quantize} is for --to gguf")
-        saved, out = pretrained.load(options.model), Path(options.out)
+        saved, out = pretrained.open_model(options.model), Path(options.out)
         if options.to == "peft":
             to_peft(saved, out)
         else:

@@ -1,17 +1,23 @@
 """Writes a folder for transformers, or a LoRA adapter for PEFT. convert.py calls this.
 
 `checked_weights`, which export_gguf.py also uses, refuses to export a model whose edits the export would lose.
+Weights are read, merged, checked and written one at a time.
 """
 
 import hashlib
 import json
+import shlex
 import tempfile
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import families
@@ -19,8 +25,8 @@ import lora
 import memory
 import probes
 import reference
-from checkpoint import Saved
-from messages import UserError, import_extra, say
+from checkpoint import MANIFEST, Base, OnDemand, Saved
+from messages import UserError, program, say
 from model import skeleton
 from options import Sampling
 from presets import GPT2_SIZES
@@ -28,54 +34,52 @@ from storage import read_json, sync, write_json
 from tokenizer import Tokenizer
 from tokenizer_export import token_names, tokenizer_json
 
-MANIFEST = ".gptkiln-export.json"  # the hashes of the files that an export wrote
-DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
+DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}  # by their names in --quantize
+TABLES = ("embed.weight", "head.weight")
 
 
-def their_weights(saved: Saved, family: str, transposed: bool) -> dict[str, Tensor]:
-    """Returns the weights under transformers' names, without padding. Empties `saved`, to save memory."""
-    config, grouped, seen = saved.config, dict[str, list[Tensor]](), set[int]()
-    for name, outline in skeleton(replace(config, bias=config.bias or family == "gpt2")).state_dict().items():
-        if not families.has_name(name, family):
-            continue
-        weight = saved.weights.pop(name) if name in saved.weights else torch.zeros(outline.shape)  # GPT-2 has biases
-        if weight.data_ptr() in seen:  # layers that share a weight each get a copy
-            weight = weight.clone()
-        seen.add(weight.data_ptr())
-        if name.startswith(("embed", "head")):
-            weight = weight[: saved.tokenizer.vocab_size]
-        grouped.setdefault(families.their_name(name, family), []).append(weight)
-        if family != "gpt2" and config.mlp == "relu2" and ".up." in name:
-            grouped[families.their_name(name.replace(".up.", ".gate."), family)] = [weight.clone()]
-    weights = {}
-    for name in list(grouped):
-        parts = grouped.pop(name)
-        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
-        weights[name] = (weight.T if transposed and is_transposed(name, weight) else weight).contiguous()
-    return weights
+def their_weights(saved: Saved, family: str) -> OnDemand:
+    """Returns the weights under transformers' names, without padding. Every matrix is (outputs, inputs)."""
+    config, parts = saved.config, defaultdict[str, list[str]](list)
+    outline = skeleton(replace(config, bias=config.bias or family == "gpt2")).state_dict()  # GPT-2 has biases
+    for name in outline:
+        if families.has_name(name, family):
+            parts[families.their_name(name, family)].append(name)
+        if family != "gpt2" and config.mlp == "relu2" and families.has_name(name, family) and ".up." in name:
+            parts[families.their_name(name.replace(".up.", ".gate."), family)] = [name]
+
+    def part(name: str) -> Tensor:
+        weight = saved.weights[name] if name in saved.weights else torch.zeros(outline[name].shape)
+        return weight[: saved.tokenizer.vocab_size] if name in TABLES else weight
+
+    def joined(names: list[str]) -> Tensor:
+        return torch.cat([part(name) for name in names]) if len(names) > 1 else part(names[0])
+
+    return OnDemand({theirs: partial(joined, ours) for theirs, ours in parts.items()})
 
 
-def is_transposed(their_name: str, weight: Tensor) -> bool:
+def as_stored(weights: OnDemand) -> OnDemand:
     """transformers stores the matrices of GPT-2's blocks as (inputs, outputs)."""
-    return their_name.startswith("transformer.h.") and weight.dim() == 2
+
+    def stored(name: str) -> Tensor:
+        return weights[name].t() if name.startswith("transformer.h.") else weights[name]
+
+    return OnDemand({name: partial(stored, name) for name in weights})
 
 
 @torch.no_grad()
-def checked_weights(saved: Saved, config: dict[str, Any], transposed: bool) -> dict[str, Tensor]:
+def checked_weights(saved: Saved, config: dict[str, Any], transposed: bool) -> OnDemand:
     """Returns `their_weights`, after checking that the stock architecture gives this model's logits with them."""
-    model, family, vocab_size = saved.model(torch.device("cpu")), config["model_type"], saved.tokenizer.vocab_size
+    model, family, vocab_size = saved.checking_model(), config["model_type"], saved.tokenizer.vocab_size
     probes.check_logits(model)
     length = saved.config.block_size if saved.config.block_size <= 2048 else 512  # a longer one would take minutes
     ids, positions = probes.fixed_ids(model, length) % vocab_size, slice((length - 1) % 16, None, 16)
     expected = model.logits(model.hidden(ids)[:, positions])[0, :, :vocab_size]
     del model
     added = [name for name in saved.weights if not families.has_name(name, family)]
-    weights = their_weights(saved, family, transposed)
-    plain = {
-        name: weight.T if transposed and is_transposed(name, weight) else weight for name, weight in weights.items()
-    }
+    weights = their_weights(saved, family)
     try:
-        is_same = not probes.differs(reference.Export(config, plain).logits(ids[0], positions), expected, 1e-4)
+        is_same = not probes.differs(reference.Export(config, weights).logits(ids[0], positions), expected, 1e-4)
     except (KeyError, RuntimeError) as error:  # a layer is missing, or has another shape
         if memory.is_out_of_memory(error):
             raise
@@ -86,7 +90,7 @@ def checked_weights(saved: Saved, config: dict[str, Any], transposed: bool) -> d
             f"model.py has been edited: a stock {config['architectures'][0]} gives other logits with these weights"
             f"{no_place}.\nThe model cannot be exported; sample.py and eval.py still run it."
         )
-    return weights
+    return as_stored(weights) if transposed else weights
 
 
 def model_card(saved: Saved, architecture: str) -> str:
@@ -140,9 +144,45 @@ def tokenizer_documents(saved: Saved) -> dict[str, Any]:
     return {"tokenizer.json": content, "tokenizer_config.json": named | settings}
 
 
-def write_folder(out: Path, documents: dict[str, Any], weights_name: str, weights: dict[str, Tensor]) -> None:
+def generation_settings(saved: Saved) -> dict[str, Any]:
+    """Returns generation_config.json: the settings of the published model that this was tuned from, or sample.py's."""
+    tokenizer = saved.tokenizer
+    ours = {"do_sample": True, "temperature": Sampling.temperature, "top_k": Sampling.top_k}
+    sampling = {"pad_token_id": tokenizer.eot} | (ours if saved.sampling is None else saved.sampling)
+    sampling.pop("_from_model_config", None)  # with it, transformers may make the settings anew from config.json
+    stops = tokenizer.stops if len(tokenizer.stops) > 1 else next(iter(tokenizer.stops), None)
+    return sampling | {"bos_token_id": start_id(tokenizer), "eos_token_id": stops}
+
+
+def as_bytes(weight: Tensor, dtype: torch.dtype) -> np.ndarray:
+    cast = weight.detach().to(dtype).contiguous()
+    if dtype == torch.float16 and any(extreme.isinf() for extreme in cast.aminmax()):
+        raise UserError("a weight is too large for float16; pass --quantize bf16")
+    return cast.view(torch.uint8).numpy()
+
+
+def write_safetensors(path: Path, weights: Mapping[str, Tensor], dtype: torch.dtype, notes: dict[str, str]) -> None:
+    """Writes the header's length, the header and then each tensor. The library's writer needs all of them at once."""
+    kind = next(name.upper() for name in DTYPES if DTYPES[name] == dtype)
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"} | notes}
+    end = 0
+    for name in weights:
+        shape = weights[name].shape
+        start, end = end, end + shape.numel() * dtype.itemsize
+        header[name] = {"dtype": kind, "shape": list(shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)  # so that the tensors are aligned
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in weights:
+            file.write(as_bytes(weights[name], dtype).data)
+
+
+def write_folder(
+    out: Path, documents: dict[str, Any], weights_name: str, write_weights: Callable[[Path], None]
+) -> None:
     """Writes an export. It overwrites only files that an earlier export wrote and that nobody has edited since."""
-    save_file, names = import_extra("safetensors.torch").save_file, [weights_name, *documents]
+    names = [weights_name, *documents]
     ours = read_json(out / MANIFEST) if (out / MANIFEST).exists() else {}
     for name in names:
         if (out / name).exists() and digest(out / name) not in ours:
@@ -156,11 +196,7 @@ def write_folder(out: Path, documents: dict[str, Any], weights_name: str, weight
         for name, document in documents.items():
             text = document if isinstance(document, str) else json.dumps(document, indent=1, ensure_ascii=False)
             (staging / name).write_text(text, encoding="utf-8")
-        try:
-            save_file(weights, staging / weights_name, {"format": "pt"})
-        except import_extra("safetensors").SafetensorError as error:
-            raise UserError(f"cannot write {out / weights_name}: {error}") from None
-        (staging / weights_name).chmod((staging / names[1]).stat().st_mode)  # safetensors makes it private
+        write_weights(staging / weights_name)
         write_json(out / MANIFEST, ours | {digest(staging / name): name for name in names})
         for name in names:
             sync(staging / name)
@@ -171,67 +207,95 @@ def to_hf(saved: Saved, out: Path, quantize: str | None = None) -> None:
     tokenizer, config = saved.tokenizer, families.config_for(saved.config)
     if config["model_type"] == "llama" and saved.config.n_embed % saved.config.n_head:
         raise UserError("transformers refuses a Llama whose n_embed is not a multiple of n_head; export it --to gguf")
-    import_extra("safetensors")
-    dtype = DTYPES[quantize] if quantize else saved.weights["embed.weight"].dtype
-    stops = tokenizer.stops if len(tokenizer.stops) > 1 else next(iter(tokenizer.stops), None)
-    ends = {"bos_token_id": start_id(tokenizer), "eos_token_id": stops}
-    sampling = {"do_sample": True, "temperature": Sampling.temperature, "top_k": Sampling.top_k}
+    dtype, generation = DTYPES[quantize] if quantize else saved.dtype, generation_settings(saved)
+    ends = {name: generation[name] for name in ("bos_token_id", "eos_token_id")}
     # The padding id is left unset in the model, where it would keep that row of the embedding from learning.
     sizes = {"vocab_size": tokenizer.vocab_size, "dtype": str(dtype).removeprefix("torch."), "pad_token_id": None}
     documents: dict[str, Any] = tokenizer_documents(saved) | {
         "README.md": model_card(saved, config["architectures"][0]),
         "config.json": config | ends | sizes,
-        "generation_config.json": ends | sampling | {"pad_token_id": tokenizer.eot},
+        "generation_config.json": generation,
     }
     weights = checked_weights(saved, config, transposed=True)
     if config["model_type"] == "qwen2" and r"|\\p{N}|" not in json.dumps(documents["tokenizer.json"]["pre_tokenizer"]):
         say("warning: for a Qwen2, AutoTokenizer splits words as Qwen does; load this one as a PreTrainedTokenizerFast")
-    write_folder(out, documents, "model.safetensors", {name: weights.pop(name).to(dtype) for name in list(weights)})
+    write_folder(out, documents, "model.safetensors", lambda path: write_safetensors(path, weights, dtype, {}))
 
 
-def to_peft(saved: Saved, out: Path) -> None:
-    adapter, tensors, config = saved.adapter, saved.adapter_weights, families.config_for(saved.config)
-    family = config["model_type"]
-    if not adapter:
-        raise UserError("--to peft writes the adapter of a run that was trained with --lora_rank; use --to hf")
-    if family != "gpt2" and saved.config.mlp == "relu2":
+def check_fits_peft(saved: Saved, base: Base) -> None:
+    config, changes = saved.config, saved.changes
+    if config.mlp == "relu2" and config.positions == "rope":
         raise UserError("with mlp=relu2 an export has one matrix twice, so merge the adapter with --to hf")
-    documents = tokenizer_documents(saved)
-    checked_weights(saved, config, transposed=False)
+    for name in ("rope_base", "rope_scaling", "tie_embeddings"):
+        if getattr(config, name) != getattr(base.config, name):
+            raise UserError(f"this model's {name} is not its base's, and an adapter cannot say so; use --to hf")
+    for name, change in changes.items():
+        is_plain = "A" not in change if name in TABLES else name.startswith("blocks.") and "ids" not in change
+        if not is_plain:
+            raise UserError(f"an adapter from another trainer has changed {name} here, so merge it with --to hf")
 
-    def their_layer(ours: str) -> str:
-        return families.their_name(f"{ours}.weight", family).removesuffix(".weight")
 
-    layers = defaultdict[str, list[str]](list)
-    for name in tensors:
-        if name.endswith(".lora_A"):
-            layers[their_layer(name.removesuffix(".lora_A"))].append(name.removesuffix(".lora_A"))
-    weights = {}
-    for theirs, ours in layers.items():  # GPT-2's q, k and v are one layer there, whose rank is that of all three
-        weights[f"{theirs}.lora_A.weight"] = torch.cat([tensors[f"{name}.lora_A"] for name in ours])
-        weights[f"{theirs}.lora_B.weight"] = torch.block_diag(*(tensors[f"{name}.lora_B"] for name in ours))
-    tables = {
-        their_layer(name.removesuffix(lora.ROWS)): rows for name, rows in tensors.items() if name.endswith(lora.ROWS)
-    }
-    weights |= {f"{table}.token_adapter.trainable_tokens_delta": rows.clone() for table, rows in tables.items()}
-
-    settings = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": f"openai-community/{adapter.base}" if adapter.base in GPT2_SIZES else adapter.base,
-        "revision": adapter.revision,
-        "r": adapter.rank,
-        "lora_alpha": adapter.alpha,
-        "target_modules": sorted({name.rpartition(".")[2] for name in layers}),
-        "fan_in_fan_out": family == "gpt2",
-        "rank_pattern": {"c_attn": 3 * adapter.rank} if family == "gpt2" else {},
-        "alpha_pattern": {"c_attn": 3 * adapter.alpha} if family == "gpt2" else {},
-        "trainable_token_indices": {name.rpartition(".")[2]: adapter.trained_rows for name in tables} or None,
-    }
-    weights = {f"base_model.model.{name}": weight for name, weight in weights.items()}
-    write_folder(out, documents | {"adapter_config.json": settings}, "adapter_model.safetensors", weights)
-    if tables:
+def say_how_to_load(saved: Saved, base: Base, out: Path) -> None:
+    """Says what other programs need in order to use an adapter that is out of the ordinary."""
+    merge = shlex.join([*program("convert"), saved.origin[0], "--to", "hf", "--out", f"{out}-merged"])
+    if Path(base.name).is_file():
+        export = shlex.join([*program("convert"), base.name, "--to", "hf", "--out", f"{out}-base"])
+        say(
+            "PEFT cannot read this adapter's base, which is a checkpoint. Export the base too, load that, "
+            f"and pass it to PeftModel.from_pretrained:\n{export}"
+        )
+    if saved.changes.keys() & TABLES:
         rows, stops = saved.config.vocab_size, saved.tokenizer.stops
         say(
             f"this adapter has new chat tokens: give its base resize_token_embeddings({rows}), and eos_token_id={stops}"
         )
+        say(f"vLLM refuses an adapter with trained tokens, so give it the merged model:\n{merge}")
+
+
+def to_peft(saved: Saved, out: Path) -> None:
+    base, changes, config = saved.base, saved.changes, families.config_for(saved.config)
+    family, updated = config["model_type"], [name for name in changes if "A" in changes[name]]
+    if not (base and base.sha256 and updated):
+        raise UserError("--to peft writes the adapter of a run that was trained with --lora_rank; use --to hf")
+    check_fits_peft(saved, base)
+    checked_weights(saved, config, transposed=False)
+
+    def their_layer(ours: str) -> str:
+        return families.their_name(ours, family).removesuffix(".weight")
+
+    # Stacked adapters are one whose rank is the sum of theirs. Where a layer's rank is lower, zeros fill it up.
+    rank = max(len(changes[name]["A"]) for name in updated)
+    scale = (saved.adapter and saved.adapter.alpha / saved.adapter.rank) or 1.0
+    layers = defaultdict[str, list[lora.Change]](list)
+    for name in updated:
+        A, B = changes[name]["A"], changes[name]["B"] / scale
+        layers[their_layer(name)].append({"A": F.pad(A, (0, 0, 0, rank - len(A))), "B": F.pad(B, (0, rank - len(A)))})
+    weights = {}
+    for theirs, parts in layers.items():  # GPT-2's q, k and v are one layer there, whose rank is that of all three
+        weights[f"{theirs}.lora_A.weight"] = torch.cat([part["A"] for part in parts])
+        weights[f"{theirs}.lora_B.weight"] = torch.block_diag(*(part["B"] for part in parts))
+    tables = {their_layer(name): changes[name] for name in TABLES if name in changes}
+    weights |= {f"{table}.token_adapter.trainable_tokens_delta": change["rows"] for table, change in tables.items()}
+    token_ids = {table.rpartition(".")[2]: change["ids"].tolist() for table, change in tables.items()}
+
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": f"openai-community/{base.name}" if base.name in GPT2_SIZES else base.name,
+        "revision": base.revision,
+        "r": rank,
+        "lora_alpha": scale * rank,
+        "target_modules": sorted({name.rpartition(".")[2] for name in layers}),
+        "fan_in_fan_out": family == "gpt2",
+        "rank_pattern": {"c_attn": 3 * rank} if family == "gpt2" else {},
+        "alpha_pattern": {"c_attn": 3 * scale * rank} if family == "gpt2" else {},
+        "trainable_token_indices": token_ids or None,
+    }
+    documents = tokenizer_documents(saved)
+    documents |= {"adapter_config.json": settings, "generation_config.json": generation_settings(saved)}
+    weights = {f"base_model.model.{name}": weight for name, weight in weights.items()}
+    notes = {"base_sha256": base.sha256} | ({"kept_base": str(base.kept)} if base.kept else {})
+    write_folder(
+        out, documents, "adapter_model.safetensors", lambda path: write_safetensors(path, weights, torch.float32, notes)
+    )
+    say_how_to_load(saved, base, out)

@@ -1,13 +1,15 @@
-"""Loads any model that a user can name: a run, a checkpoint of ours or nanoGPT's, a Hugging Face folder, or a hub id.
+"""Loads any model that a user can name: a run, a checkpoint of ours or nanoGPT's, or a Hugging Face model or adapter.
 
 Every command that takes a model calls `load`. checkpoint.py reads our own format, and families.py translates
-transformers' names for settings and weights.
+transformers' names for settings and weights. Until `load` has read them, weights are `OnDemand`, so that an export can
+go through a model that is larger than the memory.
 """
 
 import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,7 @@ import flags
 import hub
 import lora
 import shards
-from checkpoint import Saved
+from checkpoint import Base, OnDemand, Saved
 from config import GPTConfig
 from messages import UserError, first_line, import_extra, say
 from model import skeleton
@@ -28,7 +30,9 @@ from presets import GPT2, GPT2_SIZES
 from storage import check_version, read_json
 from tokenizer import Tokenizer, from_spec, gpt2
 
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"  # PEFT's files
 SMALL_FILES = [
+    ADAPTER_CONFIG,
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -45,7 +49,7 @@ def locate(name: str, with_weights: bool = True, revision: str | None = None) ->
         return path
     if found := next((path / file for file in ("ckpt.pt", "latest.pt") if (path / file).exists()), None):
         return found
-    if (path / "tokenizer.json").exists() or any(path.glob("*.safetensors")) or any(path.glob("pytorch_model*.bin")):
+    if any(any(path.glob(file)) for file in ("tokenizer.json", ADAPTER_CONFIG, "*.safetensors", "pytorch_model*.bin")):
         return path
     repo = f"openai-community/{name}" if name in GPT2_SIZES else name
     if (
@@ -57,8 +61,9 @@ def locate(name: str, with_weights: bool = True, revision: str | None = None) ->
         raise UserError(f"there is no model at {name}; train one with `python train.py`, or name another")
     folder = hub.download_model(repo, SMALL_FILES, revision)
     if with_weights:
-        hf_config(folder)  # refuses an unknown architecture before its weights are downloaded
-        hub.download_model(repo, ["model*.safetensors", "model.safetensors.index.json"], folder.name)
+        if not (folder / ADAPTER_CONFIG).exists():
+            hf_config(folder)  # refuses an unknown architecture before its weights are downloaded
+        hub.download_model(repo, ["model*.safetensors", "model.safetensors.index.json", ADAPTER_WEIGHTS], folder.name)
     return folder
 
 
@@ -120,60 +125,72 @@ def hf_tokenizer(path: Path) -> Tokenizer:
 
 def renamed(
     config: GPTConfig, family: str, names: Iterable[str], read: Callable[[str], Tensor], transposed: bool, origin: Path
-) -> dict[str, Tensor]:
+) -> OnDemand:
     """Returns another format's weights under our names. Any left over are kept, so that the later check names them."""
     stored = {re.sub(r"^(_orig_mod\.|module\.)*(transformer\.|model\.)?", "", name): name for name in names}
-    unused, weights = {name for name in stored if not name.endswith(NOT_WEIGHTS)}, {}
+    unused, weights = {name for name in stored if not name.endswith(NOT_WEIGHTS)}, OnDemand()
 
-    def take(ours: str) -> Tensor | None:
+    def find(ours: str) -> str | None:
         theirs = families.their_name(ours, family).removeprefix("transformer.").removeprefix("model.")
         unused.discard(theirs)
-        return read(stored[theirs]) if theirs in stored else None
+        return stored.get(theirs)
+
+    def take(ours: str, theirs: str) -> Tensor:
+        tensor = read(theirs)
+        if transposed and ours.startswith("blocks") and tensor.dim() == 2:
+            tensor = tensor.T
+        if family == "gpt2" and (part := re.search(r"attn\.([qkv])\.", ours)) and tensor.dim():
+            tensor = tensor.tensor_split(3)["qkv".index(part[1])]
+        return tensor
 
     for name in skeleton(config).state_dict():
-        if not families.has_name(name, family) or (tensor := take(name)) is None:
+        if not families.has_name(name, family) or not (theirs := find(name)):
             continue
-        if transposed and name.startswith("blocks") and tensor.dim() == 2:
-            tensor = tensor.T
-        if family == "gpt2" and (part := re.search(r"attn\.([qkv])\.", name)) and tensor.dim():
-            tensor = tensor.tensor_split(3)["qkv".index(part[1])]
+        weights[name] = partial(take, name, theirs)
         if family != "gpt2" and config.mlp == "relu2" and ".up." in name:
-            gate = take(name.replace(".up.", ".gate."))
-            if gate is None or not torch.equal(gate, tensor):
+            gate = find(name.replace(".up.", ".gate."))
+            if not gate or not torch.equal(read(gate), weights[name]):
                 raise UserError(
                     f"{origin} has hidden_act = 'relu' with a gate of its own, which gptkiln cannot reproduce"
                 )
-        weights[name] = tensor.contiguous()
-    head = take("head.weight") if config.tie_embeddings else None
-    if head is not None and not torch.equal(head, weights.get("embed.weight", head)):
+    head = find("head.weight") if config.tie_embeddings else None
+    if head and "embed.weight" in weights and not torch.equal(read(head), weights["embed.weight"]):
         raise UserError(f"{origin} says tie_word_embeddings, but its lm_head differs from its embedding")
-    return weights | {name: torch.empty(0) for name in unused}
+    weights.update({name: partial(torch.empty, 0) for name in unused})
+    return weights
+
+
+def open_safetensors(path: Path) -> Any:
+    safetensors = import_extra("safetensors")
+    try:
+        return safetensors.safe_open(path, "pt")
+    except safetensors.SafetensorError as error:
+        raise UserError(f"the weights in {path.parent} are cut short or damaged ({first_line(error)})") from None
+
+
+def sampling_settings(folder: Path) -> dict[str, Any] | None:
+    path = folder / "generation_config.json"
+    return read_json(path) if path.exists() else None
 
 
 def from_hf(folder: Path, may_lack: bool = False) -> Saved:
     config, family = hf_config(folder), read_json(folder / "config.json")["model_type"]
-    safetensors = import_extra("safetensors")
-    files = (
-        [folder / "model.safetensors"]
-        if (folder / "model.safetensors").exists()
-        else sorted(folder.glob("model-*.safetensors"))
-    )
+    files = sorted(folder.glob("model.safetensors")) or sorted(folder.glob("model-*.safetensors"))
     if not files:
         raise UserError(
             f"{folder} has no model.safetensors; pickled weights are not read, so save it with transformers"
         )
+    file_of = {name: path for path in files for name in open_safetensors(path).keys()}  # noqa: SIM118
 
     def read(name: str) -> Tensor:
-        # Opened anew for each tensor, so that the file's pages do not stay mapped beside the copies.
-        with safetensors.safe_open(file_of[name], "pt") as file:
-            return file.get_tensor(name).clone()
+        # Opened anew for each tensor, so that the file's pages stay mapped only while that tensor is in use.
+        return open_safetensors(file_of[name]).get_tensor(name)
 
-    try:
-        file_of = {name: path for path in files for name in safetensors.safe_open(path, "pt").keys()}  # noqa: SIM118
-        weights = renamed(config, family, file_of, read, family == "gpt2", folder)
-    except safetensors.SafetensorError as error:
-        raise UserError(f"the weights in {folder} are cut short or damaged ({first_line(error)})") from None
-    return checkpoint.checked(Saved(config, weights, hf_tokenizer(folder / "tokenizer.json")), folder, may_lack)
+    weights = renamed(config, family, file_of, read, family == "gpt2", folder)
+    saved = checkpoint.checked(Saved(config, weights, hf_tokenizer(folder / "tokenizer.json")), folder, may_lack)
+    saved.precision = next((name for name, dtype in checkpoint.PRECISIONS.items() if dtype == saved.dtype), "float32")
+    saved.sampling = sampling_settings(folder) or {}
+    return saved
 
 
 def nanogpt_tokenizer(content: dict[str, Any], path: Path, vocab_size: int) -> Tokenizer:
@@ -202,29 +219,108 @@ def from_nanogpt(content: dict[str, Any], path: Path, may_lack: bool = False) ->
     return checkpoint.checked(Saved(config, weights, tokenizer), path, may_lack)
 
 
+def with_full_context(saved: Saved, path: Path) -> Saved:
+    """Gives a model that was tuned on short rows its whole context back."""
+    if saved.later_positions is not None and "pe.weight" in saved.weights:
+        saved.weights["pe.weight"] = torch.cat([saved.weights["pe.weight"], saved.later_positions])
+    can_grow = saved.config.positions == "rope" or saved.later_positions is not None
+    if can_grow and (saved.context or 0) > saved.config.block_size:
+        saved.config = checkpoint.checked_config(vars(saved.config) | {"block_size": saved.context}, path)
+    return saved
+
+
+def unpack_whole(path: Path, content: dict[str, Any] | None, may_lack: bool) -> Saved:
+    if content is None:
+        return from_hf(path, may_lack)
+    unpack = from_nanogpt if "model_args" in content else checkpoint.unpack
+    return with_full_context(unpack(content, path, may_lack), path)
+
+
+def origin_of(name: str, path: Path) -> tuple[str, str | None]:
+    """Returns the absolute path of a model on this machine, or else its hub id and its revision."""
+    return (os.path.abspath(path), None) if Path(name).expanduser().exists() else (name, path.name)
+
+
+def read_model(name: str, revision: str | None = None) -> tuple[Path, dict[str, Any] | None, dict[Path, int]]:
+    """Returns a model's path, its content if it is a checkpoint, and what `Base.own_files` says of it."""
+    path = locate(name, revision=revision)
+    if path.is_dir():
+        is_export = (path / checkpoint.MANIFEST).exists() and Path(name).expanduser().exists()
+        files = [path / file for file in ("model.safetensors", *SMALL_FILES) if is_export and (path / file).exists()]
+        return path, None, {file: file.stat().st_mtime_ns for file in files}
+    modified, content = path.stat().st_mtime_ns, checkpoint.read(path)
+    return path, content, {Path(os.path.abspath(path)): modified} if "format_version" in content else {}
+
+
+def find_base(places: list[str], revision: str | None, sha256: str | None, path: Path) -> Saved:
+    """Opens the base of the adapter in `path`: the first of these models whose weights have this hash, if it is known.
+
+    The first place is where the adapter says that it is, and the only one that may be on the hub.
+    """
+    name, problem = places[0], ""
+    for place in [place for place in dict.fromkeys(places) if os.path.exists(place)] or [name]:
+        try:
+            found, content, own_files = read_model(place, revision)
+            if "adapter" in content if content else not (found / "config.json").exists():
+                raise UserError("it is not a whole model")
+            saved = unpack_whole(found, content, may_lack=False)
+        except (UserError, OSError) as error:
+            problem = problem or (
+                f"{path} is an adapter for {name}, which cannot be opened ({first_line(error)}).\n"
+                "Put that model back in its place."
+            )
+            continue
+        saved.base = Base(*origin_of(place, found), saved.config, lora.weights_hash(saved.weights), own_files)
+        if sha256 in (None, saved.base.sha256):
+            return saved
+        problem = problem or f"{name} has changed since the adapter in {path} was trained on it; put the old one back"
+    raise UserError(problem)
+
+
 def load_base(adapter: lora.Adapter, path: Path) -> Saved:
-    """Loads the base model of a LoRA adapter, and checks that it is exactly the one that the adapter was trained on."""
-    places = [adapter.base, *(str(folder / adapter.from_run) for folder in path.parents[:2] if adapter.from_run)]
-    try:
-        found = locate(
-            next((place for place in places if os.path.exists(place)), adapter.base), revision=adapter.revision
-        )
-        content = None if found.is_dir() else checkpoint.read(found)
-    except (UserError, OSError) as error:
-        raise UserError(
-            f"{path} is an adapter for {adapter.base}, which cannot be opened ({first_line(error)}).\n"
-            "Put that model back in its place."
-        ) from None
-    base = None if content and "adapter" in content else unpack_any(found, content, may_lack=False)
-    if not base or lora.weights_hash(base.weights) != adapter.sha256:
-        raise UserError(
-            f"{adapter.base} has changed since the adapter in {path} was trained on it; put the old one back"
-        )
+    """Opens the base model of a LoRA checkpoint, which must be exactly the one that the adapter was trained on."""
+    folders = Path(os.path.abspath(path)).parents[:3]  # a run that was moved aside is two below its old place
+    was = [adapter.base, *(str(folder / adapter.from_run) for folder in folders if adapter.from_run)]
+    kept = [place for folder in folders if os.path.exists(place := checkpoint.kept_base(folder, adapter.sha256))]
+    # For a run that kept no copy: its base's own run may have been moved aside for a new one.
+    files = [Path(place) for place in was if place.endswith(".pt")]
+    moved_aside = [found for file in files for found in sorted(file.parent.glob("previous/*/*.pt"))]
+    base = find_base([*was, *map(str, kept + moved_aside)], adapter.revision, adapter.sha256, path)
+    assert base.base
+    base.base.kept = next(iter(kept), None)
     return base
 
 
-def from_adapter(content: dict[str, Any], path: Path, merge: bool) -> Saved:
-    """Loads a LoRA checkpoint. With `merge` the adapter is merged into the base; without, it can be trained further."""
+def known_ids(saved: Saved, config: GPTConfig, tokenizer: Tokenizer) -> int:
+    """Returns how many rows of its embedding a model keeps, when it is given this config and tokenizer."""
+    return saved.tokenizer.vocab_size if tokenizer.vocab_size > saved.tokenizer.vocab_size else config.vocab_size
+
+
+def weights_for(saved: Saved, config: GPTConfig, tokenizer: Tokenizer) -> dict[str, Tensor]:
+    """Returns a model's weights, fitted to the config and tokenizer that it will be tuned with. Empties `saved`."""
+    weights = checkpoint.resized(saved.weights, config, known_ids(saved, config, tokenizer))
+    saved.weights.clear()
+    return weights
+
+
+def changed_weights(base: Saved, config: GPTConfig, tokenizer: Tokenizer, changes: lora.Changes) -> OnDemand:
+    """Returns a base's weights, fitted as by `weights_for`, with adapters merged in. Changed ones are float32."""
+    weights, known = base.weights, known_ids(base, config, tokenizer)
+
+    def changed(name: str) -> Tensor:
+        original = weights[name if name in weights else "embed.weight"]  # an adapter may untie the head
+        weight = checkpoint.resized({name: original}, config, known)[name]
+        if name not in changes:
+            return weight
+        is_original = weight.data_ptr() == original.data_ptr()
+        del original  # so that the pages of a large embedding are not kept beside two copies of it
+        return lora.apply_change(weight.to(torch.float32, copy=is_original), changes[name])
+
+    names = [*weights, *["head.weight"] * (not config.tie_embeddings)]
+    return OnDemand({name: partial(changed, name) for name in names})
+
+
+def open_adapter(content: dict[str, Any], path: Path, merge: bool) -> Saved:
     check_version(path, content.get("format_version"), checkpoint.FORMAT_VERSION)
     try:
         adapter = lora.Adapter(**flags.checked(content["adapter"], str(path), lora.Adapter))
@@ -237,51 +333,112 @@ def from_adapter(content: dict[str, Any], path: Path, merge: bool) -> Saved:
     assert isinstance(tensors, dict)
 
     base, tokenizer = load_base(adapter, path), from_spec(content.get("tokenizer"), path)
+    changes = content.get("earlier_changes", {})
     if merge:  # it keeps its base's context, however short the rows that it was tuned on
         config = replace(config, block_size=max(config.block_size, base.config.block_size))
-    weights = weights_for(base, config, tokenizer)
-    plain = {name: value for name, value in content.items() if name != "adapter"} | {"config": vars(config)}
+    lora.check_changes(changes, config, path)
+    checkpoint.check_tensors(changed_weights(base, config, tokenizer, {}), skeleton(config).state_dict(), path)
     if merge:
-        plain["model"] = lora.merged(weights, tensors, adapter)
-    else:
-        plain |= {"model": weights, "signature": None}
-    return replace(checkpoint.unpack(plain, path), adapter=adapter, adapter_weights=tensors)
+        changes = lora.stacked(changes, lora.changes_of(tensors, adapter))
+    weights = changed_weights(base, config, tokenizer, changes)
+    plain = {name: value for name, value in content.items() if name not in ("adapter", "later_positions")}
+    plain |= {"config": vars(config), "model": weights} | ({} if merge else {"signature": None})
+    saved = replace(checkpoint.unpack(plain, path), adapter=adapter, adapter_weights=tensors, changes=changes)
+    saved.base, saved.precision = base.base, base.precision
+    saved.sampling = base.sampling if saved.sampling is None else saved.sampling
+    return with_full_context(saved, path) if merge else saved
 
 
-def weights_for(saved: Saved, config: GPTConfig, tokenizer: Tokenizer) -> dict[str, Tensor]:
-    """Returns a model's weights, fitted to the config and tokenizer that it will be tuned with. Empties `saved`."""
-    has_new_ids = tokenizer.vocab_size > saved.tokenizer.vocab_size
-    weights = checkpoint.resized(
-        saved.weights, config, saved.tokenizer.vocab_size if has_new_ids else config.vocab_size
+def from_adapter(content: dict[str, Any], path: Path, merge: bool) -> Saved:
+    """Loads a LoRA checkpoint. With `merge` the adapter is merged into the base; without, it can be trained further."""
+    return in_memory(open_adapter(content, path, merge))
+
+
+def peft_bases(folder: Path) -> tuple[list[str], str | None]:
+    """Returns the places where the base of a PEFT adapter may be, and its revision on the hub."""
+    settings = read_json(folder / ADAPTER_CONFIG)
+    name, revision = settings.get("base_model_name_or_path"), settings.get("revision")
+    if (folder / "config.json").exists():  # the base is in the same folder
+        return [str(folder)], None
+    if not (name and isinstance(name, str) and isinstance(revision, str | None)):
+        raise UserError(f"{folder / ADAPTER_CONFIG} names no base; write its path or hub id as base_model_name_or_path")
+    return [name, *(str(start / name) for start in (folder, *folder.resolve().parents[:2]))], revision
+
+
+def peft_tokenizer(folder: Path, of_base: Tokenizer) -> Tokenizer:
+    """Returns the tokenizer that was saved with a PEFT adapter. Whatever was not saved comes from its base."""
+    chat = {name: value for name, value in chat_settings(folder).items() if value}
+    own = hf_tokenizer(folder / "tokenizer.json") if (folder / "tokenizer.json").exists() else of_base
+    spec: dict[str, Any] = {
+        name: of_base.spec[name] for name in ("chat_template", "named_tokens") if name in of_base.spec
+    }
+    spec |= {name: value for name, value in own.spec.items() if value or name not in spec} | chat
+    if own is of_base or not own.stops:  # a trainer that changes the end token says so only in tokenizer_config.json
+        end = own.markers.get(spec.get("named_tokens", {}).get("eos_token"))
+        stops = list(dict.fromkeys([*of_base.stops, *([] if end is None else [end])]))
+        spec |= {"eot": of_base.eot, "stops": stops, "bos": of_base.spec.get("bos")}
+    return from_spec(spec, folder)
+
+
+def from_peft(folder: Path) -> Saved:
+    settings = read_json(folder / ADAPTER_CONFIG)
+    lora.check_peft_settings(settings, folder)
+    if not (folder / ADAPTER_WEIGHTS).exists():
+        raise UserError(f"{folder} has no {ADAPTER_WEIGHTS}; pickled weights are not read, so save it with PEFT again")
+    file = open_safetensors(folder / ADAPTER_WEIGHTS)
+    tensors, notes = {name: file.get_tensor(name).clone() for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    places, revision = peft_bases(folder)
+    places += [notes["kept_base"]] if "kept_base" in notes else []  # convert.py writes these notes
+    base = find_base(places, revision, notes.get("base_sha256"), folder)
+    tokenizer = peft_tokenizer(folder, base.tokenizer)
+    try:
+        changes = lora.changes_from_peft(settings, tensors, base.config)
+    except (AttributeError, LookupError, RuntimeError, StopIteration, TypeError, ValueError, re.error) as error:
+        raise UserError(
+            f"the adapter in {folder} cannot be applied to {places[0]} ({first_line(error)}).\n"
+            f"Check base_model_name_or_path in its {ADAPTER_CONFIG}, or merge it with PEFT and name the result."
+        ) from None
+    config, changes = lora.with_tables_fitted(base.config, changes, tokenizer.vocab_size)
+    lora.check_changes(changes, config, folder)
+    spare_ids = range(base.tokenizer.vocab_size, min(tokenizer.vocab_size, base.config.vocab_size))
+    changes = lora.stacked(lora.spare_rows(config, base.weights, spare_ids), changes)
+    weights, sampling = changed_weights(base, config, tokenizer, changes), sampling_settings(folder) or base.sampling
+    return Saved(
+        config, weights, tokenizer, precision=base.precision, sampling=sampling, base=base.base, changes=changes
     )
-    saved.weights.clear()
-    return weights
 
 
-def unpack_any(path: Path, content: dict[str, Any] | None, may_lack: bool) -> Saved:
-    if content is None:
-        return from_hf(path, may_lack)
-    if "adapter" in content:
-        return from_adapter(content, path, merge=True)
-    saved = (from_nanogpt if "model_args" in content else checkpoint.unpack)(content, path, may_lack)
-    if saved.context and saved.config.positions == "rope":
-        saved.config = checkpoint.checked_config(vars(saved.config) | {"block_size": saved.context}, path)
+def open_model(name: str | Path, may_lack: bool = False) -> Saved:
+    """As `load`, except that the weights may be `OnDemand`."""
+    path, content, own_files = read_model(str(name))
+    if path.name == "latest.pt" and Path(name).is_dir():
+        say(f"{name} has not been evaluated yet, so using its latest.pt")
+    if content and "adapter" in content:
+        saved = open_adapter(content, path, merge=True)
+    elif (path / ADAPTER_CONFIG).exists():
+        saved = from_peft(path)
+    else:
+        saved = unpack_whole(path, content, may_lack)
+    saved.origin = origin_of(str(name), path)
+    saved.base = saved.base or Base(*saved.origin, saved.config, own_files=own_files)
+    return saved
+
+
+def in_memory(saved: Saved) -> Saved:
+    if isinstance(saved.weights, OnDemand):  # copied, so that none of them keeps a file mapped
+        saved.weights = {name: w.clone(memory_format=torch.contiguous_format) for name, w in saved.weights.items()}
     return saved
 
 
 def load(name: str | Path, may_lack: bool = False) -> Saved:
     """Loads a model. `may_lack` is for fine-tuning: it accepts weights saved before model.py gained a parameter."""
-    path = locate(str(name))
-    if path.name == "latest.pt" and Path(name).is_dir():
-        say(f"{name} has not been evaluated yet, so using its latest.pt")
-    saved = unpack_any(path, None if path.is_dir() else checkpoint.read(path), may_lack)
-    is_from_hub = not Path(name).expanduser().exists()
-    saved.origin = (str(name), path.name) if is_from_hub else (os.path.abspath(path), None)
-    return saved
+    return in_memory(open_model(name, may_lack))
 
 
 def load_tokenizer(name: str) -> Tokenizer:
     path = locate(name, with_weights=False)
+    if (path / ADAPTER_CONFIG).exists():
+        return open_model(name).tokenizer
     if path.is_dir() or path.suffix == ".json":
         return hf_tokenizer(path / "tokenizer.json" if path.is_dir() else path)
     content = checkpoint.read(path)

@@ -4,6 +4,7 @@ It computes what transformers would, from transformers' own config keys and weig
 model.py on purpose: model.py is yours to edit, and the stock architectures stay as they are.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ ACTIVATIONS: dict[str, Any] = {
 class Export:
     """A config and its weights, whose matrices are all (outputs, inputs). A missing weight raises a KeyError."""
 
-    def __init__(self, config: dict[str, Any], weights: dict[str, Tensor]) -> None:
+    def __init__(self, config: dict[str, Any], weights: Mapping[str, Tensor]) -> None:
         self.config, self.weights = config, weights
 
     def bias(self, layer: str) -> Tensor | None:
