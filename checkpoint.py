@@ -381,11 +381,11 @@ def keep_base(start: Saved | None, adapter: Adapter | None, out_dir: str) -> Non
     for source, modified in start.base.own_files.items():
         if (kept := folder / ("ckpt.pt" if str(source) == start.base.name else source.name)).exists():
             continue
-        with replacing(kept) as unfinished:
-            unfinished.unlink(missing_ok=True)
-            try:
-                os.link(source.resolve(), unfinished)
-            except OSError:  # it is on another disk, or on one without links
+        try:
+            os.link(source.resolve(), kept)
+        except OSError:  # it is on another disk, or on one without links
+            with replacing(kept) as unfinished:
                 shutil.copyfile(source, unfinished)
-            if source.stat().st_mtime_ns != modified:
-                raise UserError(f"{source} was saved again while this run started; run the command again")
+        if source.stat().st_mtime_ns != modified:
+            kept.unlink()
+            raise UserError(f"{source} was saved again while this run started; run the command again")

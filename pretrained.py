@@ -246,8 +246,8 @@ def read_model(name: str, revision: str | None = None) -> tuple[Path, dict[str, 
     path = locate(name, revision=revision)
     if path.is_dir():
         is_export = (path / checkpoint.MANIFEST).exists() and Path(name).expanduser().exists()
-        files = [path / file for file in ("model.safetensors", *SMALL_FILES) if is_export and (path / file).exists()]
-        return path, None, {file: file.stat().st_mtime_ns for file in files}
+        files = [path / file for file in ("model.safetensors", checkpoint.MANIFEST, *SMALL_FILES) if is_export]
+        return path, None, {file: file.stat().st_mtime_ns for file in files if file.exists()}
     modified, content = path.stat().st_mtime_ns, checkpoint.read(path)
     return path, content, {Path(os.path.abspath(path)): modified} if "format_version" in content else {}
 
@@ -258,7 +258,7 @@ def find_base(places: list[str], revision: str | None, sha256: str | None, path:
     The first place is where the adapter says that it is, and the only one that may be on the hub.
     """
     name, problem = places[0], ""
-    for place in [place for place in dict.fromkeys(places) if os.path.exists(place)] or [name]:
+    for place in dict.fromkeys([name, *filter(os.path.exists, places)]):
         try:
             found, content, own_files = read_model(place, revision)
             if "adapter" in content if content else not (found / "config.json").exists():
@@ -273,7 +273,7 @@ def find_base(places: list[str], revision: str | None, sha256: str | None, path:
         saved.base = Base(*origin_of(place, found), saved.config, lora.weights_hash(saved.weights), own_files)
         if sha256 in (None, saved.base.sha256):
             return saved
-        problem = problem or f"{name} has changed since the adapter in {path} was trained on it; put the old one back"
+        problem = f"{name} has changed since the adapter in {path} was trained on it; put the old one back"
     raise UserError(problem)
 
 

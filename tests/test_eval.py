@@ -1,12 +1,14 @@
 import json
 import math
 import random
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ids_in, prose, refused, run, write
+from support import ids_in, prose, random_model, refused, run, write
 
+import checkpoint
 import pretrained
 import tasks
 from options import Reading
@@ -53,6 +55,21 @@ def test_text_is_scored_through_a_sliding_window(trained, loaded, sentences, str
     )
     assert result["tokens"] == len(ids) - 1
     assert result["bits_per_byte"] == pytest.approx(total / len(text.encode()) / math.log(2), rel=1e-5)
+
+
+def test_a_long_context_is_scored_in_a_window_that_fits_and_a_flag_sets_another(loaded):
+    model, tokenizer = random_model(vocab_size=350, block_size=131_072, n_layer=1), loaded[1]
+    checkpoint.save(Path("long.pt"), model, tokenizer, {})
+    line = ["--model", "long.pt", "--text", write("t.txt", prose(600))]
+    result = run("eval", *line, "--limit", 4400, "--json")
+    assert "windows of 4,096" in result.stderr
+    assert json.loads(result.stdout) == scored(*line, "--limit", 4400, "--block_size", 4096)
+    assert json.loads(result.stdout) != scored(*line, "--limit", 4400, "--block_size", 8192)
+    ids = [tokenizer.eot, *tokenizer.encode(prose(600))][:41]
+    total = total_loss(model, ids, lambda t: math.ceil(max(0, t - 8) / 4) * 4)
+    assert scored(*line, "--limit", 40, "--block_size", 8)["loss"] == pytest.approx(total / 40, rel=1e-5)
+    assert "context, 131072" in refused("eval", *line, "--block_size", 200_000)
+    assert "window, 8" in refused("eval", *line, "--block_size", 8, "--stride", 9)
 
 
 def made_up(task, count):

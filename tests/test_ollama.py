@@ -49,7 +49,13 @@ CONVERSATIONS = [
 def save_tiny(template, architecture="llama"):
     bpe = chat.with_markers(tokenizers.train_bpe([prose(100)], 330), MARKERS)
     content = tokenizer_json(tokenizers.from_spec(bpe.spec | {"prefix": [bpe.markers["<s>"]]}, "test"))
-    spec = {"kind": "hf", "name": "x", "eot": bpe.eot, "json": content, "named_tokens": {"bos_token": "<s>"}}
+    spec = {
+        "kind": "hf",
+        "name": "x",
+        "eot": bpe.eot,
+        "json": content,
+        "named_tokens": {"bos_token": "<s>", "eos_token": "<|im_end|>"},
+    }
     tokenizer = tokenizers.from_spec(spec | {"chat_template": template}, "test")
     model = random_model(architecture, vocab_size=tokenizer.vocab_size, block_size=512, n_embed=64, bias=False)
     checkpoint.save(Path("model.pt"), model, tokenizer, {})

@@ -1,15 +1,18 @@
 import copy
 import json
+import os
 import pickle
 import shlex
 import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 import tokenizers as hf_tokenizers
 import torch
 import transformers
-from support import TINY, prose, refused, rows, run, stored, write
+from support import TINY, message_of, prose, refused, rows, run, spawn, stored, write
 
 import families
 import pretrained
@@ -240,3 +243,30 @@ def test_other_trainers_checkpoints_are_named_with_what_can_be_read():
     write("stories.bin", bytes(range(200)))
     for name, words in (("stories.pt", "llama2.c"), ("stories.bin", "llama2.c"), ("model_00005.pt", "build-nanogpt")):
         assert words in (message := refused("sample", "--model", name)) and "Hugging Face folders" in message
+
+
+class GatedHub(BaseHTTPRequestHandler):
+    """As on the hub, anyone may list a gated model's files, and not fetch them."""
+
+    def do_GET(self):
+        file = {"type": "file", "path": "config.json", "size": 2, "oid": "b" * 40}
+        model = {"id": "owner/gated", "sha": "a" * 40, "siblings": [{"rfilename": "config.json"}]}
+        body = json.dumps([file] if "/tree/" in self.path else model).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def do_HEAD(self):
+        self.send_response(401)
+        self.send_header("X-Error-Code", "GatedRepo")
+        self.end_headers()
+
+
+def test_a_gated_model_says_to_accept_its_licence_and_log_in(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), GatedHub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        env = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
+        message = message_of(spawn("sample", "--model", "owner/gated", env=env))
+        server.shutdown()
+    assert "licence" in message and "huggingface.co/owner/gated" in message and "hf auth login" in message
