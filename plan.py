@@ -13,10 +13,10 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-import numpy as np
 import torch
 
 import budget
+import checkpoint
 import dataset
 import estimate
 import flags
@@ -377,30 +377,6 @@ def check_memory(plan: Plan) -> None:
         raise UserError(f"a micro-batch is far beyond the memory of {cfg.device}; {memory_advice(cfg, plan.ranks)}")
 
 
-def new_adapter(cfg: TrainingConfig, start: Saved | None, data: Data | None) -> lora.Adapter | None:
-    """Describes the LoRA adapter of a new run, or returns None without --lora_rank."""
-    if not cfg.lora_rank:
-        return None
-    if not start or start.adapter:
-        raise UserError(
-            "--lora_rank adapts a whole model; name one with --init_from, or export a LoRA run as one first"
-        )
-    name, revision = start.origin
-    if not revision and Path(name).resolve().parent in (
-        Path(cfg.out_dir).resolve(),
-        Path(cfg.out_dir, "checkpoints").resolve(),
-    ):
-        raise UserError(f"an adapter needs its base, and this run would move {name} aside; choose another --out_dir")
-    rows: set[int] = set()
-    for chat_data in data.chat_datasets if data else []:
-        # A model that does not stop at the end-of-reply token has not learnt any of the template's special tokens.
-        if not set(chat_data.tokenizer.stops) <= set(start.tokenizer.stops) or not start.tokenizer.chat_template:
-            rows |= chat_data.tokenizer.added_ids & set(np.unique(chat_data.splits["train"].sample()).tolist())
-    alpha = cfg.lora_alpha or 2.0 * cfg.lora_rank
-    from_run = None if revision else os.path.relpath(name, cfg.out_dir)
-    return lora.Adapter(cfg.lora_rank, alpha, name, lora.weights_hash(start.weights), revision, from_run, sorted(rows))
-
-
 def shown(value: object) -> object:
     return float(f"{value:.6g}") if isinstance(value, float) else value
 
@@ -458,7 +434,7 @@ def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks) -> Plan:
         check_shape(table.shape)
     with ranks.leader_first():  # it may have to prepare the built-in corpus
         data = open_data(table, start, resumed, options.dry_run)
-    adapter = start.adapter if start and resumed else new_adapter(table.cfg, start, data)
+    adapter = start.adapter if start and resumed else checkpoint.new_adapter(table.cfg, start, data)
     plan = decided(
         Plan(table.shape, table.cfg, data, start, resumed, [], asked, minutes, adapter, {}, table, ranks.size)
     )

@@ -256,7 +256,7 @@ class Run:
         recipe = {"optimizer": state.cfg.optimizer, "learning_rate": state.cfg.learning_rate}
         more |= {"code": self.code_folder.as_posix(), "recipe": recipe}
         more |= {"adapter": asdict(state.adapter)} if state.adapter else {}
-        more |= {"context": state.context} if state.context else {}
+        more |= state.inherited
         checkpoint.save(self.folder / name, state.model, state.data.tokenizer, self.figures(), **more)
 
     def save_latest(self, seconds_left: float | None = None) -> None:

@@ -61,6 +61,7 @@ class State:
     context: int | None = None  # the model's full context, if it is tuned in shorter rows
     initial_val_loss: float | None = None  # before the first update
     evaluation_chunk: int = 0  # kept for older programs
+    inherited: dict[str, Any] = field(default_factory=dict)  # from the starting model, for every checkpoint to keep
     sources: dict[str, str] = field(default_factory=dict)  # of each setting
     route: Route = field(default_factory=Route)
     objective: Any = None
@@ -385,6 +386,9 @@ def build(plan: Plan, ranks: Ranks, parts: Parts) -> State:
     plan.data.checksum.start()
     step_flops = skeleton(plan.shape).flops_per_token() * context * cfg.global_batch / ranks.size
     hardware = runtime.set_up(cfg, plan.shape.vocab_size, step_flops, ranks)
+    inherited = checkpoint.inherited(plan.start, plan.shape, plan.adapter)
+    if ranks.rank == 0:
+        checkpoint.keep_base(plan.start, plan.adapter, cfg.out_dir)
     model = starting_model(plan, hardware.device, hardware.dtype)
     model.recompute, skipped = cfg.recompute, torch.zeros((), device=hardware.device)
     state = State(
@@ -393,8 +397,7 @@ def build(plan: Plan, ranks: Ranks, parts: Parts) -> State:
         adapter=plan.adapter, sources={name: entry.source for name, entry in plan.table.items()},
         extra=parts.extra_state(model, cfg), flops_per_token=estimate.flops_per_token(model),
     )  # fmt: skip
-    if plan.start and plan.data.chat_datasets:
-        state.context = max(context, plan.start.context or 0 if plan.resumed else plan.start.config.block_size)
+    state.inherited, state.context = inherited, inherited.get("context")
     if plan.resumed:
         restore(plan.resumed, state)
     mine = [state.progress.step, int(plan.data.fingerprint[:15], 16)]
