@@ -8,10 +8,12 @@ import json
 import os
 import pickle
 import shutil
+import sys
 import warnings
+import weakref
 import zipfile
 from collections import UserDict
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -49,25 +51,26 @@ MANIFEST = ".gptkiln-export.json"  # in a folder that convert.py wrote: the hash
 class OnDemand(UserDict):
     """Weights that are read or computed whenever they are asked for, so that only those in use take any memory.
 
-    It is made from a function for each name.
+    It is made from a function for each name, or a tensor where that is at hand.
     """
 
     def __getitem__(self, name: str) -> Tensor:
-        return self.data[name]()
+        value = self.data[name]
+        return value() if callable(value) else value
 
     def clear(self) -> None:
         self.data.clear()
 
 
 class Fetched(nn.Module):
-    """A parametrization that ignores the parameter, and gives a function's result in its place."""
+    """A parametrization that ignores the parameter, and gives one of these weights in its place."""
 
-    def __init__(self, fetch: Callable[[], Tensor]) -> None:
+    def __init__(self, weights: OnDemand, name: str) -> None:
         super().__init__()
-        self.fetch = fetch
+        self.weights, self.name = weights, name
 
     def forward(self, placeholder: Tensor) -> Tensor:
-        return self.fetch().float()
+        return self.weights[self.name].float()
 
 
 @dataclass
@@ -117,18 +120,17 @@ class Saved:
         return model.to(device, dtype).eval()
 
     def checking_model(self) -> GPT:
-        """Builds a float32 GPT on the CPU for a forward pass or two. It holds `OnDemand` matrices one at a time."""
+        """Builds a float32 GPT on the CPU for a forward pass or two. It holds `OnDemand` weights one at a time."""
         cpu = torch.device("cpu")
         if not isinstance(self.weights, OnDemand):
             return self.model(cpu)
-        shapes = {name: p.shape for name, p in skeleton(self.config).named_parameters() if p.dim() > 1}
+        shapes = {name: p.shape for name, p in skeleton(self.config).named_parameters()}
         placeholders = {name: partial(torch.zeros(()).expand, shape) for name, shape in shapes.items()}
         model = replace(self, weights=OnDemand(self.weights.data | placeholders)).model(cpu)
-        fetched = {id(p): Fetched(self.weights.data[name]) for name, p in model.named_parameters() if name in shapes}
+        fetched = {id(p): Fetched(self.weights, name) for name, p in model.named_parameters()}
         for module in list(model.modules()):
             for attribute, p in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-                if id(p) in fetched:
-                    parametrize.register_parametrization(module, attribute, fetched[id(p)], unsafe=True)
+                parametrize.register_parametrization(module, attribute, fetched[id(p)], unsafe=True)
         return model
 
     @cached_property
@@ -202,6 +204,29 @@ def read(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UserError(f"{path} is not a checkpoint of gptkiln or nanoGPT")
     return content
+
+
+def map_in_parts(content: dict[str, Any], path: Path, modified: int) -> None:
+    """Makes the weights that `read` gave `OnDemand`. Mapping the file anew now and then frees what was read."""
+    descriptor = os.open(
+        path, os.O_RDONLY
+    )  # through this it stays the same file, even if its run saves another in its place
+    status, weights = os.fstat(descriptor), content.get("model")
+    if sys.platform != "linux" or status.st_mtime_ns != modified or not isinstance(weights, dict):
+        os.close(descriptor)
+        return
+    mapped, bytes_left = dict[str, Any](), 0
+
+    def fetch(name: str) -> Any:
+        nonlocal mapped, bytes_left
+        if bytes_left <= 0:
+            mapped = torch.load(f"/proc/self/fd/{descriptor}", "cpu", weights_only=True, mmap=True)["model"]
+            bytes_left = max(2**25, status.st_size // 20)
+        bytes_left -= getattr(mapped[name], "nbytes", 0)
+        return mapped[name]
+
+    weakref.finalize(fetch, os.close, descriptor)
+    content["model"] = OnDemand({name: partial(fetch, name) for name in weights})
 
 
 def check_tensors(found: Any, expected: dict[str, Tensor], origin: object) -> None:

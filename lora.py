@@ -128,7 +128,7 @@ def apply_change(weight: Tensor, change: Change) -> Tensor:
 
 
 def merged(base: dict[str, Tensor], tensors: dict[str, Tensor], adapter: Adapter) -> dict[str, Tensor]:
-    """Returns the float32 weights of a plain model that computes what the adapted one does. Empties `base`."""
+    """For code written against an earlier release: all the merged weights at once, in float32. Empties `base`."""
     changes = changes_of(tensors, adapter)
     return {name: apply_change(base.pop(name).to(torch.float32, copy=True), changes.get(name, {})) for name in [*base]}
 

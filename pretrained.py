@@ -241,7 +241,7 @@ def origin_of(name: str, path: Path) -> tuple[str, str | None]:
     return (os.path.abspath(path), None) if Path(name).expanduser().exists() else (name, path.name)
 
 
-def read_model(name: str, revision: str | None = None) -> tuple[Path, dict[str, Any] | None, dict[Path, int]]:
+def read_model(name: str, revision: str | None, in_parts: bool) -> tuple[Path, dict[str, Any] | None, dict[Path, int]]:
     """Returns a model's path, its content if it is a checkpoint, and what `Base.own_files` says of it."""
     path = locate(name, revision=revision)
     if path.is_dir():
@@ -249,6 +249,8 @@ def read_model(name: str, revision: str | None = None) -> tuple[Path, dict[str, 
         files = [path / file for file in ("model.safetensors", checkpoint.MANIFEST, *SMALL_FILES) if is_export]
         return path, None, {file: file.stat().st_mtime_ns for file in files if file.exists()}
     modified, content = path.stat().st_mtime_ns, checkpoint.read(path)
+    if in_parts and "format_version" in content and "adapter" not in content:
+        checkpoint.map_in_parts(content, path, modified)
     return path, content, {Path(os.path.abspath(path)): modified} if "format_version" in content else {}
 
 
@@ -260,7 +262,7 @@ def find_base(places: list[str], revision: str | None, sha256: str | None, path:
     name, problem = places[0], ""
     for place in dict.fromkeys([name, *filter(os.path.exists, places)]):
         try:
-            found, content, own_files = read_model(place, revision)
+            found, content, own_files = read_model(place, revision, in_parts=True)
             if "adapter" in content if content else not (found / "config.json").exists():
                 raise UserError("it is not a whole model")
             saved = unpack_whole(found, content, may_lack=False)
@@ -408,9 +410,9 @@ def from_peft(folder: Path) -> Saved:
     )
 
 
-def open_model(name: str | Path, may_lack: bool = False) -> Saved:
-    """As `load`, except that the weights may be `OnDemand`."""
-    path, content, own_files = read_model(str(name))
+def open_model(name: str | Path, may_lack: bool = False, in_parts: bool = True) -> Saved:
+    """As `load`, except that the weights may be `OnDemand`. Without `in_parts`, a whole checkpoint's are not."""
+    path, content, own_files = read_model(str(name), None, in_parts)
     if path.name == "latest.pt" and Path(name).is_dir():
         say(f"{name} has not been evaluated yet, so using its latest.pt")
     if content and "adapter" in content:
@@ -432,7 +434,7 @@ def in_memory(saved: Saved) -> Saved:
 
 def load(name: str | Path, may_lack: bool = False) -> Saved:
     """Loads a model. `may_lack` is for fine-tuning: it accepts weights saved before model.py gained a parameter."""
-    return in_memory(open_model(name, may_lack))
+    return in_memory(open_model(name, may_lack, in_parts=False))
 
 
 def load_tokenizer(name: str) -> Tokenizer:

@@ -90,9 +90,10 @@ class Export:
     def logits(self, ids: Tensor, positions: slice) -> Tensor:
         """For (T,) ids, the logits at these positions."""
         is_gpt2 = self.config["model_type"] == "gpt2"
+        hidden = self.gpt2_hidden(ids) if is_gpt2 else self.llama_hidden(ids)
         table = "transformer.wte" if is_gpt2 else "model.embed_tokens"
-        head = self.weights[f"{table if self.config['tie_word_embeddings'] else 'lm_head'}.weight"]
-        return (self.gpt2_hidden(ids) if is_gpt2 else self.llama_hidden(ids))[positions] @ head.float().T
+        head = f"{table if self.config['tie_word_embeddings'] else 'lm_head'}.weight"
+        return hidden[positions] @ self.weights[head].float().T
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:

@@ -230,6 +230,13 @@ def test_a_base_that_is_saved_again_while_a_run_starts_is_not_kept_in_the_old_on
     assert not [path for path in Path("out/lora_bases").rglob("*") if path.is_file()]
 
 
+def test_a_checkpoint_that_is_replaced_during_an_export_is_read_whole_as_it_was(trained):
+    shutil.copytree(trained, "base")
+    _, content, _ = pretrained.read_model("base", None, in_parts=True)
+    replace_base()
+    torch.testing.assert_close(dict(content["model"]), stored(trained / "ckpt.pt")["model"], rtol=0, atol=0)
+
+
 def test_the_advice_for_an_adapter_of_our_own_run_lets_peft_load_it(trained):
     shutil.copytree(trained, "my base")
     run("prepare", write_chats("a.jsonl", animal_chats(40)), "--tokenizer", "my base")

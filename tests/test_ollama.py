@@ -27,7 +27,7 @@ MARKERS = ["<s>", "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>", "<|i
 SYSTEM_IN_LAST_TURN = """{{- bos_token }}
 {%- for message in messages if message.role != 'system' %}
     {%- if message.role == 'assistant' %}{{ ' ' + message.content.split('</think>')[-1] + '<|im_end|>' }}
-    {%- elif loop.last and messages[0].role == 'system' %}{{ '[Q] ' + messages[0].content + '\\n\\n' + message.content }}
+    {%- elif loop.last and messages[0].role == 'system' %}{{ '[Q] ' + messages[0].content + ' ' + message.content }}
     {%- else %}{{ '[Q] ' + message.content }}{% endif %}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<think>\\n' }}{% endif %}"""
