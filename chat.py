@@ -15,6 +15,7 @@ import re
 import signal
 import subprocess
 import sys
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
@@ -247,7 +248,7 @@ class Template:
         self.tokenizer = tokenizer
         self.special_token_pattern = any_of(list(tokenizer.markers))
         self.escaped_pattern = any_of([name for name in tokenizer.markers if name not in (THINK, END_THINK)])
-        self.known_turns: dict[str, list[int]] = {}  # the ids of each turn that was encoded lately
+        self.known_turns: dict[str, array] = {}  # the ids of each turn that was encoded lately
         self.left_out: set[str] = set()  # what conversations had, and the template had no place for
         # The token that ends a reply is the first special token that the template writes after one.
         trial = [{"role": "user", "content": "A question."}, {"role": "assistant", "content": "THE REPLY."}]
@@ -303,18 +304,18 @@ class Template:
         except Refused as reason:
             raise Unusable(f"conversations that the template refuses ({str(reason)[:80]})") from None
 
-    def ids_of(self, text: str) -> list[int]:
+    def ids_of(self, text: str) -> array:
         """Returns a rendered text's ids. Only here can text become a special token."""
         if isinstance(self.tokenizer, Pretrained) and ESCAPE not in text:
             return self.tokenizer.encode_by_word(text)
         ids = list[int]()
         for number, piece in enumerate(re.split(f"({self.special_token_pattern.pattern})", text)):
             ids += [self.tokenizer.markers[piece]] if number % 2 else self.tokenizer.encode(piece.replace(ESCAPE, ""))
-        return ids
+        return array("I", ids)
 
-    def ids_by_turn(self, text: str) -> list[int]:
+    def ids_by_turn(self, text: str) -> array:
         """Gives what `ids_of` does, but encodes a turn only once, however many prompts it is part of."""
-        ids, turns = list[int](), text.split(self.end_marker)
+        ids, turns = array("I"), text.split(self.end_marker)
         for number, turn in enumerate(turns):
             # A turn is encoded between its two markers, since a marker may swallow the spaces beside it.
             turn = self.end_marker * (number > 0) + turn + self.end_marker * (number < len(turns) - 1)
@@ -326,7 +327,7 @@ class Template:
     def prompt_ids(self, messages: list[Message], tools: Tools = None) -> list[int]:
         """Returns the ids that the model is given when it is to write the next reply."""
         try:
-            return self.ids_of(self.render(messages, add_generation_prompt=True, tools=tools))
+            return self.ids_of(self.render(messages, add_generation_prompt=True, tools=tools)).tolist()
         except Unusable as error:
             raise UserError(f"this is one of the {error}") from None
 
@@ -341,7 +342,7 @@ class Template:
         if any("reasoning_content" in message for message in messages) and self.takes_thinking_as_text:
             messages = [with_thinking_as_text(message) for message in messages]
         messages, tools = self.escaped(messages), self.escaped(tools)
-        examples, longer = list[Example](), list[int]()
+        examples, longer = list[Example](), array("I")
         for number in range(len(messages) - 1, 0, -1):
             if messages[number]["role"] != "assistant" or not messages[number].get("is_target", True):
                 continue
@@ -360,7 +361,7 @@ class Template:
                 raise Unusable("conversations whose reply the template does not end") from None
             if longer[:end] != ids[:end]:
                 longer = ids
-                examples.append(Example(np.array(ids, np.int32), np.zeros(len(ids), bool)))
+                examples.append(Example(np.array(ids), np.zeros(len(ids), bool)))
             examples[-1].is_target[start:end] = True
         return examples[::-1]
 
@@ -431,7 +432,7 @@ class Template:
 
     def encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """Returns a rendered text's ids, and the characters of each."""
-        ids = self.ids_of(text)
+        ids = self.ids_of(text).tolist()
         token_ends = np.cumsum([len(self.spellings[i]) for i in ids])
         char_ends = np.cumsum([0 if char == ESCAPE else len(char.encode()) for char in text])
         ends = (1 + np.searchsorted(char_ends, token_ends - token_ends[-1:] + char_ends[-1:])).tolist()

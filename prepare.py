@@ -377,7 +377,10 @@ def prepare(options: PrepareOptions) -> Path:
     skipped: Counter[str] = Counter()
     files = find_files(options, folder, skipped)
 
-    kind = conversations.format_of_files(files, options)
+    # Looking into a remote file would download it, even for a corpus that is already prepared.
+    is_remote = any(file.remote for file in files)
+    is_known = is_remote and shards.is_current(folder, input_fingerprint(files, options, tokenizer, "text"))
+    kind: conversations.Format = "text" if is_known else conversations.format_of_files(files, options)
     fingerprint = input_fingerprint(files, options, tokenizer, kind)
     if not options.out and not shards.is_current(folder, fingerprint):
         folder = shards.default_folder(options.sources[0], spare_without="gptkiln" if kind == "text" else "format")

@@ -146,8 +146,8 @@ def is_shakespeare(files: list[File]) -> bool:
 def with_named_splits(files: list[File], skipped: Counter[str]) -> list[File]:
     """Assigns files such as train.jsonl, validation.jsonl and test.jsonl to the splits that they name.
 
-    Every data file must name a split, so that a folder of source code with a train.py and tests is left alone. Among
-    files of records it is enough that the held-out ones do.
+    A folder of source code with a train.py and tests is left alone. So is one where some file names no split, apart
+    from its files of records whose names say nothing else.
     """
     local_files = [file for file in files if not file.remote]
     data = [file for file in local_files if not ABOUT_THE_SET.fullmatch(Path(file.name).name)]
@@ -156,15 +156,17 @@ def with_named_splits(files: list[File], skipped: Counter[str]) -> list[File]:
     root = os.path.commonpath([os.path.abspath(file.name) for file in local_files])
     names = [Path(os.path.relpath(file.name, root)).as_posix() for file in data]
     splits = [split_named_in(name) for name in names]
-    if all(records.suffix(name) in records.FORMATS for name in names):
-        check_one_training_split([file.name for file in data if file.in_folder])
-        if None in splits:
-            for number, name in enumerate(names):
-                if splits[number] in ("val", "test") and not HELD_OUT.search(name):
-                    say(f"{data[number].name} may be meant to be held out; it is, only if --val names it")
-                splits[number] = splits[number] if HELD_OUT.search(name) else "train"
-    is_data = all(records.suffix(name) in (*records.FORMATS, *PROSE, ".tokens", ".raw") for name in names)
-    if not is_data or None in splits or "train" not in splits or len(set(splits)) == 1:
+    if not all(records.suffix(name) in (*records.FORMATS, *PROSE, ".tokens", ".raw") for name in names):
+        return files
+    is_records = [records.suffix(name) in records.FORMATS for name in names]
+    check_one_training_split([file.name for file in itertools.compress(data, is_records) if file.in_folder])
+    if None in splits:
+        for number, name in enumerate(names):
+            if not (is_records[number] and HELD_OUT.search(name)):
+                if is_records[number] and splits[number] in ("val", "test"):
+                    say(f"{data[number].name} is trained on; if it is meant to be held out, name it with --val")
+                splits[number] = "train"
+    if "train" not in splits or len(set(splits)) == 1:
         return files
     about = len(local_files) - len(data)
     skipped += Counter({"files of a test split": splits.count("test"), "files about the set": about})

@@ -9,8 +9,9 @@ import hashlib
 import json
 import math
 import re
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,7 @@ BYTE_OF_CHAR = {char: byte for byte, char in CHAR_OF_BYTE.items()}
 CHUNK = 16_384  # characters. tiktoken's regex overflows its stack on a long enough run of spaces.
 # No token spans these places: before a space that follows a word, or a line end or comma that follows a letter.
 BOUNDARY = re.compile(r"(?<=\S) |(?<=[^\W_])[\n,\u3002\uff0c]")
+MAX_KNOWN_WORDS = 2**18
 BETWEEN_WORDS = re.compile(r" (?<=[!-~] )")  # a space that follows a visible ASCII character
 
 
@@ -149,6 +151,21 @@ class Characters(Tokenizer):
         return ids
 
 
+class KnownWords(dict[str, bytes]):
+    """Each word's ids as packed uint32, which join much faster than lists. A new word is encoded when asked for."""
+
+    def __init__(self, encode: Callable[[str], list[int]]) -> None:
+        self.encode = encode
+
+    def __missing__(self, word: str) -> bytes:
+        ids = array("I", self.encode(word)).tobytes()
+        if len(self) >= MAX_KNOWN_WORDS:
+            self.clear()
+        if len(word) < 64:  # a longer one will hardly come again
+            self[word] = ids
+        return ids
+
+
 class Pretrained(Tokenizer):
     """A Hugging Face model's tokenizer.json, run by `tokenizers`."""
 
@@ -190,8 +207,8 @@ class Pretrained(Tokenizer):
         return self.with_markers.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     @cached_property
-    def encode_word(self) -> Callable[[str], list[int]] | None:
-        """Returns `encode_whole` with a memory, or None if a word's ids may depend on the words beside it."""
+    def known_words(self) -> tuple[KnownWords, KnownWords] | None:
+        """For a text's first word, and for those after a space. None if a word's ids may depend on its neighbours."""
         words = ["It's", "one,", " two.", "\n3 4a", "caf\u00e9s", "of", "the", "end\n"]
         apart = [i for word in words for i in self.encode_whole(" " + word)]
         every_token = b"\0".join([*self.tokens, *map(str.encode, self.markers)]).decode("latin-1")
@@ -202,17 +219,14 @@ class Pretrained(Tokenizer):
             or self.encode_whole("So " + " ".join(words)) != self.encode_whole("So") + apart
         ):
             return None
-        return lru_cache(2**17)(self.encode_whole)
+        return KnownWords(self.encode_whole), KnownWords(lambda word: self.encode_whole(" " + word))
 
-    def encode_by_word(self, text: str) -> list[int]:
+    def encode_by_word(self, text: str) -> array:
         """Gives what `encode_whole` does, several times faster, since most words have been seen before."""
-        if not (encode_word := self.encode_word):
-            return self.encode_whole(text)
-        ids, space = list[int](), ""
-        for word in BETWEEN_WORDS.split(text):
-            ids += encode_word(space + word) if len(word) < 64 else self.encode_whole(space + word)
-            space = " "
-        return ids
+        if not self.known_words:
+            return array("I", self.encode_whole(text))
+        (first_words, later_words), (first, *others) = self.known_words, BETWEEN_WORDS.split(text)
+        return array("I", first_words[first] + b"".join(map(later_words.__getitem__, others)))
 
     def encode_chunk(self, text: str) -> np.ndarray:
         # Only the batch form lets other threads run.

@@ -255,7 +255,8 @@ def test_a_reply_that_starts_with_spaces_has_the_prompt_of_a_real_chat(request):
         assert target_texts(example, theirs) == [messages[end]["content"] + "<|im_end|>"]
     text = template.render(turns(prose(20) + "x  y\t z,\n\n a12 345 , ' s <|im_start|> 漢 字 e \u0301 "), True)
     text = text.replace(chat.ESCAPE, "")
-    assert template.tokenizer.encode_word and template.ids_of(text) == theirs.encode(text, add_special_tokens=False)
+    assert template.tokenizer.known_words
+    assert template.ids_of(text).tolist() == theirs.encode(text, add_special_tokens=False)
 
 
 def test_a_reply_that_is_a_part_of_the_end_marker_is_found():
@@ -273,7 +274,7 @@ def test_tokens_that_only_the_tokenizers_settings_list_have_transformers_ids():
     write("hf/tokenizer_config.json", json.dumps(settings))
     spec = {"kind": "hf", "name": "pretrained", "eot": None, "json": with_listed_tokens(content, settings)}
     text = "<|im_start|> The<|tool|> cat <call> sold"
-    ids = from_spec(spec, "hf").encode_by_word(text)
+    ids = from_spec(spec, "hf").encode_by_word(text).tolist()
     assert ids == transformers.AutoTokenizer.from_pretrained("hf").encode(text) and {size, size + 1} < set(ids)
     assert with_listed_tokens(content, {}) is content
 
@@ -282,7 +283,7 @@ def test_words_are_not_encoded_apart_if_a_token_spans_two():
     theirs = saved_tokenizer("qwen 3")
     theirs.add_tokens(["sold some"])
     theirs.save_pretrained("hf")
-    assert pretrained.load_tokenizer("hf").encode_by_word("Cats sold some") == theirs.encode("Cats sold some")
+    assert pretrained.load_tokenizer("hf").encode_by_word("Cats sold some").tolist() == theirs.encode("Cats sold some")
 
 
 WEATHER = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
