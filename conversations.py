@@ -193,14 +193,15 @@ def message_from(value: Any, unused: list[str]) -> Message:
 def messages_from(value: Any, role: str, unused: list[str], may_be_transcript: bool = False) -> list[Message]:
     """Reads a field that may be a list of messages, one message, or just what `role` says."""
     if any(map(is_turn, listed(value))):
-        return [message_from(turn, unused) for turn in listed(value)]
+        return turns_from(value, unused)
     if may_be_transcript and isinstance(value, str) and SPEAKER.match(text := text_of(value)):
         pieces = SPEAKER.split(text)  # nothing, and then each speaker and what they said
         spoken = zip(pieces[1::2], pieces[2::2], strict=True)
         turns = [{"role": ROLES[speaker.lower()], "content": said.strip()} for speaker, said in spoken]
         return turns if turns[-1]["content"] or role != "user" else turns[:-1]  # a prompt ends with "Assistant:"
     if role == "assistant":
-        answers = listed(value.get("text", value) if isinstance(value, dict) else value)  # SQuAD's are in an object
+        is_squad = isinstance(value, dict) and isinstance(value.get("text"), list)
+        answers = listed(value["text"] if is_squad else value)
         if all(isinstance(answer, str) for answer in answers) and len(set(answers)) > 1:
             raise Unusable("records with several answers")
         value = answers[0] if answers and isinstance(answers[0], str) else value
@@ -261,6 +262,8 @@ def with_reply(history: list[Message], value: Any, unused: list[str], in_pair: b
     """Puts a reply after its history. In some datasets the reply's field repeats the whole conversation."""
     turns = messages_from(value, "assistant", unused, may_be_transcript=in_pair)
     if turns[0]["role"] not in ("system", "user"):
+        if in_pair and history and history[-1]["role"] == "assistant":
+            raise Unusable("pairs whose prompt already ends with a reply")
         return history + turns
     asked = {message["content"].strip() for message in turns if message["role"] != "assistant"} | {""}
     is_repeated = all(message["content"].strip() in asked for message in history if message["role"] != "assistant")

@@ -1,8 +1,10 @@
 """Chat files of every shape: which replies become the targets, and what is said about the rest."""
 
+import copy
 import csv
 import io
 import json
+import random
 import shlex
 import shutil
 from collections import Counter
@@ -166,6 +168,30 @@ def test_a_pair_stays_in_one_split_and_must_differ_in_its_last_reply_alone():
     assert len(held_out) == 4 and [text.replace("[A]", "[B]") for text in held_out[::2]] == held_out[1::2]
     assert shards.read_meta(Path("data/a"))["format_version"] == 3  # which earlier releases refuse
     assert "--format chat" in refused("prepare", "a.jsonl", write_chats("b.jsonl", [EARLIER]))
+
+
+def test_a_damaged_record_is_read_or_skipped_and_never_crashes():
+    call = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{}"}}]}
+    parts = {"role": "assistant", "content": [{"type": "reasoning", "value": "T"}, {"type": "text", "text": "A"}]}
+    with_tools = {"messages": [USER, call, {"role": "tool", "content": "R"}, parts], "tools": [{"name": "f"}]}
+    shapes = [*PAIRS.values(), with_tools, {"system": "S", "instruction": "Q", "input": "C", "output": ["A"]}]
+    values = [None, True, 0, float("nan"), "", "x", "[", "Human:", [], [1], [[]], {}, {"text": []}, USER, [GOOD, 1]]
+
+    def places(value):
+        for key in list(value) if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else []:
+            yield value, key
+            yield from places(value[key])
+
+    rng, outcomes = random.Random(0), []
+    for _ in range(3000):
+        record = json.loads(json.dumps(rng.choice(shapes)))
+        holder, key = rng.choice(list(places(record)))
+        holder[key] = copy.deepcopy(rng.choice(values))
+        try:
+            outcomes.append(bool(conversations.conversation_in(record, as_pair=rng.random() < 0.4).text))
+        except chat.Unusable:
+            outcomes.append(False)
+    assert 0.05 < sum(outcomes) / len(outcomes) < 0.95
 
 
 def test_pairs_in_format_3_keep_opening():
