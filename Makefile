@@ -39,8 +39,8 @@ oldest: $(OLDEST)/.installed
 		$(addprefix tests/test_,$(addsuffix .py,prepare sources dataset model train graphs sample plot trackers promises project))
 
 # Needs micromamba.
-llama-check: $(VENV)/.installed-dev .llama.cpp/bin/llama-completion
-	PATH="$(CURDIR)/.llama.cpp/bin:$$PATH" $(BIN)/python -m pytest --numprocesses 2 -m llama_cpp tests/test_convert.py tests/test_chat.py
+llama-check: $(VENV)/.installed-dev .llama.cpp/bin/ollama
+	PATH="$(CURDIR)/.llama.cpp/bin:$$PATH" $(BIN)/python -m pytest --numprocesses 2 -m llama_cpp tests/test_convert.py tests/test_chat.py tests/test_ollama.py
 
 # make bench NANOGPT=its/checkout SHAKESPEARE=input.txt
 bench: $(VENV)/.installed-dev
@@ -83,5 +83,5 @@ $(OLDEST)/.installed: requirements.txt pyproject.toml
 	$(OLDEST)/bin/python -m pip install --quiet --requirement $(OLDEST)/lowest.txt pytest pytest-xdist flask flask-cors 'setuptools>=77'
 	touch $@
 
-.llama.cpp/bin/llama-completion:
-	micromamba create --yes --quiet --prefix "$(CURDIR)/.llama.cpp" --channel conda-forge llama.cpp
+.llama.cpp/bin/ollama:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.llama.cpp" --channel conda-forge llama.cpp 'ollama=0.24=cpu*'

@@ -116,7 +116,7 @@ class ConvertOptions:
     model: str = field(default="out", metadata={"positional": True})  # a run, checkpoint or Hugging Face model
     to: Literal["hf", "gguf", "peft"] | None = None  # for transformers, for llama.cpp, or a LoRA adapter for PEFT
     out: str | None = None  # the folder or file to write
-    quantize: Literal["f16", "bf16", "q8_0"] | None = None  # smaller weights; q8_0 is for gguf alone
+    quantize: Literal["f32", "f16", "bf16", "q8_0"] | None = None  # default: the base's type; q8_0 is for gguf alone
 
 
 @dataclass
