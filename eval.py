@@ -67,6 +67,10 @@ def score_data(model: GPT, tokenizer: Tokenizer, options: EvalOptions, model_nam
     # Another trainer's ids are taken to be the model's, unless its meta.pkl says what they are.
     data = shards.open_data(path, None if (path / "meta.pkl").exists() else tokenizer, options.token_dtype)
     data.check_tokenizer(tokenizer, model_name)
+    if not len(data.splits["val"]):
+        raise UserError(f"{path} has no validation split to score; prepare it with --val, or a --val_fraction above 0")
+    if data.is_pairs:
+        raise UserError(f"{path} holds preference pairs; to score the chosen replies, prepare with --format chat")
     if data.masks:
         return score_replies(model, data, options.limit)
     tokens = data.splits["val"]

@@ -50,9 +50,9 @@ class PrepareOptions(Reading):
     out: str | None = None  # the folder to write; default: data/NAME, after the first source
     tokenizer: str = "bpe"  # bpe (trained here), char, gpt2, a tiktoken encoding, a prepared folder or a model's name
     vocab_size: int | None = None  # for bpe; default: from 512 to 4096, by the size of the text
-    val_fraction: float | None = None  # the fraction held out for validation; default: 0.1, but at most about 20 MB
+    val_fraction: float | None = None  # held out for validation, and may be 0; default: 0.1, but at most about 20 MB
     max_tokens: int | None = None  # stop at this many tokens, both splits together
-    workers: int | None = None  # threads that encode; default: one for each core
+    workers: int | None = None  # threads or processes that encode; default: one for each core
     val: list[str] = field(default_factory=list)  # files to validate on, instead of holding text out; repeatable
     val_from: Literal["spread", "end"] = "spread"  # hold out passages from all over a long document, or its end
     format: Literal["auto", "text", "chat", "preference"] = "auto"  # auto: decided from the records' fields

@@ -158,10 +158,13 @@ def open_data(table: Table, start: Saved | None, resumed: Resumed | None, dry_ru
     stored, was = resumed.training, resumed.settings
     is_same = data.fingerprint == stored.get("data_fingerprint") and data.checksum.matches(stored.get("data_checksum"))
     if not is_same and (value == was[name] or not table.is_users(name)):
-        again = shards.prepare_command(stored.get("data_origin"), out=f"{data.path}-old")
+        again = shards.prepare_command(origin := stored.get("data_origin"), out=f"{data.path}-old")
+        is_repeatable = (
+            isinstance(origin, dict) and bool(origin) and not (data.chat_datasets and origin.get("gptkiln") == "0.2.0")
+        )
         raise UserError(
             f"{data.path} is not the data that this run trained on; to go on with other data, give it another path"
-            + f"\nThe same text gives it again, with: {again}" * bool(stored.get("data_origin"))
+            + f"\nThe same text gives it again, with: {again}" * is_repeatable  # 0.2 split conversations otherwise
         )
     if not is_same:
         data.check_tokenizer(start.tokenizer, str(run_of(resumed.path)))

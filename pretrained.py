@@ -28,7 +28,7 @@ from messages import UserError, first_line, import_extra, say
 from model import skeleton
 from presets import GPT2, GPT2_SIZES
 from storage import check_version, read_json
-from tokenizer import Tokenizer, from_spec, gpt2
+from tokenizer import Tokenizer, from_spec, gpt2, with_listed_tokens
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"  # PEFT's files
 SMALL_FILES = [
@@ -96,6 +96,8 @@ def hf_tokenizer(path: Path) -> Tokenizer:
     content = read_json(path)
     if "kind" in content:  # ours, from a prepared folder
         return from_spec(content, path)
+    listed = path.with_name("tokenizer_config.json")
+    content = with_listed_tokens(content, read_json(listed) if listed.exists() else {})
     settings: dict[str, Any] = {}
     for name in ("config.json", "generation_config.json"):
         settings |= read_json(path.with_name(name)) if path.with_name(name).exists() else {}

@@ -10,7 +10,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 HERE = Path(__file__).resolve().parent
 ORIGIN_FILE = "origin.json"  # in a copy of the scripts: the commit that they came from
 

@@ -145,6 +145,8 @@ def check_trials(trials: list[Trial], record: Settings, dry_run: bool, jobs: int
                         plan = decided(plan, record["speed"])
             except UserError as error:
                 raise UserError(f"with {comparison.label(trial.varied)}: {error}") from None
+            if any(data.splits["val"] is data.splits["train"] for data, _ in validation_sets(plan)):
+                raise UserError("a sweep compares runs on held-out data; prepare it with a --val_fraction above 0")
             record.setdefault("data", plan.cfg.data)
             record.setdefault("eval_tokens", (plan.cfg.eval_sequences or 1) * plan.shape.block_size)
             pins: Settings = {"data": plan.cfg.data} if plan.cfg.data else {}

@@ -45,7 +45,9 @@ class Tokens:
     def sample(self) -> np.ndarray:
         """Returns all of a small split, or 2M tokens from across a large one, so that any dataset opens quickly."""
         length = min(len(self), 2**15)
-        return self.read(np.linspace(0, len(self) - length, min(64, -(-len(self) // length)), dtype=np.int64), length)
+        return self.read(
+            np.linspace(0, len(self) - length, min(64, -(-len(self) // max(1, length))), dtype=np.int64), length
+        )
 
 
 class Checksum:

@@ -272,9 +272,8 @@ def test_tokens_that_only_the_tokenizers_settings_list_have_transformers_ids():
     listed += [{"id": size, "content": "<|tool|>", "special": True}, {"id": size + 1, "content": "<call>"}]
     settings["added_tokens_decoder"] = {str(x["id"]): {key: x[key] for key in x if key != "id"} for x in listed}
     write("hf/tokenizer_config.json", json.dumps(settings))
-    spec = {"kind": "hf", "name": "pretrained", "eot": None, "json": with_listed_tokens(content, settings)}
     text = "<|im_start|> The<|tool|> cat <call> sold"
-    ids = from_spec(spec, "hf").encode_by_word(text).tolist()
+    ids = pretrained.load_tokenizer("hf").encode_by_word(text).tolist()
     assert ids == transformers.AutoTokenizer.from_pretrained("hf").encode(text) and {size, size + 1} < set(ids)
     assert with_listed_tokens(content, {}) is content
 

@@ -188,3 +188,13 @@ def test_a_fine_tune_may_change_ropes_base_and_scaling_and_says_so(data, trained
     assert stored("out/ckpt.pt")["config"]["rope_base"] == 5e4
     train(data, "learned", "--max_iters", 1, "--positions", "learned")
     assert "the saved run has 16" in refused("train", "--out_dir", "learned", "--resume", "--block_size", 32)
+
+
+@pytest.mark.parametrize("source", ["a.txt", "a.jsonl"])
+def test_data_with_nothing_held_out_trains_and_says_so_but_is_not_scored_or_swept(source):
+    write("a.txt", prose(50)), write_chats("a.jsonl", animal_chats(20))
+    run("prepare", source, "--tokenizer", "char", "--val_fraction", 0)
+    assert "measured on the training data" in train("a", "out", "--max_iters", 2, "--block_size", 128).stderr
+    assert "resuming after step 2" in run("train", "--resume", "--max_iters", 3).stderr
+    assert "no validation split" in refused("eval", "--data", "a")
+    assert "held-out" in refused("sweep", *TINY, "--block_size", 128, "--vary", "beta1=0.8,0.9", "--out_dir", "s")
