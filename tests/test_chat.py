@@ -43,7 +43,7 @@ import pretrained
 import shards
 import train as script
 from messages import UserError
-from tokenizer import from_spec, with_listed_tokens
+from tokenizer import with_listed_tokens
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # For each manner: its template, its BOS, its stops (the last ends a reply), and its other markers
