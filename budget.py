@@ -19,11 +19,13 @@ from token_data import Data
 
 MAX_PASSES = 4  # repeated text is about as good as new for this many epochs: Muennighoff et al., arXiv 2305.16264
 MAX_REGULARISED_EPOCHS = 24  # with matching weight decay and dropout, a short run gains from this many epochs
+MANY_EPOCHS = 24  # beyond these, a run is limited by its text and not by its time
 SHORT_RUN_STEPS = 750
 TOKENS_PER_PARAMETER = 20  # the compute-optimal ratio of Hoffmann et al., arXiv 2203.15556
 # For --train_minutes. These count the parameters in the blocks alone.
-TIMED_TOKENS_PER_PARAMETER = 4.0  # the fewest training tokens for each parameter
-PARAMETERS_PER_TOKEN = 30.0  # the most parameters for each token of the text
+TIMED_TOKENS_PER_PARAMETER = 4.0  # the fewest training tokens for each parameter, in a run of one epoch or less
+PARAMETERS_PER_TOKEN = 15.0  # the most parameters for each token of the text
+SMALL_TEXT, SMALL_TEXT_CONTEXT = 100_000, 64  # in tokens
 WIDTHS = (64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048)
 
 
@@ -53,21 +55,27 @@ def run_length(cfg: TrainingConfig, model: GPT, data: Data | None, is_regularise
 
 
 def regularisation(epochs: float) -> Settings:
-    """More epochs need more weight decay and dropout. Above eight, the head also shares the embedding's weights."""
+    """More epochs need more weight decay and dropout. Above eight the head is tied, and above 24 the input is noisy."""
     if epochs <= 1:
         return {}
     is_tied = epochs > 8
-    weight_decay = min(3.0, 0.1 * epochs)
+    weight_decay = min(6.0, 0.1 * epochs)
     # A tied embedding has a much lower learning rate, so it needs a larger decay to shrink as fast.
-    embed_weight_decay = 0.6 * weight_decay if is_tied else 0.04 * (epochs - 1)
-    dropout = min(0.2, max(0.0, 0.06 * math.log2(epochs / 4)))
+    embed_weight_decay = min(1.5, 0.6 * weight_decay) if is_tied else 0.04 * (epochs - 1)
+    dropout = min(0.15, max(0.0, 0.06 * math.log2(epochs / 4)))
     return {
         "weight_decay": round(weight_decay, 2),
         "embed_weight_decay": round(embed_weight_decay, 2),
         "dropout": round(dropout, 2),
         "attention_dropout": 0.0 if dropout else None,  # this kind gave a worse loss, and halves a CPU's speed
+        "token_noise": round(min(0.25, max(0.0, 0.06 * math.log2(epochs / MANY_EPOCHS))), 2),
         "tie_embeddings": is_tied,
     }
+
+
+def rate_for_epochs(epochs: float) -> float:
+    """A factor on the learning rate, which is best lower when the text is seen very many times."""
+    return max(0.6, min(1.0, MANY_EPOCHS / epochs))
 
 
 def shape_of_width(width: int, head_size: int | None = None, kv_heads: int = 1) -> Settings:
@@ -86,9 +94,9 @@ def batch_rows(shape: GPTConfig, flops: float) -> int:
 
 
 def most_parameters(training_tokens: float, text_tokens: int) -> float:
-    """How large the blocks should be. Once the text repeats, time is better spent on size than on more epochs."""
-    epochs = training_tokens / text_tokens
-    return min(training_tokens * max(1, epochs) / TIMED_TOKENS_PER_PARAMETER, PARAMETERS_PER_TOKEN * text_tokens)
+    """How large the blocks should be. Repeated text is worth less, which favours size, but by no more than twice."""
+    repeats = min(2, max(1, training_tokens / text_tokens))
+    return min(training_tokens * repeats / TIMED_TOKENS_PER_PARAMETER, PARAMETERS_PER_TOKEN * text_tokens)
 
 
 def choose_shape(
@@ -108,7 +116,9 @@ def choose_shape(
         width = wider
     pair = 2 * (given.get("n_head") or shape.n_kv_head or 1)  # RoPE needs heads of an even width
     chosen = shape_of_width(given.get("n_embed", pair * math.ceil(width / pair)), shape.head_size, shape.n_kv_head or 1)
-    chosen["block_size"] = min(chosen["block_size"], max(1, min(text.values()) - 1))
+    # A small text teaches little about distant words, and a batch of more, shorter rows is more varied.
+    longest = SMALL_TEXT_CONTEXT if text["train"] < SMALL_TEXT else chosen["block_size"]
+    chosen["block_size"] = min(longest, max(1, min(text.values()) - 1))
     return {name: value for name, value in chosen.items() if name not in given}
 
 

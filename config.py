@@ -74,6 +74,7 @@ class GPTConfig(ModelBasics):
     layers_without_rope: tuple[int, ...] = ()  # layers with no RoPE, counted from 0, as in SmolLM3
     tie_embeddings: bool = False  # share the embedding's weights with the head
     attention_dropout: float | None = None  # on the attention weights; default: the same as dropout
+    token_noise: float = 0.0  # in training, swap this share of the input tokens for random ones from the batch
     bf16_stream: bool = True  # under bfloat16 autocast, keep the residual stream in bfloat16: faster, less exact
     init: Literal["zero", "gpt2"] = "zero"  # zero: zero-initialise output projections and head; gpt2: std 0.02
 
@@ -207,7 +208,7 @@ POSITIVE = {
     *("save_interval", "max_minutes", "iters_cap", "max_skipped", "decay_fraction", "train_minutes"),
     *("lora_rank", "lora_alpha", "sliding_window", "epochs"),
 }
-BELOW_ONE = {"dropout", "attention_dropout", "beta1", "beta2", "muon_momentum"}
+BELOW_ONE = {"dropout", "token_noise", "attention_dropout", "beta1", "beta2", "muon_momentum"}
 AT_MOST = {"n_layer": 1000, "decay_fraction": 1, "mlp_ratio": 1000, "train_flops": 1e30}
 AT_MOST |= {"train_minutes": 525_600, "epochs": 10**6}  # those minutes are a year
 AT_MOST |= dict.fromkeys(("n_head", "n_embed", "n_kv_head", "head_size", "sample_tokens", "lora_rank"), 2**16)

@@ -220,6 +220,9 @@ class GPT(nn.Module):
             positions = torch.arange(ids.size(1), device=ids.device)
         if cache is not None:
             cache.visited = []
+        if self.training and self.config.token_noise:  # the model then cannot learn a small text by heart
+            others = ids.take(torch.randint_like(ids, ids.numel()))
+            ids = torch.where(torch.rand(ids.shape, device=ids.device) < self.config.token_noise, others, ids)
         x, rope = self.embed(ids), None  # (B, T, C)
         if self.pe is None:
             rope = rotation(self.config, positions)

@@ -280,10 +280,13 @@ def length(table: Table, plan: Plan) -> None:
 
 
 def regularisation(table: Table, plan: Plan) -> None:
-    if plan.data and not plan.start:
-        cfg, text = table.cfg, len(plan.data.splits["train"])
-        raised = budget.regularisation(cfg.steps * cfg.global_batch * table.shape.block_size / text)
-        table.fill(REPEATS, OPEN, **raised | {"weight_decay": max(cfg.weight_decay, raised.get("weight_decay", 0))})
+    """Also the scale of Muon's rates, which follows the same things."""
+    cfg, per_step = table.cfg, table.cfg.global_batch * table.shape.block_size
+    epochs = cfg.steps * per_step / len(plan.data.splits["train"]) if plan.data and not plan.start else 1
+    scale = rate_scale(per_step, cfg.steps) * budget.rate_for_epochs(epochs)
+    table.fill("from the batch and the length", rate_scale=scale)
+    if raised := budget.regularisation(epochs):
+        table.fill(REPEATS, OPEN, **raised | {"weight_decay": max(cfg.weight_decay, raised["weight_decay"])})
 
 
 def schedule(table: Table, plan: Plan) -> None:
@@ -311,7 +314,6 @@ def schedule(table: Table, plan: Plan) -> None:
         times = f" times --{group}_alpha {alpha:g}" if alpha > 1 else ""
         ending = "--max_iters" if end == steps else "--lr_decay_iters"
         raise UserError(f"--warmup_iters {warmup}{times} passes the end at {ending} {end}; shorten the warm-up")
-    table.fill("from the batch and the length", rate_scale=rate_scale(cfg.global_batch * table.shape.block_size, steps))
 
 
 def evaluation(table: Table, plan: Plan) -> None:

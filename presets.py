@@ -26,7 +26,7 @@ def shape(n_layer: int, n_head: int, n_embed: int, **more: object) -> Settings:
 ADAMW = dict(
     optimizer="adamw", learning_rate=6e-4, min_lr=6e-5, beta1=0.9, beta2=0.95, adam_eps=1e-8, weight_decay=0.1,
     grad_clip=1.0, schedule="cosine", init="gpt2", qk_norm=False, bias=False, dropout=0.0, bf16_stream=False,
-    attention_dropout=None, embed_weight_decay=0.0,
+    attention_dropout=None, token_noise=0.0, embed_weight_decay=0.0,
 )  # fmt: skip
 GPT2 = dict(norm="layernorm", positions="learned", mlp="gelu", mlp_ratio=4.0, tie_embeddings=True)
 LLAMA = dict(norm="rmsnorm", norm_eps=1e-6, positions="rope", mlp="swiglu", mlp_ratio=4.0, tie_embeddings=False)

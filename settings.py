@@ -28,7 +28,7 @@ FORMAT_VERSION = 2  # the newest format of config.json that can be read
 # The sources, weakest first. A rule replaces only an open value, and may adapt one from a preset or a saved run.
 OPEN, USERS = ("default", "automatic"), ("edit", "file", "flag")
 BUDGETS = ("train_tokens", "train_flops", "train_minutes", "epochs")
-REGULARISATION = ("weight_decay", "embed_weight_decay", "dropout", "attention_dropout", "tie_embeddings")
+REGULARISATION = ("weight_decay", "embed_weight_decay", "dropout", "attention_dropout", "token_noise", "tie_embeddings")
 MACHINE = ("device", "dtype", "compile", "cuda_graphs", "loss_chunk")
 # For these, None or "auto" leaves the choice to us.
 UNDECIDED = ("max_iters", "target_batch", "rate_scale", "warmup_iters", "lr_decay_iters", "min_lr", "eval_sequences")
@@ -173,7 +173,7 @@ def edits() -> Settings:
 
 def shape_of(settings: Settings) -> Settings:
     """Returns the settings that describe a model's weights."""
-    names = stock.MODEL_DEFAULTS.keys() - {"dropout", "attention_dropout", "init", "bf16_stream"}
+    names = stock.MODEL_DEFAULTS.keys() - {"dropout", "attention_dropout", "token_noise", "init", "bf16_stream"}
     return {name: value for name, value in settings.items() if name in names}
 
 

@@ -19,6 +19,7 @@ MODEL_DEFAULTS: dict[str, Any] = dict(
     mlp_size=None, norm="rmsnorm", norm_eps=1e-5, positions="rope", rope_base=10_000.0, mlp="swiglu", qk_norm=True,
     bias=False, tie_embeddings=False, dropout=0.0, bf16_stream=True, init="zero",
     qkv_bias=False, sliding_window=None, rope_scaling=None, layers_without_rope=(), attention_dropout=None,
+    token_noise=0.0,
 )
 TRAINING_DEFAULTS: dict[str, Any] = dict(
     data=None, out_dir="out", init_from=None, tokenizer=None, token_dtype=None, max_iters=None, iters_cap=None,
@@ -40,12 +41,12 @@ DEFAULTS = MODEL_DEFAULTS | TRAINING_DEFAULTS
 # The fields that format 1 does not have. They are stored only when set, so that other runs stay readable as format 1.
 NEWER_FIELDS = (
     "mix", "train_minutes", "lora_rank", "lora_alpha", "embed_weight_decay", "attention_dropout",
-    "qkv_bias", "sliding_window", "rope_scaling", "layers_without_rope", "gpu_kernels", "epochs",
+    "qkv_bias", "sliding_window", "rope_scaling", "layers_without_rope", "gpu_kernels", "epochs", "token_noise",
 )  # fmt: skip
 # The `checksum` of the code that a kernel or a formula may stand in for.
 CODE = {
     "GPT.logits": 603032256, "GPT.token_losses": 49370121, "GPT.head_and_loss": 2188531942,
-    "GPT.forward": 3433026155, "GPT.hidden": 4052763876, "GPT.flops_per_token": 3611686148,
+    "GPT.forward": 3433026155, "GPT.hidden": 1789970768, "GPT.flops_per_token": 3611686148,
     "Block.forward": 1490613920, "Attention.forward": 548013823, "MLP.forward": 266410466,
 }  # fmt: skip
 

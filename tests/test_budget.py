@@ -10,7 +10,22 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import TINY, assert_same_run, call, losses, prose, refused, rows, run, spawn, stored, train, write
+import torch
+from support import (
+    TINY,
+    assert_same_run,
+    call,
+    losses,
+    prose,
+    random_model,
+    refused,
+    rows,
+    run,
+    spawn,
+    stored,
+    train,
+    write,
+)
 
 import budget
 import dataset
@@ -128,7 +143,7 @@ def test_small_text_gets_more_epochs_and_more_regularisation(data):
     result = run("train", "--device", "cpu", "--data", data, "--n_layer", 1, "--n_embed", 64, "--dry_run")
     assert float(re.search(r"([\d.]+) epochs over", result.stdout)[1]) > 20 and "is raised" in result.stderr
     assert not budget.regularisation(1)
-    for name in ("weight_decay", "embed_weight_decay", "dropout", "tie_embeddings"):
+    for name in ("weight_decay", "embed_weight_decay", "dropout", "token_noise", "tie_embeddings"):
         few, more, many = (budget.regularisation(epochs)[name] for epochs in (2, 8, 30))
         assert few <= more <= many and few < many
 
@@ -151,10 +166,20 @@ def test_attention_has_the_models_dropout_unless_it_is_given_its_own(data):
     assert losses("unset") == losses("same") != losses("off")
 
 
-def test_repeated_text_buys_a_larger_model_than_fresh_text_does():
+def test_spare_time_on_a_small_text_buys_epochs_and_not_size():
     assert (
-        budget.most_parameters(2e6, 500_000) > budget.most_parameters(2e6, 10**7) == budget.most_parameters(2e6, 10**9)
+        budget.most_parameters(2e6, 200_000) == budget.most_parameters(2e6, 10**6) > budget.most_parameters(2e6, 10**9)
     )
+    assert budget.most_parameters(2e7, 50_000) == budget.most_parameters(2e9, 50_000)
+
+
+def test_token_noise_swaps_that_share_of_the_inputs_for_others_in_the_batch_and_only_in_training():
+    model, seen = random_model(token_noise=0.25), []
+    model.embed.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    ids = torch.randint(10, 30, (500, 16))
+    model.hidden(ids), model.train().hidden(ids)
+    assert seen[0].equal(ids) and set(seen[1].unique().tolist()) == set(range(10, 30))
+    assert (seen[1] != ids).float().mean().item() == pytest.approx(0.25 * 19 / 20, abs=0.015)
 
 
 def test_a_mixture_gives_each_set_its_share_in_its_own_order_however_the_batch_is_divided(data):

@@ -77,7 +77,7 @@ def cost_of_steps(data, steps, *more):
     [
         ("", 20),
         ("--gradient_accumulation_steps 4", 40),
-        ("--dropout 0.1", 40),
+        ("--dropout 0.1 --token_noise 0.1", 40),
         ("--dtype float16", 40),
         ("--gradient_accumulation_steps 4 --dropout 0.1 --dtype float16 --recompute", 40),
     ],
