@@ -55,20 +55,20 @@ def run_length(cfg: TrainingConfig, model: GPT, data: Data | None, is_regularise
 
 
 def regularisation(epochs: float) -> Settings:
-    """More epochs need more weight decay and dropout. Above eight the head is tied, and above 24 the input is noisy."""
+    """More epochs need more weight decay and dropout. Above eight the head is tied, and above 80 the input is noisy."""
     if epochs <= 1:
         return {}
     is_tied = epochs > 8
     weight_decay = min(6.0, 0.1 * epochs)
     # A tied embedding has a much lower learning rate, so it needs a larger decay to shrink as fast.
     embed_weight_decay = min(1.5, 0.6 * weight_decay) if is_tied else 0.04 * (epochs - 1)
-    dropout = min(0.15, max(0.0, 0.06 * math.log2(epochs / 4)))
+    dropout = min(0.2, max(0.0, 0.06 * math.log2(epochs / 4)))
     return {
         "weight_decay": round(weight_decay, 2),
         "embed_weight_decay": round(embed_weight_decay, 2),
         "dropout": round(dropout, 2),
         "attention_dropout": 0.0 if dropout else None,  # this kind gave a worse loss, and halves a CPU's speed
-        "token_noise": round(min(0.25, max(0.0, 0.06 * math.log2(epochs / MANY_EPOCHS))), 2),
+        "token_noise": round(min(0.25, max(0.0, 0.2 * math.log2(epochs / 80))), 2),
         "tie_embeddings": is_tied,
     }
 

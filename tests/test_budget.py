@@ -144,7 +144,7 @@ def test_small_text_gets_more_epochs_and_more_regularisation(data):
     assert float(re.search(r"([\d.]+) epochs over", result.stdout)[1]) > 20 and "is raised" in result.stderr
     assert not budget.regularisation(1)
     for name in ("weight_decay", "embed_weight_decay", "dropout", "token_noise", "tie_embeddings"):
-        few, more, many = (budget.regularisation(epochs)[name] for epochs in (2, 8, 30))
+        few, more, many = (budget.regularisation(epochs)[name] for epochs in (2, 8, 200))
         assert few <= more <= many and few < many
 
 
