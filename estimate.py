@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 import runtime
 import stock
 from config import TrainingConfig
+from messages import first_line, say_once
 from model import GPT
 from objectives import has_stock_head
 from optim import make_optimizer
@@ -28,7 +29,8 @@ def stand_in(model: GPT, device: str) -> GPT:
         id(p): nn.Parameter(zero.to(p.dtype if zero.is_meta else None).expand(p.shape), p.requires_grad)
         for p in model.parameters()
     }
-    return copy.deepcopy(model, weights)
+    kept = (value for module in model.modules() for value in tree_leaves(vars(module)))  # such as an auxiliary loss
+    return copy.deepcopy(model, weights | {id(x): x.detach() for x in kept if getattr(x, "grad_fn", None)})
 
 
 def state_bytes(model: GPT, cfg: TrainingConfig) -> int:
@@ -55,8 +57,12 @@ def flops_per_token(model: GPT) -> int:
     from torch.utils.flop_counter import FlopCounterMode  # here, since it imports the compiler
 
     config, ids = model.config, torch.zeros(1, min(8, model.config.block_size), dtype=torch.long)
-    with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        stand_in(model, "cpu").cpu().eval().hidden(ids)
+    try:
+        with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+            stand_in(model, "cpu").cpu().eval().hidden(ids)
+    except Exception as error:  # as for a kernel that needs a GPU
+        say_once(f"the edited blocks' FLOPs are taken from their weights, since counting failed: {first_line(error)}")
+        return model.flops_per_token()
     # That attended over a few tokens, and not the whole context. A backward pass costs twice the forward one.
     attended = 4 * config.n_layer * config.n_head * config.head_width * (config.block_size - ids.size(1))
     forward = counter.get_total_flops() // ids.size(1) + attended + 2 * model.head_weight.numel()

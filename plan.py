@@ -356,7 +356,7 @@ def decided(plan: Plan, speed: float | None = None, keep: tuple[str, ...] = ()) 
     table.update(kept)
     was_derived = plan.resumed.training["derived"] if plan.resumed else []
     derived = [x for x in DERIVED if table[x].source in OPEN or (x in was_derived and not table.is_users(x))]
-    if any(table[name].value for name in BUDGETS) and not plan.resumed:  # config.json repeats what a budget bought
+    if any(table[name].value for name in BUDGETS):  # config.json repeats what a budget bought
         bought = ("max_iters", "min_lr", "rate_scale", *REGULARISATION) if plan.minutes else ("max_iters",)
         derived = [name for name in derived if name not in bought]
     cfg = replace(table.cfg, train_tokens=None, train_flops=None, train_minutes=None, epochs=None)

@@ -70,6 +70,7 @@ class Table(dict[str, Setting]):
         """Lays one source's values over the weaker ones."""
         check_ranges(layer)
         changed = [x for x in layer if layer[x] and (self[x].source in OPEN or self[x].value != layer[x])]
+        changed += [name for name in layer if name == "gradient_accumulation_steps"]  # batch_size may have changed
         self.update({rival: Setting(stock.DEFAULTS[rival]) for name in changed for rival in RIVALS.get(name, [])})
         for name, value in layer.items():
             is_open = name in (*UNDECIDED, *MACHINE) and value in (None, "auto")
@@ -156,7 +157,7 @@ def read_config(path: Path) -> Settings:
         check_version(path, about.get("format_version"), FORMAT_VERSION)
         # What was derived, and not edited since, is derived again, so that it follows whatever a flag changes.
         derived = about["derived"] if isinstance(about.get("derived"), dict) else {}
-        kept = () if "sources" in about else ("max_iters", *REGULARISATION)  # earlier versions had other rules for them
+        kept = () if "sources" in about else ("max_iters", "rate_scale", *REGULARISATION)  # their rules have changed
         values = {name: stock.DEFAULTS[name] for name in REGULARISATION} | values
         values = {name: x for name, x in values.items() if name in kept or name not in derived or derived[name] != x}
         if values.get("target_batch"):
@@ -250,12 +251,18 @@ def resumed_table(options: TrainOptions, file: Settings, flagged: Settings, resu
     # A restart keeps its global batch on any number of GPUs, and its first budget of time.
     kept = ["gradient_accumulation_steps"] if resumed.is_restart else []
     kept += ["train_minutes"] if resumed.is_restart and resumed.training.get("seconds_left") is not None else []
+    overridden = {rival for name in flagged.keys() & kept for rival in RIVALS[name]}
+    file = {name: value for name, value in file.items() if name not in overridden}
     for layer, source, reason in ((file, "file", f"--config {options.config}"), (flagged, "flag", "")):
         table.put({name: value for name, value in layer.items() if name not in kept}, source, reason)
     if not table.is_users("warmup_iters"):  # it is over, or under way, whatever the run's new length
         table["warmup_iters"] = Setting(saved["warmup_iters"], "saved", "the saved run")
     if resumed.is_restart:  # so that it may be adapted to another number of GPUs
         table["batch_size"] = Setting(table["batch_size"].value, "saved", "the saved run")
+    from_presets = {name: value for each in options.preset for name, value in presets.find(each).settings.items()}
+    for name, value in shape_of({} if saved["init_from"] else from_presets).items():
+        if name not in ("vocab_size", "block_size", *file, *flagged):  # the data may have overruled the first two
+            table[name] = Setting(value, "flag")  # so that it must agree
     keep_shape(table, flags.build(GPTConfig, saved), "the saved run", POSITIONS if saved["positions"] == "rope" else ())
     for name in ("optimizer", "init_from", "lora_rank", "lora_alpha"):
         if table[name].value != saved[name]:
@@ -313,6 +320,7 @@ def read_resumed(path: Path) -> tuple[Saved, Resumed]:
 def read_request(options: TrainOptions, flagged: Settings) -> Request:
     flagged = {name: value for name, value in flagged.items() if name not in vars(options)}
     file = read_config(Path(options.config)) if options.config else {}
+    file = {name: value for name, value in file.items() if name != "init_from" or name not in flagged}
     for layer in (file, flagged):
         if layer.get("init_from") in ("resume", "scratch") and layer.pop("init_from") == "resume":  # nanoGPT's words
             options = replace(options, resume="true")

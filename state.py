@@ -6,6 +6,7 @@ The `State` is what a run holds in memory; run.py looks after what it writes to 
 
 import contextlib
 import copy
+import gc
 import io
 import os
 import time
@@ -420,7 +421,9 @@ def measured_speed(state: State, parts: Parts) -> float:
 def first_speed(plan: Plan, ranks: Ranks, parts: Parts) -> float:
     """Times a run that is then thrown away, to choose the size by. Compiling it would cost more than it tells."""
     with contextlib.redirect_stderr(io.StringIO()):  # the real run gives the same notices
-        return measured_speed(build(replace(plan, cfg=replace(plan.cfg, compile=False)), ranks, parts), parts)
+        speed = measured_speed(build(replace(plan, cfg=replace(plan.cfg, compile=False)), ranks, parts), parts)
+    gc.collect()  # a state and its objective refer to each other, so it holds its memory until then
+    return speed
 
 
 def set_up(plan: Plan, ranks: Ranks, parts: Parts = Parts()) -> State:

@@ -119,7 +119,8 @@ def timed_speed(plan: Plan, jobs: int | None) -> float:
     threads = torch.get_num_threads()
     torch.set_num_threads(max(1, threads // max(1, jobs or 1)))
     try:
-        return first_speed(plan, Ranks(), train.PARTS)
+        with tempfile.TemporaryDirectory() as folder:
+            return first_speed(replace(plan, cfg=replace(plan.cfg, out_dir=folder)), Ranks(), train.PARTS)
     finally:
         torch.set_num_threads(threads)
         torch.cuda.empty_cache()
@@ -140,7 +141,7 @@ def check_trials(trials: list[Trial], record: Settings, dry_run: bool, jobs: int
             try:
                 with contextlib.redirect_stderr(io.StringIO()):  # each run's own output has these notices
                     plan = make_plan(flags.build(TrainOptions, given | {"dry_run": dry_run}), given, Ranks())
-                    if plan.minutes:
+                    if plan.minutes and not dry_run:
                         record["speed"] = record.get("speed") or timed_speed(plan, jobs)
                         plan = decided(plan, record["speed"])
             except UserError as error:

@@ -5,6 +5,7 @@ Each part is a process of its own with a share of the time. One that fails or ru
 
 import argparse
 import contextlib
+import gc
 import io
 import itertools
 import json
@@ -89,6 +90,7 @@ class Visit:
         """Trains in this process. Returns the log, and whatever it said about a fast route that it gave up."""
         out, notices = tempfile.mkdtemp(dir=self.folder), io.StringIO()
         if self.device != "cpu":
+            gc.collect()  # or the last run would count toward this one's peak
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
         line = [*flags.split(), "--device", self.device, "--out_dir", out, "--sample_tokens", "0", "--eval_iters", "1"]

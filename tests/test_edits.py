@@ -443,3 +443,10 @@ def test_the_manuals_distillation_minimises_the_divergence_from_the_teacher_in_c
     theirs = load(trained).float32_model(inputs)[0][..., :350].log_softmax(-1)
     from_uniform = (theirs.exp() * (theirs + math.log(350))).sum(-1).mean().item()  # a new model's logits are all 0
     assert losses("out")[0][1] == pytest.approx(from_uniform, rel=1e-4) and losses("out")[-1][1] < from_uniform - 0.1
+
+
+def test_a_block_that_keeps_a_tensor_or_cannot_be_counted_still_trains(data):
+    keeping = "        self.kept = x * 2\n        assert self.mlp.up.weight.stride(0), 'no real weights'\n"
+    anchor = "        return x + self.drop(self.mlp("
+    with edited(("model.py", anchor, keeping + anchor)):
+        assert "counting failed: no real weights" in train(data, "out", "--max_iters", 2, "--batch_size", "auto").stderr

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from chat_support import animal_chats, write_chats
-from support import TINY, losses, prose, refused, rows, run, state_for, stored, train, write
+from support import TINY, call, losses, prose, refused, rows, run, state_for, stored, train, write
 
 import flags
 import optim
@@ -198,3 +198,15 @@ def test_data_with_nothing_held_out_trains_and_says_so_but_is_not_scored_or_swep
     assert "resuming after step 2" in run("train", "--resume", "--max_iters", 3).stderr
     assert "no validation split" in refused("eval", "--data", "a")
     assert "held-out" in refused("sweep", *TINY, "--block_size", 128, "--vary", "beta1=0.8,0.9", "--out_dir", "s")
+
+
+def test_a_repeated_command_keeps_what_its_flags_made_of_a_config_file(data, trained):
+    write("c.toml", f"max_iters = 50\ntarget_batch = 32\ninit_from = '{trained}'")
+    line = [*TINY, "--data", data, "--config", "c.toml", "--resume", "auto", "--init_from", "scratch"]
+    line += ["--train_tokens", 512, "--gradient_accumulation_steps", 2]
+    assert call("train", *line, "--max_minutes", 1e-9).returncode == 75
+    run("train", *line), run("train", "--config", "out/config.json", "--out_dir", "again")
+    assert losses("again") == losses("out") and rows("out")[-1]["tokens"] == 512 and len(rows("out")) == 4
+    assert "saved run has" in refused("train", "--preset", "gpt2", "--resume", "auto")
+    run("train", "--resume", "--max_iters", 5, "--batch_size", 2, "--gradient_accumulation_steps", 2)
+    assert rows("out")[-1]["tokens"] == 512 + 64
