@@ -286,6 +286,13 @@ class Template:
         as_field, as_text = (self.render([question, form]) for form in (reply, with_thinking_as_text(reply)))
         return "THE THOUGHT" in as_text and "THE THOUGHT" not in as_field
 
+    @cached_property
+    def no_thinking(self) -> str:
+        """The empty think block that a plain reply begins with, if it does. After it, the model answers at once."""
+        asked, reply = [{"role": "user", "content": "A question."}], {"role": "assistant", "content": "THE REPLY."}
+        opening = self.written_after(self.render(asked, True), asked, reply, None).partition("THE REPLY.")[0]
+        return opening if END_THINK in opening else ""
+
     def escaped(self, content: Any) -> Any:
         """Returns a text, or any JSON value, in which no special token's name will become that token."""
         if isinstance(content, str):

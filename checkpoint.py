@@ -29,8 +29,9 @@ import probes
 import provenance
 import runtime
 import stock
+from chat import Message, Template, Tools, ready_for_chat
 from config import GPTConfig, Settings, TrainingConfig, check_shape
-from generate import Decoder, check_sampling, generate, prompt_ids, seeded_generator
+from generate import check_sampling, completions, prompt_ids, seeded_generator
 from lora import Adapter, Changes, trained_tensors, weights_hash
 from messages import UserError, first_line, say
 from model import GPT, skeleton
@@ -104,6 +105,8 @@ class Saved:
     sampling: dict[str, Any] | None = None  # that model's generation_config.json
     base: Base | None = None
     changes: Changes = field(default_factory=dict)  # what adapters have done to the base, to give `weights`
+    device: str | None = None  # where `generate`, `chat` and `logprobs` run; None is the best one here
+    running_dtype: str = "float32"
 
     @property
     def dtype(self) -> torch.dtype:
@@ -135,29 +138,58 @@ class Saved:
 
     @cached_property
     def float32_model(self) -> GPT:
-        """The model on the best device here, for `generate` and `logprobs`."""
-        model = self.model(runtime.pick_device(None))
+        model = self.model(runtime.pick_device(self.device))
         probes.check_logits(model)
         return model
 
-    def generate(self, prompt: str = "", **options: Any) -> str:
-        """Returns the text that follows the prompt. The keywords are sample.py's flags, such as `temperature=0`."""
+    @cached_property
+    def running_model(self) -> GPT:
+        """The model on the device and in the type that `pretrained.load` was asked for."""
+        device = runtime.pick_device(self.device)
+        if (dtype := runtime.inference_dtype(self.running_dtype, device)) == torch.float32:
+            return self.float32_model
+        probes.check_logits(model := self.model(device, dtype))
+        return model
+
+    @cached_property
+    def template(self) -> Template:
+        if not self.tokenizer.chat_template:
+            raise UserError(f"{self.origin[0] or 'the model'} has no chat template; tune it on conversations first")
+        return Template(ready_for_chat(self.tokenizer))
+
+    def chat_prompt(self, said: str | list[Message], system: str | None = None, tools: Tools = None) -> list[int]:
+        messages = [{"role": "user", "content": said}] if isinstance(said, str) else said
+        if not (messages and all(isinstance(x, dict) and "role" in x and "content" in x for x in messages)):
+            raise UserError("a conversation is a list of messages, each with a `role` and a `content`")
+        first = [{"role": "system", "content": system}] if system and messages[0]["role"] != "system" else []
+        return self.template.prompt_ids([*first, *messages], tools)
+
+    def completed(self, tokenizer: Tokenizer, prompts: list[list[int]], options: dict[str, Any]) -> list[str]:
         sampling = Sampling(**flags.checked(options, "generate()", Sampling))
         check_sampling(sampling)
         if sampling.num_samples != 1:
-            raise UserError("generate() returns one sample; call it again for another")
-        ids, device = prompt_ids(self.tokenizer, prompt), self.float32_model.head_weight.device
-        decoder = Decoder(
-            self.float32_model, 1, len(ids) + sampling.max_new_tokens, runtime.has_graphs(device), sampling.compile
-        )
-        generator = seeded_generator(device, sampling.seed)
-        return "".join(text for _, text in generate(decoder, self.tokenizer, ids, sampling, generator))
+            raise UserError("there is one sample for each prompt; for several, give a list that repeats the prompt")
+        generator = seeded_generator(self.running_model.head_weight.device, sampling.seed)
+        return completions(self.running_model, tokenizer, prompts, sampling, generator)
+
+    def generate(self, prompt: str | list[str] = "", **options: Any) -> Any:
+        """Returns the text that follows a prompt, or each of a list. The keywords are sample.py's flags."""
+        prompts = [prompt] if isinstance(prompt, str) else prompt
+        texts = self.completed(self.tokenizer, [prompt_ids(self.tokenizer, text) for text in prompts], options)
+        return texts[0] if isinstance(prompt, str) else texts
+
+    def chat(self, said: Any, system: str | None = None, **options: Any) -> Any:
+        """Returns the reply to a message or to a conversation, or to each in a list of those."""
+        is_one = isinstance(said, str) or (bool(said) and isinstance(said[0], dict))
+        prompts = [self.chat_prompt(each, system) for each in ([said] if is_one else said)]
+        replies = self.completed(self.template.tokenizer, prompts, options)
+        return replies[0] if is_one else replies
 
     def logprobs(self, text: str) -> list[float]:
         """Returns the natural logarithm of each token's probability. The first is scored as a document's start."""
         ids = self.tokenizer.encode(text)
         start = prompt_ids(self.tokenizer, "")[-1:]
-        return log_probabilities(self.float32_model, start + ids, self.tokenizer.vocab_size) if ids else []
+        return log_probabilities(self.running_model, start + ids, self.tokenizer.vocab_size) if ids else []
 
 
 def save(path: Path, model: GPT, tokenizer: Tokenizer, figures: dict[str, Any], **more: Any) -> None:

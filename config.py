@@ -109,6 +109,10 @@ class TrainingConfig(TrainingBasics):
     mix: list[str] | None = None  # DATA=WEIGHT: train on several datasets in these proportions; repeat the flag
     tokenizer: str | None = None  # for other trainers' .bin files: gpt2, cl100k_base, a model's name, or none
     token_dtype: Literal["uint16", "uint32"] | None = None  # the type of the ids in a .bin file with no header
+    memorize: bool = False  # train on every conversation until it is recalled, and anchor the rest of the model
+    anchor: float = 0.0  # the weight of keeping a chat model's answers to other questions; --memorize makes it 2
+    dpo_beta: float = 0.1  # for preference pairs: a higher value keeps the model nearer to where it began
+    watch: list[str] | None = None  # also log the validation loss on this data, without training on it; repeatable
     lora_alpha: float | None = None  # LoRA's update is scaled by lora_alpha / lora_rank; default: twice the rank
 
     # Length and batch
@@ -206,7 +210,7 @@ POSITIVE = {
     *("norm_eps", "rope_base", "max_iters", "train_tokens", "train_flops", "batch_size", "target_batch", "adam_eps"),
     *("gradient_accumulation_steps", "eval_interval", "eval_iters", "eval_sequences", "log_interval"),
     *("save_interval", "max_minutes", "iters_cap", "max_skipped", "decay_fraction", "train_minutes"),
-    *("lora_rank", "lora_alpha", "sliding_window", "epochs"),
+    *("lora_rank", "lora_alpha", "sliding_window", "epochs", "dpo_beta"),
 }
 BELOW_ONE = {"dropout", "token_noise", "attention_dropout", "beta1", "beta2", "muon_momentum"}
 AT_MOST = {"n_layer": 1000, "decay_fraction": 1, "mlp_ratio": 1000, "train_flops": 1e30}

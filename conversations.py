@@ -325,6 +325,25 @@ def conversation_in(value: Any, names: Names = RECORD, as_pair: bool = False) ->
     return conversation
 
 
+def prompt_in(value: Any) -> tuple[list[Message], Tools]:
+    """Returns what a record asks: its messages without a last reply, or else its text as a user's message."""
+    record = fields_of(value, RECORD)
+    if record.has("turns") or record.has("prompt"):
+        messages = history_in(record, [])
+    else:
+        texts = (
+            [value] if isinstance(value, str) else fields.values_at(value, "text") or fields.values_at(value, "content")
+        )
+        messages = [{"role": "user", "content": text_of(text)} for text in texts[:1]]
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    if not messages or not messages[-1]["content"].strip():
+        raise Unusable("records with no `prompt`, `question`, `messages` or `text`")
+    if record.peek("system") and messages[0]["role"] != "system":
+        messages = messages_from(record.take("system"), "system", []) + messages
+    return messages, tools_in(record.take("tools"))
+
+
 def names_for(options: PrepareOptions) -> Names:
     """A field that the user has named is the whole prompt, or the whole reply."""
     changes: dict[str, tuple[str, ...]] = {}

@@ -9,7 +9,7 @@ import itertools
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -36,6 +36,7 @@ class Batch:
     inputs: Tensor
     targets: Tensor  # the token after each input, or IGNORE
     positions: Tensor | None = None  # only where a row holds several examples: they restart at 0 with each
+    examples: Tensor | None = None  # only for pairs: each token's example, even if chosen and odd if rejected
 
     def __iter__(self) -> Iterator[Tensor]:
         return (tensor for tensor in vars(self).values() if tensor is not None)
@@ -44,7 +45,9 @@ class Batch:
         return [Batch(*parts) for parts in zip(*(tensor.split(rows) for tensor in self), strict=True)]
 
     def count(self) -> Tensor:
-        """How much it weighs in a mean loss: its number of targets."""
+        """How much it weighs in a mean loss: its number of targets, or of pairs."""
+        if self.examples is not None:
+            return ((self.examples % 2).diff() == 1).sum()
         return (self.targets != IGNORE).sum()
 
 
@@ -69,17 +72,25 @@ class Mixture(Data):
             data.check_length(context, splits)
 
 
+def log_name(data: Data, taken: Collection[str]) -> str:
+    name = re.sub(r"[^\w.-]", "_", data.path.resolve().name)
+    return f"{name}_{len(taken) + 1}" if name in taken else name
+
+
 def mixture(sets: list[Data], weights: list[float]) -> Mixture:
     names: list[str] = []
     fullest = max(sets, key=lambda data: (data.tokenizer.vocab_size, bool(data.masks)))  # it has any chat tokens
     for data in sets:
         data.check_tokenizer(fullest.tokenizer, str(fullest.path))
+        if data.is_pairs:
+            raise UserError(
+                f"{data.path} holds preference pairs, which cannot be mixed; prepare all the pairs together"
+            )
         if data.masks and data.tokenizer.chat_template != fullest.tokenizer.chat_template:
             raise UserError(
                 f"{data.path} and {fullest.path} have different chat templates; use one --tokenizer for both"
             )
-        name = re.sub(r"[^\w.-]", "_", data.path.resolve().name)
-        names.append(f"{name}_{len(names) + 1}" if name in names else name)
+        names.append(log_name(data, names))
     splits = {split: Tokens([part for data in sets for part in data.splits[split].parts]) for split in SPLITS}
     checksum = Checksum([file for data in sets for file in data.checksum.files])
     shares = [weight / sum(weights) for weight in weights]

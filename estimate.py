@@ -74,7 +74,7 @@ def flops_per_token(model: GPT) -> int:
 def activation_bytes(model: GPT, cfg: TrainingConfig, batch_size: int) -> int:
     """The bytes of the activations that are kept for the backward pass. A compiled model keeps fewer."""
     config, name = model.config, runtime.device_for(cfg.device)
-    device = torch.device(name if runtime.is_available(name) else "cuda")
+    device = torch.device(name if name == "mps" or runtime.is_available(name) else "cuda")
     is_cuda, on_mps = device.type == "cuda", name == "mps"
     is_float32 = cfg.dtype == "float32" or (cfg.dtype == "auto" and not is_cuda)
     lacks_bf16 = cfg.dtype == "float16" or (

@@ -3,6 +3,7 @@
 python eval.py --data data/stdlib         # the whole validation split
 python eval.py --text book.txt            # any text, with a sliding window
 python eval.py --model gpt2 --task lambada
+python eval.py --questions quiz.jsonl --against HuggingFaceTB/SmolLM2-135M-Instruct
 """
 
 import flags
@@ -14,15 +15,19 @@ if __name__ == "__main__":
 import itertools
 import json
 import math
+import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 import dataset
 import memory
+import objectives
 import packing
 import pretrained
 import probes
@@ -34,6 +39,7 @@ import tasks
 from messages import UserError, command, say
 from model import GPT
 from scoring import batches_loss, sequence_loss
+from storage import replacing
 from tokenizer import Tokenizer
 
 LONGEST_WINDOW = 4096  # unless --block_size asks for more: a context of 131,072 fits in few machines' memory
@@ -62,6 +68,20 @@ def score_replies(model: GPT, data: shards.Data, limit: int | None) -> dict[str,
     return batches_loss(model, batches, None, data.tokenizer.token_bytes)
 
 
+@torch.no_grad()
+def score_pairs(model: GPT, data: shards.Data) -> dict[str, Any]:
+    """In how many of the validation pairs the chosen reply is the likelier one."""
+    context, device = min(model.config.block_size, max(256, packing.context_for(data, 1.0))), model.head_weight.device
+    packing.say_what_was_cut(packing.pack(data, "val", context), context)
+    rows, count = dataset.rows_of(data, "val", context), sum(map(len, data.ends.values())) // 2
+    route = objectives.Route(0, runtime.loss_rows(device, model.config.vocab_size), known_ids=data.tokenizer.vocab_size)
+    numbers, size, right, pairs = rows.spread(len(rows)), max(1, runtime.scoring_tokens(device) // context), 0, 0
+    for chosen in np.split(numbers, numbers[size::size]):
+        margins, is_here = objectives.margins(model, dataset.on_device(rows.at(chosen), device), route, count)
+        right, pairs = right + int((is_here & (margins > 0)).sum()), pairs + int(is_here.sum())
+    return {"chosen_likelier": right / max(1, pairs), "pairs": pairs}
+
+
 def score_data(model: GPT, tokenizer: Tokenizer, options: EvalOptions, model_name: str) -> dict[str, Any]:
     path = shards.find_data(options.data or "")
     # Another trainer's ids are taken to be the model's, unless its meta.pkl says what they are.
@@ -70,7 +90,7 @@ def score_data(model: GPT, tokenizer: Tokenizer, options: EvalOptions, model_nam
     if not len(data.splits["val"]):
         raise UserError(f"{path} has no validation split to score; prepare it with --val, or a --val_fraction above 0")
     if data.is_pairs:
-        raise UserError(f"{path} holds preference pairs; to score the chosen replies, prepare with --format chat")
+        return score_pairs(model, data)
     if data.masks:
         return score_replies(model, data, options.limit)
     tokens = data.splits["val"]
@@ -104,16 +124,48 @@ def score_text(model: GPT, tokenizer: Tokenizer, options: EvalOptions, reading: 
     return sequence_loss(model, lambda start, count: ids[start : start + count], length, stride, tokenizer.token_bytes)
 
 
+def ask_questions(options: EvalOptions, source: ModelOptions, reading: Reading) -> None:
+    questions, dtype = tasks.read_questions(options.questions or "", reading, options.limit), source.dtype
+    if options.answers and os.path.realpath(options.answers) == os.path.realpath(options.questions or ""):
+        raise UserError("--answers would overwrite the questions; name another file")
+    names = [source.model, *filter(None, [options.against])]
+    for name in names:  # so that a mistyped name shows before any slow work
+        pretrained.locate(name, with_weights=False)
+    results = []
+    for name in names:
+        saved = pretrained.load(name, device=source.device, dtype=dtype.replace("auto", "float32"))
+        results.append(tasks.answer_questions(saved.running_model, saved.template, questions))
+        del saved  # one model at a time is in memory
+    (score, answers), *others = results
+    if options.answers:
+        for _, theirs in others:
+            answers = [x | {"against": y} for x, y in zip(answers, theirs, strict=True)]
+        asked = [{"question": x.messages[-2]["content"], "expected": x.messages[-1]["content"]} for x in questions]
+        with replacing(Path(options.answers)) as partial:
+            lines = (json.dumps(x | y, ensure_ascii=False) + "\n" for x, y in zip(asked, answers, strict=True))
+            partial.write_text("".join(lines), encoding="utf-8")
+    if options.json:
+        print(json.dumps(score | ({"against": others[0][0]} if others else {})))
+        return
+    table = [["", *names], *([key, *(f"{round(found[key], 4):,}" for found, _ in results)] for key in score)]
+    print("\n".join(f"{row[0]:14} {row[1]:{max(8, len(names[0]))}}  {''.join(row[2:])}".rstrip() for row in table))
+
+
 def main(argv: list[str] | None = None) -> None:
     with command(), memory.out_of_memory(lambda: "pass --dtype bfloat16, or --device cpu"):
         given = flags.parse(argv, __doc__, EvalOptions, ModelOptions)
         options, source, reading = (flags.build(cls, given) for cls in (EvalOptions, ModelOptions, Reading))
-        if sum(map(bool, (options.data, options.text, options.task))) != 1 or (options.task_file and not options.task):
-            raise UserError("give one of --data DIR, --text FILE and --task NAME")
+        kinds = (options.data, options.text, options.task, options.questions)
+        if sum(map(bool, kinds)) != 1 or (options.task_file and not options.task):
+            raise UserError("give one of --data DIR, --text FILE, --task NAME and --questions FILE")
+        if (options.against or options.answers) and not options.questions:
+            raise UserError("--against and --answers are for --questions FILE")
         counts = (options.limit, options.stride, options.block_size)
         if any(count is not None and not 0 < count < 2**62 for count in counts):
             raise UserError("--limit, --stride and --block_size must be above 0")
         records.check_encoding(reading)
+        if options.questions:
+            return ask_questions(options, source, reading)
         examples = tasks.read_examples(options.task, options.task_file, reading, options.limit) if options.task else []
 
         device, saved = runtime.pick_device(source.device), pretrained.load(source.model)

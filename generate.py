@@ -4,23 +4,31 @@ sample.py is the command around it. Training's samples and `pretrained.load(...)
 """
 
 import codecs
+import itertools
 import math
+import numbers
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 import memory
 import probes
 import recording
+import runtime
 from config import check_ranges
-from messages import UserError, first_line, say_once
+from messages import UserError, first_line, say, say_once
 from model import GPT, KVCache
 from ops import attention_dtype
 from options import Sampling
 from tokenizer import Tokenizer
 
 MAX_SAMPLES = 4096
+MAX_ROWS = 256  # of different prompts in one batch
 
 
 def check_sampling(sampling: Sampling) -> None:
@@ -71,18 +79,21 @@ class Decoder:
     """Runs the model one token at a time with a KV cache, for a batch of sequences of up to `length` tokens.
 
     It first checks the cache and any CUDA graph against the plain model, and does without either if an edit to the
-    model has made it wrong.
+    model has made it wrong. If it is `ragged`, the sequences may differ in length, and each has its own position.
     """
 
-    def __init__(self, model: GPT, batch: int, length: int, graphed: bool = False, compiled: bool = False) -> None:
+    def __init__(
+        self, model: GPT, batch: int, length: int, graphed: bool = False, compiled: bool = False, ragged: bool = False
+    ) -> None:
         device, dtype = model.head_weight.device, model.head_weight.dtype
         self.model, self.length, self.filled = model, min(length, model.config.block_size), 0
         self.cache = KVCache(model.config, batch, self.length, device, attention_dtype(device, dtype))
         # The step reads these two and nothing else changes, so it can be compiled and recorded once.
         self.token = torch.zeros(batch, 1, dtype=torch.long, device=device)
-        self.position = torch.zeros(1, dtype=torch.long, device=device)
+        self.position = torch.zeros((batch, 1) if ragged else 1, dtype=torch.long, device=device)
+        self.behind = torch.zeros_like(self.position)  # how much shorter each sequence is than the longest
         self.fixed_shapes, self.uses_cache = graphed or compiled, True
-        self.step: Callable[[], Tensor] = lambda: self.forward(self.token, self.position)
+        self.fast_step: Callable[[], Tensor] | None = None
         with torch.no_grad(), model.evaluating():
             if not self.matches_plain_model():
                 say_once("with a KV cache this model gives other logits, so decoding without one, which is slower")
@@ -91,48 +102,68 @@ class Decoder:
                 self.speed_up(graphed, compiled)
 
     def speed_up(self, graphed: bool, compiled: bool) -> None:
-        eager_step, self.cache.span = self.step, self.length
+        self.cache.span = self.length
         if compiled:
-            forward = torch.compile(self.forward, dynamic=False)
-            self.step = lambda: forward(self.token, self.position)
+            self.fast_step = partial(torch.compile(self.forward, dynamic=False), self.token, self.position)
         try:
-            self.step = recording.replayable(self.step, self.token.device) if graphed else self.step
+            if graphed:
+                self.fast_step = recording.replayable(self.fast_step or self.eager_step, self.token.device)
             problem = None if self.matches_plain_model() else "its logits differ"
         except RuntimeError as error:
             problem = first_line(error)
         if problem:
             say_once(f"decoding eagerly, since a recorded or compiled step does not work: {problem}")
-            self.step = eager_step
+            self.fast_step = None
+
+    def eager_step(self) -> Tensor:
+        return self.forward(self.token, self.position)
+
+    def step(self) -> Tensor:
+        return (self.fast_step or self.eager_step)()
 
     def matches_plain_model(self) -> bool:
         ids = probes.fixed_ids(self.model, min(self.length, 6))
         expected, start = self.model(ids)[0][0], max(1, ids.size(1) - 2)
-        ids = ids.expand(len(self.token), -1)
+        own = max(1, start - 1) if self.position.dim() == 2 else start  # the first row, which is checked, is shorter
+        rows, steps = len(self.token), ids.size(1) - start
         try:
-            found = [self.prefill(ids[:, :start])[0], *(self.advance(token)[0].clone() for token in ids.T[start:])]
+            found = [self.prefill(ids[:, :start].expand(rows, -1), [own] + [start] * (rows - 1), own // 2)[0]]
+            found += [self.advance(token.expand(rows))[0].clone() for token in ids[0, own : own + steps]]
         except (RuntimeError, IndexError) as error:  # as when an edit takes its input to be the whole sequence
             if memory.is_out_of_memory(error):
                 raise
             return False
         tolerance = 0.005 if expected.dtype == torch.float32 else 0.1  # what TF32 and 16-bit rounding can come to
-        return not probes.differs(torch.stack(found), expected[start - 1 :], tolerance)
+        return not probes.differs(torch.stack(found), expected[own - 1 : own + steps], tolerance)
 
     def forward(self, ids: Tensor, positions: Tensor) -> Tensor:
         return self.model.logits(self.model.hidden(ids, positions, self.cache)[:, -1:])[:, 0]
 
-    def prefill(self, ids: Tensor) -> Tensor:
-        self.filled = self.cache.span = ids.size(1)
-        if not self.uses_cache:
-            self.ids = ids
-            return self.model(ids)[0][:, -1]
-        return self.forward(ids, torch.arange(ids.size(1), device=ids.device))
+    def prefill(self, ids: Tensor, lengths: list[int] | None = None, shared: int = 0) -> Tensor:
+        """Returns the logits after each row. With `lengths`, the rest of a row is padding, to be overwritten.
+
+        The first `shared` tokens, such as a system prompt, are the same in every row, and are computed once.
+        """
+        self.ids, self.filled, self.cache.span = ids, ids.size(1), ids.size(1)
+        if self.position.dim() == 2:
+            self.behind = self.filled - torch.tensor(lengths or [self.filled] * len(ids), device=ids.device)[:, None]
+        if not (shared and self.uses_cache and len(ids) > 1):
+            return self.last_logits(0)
+        self.model.hidden(ids[:1, :shared], torch.arange(shared, device=ids.device), self.cache)
+        return self.last_logits(shared)
+
+    def last_logits(self, start: int) -> Tensor:
+        positions = torch.arange(start, self.filled, device=self.ids.device)
+        hidden = self.model.hidden(self.ids[:, start:], positions, self.cache if self.uses_cache else None)
+        return self.model.logits(hidden.take_along_dim((self.filled - 1 - start - self.behind).view(-1, 1, 1), 1))[:, 0]
 
     def advance(self, token: Tensor) -> Tensor:
-        if not self.uses_cache:
-            return self.prefill(torch.cat([self.ids, token[:, None]], 1))
         self.token.copy_(token[:, None])
-        self.position.fill_(self.filled)
+        torch.sub(self.filled, self.behind, out=self.position)
         self.filled += 1
+        if not self.uses_cache:
+            self.ids = torch.cat([self.ids, self.token], 1).scatter(1, self.position.expand_as(self.token), self.token)
+            return self.last_logits(0)
         self.cache.span = self.length if self.fixed_shapes else self.filled
         return self.step()
 
@@ -142,21 +173,38 @@ def penalised(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
     return torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
 
 
+def for_each_row(ids: list[Any], decoder: Decoder) -> list[Any]:
+    return [ids] * len(decoder.token) if isinstance(ids[0], numbers.Integral) else ids
+
+
 @torch.no_grad()
 def new_tokens(
-    decoder: Decoder, prompt: list[int], vocab_size: int, s: Sampling, generator: torch.Generator,
-    first_from: list[int] | None = None,
+    decoder: Decoder, prompt: list[Any], vocab_size: int, s: Sampling, generator: torch.Generator,
+    first_from: list[Any] | None = None,
 ) -> Iterator[list[int]]:  # fmt: skip
     """Yields the next id of every sample, step by step. Ids from `vocab_size` on are padding, and are never drawn.
 
-    With `first_from`, the first id is drawn from among those.
+    With `first_from`, the first id is drawn from among those. It and the prompt are a list, or one for each row.
     """
-    device = decoder.token.device
-    rows = [prompt[-decoder.length :] for _ in decoder.token]
-    logits = decoder.prefill(torch.tensor(rows, device=device))
-    if first_from:
-        logits = logits + torch.full_like(logits, -math.inf).index_fill_(1, torch.tensor(first_from, device=device), 0)
-    seen = torch.zeros_like(logits, dtype=torch.bool).index_fill_(1, torch.tensor(prompt, device=device), True)
+
+    def prefill() -> Tensor:
+        longest = max(map(len, rows))
+        padded = torch.tensor([row + [0] * (longest - len(row)) for row in rows], device=device)
+        alike = sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False)))
+        return decoder.prefill(padded, [len(row) for row in rows], min(alike, min(map(len, rows)) - 1))
+
+    def marked(ids_by_row: list[Any]) -> Tensor:
+        marks = torch.zeros(logits.shape, dtype=torch.bool)
+        for row, ids in zip(marks, ids_by_row, strict=True):
+            row[ids or slice(None)] = True
+        return marks.to(device)
+
+    device, prompts = decoder.token.device, for_each_row(prompt, decoder)
+    rows = [ids[-decoder.length :] for ids in prompts]
+    logits = prefill()
+    if first_from and any(allowed := for_each_row(first_from, decoder)):
+        logits = logits.masked_fill(~marked(allowed), -math.inf)
+    seen = marked(prompts)
     for left in range(s.max_new_tokens, 0, -1):
         if s.repetition_penalty == 1:
             token = draw(logits[:, :vocab_size], s, generator)
@@ -172,8 +220,8 @@ def new_tokens(
         if decoder.filled < decoder.length:
             logits = decoder.advance(token)
         else:  # the context is full, so prefill its last half again; on average that doubles each token's work
-            rows = [row[-max(1, decoder.length // 2) :] for row in rows]
-            logits = decoder.prefill(torch.tensor(rows, device=device))
+            rows = [row[-max(1, decoder.length // 2) :] if len(row) > decoder.length else row for row in rows]
+            logits = prefill()
 
 
 class Text:
@@ -228,16 +276,56 @@ def without_last_space(tokenizer: Tokenizer, prompt: list[int]) -> tuple[list[in
 
 
 def generate(
-    decoder: Decoder, tokenizer: Tokenizer, prompt: list[int], s: Sampling, generator: torch.Generator
+    decoder: Decoder, tokenizer: Tokenizer, prompt: list[Any], s: Sampling, generator: torch.Generator
 ) -> Iterator[tuple[int, str]]:
     """Yields the sample's number and the new text for each token that is drawn, until every sample has ended."""
-    texts = [Text(tokenizer, s) for _ in decoder.token]
-    prompt, first_from = without_last_space(tokenizer, prompt)
-    for text in texts:
-        text.repeats_space = bool(first_from)
-    for step, ids in enumerate(new_tokens(decoder, prompt, tokenizer.vocab_size, s, generator, first_from), 1):
+    prompts = for_each_row(prompt, decoder)
+    healed = {ids: without_last_space(tokenizer, list(ids)) for ids in set(map(tuple, prompts))}
+    prompts, first_from = ([healed[tuple(ids)][part] for ids in prompts] for part in (0, 1))
+    texts = [Text(tokenizer, s) for _ in prompts]
+    for text, allowed in zip(texts, first_from, strict=True):
+        text.repeats_space = bool(allowed)
+    for step, ids in enumerate(new_tokens(decoder, prompts, tokenizer.vocab_size, s, generator, first_from), 1):
         for number, (text, i) in enumerate(zip(texts, ids, strict=True)):
             if not text.ended:
                 yield number, text.add(i) + (text.end() if step == s.max_new_tokens else "")
         if all(text.ended for text in texts):
             return
+
+
+def batches_of(
+    model: GPT, prompts: list[list[int]], s: Sampling
+) -> Iterator[tuple[Decoder, list[int], list[list[int]]]]:
+    """Divides prompts into batches of like length that fit in memory. Yields a decoder, their numbers, and its rows."""
+    config, device, groups = model.config, model.head_weight.device, defaultdict(list)
+    for number in sorted(range(len(prompts)), key=lambda number: len(prompts[number])):
+        length = min(len(prompts[number]), config.block_size) + s.max_new_tokens
+        # Rows that outgrow the context are prefilled again when they do, so those of a batch must do it together.
+        groups[-length if length > config.block_size + 1 else max(256, length).bit_length()].append(number)
+    compiled = s.compile and runtime.can_compile(device)
+    for group in groups.values():
+        length = min(config.block_size, len(prompts[group[-1]]) + s.max_new_tokens)
+        in_cache = 2 * config.n_layer * config.kv_heads * config.head_width
+        row_bytes = 4 * (length * (in_cache + 4 * config.mlp_width) + 6 * config.vocab_size)
+        most = int(max(1, min(MAX_ROWS, memory.total_memory(device) / 8 // row_bytes)))
+        size = math.ceil(len(group) / math.ceil(len(group) / most))  # even, so that the last is hardly padded
+        decoder = Decoder(model, size, length, runtime.has_graphs(device), compiled, ragged=size > 1)
+        for first in range(0, len(group), size):
+            batch = group[first : first + size]
+            yield decoder, batch, [prompts[number] for number in batch + batch[:1] * (size - len(batch))]
+
+
+def completions(
+    model: GPT, tokenizer: Tokenizer, prompts: list[list[int]], s: Sampling, generator: torch.Generator
+) -> list[str]:
+    """Returns the text that follows each prompt. They are decoded together."""
+    texts = [""] * len(prompts)
+    if cut := sum(len(ids) > model.config.block_size for ids in prompts):
+        say(f"{cut:,} prompt(s) are too long, so the model sees their last {model.config.block_size:,} tokens")
+    with tqdm(total=len(prompts), unit=" prompts", leave=False, delay=1, disable=None) as bar:
+        for decoder, batch, rows in batches_of(model, prompts, s):
+            for row, text in generate(decoder, tokenizer, rows, s, generator):
+                if row < len(batch):
+                    texts[batch[row]] += text
+            bar.update(len(batch))
+    return texts

@@ -6,7 +6,8 @@ run.py calls these. A number that you add to a row here reaches training_log.csv
 import math
 import statistics
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -14,14 +15,21 @@ import torch
 
 import dataset
 import memory
+import objectives
+import packing
 import runtime
 from generate import Decoder, generate, prompt_ids
 from model import GPT
+from objectives import Objective
 from ops import IGNORE, sum_in_chunks
 from optim import parameter_roles
 from options import Sampling
 from state import State
 from trackers import Row
+
+FAR = 0.3  # a drift, in nats a token, at which simple questions begin to be answered wrongly
+FEW_CONVERSATIONS = 1000
+TO_MEMORIZE = "If these are facts that the model should recall, and not a manner to learn, train with --memorize."
 
 
 def trained_norm(model: GPT) -> float:
@@ -68,13 +76,28 @@ def at_evaluation(state: State) -> Row:
 
 
 def validation(state: State) -> Row:
-    return split_loss(state, "val", state.cfg.eval_sequences or 1)
+    """The validation loss, and whatever else this kind of run is judged by."""
+    sequences, references, rows = state.cfg.eval_sequences or 1, state.references, state.rows("val")
+    row, route = split_loss(state, "val", sequences), replace(state.route, most_targets=None)
+    if "margins" in references:
+        measure = partial(objectives.reward_accuracy, route=route, reference=references["margins"])
+        row = {"val_loss": row["val_loss"], "val_reward_accuracy": fixed_loss(state, rows, sequences, measure)[0]}
+    if state.cfg.memorize:
+        row["recalled"] = fixed_loss(state, rows, len(rows), partial(objectives.recalled, route=route))[0]
+    for name, data in state.watched.items():
+        watched, loss = dataset.rows_of(data, "val", rows.context), partial(objectives.next_token_loss, route=route)
+        row[f"val_loss_{name}"] = fixed_loss(state, watched, sequences, loss)[0]
+    if "general rows" in references:
+        with torch.no_grad(), state.model.evaluating(), state.runtime.autocast():
+            answers = (references[f"general {part}"] for part in ("rows", "ids", "probs"))
+            row["drift"] = objectives.divergence(state.model, route, *answers).item() if state.progress.step else 0.0
+    return row
 
 
 def split_loss(state: State, split: str, sequences: int) -> Row:
     """Returns a split's loss and bits per byte. A mixture gives weighted means, and each dataset's loss."""
     parts = state.rows(split).parts()
-    found = {name: fixed_loss(state, rows, sequences) for name, (rows, _) in parts.items()}
+    found = {name: fixed_loss(state, rows, sequences, state.objective) for name, (rows, _) in parts.items()}
     weights = [weight for _, weight in parts.values()]
     loss, bytes_per_token = (float(np.dot(weights, column)) for column in zip(*found.values(), strict=True))
     row = {"val_loss": loss} | ({"bits_per_byte": loss / math.log(2) / bytes_per_token} if bytes_per_token else {})
@@ -82,7 +105,7 @@ def split_loss(state: State, split: str, sequences: int) -> Row:
 
 
 @torch.no_grad()
-def fixed_loss(state: State, rows: dataset.TextRows, sequences: int) -> tuple[float, float]:
+def fixed_loss(state: State, rows: dataset.TextRows, sequences: int, objective: Objective) -> tuple[float, float]:
     """Returns the objective's mean loss, and the mean number of bytes of text in a target token.
 
     It uses the same sequences each time, divided between the ranks, with no dropout and no randomness.
@@ -93,7 +116,7 @@ def fixed_loss(state: State, rows: dataset.TextRows, sequences: int) -> tuple[fl
     with state.model.evaluating(), state.runtime.autocast():
         for first in range(0, len(mine), size):
             stacked = rows.at(mine[first : first + size])
-            loss, count = state.objective(state.model, dataset.on_device(stacked, state.device))
+            loss, count = objective(state.model, dataset.on_device(stacked, state.device))
             sums += torch.stack([loss, count])
             targets = dataset.Batch(*stacked).targets
             scored = targets[targets != IGNORE]
@@ -181,11 +204,17 @@ def collapse(state: State, rows: list[Row]) -> str | None:
     return None
 
 
+def may_be_facts(state: State) -> bool:
+    data = state.data
+    is_few = bool(data.ends) and len(data.ends["train"]) <= FEW_CONVERSATIONS
+    return is_few and bool(state.cfg.init_from) and not (data.is_pairs or state.cfg.memorize)
+
+
 def overfitting(state: State, rows: list[Row]) -> str | None:
     progress, final = state.progress, rows[-1]["val_loss"]
     best, training = progress.best_val_loss or 0, training_loss_at(rows, progress.step)
     epochs = progress.sequences / len(state.rows("train"))
-    advice = "Raise --dropout or --weight_decay, or give more text."
+    advice = "Raise --dropout or --weight_decay, or give more text." + f" {TO_MEMORIZE}" * may_be_facts(state)
     if epochs > 1 and final > 1.02 * best and training < training_loss_at(rows, progress.best_step):
         return (
             f"overfitting: after step {progress.best_step:,} the validation loss rose from {best:.4f} to {final:.4f}, "
@@ -219,7 +248,48 @@ def skipped_updates(state: State, rows: list[Row]) -> str | None:
     return None
 
 
+def best_row(state: State, rows: list[Row]) -> Row:
+    return next((row for row in rows if row["step"] == state.progress.best_step), {})
+
+
+def forgetting(state: State, rows: list[Row]) -> str | None:
+    if best_row(state, rows).get("drift", 0) <= FAR:
+        return None
+    remedy = f"raise --anchor above {state.cfg.anchor:g}" if state.cfg.anchor else "train anew and add --anchor 2"
+    return (
+        "the model now answers general questions very differently. Unless that is the manner that you are teaching, "
+        f"{remedy}, or lower --learning_rate."
+    )
+
+
+def unrecalled(state: State, rows: list[Row]) -> str | None:
+    if state.cfg.memorize and best_row(state, rows).get("recalled", 1) < 1:
+        return "some are not recalled. Look for a question with two answers, or resume with more --epochs."
+    return None
+
+
 def find_warnings(state: State, rows: list[Row]) -> list[str]:
     """Returns the warnings for the end of a run. `rows` is its whole log, including the last evaluation."""
-    findings = (check(state, rows) for check in (worse_than_the_start, overfitting, skipped_updates))
-    return [finding for finding in findings if finding]
+    checks = (worse_than_the_start, overfitting, forgetting, unrecalled, skipped_updates)
+    return [finding for check in checks if (finding := check(state, rows))]
+
+
+def summary(state: State, rows: list[Row]) -> list[str]:
+    """Says what the best checkpoint has learnt, and what that cost."""
+    best, lines = best_row(state, rows), []
+    if "recalled" in best:
+        count = len(state.data.ends["val"])
+        fitting = count - packing.pack(state.data, "val", state.model.config.block_size).skipped
+        lines.append(f"recalled {round(best['recalled'] * fitting):,} of {count:,} conversations, word for word")
+    if "val_reward_accuracy" in best:
+        lines.append(f"the chosen reply has gained in {best['val_reward_accuracy']:.0%} of the validation pairs")
+    if "drift" in best:
+        lines.append(f"answers to general questions moved by {best['drift']:.2f} nats a token; over {FAR} is far")
+    for name in state.watched:
+        if losses := [
+            row[key] for row in rows if (key := f"val_loss_{name}") in row and row["step"] <= best.get("step", 0)
+        ]:
+            lines.append(f"the loss on {name} went from {losses[0]:.4f} to {losses[-1]:.4f}")
+    if may_be_facts(state) and best.get("val_loss", 0) > 1 and not overfitting(state, rows):
+        lines.append(f"the held-out replies remain hard to predict. {TO_MEMORIZE}")
+    return lines

@@ -48,7 +48,7 @@ class KVCache:
     """A key and a value buffer for each layer, allocated once. If you reuse a layer, each use gets its own."""
 
     def __init__(self, c: GPTConfig, batch: int, length: int, device: torch.device, dtype: torch.dtype) -> None:
-        self.length, self.dtype = length, dtype
+        self.batch, self.length, self.dtype = batch, length, dtype
         self.span = length  # attention reads this many slots: lower it to save work, or keep it for static shapes
         self.stores: dict[tuple[int, int], tuple[Tensor, ...]] = {}
         self.visited: list[int] = []  # the layers that this forward pass has run so far
@@ -58,12 +58,16 @@ class KVCache:
         self.visited.append(layer)
         if use not in self.stores:
             self.stores[use] = tuple(
-                t.new_zeros(*t.shape[:2], self.length, t.size(3), dtype=self.dtype) for t in (k, v)
+                t.new_zeros(self.batch, t.size(1), self.length, t.size(3), dtype=self.dtype) for t in (k, v)
             )
         keys, values = self.stores[use]  # (B, H, length, D)
-        keys.index_copy_(2, positions, k.to(self.dtype))
-        values.index_copy_(2, positions, v.to(self.dtype))
-        return keys[:, :, : self.span], values[:, :, : self.span]
+        for store, new in ((keys, k), (values, v)):
+            new = new.to(self.dtype).expand(self.batch, -1, -1, -1)  # one row may stand for all, if they start alike
+            if positions.dim() == 1:
+                store.index_copy_(2, positions, new)
+            else:  # each row is at its own position
+                store.scatter_(2, positions[:, None, :, None].expand_as(new), new)
+        return keys[: len(k), :, : self.span], values[: len(k), :, : self.span]
 
 
 def input_std(config: GPTConfig) -> float:
@@ -107,15 +111,22 @@ def rotate(x: Tensor, rope: Rotation) -> Tensor:
 def attention_mask(config: GPTConfig, positions: Tensor, cache: KVCache | None) -> Tensor | None:
     """Returns the attention mask, or None where plain causal attention will do.
 
-    Positions are (T,), or (B, T) for rows of packed conversations, where they restart at 0 with each conversation.
+    Positions are (T,), or (B, T) if each row has its own. In a packed row they go back: to 0 for a new conversation, or
+    to the end of a shared prompt for a second reply. What stood from that position on is then out of sight.
     """
-    is_packed = positions.dim() == 2
-    if cache is None and not is_packed and positions.size(-1) <= (config.sliding_window or config.block_size):
+    T, is_packed = positions.size(-1), positions.dim() == 2
+    if cache is None and not is_packed and (config.sliding_window or config.block_size) >= T:
         return None
-    keys = torch.arange(positions.size(-1) if cache is None else cache.span, device=positions.device)
-    distance = (keys if cache is None else positions)[:, None] - keys  # (T, keys)
-    visible = (distance >= 0) & (distance < config.sliding_window) if config.sliding_window else distance >= 0
-    return visible & (distance <= positions[:, None, :, None]) if is_packed else visible
+    queries, slots = positions[..., None], torch.arange(T if cache is None else cache.span, device=positions.device)
+    keys = positions[..., None, :] if cache is None else slots
+    visible = queries >= keys  # (T, keys), or (B, T, keys)
+    if cache is None:
+        hides = (queries <= keys) & (slots[:, None] > slots)
+        hidden_from = torch.where(hides.any(-2), hides.byte().argmax(-2), T)[..., None, :]
+        visible = (slots[:, None] >= slots) & (slots[:, None] < hidden_from)
+    if config.sliding_window:
+        visible &= queries - config.sliding_window < keys
+    return visible[:, None] if is_packed else visible
 
 
 class Attention(nn.Module):

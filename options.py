@@ -91,11 +91,12 @@ class SampleOptions:
     init_from: str | None = None  # accepted for nanoGPT's commands: `resume`, or another way to write --model
     chat: bool = False  # the prompt is a message to the model, which replies through its chat template
     system: str | None = None  # with --chat: a system message
+    prompts: str | None = None  # a file of lines or of records: answer each, and print them as JSONL
 
 
 @dataclass
 class EvalOptions:
-    # What to score: one of --data, --text and --task
+    # What to score: one of --data, --text, --task and --questions
     data: str | None = None  # the whole validation split of this prepared data
     text: str | None = None  # this file or folder, read as prepare.py reads it, with a sliding window
     task: Literal["lambada", "hellaswag"] | None = None  # this benchmark, scored as lm-evaluation-harness does
@@ -109,6 +110,9 @@ class EvalOptions:
     text_field: str | None = None  # for --text: as in prepare.py
     template: str | None = None  # for --text: as in prepare.py
     block_size: int | None = None  # the window, in tokens; default: the model's context, up to 4,096
+    questions: str | None = None  # a file of conversations: write each last reply greedily, and compare the two
+    against: str | None = None  # for --questions: a second model, such as the base, to put beside the first
+    answers: str | None = None  # for --questions: a JSONL file to write each answer to
 
 
 @dataclass

@@ -1,12 +1,11 @@
 """Turns what the user asked for into a complete plan: the data, the model's size, the batch and the number of steps.
 
-`make_plan` gets the table of settings from settings.py, opens the data, and applies the RULES in order. A rule reads
+`make_plan` gets the table of settings and the data from settings.py, and applies the RULES in order. A rule reads
 values and never asks whether another setting was given, so passing a value that the plan had anyway changes nothing.
 Planning allocates no weights, and finds most mistakes. state.py then builds the run and tunes it to the device.
 """
 
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,13 +18,11 @@ import budget
 import checkpoint
 import dataset
 import estimate
-import flags
 import lora
 import memory
 import packing
-import pretrained
+import presets
 import runtime
-import shards
 import stock
 from checkpoint import Saved
 from config import LR_GROUPS, GPTConfig, Settings, TrainingConfig, check_ranges, check_shape
@@ -46,15 +43,17 @@ from settings import (
     Resumed,
     Setting,
     Table,
+    open_data,
+    open_watched,
     padded,
     read_request,
-    run_of,
-)  # fmt: skip
-from token_data import Data
-from tokenizer import from_size
+)
+from settings import run_of as run_of  # it was here in version 0.1
+from token_data import SPLITS, Data
 
 LONGEST_CHAT_CONTEXT = 2048  # unless --block_size asks for more
 FEWEST_CHAT_STEPS = 100
+MEMORIZING_EPOCHS = 40  # the most
 FEW_STEPS = 30
 EVALUATIONS = 4  # the fewest in a run, unless eval_interval is given
 TO_GO_ON = "a larger --max_iters or --epochs, or --train_minutes, continues it"
@@ -81,6 +80,7 @@ class Plan:
     requested: Mapping[str, Setting] = field(default_factory=dict)  # the table before any rule
     ranks: int = 1
     speed: float | None = None  # FLOPs a second over all ranks, once they have been timed
+    watched: dict[str, Data] = field(default_factory=dict)
 
     @property
     def first_step(self) -> int:
@@ -90,87 +90,6 @@ class Plan:
         """What the budget of time buys, or 0 if there is none."""
         speed = self.speed or self.ranks * budget.assumed_speed(table.cfg.device)
         return speed * budget.training_seconds(self.minutes) if self.minutes else 0
-
-
-def datasets_named(table: Table, resumed: Resumed | None, dry_run: bool) -> dict[Path, float]:
-    """Returns each dataset's path and weight. A resumed run's are looked for wherever they may have moved."""
-    cfg, weights = table.cfg, {}
-    if cfg.data and cfg.mix:
-        raise UserError("--mix takes the place of --data; give each dataset as --mix DATA=WEIGHT")
-    if not cfg.data and not cfg.mix:
-        path = shards.last_prepared() if dry_run else dataset.default_data()
-        return {path: 1.0} if path else {}
-    for item in cfg.mix or [f"{cfg.data}=1"]:
-        name, equals, weight = item.rpartition("=")
-        if not equals or not 0 < flags.convert("mix", float, weight) < 1e12:
-            raise UserError(f"--mix {item} needs a weight above 0, as in --mix data/books=3 --mix data/code=1")
-        if resumed and table[flag := "mix" if cfg.mix else "data"].source == "saved":
-            # Where it was, where it would be if it moved along with the run, or under data/ by its name.
-            moved = resumed.training.get("mix_from_run")
-            moved = moved.get(name) if isinstance(moved, dict) else resumed.training.get("data_from_run")
-            places = (name, f"{run_of(resumed.path)}/{moved}", f"data/{Path(name).name}")
-            if not any(map(os.path.exists, places)):
-                raise UserError(f"the run's data is no longer at {name}; say where it is with --{flag}")
-            name = next(filter(os.path.exists, places))
-        weights[shards.find_data(name)] = float(weight)
-    if len({path.resolve() for path in weights}) < len(cfg.mix or []):
-        raise UserError("--mix names a dataset twice; give each once, with its whole weight")
-    return weights
-
-
-def open_dataset(path: Path, table: Table, start: Saved | None, resumed: Resumed | None) -> Data:
-    cfg, tokenizer = table.cfg, None
-    if shards.is_prepared(path):
-        if cfg.tokenizer and not resumed:
-            raise UserError(f"{path} has its own tokenizer; give --tokenizer to prepare.py instead")
-    elif resumed and start:
-        tokenizer = start.tokenizer
-    elif cfg.tokenizer == "none":
-        if not table.is_users("vocab_size"):
-            raise UserError("--tokenizer none needs --vocab_size, to say how many ids there are")
-        tokenizer = from_size(table.shape.vocab_size)
-    elif cfg.tokenizer:
-        tokenizer = shards.known_tokenizer(cfg.tokenizer) or pretrained.load_tokenizer(cfg.tokenizer)
-    data = shards.open_data(path, tokenizer, cfg.token_dtype)
-    if data.is_pairs:
-        raise UserError(f"{path} holds preference pairs; to tune on the chosen replies, prepare with --format chat")
-    if start and cfg.init_from and not resumed:
-        data.check_tokenizer(start.tokenizer, cfg.init_from, may_grow=True)
-    data.validate_on_training_data_if_need_be()
-    data.check_sample()
-    return data
-
-
-def open_data(table: Table, start: Saved | None, resumed: Resumed | None, dry_run: bool) -> Data | None:
-    """Opens the data, and puts its full path in the table. A resumed run's must be the same, unless it is named."""
-    if not (weights := datasets_named(table, resumed, dry_run)):
-        return None
-    sets, mix = [open_dataset(path, table, start, resumed) for path in weights], table.cfg.mix
-    data = dataset.mixture(sets, list(weights.values())) if mix else sets[0]
-    found = [f"{os.path.abspath(one.path)}={weight}" for one, weight in zip(sets, weights.values(), strict=True)]
-    name, value = ("mix", found) if mix else ("data", os.path.abspath(data.path))
-    table.fill("prepared last", OPEN, **{name: value})
-    table[name] = replace(table[name], value=value)
-    if start and start.tokenizer.chat_template and not data.chat_datasets and start.tokenizer.extends(data.tokenizer):
-        data.tokenizer = start.tokenizer  # so that the model keeps its chat template and special tokens
-    if not (resumed and start):
-        return data
-    stored, was = resumed.training, resumed.settings
-    is_same = data.fingerprint == stored.get("data_fingerprint") and data.checksum.matches(stored.get("data_checksum"))
-    if not is_same and (value == was[name] or not table.is_users(name)):
-        again = shards.prepare_command(origin := stored.get("data_origin"), out=f"{data.path}-old")
-        is_repeatable = (
-            isinstance(origin, dict) and bool(origin) and not (data.chat_datasets and origin.get("gptkiln") == "0.2.0")
-        )
-        raise UserError(
-            f"{data.path} is not the data that this run trained on; to go on with other data, give it another path"
-            + f"\nThe same text gives it again, with: {again}" * is_repeatable  # 0.2 split conversations otherwise
-        )
-    if not is_same:
-        data.check_tokenizer(start.tokenizer, str(run_of(resumed.path)))
-    shares = [[item.rpartition("=")[2] for item in items or []] for items in (table.cfg.mix, was["mix"])]
-    resumed.is_new_task = not is_same or shares[0] != shares[1] or any(table[x].value != was[x] for x in POSITIONS)
-    return data
 
 
 def micro_batches(cfg: TrainingConfig, ranks: int, at_most: int) -> list[int]:
@@ -227,9 +146,35 @@ def context(table: Table, plan: Plan) -> None:
             length = plan.start.config.block_size
         table.fill(FITS_CHATS, (*OPEN, "preset", "saved"), block_size=length)
     check_shape(table.shape)
-    if plan.data:
-        plan.data.check_length(table.shape.block_size)
-        len(dataset.rows_of(plan.data, "val", table.shape.block_size))  # which refuses conversations that do not fit
+    for data in filter(None, (plan.data, *plan.watched.values())):
+        data.check_length(table.shape.block_size, SPLITS if data is plan.data else ("val",))
+        len(dataset.rows_of(data, "val", table.shape.block_size))  # which refuses conversations that do not fit
+
+
+def purpose(table: Table, plan: Plan) -> None:
+    """Memorising and preference tuning have settings of their own, and suit only some data and models."""
+    cfg, is_pairs = table.cfg, bool(plan.data and plan.data.is_pairs)
+    can_chat = bool(plan.start and plan.start.tokenizer.chat_template)
+    if (cfg.memorize or is_pairs) and not plan.start:
+        raise UserError(
+            f"{'--memorize' if cfg.memorize else 'preference data'} tunes a model; name it with --init_from"
+        )
+    if cfg.anchor and not can_chat:
+        raise UserError("--anchor keeps a chat model's answers, so it needs --init_from with a model that can chat")
+    if cfg.anchor and plan.resumed and not plan.resumed.settings["anchor"]:
+        raise UserError("--anchor keeps the answers that a model had before it was tuned; start anew with --init_from")
+    if cfg.dpo_beta != TrainingConfig.dpo_beta and not is_pairs:
+        raise UserError("--dpo_beta is for preference pairs, and this data has none; leave it out")
+    if is_pairs:
+        table.fill("for DPO", (*OPEN, "preset"), **presets.DPO_WITH_LORA if cfg.lora_rank else presets.DPO)
+        if table.shape.dropout or table.shape.attention_drop_rate or table.shape.token_noise:
+            raise UserError("DPO compares the model with itself, so leave out --dropout and --token_noise")
+    if cfg.memorize and plan.data:
+        rows = len(dataset.rows_of(plan.data, "train", table.shape.block_size))
+        table.fill("to memorize", anchor=2.0 * can_chat, schedule="constant", eval_sequences=rows)
+        if cfg.lora_rank and cfg.optimizer == "adamw":
+            table.fill("to memorize", learning_rate=1e-3)
+        table.fill("to memorize", batch_size=min(cfg.batch_size, max(2, rows // 12)))
 
 
 def batch(table: Table, plan: Plan) -> None:
@@ -238,7 +183,13 @@ def batch(table: Table, plan: Plan) -> None:
     if plan.minutes and not plan.start:
         rows = budget.batch_rows(table.shape, plan.flops(table))
         table.fill(f"for {plan.minutes:g} min", batch_size=math.ceil(rows / plan.ranks))
-    elif plan.start and not plan.resumed and plan.data and plan.data.chat_datasets and not cfg.target_batch:
+    elif (
+        plan.start
+        and not plan.resumed
+        and plan.data
+        and plan.data.chat_datasets
+        and not (cfg.target_batch or cfg.memorize)
+    ):
         rows = budget.MAX_PASSES * len(plan.data.splits["train"]) // (row * FEWEST_CHAT_STEPS)
         table.fill(FITS_CHATS, (*OPEN, "preset"), batch_size=max(1, min(cfg.batch_size, rows)))
     size, count = table.cfg.batch_size, cfg.gradient_accumulation_steps
@@ -256,7 +207,7 @@ def batch(table: Table, plan: Plan) -> None:
     if table.is_users("gradient_accumulation_steps") and target != size * count * plan.ranks:
         raise UserError(f"--target_batch is {target}, but --gradient_accumulation_steps makes it {product}; give one")
     table.adapt("to make target_batch", batch_size=size, gradient_accumulation_steps=target // plan.ranks // size)
-    table.fill("eval_iters x batch_size", eval_sequences=cfg.eval_iters * size)
+    table.fill("eval_iters x batch_size", eval_sequences=cfg.eval_sequences or cfg.eval_iters * size)
 
 
 def length(table: Table, plan: Plan) -> None:
@@ -268,6 +219,10 @@ def length(table: Table, plan: Plan) -> None:
         steps = plan.first_step + max(0, math.ceil(rows / cfg.global_batch))
     elif cfg.epochs:
         raise UserError("--epochs counts passes over your data; prepare some first")
+    elif cfg.memorize and plan.data and not (budgets or cfg.max_iters):  # it ends as soon as all is recalled
+        steps = math.ceil(
+            MEMORIZING_EPOCHS * len(dataset.rows_of(plan.data, "train", shape.block_size)) / cfg.global_batch
+        )
     elif plan.minutes:
         steps = plan.first_step + budget.run_length(replace(cfg, train_flops=plan.flops(table)), model, None)
     else:
@@ -319,7 +274,10 @@ def schedule(table: Table, plan: Plan) -> None:
 def evaluation(table: Table, plan: Plan) -> None:
     cfg, resumed = table.cfg, plan.resumed
     reason, interval = "so that a short run is evaluated four times", math.ceil(cfg.steps / EVALUATIONS)
-    if resumed and "eval_interval" in resumed.training["derived"] and cfg.steps != resumed.settings["max_iters"]:
+    if cfg.memorize and plan.data:
+        rows = len(dataset.rows_of(plan.data, "train", table.shape.block_size))
+        table.fill("every two epochs", eval_interval=math.ceil(2 * rows / cfg.global_batch))
+    elif resumed and "eval_interval" in resumed.training["derived"] and cfg.steps != resumed.settings["max_iters"]:
         table.fill(reason, ("saved",), eval_interval=min(stock.DEFAULTS["eval_interval"], interval))
     else:
         table.fill(reason, (*OPEN, "preset"), eval_interval=min(cfg.eval_interval, interval))
@@ -344,7 +302,7 @@ def room(table: Table, plan: Plan) -> None:
             table.fill(FITS_MEMORY, (*OPEN, "preset"), batch_size=size, gradient_accumulation_steps=count)
 
 
-RULES = (vocabulary, size_for_the_time, context, batch, length, regularisation, schedule, evaluation, room)
+RULES = (vocabulary, size_for_the_time, context, purpose, batch, length, regularisation, schedule, evaluation, room)
 
 
 def decided(plan: Plan, speed: float | None = None, keep: tuple[str, ...] = ()) -> Plan:
@@ -440,9 +398,9 @@ def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks) -> Plan:
     with ranks.leader_first():  # it may have to prepare the built-in corpus
         data = open_data(table, start, resumed, options.dry_run)
     adapter = start.adapter if start and resumed else checkpoint.new_adapter(table.cfg, start, data)
-    plan = decided(
-        Plan(table.shape, table.cfg, data, start, resumed, [], asked, minutes, adapter, {}, table, ranks.size)
-    )
+    watched = open_watched(table, data)
+    plan = Plan(table.shape, table.cfg, data, start, resumed, [], asked, minutes, adapter, {}, table, ranks.size)
+    plan = decided(replace(plan, watched=watched))
     if not options.dry_run:
         check_memory(plan)
     if options.dry_run or not minutes:  # state.py announces a timed run, once it has timed it

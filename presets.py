@@ -107,6 +107,8 @@ LION = dict(learning_rate=2e-4, beta1=0.95, beta2=0.98, weight_decay=1.0)
 FINE_TUNING = dict(optimizer="adamw", learning_rate=1e-4, beta2=0.95, weight_decay=0.01, batch_size=8, eval_interval=50)
 FINE_TUNING_WITH_MUON = dict(learning_rate=1e-3, eval_interval=50)
 LORA = FINE_TUNING | dict(learning_rate=5e-4, weight_decay=0.0)
+DPO = dict(learning_rate=5e-6, dropout=0.0)
+DPO_WITH_LORA = DPO | dict(learning_rate=1e-4)
 
 HELP = "presets:\n" + "\n".join(
     f"  {name:16} {p.about}\n{'':19}data: prepare.py {p.corpus}" for name, p in PRESETS.items()

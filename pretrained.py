@@ -26,6 +26,7 @@ from checkpoint import Base, OnDemand, Saved
 from config import GPTConfig
 from messages import UserError, first_line, import_extra, say
 from model import skeleton
+from options import ModelOptions
 from presets import GPT2, GPT2_SIZES
 from storage import check_version, read_json
 from tokenizer import Tokenizer, from_spec, gpt2, with_listed_tokens
@@ -434,9 +435,15 @@ def in_memory(saved: Saved) -> Saved:
     return saved
 
 
-def load(name: str | Path, may_lack: bool = False) -> Saved:
-    """Loads a model. `may_lack` is for fine-tuning: it accepts weights saved before model.py gained a parameter."""
-    return in_memory(open_model(name, may_lack, in_parts=False))
+def load(name: str | Path, may_lack: bool = False, device: str | None = None, dtype: str = "float32") -> Saved:
+    """Loads a model, which will run on that device and in that type, as with sample.py's flags.
+
+    `may_lack` is for fine-tuning: it accepts weights saved before model.py gained a parameter.
+    """
+    dtype = flags.checked({"dtype": str(dtype).removeprefix("torch.")}, "load()", ModelOptions)["dtype"]
+    saved = in_memory(open_model(name, may_lack, in_parts=False))
+    saved.device, saved.running_dtype = device, dtype
+    return saved
 
 
 def load_tokenizer(name: str) -> Tokenizer:

@@ -33,8 +33,9 @@ import trackers
 from clock import Clock
 from config import Settings, TrainingConfig
 from messages import DIVERGED, UserError, program, say
-from plan import TO_GO_ON, Resumed, run_of
+from plan import TO_GO_ON
 from ranks import Ranks
+from settings import Resumed, run_of
 from state import Progress, State
 from storage import PARTIAL, locked, replacing, write_json
 from trackers import Row, Tracker
@@ -207,10 +208,16 @@ class Run:
             if not math.isfinite(row["val_loss"]):
                 raise self.diverged("the validation loss is not finite")
             self.log(row, metrics.sample(self.state))
+        if "recalled" in row:  # the latest model is the one to keep, and the run is over once it recalls everything
+            progress = self.state.progress
+            progress.best_val_loss, progress.last_step = (
+                None,
+                progress.step if row["recalled"] == 1 else progress.last_step,
+            )
         return row["val_loss"]
 
     def log(self, row: Row, sample: str | None) -> None:
-        self.history.append({name: row[name] for name in ("step", "loss", "val_loss", "bits_per_byte") if name in row})
+        self.history.append({name: row[name] for name in ("step", "loss")} | (row if "val_loss" in row else {}))
         if not self.writes:
             return
         for tracker in self.trackers:
@@ -231,6 +238,7 @@ class Run:
     def say_validation(self, row: Row) -> None:
         if self.writes and "val_loss" in row:
             bits = f", {row['bits_per_byte']:.4f} bits per byte" if "bits_per_byte" in row else ""
+            bits += f", {row['recalled']:.0%} recalled" if "recalled" in row else ""
             say(f"step {row['step']}: val loss {row['val_loss']:.4f}{bits}")
 
     def figures(self) -> dict[str, float | None]:
@@ -325,6 +333,8 @@ class Run:
             peak = f"; peak memory {peak_bytes / 1e9:.2f} GB" if peak_bytes else ""
             best = f"best val loss {progress.best_val_loss:.4f} at step {progress.best_step:,}"
             print(f"{best}, in {self.folder / 'ckpt.pt'}{peak}", flush=True)
+            for line in metrics.summary(state, self.history) if is_judged else []:
+                say(line)
             for warning in result.warnings:
                 say(f"warning: {warning}")
         return result

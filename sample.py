@@ -3,6 +3,7 @@
 python sample.py --prompt "def parse(" --num_samples 3
 python sample.py --model gpt2 --interactive
 python sample.py --chat --interactive      # with a model that was tuned on conversations
+python sample.py --prompts questions.csv --chat > answers.jsonl
 """
 
 import sys
@@ -14,22 +15,28 @@ if __name__ == "__main__":
     flags.answer_early(__doc__, SampleOptions, Sampling, ModelOptions)
 
 import contextlib
+import itertools
+import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import chat
+import conversations
+import fields
 import memory
 import pretrained
-import probes
 import records
 import runtime
-from generate import Decoder, check_sampling, generate, prompt_ids, seeded_generator
+from checkpoint import Saved
+from generate import Decoder, check_sampling, completions, generate, prompt_ids, seeded_generator
 from messages import UserError, command, say, say_once
 from tokenizer import Tokenizer, without_surrogates
 
+PROMPTS_AT_A_TIME = 2048
 BETWEEN_SAMPLES = "\n" + "-" * 40 + "\n"
 
 
@@ -75,6 +82,43 @@ class Conversation:
         self.turns += [{"role": "user", "content": question}, {"role": "assistant", "content": reply.strip()}]
 
 
+def read_prompts(path: Path, is_chat: bool) -> Iterator[tuple[dict[str, Any], list[chat.Message], chat.Tools]]:
+    """Yields each line or record with its prompt: its messages but a last reply, or its text as a user's message."""
+    if records.suffix(path.name) not in records.FORMATS:
+        lines = (line.removesuffix("\n") for line in records.decoded(path, Reading(), by_line=True) if line.strip())
+        yield from (({"prompt": line}, [{"role": "user", "content": line}], None) for line in lines)
+        return
+    wanted = [*conversations.RECORD.all, *fields.wanted_names(Reading())]
+    for place, record in records.whole_records(path, Reading(), wanted, conversations.is_turn):
+        if fields.is_blank(record):
+            continue
+        try:
+            messages, tools = conversations.prompt_in(record)
+        except chat.Unusable as reason:
+            raise UserError(f"{path}, {place} is one of the {reason}; mend or remove it") from None
+        if not is_chat and (len(messages) > 1 or tools):
+            raise UserError(f"{path}, {place} is a conversation; add --chat")
+        yield record if isinstance(record, dict) else {"prompt": record}, messages, tools
+
+
+def answer_all(saved: Saved, options: SampleOptions, sampling: Sampling) -> None:
+    """For --prompts. Only so many are held at a time, so a file of any length can be answered."""
+    coming, done = read_prompts(Path(options.prompts or ""), options.chat), 0
+    generator = seeded_generator(saved.running_model.head_weight.device, sampling.seed)
+    while group := list(itertools.islice(coming, PROMPTS_AT_A_TIME)):
+        if options.chat:
+            ids = [saved.chat_prompt(messages, options.system, tools) for _, messages, tools in group]
+        else:
+            ids = [prompt_ids(saved.tokenizer, messages[0]["content"]) for _, messages, _ in group]
+        tokenizer = saved.template.tokenizer if options.chat else saved.tokenizer
+        texts = completions(saved.running_model, tokenizer, ids, sampling, generator)
+        for (record, _, _), text in zip(group, texts, strict=True):
+            print(json.dumps(record | {"generated": text}, ensure_ascii=False, default=str), flush=True)
+        say(f"{(done := done + len(group)):,} prompts are answered")
+    if not done:
+        raise UserError(f"{options.prompts} has no prompts")
+
+
 def converse(respond: Callable[[str], None]) -> None:
     """The loop of --interactive."""
     say("Type a prompt. Ctrl-C ends a reply, and Ctrl-D the program.")
@@ -98,16 +142,21 @@ def main(argv: list[str] | None = None) -> None:
         options, sampling, source = (flags.build(cls, given) for cls in (SampleOptions, Sampling, ModelOptions))
         sampling.stop = [unescaped(text) for text in sampling.stop]
         check_sampling(sampling)
-        if (options.system and not options.chat) or (options.chat and not (options.prompt or options.interactive)):
-            raise UserError("--system needs --chat, and --chat needs --prompt or --interactive")
+        has_prompt = options.prompt or options.interactive or options.prompts
+        if (options.system and not options.chat) or (options.chat and not has_prompt):
+            raise UserError("--system needs --chat, and --chat needs --prompt, --prompts or --interactive")
+        if options.prompts and (options.prompt or options.interactive or sampling.num_samples > 1):
+            raise UserError("--prompts writes one sample for each; leave out --prompt, --interactive and --num_samples")
         prompt = options.prompt
         if prompt.startswith("FILE:"):
             prompt = "".join(records.decoded(Path(prompt.removeprefix("FILE:")), Reading()))
 
         device = runtime.pick_device(source.device)
-        saved = pretrained.load(source.model if options.init_from in (None, "resume") else options.init_from)
-        model, tokenizer = saved.model(device, runtime.inference_dtype(source.dtype, device)), saved.tokenizer
-        probes.check_logits(model)
+        name = source.model if options.init_from in (None, "resume") else options.init_from
+        saved = pretrained.load(name, device=str(device), dtype=source.dtype)
+        if options.prompts:
+            return answer_all(saved, options, sampling)
+        model, tokenizer = saved.running_model, saved.tokenizer
         del saved  # its float32 weights, if the model has others
         conversation = Conversation(tokenizer, options.system, source.model) if options.chat else None
         first = conversation.prompt_ids(prompt, 0) if conversation else prompt_ids(tokenizer, prompt)

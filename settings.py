@@ -1,10 +1,11 @@
 """The table of settings: each one's value, its source, and the reason for it.
 
-`read_request` fills the table from config.py, presets, a saved run, a --config file and flags. plan.py's rules then
-work out what is still open.
+`read_request` fills the table from config.py, presets, a saved run, a --config file and flags, and the model and the
+data that it names are opened here. plan.py's rules then work out what is still open.
 """
 
 import math
+import os
 import re
 import tomllib
 import uuid
@@ -13,16 +14,20 @@ from pathlib import Path
 from typing import Any
 
 import checkpoint
+import dataset
 import flags
 import presets
 import pretrained
 import runtime
+import shards
 import stock
 from checkpoint import Saved
 from config import GPTConfig, Settings, TrainingConfig, best_device, check_ranges
 from messages import UserError, first_line, say
 from options import TrainOptions
 from storage import check_version, read_json
+from token_data import Data
+from tokenizer import from_size
 
 FORMAT_VERSION = 2  # the newest format of config.json that can be read
 # The sources, weakest first. A rule replaces only an open value, and may adapt one from a preset or a saved run.
@@ -264,7 +269,7 @@ def resumed_table(options: TrainOptions, file: Settings, flagged: Settings, resu
         if name not in ("vocab_size", "block_size", *file, *flagged):  # the data may have overruled the first two
             table[name] = Setting(value, "flag")  # so that it must agree
     keep_shape(table, flags.build(GPTConfig, saved), "the saved run", POSITIONS if saved["positions"] == "rope" else ())
-    for name in ("optimizer", "init_from", "lora_rank", "lora_alpha"):
+    for name in ("optimizer", "init_from", "lora_rank", "lora_alpha", "memorize"):
         if table[name].value != saved[name]:
             raise UserError(f"the saved run's {name} is {saved[name]}; to change it, start anew in another --out_dir")
     return table
@@ -341,6 +346,105 @@ def read_request(options: TrainOptions, flagged: Settings) -> Request:
         if (entry := table[name]).value != value and entry.reason and name != "out_dir":
             say(f"{entry.reason} overrides your edit of config.py: {name}={value} (a flag would override it)")
     return Request(table, start, resumed)
+
+
+def datasets_named(table: Table, resumed: Resumed | None, dry_run: bool) -> dict[Path, float]:
+    """Returns each dataset's path and weight. A resumed run's are looked for wherever they may have moved."""
+    cfg, weights = table.cfg, {}
+    if cfg.data and cfg.mix:
+        raise UserError("--mix takes the place of --data; give each dataset as --mix DATA=WEIGHT")
+    if not cfg.data and not cfg.mix:
+        path = shards.last_prepared() if dry_run else dataset.default_data()
+        return {path: 1.0} if path else {}
+    for item in cfg.mix or [f"{cfg.data}=1"]:
+        name, equals, weight = item.rpartition("=")
+        if not equals or not 0 < flags.convert("mix", float, weight) < 1e12:
+            raise UserError(f"--mix {item} needs a weight above 0, as in --mix data/books=3 --mix data/code=1")
+        if resumed and table[flag := "mix" if cfg.mix else "data"].source == "saved":
+            # Where it was, where it would be if it moved along with the run, or under data/ by its name.
+            moved = resumed.training.get("mix_from_run")
+            moved = moved.get(name) if isinstance(moved, dict) else resumed.training.get("data_from_run")
+            places = (name, f"{run_of(resumed.path)}/{moved}", f"data/{Path(name).name}")
+            if not any(map(os.path.exists, places)):
+                raise UserError(f"the run's data is no longer at {name}; say where it is with --{flag}")
+            name = next(filter(os.path.exists, places))
+        weights[shards.find_data(name)] = float(weight)
+    if len({path.resolve() for path in weights}) < len(cfg.mix or []):
+        raise UserError("--mix names a dataset twice; give each once, with its whole weight")
+    return weights
+
+
+def open_dataset(path: Path, table: Table, start: Saved | None, resumed: Resumed | None) -> Data:
+    cfg, tokenizer = table.cfg, None
+    if shards.is_prepared(path):
+        if cfg.tokenizer and not resumed:
+            raise UserError(f"{path} has its own tokenizer; give --tokenizer to prepare.py instead")
+    elif resumed and start:
+        tokenizer = start.tokenizer
+    elif cfg.tokenizer == "none":
+        if not table.is_users("vocab_size"):
+            raise UserError("--tokenizer none needs --vocab_size, to say how many ids there are")
+        tokenizer = from_size(table.shape.vocab_size)
+    elif cfg.tokenizer:
+        tokenizer = shards.known_tokenizer(cfg.tokenizer) or pretrained.load_tokenizer(cfg.tokenizer)
+    data = shards.open_data(path, tokenizer, cfg.token_dtype)
+    if start and cfg.init_from and not resumed:
+        data.check_tokenizer(start.tokenizer, cfg.init_from, may_grow=True)
+    if cfg.memorize and (cfg.mix or data.is_pairs or not data.masks):
+        raise UserError("--memorize is for one dataset of conversations, such as questions with their answers")
+    if cfg.memorize:
+        data.join_splits()
+    data.validate_on_training_data_if_need_be()
+    data.check_sample()
+    return data
+
+
+def open_data(table: Table, start: Saved | None, resumed: Resumed | None, dry_run: bool) -> Data | None:
+    """Opens the data, and puts its full path in the table. A resumed run's must be the same, unless it is named."""
+    if not (weights := datasets_named(table, resumed, dry_run)):
+        return None
+    sets, mix = [open_dataset(path, table, start, resumed) for path in weights], table.cfg.mix
+    data = dataset.mixture(sets, list(weights.values())) if mix else sets[0]
+    found = [f"{os.path.abspath(one.path)}={weight}" for one, weight in zip(sets, weights.values(), strict=True)]
+    name, value = ("mix", found) if mix else ("data", os.path.abspath(data.path))
+    table.fill("prepared last", OPEN, **{name: value})
+    table[name] = replace(table[name], value=value)
+    if start and start.tokenizer.chat_template and not data.chat_datasets and start.tokenizer.extends(data.tokenizer):
+        data.tokenizer = start.tokenizer  # so that the model keeps its chat template and special tokens
+    if not (resumed and start):
+        return data
+    stored, was = resumed.training, resumed.settings
+    is_same = data.fingerprint == stored.get("data_fingerprint") and data.checksum.matches(stored.get("data_checksum"))
+    if not is_same and (value == was[name] or not table.is_users(name)):
+        again = shards.prepare_command(origin := stored.get("data_origin"), out=f"{data.path}-old")
+        is_repeatable = (
+            isinstance(origin, dict) and bool(origin) and not (data.chat_datasets and origin.get("gptkiln") == "0.2.0")
+        )
+        raise UserError(
+            f"{data.path} is not the data that this run trained on; to go on with other data, give it another path"
+            + f"\nThe same text gives it again, with: {again}" * is_repeatable  # 0.2 split conversations otherwise
+        )
+    if not is_same:
+        data.check_tokenizer(start.tokenizer, str(run_of(resumed.path)))
+    shares = [[item.rpartition("=")[2] for item in items or []] for items in (table.cfg.mix, was["mix"])]
+    resumed.is_new_task = not is_same or shares[0] != shares[1] or any(table[x].value != was[x] for x in POSITIONS)
+    return data
+
+
+def open_watched(table: Table, data: Data | None) -> dict[str, Data]:
+    watched: dict[str, Data] = {}
+    for name in table.cfg.watch or [] if data else []:
+        assert data
+        path = shards.find_data(name if os.path.exists(name) or table.is_users("watch") else Path(name).name)
+        one = shards.open_data(path, None if shards.is_prepared(path) else data.tokenizer, table.cfg.token_dtype)
+        one.check_tokenizer(data.tokenizer, table.cfg.init_from or str(data.path))
+        if one.is_pairs:
+            raise UserError(f"--watch takes text or conversations, and {path} holds preference pairs")
+        one.validate_on_training_data_if_need_be()
+        watched[dataset.log_name(one, [*getattr(data, "sets", ()), *watched])] = one
+    if watched:
+        table["watch"] = replace(table["watch"], value=[os.path.abspath(one.path) for one in watched.values()])
+    return watched
 
 
 # Kept for programs that were written against an earlier version.

@@ -22,6 +22,7 @@ import dataset
 import estimate
 import lora
 import memory
+import objectives
 import ops
 import pretrained
 import probes
@@ -31,7 +32,7 @@ from config import LR_GROUPS, Settings, TrainingConfig
 from dataset import Batch
 from messages import UserError, say
 from model import GPT, skeleton
-from objectives import Objective, Route, WithObjective, has_stock_head, next_token_loss
+from objectives import Objective, Route, WithObjective, chosen_objective, has_stock_head
 from optim import Optimizer, make_optimizer, warmup_steps
 from plan import Plan, announce, check_memory, decided, micro_batches, with_micro_batch
 from ranks import Ranks
@@ -67,6 +68,9 @@ class State:
     route: Route = field(default_factory=Route)
     objective: Any = None
     extra: dict[str, Tensor] = field(default_factory=dict)  # the user's own: see train.extra_state
+    references: dict[str, Tensor] = field(default_factory=dict)  # what objectives.py keeps of the first model
+    tunes_chat_model: bool = False
+    watched: dict[str, Data] = field(default_factory=dict)  # by their names in the log
     learning_rate: float = 0.0  # the base rate of the last update
     flops_per_token: int = 0
     step_seconds: float = 0.0  # as timed before training, for --train_minutes
@@ -155,6 +159,7 @@ class State:
             "optimizer_class": type(self.optimizer).__name__,
             "scaler": self.scaler.state_dict(),
             "extra": self.extra,
+            "references": self.references,
             f"{self.device.type}_loss_chunk": self.route.evaluation_rows,
             "data_fingerprint": self.data.fingerprint,
             "data_checksum": self.data.checksum.to_store(),
@@ -168,7 +173,7 @@ class State:
 class Parts:
     """The functions that train.py gives to `set_up`."""
 
-    make_objective: Callable[[State], Objective] = lambda state: lambda m, b: next_token_loss(m, b, state.route)
+    make_objective: Callable[[State], Objective] = lambda x: chosen_objective(x.cfg, x.references, lambda: x.route)
     extra_state: Callable[[GPT, TrainingConfig], dict[str, Tensor]] = lambda model, cfg: {}
     step_seconds: Callable[[State], float] | None = None
 
@@ -209,6 +214,13 @@ def restore(resumed: Resumed, state: State) -> None:
         torch._foreach_copy_([state.extra[name] for name in extra], list(extra.values()))
     elif state.extra:
         say("the run was saved with no extra state, so that starts afresh")
+
+    stored = resumed.training.pop("references", {})
+    if not isinstance(stored, dict) or not all(isinstance(tensor, Tensor) for tensor in stored.values()):
+        raise UserError(f"{resumed.path} is damaged: its references make no sense")
+    state.references.update({name: tensor.to(state.device, copy=True) for name, tensor in stored.items()})
+    if resumed.is_new_task:
+        state.references.pop("margins", None)
 
     was, progress, left = resumed.settings, replace(resumed.progress), resumed.training.get("seconds_left")
     state.progress, state.initial_val_loss = progress, None if resumed.is_new_task else initial
@@ -358,6 +370,10 @@ def choose_code_paths(state: State) -> None:
     hardware = state.runtime
     probes.check_logits(state.model)
     state.route = choose_route(state)
+    with state.model.evaluating(), hardware.autocast(), state.ranks.leader_speaks():
+        objectives.add_references(state.references, state.model, state.data, state.cfg, state.route, state.ranks)
+        if state.tunes_chat_model and not state.progress.step:
+            state.references |= objectives.general_answers(state.model, state.data.tokenizer)
     hardware.has_unused_parameters = state.ranks.size > 1 and not trial_pass(state, 1)
     if state.cfg.fit_batch:
         fit_batch(state, at_most=state.cfg.global_batch)
@@ -396,7 +412,8 @@ def build(plan: Plan, ranks: Ranks, parts: Parts) -> State:
         cfg, hardware, plan.data, model, model, new_optimizer(model, cfg, hardware), hardware.scaler(), Progress(),
         skipped, plan.derived, dict(plan.asked), seconds_left=plan.minutes and 60.0 * plan.minutes,
         adapter=plan.adapter, sources={name: entry.source for name, entry in plan.table.items()},
-        extra=parts.extra_state(model, cfg), flops_per_token=estimate.flops_per_token(model),
+        extra=parts.extra_state(model, cfg), flops_per_token=estimate.flops_per_token(model), watched=plan.watched,
+        tunes_chat_model=bool(plan.start and plan.start.tokenizer.chat_template),
     )  # fmt: skip
     state.inherited, state.context = inherited, inherited.get("context")
     if plan.resumed:

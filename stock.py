@@ -34,7 +34,7 @@ TRAINING_DEFAULTS: dict[str, Any] = dict(
     mlflow_experiment="gptkiln", save_interval=1000, save_minutes=5.0, keep_checkpoints=0, max_minutes=None,
     max_skipped=20, seed=1337, device=None, dtype="auto", compile=None, cuda_graphs=None, recompute=False,
     loss_chunk=None, mix=None, train_minutes=None, lora_rank=None, lora_alpha=None, embed_weight_decay=0.0,
-    gpu_kernels=True, epochs=None,
+    gpu_kernels=True, epochs=None, memorize=False, anchor=0.0, dpo_beta=0.1, watch=None,
 )
 # fmt: on
 DEFAULTS = MODEL_DEFAULTS | TRAINING_DEFAULTS
@@ -42,6 +42,7 @@ DEFAULTS = MODEL_DEFAULTS | TRAINING_DEFAULTS
 NEWER_FIELDS = (
     "mix", "train_minutes", "lora_rank", "lora_alpha", "embed_weight_decay", "attention_dropout",
     "qkv_bias", "sliding_window", "rope_scaling", "layers_without_rope", "gpu_kernels", "epochs", "token_noise",
+    "memorize", "anchor", "dpo_beta", "watch",
 )  # fmt: skip
 # The `checksum` of the code that a kernel or a formula may stand in for.
 CODE = {

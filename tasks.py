@@ -1,26 +1,38 @@
-"""The LAMBADA and HellaSwag benchmarks, for `eval.py --task`, with lm-evaluation-harness's prompts and scoring."""
+"""What eval.py asks a model: the user's own questions, and the LAMBADA and HellaSwag benchmarks.
+
+The benchmarks have lm-evaluation-harness's prompts and scoring.
+"""
 
 import itertools
 import math
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from tqdm import tqdm
 
+import chat
+import conversations
 import hub
 import records
 import runtime
-from generate import prompt_ids
-from messages import UserError, first_line, import_extra
+import sources
+from conversations import Conversation
+from generate import completions, prompt_ids
+from messages import UserError, first_line, import_extra, say
 from model import GPT
-from options import Reading
-from scoring import IGNORE, token_losses
+from options import PrepareOptions, Reading, Sampling
+from scoring import IGNORE, batches_loss, token_losses
 from tokenizer import Tokenizer
 
+UNSPACED = "\u0e00-\u0eff\u3040-\u9fff"  # Thai, Lao, Japanese and Chinese, where each character counts as a word
+SPARE_TOKENS = 48  # that an answer may have beyond the longest expected one
 ON_HUB = {
     "lambada": ("EleutherAI/lambada_openai", "data/lambada_test.jsonl"),
     "hellaswag": ("Rowan/hellaswag", "data/validation-00000-of-00001.parquet"),
@@ -117,3 +129,68 @@ def evaluate(task: str, model: GPT, tokenizer: Tokenizer, examples: list[Example
     if "loss" in result:
         result["perplexity"] = math.exp(min(result.pop("loss"), 700))
     return result | {"examples": len(examples)}
+
+
+def read_questions(name: str, reading: Reading, limit: int | None) -> list[Conversation]:
+    options, skipped = PrepareOptions(**vars(reading), format="chat"), Counter[str]()
+    found = conversations.read_conversations(sources.find([name], reading, skipped), options, skipped)
+    questions = [conversation for _, conversation in itertools.islice(found, limit)]
+    for line in sources.what_was_skipped(skipped):
+        say(line)
+    if not questions:
+        raise UserError(f"{name} has no questions with their answers")
+    return questions
+
+
+def plain_words(text: str) -> str:
+    """An answer's words, without thinking, letter case or punctuation. A number keeps its sign and decimal point."""
+    answer = text.rpartition(chat.END_THINK)[2].partition(chat.THINK)[0]  # thinking that never ended is no answer
+    answer = unicodedata.normalize("NFKC", answer).casefold()
+    marks = "".join({char for char in answer if unicodedata.category(char).startswith("M")})  # such as Hindi's vowels
+    word = rf"(?:(?<!\w)-)?\d+(?:[.,]\d+)*|[{UNSPACED}]|(?:[^\W\d{UNSPACED}]|[\0{marks}])+"
+    return " ".join(re.findall(word, answer)) or answer.strip()
+
+
+def judged(answer: str, expected: str) -> dict[str, Any]:
+    """The expected words must stand whole, so that 12 is not found in 120."""
+    said, wanted = plain_words(answer), plain_words(expected)
+    return {"answer": answer, "exact": said == wanted, "contains": f" {wanted} " in f" {said} "}
+
+
+def answer_questions(
+    model: GPT, template: chat.Template, questions: list[Conversation]
+) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    """Writes each last reply greedily. Returns the scores, with the expected replies' loss, and each answer."""
+    examples, prompts, tokenizer = [], [], template.tokenizer
+    for question in questions:
+        *history, reply = question.messages
+        if not plain_words(reply["content"]):
+            raise UserError(f"{question.place} has no text to compare an answer with; remove it")
+        try:
+            examples.append(template.examples([*conversations.as_context(history), reply], question.tools)[-1])
+        except chat.Unusable as reason:
+            raise UserError(f"{question.place} is one of the {reason}; mend or remove it") from None
+        if len(examples[-1].ids) > model.config.block_size + 1:
+            raise UserError(f"{question.place} is longer than the context of {model.config.block_size:,}; remove it")
+        opening = "" if chat.thinking_and_answer(reply)[0] else template.no_thinking
+        prompts.append(template.ids_of(template.render(history, True, question.tools) + opening).tolist())
+    longest = max(int(example.is_target.sum()) for example in examples)
+    sampling = Sampling(temperature=0, max_new_tokens=longest + SPARE_TOKENS)
+    written = completions(model, tokenizer, prompts, sampling, torch.Generator(model.head_weight.device))
+    answers = [judged(text, x.messages[-1]["content"]) for text, x in zip(written, questions, strict=True)]
+
+    def batches() -> Iterator[np.ndarray]:
+        by_length = sorted(examples, key=lambda example: -len(example.ids))
+        while by_length:
+            length = len(by_length[0].ids) - 1
+            size = max(1, runtime.scoring_tokens(model.head_weight.device) // length)
+            group, by_length = by_length[:size], by_length[size:]
+            batch = np.stack([np.zeros((len(group), length), np.int64), np.full((len(group), length), IGNORE)])
+            for inputs, targets, example in zip(*batch, group, strict=True):
+                inputs[: len(example.ids) - 1] = example.ids[:-1]
+                targets[: len(example.ids) - 1] = np.where(example.is_target[1:], example.ids[1:].astype(int), IGNORE)
+            yield batch
+
+    scores = {kind: sum(answer[kind] for answer in answers) / len(answers) for kind in ("exact", "contains")}
+    loss = batches_loss(model, batches(), None, tokenizer.token_bytes)["loss"] or 0.0
+    return scores | {"loss": loss, "questions": len(answers)}, answers

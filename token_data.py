@@ -123,6 +123,13 @@ class Data:
             for by_split in filter(None, (self.splits, self.masks, self.ends)):
                 by_split["val"] = by_split["train"]  # type: ignore[index]
 
+    def join_splits(self) -> None:
+        """For --memorize: every conversation is then both trained on and checked."""
+        ends = np.concatenate([self.ends["train"], self.ends["val"] + len(self.splits["train"])])
+        masks = np.concatenate([self.masks[split] for split in SPLITS])
+        self.ends, self.masks = dict.fromkeys(SPLITS, ends), dict.fromkeys(SPLITS, masks)
+        self.splits = dict.fromkeys(SPLITS, Tokens([part for split in SPLITS for part in self.splits[split].parts]))
+
     def check_sample(self) -> None:
         for tokens in self.splits.values():
             self.check_ids(tokens.sample())

@@ -40,7 +40,7 @@ from dataset import Batch
 from messages import STOPPED, UserError, command
 from metrics import Result
 from model import GPT
-from objectives import Objective, next_token_loss
+from objectives import Objective, chosen_objective
 from optim import SCHEDULES, peak_learning_rate, step_if_finite
 from plan import dry_run_report, make_plan, memory_advice
 from ranks import joined_ranks
@@ -53,7 +53,7 @@ def make_objective(state: State) -> Objective:
 
     Training, validation, timing and the check of a CUDA graph all call it. `model.training` tells them apart.
     """
-    return lambda model, batch: next_token_loss(model, batch, state.route)
+    return chosen_objective(state.cfg, state.references, lambda: state.route)  # the next token's loss, or DPO's
 
 
 def extra_state(model: GPT, cfg: TrainingConfig) -> dict[str, Tensor]:

@@ -5,7 +5,6 @@ It needs the programs `7zz` and `zpaq`. Our time is that of prepare.py and train
 """
 
 import argparse
-import json
 import subprocess
 import tempfile
 from pathlib import Path
@@ -13,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import shards
-from benchmarks.harness import alternate, heading, ours
+from benchmarks.harness import alternate, evaluated, heading, ours
 
 COMPRESSORS = {"PPMd": "7zz a -m0=PPMd:o=6 packed.7z text", "zpaq": "zpaq a packed.zpaq text -m5"}
 
@@ -46,7 +45,7 @@ def main() -> None:
                 "train", "--train_minutes", args.minutes, "--seed", 900 + run, "--data", data, "--out_dir", out
             )
             print(f"  {process.output.splitlines()[0]}", flush=True)
-            scored = json.loads(ours("eval", "--model", out, "--data", data, "--json").output)
+            scored = evaluated("--model", out, "--data", data)
             share = process.seconds / 60 / args.minutes
             return {
                 "bits per byte": scored["bits_per_byte"],

@@ -3,11 +3,10 @@
 import argparse
 import contextlib
 import io
-import json
 import tempfile
 from pathlib import Path
 
-from benchmarks.harness import heading, ours, python
+from benchmarks.harness import evaluated, heading, ours, python
 from trackers import read_log
 
 TINY = "--n_layer 1 --n_head 2 --n_embed 32 --block_size 16 --batch_size 4 --max_iters 12 --eval_iters 1"
@@ -39,7 +38,7 @@ def training(args: argparse.Namespace, folder: Path, name: str, flags: str) -> t
         "train.py", *line, "--device", args.device, env={"TORCHINDUCTOR_CACHE_DIR": str(folder / f"{name}.cache")}
     )
     rows = read_log(folder / name / "training_log.csv")
-    loss = json.loads(ours("eval", "--model", folder / name, "--data", folder / "data", "--json").output)["loss"]
+    loss = evaluated("--model", folder / name, "--data", folder / "data")["loss"]
     print(
         f"  {name}: loss {loss:.4f} after {rows[-1]['step']} steps, {process.seconds:.1f} s, "
         f"of which {process.seconds - rows[-1]['seconds']:.1f} starting and compiling; "

@@ -36,7 +36,7 @@ import provenance
 import runtime
 import train
 from benchmarks import step_bytes
-from benchmarks.harness import ROOT, ours, python
+from benchmarks.harness import ROOT, evaluated, ours, python
 from config import GPTConfig
 from generate import Decoder
 from messages import command
@@ -195,7 +195,7 @@ def time_to_loss(visit: Visit) -> Iterator[str]:
     ours("prepare", visit.shakespeare, "--tokenizer", "char", "--out", data)
     flags = f"--preset shakespeare --device {visit.device}" + f" {TINY} --max_iters 12" * visit.small
     process = ours("train", *flags.split(), "--data", data, "--out_dir", out)
-    loss = json.loads(ours("eval", "--model", out, "--data", data, "--device", visit.device, "--json").output)["loss"]
+    loss = evaluated("--model", out, "--data", data, "--device", visit.device)["loss"]
     verdict = f"{loss:.4f} after {process.seconds:.1f} s: {'reached' if loss <= 1.4697 else '**not reached**'}"
     yield f"`{flags}`, the whole process, scored on the whole validation split: {visit.figure(verdict)}."
     if visit.is_real:

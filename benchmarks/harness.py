@@ -1,6 +1,7 @@
 """Running a process and measuring it, and reporting a comparison."""
 
 import contextlib
+import json
 import os
 import platform
 import signal
@@ -43,6 +44,12 @@ def python(*arguments: object, cwd: Path = ROOT, env: dict[str, str] | None = No
 
 def ours(script: str, *arguments: object) -> Measured:
     return python(ROOT / f"{script}.py", *arguments)
+
+
+def evaluated(*arguments: object) -> dict[str, float]:
+    """What `eval.py --json` prints, which follows any notices."""
+    output = ours("eval", *arguments, "--json").output
+    return json.loads(output[output.index("{") :])
 
 
 def free_port() -> int:

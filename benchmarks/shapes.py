@@ -9,7 +9,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from benchmarks.harness import heading, ours
+from benchmarks.harness import evaluated, heading, ours
 
 
 def sweep_and_score(folder: Path, data: Path, *flags: object) -> list[float]:
@@ -18,7 +18,7 @@ def sweep_and_score(folder: Path, data: Path, *flags: object) -> list[float]:
     scores = []
     for result in sorted(folder.glob("*/result.json")):
         run = result.parent
-        scores.append(json.loads(ours("eval", "--model", run, "--data", data, "--json").output)["bits_per_byte"])
+        scores.append(evaluated("--model", run, "--data", data)["bits_per_byte"])
         config, seconds = json.loads((run / "config.json").read_text()), json.loads(result.read_text())["seconds"]
         shape = f"depth {config['n_layer']}, width {config['n_embed']}, {config['max_iters']} steps"
         print(f"  {run.name}: {shape}; {seconds:.1f} s; bits per byte {scores[-1]:.4f}", flush=True)

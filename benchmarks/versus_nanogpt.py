@@ -7,7 +7,6 @@ throughput     tokens/s with each side's own defaults
 """
 
 import argparse
-import json
 import re
 import shutil
 import statistics
@@ -17,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import Measured, alternate, heading, ours, python
+from benchmarks.harness import Measured, alternate, evaluated, heading, python
 from trackers import read_log
 
 README_CPU = "--eval_iters=20 --log_interval=1 --max_iters=2000 --lr_decay_iters=2000 --dropout=0.0"
@@ -52,14 +51,14 @@ class Bench:
 
     def loss(self, run: str) -> float:
         data = self.folder / "data" / "shakespeare_char"
-        return json.loads(ours("eval", "--model", self.folder / run, "--data", data, "--json").output)["loss"]
+        return evaluated("--model", self.folder / run, "--data", data)["loss"]
 
 
 def time_to_loss(b: Bench) -> None:
     on_cpu = b.device == "cpu"
     theirs, preset = (f"{README_CPU} {SMALL}", "shakespeare-cpu") if on_cpu else ("", "shakespeare")
     shrink = f" {TINY} --max_iters=4 --eval_interval=4 --eval_iters=1" if b.rehearsal else ""
-    heading(f"Whole-process time on Tiny Shakespeare: nanoGPT's README recipe, and --preset {preset} on new seeds")
+    heading(f"Whole-process time on the text: nanoGPT's README recipe, and --preset {preset} on new seeds")
     curves: dict[str, tuple[np.ndarray, dict[str, float]]] = {}
 
     def nanogpt(run: int) -> dict[str, float]:
@@ -93,7 +92,7 @@ def draw(curves: dict[str, tuple[np.ndarray, dict[str, float]]], path: Path) -> 
         label = f"{name}: {end['loss']:.3f} after {end['seconds']:.1f} s"
         axes.plot(end["seconds"], end["loss"], "o", color=line.get_color(), markeredgecolor="black", label=label)
     axes.set(xlabel="seconds, whole process", ylabel="loss", xlim=0, ylim=(None, 3))
-    axes.set_title("Tiny Shakespeare: training loss (lines) and final validation loss (dots)", fontsize=10)
+    axes.set_title("Training loss (lines) and final validation loss (dots)", fontsize=10)
     axes.legend(), axes.grid(alpha=0.25)
     axes.figure.savefig(path, dpi=110)
 
@@ -158,7 +157,9 @@ PARTS = {"time-to-loss": time_to_loss, "same-shape": same_shape, "equal": equal,
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("nanogpt", type=Path, help="its checkout")
-    parser.add_argument("text", type=Path, help="Tiny Shakespeare")
+    parser.add_argument(
+        "text", type=Path, help="Tiny Shakespeare, which both recipes were tuned on, or a text of its size"
+    )
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--runs", type=int, default=3)

@@ -83,7 +83,9 @@ def test_a_timed_run_keeps_the_end_of_the_decay_that_it_was_given(data, monkeypa
 def test_a_timed_run_that_turns_out_shorter_than_its_warm_up_still_ends_decayed_and_resumes(data, monkeypatch):
     Machine(monkeypatch, lambda now: 0.01 if now < 0.6 else 3)
     train(data, "out", "--train_minutes", 0.5)
-    assert len(rows("out")) < 30 and rows("out")[-1]["lr"] == 0 and "finished" in run("train", "--resume").stderr
+    rates = [row["lr"] for row in rows("out")]
+    assert len(rates) < TrainingConfig.learning_rate / rates[0], "the planned warm-up had more steps than the run"
+    assert rates[-1] == 0 and "finished" in run("train", "--resume").stderr
 
 
 def test_a_dry_run_of_any_budget_builds_no_model(data, monkeypatch):

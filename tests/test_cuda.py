@@ -9,12 +9,25 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import command_line, every_architecture, losses, random_model, rows, run, running, state_for, wait_for
+from chat_support import animal_chats, write_chats
+from support import (
+    command_line,
+    every_architecture,
+    losses,
+    random_model,
+    rows,
+    run,
+    running,
+    state_for,
+    wait_for,
+    write,
+)
 
 import recording
 import runtime
 import train as script
-from generate import Decoder
+from generate import Decoder, new_tokens
+from options import Sampling
 
 DEVICE = os.environ.get("GPU_CHECK_DEVICE", "cuda")
 SMALL = f"--preset none --device {DEVICE} --n_layer 2 --n_head 2 --n_embed 128 --block_size 64".split()
@@ -107,3 +120,27 @@ def test_compiled_bf16_training_stops_resumes_and_samples(data):
             "sample", "--device", DEVICE, "--dtype", "bfloat16", "--prompt", "The cat", "--temperature", 0, *more
         ).stdout
         assert text.count(" in 19") > 3
+
+
+@every_architecture
+def test_graphed_decoding_of_unequal_prompts_gives_the_cpus_text(architecture):
+    torch.backends.cuda.matmul.allow_tf32 = False
+    model, prompts, found = random_model(architecture), [[5], [1, 2, 3, 4, 5, 6, 7], [9, 8]], []
+    for device in ("cpu", DEVICE):
+        decoder = Decoder(model.to(device), 3, 16, graphed=True, ragged=True)
+        found.append([*new_tokens(decoder, prompts, 64, Sampling(8, temperature=0), torch.Generator(device))])
+    assert found[0] == found[1] and decoder.uses_cache
+
+
+@pytest.mark.parametrize(
+    "more", ["--data pairs", "--data pairs --lora_rank 4", "--data chats --memorize --lora_rank 4"]
+)
+def test_dpo_and_the_anchor_as_a_graph_follow_the_eager_steps(data, more):
+    pairs = [{"prompt": f"Question {number}", "chosen": "Yes.", "rejected": "No, never."} for number in range(50)]
+    run("prepare", write_chats("chats.jsonl", animal_chats(50)), "--tokenizer", data)
+    run("train", *SMALL, "--data", "chats", "--block_size", 128, "--max_iters", 20, "--out_dir", "base")
+    run("prepare", write("pairs.jsonl", "\n".join(map(json.dumps, pairs))), "--tokenizer", "base")
+    line = ["--device", DEVICE, "--init_from", "base", "--max_iters", 8, "--log_interval", 1, *more.split()]
+    run("train", *line, "--cuda_graphs", "False", "--gpu_kernels", "False", "--out_dir", "eager")
+    assert "training without" not in run("train", *line, "--cuda_graphs").stderr
+    assert dict(losses("out")) == pytest.approx(dict(losses("eager")), abs=0.03)

@@ -233,7 +233,7 @@ def test_the_repetition_penalty_lowers_negative_logits_too_as_transformers_does(
 
 def test_a_rope_model_may_be_fine_tuned_at_a_longer_context(trained, data):
     line = ["--device", "cpu", "--init_from", trained, "--data", data, "--max_iters", 1, "--block_size", 64]
-    assert "has seen a context of 32" in run("train", *line).stderr
+    assert "learn new positions: block_size 32 -> 64" in run("train", *line).stderr
     assert pretrained.load("out").config.block_size == 64
 
 

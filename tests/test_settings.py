@@ -205,7 +205,7 @@ def test_a_repeated_command_keeps_what_its_flags_made_of_a_config_file(data, tra
     line = [*TINY, "--data", data, "--config", "c.toml", "--resume", "auto", "--init_from", "scratch"]
     line += ["--train_tokens", 512, "--gradient_accumulation_steps", 2]
     assert call("train", *line, "--max_minutes", 1e-9).returncode == 75
-    run("train", *line), run("train", "--config", "out/config.json", "--out_dir", "again")
+    run("train", *line, "--max_minutes", 60), run("train", "--config", "out/config.json", "--out_dir", "again")
     assert losses("again") == losses("out") and rows("out")[-1]["tokens"] == 512 and len(rows("out")) == 4
     assert "saved run has" in refused("train", "--preset", "gpt2", "--resume", "auto")
     run("train", "--resume", "--max_iters", 5, "--batch_size", 2, "--gradient_accumulation_steps", 2)

@@ -40,7 +40,10 @@ def test_a_loss_that_falls_and_then_jumps_for_good_is_a_collapse(data):
 
 def test_overfitting_is_named_with_the_settings_to_change():
     run("prepare", write("a.txt", prose(12)), "--tokenizer", "char", "--val_fraction", 0.3)
-    last = train("a", "out", "--max_iters", 300, "--n_embed", 32, "--dropout", 0).stderr.splitlines()[-1]
+    unregularised = ["--dropout", 0, "--weight_decay", 0, "--embed_weight_decay", 0, "--tie_embeddings", False]
+    last = train(
+        "a", "out", "--max_iters", 300, "--n_embed", 32, "--token_noise", 0, *unregularised
+    ).stderr.splitlines()[-1]
     assert last.startswith("warning: overfitting") and "--dropout" in last
     assert json.loads(Path("out/result.json").read_text())["warnings"] == [last.removeprefix("warning: ")]
 

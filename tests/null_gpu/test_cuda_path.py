@@ -12,7 +12,7 @@ import pytest
 import torch
 from chat_support import animal_chats, turns, write_chats
 from counters import counts
-from support import ARCHITECTURES, ROOT, random_model, refused, rows, run, state_for
+from support import ARCHITECTURES, ROOT, random_model, refused, rows, run, state_for, write
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import chat
@@ -123,7 +123,7 @@ def test_packed_rows_get_a_fused_kernel_and_one_mask_for_all_the_layers():
     with step_bytes.Traffic() as traffic, torch.autocast("cuda", torch.bfloat16 if HAS_BF16 else torch.float16):
         model(ids, ids, positions=ids)[1].backward()
     fused = [calls for name, calls in traffic.calls.items() if "efficient_attention" in name]
-    assert fused == [3, 3] and traffic.calls["masked_fill_"] == 1 and "where" not in traffic.calls
+    assert fused == [3, 3] and traffic.calls["masked_fill_"] == traffic.calls["where"] == 1
 
 
 @pytest.mark.parametrize(
@@ -194,8 +194,9 @@ def test_on_a_small_card_the_default_batch_is_accumulated(data, monkeypatch):
 
 @pytest.mark.one_capability
 def test_batch_size_auto_finds_the_largest_that_fits_when_compiled(data, monkeypatch):
-    """48 sequences peak at 4.7 GB eagerly and at 4.1 GB compiled, and the card lies between."""
+    """Without our kernels, 48 sequences need more memory eagerly than compiled, and the card lies between."""
     line = ["--data", data, "--n_layer", 4, "--block_size", 1024, "--target_batch", 48, "--max_iters", 2]
+    line += ["--gpu_kernels", False]
     sizes = []
     for mode in ("False", "True"):
         on_a_card(4450, 86, *line, "--batch_size", "auto", "--compile", mode, monkeypatch=monkeypatch)
@@ -274,3 +275,33 @@ def test_lora_on_the_shape_of_qwen3_1_7b_fits_8_gb(monkeypatch):
     Path("base.pt").unlink()
     print(totals, notices)
     assert resolved()["cuda_graphs"] and rows("out")[-1]["step"] == 50, notices
+
+
+@pytest.fixture
+def chat_model(data):
+    run("prepare", write_chats("chats.jsonl", animal_chats(50)), "--tokenizer", data)
+    run(
+        "train", *SMALL, "--data", "chats", "--max_iters", 1, "--block_size", 128, "--n_kv_head", 2, "--out_dir", "base"
+    )
+    return ["--init_from", "base", "--block_size", 128]
+
+
+@pytest.mark.parametrize("lora", [[], ["--lora_rank", 4]], ids=["whole", "lora"])
+@pytest.mark.parametrize("kind", ["dpo", "memorize"])
+def test_dpo_and_memorizing_with_an_anchor_are_graphs_too(chat_model, kind, lora):
+    pairs = [{"prompt": f"Question {number}", "chosen": "Yes.", "rejected": "No, never."} for number in range(50)]
+    run("prepare", write("pairs.jsonl", "\n".join(map(json.dumps, pairs))), "--tokenizer", "base")
+    name, line = ("pairs", ["--loss_chunk", 800]) if kind == "dpo" else ("chats", ["--memorize"])
+    line += [*chat_model, *lora, "--watch", "chats"]
+    assert cost_of_steps(name, 10, *line) <= 20
+    notices = run("train", *SMALL, "--data", name, *line, "--max_iters", 3, "--cuda_graphs").stderr
+    notices += run("train", "--resume", "--max_iters", 4).stderr
+    assert not re.search("without|eagerly", notices), notices
+    assert {"drift", "val_loss_chats", "val_reward_accuracy" if kind == "dpo" else "recalled"} <= rows("out")[-1].keys()
+    run("eval", "--data", name)
+
+
+def test_prompts_of_unequal_length_are_decoded_by_one_graph(chat_model):
+    for script_name, flag in (("sample", ["--max_new_tokens", 50, "--chat", "--prompts"]), ("eval", ["--questions"])):
+        replays, result = counts()["replays"], run(script_name, "--model", "base", *flag, "chats.jsonl")
+        assert counts()["replays"] > replays + 30 and not re.search("without|eagerly", result.stderr)
