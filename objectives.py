@@ -32,7 +32,7 @@ from token_data import SPLITS, Data
 from tokenizer import Tokenizer
 
 Objective = Callable[[GPT, Batch], tuple[Tensor, Tensor]]
-ANCHOR_QUESTIONS = 96
+FEWEST_QUESTIONS, MOST_QUESTIONS = 96, 512  # in an anchor
 QUESTION_TOKENS = 20  # the longest that the model may write
 ANSWER_TOKENS = 16  # an answer's start is what a fine-tune changes most
 ANSWER_ROW = 160  # tokens in a row of questions and answers. A step's anchor is one row.
@@ -245,7 +245,9 @@ def nearby_prompts(model: GPT, template: chat.Template, data: Data, seed: int) -
                 text.removesuffix(question) + (question.partition(" ")[0] if " " in question[:20] else question[:1])
             )
     starts = starts or [before + word for word in ("What", "Who", "How", "Why")]  # for plain text, which asks nothing
-    starts = [starts[number % len(starts)] for number in range(ANCHOR_QUESTIONS)]
+    # More facts take more steps, over which a small anchor holds less well.
+    count = min(max(FEWEST_QUESTIONS, 3 * len(starts)), MOST_QUESTIONS)
+    starts = [starts[number % len(starts)] for number in range(count)]
     sampling = Sampling(temperature=0.9, max_new_tokens=QUESTION_TOKENS, stop=["\n"])
     generator = generate.seeded_generator(model.head_weight.device, seed)
     begun = [template.ids_of(text).tolist() for text in starts]
