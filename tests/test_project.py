@@ -17,10 +17,11 @@ import pytest
 from support import ROOT, TINY, prose, run, spawn, write
 
 SCRIPTS = {path.stem: path for path in ROOT.glob("*.py")}
+ARCHITECTURE = (ROOT / "docs" / "architecture.md").read_text()
 
 
 def test_imports_follow_the_layers_in_the_docs_with_no_cycle():
-    table = re.findall(r"^\| (\d) \|(.*)", (ROOT / "docs" / "architecture.md").read_text(), re.MULTILINE)
+    table = re.findall(r"^\| (\d) \|(.*)", ARCHITECTURE, re.MULTILINE)
     layer = {name: int(number) for number, row in table for name in re.findall(r"`(\w+)\.py`", row)}
     assert layer.keys() == SCRIPTS.keys()
     imports = {}
@@ -33,8 +34,8 @@ def test_imports_follow_the_layers_in_the_docs_with_no_cycle():
     graphlib.TopologicalSorter(imports).prepare()
 
 
-def test_the_readmes_map_lists_every_script_once():
-    listed = re.findall(r"^\|[^|]*\| `(\w+)\.py` \|", (ROOT / "README.md").read_text(), re.MULTILINE)
+def test_the_map_of_the_files_lists_every_script_once():
+    listed = re.findall(r"^\|[^|]*\| `(\w+)\.py` \| \w", ARCHITECTURE, re.MULTILINE)
     assert sorted(listed) == sorted(SCRIPTS)
 
 
