@@ -37,7 +37,7 @@ QUESTION_TOKENS = 20  # the longest that the model may write
 ANSWER_TOKENS = 16  # an answer's start is what a fine-tune changes most
 ANSWER_ROW = 160  # tokens in a row of questions and answers. A step's anchor is one row.
 LIKELIEST = 32  # the tokens whose probabilities are kept at each place; all the others count as one
-# Every tune of a chat model is measured on these. No anchor has them, so it cannot flatter the measure.
+# Every tune of a chat model is measured on these. No anchor is made from them, though it may hold one by chance.
 GENERAL_QUESTIONS = (
     "What is the capital of Portugal?", "Who wrote Oliver Twist?", "How many sides does a hexagon have?",
     "Why is the sky blue?", "Where do kangaroos live?", "When did the Berlin Wall fall?", "Which metal is a liquid?",
@@ -245,7 +245,7 @@ def nearby_prompts(model: GPT, template: chat.Template, data: Data, seed: int) -
                 text.removesuffix(question) + (question.partition(" ")[0] if " " in question[:20] else question[:1])
             )
     starts = starts or [before + word for word in ("What", "Who", "How", "Why")]  # for plain text, which asks nothing
-    # More facts take more steps, over which a small anchor holds less well.
+    # More facts take more steps to learn, so the anchor grows too, and each of its questions is repeated less.
     count = min(max(FEWEST_QUESTIONS, 3 * len(starts)), MOST_QUESTIONS)
     starts = [starts[number % len(starts)] for number in range(count)]
     sampling = Sampling(temperature=0.9, max_new_tokens=QUESTION_TOKENS, stop=["\n"])
