@@ -331,10 +331,11 @@ class Template:
             ids += self.known_turns[turn][1:] if number else self.known_turns[turn]
         return ids
 
-    def prompt_ids(self, messages: list[Message], tools: Tools = None) -> list[int]:
+    def prompt_ids(self, messages: list[Message], tools: Tools = None, may_think: bool = True) -> list[int]:
         """Returns the ids that the model is given when it is to write the next reply."""
         try:
-            return self.ids_of(self.render(messages, add_generation_prompt=True, tools=tools)).tolist()
+            prompt = self.render(messages, add_generation_prompt=True, tools=tools)
+            return self.ids_of(prompt if may_think else prompt + self.no_thinking).tolist()
         except Unusable as error:
             raise UserError(f"this is one of the {error}") from None
 

@@ -240,9 +240,7 @@ def read(path: Path) -> dict[str, Any]:
 
 def map_in_parts(content: dict[str, Any], path: Path, modified: int) -> None:
     """Makes the weights that `read` gave `OnDemand`. Mapping the file anew now and then frees what was read."""
-    descriptor = os.open(
-        path, os.O_RDONLY
-    )  # through this it stays the same file, even if its run saves another in its place
+    descriptor = os.open(path, os.O_RDONLY)  # this stays the same file, even if its run saves another in its place
     status, weights = os.fstat(descriptor), content.get("model")
     if sys.platform != "linux" or status.st_mtime_ns != modified or not isinstance(weights, dict):
         os.close(descriptor)
@@ -321,12 +319,8 @@ def own_code(content: dict[str, Any], path: Path) -> Path | None:
 
 def check_signature(saved: Saved, content: dict[str, Any], path: Path) -> None:
     """Warns if model.py now gives other logits for these weights than it did when they were saved."""
-    stored = content.get("signature")
-    if (
-        not isinstance(stored, Tensor)
-        or stored.dim() != 2
-        or saved.weights.keys() != skeleton(saved.config).state_dict().keys()
-    ):
+    stored, is_whole = content.get("signature"), saved.weights.keys() == skeleton(saved.config).state_dict().keys()
+    if not (isinstance(stored, Tensor) and stored.dim() == 2 and is_whole):
         return
     tolerance = SIGNATURE_TOLERANCE if stored.dtype == torch.float32 else 0.1  # LoRA's base is in 16 bits on a GPU
     if probes.differs(probes.signature(saved.checking_model(), len(stored)), stored, tolerance):

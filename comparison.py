@@ -17,7 +17,7 @@ from typing import Any
 
 import stock
 from messages import UserError
-from storage import read_json, replacing
+from storage import read_json_if_there, replacing
 
 Result = dict[str, Any]  # one run: its varied fields, these columns, and the other settings that differ between runs
 COLUMNS = ("seed", "val_loss", "bits_per_byte", "seconds", "status")
@@ -37,7 +37,7 @@ def folder_name(varied: dict[str, str], seed: int) -> str:
 
 def read_result(run: Path, status_without_one: str) -> Result:
     """Returns the figures that train.py left in a run's folder, which are those of its best checkpoint."""
-    result = read_json(run / "result.json") if (run / "result.json").exists() else {}
+    result = read_json_if_there(run / "result.json")
     return {
         "val_loss": result.get("best_val_loss"),
         "bits_per_byte": result.get("bits_per_byte"),

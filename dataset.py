@@ -190,6 +190,9 @@ class TextRows:
     def at(self, places: np.ndarray) -> np.ndarray:
         return windows_at(self.data, self.split, places, self.context)
 
+    def in_batches(self, places: np.ndarray, size: int) -> Iterator[np.ndarray]:
+        return (self.at(places[first : first + size]) for first in range(0, len(places), size))
+
     def most_targets(self) -> int:
         """The most targets in any one row."""
         return self.context

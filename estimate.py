@@ -66,9 +66,8 @@ def flops_per_token(model: GPT) -> int:
     # That attended over a few tokens, and not the whole context. A backward pass costs twice the forward one.
     attended = 4 * config.n_layer * config.n_head * config.head_width * (config.block_size - ids.size(1))
     forward = counter.get_total_flops() // ids.size(1) + attended + 2 * model.head_weight.numel()
-    return 3 * forward - 2 * sum(
-        p.numel() for p in [*model.blocks.parameters(), model.head_weight] if not p.requires_grad
-    )
+    frozen = [p for p in [*model.blocks.parameters(), model.head_weight] if not p.requires_grad]
+    return 3 * forward - 2 * sum(p.numel() for p in frozen)
 
 
 def activation_bytes(model: GPT, cfg: TrainingConfig, batch_size: int) -> int:

@@ -23,7 +23,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 import dataset
 import memory
@@ -38,7 +37,8 @@ import sources
 import tasks
 from messages import UserError, command, say
 from model import GPT
-from scoring import batches_loss, sequence_loss
+from ranks import Ranks
+from scoring import batches_loss, rows_at_a_time, sequence_loss
 from storage import replacing
 from tokenizer import Tokenizer
 
@@ -57,29 +57,28 @@ def window_for(context: int, options: EvalOptions) -> int:
     return window
 
 
+def validation_rows(model: GPT, data: shards.Data) -> dataset.TextRows:
+    """The conversations or pairs of the validation split, in rows that hold them whole if the model can."""
+    context = min(model.config.block_size, max(256, packing.context_for(data, 1.0)))
+    packing.say_what_was_cut(packing.pack(data, "val", context), context)
+    return dataset.rows_of(data, "val", context)
+
+
 def score_replies(model: GPT, data: shards.Data, limit: int | None) -> dict[str, Any]:
     """Scores only the assistant's tokens. `limit` counts the tokens of whole rows of conversations."""
-    context = min(model.config.block_size, max(256, packing.context_for(data, 1.0)))
-    packed = packing.pack(data, "val", context)
-    packing.say_what_was_cut(packed, context)
-    rows = dataset.fixed_rows(data, "val", context, math.ceil(limit / context) if limit else len(packed.rows))
-    size = max(1, runtime.scoring_tokens(model.head_weight.device) // context)
-    batches = (packing.batch_of(data, "val", rows[i : i + size], context) for i in range(0, len(rows), size))
+    rows = validation_rows(model, data)
+    places = rows.spread(math.ceil(limit / rows.context) if limit else len(rows))
+    batches = rows.in_batches(places, rows_at_a_time(model, rows.context))
     return batches_loss(model, batches, None, data.tokenizer.token_bytes)
 
 
-@torch.no_grad()
 def score_pairs(model: GPT, data: shards.Data) -> dict[str, Any]:
     """In how many of the validation pairs the chosen reply is the likelier one."""
-    context, device = min(model.config.block_size, max(256, packing.context_for(data, 1.0))), model.head_weight.device
-    packing.say_what_was_cut(packing.pack(data, "val", context), context)
-    rows, count = dataset.rows_of(data, "val", context), sum(map(len, data.ends.values())) // 2
-    route = objectives.Route(0, runtime.loss_rows(device, model.config.vocab_size), known_ids=data.tokenizer.vocab_size)
-    numbers, size, right, pairs = rows.spread(len(rows)), max(1, runtime.scoring_tokens(device) // context), 0, 0
-    for chosen in np.split(numbers, numbers[size::size]):
-        margins, is_here = objectives.margins(model, dataset.on_device(rows.at(chosen), device), route, count)
-        right, pairs = right + int((is_here & (margins > 0)).sum()), pairs + int(is_here.sum())
-    return {"chosen_likelier": right / max(1, pairs), "pairs": pairs}
+    rows, chunk = validation_rows(model, data), runtime.loss_rows(model.head_weight.device, model.config.vocab_size)
+    route = objectives.Route(evaluation_rows=chunk, known_ids=data.tokenizer.vocab_size)
+    margins = objectives.split_margins(model, rows, rows_at_a_time(model, rows.context), route, Ranks())
+    pairs = len(data.ends["val"]) // 2 - packing.pack(data, "val", rows.context).skipped
+    return {"chosen_likelier": int((margins > 0).sum()) / pairs, "pairs": pairs}
 
 
 def score_data(model: GPT, tokenizer: Tokenizer, options: EvalOptions, model_name: str) -> dict[str, Any]:

@@ -96,9 +96,8 @@ def add_vocabulary(writer: Any, tokenizer: Tokenizer, content: dict[str, Any]) -
     # A template's `eos_token` is the first of these. llama.cpp stops at any of the three.
     eos = tokenizer.markers.get(tokenizer.named_tokens.get("eos_token", ""))
     stops = sorted(tokenizer.stops, key=lambda i: i != eos)
-    for add_stop, i in zip(
-        (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), stops, strict=False
-    ):
+    ways_to_stop = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+    for add_stop, i in zip(ways_to_stop, stops, strict=False):
         add_stop(i)
     if stops:
         writer.add_array("tokenizer.ggml.eos_token_ids", stops)  # Ollama's own engine reads this, and not those
@@ -158,7 +157,7 @@ def write_modelfile(path: Path, text: str, model_name: str) -> None:
         return MODELFILE_MARK + hashlib.sha256(text.encode()).hexdigest()[:16]
 
     if path.exists():
-        mark, _, old_text = path.read_text("utf-8", "replace").partition("\n") if path.is_file() else ("", "", "")
+        mark, _, old_text = path.read_text("utf-8", "replace").partition("\n")
         if mark != mark_of(old_text):
             say(f"warning: {path} is your own or was edited, so it is left as it is; remove it to get a new one")
             return

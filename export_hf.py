@@ -30,7 +30,7 @@ from messages import UserError, program, say
 from model import skeleton
 from options import Sampling
 from presets import GPT2_SIZES
-from storage import read_json, sync, write_json
+from storage import read_json_if_there, sync, write_json
 from tokenizer import Tokenizer
 from tokenizer_export import token_names, tokenizer_json
 
@@ -183,7 +183,7 @@ def write_folder(
 ) -> None:
     """Writes an export. It overwrites only files that an earlier export wrote and that nobody has edited since."""
     names = [weights_name, *documents]
-    ours = read_json(out / MANIFEST) if (out / MANIFEST).exists() else {}
+    ours = read_json_if_there(out / MANIFEST)
     for name in names:
         if (out / name).exists() and digest(out / name) not in ours:
             raise UserError(f"{out / name} was not written by an export, or was edited since; choose another --out")

@@ -79,15 +79,12 @@ def their_name(name: str, family: str) -> str:
     return f"{stack}.{block}.{layers[layer]}.{kind}" if block else f"{layers[layer]}.{kind}"
 
 
-def layers_without_rope(hf: dict[str, Any], origin: object) -> tuple[int, ...]:
+def layers_without_rope(hf: dict[str, Any]) -> tuple[int, ...]:
     """In SmolLM3's `no_rope_layers`, 1 means that the layer does have RoPE."""
-    try:
-        if listed := hf.get("no_rope_layers"):
-            return tuple(layer for layer, has_rope in enumerate(listed) if not has_rope)
-        interval = hf.get("no_rope_layer_interval", 4)
-        return tuple(range(interval - 1, min(hf["num_hidden_layers"], 1000), interval))
-    except (TypeError, ValueError):
-        raise UserError(f"{origin} does not say by numbers which of its layers have RoPE") from None
+    if listed := hf.get("no_rope_layers"):
+        return tuple(layer for layer, has_rope in enumerate(listed) if not has_rope)
+    interval = hf.get("no_rope_layer_interval", 4)
+    return tuple(range(interval - 1, min(hf["num_hidden_layers"], 1000), interval))
 
 
 def settings_from(hf: dict[str, Any], origin: object) -> Settings:
@@ -118,7 +115,7 @@ def settings_from(hf: dict[str, Any], origin: object) -> Settings:
             "qkv_bias": family == "qwen2",
             "sliding_window": hf["sliding_window"] if family == "mistral" else None,
             "rope_scaling": [rope.get(key) for key in ROPE_SCALING_KEYS] if rope_type == "llama3" else None,
-            "layers_without_rope": layers_without_rope(hf, origin) if family == "smollm3" else (),
+            "layers_without_rope": layers_without_rope(hf) if family == "smollm3" else (),
         }
         needed = {
             "use_sliding_window": False,

@@ -211,10 +211,16 @@ class LastValue(argparse.Action):
         setattr(namespace, self.dest, value)
 
 
+@cache
+def source_lines(cls: type) -> list[str]:
+    """The lines of a class, after those of its bases."""
+    return "".join(map(inspect.getsource, cls.__mro__[-2::-1])).splitlines()
+
+
 def add_flags(parser: Parser, cls: type, types: dict[str, Any]) -> None:
     """Adds a flag for each field. The comment beside the field is its help, and a comment line is a heading."""
     group: Any = parser
-    for line in "".join(map(inspect.getsource, cls.__mro__[-2::-1])).splitlines():
+    for line in source_lines(cls):
         if heading := re.match(r" {4}# (.*)", line):  # argparse hides a heading with no flags under it
             group = parser.add_argument_group(heading[1].rstrip("."))
         if not (match := re.match(r" {4}(\w+): .*?(?:  # (.*))?$", line)) or match[1] not in types:

@@ -128,8 +128,6 @@ def trial(update: Update, state: State, batches: list[Batch], rewind: Callable[[
             group["gain"] = gain * factor
         runtime.seed_dropout(state.device, number)
         results.append(torch.stack(update(state, *batch)))  # a copy, since the next replay overwrites its outputs
-    for group, gain in zip(groups, gains, strict=True):
-        group["gain"] = gain
     losses, norms = torch.stack(results).cpu().T
     scaling = torch.tensor([float(value) for value in state.scaler.state_dict().values()]).log1p()
     return {"loss": losses, "gradient norm": norms, "loss scale": scaling} | sample_tensors(state)

@@ -110,12 +110,11 @@ def fixed_loss(state: State, rows: dataset.TextRows, sequences: int, objective: 
 
     It uses the same sequences each time, divided between the ranks, with no dropout and no randomness.
     """
-    ranks, size = state.ranks, state.cfg.batch_size
+    ranks = state.ranks
     mine = rows.spread(sequences)[ranks.rank :: ranks.size]
     sums, text = torch.zeros(2, device=state.device), torch.zeros(2, dtype=torch.int64)  # text: targets, and bytes
     with state.model.evaluating(), state.runtime.autocast():
-        for first in range(0, len(mine), size):
-            stacked = rows.at(mine[first : first + size])
+        for stacked in rows.in_batches(mine, state.cfg.batch_size):
             loss, count = objective(state.model, dataset.on_device(stacked, state.device))
             sums += torch.stack([loss, count])
             targets = dataset.Batch(*stacked).targets
@@ -286,9 +285,8 @@ def summary(state: State, rows: list[Row]) -> list[str]:
     if "drift" in best:
         lines.append(f"answers to general questions moved by {best['drift']:.2f} nats a token; over {FAR} is far")
     for name in state.watched:
-        if losses := [
-            row[key] for row in rows if (key := f"val_loss_{name}") in row and row["step"] <= best.get("step", 0)
-        ]:
+        column = f"val_loss_{name}"
+        if losses := [row[column] for row in rows if column in row and row["step"] <= best.get("step", 0)]:
             lines.append(f"the loss on {name} went from {losses[0]:.4f} to {losses[-1]:.4f}")
     if may_be_facts(state) and best.get("val_loss", 0) > 1 and not overfitting(state, rows):
         lines.append(f"the held-out replies remain hard to predict. {TO_MEMORIZE}")

@@ -6,6 +6,7 @@ from, whose few numbers are computed once, as the run's `references`, so that no
 """
 
 import contextlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -121,6 +122,17 @@ def margins(model: GPT, batch: Batch, route: Route, pairs: int) -> tuple[Tensor,
     return found, every.new_zeros(pairs).index_add(0, every // 2, every % 2) > 0
 
 
+@torch.no_grad()
+def split_margins(model: GPT, rows: dataset.TextRows, batch_size: int, route: Route, ranks: Ranks) -> Tensor:
+    """The margins of all the data's pairs, which are 0 for those that are not in these rows."""
+    found = torch.zeros(sum(map(len, rows.data.ends.values())) // 2, device=model.head_weight.device)
+    mine = rows.spread(len(rows))[ranks.rank :: ranks.size]
+    count = math.ceil(len(mine) / batch_size)
+    for stacked in tqdm(rows.in_batches(mine, batch_size), "scoring the pairs", count, leave=False, disable=None):
+        found += margins(model, dataset.on_device(stacked, found.device), route, len(found))[0]
+    return ranks.sum(found)
+
+
 def dpo_loss(model: GPT, batch: Batch, route: Route, reference: Tensor, beta: float) -> tuple[Tensor, Tensor]:
     """Direct preference optimisation (Rafailov et al., arXiv 2305.18290). `reference` has the first model's margins."""
     found, is_here = margins(model, batch, route, len(reference))
@@ -216,12 +228,11 @@ def answer_rows(prompts: list[list[int]], answers: list[list[int]]) -> Tensor:
 
 def general_answers(model: GPT, tokenizer: Tokenizer) -> dict[str, Tensor]:
     prompts = []
-    with contextlib.suppress(UserError, chat.Unusable):  # a tune on plain text must not fail because the template does
+    with contextlib.suppress(UserError):  # a tune on plain text must not fail because the template does
         template = chat.Template(chat.ready_for_chat(tokenizer))
         for question in GENERAL_QUESTIONS:
             with contextlib.suppress(UserError):  # a vocabulary of characters may lack some
-                prompt = template.render([{"role": "user", "content": question}], add_generation_prompt=True)
-                prompts.append(template.ids_of(prompt + template.no_thinking).tolist())
+                prompts.append(template.prompt_ids([{"role": "user", "content": question}], may_think=False))
     if answers := prompts and base_answers(model, template, prompts, "general"):
         return answers
     say("no general question suits this context and tokenizer, so the run cannot measure how its answers change")
@@ -256,19 +267,14 @@ def nearby_prompts(model: GPT, template: chat.Template, data: Data, seed: int) -
     return [template.ids_of(text + after + template.no_thinking).tolist() for text in written - asked]
 
 
-@torch.no_grad()
 def add_references(
     references: dict[str, Tensor], model: GPT, data: Data, cfg: TrainingConfig, route: Route, ranks: Ranks
 ) -> None:
     """Computes what the objective needs of the model as it is now, unless a resumed run has that already."""
     if data.is_pairs and "margins" not in references:
-        found = torch.zeros(sum(map(len, data.ends.values())) // 2, device=model.head_weight.device)
-        for rows in (dataset.rows_of(data, split, model.config.block_size) for split in SPLITS):
-            mine, size = rows.spread(len(rows))[ranks.rank :: ranks.size], cfg.batch_size
-            for first in tqdm(range(0, len(mine), size), "scoring the pairs", leave=False, disable=None):
-                batch = dataset.on_device(rows.at(mine[first : first + size]), found.device)
-                found += margins(model, batch, route, len(found))[0]
-        references["margins"] = ranks.sum(found)
+        by_split = (dataset.rows_of(data, split, model.config.block_size) for split in SPLITS)
+        train, val = (split_margins(model, rows, cfg.batch_size, route, ranks) for rows in by_split)
+        references["margins"] = train + val
     if cfg.anchor and "anchor rows" not in references:
         say("the model is writing the questions and answers that anchor it")
         template = chat.Template(chat.ready_for_chat(data.tokenizer))

@@ -23,9 +23,8 @@ PROVEN_KERNELS: dict[tuple[str, torch.dtype], Any] = {}
 
 def kernels_for(x: Tensor) -> Any:
     """Returns our kernels if `x` is part of an eager training step that they suit. The compiler writes its own."""
-    return (
-        PROVEN_KERNELS.get((x.device.type, x.dtype)) if not torch.compiler.is_compiling() and x.requires_grad else None
-    )
+    is_eager_training = not torch.compiler.is_compiling() and x.requires_grad
+    return PROVEN_KERNELS.get((x.device.type, x.dtype)) if is_eager_training else None
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:

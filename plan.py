@@ -86,6 +86,10 @@ class Plan:
     def first_step(self) -> int:
         return self.resumed.progress.step if self.resumed else 0
 
+    def rows_in_an_epoch(self, table: Table) -> int:
+        assert self.data
+        return len(dataset.rows_of(self.data, "train", table.shape.block_size))
+
     def flops(self, table: Table) -> float:
         """What the budget of time buys, or 0 if there is none."""
         speed = self.speed or self.ranks * budget.assumed_speed(table.cfg.device)
@@ -170,7 +174,7 @@ def purpose(table: Table, plan: Plan) -> None:
         if table.shape.dropout or table.shape.attention_drop_rate or table.shape.token_noise:
             raise UserError("DPO compares the model with itself, so leave out --dropout and --token_noise")
     if cfg.memorize and plan.data:
-        rows = len(dataset.rows_of(plan.data, "train", table.shape.block_size))
+        rows = plan.rows_in_an_epoch(table)
         table.fill("to memorize", anchor=2.0 * can_chat, schedule="constant", eval_sequences=rows)
         if cfg.lora_rank and cfg.optimizer == "adamw":
             table.fill("to memorize", learning_rate=1e-3)
@@ -179,17 +183,11 @@ def purpose(table: Table, plan: Plan) -> None:
 
 def batch(table: Table, plan: Plan) -> None:
     """The global batch is the micro-batch times the accumulation and the ranks. Any two give the third."""
-    cfg, row = table.cfg, table.shape.block_size
+    cfg, row, is_new_tune = table.cfg, table.shape.block_size, plan.start and not plan.resumed
     if plan.minutes and not plan.start:
         rows = budget.batch_rows(table.shape, plan.flops(table))
         table.fill(f"for {plan.minutes:g} min", batch_size=math.ceil(rows / plan.ranks))
-    elif (
-        plan.start
-        and not plan.resumed
-        and plan.data
-        and plan.data.chat_datasets
-        and not (cfg.target_batch or cfg.memorize)
-    ):
+    elif is_new_tune and plan.data and plan.data.chat_datasets and not (cfg.target_batch or cfg.memorize):
         rows = budget.MAX_PASSES * len(plan.data.splits["train"]) // (row * FEWEST_CHAT_STEPS)
         table.fill(FITS_CHATS, (*OPEN, "preset"), batch_size=max(1, min(cfg.batch_size, rows)))
     size, count = table.cfg.batch_size, cfg.gradient_accumulation_steps
@@ -215,14 +213,12 @@ def length(table: Table, plan: Plan) -> None:
     model, budgets = outline(shape, cfg, plan.adapter), [name for name in BUDGETS if table[name].value]
     if cfg.epochs and plan.data:  # counted from where the run began on this data
         done = plan.resumed.progress.sequences if plan.resumed and not plan.resumed.is_new_task else 0
-        rows = cfg.epochs * len(dataset.rows_of(plan.data, "train", shape.block_size)) - done
+        rows = cfg.epochs * plan.rows_in_an_epoch(table) - done
         steps = plan.first_step + max(0, math.ceil(rows / cfg.global_batch))
     elif cfg.epochs:
         raise UserError("--epochs counts passes over your data; prepare some first")
     elif cfg.memorize and plan.data and not (budgets or cfg.max_iters):  # it ends as soon as all is recalled
-        steps = math.ceil(
-            MEMORIZING_EPOCHS * len(dataset.rows_of(plan.data, "train", shape.block_size)) / cfg.global_batch
-        )
+        steps = math.ceil(MEMORIZING_EPOCHS * plan.rows_in_an_epoch(table) / cfg.global_batch)
     elif plan.minutes:
         steps = plan.first_step + budget.run_length(replace(cfg, train_flops=plan.flops(table)), model, None)
     else:
@@ -275,8 +271,7 @@ def evaluation(table: Table, plan: Plan) -> None:
     cfg, resumed = table.cfg, plan.resumed
     reason, interval = "so that a short run is evaluated four times", math.ceil(cfg.steps / EVALUATIONS)
     if cfg.memorize and plan.data:
-        rows = len(dataset.rows_of(plan.data, "train", table.shape.block_size))
-        table.fill("every two epochs", eval_interval=math.ceil(2 * rows / cfg.global_batch))
+        table.fill("every two epochs", eval_interval=math.ceil(2 * plan.rows_in_an_epoch(table) / cfg.global_batch))
     elif resumed and "eval_interval" in resumed.training["derived"] and cfg.steps != resumed.settings["max_iters"]:
         table.fill(reason, ("saved",), eval_interval=min(stock.DEFAULTS["eval_interval"], interval))
     else:

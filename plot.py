@@ -8,6 +8,7 @@ python plot.py out/sizes --x flops --out scaling.pdf
 
 import itertools
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +37,17 @@ def curve(rows: list[Row], x: str, y: str) -> tuple[list[float], list[float]]:
     return [row[x] for row in rows], [row[y] for row in rows]
 
 
+def new_figure(width: float, height: float) -> Any:
+    return import_extra("matplotlib.figure").Figure(figsize=(width, height), layout="constrained")
+
+
+def add_legend(axes: Any, lines: list[Any], labels: Iterable[str], **style: Any) -> None:
+    for text in axes.legend(lines, labels, **style).get_texts():
+        text.set_parse_math(False)  # a $ in a folder's name is no formula
+
+
 def draw(logs: dict[str, list[Row]], axis: str) -> Any:
-    figure = import_extra("matplotlib.figure").Figure(figsize=(11, 6), layout="constrained")
+    figure = new_figure(11, 6)
     panels = figure.subplot_mosaic(
         [["loss", name] for name in PANELS if name != "loss"], width_ratios=[3, 2], sharex=True
     )
@@ -55,8 +65,7 @@ def draw(logs: dict[str, list[Row]], axis: str) -> Any:
             panel.set_ylim(bottom=0)
     for name in ("loss", "tok_per_sec"):
         panels[name].set_xlabel(label)
-    for text in panels["loss"].legend(lines, logs).get_texts():
-        text.set_parse_math(False)  # a $ in a folder's name is no formula
+    add_legend(panels["loss"], lines, logs)
     return figure
 
 
@@ -64,8 +73,7 @@ def draw_sweep(folder: Path, axis: str) -> Any:
     """On the left, every run's validation curve. On the right, each seed's result, with the best setting at the top."""
     results = comparison.read_results(folder / "results.csv")
     settings, column = comparison.ranked(results), comparison.ranking_column(results)
-    height = min(max(4.5, 0.3 * len(settings)), 40)
-    figure = import_extra("matplotlib.figure").Figure(figsize=(12, height), layout="constrained")
+    figure = new_figure(12, min(max(4.5, 0.3 * len(settings)), 40))
     curves, ranking = figure.subplots(1, 2, width_ratios=[3, 2])
     x, x_label = AXES[axis]
     for number, setting in enumerate(settings):
@@ -82,8 +90,7 @@ def draw_sweep(folder: Path, axis: str) -> Any:
     ranking.set_yticks(range(len(settings)), labels, parse_math=False)
     ranking.set(xlabel=f"best {column} of each seed", ylim=(len(settings) - 0.5, -0.5))
     curves.set(xlabel=x_label, ylabel=column)
-    for text in curves.legend(ranking.lines[:10], labels[:10], fontsize="small").get_texts():  # the colours then repeat
-        text.set_parse_math(False)
+    add_legend(curves, ranking.lines[:10], labels[:10], fontsize="small")  # after ten, the colours repeat
     for panel in (curves, ranking):
         panel.locator_params("x", nbins=5)  # more would run together
         panel.grid(alpha=0.25)
@@ -105,7 +112,7 @@ def scaling_lines(settings: list[comparison.Setting], cost: str) -> dict[str, li
 
 def draw_scaling(lines: dict[str, list[comparison.Setting]], cost: str, column: str) -> Any:
     """The mean loss against a cost, in a band from the best seed to the worst. It has the size of a paper's column."""
-    figure = import_extra("matplotlib.figure").Figure(figsize=(5, 3.6), layout="constrained")
+    figure = new_figure(5, 3.6)
     axes, drawn, ticker = figure.subplots(), [], import_extra("matplotlib.ticker")
     for line, marker in zip(lines.values(), itertools.cycle("osD^v"), strict=False):
         costs = [setting.mean(cost) for setting in line]
@@ -117,8 +124,7 @@ def draw_scaling(lines: dict[str, list[comparison.Setting]], cost: str, column: 
     axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
     axes.xaxis.set_minor_formatter(ticker.NullFormatter())
     axes.grid(alpha=0.25)
-    for text in axes.legend(drawn, lines, frameon=False, fontsize="small").get_texts():
-        text.set_parse_math(False)
+    add_legend(axes, drawn, lines, frameon=False, fontsize="small")
     return figure
 
 

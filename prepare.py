@@ -279,9 +279,8 @@ def find_files(options: PrepareOptions, folder: Path, skipped: Counter[str]) -> 
     files = sources.with_named_splits(find(options.sources), skipped)
     if options.val or options.val_fraction == 0:  # then a dataset's own validation split has no use
         validation = find(options.val)
-        unused = {sources.identity(file) for file in files if file.split == "val"} - {
-            *map(sources.identity, validation)
-        }
+        own = {sources.identity(file) for file in files if file.split == "val"}
+        unused = own - set(map(sources.identity, validation))
         skipped += Counter({"files of a validation split": len(unused)})
         files = sources.with_validation(files, validation)
     return sorted(files, key=lambda file: file.split != "val")  # so that --max_tokens cannot end the job before them

@@ -28,7 +28,7 @@ from messages import UserError, first_line, import_extra, say
 from model import skeleton
 from options import ModelOptions
 from presets import GPT2, GPT2_SIZES
-from storage import check_version, read_json
+from storage import check_version, read_json, read_json_if_there
 from tokenizer import Tokenizer, from_spec, gpt2, with_listed_tokens
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"  # PEFT's files
@@ -53,12 +53,8 @@ def locate(name: str, with_weights: bool = True, revision: str | None = None) ->
     if any(any(path.glob(file)) for file in ("tokenizer.json", ADAPTER_CONFIG, "*.safetensors", "pytorch_model*.bin")):
         return path
     repo = f"openai-community/{name}" if name in GPT2_SIZES else name
-    if (
-        path.exists()
-        or path.suffix == ".pt"
-        or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repo)
-        or Path(repo).parent.exists()
-    ):
+    is_local = path.exists() or path.suffix == ".pt" or Path(repo).parent.exists()
+    if is_local or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repo):
         raise UserError(f"there is no model at {name}; train one with `python train.py`, or name another")
     folder = hub.download_model(repo, SMALL_FILES, revision)
     if with_weights:
@@ -75,7 +71,7 @@ def hf_config(folder: Path) -> GPTConfig:
 
 def chat_settings(folder: Path) -> dict[str, Any]:
     """Returns the chat template of a Hugging Face folder, and its named special tokens, such as `bos_token`."""
-    settings = read_json(folder / "tokenizer_config.json") if (folder / "tokenizer_config.json").exists() else {}
+    settings = read_json_if_there(folder / "tokenizer_config.json")
     named = {
         name: settings[name] for name in ("bos_token", "eos_token", "pad_token", "unk_token") if settings.get(name)
     }
@@ -84,9 +80,7 @@ def chat_settings(folder: Path) -> dict[str, Any]:
     if (folder / "chat_template.jinja").exists():
         template = (folder / "chat_template.jinja").read_text("utf-8-sig", "replace")
     elif isinstance(template, list):  # several, of which the others are for tools or documents
-        template = next(
-            (x.get("template") for x in template if isinstance(x, dict) and x.get("name") == "default"), None
-        )
+        template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
     return {"named_tokens": named} | ({"chat_template": template} if template else {})
 
 
@@ -97,11 +91,9 @@ def hf_tokenizer(path: Path) -> Tokenizer:
     content = read_json(path)
     if "kind" in content:  # ours, from a prepared folder
         return from_spec(content, path)
-    listed = path.with_name("tokenizer_config.json")
-    content = with_listed_tokens(content, read_json(listed) if listed.exists() else {})
-    settings: dict[str, Any] = {}
-    for name in ("config.json", "generation_config.json"):
-        settings |= read_json(path.with_name(name)) if path.with_name(name).exists() else {}
+    folder = path.parent
+    content = with_listed_tokens(content, read_json_if_there(folder / "tokenizer_config.json"))
+    settings = read_json_if_there(folder / "config.json") | read_json_if_there(folder / "generation_config.json")
     ends = settings.get("eos_token_id")
     stops = ends if isinstance(ends, list) else [] if ends is None else [ends]
     spec: dict[str, Any] = {
@@ -111,15 +103,11 @@ def hf_tokenizer(path: Path) -> Tokenizer:
         "eot": stops[0] if stops else None,
         "stops": stops,
         "bos": settings.get("bos_token_id"),
-    } | chat_settings(path.parent)
+    } | chat_settings(folder)
     if content.get("decoder") == {"type": "Fuse"} and not content.get("pre_tokenizer"):  # as convert.py writes `char`
         vocab = content["model"]["vocab"]
-        spec |= {
-            "kind": "char",
-            "name": "char",
-            "json": None,
-            "chars": [c for c in sorted(vocab, key=vocab.get) if len(c) == 1],
-        }
+        chars = [name for name in sorted(vocab, key=vocab.get) if len(name) == 1]
+        spec |= {"kind": "char", "name": "char", "json": None, "chars": chars}
         spec |= {"prefix": stops[:1]} if content.get("post_processor") else {}
         markers = {name: i for name, i in vocab.items() if len(name) > 1 and name != "<|endoftext|>"}
         spec |= {"markers": markers, "eot": vocab.get("<|endoftext|>")} if markers else {}
@@ -171,11 +159,6 @@ def open_safetensors(path: Path) -> Any:
         raise UserError(f"the weights in {path.parent} are cut short or damaged ({first_line(error)})") from None
 
 
-def sampling_settings(folder: Path) -> dict[str, Any] | None:
-    path = folder / "generation_config.json"
-    return read_json(path) if path.exists() else None
-
-
 def from_hf(folder: Path, may_lack: bool = False) -> Saved:
     config, family = hf_config(folder), read_json(folder / "config.json")["model_type"]
     files = sorted(folder.glob("model.safetensors")) or sorted(folder.glob("model-*.safetensors"))
@@ -192,7 +175,7 @@ def from_hf(folder: Path, may_lack: bool = False) -> Saved:
     weights = renamed(config, family, file_of, read, family == "gpt2", folder)
     saved = checkpoint.checked(Saved(config, weights, hf_tokenizer(folder / "tokenizer.json")), folder, may_lack)
     saved.precision = next((name for name, dtype in checkpoint.PRECISIONS.items() if dtype == saved.dtype), "float32")
-    saved.sampling = sampling_settings(folder) or {}
+    saved.sampling = read_json_if_there(folder / "generation_config.json")
     return saved
 
 
@@ -407,7 +390,8 @@ def from_peft(folder: Path) -> Saved:
     lora.check_changes(changes, config, folder)
     spare_ids = range(base.tokenizer.vocab_size, min(tokenizer.vocab_size, base.config.vocab_size))
     changes = lora.stacked(lora.spare_rows(config, base.weights, spare_ids), changes)
-    weights, sampling = changed_weights(base, config, tokenizer, changes), sampling_settings(folder) or base.sampling
+    weights = changed_weights(base, config, tokenizer, changes)
+    sampling = read_json_if_there(folder / "generation_config.json") or base.sampling
     return Saved(
         config, weights, tokenizer, precision=base.precision, sampling=sampling, base=base.base, changes=changes
     )

@@ -209,11 +209,9 @@ class Run:
                 raise self.diverged("the validation loss is not finite")
             self.log(row, metrics.sample(self.state))
         if "recalled" in row:  # the latest model is the one to keep, and the run is over once it recalls everything
-            progress = self.state.progress
-            progress.best_val_loss, progress.last_step = (
-                None,
-                progress.step if row["recalled"] == 1 else progress.last_step,
-            )
+            self.state.progress.best_val_loss = None
+            if row["recalled"] == 1:
+                self.state.progress.last_step = self.state.progress.step
         return row["val_loss"]
 
     def log(self, row: Row, sample: str | None) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 import runtime
+from chat import Example
 from dataset import Batch, rows_of
 from model import GPT
 from ops import IGNORE, cross_entropy, sum_in_chunks
@@ -49,6 +50,25 @@ def token_losses(model: GPT, inputs: Tensor, targets: Tensor, vocab_size: int) -
     return blank.masked_scatter(scored, torch.cat(losses)), (~scored).masked_scatter(scored, torch.cat(hits))
 
 
+def rows_at_a_time(model: GPT, length: int) -> int:
+    return max(1, runtime.scoring_tokens(model.head_weight.device) // max(1, length))
+
+
+def padded_batches(model: GPT, examples: list[Example]) -> Iterator[tuple[list[int], np.ndarray]]:
+    """Yields the numbers of some examples, and their (2, B, T) inputs and targets. Like lengths go together."""
+    waiting = sorted(range(len(examples)), key=lambda number: -len(examples[number].ids))
+    while waiting:
+        length = len(examples[waiting[0]].ids) - 1
+        size = rows_at_a_time(model, length)
+        numbers, waiting = waiting[:size], waiting[size:]
+        batch = np.stack([np.zeros((len(numbers), length), np.int64), np.full((len(numbers), length), IGNORE)])
+        for inputs, targets, number in zip(*batch, numbers, strict=True):
+            ids, is_target = examples[number].ids.astype(np.int64), examples[number].is_target
+            inputs[: len(ids) - 1] = ids[:-1]
+            targets[: len(ids) - 1] = np.where(is_target[1:], ids[1:], IGNORE)
+        yield numbers, batch
+
+
 def sliding_batches(
     model: GPT, read: Callable[[int, int], np.ndarray], length: int, stride: int, window: int | None = None
 ) -> Iterator[np.ndarray]:
@@ -68,8 +88,8 @@ def sliding_batches(
             done = start + len(ids) - 1
             yield pair
 
-    coming, per_batch = windows(), max(1, runtime.scoring_tokens(model.head_weight.device) // context)
-    while group := list(itertools.islice(coming, per_batch)):
+    coming = windows()
+    while group := list(itertools.islice(coming, rows_at_a_time(model, context))):
         yield np.stack(group, 1)
 
 
@@ -101,10 +121,10 @@ def sequence_loss(
 
 def validation_loss(model: GPT, data: Data, context: int, token_bytes: np.ndarray) -> dict[str, Any]:
     """Scores every target of the validation split once, in rows of this context."""
-    tokens, size = data.splits["val"], max(1, runtime.scoring_tokens(model.head_weight.device) // context)
+    tokens, rows = data.splits["val"], rows_of(data, "val", context)
     if data.masks:
-        numbers = np.arange(len(rows := rows_of(data, "val", context)))
-        return batches_loss(model, map(rows.at, np.split(numbers, numbers[size::size])), None, token_bytes)
+        batches = rows.in_batches(rows.spread(len(rows)), rows_at_a_time(model, context))
+        return batches_loss(model, batches, None, token_bytes)
     batches = sliding_batches(
         model, lambda at, count: tokens.read(np.array([at]), count)[0], len(tokens), context, context
     )

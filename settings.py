@@ -170,6 +170,10 @@ def read_config(path: Path) -> Settings:
     return flags.checked(values, str(path), GPTConfig, TrainingConfig)
 
 
+def from_user(config_file: str | None, flagged: Settings) -> Settings:
+    return (read_config(Path(config_file)) if config_file else {}) | flagged
+
+
 def edits() -> Settings:
     """Returns the defaults in config.py that the user has changed from the shipped ones in stock.py."""
     now = {name: getattr(cls, name, None) for cls in (GPTConfig, TrainingConfig) for name in flags.field_types(cls)}
@@ -448,10 +452,6 @@ def open_watched(table: Table, data: Data | None) -> dict[str, Data]:
 
 
 # Kept for programs that were written against an earlier version.
-
-
-def from_user(config_file: str | None, flagged: Settings) -> Settings:
-    return (read_config(Path(config_file)) if config_file else {}) | flagged
 
 
 def for_new_run(

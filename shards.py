@@ -129,11 +129,8 @@ def building(folder: Path) -> Iterator[Path]:
     with lock(folder):
         move_in(folder)
         ours = own_files(folder)
-        for path in folder.iterdir():
-            if (
-                re.fullmatch(r"(train|val)(_\d{6}\.bin|\.mask|\.ends)|tokenizer\.json", path.name)
-                and path.name not in ours
-            ):
+        for path in (path for path in folder.iterdir() if path.name not in ours):
+            if re.fullmatch(r"(train|val)(_\d{6}\.bin|\.mask|\.ends)|tokenizer\.json", path.name):
                 raise UserError(f"{path} was not written by prepare.py, and is in the way; choose another --out")
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir()
@@ -333,9 +330,8 @@ def open_data(path: Path, tokenizer: Tokenizer | None = None, token_dtype: str |
     """Opens a prepared folder or .bin files. `tokenizer` and `token_dtype` are for files that do not record theirs."""
     data = open_prepared(path) if is_prepared(path) else open_foreign(path, tokenizer, token_dtype)
     for split, tokens in data.splits.items():
-        if len(tokens) < 2 and (
-            split == "train" or len(tokens) or not is_prepared(path)
-        ):  # --val_fraction 0 is allowed
+        is_left_out = split == "val" and not len(tokens) and is_prepared(path)  # by --val_fraction 0
+        if len(tokens) < 2 and not is_left_out:
             raise UserError(f"the {split} split of {path} has {len(tokens)} tokens; prepare more text")
     return data
 

@@ -225,17 +225,13 @@ def restore(resumed: Resumed, state: State) -> None:
     was, progress, left = resumed.settings, replace(resumed.progress), resumed.training.get("seconds_left")
     state.progress, state.initial_val_loss = progress, None if resumed.is_new_task else initial
     if resumed.is_new_task:
-        progress.earlier_tokens, progress.sequences = (
-            progress.earlier_tokens + progress.sequences * was["block_size"],
-            0,
-        )
+        progress.earlier_tokens += progress.sequences * was["block_size"]
+        progress.sequences = 0
     if state.seconds_left or state.cfg.lr_decay_iters != was["lr_decay_iters"]:
         warmup, end = was["warmup_iters"], was["lr_decay_iters"]
         done = progress.decay_done(warmup, end) if progress.step > warmup else 0
-        progress.branch_step, progress.branch_end = (
-            progress.step,
-            warmup + (progress.step - warmup) / done if done else 0,
-        )
+        progress.branch_step = progress.step
+        progress.branch_end = warmup + (progress.step - warmup) / done if done else 0
     elif isinstance(left, float) and abs(left) < 1e9 and state.cfg.max_iters == was["max_iters"]:
         state.seconds_left, state.step_seconds = left, max(0, progress.seconds) / progress.step
 
@@ -285,16 +281,16 @@ def trial_pass(state: State, sequences: int) -> bool:
 
 def fit_batch(state: State, at_most: int) -> None:
     """For --batch_size auto: tries micro-batches, largest first, with memory held back for the optimizer's step."""
-    model, cfg = state.model, state.cfg
+    model, cfg, state_bytes = state.model, state.cfg, estimate.state_bytes(state.model, state.cfg)
 
     def attempt(size: int) -> None:
-        spare = torch.empty(estimate.state_bytes(model, cfg) // 2, dtype=torch.uint8, device=state.device)
+        spare = torch.empty(state_bytes // 2, dtype=torch.uint8, device=state.device)
         trial_pass(state, size)
         del spare
 
     sizes = micro_batches(cfg, state.ranks.size, at_most)
     if state.device.type != "cuda":  # without a GPU's own memory, too large a trial gets the process killed
-        room = memory.memory_for_training(state.device) - estimate.state_bytes(model, cfg)
+        room = memory.memory_for_training(state.device) - state_bytes
         sizes = [size for size in sizes if size == 1 or estimate.activation_bytes(model, cfg, size) < room]
     size = memory.largest_fitting(sizes, attempt) or 1
     state.cfg = with_micro_batch(cfg, state.ranks.size, state.ranks.minimum(size)[0])
@@ -360,9 +356,8 @@ def choose_route(state: State) -> Route:
         say("GPT.forward has been edited, so it is run whole, with all the logits at once, which takes more memory")
         rows = 0
     most = max(state.rows(split).most_targets() for split in SPLITS)  # a CPU picks out each batch's targets exactly
-    return Route(
-        rows, rows, kernel, most if most < model.config.block_size and device.type != "cpu" else None, known_ids
-    )
+    can_skip = most < model.config.block_size and device.type != "cpu"
+    return Route(rows, rows, kernel, most if can_skip else None, known_ids)
 
 
 def choose_code_paths(state: State) -> None:

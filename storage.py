@@ -73,6 +73,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def read_json_if_there(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
 def check_version(path: Path, version: Any, newest: int) -> None:
     if type(version) is not int or version < 1:
         raise UserError(f"{path} has no gptkiln format version, so it is damaged or from another program")

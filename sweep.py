@@ -27,7 +27,6 @@ import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import filelock
 import numpy as np
 import torch
 
@@ -48,7 +47,7 @@ from model import GPT
 from plan import Plan, decided, make_plan
 from ranks import Ranks
 from state import first_speed
-from storage import locked, read_json, write_json
+from storage import locked, read_json, read_json_if_there, write_json
 from token_data import Data
 
 MAX_RUNS = 10_000
@@ -198,12 +197,9 @@ def common_weights(trials: list[Trial]) -> dict[tuple[int, int], float]:
     for name, plan in plans.items():
         texts = [(validation_text(data, plan.shape.block_size), weight) for data, weight in validation_sets(plan)]
         if weights and weights.keys() != dict(texts).keys():
-            is_cut = {text for text, _ in weights} == {text for text, _ in dict(texts)}
-            advice = (
-                "they hold other conversations whole, so raise the smaller --block_size"
-                if is_cut
-                else ("their validation text differs, so prepare each dataset with the same --val")
-            )
+            advice = "their validation text differs, so prepare each dataset with the same --val"
+            if {text for text, _ in weights} == {text for text, _ in dict(texts)}:
+                advice = "they hold other conversations whole, so raise the smaller --block_size"
             raise UserError(f"{name} and {next(iter(plans))} would not be scored on the same targets: {advice}")
         for text, weight in texts:
             weights[text] = weights.get(text, 0) + weight / len(plans)
@@ -224,8 +220,7 @@ def scored_again(trial: Trial, weights: dict[tuple[int, int], float]) -> Setting
 
 def read_configs(trials: list[Trial]) -> list[Settings]:
     """Returns each run's config.json, if it has begun. It must have trained on the data as that is now."""
-    paths = [trial.folder / "config.json" for trial in trials]
-    configs = [read_json(path) if path.exists() else {} for path in paths]
+    configs = [read_json_if_there(trial.folder / "config.json") for trial in trials]
     for trial, config in zip(trials, configs, strict=True):
         data, about = trial.plan and trial.plan.data, config.get("about")
         if data and isinstance(about, dict) and about.get("data_fingerprint") != data.fingerprint:
@@ -237,10 +232,8 @@ def read_configs(trials: list[Trial]) -> list[Settings]:
 
 
 def results(trials: list[Trial], statuses: dict[Path, str], weights: dict[tuple[int, int], float]) -> list[Settings]:
-    rows = []
-    for trial, others in zip(
-        trials, comparison.differing_settings(read_configs(trials), trials[0].varied), strict=True
-    ):
+    rows, differing = [], comparison.differing_settings(read_configs(trials), trials[0].varied)
+    for trial, others in zip(trials, differing, strict=True):
         result = comparison.read_result(trial.folder, statuses.get(trial.folder, "stopped"))
         result |= scored_again(trial, weights) if weights and result["status"] == "finished" else {}
         rows.append(trial.varied | {"seed": trial.settings["seed"]} | result | others)
@@ -279,12 +272,9 @@ def worker_environments(jobs: int | None, device: str | None) -> list[dict[str, 
 
 def is_being_trained(trial: Trial) -> bool:
     """Whether another process has the run's lock. A run outlives a killed sweep, and a job array may have it too."""
-    trial.folder.mkdir(exist_ok=True)
-    try:
-        with filelock.FileLock(trial.folder / ".lock").acquire(blocking=False):
-            return False
-    except filelock.Timeout:
-        return True
+    with contextlib.suppress(UserError), locked(trial.folder, if_busy=""):
+        return False
+    return True
 
 
 def run_trials(trials: list[Trial], script: Path, environments: list[dict[str, str]]) -> dict[Path, str]:

@@ -8,7 +8,6 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,14 +20,13 @@ import chat
 import conversations
 import hub
 import records
-import runtime
 import sources
 from conversations import Conversation
 from generate import completions, prompt_ids
-from messages import UserError, first_line, import_extra, say
+from messages import UserError, first_line, say
 from model import GPT
 from options import PrepareOptions, Reading, Sampling
-from scoring import IGNORE, batches_loss, token_losses
+from scoring import batches_loss, padded_batches, token_losses
 from tokenizer import Tokenizer
 
 UNSPACED = "\u0e00-\u0eff\u3040-\u9fff"  # Thai, Lao, Japanese and Chinese, where each character counts as a word
@@ -64,10 +62,8 @@ def hellaswag(record: dict[str, Any]) -> Example:
 
 def read_examples(task: str, file: str | None, reading: Reading, limit: int | None) -> list[Example]:
     path = Path(file) if file else hub.download(*ON_HUB[task], kind="dataset")
-    found: Iterator[tuple[str, Any]] = records.json_values(path, reading)
-    if path.suffix == ".parquet":
-        rows = import_extra("pyarrow.parquet").read_table(path).to_pylist()
-        found = ((f"row {number}", row) for number, row in enumerate(rows, 1))
+    is_parquet = path.suffix == ".parquet"
+    found = records.parquet_records(path, reading, []) if is_parquet else records.json_values(path, reading)
     examples = []
     for place, record in itertools.islice(found, limit):
         try:
@@ -82,35 +78,27 @@ def read_examples(task: str, file: str | None, reading: Reading, limit: int | No
 
 def score_endings(model: GPT, tokenizer: Tokenizer, examples: list[Example]) -> list[list[tuple[float, bool]]]:
     """Returns, for each ending of each example, its loss and whether greedy decoding would write it."""
-    rows = []  # (example, ending, ids, how many of them are the ending's)
-    for number, example in enumerate(examples):
+    rows, device = [], model.head_weight.device
+    for number, example in enumerate(examples, 1):
         context = prompt_ids(tokenizer, example.context.rstrip())
         own = len(tokenizer.encode(example.context.rstrip()))
-        for choice, ending in enumerate(example.endings):
+        for ending in example.endings:
             ids = tokenizer.encode(f"{example.context} {ending}")[own:]  # encoded together, as the model would see them
             if len(ids) > model.config.block_size:
-                raise UserError(f"an ending of example {number + 1} has {len(ids)} tokens, more than the window holds")
-            rows.append((number, choice, (context + ids)[-model.config.block_size - 1 :], len(ids)))
-    rows.sort(key=lambda row: -len(row[2]))  # so that a batch has next to no padding
+                raise UserError(f"an ending of example {number} has {len(ids)} tokens, more than the window holds")
+            row = np.array((context + ids)[-model.config.block_size - 1 :])
+            rows.append(chat.Example(row, is_target=np.arange(len(row)) >= len(row) - len(ids)))
 
-    device = model.head_weight.device
-    scores = [[(0.0, False)] * len(example.endings) for example in examples]
+    scores = {}  # by the row's number
     with tqdm(total=len(rows), unit=" endings", leave=False, disable=None) as bar:
-        while rows:
-            width = len(rows[0][2]) - 1
-            count = max(1, runtime.scoring_tokens(device) // max(1, width))
-            batch, rows = rows[:count], rows[count:]
-            inputs, targets = torch.zeros(len(batch), width, dtype=torch.long), torch.full((len(batch), width), IGNORE)
-            for row, (_, _, ids, scored) in enumerate(batch):
-                inputs[row, : len(ids) - 1] = torch.tensor(ids[:-1])
-                targets[row, len(ids) - 1 - scored : len(ids) - 1] = torch.tensor(ids[len(ids) - scored :])
-            losses, hits = token_losses(model, inputs.to(device), targets.to(device), tokenizer.vocab_size)
-            for (number, choice, _, _), loss, hit in zip(
-                batch, losses.sum(1).tolist(), hits.all(1).tolist(), strict=True
-            ):
-                scores[number][choice] = (loss, hit)
-            bar.update(len(batch))
-    return scores
+        for numbers, batch in padded_batches(model, rows):
+            inputs, targets = torch.from_numpy(batch).to(device)
+            losses, hits = token_losses(model, inputs, targets, tokenizer.vocab_size)
+            for number, loss, hit in zip(numbers, losses.sum(1).tolist(), hits.all(1).tolist(), strict=True):
+                scores[number] = (loss, hit)
+            bar.update(len(numbers))
+    in_order = (scores[number] for number in range(len(rows)))
+    return [[next(in_order) for _ in example.endings] for example in examples]
 
 
 def judge(task: str, example: Example, scores: list[tuple[float, bool]]) -> dict[str, float]:
@@ -172,25 +160,13 @@ def answer_questions(
             raise UserError(f"{question.place} is one of the {reason}; mend or remove it") from None
         if len(examples[-1].ids) > model.config.block_size + 1:
             raise UserError(f"{question.place} is longer than the context of {model.config.block_size:,}; remove it")
-        opening = "" if chat.thinking_and_answer(reply)[0] else template.no_thinking
-        prompts.append(template.ids_of(template.render(history, True, question.tools) + opening).tolist())
+        may_think = bool(chat.thinking_and_answer(reply)[0])
+        prompts.append(template.prompt_ids(history, question.tools, may_think))
     longest = max(int(example.is_target.sum()) for example in examples)
     sampling = Sampling(temperature=0, max_new_tokens=longest + SPARE_TOKENS)
     written = completions(model, tokenizer, prompts, sampling, torch.Generator(model.head_weight.device))
     answers = [judged(text, x.messages[-1]["content"]) for text, x in zip(written, questions, strict=True)]
-
-    def batches() -> Iterator[np.ndarray]:
-        by_length = sorted(examples, key=lambda example: -len(example.ids))
-        while by_length:
-            length = len(by_length[0].ids) - 1
-            size = max(1, runtime.scoring_tokens(model.head_weight.device) // length)
-            group, by_length = by_length[:size], by_length[size:]
-            batch = np.stack([np.zeros((len(group), length), np.int64), np.full((len(group), length), IGNORE)])
-            for inputs, targets, example in zip(*batch, group, strict=True):
-                inputs[: len(example.ids) - 1] = example.ids[:-1]
-                targets[: len(example.ids) - 1] = np.where(example.is_target[1:], example.ids[1:].astype(int), IGNORE)
-            yield batch
-
     scores = {kind: sum(answer[kind] for answer in answers) / len(answers) for kind in ("exact", "contains")}
-    loss = batches_loss(model, batches(), None, tokenizer.token_bytes)["loss"] or 0.0
+    batches = (batch for _, batch in padded_batches(model, examples))
+    loss = batches_loss(model, batches, None, tokenizer.token_bytes)["loss"] or 0.0
     return scores | {"loss": loss, "questions": len(answers)}, answers
