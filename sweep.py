@@ -190,9 +190,16 @@ def common_weights(trials: list[Trial]) -> dict[tuple[int, int], float]:
     for trial in trials:
         if plan := trial.plan:
             sets = [(data.fingerprint, weight) for data, weight in validation_sets(plan)]
-            own.add((plan.shape.block_size, trial.settings.get("eval_sequences", plan.cfg.eval_sequences), *sets))
-    if len(own) == 1 and stock.is_unedited(GPT.token_losses, GPT.head_and_loss, GPT.forward):
+            sequences = trial.settings.get("eval_sequences", plan.cfg.eval_sequences)
+            own.add((plan.shape.block_size, sequences, plan.cfg.dpo_beta, *sets))
+    has_pairs = any(plan.data and plan.data.is_pairs for plan in plans.values())
+    if len(own) == 1 and (has_pairs or stock.is_unedited(GPT.token_losses, GPT.head_and_loss, GPT.forward)):
         return {}
+    if has_pairs:
+        raise UserError(
+            "DPO's loss depends on dpo_beta and on which pairs are scored, so it cannot rank these runs.\n"
+            "Train each with train.py, and compare them with eval.py --data."
+        )
     weights: dict[tuple[int, int], float] = {}
     for name, plan in plans.items():
         texts = [(validation_text(data, plan.shape.block_size), weight) for data, weight in validation_sets(plan)]
