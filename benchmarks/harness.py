@@ -69,7 +69,7 @@ def mlflow_server(folder: Path) -> Iterator[str]:
     port = free_port()
     line = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
     line += ["--backend-store-uri", f"sqlite:///{folder}/mlflow.db"]
-    env = os.environ | {"MLFLOW_DISABLE_TELEMETRY": "true"}
+    env = os.environ | {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     quiet = subprocess.DEVNULL
     with subprocess.Popen(line, cwd=folder, env=env, stdout=quiet, stderr=quiet, start_new_session=True) as server:
         try:

@@ -1,3 +1,5 @@
+import compileall
+import gc
 import os
 
 # Before anything imports torch or a tracker: one thread a process, and no service but those that the tests start.
@@ -12,10 +14,16 @@ os.environ |= {
 }
 
 import pytest
-from support import prose, run, train, write
+from support import ROOT, prose, run, train, write
 
 import tokenizer
 from messages import UserError
+
+
+def pytest_collection_finish():
+    compileall.compile_dir(ROOT, maxlevels=0, quiet=2)  # once, for every process and every edited copy
+    gc.freeze()  # or each collection of garbage goes through all of torch and transformers again
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

@@ -32,6 +32,7 @@ cd "$scratch/elsewhere"
 set -x
 gptkiln --version
 gptkiln train --max_iters 20 --eval_iters 2
+torchrun --nproc_per_node=2 --master_addr=127.0.0.1 --no-python gptkiln train --resume --max_iters 22
 gptkiln sample --prompt "def parse(" --max_new_tokens 20
 gptkiln plot out
 gptkiln convert out --to hf --out my-model

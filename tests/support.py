@@ -17,7 +17,6 @@ import torch
 
 import flags
 import shards
-from benchmarks.harness import torchrun
 from config import GPTConfig, TrainingConfig
 from model import GPT
 from options import TrainOptions
@@ -97,12 +96,13 @@ def train(data, out, *more):
     return run("train", *TINY, "--data", data, "--out_dir", out, *more)
 
 
-def command_line(script, *arguments, ranks=1):
-    return [sys.executable, *torchrun(ranks), str(ROOT / f"{script}.py"), *map(str, arguments)]
+def command_line(script, *arguments):
+    return [sys.executable, str(ROOT / f"{script}.py"), *map(str, arguments)]
 
 
-def spawn(script, *arguments, ranks=1, **options):
-    line = command_line(script, *arguments, ranks=ranks)
+def spawn(script, *arguments, **options):
+    """Runs a command in a new interpreter. Where that does not matter, `forked.fork` is much quicker."""
+    line = command_line(script, *arguments)
     return subprocess.run(line, capture_output=True, text=True, timeout=200, check=False, **options)
 
 
@@ -124,7 +124,7 @@ def wait_for(condition, seconds=90):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.005)
+        time.sleep(0.02)
 
 
 def state_for(data, *more):

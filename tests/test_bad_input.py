@@ -86,7 +86,8 @@ def test_a_prepared_folder_with_damaged_json_is_refused_or_gives_the_same_tokens
 
 
 def test_a_damaged_config_file_is_refused_or_trains_a_model(trained):
-    config = json.loads((trained / "config.json").read_text()) | {"max_iters": 2, "warmup_iters": 0}
+    brief = {"max_iters": 2, "warmup_iters": 0, "eval_interval": 2, "eval_sequences": 2, "sample_tokens": 1}
+    config = json.loads((trained / "config.json").read_text()) | brief
     rng, outcomes = random.Random(2), []
     for _ in range(200):
         shutil.rmtree("out", ignore_errors=True)
@@ -98,7 +99,7 @@ def test_a_damaged_config_file_is_refused_or_trains_a_model(trained):
 
 
 def test_a_damaged_checkpoint_resumes_or_is_refused_and_left_as_it_was(data):
-    train(data, "first", "--max_iters", 2, "--dtype", "float16")
+    train(data, "first", "--max_iters", 2, "--dtype", "float16", "--eval_iters", 1, "--sample_tokens", 1)
     rng, content, outcomes, path = random.Random(3), stored("first/latest.pt"), [], Path("out/latest.pt")
     for _ in range(200):
         shutil.rmtree("out", ignore_errors=True)
@@ -118,8 +119,9 @@ LEFT_OUT = {"wandb_log", "mlflow_tracking_uri", "compile", "interactive", "task"
 
 @pytest.mark.parametrize("script", ["train", "sample", "eval", "prepare"])
 def test_any_value_of_any_flag_works_or_is_a_message(script, data, trained):
+    briefly = ["--max_iters", 2, "--eval_interval", 2]
     classes, base = {
-        "train": ((options.TrainOptions, GPTConfig, TrainingConfig), [*TINY, "--data", data, "--max_iters", 2]),
+        "train": ((options.TrainOptions, GPTConfig, TrainingConfig), [*TINY, "--data", data, *briefly]),
         "sample": (
             (options.SampleOptions, options.Sampling, options.ModelOptions),
             ["--model", trained, "--max_new_tokens", 3],

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from forked import fork
 from support import (
     TINY,
     assert_same_run,
@@ -21,7 +22,6 @@ from support import (
     refused,
     rows,
     run,
-    spawn,
     stored,
     train,
     write,
@@ -109,9 +109,9 @@ def test_a_timed_run_ends_on_time_and_fully_decayed(data, later, monkeypatch):
 @pytest.mark.parametrize("preset", [[], ["--preset", "shakespeare-cpu", "--batch_size", 2]])
 def test_a_resumed_run_holds_to_its_shape_and_to_what_is_left_of_its_time(data, preset, monkeypatch):
     def step_seconds(now):
-        if 20 < now < 20.6:
+        if 20 < now < 21.1:
             signal.raise_signal(signal.SIGTERM)
-        return 0.5
+        return 1.0
 
     machine = Machine(monkeypatch, step_seconds)
     line = ["--device", "cpu", "--data", data, "--train_minutes", 1, "--resume", "auto", "--eval_iters", 1, *preset]
@@ -206,7 +206,7 @@ def test_a_mixed_run_logs_each_sets_loss_and_is_exact_on_resuming_and_on_two_ran
     assert last["val_loss_a"] != last["val_loss_b"] and stored("out/latest.pt")["format_version"] == 2
     run("train", "--resume_from_checkpoint", "out/checkpoints/step_00000002.pt", "--out_dir", "again")
     assert_same_run("again", "out")
-    two_ranks = spawn("train", *line, "--out_dir", "ranks", ranks=2)
+    two_ranks = fork("train", *line, "--out_dir", "ranks", ranks=2)
     assert two_ranks.returncode == 0 and two_ranks.stderr.count("the cpu preset overrides") == 1
     assert dict(losses("ranks")) == pytest.approx(dict(losses("out")), rel=1e-4)
 

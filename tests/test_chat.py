@@ -16,6 +16,7 @@ import tokenizers as hf_tokenizers
 import torch
 import transformers
 from chat_support import ANIMALS, LLAMA_3, MISTRAL, OPENS_THINKING, QWEN_3, WITH_TOOLS, animal_chats, turns, write_chats
+from forked import fork
 from support import (
     TINY,
     assert_same_run,
@@ -27,7 +28,6 @@ from support import (
     refused,
     rows,
     run,
-    spawn,
     state_for,
     stored,
     train,
@@ -43,6 +43,7 @@ import pretrained
 import shards
 import train as script
 from messages import UserError
+from objectives import Route
 from tokenizer import with_listed_tokens
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -463,12 +464,12 @@ def test_the_loss_and_gradient_are_the_mean_over_targets_however_the_batch_is_di
     for size in (4, 2, 1):
         train(chats, size, *line, "--batch_size", size)
     assert (
-        spawn("train", *TINY, "--data", chats, *line, "--batch_size", 1, "--out_dir", "ranks", ranks=2).returncode == 0
+        fork("train", *TINY, "--data", chats, *line, "--batch_size", 1, "--out_dir", "ranks", ranks=2).returncode == 0
     )
     for out in ("4", "2", "1", "ranks"):
         assert [rows(out)[0]["loss"], rows(out)[0]["norm"]] == pytest.approx(expected, rel=1e-4)
         assert dict(losses(out)) == pytest.approx(dict(losses("4")), rel=1e-4)
-    state.model.max_targets_per_row, state.model.loss_chunk = int((targets >= 0).sum(1).max()), 0  # as on a GPU
+    state.route = Route(most_targets=int((targets >= 0).sum(1).max()))  # as on a GPU
     assert [x.item() for x in script.update(state, inputs, targets, positions)] == pytest.approx(expected, rel=1e-4)
 
 

@@ -87,7 +87,7 @@ def test_help_does_not_import_torch(script):
         ("--device cuda:99", "not available"),
         ("--max_iters 5 --train_tokens 5", "only one"),
         ("--vocab_size 10", "--vocab_size is below"),
-        ("--n_embed 65536 --n_layer 900", "make the model smaller"),
+        ("--n_embed 65536 --n_layer 200", "make the model smaller"),
         ("config/train_gpt2.py", "--preset or --config"),
         ("--eval_only", "eval.py"),
         ("--lr 1", "did you mean --learning_rate"),
@@ -220,7 +220,8 @@ def test_a_dry_run_counts_a_presets_parameters_and_writes_nothing(name):
 
 @pytest.mark.parametrize("name", presets.PRESETS)
 def test_every_preset_learns_when_shrunk(data, name):
-    train(data, "out", "--preset", name, "--max_iters", 30, "--n_embed", 64, "--gradient_accumulation_steps", 1)
+    shrunk = ["--max_iters", 30, "--eval_interval", 30, "--n_embed", 64, "--gradient_accumulation_steps", 1]
+    train(data, "out", "--preset", name, *shrunk)
     assert rows("out")[-1]["val_loss"] < rows("out")[0]["loss"] - 0.2
 
 

@@ -1,78 +1,52 @@
 """An edit takes effect everywhere, or gptkiln says that it cannot. Each is made to a copy of the scripts."""
 
-import contextlib
+import ast
 import importlib
 import json
 import math
 import operator
 import re
-import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
+from editing import (
+    among_imports,
+    as_field,
+    at_end,
+    at_start,
+    before_return,
+    edit,
+    edited,
+    in_place_of,
+    in_place_of_return,
+)
+from forked import fork
 from support import ROOT, TINY, assert_same_run, call, losses, message_of, refused, rows, run, state_for, stored, train
 
 import config
 import stock
-from benchmarks.harness import torchrun
 
-NAMES = [path.stem for path in ROOT.glob("*.py")]
-CAP = (
-    "model.py",
-    "return linear(hidden, self.head_weight)",
-    "return 2 * torch.tanh(linear(hidden, self.head_weight) / 2)",
-)
-SCALED_EMBEDDING = ("model.py", "self.embed(ids), None", "self.embed(ids) * math.sqrt(self.config.n_embed), None")
+CAP = in_place_of_return("model.py", "GPT.logits", "return 2 * torch.tanh(RESULT / 2)")
+SCALED_HIDDEN = in_place_of_return("model.py", "GPT.hidden", "return 2 * RESULT")
+LION = as_field("config.py", "TrainingConfig", 'optimizer: Literal["muon", "adamw", "lion"] = "lion"')
 
 
-def in_block(line):
-    anchor = "        self.mlp_norm, self.mlp = make_norm(config), MLP(config)\n"
-    return "model.py", anchor, f"{anchor}        {line}\n"
+def in_block(lines):
+    return at_end("model.py", "Block.__init__", lines)
 
 
 def block_output(expression):
-    return (
-        "model.py",
-        "return x + self.drop(self.mlp(self.mlp_norm(x)))",
-        f"return {expression} + self.mlp(self.mlp_norm(x))",
-    )
+    return in_place_of_return("model.py", "Block.forward", f"return {expression}")
+
+
+def token_losses(expression):
+    return in_place_of_return("model.py", "GPT.token_losses", f"return {expression}")
 
 
 def after_loss(line):
-    return (
-        "model.py",
-        "        return None if loss_only else logits, loss",
-        f"        {line}\n        return None if loss_only else logits, loss",
-    )
-
-
-def new_field(line, above="    seed: int"):
-    return "config.py", above, f"    {line}\n{above}"
-
-
-@contextlib.contextmanager
-def edited(*edits, folder="mine"):
-    """While this lasts, the commands and modules are those of an edited copy."""
-    Path(folder).mkdir(exist_ok=True)
-    for name in NAMES:
-        shutil.copy(ROOT / f"{name}.py", folder)
-    for name, old, new in edits:
-        source = Path(folder, name).read_text()
-        assert source.count(old) == 1, old
-        Path(folder, name).write_text(source.replace(old, new))
-    originals = {name: sys.modules.pop(name) for name in NAMES if name in sys.modules}
-    sys.path.insert(0, str(Path(folder).resolve()))
-    importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        sys.path.pop(0)
-        for name in NAMES:
-            sys.modules.pop(name, None)
-        sys.modules.update(originals)
+    return before_return("model.py", "GPT.forward", line)
 
 
 def load(run_folder):
@@ -114,17 +88,20 @@ def test_stock_py_has_the_checksums_of_the_code_that_model_py_is_shipped_with():
 
 
 @pytest.mark.parametrize(
-    ("edit", "is_stock"),
+    ("change", "is_stock"),
     [
         (CAP, False),
-        (("model.py", "return cross_entropy(logits, targets)", "return cross_entropy(logits, targets) * 1.0"), False),
+        (token_losses("RESULT * 1.0"), False),
         (after_loss("loss = loss + (self.config.n_layer > 99)"), False),
-        (("model.py", "Training, evaluation and sampling all", "# They all"), True),
-        (SCALED_EMBEDDING, True),
+        (
+            edit("model.py", "GPT.logits", lambda node: in_place_of(node.body[0], '"""Other words."""  # too')),
+            True,
+        ),
+        (SCALED_HIDDEN, True),
     ],
 )
-def test_any_edit_of_the_head_or_the_loss_rules_its_kernel_out_even_if_it_changes_no_value_yet(edit, is_stock):
-    with edited(edit):
+def test_any_edit_of_the_head_or_the_loss_rules_its_kernel_out_even_if_it_changes_no_value_yet(change, is_stock):
+    with edited(change):
         model = importlib.import_module("model").skeleton(config.GPTConfig(n_layer=1))
         assert importlib.import_module("objectives").has_stock_head(model) == is_stock
 
@@ -148,20 +125,8 @@ def test_a_term_that_forward_adds_is_in_training_and_validation_chunked_or_not(d
     plain = json.loads(run("eval", "--model", "stock", "--data", data, "--json").stdout)["loss"]
     with edited(after_loss(f"loss = loss + {term}")):
         for chunk in (0, 7):
-            notices = train(
-                data,
-                "out",
-                "--max_iters",
-                4,
-                "--loss_chunk",
-                chunk,
-                "--batch_size",
-                2,
-                "--target_batch",
-                4,
-                "--eval_sequences",
-                8,
-            ).stderr
+            batch = ["--batch_size", 2, "--target_batch", 4, "--eval_sequences", 8]
+            notices = train(data, "out", "--max_iters", 4, "--loss_chunk", chunk, *batch).stderr
             assert ("all the logits at once" in notices) == bool(chunk)
             assert "val_loss is not the cross-entropy" in notices
             for column in ("loss", "val_loss"):
@@ -170,12 +135,13 @@ def test_a_term_that_forward_adds_is_in_training_and_validation_chunked_or_not(d
 
 
 def test_logits_that_only_forward_changes_are_refused(data):
-    with edited(("model.py", "return self.logits(hidden), None", "return self.logits(hidden) / 2, None")):
+    halved = "if targets is None:\n    return self.logits(self.hidden(ids)) / 2, None"
+    with edited(at_start("model.py", "GPT.forward", halved)):
         assert "GPT.hidden or GPT.logits" in refused("train", *TINY, "--data", data, "--init", "gpt2")
 
 
 def test_an_edited_model_is_not_exported_as_a_stock_one(data):
-    with edited(SCALED_EMBEDDING):
+    with edited(SCALED_HIDDEN):
         train(data, "out", "--max_iters", 4)
         for to in ("hf", "gguf"):
             assert "a stock Qwen3ForCausalLM gives other logits" in refused("convert", "out", "--to", to, "--out", "x")
@@ -185,16 +151,16 @@ def test_an_edited_model_is_not_exported_as_a_stock_one(data):
 def test_a_checkpoint_under_other_code_says_so_and_names_its_own(data):
     train(data, "out", "--max_iters", 4, "--dtype", "bfloat16")
     assert "warning" not in run("sample", "--dtype", "bfloat16").stderr
-    with edited(("model.py", "class MLP(nn.Module):", "class MLP(nn.Module):  # an edit that changes nothing")):
+    with edited(at_start("model.py", "MLP", "# an edit that changes nothing")):
         assert "warning" not in run("sample").stderr
-    with edited(SCALED_EMBEDDING):
+    with edited(SCALED_HIDDEN):
         (line,) = [line for line in run("sample").stderr.splitlines() if "warning" in line]
         assert "computes something else" in line and line.endswith("out/code")
         assert "computes something else" in run("train", "--resume", "--max_iters", 5).stderr
     assert Path("out/code/model.py").read_text() == (ROOT / "model.py").read_text()
     assert "out/code/edit-1" in run("sample", "--model", "out/latest.pt").stderr
-    own = subprocess.run([sys.executable, "out/code/edit-1/sample.py", "--model", "out/latest.pt"], capture_output=True)
-    assert own.returncode == 0 and b"warning" not in own.stderr
+    own = fork("out/code/edit-1/sample.py", "--model", "out/latest.pt")
+    assert own.returncode == 0 and "warning" not in own.stderr
 
 
 def test_a_run_records_its_commit_and_whether_it_was_edited(data):
@@ -234,7 +200,7 @@ AWKWARD = [
         "self.register_buffer('seen', torch.zeros((), dtype=torch.long)); self.gain = nn.Parameter(torch.tensor(0.9)); "
         "self.register_buffer('ramp', torch.linspace(1, 2, config.n_embed), persistent=False)"
     ),
-    block_output("x * self.gain * self.ramp + 0 * self.seen.add_(int(self.training))"),
+    block_output("RESULT * self.gain * self.ramp + 0 * self.seen.add_(int(self.training))"),
 ]
 
 
@@ -254,35 +220,20 @@ def test_frozen_unused_and_shared_parameters_and_buffers_train_resume_and_load(d
 
 def test_an_unused_parameter_works_on_two_ranks(data):
     with edited(*AWKWARD):
-        line = [sys.executable, *torchrun(2), "mine/train.py", *TINY, "--data", data, "--max_iters", "3"]
-    result = subprocess.run(line, capture_output=True, text=True, timeout=200)
+        result = fork("mine/train.py", *TINY, "--data", data, "--max_iters", 3, ranks=2)
     assert result.returncode == 0, result.stderr
+    assert "blocks.0.unused.weight" in stored("out/latest.pt")["model"]
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "flag"),
-    [
-        ('"lion"] = "muon"', '"lion"] = "lion"', "--optimizer lion"),
-        ("n_layer: int = 8", "n_layer: int = 1", "--n_layer 1"),
-    ],
+    ("change", "flag"),
+    [(LION, "--optimizer lion"), (as_field("config.py", "ModelBasics", "n_layer: int = 1"), "--n_layer 1")],
 )
-def test_an_edit_in_config_py_is_the_same_run_as_the_flag(data, old, new, flag):
-    line = [
-        "--device",
-        "cpu",
-        "--data",
-        data,
-        "--max_iters",
-        2,
-        "--block_size",
-        8,
-        "--eval_iters",
-        1,
-        "--sample_tokens",
-        0,
-    ]
+def test_an_edit_in_config_py_is_the_same_run_as_the_flag(data, change, flag):
+    line = ["--device", "cpu", "--data", data, "--max_iters", 2, "--block_size", 8]
+    line += ["--eval_iters", 1, "--sample_tokens", 0]
     run("train", *line, *flag.split(), "--out_dir", "flag")
-    with edited(("config.py", old, new)):
+    with edited(change):
         run("train", *line, "--out_dir", "edit")
     assert_same_run("edit", "flag")
     assert resolved("edit")["learning_rate"] == (2e-4 if "lion" in flag else 2e-3)
@@ -290,7 +241,7 @@ def test_an_edit_in_config_py_is_the_same_run_as_the_flag(data, old, new, flag):
 
 def test_an_edit_that_a_preset_or_a_saved_run_overrides_is_named(data):
     train(data, "out", "--max_iters", 2)
-    with edited(("config.py", '"lion"] = "muon"', '"lion"] = "lion"')):
+    with edited(LION):
         assert "the saved run overrides your edit of config.py: optimizer=lion" in run("train", "--resume").stderr
         notices = train(data, "b", "--preset", "gpt2", "--max_iters", 1, "--target_batch", 4).stderr
     assert "--preset gpt2 overrides your edit of config.py: optimizer=lion" in notices
@@ -312,7 +263,7 @@ def test_a_new_field_of_any_plain_type_comes_typed_from_a_flag_a_file_and_a_resu
     data, declared, flag, in_toml, value
 ):
     Path("c.toml").write_text(f"mine = {in_toml}")
-    with edited(new_field(f"mine: {declared}  # a test")):
+    with edited(as_field("config.py", "TrainingConfig", f"mine: {declared}  # a test")):
         train(data, "flag", "--max_iters", 1, "--mine", *flag)
         train(data, "file", "--max_iters", 1, "--config", "c.toml")
         run("train", "--config", "flag/config.json", "--out_dir", "json")
@@ -324,7 +275,7 @@ def test_a_new_field_of_any_plain_type_comes_typed_from_a_flag_a_file_and_a_resu
 
 
 def test_fine_tuning_gives_a_parameter_that_was_added_since_its_initial_value(data, trained):
-    with edited(in_block("self.gain = nn.Parameter(torch.tensor(0.75))"), block_output("x * self.gain")):
+    with edited(in_block("self.gain = nn.Parameter(torch.tensor(0.75))"), block_output("RESULT * self.gain")):
         assert "lacks tensor blocks.0.gain" in refused("sample", "--model", trained)
         line = ["--device", "cpu", "--init_from", trained, "--data", data, "--max_iters", 1, "--learning_rate", 0]
         assert "keep their initial values: blocks.0.gain" in run("train", *line).stderr
@@ -333,7 +284,7 @@ def test_fine_tuning_gives_a_parameter_that_was_added_since_its_initial_value(da
 
 def test_an_optimizer_of_ones_own_follows_the_schedule_and_resumes(data):
     own = "return torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9)"
-    with edited(("optim.py", "return Optimizer(model, cfg, muon_dtype)", own)):
+    with edited(in_place_of_return("optim.py", "make_optimizer", own)):
         assert_resumes_exactly(data)
     (group,) = stored("out/latest.pt")["training"]["optimizer"]["param_groups"]
     assert group["lr"] == pytest.approx(0.5 / 20) and rows("out")[-1]["val_loss"] < math.log(350) - 0.3
@@ -341,21 +292,24 @@ def test_an_optimizer_of_ones_own_follows_the_schedule_and_resumes(data):
 
 
 def test_a_model_that_looks_back_outside_attention_decodes_without_the_cache(data):
-    with edited(block_output("x + F.pad(x, (0, 0, 1, -1))")):
+    with edited(block_output("RESULT + F.pad(x, (0, 0, 1, -1))")):
         train(data, "out", "--max_iters", 30)
         assert "decoding without one" in assert_samples_as_without_a_cache("out")
 
 
 def test_a_layer_that_runs_twice_has_a_cache_for_each_run(data):
-    with edited(("model.py", "for block in self.blocks:\n", "for block in [*self.blocks] * 2:\n")):
+    def loop_twice(function):
+        (loop,) = [node for node in function.body if isinstance(node, ast.For)]
+        return in_place_of(loop, f"{ast.unparse(loop)}\n" * 2)
+
+    with edited(edit("model.py", "GPT.hidden", loop_twice)):
         assert_resumes_exactly(data)
         assert "without" not in assert_samples_as_without_a_cache("out")
         assert "other logits" in refused("convert", "out", "--to", "hf", "--out", "x")
 
 
 def test_under_a_z_loss_scores_are_still_probabilities(data):
-    plain = "return cross_entropy(logits, targets)"
-    with edited(("model.py", plain, f"{plain} + 0.01 * logits.logsumexp(-1).square()")):
+    with edited(token_losses("RESULT + 0.01 * logits.logsumexp(-1).square()")):
         assert "val_loss is not the cross-entropy" in train(data, "out", "--max_iters", 4).stderr
         saved, scoring = load("out"), importlib.import_module("scoring")
         size, model = saved.tokenizer.vocab_size, saved.float32_model
@@ -377,24 +331,28 @@ class Experts(nn.Module):
             *token, slot = torch.where(chosen == number)
             y = y.index_put(token, expert(x[*token]) * weights[*token, slot, None], accumulate=True)
         return y
-
-
-class Block("""
+"""
 
 
 @pytest.mark.parametrize("top", [1, 2])
 def test_a_mixture_of_experts_is_charged_for_the_experts_that_a_token_meets(data, top):
     train(data, "stock", "--max_iters", 1)
-    as_mlp = ("model.py", "make_norm(config), MLP(config)", "make_norm(config), Experts(config)")
-    with edited(("model.py", "class Block(", EXPERTS.replace("TOP", str(top))), as_mlp):
+    experts = ("model.py", lambda source: source + EXPERTS.replace("TOP", str(top)))
+    with edited(experts, in_block("self.mlp = Experts(config)")):
         train(data, "out", "--max_iters", 1)
     stock_flops, flops = (json.loads(Path(out, "result.json").read_text())["flops"] / 64 for out in ("stock", "out"))
-    in_norms, in_mlp, in_router = (
-        2 * 16 + 2 * 8,
-        3 * 16 * 64,
-        4 * 16,
-    )  # the formula counts the norms, and torch does not
+    in_norms, in_mlp, in_router = 2 * 16 + 2 * 8, 3 * 16 * 64, 4 * 16  # the formula counts norms, and torch does not
     assert flops == stock_flops + 6 * ((top - 1) * in_mlp + in_router - in_norms)
+
+
+PLACES = {
+    "among the imports": among_imports,
+    "as a field of": as_field,
+    "at the start of": at_start,
+    "at the end of": at_end,
+    "before the return of": before_return,
+    "in place of the return of": in_place_of_return,
+}
 
 
 def worked_edit(heading):
@@ -403,9 +361,10 @@ def worked_edit(heading):
     diff = re.search(rf"### {heading}\n.*?```diff\n(.*?)```", manual, re.DOTALL)[1]
     assert len(re.findall(r"^[-+]", diff, re.MULTILINE)) < 30
     for hunk in diff.split("@@ ")[1:]:
-        name, *lines = hunk.splitlines()
-        assert name in ("config.py", "model.py", "train.py", "optim.py")
-        yield name, *("\n".join(line[1:] for line in lines if line[0] != left_out) for left_out in "+-")
+        header, *lines = hunk.splitlines()
+        file, place, name = re.fullmatch(rf"(\S+), ({'|'.join(PLACES)}) ?(\w*)", header).groups()
+        assert file in ("config.py", "model.py", "train.py", "optim.py")
+        yield PLACES[place](file, *filter(None, [name]), "\n".join(line.removeprefix("+") for line in lines))
 
 
 def test_the_manuals_named_optimizer_trains_resumes_and_has_its_own_memory_estimate(data):
@@ -420,7 +379,7 @@ def test_the_manuals_named_optimizer_trains_resumes_and_has_its_own_memory_estim
 
 
 def test_an_optimizer_that_is_only_named_is_a_message():
-    with edited(("config.py", '"lion"] = "muon"', '"lion", "soap"] = "muon"')):
+    with edited(as_field("config.py", "TrainingConfig", 'optimizer: Literal["muon", "soap"] = "muon"')):
         assert "make_optimizer" in refused("train", "--dry_run", "--optimizer", "soap")
 
 
@@ -446,7 +405,6 @@ def test_the_manuals_distillation_minimises_the_divergence_from_the_teacher_in_c
 
 
 def test_a_block_that_keeps_a_tensor_or_cannot_be_counted_still_trains(data):
-    keeping = "        self.kept = x * 2\n        assert self.mlp.up.weight.stride(0), 'no real weights'\n"
-    anchor = "        return x + self.drop(self.mlp("
-    with edited(("model.py", anchor, keeping + anchor)):
+    keeping = "self.kept = x * 2\nassert self.mlp.up.weight.stride(0), 'no real weights'"
+    with edited(before_return("model.py", "Block.forward", keeping)):
         assert "counting failed: no real weights" in train(data, "out", "--max_iters", 2, "--batch_size", "auto").stderr

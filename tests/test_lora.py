@@ -7,7 +7,8 @@ import pytest
 import torch
 import transformers
 from chat_support import animal_chats, write_chats
-from support import assert_same_run, losses, prose, refused, rows, run, spawn, stored, write
+from forked import fork
+from support import assert_same_run, losses, prose, refused, rows, run, stored, write
 from test_pretrained import saved_by_transformers
 
 import flags
@@ -91,7 +92,7 @@ def test_a_lora_run_resumes_exactly_and_is_the_same_on_two_ranks():
         not in run("train", "--resume_from_checkpoint", "out/checkpoints/step_00000003.pt", "--out_dir", "again").stderr
     )
     assert_same_run("out", "again")
-    assert spawn("train", *LORA, "--batch_size", 1, "--out_dir", "ranks", ranks=2).returncode == 0
+    assert fork("train", *LORA, "--batch_size", 1, "--out_dir", "ranks", ranks=2).returncode == 0
     assert dict(losses("ranks")) == pytest.approx(dict(losses("out")), rel=1e-3)
     assert "lora_rank is 4" in refused("train", "--resume", "--lora_rank", 8)
 

@@ -9,12 +9,14 @@ import resource
 import shlex
 import subprocess
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+from forked import fork
 from support import TINY, command_line, documents_in, ids_in, prose, refused, run, spawn, train, write
 
 import flags
@@ -176,12 +178,11 @@ def test_a_notebook_gives_its_cells_source_and_eval_reads_files_as_prepare_does(
 
 
 def test_more_shards_than_a_process_may_open(monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_TOKENS", 10)
+    monkeypatch.setattr(shards, "SHARD_TOKENS", 40)
     run("prepare", write("a.txt", text := prose(330)), "--tokenizer", "char")
-    assert len([*Path("data/a").glob("train_*.bin")]) > 1100 and text.startswith(documents_in("data/a", "train")[0])
-    result = spawn(
-        "train", *TINY, "--max_iters", 2, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-    )
+    assert len([*Path("data/a").glob("train_*.bin")]) > 256 and text.startswith(documents_in("data/a", "train")[0])
+    limit = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (256, 256))
+    result = fork("train", *TINY, "--max_iters", 2, before=limit)
     assert result.returncode == 0, result.stderr
     tokens = shards.open_data(Path("data/a")).splits["train"]
     assert tokens.read(np.array([9995]), 30)[0].tolist() == ids_in("data/a", "train")[9995:10025]

@@ -10,11 +10,10 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import zipfile
 from pathlib import Path
 
-import pytest
-from support import ROOT, TINY, prose, run, spawn, write
+from forked import fork
+from support import ROOT, TINY, prose, run, write
 
 SCRIPTS = {path.stem: path for path in ROOT.glob("*.py")}
 ARCHITECTURE = (ROOT / "docs" / "architecture.md").read_text()
@@ -50,29 +49,26 @@ def checked(*line, **options):
     return result.stdout
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
-def test_the_installed_command_works_outside_the_checkout_and_leaks_nothing(data, route):
+def test_the_installed_command_works_outside_the_checkout_and_leaks_nothing(data):
+    """From a wheel and from git. Both install the same files, so only one of them is run."""
     source = Path("source").resolve()
     source.mkdir()
-    for path in [
-        *SCRIPTS.values(),
-        *(ROOT / name for name in ("pyproject.toml", "requirements.txt", "README.md", "LICENSE")),
-    ]:
-        shutil.copy(path, source)
+    for name in (*SCRIPTS.values(), "pyproject.toml", "requirements.txt", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    for step in ("init", "add .", "-c user.name=test -c user.email=test@example.invalid commit -m test"):
+        checked("git", *step.split(), cwd=source)
     pip, offline = [sys.executable, "-m", "pip"], ["--no-deps", "--no-build-isolation", "--no-index"]
-    if route == "wheel":
-        checked(*pip, "wheel", *offline, source)
-        (package,) = Path().glob("*.whl")
-        shipped = {name for name in zipfile.ZipFile(package).namelist() if "dist-info" not in name}
-        assert shipped == {f"gptkiln/{name}.py" for name in SCRIPTS} | {"gptkiln/requirements.txt"}
-    else:
-        for step in ("init", "add .", "-c user.name=test -c user.email=test@example.invalid commit -m test"):
-            checked("git", *step.split(), cwd=source)
-        package = f"git+{source.as_uri()}"
-    checked(*pip, "install", *offline, "--ignore-installed", "--prefix", "prefix", package)
+    checked(*pip, "wheel", *offline, source)
+    (wheel,) = Path().glob("*.whl")
+    expected = {name: (ROOT / name).read_bytes() for name in ("requirements.txt", *(f"{x}.py" for x in SCRIPTS))}
+    for prefix, package in {"from_git": f"git+{source.as_uri()}", "prefix": wheel}.items():
+        checked(*pip, "install", *offline, "--ignore-installed", "--prefix", prefix, package)
+        site = Path(sysconfig.get_path("purelib", vars={"base": os.path.abspath(prefix)}))
+        assert {path.name.partition("-")[0] for path in site.iterdir()} == {"gptkiln"}
+        installed = [path for path in site.glob("gptkiln/*") if path.name != "__pycache__"]
+        assert {path.name: path.read_bytes() for path in installed} == expected
+    assert Path("from_git/bin/gptkiln").read_text() == Path("prefix/bin/gptkiln").read_text()
     shutil.rmtree(source)
-    site = Path(sysconfig.get_path("purelib", vars={"base": os.path.abspath("prefix")}))
-    assert {path.name.partition("-")[0] for path in site.iterdir()} == {"gptkiln"}
 
     write("config.py", "raise SystemExit('a file of the user, which must not be imported')")
     env = os.environ | {"PYTHONPATH": str(site)}
@@ -94,6 +90,6 @@ def test_the_readmes_commands_run_when_shrunk():
         if script == "train":
             arguments += ["--train_minutes", "0.01"] if "--train_minutes" in words else ["--max_iters", "3"]
         if number == 0:
-            assert "data/stdlib" in spawn(script, *arguments).stderr
+            assert "data/stdlib" in fork(script, *arguments).stderr
         else:
             run(script, *arguments)

@@ -6,28 +6,24 @@ import resource
 import shlex
 import shutil
 import signal
-import subprocess
-import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 import torch
+from forked import Forked, fork
 from support import (
-    ROOT,
     TINY,
     assert_same_run,
     call,
-    command_line,
     losses,
     message_of,
     prose,
     refused,
     rows,
     run,
-    running,
-    spawn,
     stored,
     train,
     wait_for,
@@ -36,9 +32,10 @@ from support import (
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import train as script
+from benchmarks import kill_drill
 from benchmarks.harness import free_port
 
-LONG = [*TINY, "--max_iters", "200", "--dropout", "0.2", "--eval_interval", "30"]
+LONG = [*TINY, "--max_iters", "120", "--dropout", "0.2", "--eval_interval", "30"]
 ENDLESS = [*TINY, "--max_iters", "1000000", "--log_interval", "20"]
 
 
@@ -68,15 +65,15 @@ def stop_at(step, monkeypatch, *arguments):
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP])
 def test_a_signal_saves_and_the_printed_command_continues_exactly(data, unbroken, sent):
-    with running(command_line("train", *LONG, "--data", data, "--out_dir", "my run")) as process:
+    with Forked("train", *LONG, "--data", data, "--out_dir", "my run") as process:
         wait_for(lambda: len(rows("my run")) > 3)
         process.send_signal(sent)
         notices = process.communicate()[1]
     assert process.returncode == 75 and notices.endswith("python train.py --out_dir 'my run' --resume\n")
-    assert stored("my run/latest.pt")["figures"]["step"] == rows("my run")[-1]["step"] < 200
+    assert stored("my run/latest.pt")["figures"]["step"] == rows("my run")[-1]["step"] < 120
     assert "changed" not in run("train", "--out_dir", "my run", "--resume").stderr
     assert_same_run("my run", unbroken)
-    assert board_steps("my run") == list(range(1, 201))
+    assert board_steps("my run") == list(range(1, 121))
 
 
 @pytest.mark.parametrize(
@@ -106,7 +103,7 @@ def test_every_recipe_resumes_exactly_from_an_unchanged_command(data, more, monk
 
 def test_a_second_ctrl_c_exits_at_once(data):
     slow = [*ENDLESS, "--gradient_accumulation_steps", "10000", "--data", data]
-    with running(command_line("train", *slow)) as process:
+    with Forked("train", *slow) as process:
         next(line for line in process.stderr if line.startswith("training on"))
         process.send_signal(signal.SIGINT)
         next(line for line in process.stderr if "Ctrl-C again" in line)
@@ -116,10 +113,8 @@ def test_a_second_ctrl_c_exits_at_once(data):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_run_that_is_killed_at_random_moments_resumes_exactly(ranks):
-    line = [sys.executable, "-m", "benchmarks.kill_drill", "--kills", str(4 // ranks), "--ranks", str(ranks)]
-    result = subprocess.run(line, cwd=ROOT, capture_output=True, text=True, timeout=280)
-    assert result.returncode == 0 and "bit-identical" in result.stdout, result.stdout + result.stderr
+def test_a_run_that_is_killed_at_random_moments_resumes_exactly(data, ranks):
+    assert "bit-identical" in kill_drill.drill(partial(Forked, "train", ranks=ranks), data, kills=4 // ranks)
 
 
 def test_resuming_removes_what_a_crash_left_after_the_checkpoint(data, unbroken, monkeypatch):
@@ -134,7 +129,7 @@ def test_resuming_removes_what_a_crash_left_after_the_checkpoint(data, unbroken,
     assert stored("out/ckpt.pt")["figures"]["step"] == 60 and not Path("out/samples/000090.txt").exists()
     run("train", "--resume")
     assert_same_run("out", unbroken)
-    assert board_steps("out") == list(range(1, 201)) and not torn.exists()
+    assert board_steps("out") == list(range(1, 121)) and not torn.exists()
 
 
 def test_a_checkpoint_is_on_the_disk_before_it_replaces_the_last(data, monkeypatch):
@@ -150,10 +145,8 @@ def test_a_checkpoint_is_on_the_disk_before_it_replaces_the_last(data, monkeypat
 def test_a_full_disk_is_named_and_the_last_checkpoint_is_intact(data):
     train(data, "out", "--max_iters", 2)
     before = Path("out/latest.pt").read_bytes()
-    limit = (len(before) // 2,) * 2
-    result = spawn(
-        "train", "--resume", "--max_iters", 4, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limit)
-    )
+    limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (len(before) // 2,) * 2)
+    result = fork("train", "--resume", "--max_iters", 4, before=limit)
     assert "latest.pt: File too large" in message_of(result)
     assert Path("out/latest.pt").read_bytes() == before and not [*Path("out").glob("*partial")]
 
@@ -168,15 +161,8 @@ def test_training_again_moves_the_old_run_aside(data):
 
 
 def test_a_second_run_in_a_live_folder_is_refused_and_saves_come_by_time(data):
-    with running(
-        command_line(
-            "train",
-            *ENDLESS,
-            "--data",
-            data,
-            *shlex.split("--save_minutes 0.002 --eval_interval 1e6 --save_interval 1e6"),
-        )
-    ):
+    by_time = shlex.split("--save_minutes 0.002 --eval_interval 1e6 --save_interval 1e6")
+    with Forked("train", *ENDLESS, "--data", data, *by_time):
         wait_for(Path("out/latest.pt").exists)
         assert "another train.py" in refused("train", *TINY, "--data", data)
         assert "another train.py" in refused("train", "--resume")
@@ -237,16 +223,16 @@ def test_two_ranks_equal_one_stop_on_a_signal_and_resume_on_one(data):
         *TINY,
         "--data",
         data,
-        *shlex.split("--max_iters 300 --target_batch 8 --batch_size 2 --eval_interval 4 --optimizer adamw"),
+        *shlex.split("--max_iters 100 --target_batch 8 --batch_size 2 --eval_interval 4 --optimizer adamw"),
     ]
     run("train", *line, "--out_dir", "one")
-    with running(command_line("train", *line, ranks=2)) as launcher:
+    with Forked("train", *line, ranks=2) as launcher:
         wait_for(lambda: len(rows("out")) >= 8)
         psutil.Process(launcher.pid).children()[-1].send_signal(signal.SIGUSR1)  # one rank is enough
         notices = launcher.communicate()[1]
     assert notices.count("torchrun --nproc_per_node=2 train.py --out_dir out --resume") == 1, notices
     assert json.loads(Path("out/config.json").read_text())["gradient_accumulation_steps"] == 2
-    with running(command_line("train", "--resume", ranks=2)) as launcher:
+    with Forked("train", "--resume", ranks=2) as launcher:
         done = len(rows("out"))
         wait_for(lambda: len(rows("out")) > done)
         launcher.terminate()
@@ -278,28 +264,11 @@ print("syncs", len(syncs))
 
 
 def test_two_nodes_sync_once_an_update_and_skip_one_ranks_bad_gradient_alike(data):
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nnodes=2",
-        "--master_addr=127.0.0.1",
-        f"--master_port={free_port()}",
-    ]
-    job = [
-        write("job.py", COUNT_SYNCS),
-        *TINY,
-        "--data",
-        data,
-        "--max_iters",
-        "5",
-        "--gradient_accumulation_steps",
-        "3",
-    ]
-    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    launch = ["--nnodes=2", f"--master_port={free_port()}"]
+    job = [write("job.py", COUNT_SYNCS), *TINY, "--data", data, "--max_iters", 5, "--gradient_accumulation_steps", 3]
     with (
-        running([*launch, "--node_rank=0", *job], env=env) as first,
-        running([*launch, "--node_rank=1", *job], env=env) as second,
+        Forked(*job, launch=[*launch, "--node_rank=0"]) as first,
+        Forked(*job, launch=[*launch, "--node_rank=1"]) as second,
     ):
         outputs = [node.communicate(timeout=200) for node in (first, second)]
     assert all(out.endswith("syncs 5\n") for out, _ in outputs), outputs

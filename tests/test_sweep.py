@@ -11,7 +11,8 @@ import psutil
 import pytest
 import torch
 from chat_support import turns, write_chats
-from support import TINY, assert_same_run, call, command_line, prose, refused, rows, run, running, wait_for, write
+from forked import Forked
+from support import TINY, assert_same_run, call, prose, refused, rows, run, wait_for, write
 
 import comparison
 import flags
@@ -26,7 +27,7 @@ def results(folder="s"):
         return list(csv.DictReader(file))
 
 
-def test_a_sweep_ranks_its_settings_survives_divergence_and_repeats_no_run(data):
+def test_a_sweep_ranks_its_settings_survives_divergence_and_repeats_no_run(data, in_this_process):
     line = [*TINY, "--data", data, "--max_iters", 12, "--out_dir", "s", "--vary", "learning_rate=1e-4,2e-3,9e18"]
     table = run("sweep", *line).stdout.splitlines()
     assert [row.split()[0] for row in table[1:4]] == ["2e-3", "1e-4", "9e18"] and "1 diverged" in table[3]
@@ -51,19 +52,19 @@ def test_a_sweep_ranks_its_settings_survives_divergence_and_repeats_no_run(data)
 
 
 def test_after_a_kill_a_sweep_waits_for_its_live_run_and_after_a_stop_it_resumes(data):
-    line = [*TINY, "--data", data, "--max_iters", 300, "--dropout", 0.1]
+    line = [*TINY, "--data", data, "--max_iters", 120, "--dropout", 0.1]
     grid, first, second = (
         [*line, "--vary", "n_embed=16,32", "--out_dir", "s"],
         "s/n_embed=16,seed=1337",
         "s/n_embed=32,seed=1337",
     )
-    with running(command_line("sweep", *grid)) as process:
+    with Forked("sweep", *grid) as process:
         wait_for(lambda: rows(first))
         (orphan,) = psutil.Process(process.pid).children()
         process.kill()
         orphan.suspend()
     try:
-        with running(command_line("sweep", *grid)) as process:
+        with Forked("sweep", *grid) as process:
             wait_for(lambda: rows(second))
             process.send_signal(signal.SIGTERM)
             assert process.wait(60) == 75 and results()[1]["status"] == "stopped"
@@ -107,7 +108,7 @@ def test_a_mistake_in_any_combination_is_found_before_the_first_run(data, vary, 
     assert not Path("s").exists()
 
 
-def test_a_run_that_fails_is_named_and_the_others_go_on(data):
+def test_a_run_that_fails_is_named_and_the_others_go_on(data, in_this_process):
     Path("s/n_embed=16,seed=1337/logs").mkdir(parents=True)
     result = call(
         "sweep", *TINY, "--data", data, "--max_iters", 1, "--vary", "n_embed=16,32", "--out_dir", "s", "--jobs", 2

@@ -2,12 +2,12 @@ import json
 import os
 import socket
 import struct
-import subprocess
 import time
 from pathlib import Path
 
 import pytest
-from support import TINY, losses, message_of, rows, run, spawn, train, write
+from forked import fork
+from support import TINY, losses, message_of, rows, run, train, write
 from tensorboard import plugin_util
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -132,5 +132,5 @@ def test_wandb_without_a_login_is_a_message_before_training(data, tmp_path):
     env = {name: value for name, value in os.environ.items() if not name.startswith(("WANDB_", "NETRC"))}
     env |= {"HOME": str(tmp_path), "WANDB_ERROR_REPORTING": "false"}
     env["WANDB_BASE_URL"] = f"http://127.0.0.1:{harness.free_port()}"
-    result = spawn("train", *TINY, "--data", data, "--wandb_log", env=env, stdin=subprocess.DEVNULL)
+    result = fork("train", *TINY, "--data", data, "--wandb_log", env=env)
     assert "wandb login" in message_of(result) and not Path("out").exists()

@@ -7,10 +7,12 @@ import shlex
 import shutil
 import subprocess
 import termios
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from forked import fork, send_notices_to
 from support import TINY, call, command_line, losses, message_of, prose, rows, run, state_for, stored, train, write
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -212,7 +214,8 @@ def test_a_terminal_gets_a_bar_and_a_pipe_gets_lines(data):
     )
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 100))
-    subprocess.run(command_line("train", *TINY, "--data", data, "--max_iters", 3), stderr=terminal, check=True)
+    on_terminal = partial(send_notices_to, os.ttyname(terminal))
+    assert fork("train", *TINY, "--data", data, "--max_iters", 3, before=on_terminal).returncode == 0
     shown = os.read(screen, 4096).decode()
     assert re.search(r"\r3/3 .*loss .* tokens/s, \S+ left", shown) and "step 2/3" not in shown
 

@@ -10,7 +10,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from chat_support import ANIMALS, QWEN_3, animal_chats, turns, write_chats
-from support import assert_same_run, every_architecture, losses, random_model, refused, rows, run, spawn, stored, write
+from forked import fork
+from support import assert_same_run, every_architecture, losses, random_model, refused, rows, run, stored, write
 
 import chat
 import flags
@@ -216,7 +217,7 @@ def test_dpo_learns_the_preference_and_is_the_same_on_resuming_and_on_two_ranks(
     assert (before["chosen_likelier"], before["pairs"]) == (0, 4) and after["chosen_likelier"] > 0
     run("train", "--resume_from_checkpoint", "out/checkpoints/step_00000008.pt", "--out_dir", "again")
     assert_same_run("again", "out")
-    result = spawn("train", *line, "--out_dir", "ranks", ranks=2)
+    result = fork("train", *line, "--out_dir", "ranks", ranks=2)
     assert result.returncode == 0, result.stderr
     assert dict(losses("ranks")) == pytest.approx(dict(losses("out")), abs=1e-4)
 
@@ -291,3 +292,9 @@ def test_a_model_that_can_think_is_asked_to_answer_at_once(assistant):
     assert chat.Template(tokenizer).no_thinking == ""
     thinking = chat.Template(from_spec(tokenizer.spec | {"chat_template": QWEN_3}, "a test"))
     assert thinking.no_thinking == "<think>\n\n</think>\n\n"
+
+
+def test_a_sweep_does_not_rank_by_dpo_losses_that_are_on_other_scales(pairs):
+    line = [*pairs, "--max_iters", 1, "--out_dir", "s", "--dry_run", "--vary"]
+    assert "cannot rank" in refused("sweep", *line, "dpo_beta=0.1,0.5")
+    assert len(run("sweep", *line, "learning_rate=1e-4,1e-3").stdout.splitlines()) == 2
