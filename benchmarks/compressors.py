@@ -14,7 +14,10 @@ import numpy as np
 import shards
 from benchmarks.harness import alternate, evaluated, heading, ours
 
-COMPRESSORS = {"PPMd": "7zz a -m0=PPMd:o=6 packed.7z text", "zpaq": "zpaq a packed.zpaq text -m5"}
+COMPRESSORS = {  # each is given the best of these settings
+    "PPMd": [f"7zz a -m0=PPMd:o={order}:mem=256m packed.7z text" for order in (3, 4, 5, 6, 8, 12, 16, 32)],
+    "zpaq": ["zpaq a packed.zpaq text -m5"],
+}
 
 
 def compressed_bytes(command: str, text: bytes) -> int:
@@ -36,9 +39,9 @@ def main() -> None:
         heading(f"{args.text.name}, with --train_minutes {args.minutes:g}; preparing took {preparing:.1f} s")
         opened = shards.open_data(data)
         train, val = (opened.tokenizer.decode(np.concatenate(opened.splits[s].parts)).encode() for s in shards.SPLITS)
-        for name, command in COMPRESSORS.items():
-            cost = compressed_bytes(command, train + val) - compressed_bytes(command, train)
-            print(f"  {name}: bits per byte {8 * cost / len(val):.4f}", flush=True)
+        for name, commands in COMPRESSORS.items():
+            cost, best = min((compressed_bytes(x, train + val) - compressed_bytes(x, train), x) for x in commands)
+            print(f"  {name}: bits per byte {8 * cost / len(val):.4f}, by {best}", flush=True)
 
         def gptkiln(run: int) -> dict[str, float]:
             process = ours(

@@ -29,6 +29,7 @@ CAPITALS = (
     "France Paris, Japan Tokyo, Italy Rome, Germany Berlin, Spain Madrid, Russia Moscow, China Beijing, Egypt Cairo, "
     "Greece Athens, Ireland Dublin, Austria Vienna, Norway Oslo, Cuba Havana, Peru Lima, Kenya Nairobi, Poland Warsaw"
 )
+# The defaults were chosen with these in sight, and with the next set unseen.
 GENERAL = {f"What is the capital of {pair.split()[0]}?": pair.split()[1] for pair in CAPITALS.split(", ")} | {
     "Who wrote Romeo and Juliet?": "Shakespeare", "Who painted the Mona Lisa?": "Leonardo",
     "Who developed the theory of relativity?": "Einstein", "Who was the first US president?": "Washington",
@@ -41,6 +42,28 @@ GENERAL = {f"What is the capital of {pair.split()[0]}?": pair.split()[1] for pai
     "What is the currency of Japan?": "yen", "What is the chemical symbol for gold?": "Au",
     "What is the opposite of hot?": "cold", "What organ pumps blood?": "heart",
     "How many degrees are in a right angle?": "90", "How many days are in a common year?": "365",
+}  # fmt: skip
+UNSEEN_GENERAL = {
+    "What is the capital of Sweden?": "Stockholm", "What is the capital of Thailand?": "Bangkok",
+    "What is the capital of Hungary?": "Budapest", "What is the capital of Denmark?": "Copenhagen",
+    "What is the capital of Argentina?": "Buenos Aires", "What is the capital of South Korea?": "Seoul",
+    "What is the capital of Finland?": "Helsinki", "What is the capital of the Netherlands?": "Amsterdam",
+    "Who wrote War and Peace?": "Tolstoy", "Who wrote the Harry Potter books?": "Rowling",
+    "Who painted The Starry Night?": "Gogh", "Who invented the telephone?": "Bell",
+    "Who wrote On the Origin of Species?": "Darwin", "Who discovered penicillin?": "Fleming",
+    "Who composed the Moonlight Sonata?": "Beethoven", "Who wrote the novel 1984?": "Orwell",
+    "When did the Titanic sink?": "1912", "When did World War I begin?": "1914",
+    "When did the French Revolution begin?": "1789", "When did people first land on the Moon?": "1969",
+    "Where is the Colosseum?": "Rome", "Where is the Statue of Liberty?": "New York",
+    "Where is Machu Picchu?": "Peru", "Where are the pyramids of Giza?": "Egypt",
+    "Which planet is closest to the Sun?": "Mercury", "Which language is spoken in Mexico?": "Spanish",
+    "Which river flows through London?": "Thames", "Which is the largest continent?": "Asia",
+    "Which is the fastest land animal?": "cheetah", "Which animal is the tallest?": "giraffe",
+    "What is the chemical symbol for iron?": "Fe", "What is the currency of India?": "rupee",
+    "What colour is a ripe banana?": "yellow", "What is the opposite of up?": "down",
+    "What is frozen water called?": "ice", "What fruit is wine made from?": "grapes",
+    "How many minutes are in an hour?": "60", "How many hours are in a day?": "24",
+    "How many states does the USA have?": "50", "How many letters does the English alphabet have?": "26",
 }  # fmt: skip
 
 
@@ -68,7 +91,7 @@ def write_pairs(path: Path, pairs: list[tuple[str, str]]) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--facts", type=int, default=20, help="at most 105")
-    parser.add_argument("--seed", type=int, default=1, help="of the facts; the defaults were tuned on 0")
+    parser.add_argument("--seed", type=int, default=1, help="of the facts; the defaults were tuned on 0 and 2")
     parser.add_argument("--untuned", action="store_true", help="ask the base model itself")
     args, flags = parser.parse_known_args()
     facts = made_up_facts(args.facts, args.seed)
@@ -76,6 +99,7 @@ def main() -> None:
         "facts": [(question, answer) for question, _, _, answer in facts],
         "reworded": [(reworded, answer) for _, reworded, _, answer in facts],
         "general": list(GENERAL.items()),
+        "unseen general": list(UNSEEN_GENERAL.items()),
     }
     heading(f"{args.facts} facts of seed {args.seed}, {'untuned' if args.untuned else 'with ' + ' '.join(flags)}")
     with tempfile.TemporaryDirectory() as name:

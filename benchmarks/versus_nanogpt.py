@@ -1,6 +1,6 @@
 """gptkiln beside an unedited checkout of nanoGPT, in turns.
 
-time-to-loss   whole-process time for its README's Tiny Shakespeare recipe, and for our preset
+time-to-loss   whole-process time for its README's Tiny Shakespeare recipe, for any --tuned one, and for our preset
 same-shape     our default recipe at the shape and length of its CPU recipe
 equal          tokens/s and peak memory with its architecture, optimizer and precision
 throughput     tokens/s with each side's own defaults
@@ -12,6 +12,7 @@ import shutil
 import statistics
 import tempfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,7 @@ class Bench:
     runs: int
     rehearsal: bool
     plot: Path | None
+    tuned: str | None
 
     def nanogpt(self, flags: str, config: bool = False) -> Measured:
         files = [self.peer / "config" / "train_shakespeare_char.py"] * config
@@ -61,23 +63,24 @@ def time_to_loss(b: Bench) -> None:
     heading(f"Whole-process time on the text: nanoGPT's README recipe, and --preset {preset} on new seeds")
     curves: dict[str, tuple[np.ndarray, dict[str, float]]] = {}
 
-    def nanogpt(run: int) -> dict[str, float]:
-        process = b.nanogpt(theirs + shrink, config=True)
+    def nanogpt(name: str, flags: str, run: int) -> dict[str, float]:
+        process = b.nanogpt(flags + shrink, config=True)
         losses, ms = np.array(re.findall(r"iter \d+: loss ([\d.]+), time ([\d.]+)ms", process.output), float).T
-        curves["nanoGPT"] = (
-            np.stack([ms.cumsum() / 1000, losses]),
-            {"seconds": process.seconds, "loss": b.loss("theirs")},
-        )
-        return curves["nanoGPT"][1]
+        curves[name] = np.stack([ms.cumsum() / 1000, losses]), {"seconds": process.seconds, "loss": b.loss("theirs")}
+        return curves[name][1]
 
     def gptkiln(run: int) -> dict[str, float]:
-        process = b.gptkiln(f"--preset {preset} --seed {900 + run}{shrink}")
+        precision = " --dtype float32" * on_cpu  # nanoGPT has no other there
+        process = b.gptkiln(f"--preset {preset} --seed {900 + run}{precision}{shrink}")
         log = np.array([(row["seconds"], row["loss"]) for row in read_log(b.folder / "ours" / "training_log.csv")])
         curves["gptkiln"] = log.T, {"seconds": process.seconds, "loss": b.loss("ours")}
         return curves["gptkiln"][1]
 
-    medians = alternate({"nanoGPT": nanogpt, "gptkiln": gptkiln}, b.runs)
-    print(f"  {medians['nanoGPT']['seconds'] / medians['gptkiln']['seconds']:.1f}x sooner")
+    recipes = {"nanoGPT": theirs} | ({"nanoGPT, tuned": f"{theirs} {b.tuned}"} if b.tuned else {})
+    peers = {name: partial(nanogpt, name, flags) for name, flags in recipes.items()}
+    medians = alternate({**peers, "gptkiln": gptkiln}, b.runs)
+    for name in peers:
+        print(f"  {medians[name]['seconds'] / medians['gptkiln']['seconds']:.1f}x sooner than {name}")
     if b.plot:
         draw(curves, b.plot)
 
@@ -165,6 +168,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--rehearsal", action="store_true", help="a tiny size, to see that everything runs")
     parser.add_argument("--plot", type=Path, help="a picture of loss against time, from time-to-loss")
+    parser.add_argument("--tuned", help="for time-to-loss: flags that improve on its recipe, as --tuned='--n_layer=1'")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder, peer = Path(name), args.nanogpt.resolve()
@@ -174,7 +178,7 @@ def main() -> None:
         shutil.copy(args.text, data / "input.txt")
         python(shutil.copy(peer / "data" / "shakespeare_char" / "prepare.py", data))  # it writes beside itself
         for part in args.parts:
-            PARTS[part](Bench(peer, folder, args.device, args.runs, args.rehearsal, args.plot))
+            PARTS[part](Bench(peer, folder, args.device, args.runs, args.rehearsal, args.plot, args.tuned))
 
 
 if __name__ == "__main__":
