@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import json
+import operator
 import re
 import shutil
 from pathlib import Path
@@ -76,3 +77,12 @@ def test_the_public_functions_keep_their_parameters(function, parameters):
     found = list(inspect.signature(function).parameters.values())
     assert [parameter.name for parameter in found[: len(parameters.split())]] == parameters.split()
     assert all(parameter.default is not parameter.empty for parameter in found[len(parameters.split()) :])
+
+
+def test_every_name_that_the_manual_offers_is_there():
+    table = (HERE.parent / "docs" / "experiments.md").read_text().partition("## What programs may rely on")[2]
+    rows = re.findall(r"^\| (`.*) \| (`.*) \|$", table, re.MULTILINE)
+    assert len(rows) > 10
+    for modules, names in ([re.findall(r"`([\w.]+)`", cell) for cell in row] for row in rows):
+        for module in modules:
+            operator.attrgetter(*names)(importlib.import_module(module))
