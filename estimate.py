@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
+import dataset
 import runtime
 import stock
 from config import TrainingConfig
@@ -117,8 +118,9 @@ def headline(model: GPT, cfg: TrainingConfig, data: Data | None) -> str:
         text = text.replace(" parameters,", f" parameters, of which {trained:,} learn;")
     if not data:
         return f"{text}; no data yet, so a vocabulary of {model.config.vocab_size:,} is assumed"
-    train = len(data.splits["train"])
-    return f"{text}: {cfg.steps * per_step / train:.2f} epochs over the {train:,} tokens of {data.path}"
+    # Rows are counted, as by --epochs, because a row of conversations also holds padding.
+    epochs = cfg.steps * cfg.global_batch / len(dataset.rows_of(data, "train", model.config.block_size))
+    return f"{text}: {epochs:.2f} epochs over the {len(data.splits['train']):,} tokens of {data.path}"
 
 
 def report(model: GPT, cfg: TrainingConfig, data: Data | None) -> str:

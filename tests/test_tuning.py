@@ -271,6 +271,10 @@ def test_a_tune_says_what_it_cost_and_what_to_do_and_an_anchor_lowers_the_cost(a
     assert_same_run("unwatched", "out")
 
 
+def test_the_epochs_that_a_tune_announces_do_not_count_padding(facts):
+    assert ": 3.00 epochs over" in run("train", *facts, "--epochs", 3, "--batch_size", 1, "--dry_run").stdout
+
+
 def test_a_flag_that_does_not_suit_the_data_or_the_model_is_a_message(data, trained, pairs, facts):
     for line, words in [
         (["--data", data, "--init_from", trained, "--memorize"], "conversations"),
