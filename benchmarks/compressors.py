@@ -1,7 +1,7 @@
 """A timed run with no other flag, beside two file compressors that are given the same training text.
 
 A compressor's cost is the size of the training and validation text together, less that of the training text alone.
-Both compressors enlarge their model at each power of two, so the two texts must lie between the same two powers.
+Both compressors enlarge their model at each power of two, so no such power may lie between those two sizes.
 It needs the programs `7zz` and `zpaq`. Our time is that of prepare.py and train.py together.
 """
 
@@ -42,7 +42,7 @@ def main() -> None:
         train, val = (opened.tokenizer.decode(np.concatenate(opened.splits[s].parts)).encode() for s in shards.SPLITS)
         # The margin is for what zpaq adds to the text before it chooses a size.
         if len(train).bit_length() != (len(train + val) + 4096).bit_length():
-            parser.error("shorten the text: a power of two lies between its size and that of its training part")
+            parser.error("the compressors would size their model differently for the training part; shorten the text")
         for name, commands in COMPRESSORS.items():
             cost, best = min((compressed_bytes(x, train + val) - compressed_bytes(x, train), x) for x in commands)
             print(f"  {name}: bits per byte {8 * cost / len(val):.4f}, by {best}", flush=True)
