@@ -18,13 +18,13 @@ test: $(VENV)/.installed-dev
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy $(SCRIPTS)
+	$(BIN)/mypy $(SCRIPTS) gptkiln
 
 # Our kernels in Triton's interpreter, and the CUDA path with no GPU, as an H100, an RTX 30 and a T4.
 # Needs Linux on x86-64, gcc and 6 GB of disk.
 NULL_GPU_TESTS := tests/null_gpu/python.sh $(NULL_GPU) -m pytest --numprocesses 2 --dist worksteal tests/null_gpu
 null-gpu: $(NULL_GPU)/null-gpu/libcuda.so.1
-	TRITON_INTERPRET=1 $(NULL_GPU)/bin/python -m pytest --numprocesses 2 tests/test_gpu_kernels.py
+	TRITON_INTERPRET=1 $(NULL_GPU)/bin/python -m pytest --numprocesses 2 tests/device/test_gpu_kernels.py
 	NULL_SM=90 $(NULL_GPU_TESTS) $(ARGS)
 	NULL_SM=86 $(NULL_GPU_TESTS) -m "not one_capability" $(ARGS)
 	NULL_SM=75 $(NULL_GPU_TESTS) -m "not one_capability" $(ARGS)
@@ -36,11 +36,12 @@ newcomer:
 # The lowest version in every range. The tests that are left out compare with references that need newer ones.
 oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/python -m pytest --numprocesses 2 --dist worksteal $(ARGS) \
-		$(addprefix tests/test_,$(addsuffix .py,prepare sources dataset model train graphs sample plot trackers promises project))
+		$(foreach name,prepare sources dataset model routes train graphs sample plot trackers promises stored project,\
+			$(wildcard tests/test_$(name).py tests/*/test_$(name).py))
 
 # Needs micromamba.
 llama-check: $(VENV)/.installed-dev .llama.cpp/bin/ollama
-	PATH="$(CURDIR)/.llama.cpp/bin:$$PATH" $(BIN)/python -m pytest --numprocesses 2 -m llama_cpp tests/test_convert.py tests/test_chat.py tests/test_ollama.py
+	PATH="$(CURDIR)/.llama.cpp/bin:$$PATH" $(BIN)/python -m pytest --numprocesses 2 -m llama_cpp tests/test_convert.py tests/corpus/test_chat.py tests/weights/test_ollama.py
 
 # make bench NANOGPT=its/checkout SHAKESPEARE=input.txt
 bench: $(VENV)/.installed-dev

@@ -5,18 +5,19 @@ python convert.py out --to gguf --out my-model.gguf   # for llama.cpp and Ollama
 python convert.py out --to peft --out my-adapter      # a LoRA run's adapter alone
 """
 
-import flags
-from options import ConvertOptions
+from gptkiln.common import flags
+from gptkiln.common.options import ConvertOptions
 
 if __name__ == "__main__":
     flags.answer_early(__doc__, ConvertOptions)
 
 from pathlib import Path
 
-import pretrained
-from export_gguf import LLAMA_CPP_SPLITS, to_gguf  # noqa: F401  (the table is here for programs that import it)
-from export_hf import to_hf, to_peft
-from messages import UserError, command
+from config import UserError
+from gptkiln.common.messages import command
+from gptkiln.weights import loading
+from gptkiln.weights.export_gguf import to_gguf
+from gptkiln.weights.export_hf import to_hf, to_peft
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -26,7 +27,7 @@ def main(argv: list[str] | None = None) -> None:
             raise UserError("say what to write, as in: --to hf --out my-model, or --to gguf --out my-model.gguf")
         if options.quantize and (options.to == "peft" or (options.to, options.quantize) == ("hf", "q8_0")):
             raise UserError(f"--quantize {options.quantize} is for --to gguf")
-        saved, out = pretrained.open_model(options.model), Path(options.out)
+        saved, out = loading.open_model(options.model), Path(options.out)
         if options.to == "peft":
             to_peft(saved, out)
         else:

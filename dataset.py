@@ -1,15 +1,16 @@
-"""The data loader: which sequences go into each batch, and in what order.
+"""The data loader: it memory-maps the token shards that prepare.py wrote, orders their rows, and makes each batch.
 
-A batch is a pure function of the seed and its position in the run, so there is no loader state to save. `rows_of` gives
-text, conversations and mixtures the same few methods, and the order is decided in `epoch_order`. The tokens come from
-token_data.py, and rows of conversations from packing.py.
+A batch is a pure function of the seed and its position in the run, so there is no loader state to save. Text is cut
+into rows of equal length, and conversations are packed several to a row. The order of the rows is decided in
+`epoch_order`.
 """
 
+import bisect
 import itertools
-import re
+import json
 import subprocess
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -18,15 +19,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import packing
-import runtime
-import shards
-from config import TrainingConfig
-from messages import UserError, say, say_once
-from ops import IGNORE
-from token_data import SPLITS, Checksum, Data, Tokens
+from config import TrainingConfig, UserError
+from model import IGNORE
 
-SPAN = 4096  # positions that are shuffled in one go
+SPLITS = ("train", "val")
+# A shard has llm.c's format: a header of 256 int32 (a magic number, a version, the token count, zeros), then the ids.
+HEADER_BYTES = 1024
+SHARD_DTYPES = {(20240520, 1): "uint16", (20240801, 7): "uint32"}
+SPAN = 4096  # places in the order that are shuffled in one go
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Batch:
     examples: Tensor | None = None  # only for pairs: each token's example, even if chosen and odd if rejected
 
     def __iter__(self) -> Iterator[Tensor]:
-        return (tensor for tensor in vars(self).values() if tensor is not None)
+        return (tensor for tensor in (self.inputs, self.targets, self.positions, self.examples) if tensor is not None)
 
     def split(self, rows: int) -> list["Batch"]:
         return [Batch(*parts) for parts in zip(*(tensor.split(rows) for tensor in self), strict=True)]
@@ -51,67 +51,162 @@ class Batch:
         return (self.targets != IGNORE).sum()
 
 
-def on_device(rows: np.ndarray, device: torch.device) -> Batch:
-    """Rows travel as one array, with a batch's tensors stacked in order, so that they take one copy."""
-    return Batch(*runtime.to_device(torch.from_numpy(rows), device))
+# The files
+
+
+def map_shard(path: Path) -> np.ndarray:
+    """Returns a shard's ids as an array. The system reads from the file only those that are used."""
+    with path.open("rb") as file:
+        magic, version, count = np.frombuffer(file.read(12).ljust(12, b"\0"), "<i4").tolist()
+    dtype = SHARD_DTYPES.get((magic, version))
+    if not dtype:
+        raise UserError(f"{path} is damaged, or a shard of an unknown version; get or prepare it again")
+    if (size := path.stat().st_size) != HEADER_BYTES + count * np.dtype(dtype).itemsize or count < 0:
+        raise UserError(f"{path} is cut short or damaged: {size:,} bytes do not hold {count:,} ids. Get it again")
+    return np.asarray(np.memmap(path, dtype, "r", HEADER_BYTES, (count,))) if count else np.empty(0, dtype)
+
+
+class Tokens:
+    """A split's memory-mapped shards, read as one sequence."""
+
+    def __init__(self, parts: list[np.ndarray]) -> None:
+        self.parts = parts
+        self.starts = np.cumsum([0, *map(len, parts)])
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def read(self, starts: np.ndarray, length: int) -> np.ndarray:
+        """Returns (len(starts), length) ids. A row may run from one shard into the next."""
+        rows = np.empty((len(starts), length), np.int64)
+        numbers = np.searchsorted(self.starts, starts, "right") - 1
+        for row, number, offset in zip(rows, numbers.tolist(), (starts - self.starts[numbers]).tolist(), strict=True):
+            while len(piece := self.parts[number][offset : offset + len(row)]) < len(row):
+                row[: len(piece)] = piece
+                row, number, offset = row[len(piece) :], number + 1, 0
+            row[:] = piece
+        return rows
+
+
+@dataclass(kw_only=True)
+class Dataset:
+    """The tokens of a "train" and a "val" split."""
+
+    path: Path
+    vocab_size: int
+    splits: dict[str, Tokens]
+    # Only for conversations, by split:
+    masks: dict[str, np.ndarray] = field(default_factory=dict)  # whether each token is a target
+    ends: dict[str, np.ndarray] = field(default_factory=dict)  # where each example ends
+    is_pairs: bool = False  # the examples alternate: a chosen reply, then a rejected one
+    packed: dict[tuple[str, int], "Packed"] = field(default_factory=dict)  # what `pack` has worked out so far
+
+    def rows(self, split: str, length: int) -> "TextRows":
+        return (PackedRows if self.masks else TextRows)(self, split, length)
+
+    def check_ids(self, ids: np.ndarray) -> np.ndarray:
+        """Checks the ids on the CPU, where a bad one gives a message. On a GPU it would trip a device-side assert."""
+        if ids.size and ids.max() >= self.vocab_size:
+            raise UserError(
+                f"{self.path} holds id {ids.max():,}, and its vocabulary has only {self.vocab_size:,}. "
+                "Prepare it again, or correct --tokenizer or --token_dtype"
+            )
+        return ids
+
+    def check_length(self, row_length: int, splits: tuple[str, ...] = SPLITS) -> None:
+        tokens, split = min((len(self.splits[split]), split) for split in splits)
+        if tokens <= row_length and not self.masks:
+            raise UserError(
+                f"the {split} split of {self.path} has {tokens:,} tokens, and a context of {row_length:,} needs "
+                f"{row_length + 1:,}. Lower --block_size, or prepare more text"
+            )
+
+
+def open_dataset(folder: Path) -> Dataset:
+    """Opens a folder that prepare.py wrote. Its meta.json lists each split's shards, with their numbers of tokens."""
+    meta = json.loads((folder / "meta.json").read_bytes())
+    data = Dataset(path=folder, vocab_size=meta["vocab_size"], splits={}, is_pairs=meta.get("format") == "preference")
+    for split in SPLITS:
+        parts = []
+        for name, count in meta[split]["shards"].items():
+            if not (folder / name).exists() or len(shard := map_shard(folder / name)) != count:
+                raise UserError(f"{folder / name} is missing, or is not the shard in meta.json; prepare the data again")
+            parts.append(shard)
+        data.splits[split] = Tokens(parts or [np.zeros(0, np.uint16)])
+        if meta.get("chat"):
+            masks, ends = folder / f"{split}.mask", folder / f"{split}.ends"
+            data.ends[split] = np.fromfile(ends, "<i8")
+            lengths = np.diff(data.ends[split], prepend=0)
+            is_whole = (lengths > 0).all() and lengths.sum() == len(data.splits[split]) == masks.stat().st_size
+            if not is_whole or (data.is_pairs and len(lengths) % 2):
+                raise UserError(f"{masks} or {ends} is damaged; prepare the data again")
+            data.masks[split] = np.asarray(np.memmap(masks, bool, "r")) if len(lengths) else np.zeros(0, bool)
+    return data
+
+
+# Rows of text, and their order
 
 
 @dataclass
-class Mixture(Data):
-    """Several datasets with one tokenizer, for --mix. Its own `splits` are theirs joined, and serve only for sizes."""
+class TextRows:
+    """A split as rows of `length` tokens. Its methods are all that training asks of any kind of data.
 
-    sets: dict[str, Data] = field(default_factory=dict)  # by the name that the log has for each
-    weights: list[float] = field(default_factory=list)  # their shares of the training sequences, which add up to 1
+    They return rows as one array, with the tensors of a `Batch` stacked in order, so that it takes one copy to a GPU.
+    """
 
-    @property
-    def chat_datasets(self) -> list[Data]:
-        return [data for data in self.sets.values() if data.masks]
+    data: Dataset
+    split: str
+    length: int
 
-    def check_length(self, context: int, splits: tuple[str, ...] = SPLITS) -> None:
-        for data in self.sets.values():
-            data.check_length(context, splits)
+    def __len__(self) -> int:
+        """The rows in one epoch. One is given up, to leave room for the epoch's offset."""
+        return max(1, len(self.data.splits[self.split]) // self.length - 1)
 
+    def shuffled(self, seed: int, first: int, count: int) -> np.ndarray:
+        """Returns the run's rows `first` to `first + count`. Each epoch cuts the text at an offset of its own."""
+        offsets = min(self.length, len(self.data.splits[self.split]) - len(self) * self.length)
+        order = epoch_order(len(self), seed, first, count)
+        return self.at(np.concatenate([numbers * self.length + key % offsets for numbers, key in order]))
 
-def log_name(data: Data, taken: Collection[str]) -> str:
-    name = re.sub(r"[^\w.-]", "_", data.path.resolve().name)
-    return f"{name}_{len(taken) + 1}" if name in taken else name
+    def spread(self, count: int) -> np.ndarray:
+        """For evaluation: the places of up to `count` rows from all over the split, which are always the same ones."""
+        return evenly((len(self.data.splits[self.split]) - 1) // self.length, count) * self.length
 
+    def at(self, places: np.ndarray) -> np.ndarray:
+        """Returns a (2, len(places), length) array: the inputs, and the targets, which are one token later."""
+        rows = self.data.check_ids(self.data.splits[self.split].read(places, self.length + 1))
+        return np.stack([rows[:, :-1], rows[:, 1:]])
 
-def mixture(sets: list[Data], weights: list[float]) -> Mixture:
-    names: list[str] = []
-    fullest = max(sets, key=lambda data: (data.tokenizer.vocab_size, bool(data.masks)))  # it has any chat tokens
-    for data in sets:
-        data.check_tokenizer(fullest.tokenizer, str(fullest.path))
-        if data.is_pairs:
-            raise UserError(
-                f"{data.path} holds preference pairs, which cannot be mixed; prepare all the pairs together"
-            )
-        if data.masks and data.tokenizer.chat_template != fullest.tokenizer.chat_template:
-            raise UserError(
-                f"{data.path} and {fullest.path} have different chat templates; use one --tokenizer for both"
-            )
-        names.append(log_name(data, names))
-    splits = {split: Tokens([part for data in sets for part in data.splits[split].parts]) for split in SPLITS}
-    checksum = Checksum([file for data in sets for file in data.checksum.files])
-    shares = [weight / sum(weights) for weight in weights]
-    path = Path(" + ".join(names))
-    return Mixture(path, fullest.tokenizer, splits, {}, checksum, dict(zip(names, sets, strict=True)), shares)
+    def in_batches(self, places: np.ndarray, size: int) -> Iterator[np.ndarray]:
+        return (self.at(places[first : first + size]) for first in range(0, len(places), size))
+
+    def most_targets(self) -> int:
+        """The most targets in any one row."""
+        return self.length
 
 
-def scramble(values: np.ndarray, *keys: int) -> np.ndarray:
-    """Hashes integers with SplitMix64's finaliser, since NumPy's generators may change between releases."""
-    for key in keys:
-        values = values + np.uint64((key + 0x9E3779B97F4A7C15) % 2**64)
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-            values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
-    return values
+def batches(rows: TextRows, seed: int, count: int, first: int = 0, stride: int | None = None) -> Iterator[np.ndarray]:
+    """Yields batches of `count` shuffled rows forever. With `stride`, each is a rank's slice of a global batch."""
+    return (rows.shuffled(seed, position, count) for position in itertools.count(first, stride or count))
 
 
-def derive_seed(*keys: int) -> int:
-    return int(scramble(np.zeros(1, np.uint64), *keys)[0])
+def evenly(items: int, count: int) -> np.ndarray:
+    count = min(count, items)
+    return np.arange(count) * items // count
 
 
-mixed = derive_seed  # its name in version 0.1
+def epoch_order(items: int, seed: int, first: int, count: int) -> Iterator[tuple[np.ndarray, int]]:
+    """The data order. Each epoch is a permutation of range(items), and the epochs follow one another without end.
+
+    Yields (indices, the epoch's seed) in chunks, which together cover `count` sequences of that order from `first`.
+    """
+    position = first
+    while position < first + count:
+        epoch, index = divmod(position, items)
+        key = derive_seed(seed, epoch)
+        order = shuffled(items, key, index // SPAN)[index % SPAN :][: first + count - position]
+        yield order, key
+        position += len(order)
 
 
 @lru_cache(maxsize=8)
@@ -133,150 +228,148 @@ def shuffled(count: int, key: int, span: int) -> np.ndarray:
     return values.astype(np.int64)
 
 
-def epoch_order(items: int, seed: int, first: int, count: int) -> Iterator[tuple[np.ndarray, int]]:
-    """The data order. Each epoch is a permutation of range(items), and the epochs follow one another without end.
-
-    Yields (indices, the epoch's seed) in chunks, which together cover `count` sequences of that order from `first`.
-    """
-    position = first
-    while position < first + count:
-        epoch, index = divmod(position, items)
-        key = derive_seed(seed, epoch)
-        order = shuffled(items, key, index // SPAN)[index % SPAN :][: first + count - position]
-        yield order, key
-        position += len(order)
+def scramble(values: np.ndarray, *keys: int) -> np.ndarray:
+    """Hashes integers with SplitMix64's finaliser, since NumPy's generators may change between releases."""
+    for key in keys:
+        values = values + np.uint64((key + 0x9E3779B97F4A7C15) % 2**64)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+            values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
+    return values
 
 
-def window_starts(tokens: int, context: int, seed: int, first: int, count: int) -> np.ndarray:
-    """Returns where the run's sequences `first` to `first + count` start. Each epoch has its own offset and order."""
-    windows = max(1, tokens // context - 1)  # one is given up, to leave room for the offset
-    offsets = min(context, tokens - windows * context)
-    return np.concatenate([order * context + key % offsets for order, key in epoch_order(windows, seed, first, count)])
+def derive_seed(*keys: int) -> int:
+    return int(scramble(np.zeros(1, np.uint64), *keys)[0])
 
 
-def windows_at(data: Data, split: str, starts: np.ndarray, context: int) -> np.ndarray:
-    """Returns a (2, len(starts), context) array: the inputs, and the targets, which are one token later."""
-    rows = data.check_ids(data.splits[split].read(starts, context + 1))
-    return np.stack([rows[:, :-1], rows[:, 1:]])
-
-
-def fixed_starts(tokens: int, context: int, count: int) -> np.ndarray:
-    """For evaluation: returns the starts of up to `count` sequences, spread evenly over a split with no overlap."""
-    windows = (tokens - 1) // context
-    count = min(count, windows)
-    return np.arange(count) * windows // count * context
-
-
-@dataclass
-class TextRows:
-    """A split as rows of `context` tokens. Its methods are all that training asks of any kind of data."""
-
-    data: Data
-    split: str
-    context: int
-
-    def __len__(self) -> int:
-        """The rows in one epoch."""
-        return max(1, len(self.data.splits[self.split]) // self.context - 1)
-
-    def shuffled(self, seed: int, first: int, count: int) -> np.ndarray:
-        """Returns the run's rows `first` to `first + count`."""
-        return self.at(window_starts(len(self.data.splits[self.split]), self.context, seed, first, count))
-
-    def spread(self, count: int) -> np.ndarray:
-        """For evaluation: chooses up to `count` rows, always the same ones, for `at` to read."""
-        return fixed_starts(len(self.data.splits[self.split]), self.context, count)
-
-    def at(self, places: np.ndarray) -> np.ndarray:
-        return windows_at(self.data, self.split, places, self.context)
-
-    def in_batches(self, places: np.ndarray, size: int) -> Iterator[np.ndarray]:
-        return (self.at(places[first : first + size]) for first in range(0, len(places), size))
-
-    def most_targets(self) -> int:
-        """The most targets in any one row."""
-        return self.context
-
-    def parts(self) -> dict[str, tuple["TextRows", float]]:
-        """What is evaluated apart, by name, each with its share of the mean."""
-        return {"": (self, 1.0)}
+# Rows of conversations
 
 
 class PackedRows(TextRows):
-    """Conversations, several to a row."""
+    """Conversations, several to a row, so that little of a batch is padding.
+
+    Positions restart at 0 with each, and model.py makes the attention mask from them, so that none sees another. A
+    preference pair stays in one row, where its two replies share one copy of the prompt.
+    """
 
     def __len__(self) -> int:
-        return len(packing.pack(self.data, self.split, self.context).rows)
+        return len(pack(self.data, self.split, self.length).rows)
 
     def shuffled(self, seed: int, first: int, count: int) -> np.ndarray:
         return self.at(np.concatenate([numbers for numbers, _ in epoch_order(len(self), seed, first, count)]))
 
     def spread(self, count: int) -> np.ndarray:
-        return fixed_starts(len(self) + 1, 1, count)
+        return evenly(len(self), count)
 
     def at(self, places: np.ndarray) -> np.ndarray:
-        return packing.batch_of(self.data, self.split, places, self.context)
+        """Returns (3, len(places), length) inputs, targets and positions. For pairs, the examples are a fourth."""
+        data, rows = self.data, pack(self.data, self.split, self.length).rows
+        is_target, batch = data.masks[self.split], np.zeros((4, len(places), self.length), np.int64)
+        batch[1] = IGNORE
+        first_example = len(data.ends["train"]) if self.split == "val" else 0
+        for (inputs, targets, positions, examples), number in zip(batch.swapaxes(0, 1), places.tolist(), strict=True):
+            filled = 0
+            for order, (start, length) in enumerate(rows[number]):
+                skip = shared_inputs(is_target, start, length) if data.is_pairs and order % 2 else 0
+                ids = data.check_ids(data.splits[self.split].read(np.array([start + skip]), length - skip)[0])
+                place = slice(filled, filled := filled + len(ids) - 1)
+                inputs[place], positions[place] = ids[:-1], np.arange(skip, length - 1)
+                targets[place] = np.where(is_target[start + skip + 1 : start + length], ids[1:], IGNORE)
+                if data.is_pairs:
+                    examples[place] = first_example + np.searchsorted(data.ends[self.split], start, "right")
+        return batch if data.is_pairs else batch[:3]
 
     def most_targets(self) -> int:
-        return packing.pack(self.data, self.split, self.context).max_targets_per_row
+        return pack(self.data, self.split, self.length).most_targets
 
 
-class MixedRows(TextRows):
-    """The rows of several datasets, interleaved."""
-
-    data: Mixture
-
-    def __len__(self) -> int:
-        return sum(len(rows) for rows, _ in self.parts().values())
-
-    def shuffled(self, seed: int, first: int, count: int) -> np.ndarray:
-        """The first dataset takes evenly spaced slots in the order, in proportion to its weight.
-
-        The next does the same with the slots that remain. So the number of sequences that a dataset has supplied by any
-        point is known without replaying the run.
-        """
-        places, pieces, owners = list(range(count)), [], []
-        shares = [max(1, round(weight * 2**20)) for weight in self.data.weights]
-        for number, (rows, _) in enumerate(self.parts().values()):
-            # given[i] is how many sequences this dataset has supplied before the ith of the places.
-            given = [(first + i) * shares[number] // sum(shares[number:]) for i in range(len(places) + 1)]
-            if given[-1] > given[0]:
-                pieces.append(rows.shuffled(derive_seed(seed, number), given[0], given[-1] - given[0]))
-            owners += [place for i, place in enumerate(places) if given[i + 1] > given[i]]
-            places, first = [place for i, place in enumerate(places) if given[i + 1] == given[i]], first - given[0]
-        if self.data.chat_datasets:  # then a row of plain text needs positions too
-            pieces = [np.stack([*piece, np.indices(piece[0].shape)[1]][:3]) for piece in pieces]
-        return np.concatenate(pieces, 1)[:, np.argsort(owners)]
-
-    def most_targets(self) -> int:
-        return max(rows.most_targets() for rows, _ in self.parts().values())
-
-    def parts(self) -> dict[str, tuple[TextRows, float]]:
-        weighted = zip(self.data.sets.items(), self.data.weights, strict=True)
-        return {name: (rows_of(data, self.split, self.context), weight) for (name, data), weight in weighted}
+Span = tuple[int, int]  # where an example starts in its split, and how many of its tokens are used
 
 
-def rows_of(data: Data, split: str, context: int) -> TextRows:
-    return (MixedRows if isinstance(data, Mixture) else PackedRows if data.masks else TextRows)(data, split, context)
+@dataclass
+class Packed:
+    rows: list[list[Span]]
+    cut: int  # examples that lost their later turns to the row's length
+    skipped: int  # examples whose first reply ends beyond the row
+    most_targets: int  # in any one row
 
 
-def batches(
-    data: Data, split: str, context: int, seed: int, count: int, first: int = 0, stride: int | None = None
-) -> Iterator[np.ndarray]:
-    """Yields batches of `count` shuffled sequences forever. With `stride`, each is a rank's slice of a global batch."""
-    rows = rows_of(data, split, context)
-    return (rows.shuffled(seed, position, count) for position in itertools.count(first, stride or count))
+def fitting_length(is_target: np.ndarray, row_length: int) -> int:
+    """Returns the number of tokens up to the end of the last reply that fits in a row whole, or 0 if none does."""
+    following = np.append(is_target[1 : row_length + 2], False)[: row_length + 1]
+    reply_ends = np.flatnonzero(is_target[: row_length + 1] & ~following)
+    return int(reply_ends[-1]) + 1 if len(reply_ends) else 0
+
+
+def shared_inputs(is_target: np.ndarray, start: int, length: int) -> int:
+    """What a pair's second example need not repeat: its prompt but for the last token, whose target differs."""
+    return max(0, int(is_target[start : start + length].argmax()) - 1)
+
+
+def whole_items(data: Dataset, split: str) -> Iterator[tuple[int, list[Span]]]:
+    """Yields each example, or each pair of them, with the number of inputs that it has."""
+    ends = data.ends[split].tolist()
+    spans = [(start, end - start) for start, end in zip([0, *ends], ends, strict=False)]
+    if not data.is_pairs:
+        return ((length - 1, [(start, length)]) for start, length in spans)
+    pairs = zip(spans[::2], spans[1::2], strict=True)
+    return ((a[1] + b[1] - 2 - shared_inputs(data.masks[split], *b), [a, b]) for a, b in pairs)
+
+
+def pack(data: Dataset, split: str, row_length: int) -> Packed:
+    """Best-fit decreasing: longest first, each example goes into the fullest row that has room for it."""
+    if (split, row_length) in data.packed:
+        return data.packed[split, row_length]
+    is_target, ends = data.masks[split], data.ends[split].tolist()
+    items, cut = list[tuple[int, list[Span]]](), 0  # what stays together, with the room that it takes
+    for size, spans in whole_items(data, split):
+        if data.is_pairs:
+            items += [(size, spans)] * (size <= row_length)
+        elif (length := fitting_length(is_target[(start := spans[0][0]) : start + size + 1], row_length)) > 1:
+            items.append((length - 1, [(start, length)]))
+            cut += bool(is_target[start + length : start + size + 1].any())
+    if not items:
+        raise UserError(
+            f"no reply in the {split} split of {data.path} ends within {row_length:,} tokens; raise --block_size"
+        )
+
+    rows: list[list[Span]] = []
+    rows_with_room: dict[int, list[int]] = {}  # by how much room they have
+    rooms: list[int] = []  # that table's keys, in order
+    for size, spans in sorted(items, key=lambda item: -item[0]):
+        if (at := bisect.bisect_left(rooms, size)) < len(rooms):
+            room, number = rooms[at], rows_with_room[rooms[at]].pop()
+            if not rows_with_room[room]:
+                del rows_with_room[room], rooms[at]
+        else:
+            room, number = row_length, len(rows)
+            rows.append([])
+        rows[number] += spans
+        if (room := room - size) not in rows_with_room:
+            bisect.insort(rooms, room)
+        rows_with_room.setdefault(room, []).append(number)
+    most_targets = max(sum(int(is_target[start + 1 : start + length].sum()) for start, length in row) for row in rows)
+    skipped = len(ends) // (1 + data.is_pairs) - len(items)
+    data.packed[split, row_length] = Packed(rows, cut, skipped, most_targets)
+    return data.packed[split, row_length]
+
+
+# The default data
+
+
+def last_prepared() -> Path | None:
+    found = max(Path("data").glob("*/meta.json"), key=lambda meta: meta.stat().st_mtime_ns, default=None)
+    return found.parent if found else None
 
 
 def default_data() -> Path:
     """Returns the dataset that was prepared last. If there is none, it first prepares the built-in corpus."""
-    if not shards.last_prepared():
-        say("no data under data/, so preparing the built-in corpus: Python's standard library")
+    if not last_prepared():
+        print("no data under data/, so preparing the built-in corpus: Python's standard library", file=sys.stderr)
         subprocess.run([sys.executable, Path(__file__).with_name("prepare.py"), "stdlib"], stdout=2, check=False)
-    if path := shards.last_prepared():
-        say_once(f"using {path}, the newest dataset under data/; --data names any other")
-        return path
-    raise UserError("there is no data; make some with `python prepare.py SOURCE`")
+    if not (path := last_prepared()):
+        raise UserError("there is no data; make some with `python prepare.py SOURCE`")
+    print(f"using {path}, the newest dataset under data/; --data names any other", file=sys.stderr)
+    return path
 
 
 class Task:
@@ -290,28 +383,13 @@ class Task:
         device: str | torch.device = "cpu",
         num_workers: int = 0,
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yields (B, T) inputs and targets from the default data forever. `num_workers` is accepted and ignored."""
+        """Yields (B, T) inputs and targets from the default data forever. A memory map needs no `num_workers`."""
         if split not in SPLITS:
             raise UserError(f"split is {split!r}; it must be 'train' or 'val'")
-        data = shards.open_data(default_data())
+        data = open_dataset(default_data())
         if data.masks:
             raise UserError(f"{data.path} holds conversations; dataset.batches gives them with their positions")
         data.check_length(max_seq_len, (split,))
-        windows = batches(data, split, max_seq_len, TrainingConfig.seed, batch_size)
-        for pair in runtime.feed(windows, torch.device(device)):
-            yield pair[0], pair[1]
-
-
-# Kept for programs that were written against an earlier version.
-
-
-def rows_from(data: Data, split: str, context: int, seed: int, first: int, count: int) -> np.ndarray:
-    return rows_of(data, split, context).shuffled(seed, first, count)
-
-
-def fixed_rows(data: Data, split: str, context: int, count: int) -> np.ndarray:
-    return rows_of(data, split, context).spread(count)
-
-
-def rows_at(data: Data, split: str, rows: np.ndarray, context: int) -> np.ndarray:
-    return rows_of(data, split, context).at(rows)
+        for rows in batches(data.rows(split, max_seq_len), TrainingConfig.seed, batch_size):
+            inputs, targets = torch.from_numpy(rows).to(device)
+            yield inputs, targets

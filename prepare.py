@@ -9,245 +9,48 @@ A source is a file (text, JSON, JSONL, CSV, TSV, Parquet or a notebook; also com
 hf:OWNER/NAME, or one of: stdlib, shakespeare, tinystories, openwebtext, minipile, fineweb-edu, codeparrot.
 """
 
-import contextlib
 import hashlib
 import itertools
 import json
 import os
-import re
 import shlex
 import sys
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from tqdm import tqdm
+from config import UserError
+from gptkiln import VERSION
+from gptkiln.common import flags, project
+from gptkiln.common.messages import command, program, say
+from gptkiln.common.options import PrepareOptions
+from gptkiln.corpus import chat, conversations, records, shards, sources
+from gptkiln.corpus.encoding import (
+    CHARS_PER_TOKEN,
+    ChatEncoder,
+    TextEncoder,
+    has_own_start,
+    learn_tokenizer,
+    write_shards,
+)
+from gptkiln.corpus.holdout import WHOLE, conversation_holdout, is_chat, plan_holdout
+from gptkiln.corpus.shards import ShardWriter
+from gptkiln.corpus.sources import File, what_was_skipped
+from gptkiln.corpus.tokenizer import MAX_VOCAB, Tokenizer
 
-import chat
-import conversations
-import flags
-import provenance
-import records
-import shards
-import sources
-from holdout import WHOLE, Holdout, Piece, conversation_holdout, is_chat, key_of, plan_holdout
-from messages import UserError, command, program, say, say_once
-from options import PrepareOptions
-from shards import ShardWriter
-from sources import File, count_skipped, what_was_skipped
-from tokenizer import MAX_VOCAB, Tokenizer, default_vocabulary, from_chars, train_bpe
-
-JOB_CHARS = 2**18  # text for one thread at a time
-SAMPLE_CHARS = 20_000_000  # the most text that a vocabulary is trained on
 VALIDATION_BYTES = 20_000_000  # by default, about the most that is held out
-CHARS_PER_TOKEN = 3  # a low guess, for deciding how much to read before there is a tokenizer to ask
 # The options that were added since version 0.1
 NEWER_OPTIONS = ("template", "tsv_quotes", "val", "val_from", "format", "prompt_field", "reply_field")
-# How a text starts that a chat template has written
-RENDERED = re.compile(
-    r"\s*(<s>|<bos>)?\s*(<\|(im_start|begin_of_text\|><\|start_header_id|system|user)\|>|<start_of_turn>|\[INST])"
-)
 
 
 def find_tokenizer(name: str) -> Tokenizer:
     """Returns a tiktoken encoding by name, or the tokenizer of a prepared folder or of a model."""
     if found := shards.known_tokenizer(name):
         return found
-    import pretrained  # brings torch, which nothing else here needs
+    from gptkiln.weights import loading  # brings torch, which nothing else here needs
 
-    return pretrained.load_tokenizer(name)
-
-
-@contextlib.contextmanager
-def progress(description: str, files: list[File]) -> Iterator[Callable[[float], None]]:
-    """Shows a progress bar over the files' bytes. Its callback takes the fraction of --max_tokens that is done."""
-    size, before = sum(file.size for file in files), records.CountedFile.bytes_read
-    with tqdm(desc=description, total=size, unit="B", unit_scale=True, leave=False, disable=None) as bar:
-
-        def report(share: float) -> None:
-            if (done := records.CountedFile.bytes_read - before) > bar.n:
-                bar.total = max(done, min(size, done / share) if share else size)
-                bar.update(done - bar.n)
-
-        yield report
-
-
-def training_cost(text: str) -> int:
-    """Estimates the BPE trainer's memory. It grows with the distinct words, which text without spaces is full of."""
-    return len(text) if text.count(" ") * 20 > len(text) else 5 * len(text.encode())
-
-
-def learn_tokenizer(files: list[File], options: PrepareOptions, holdout: Holdout) -> Tokenizer:
-    """Trains a BPE on an even sample of the training split, or collects the characters of both splits for `char`."""
-    max_tokens = options.max_tokens or sys.maxsize
-    if options.tokenizer == "char":
-        enough = max_tokens + 2 * JOB_CHARS  # a job is encoded whole, even where the limit falls inside it
-    else:
-        enough, files = max_tokens * CHARS_PER_TOKEN, [file for file in files if file.split != "val"]
-    alphabet = set("system user assistant\n" if is_chat(options) else "")  # a template writes the roles
-    sample: list[str] = []
-    stride, seen, held, read = 1, 0, 0, 0
-    with progress("reading", files) as report:
-        for piece in holdout.pieces(files, options, Counter()):
-            report(read / enough)
-            if options.tokenizer == "char":
-                alphabet.update(piece.text)
-            elif piece.split == "train":
-                if seen % stride == 0:
-                    sample.append(piece.text)
-                    held += training_cost(piece.text)
-                if held > SAMPLE_CHARS:
-                    sample, stride = sample[::2], stride * 2
-                    held = sum(map(training_cost, sample))
-                seen += 1
-            read += len(piece.text) * (piece.split == "train")
-            if read > enough and not piece.surveyed:
-                break
-    if options.tokenizer == "char":
-        return from_chars(sorted(alphabet), with_eot=not holdout.one_document)
-    wanted = options.vocab_size or default_vocabulary(read)
-    if is_chat(options):
-        say("this vocabulary is for a new model; to tune an existing one, name it with --tokenizer")
-    say(f"training a BPE of {wanted:,} tokens on {sum(map(len, sample)):,} characters")
-    tokenizer = train_bpe(sample, wanted)
-    if tokenizer.vocab_size < (options.vocab_size or 0):
-        say(f"the text is too small for a vocabulary of {wanted:,}, so it has {tokenizer.vocab_size:,}")
-    return tokenizer
-
-
-class TextEncoder:
-    """Encodes pieces of text, and appends them to a split. Threads are enough, since the encoders release the GIL."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
-
-    def encode(self, job: list[Piece]) -> list[np.ndarray]:
-        return [self.tokenizer.encode_chunk(piece.text) for piece in job]
-
-    def append(self, writer: ShardWriter, piece: Piece, ids: np.ndarray) -> None:
-        tokenizer = self.tokenizer
-        if piece.starts_document and RENDERED.match(piece.text):
-            say_once(
-                "a chat template has already written this text, and its special tokens will be spelled out as "
-                "characters; to tune for chat, give each conversation as a list of `messages` instead"
-            )
-        if piece.starts_document and has_own_start(tokenizer):
-            writer.write(np.array([tokenizer.eot] * bool(writer.tokens) + tokenizer.prefix))
-        elif piece.starts_document and tokenizer.eot is not None:
-            writer.write(np.array([tokenizer.eot]))
-        kept = ids[: max(0, writer.limit - writer.tokens)]
-        writer.write(kept)
-        writer.documents += piece.starts_document
-        is_whole = len(kept) == len(ids)
-        writer.bytes += len(piece.text.encode()) if is_whole else sum(len(tokenizer.tokens[i]) for i in kept)
-
-    def finish(self, writers: dict[str, ShardWriter]) -> None:
-        for writer in writers.values():
-            if has_own_start(self.tokenizer) and writer.tokens and not writer.full:
-                writer.write(np.array([self.tokenizer.eot]))  # the end of the last document
-
-
-class ChatEncoder:
-    """The same for conversations. Each thread hands its job to a worker process, which runs the template."""
-
-    def __init__(self, tokenizer: Tokenizer, skipped: Counter[str]) -> None:
-        if not tokenizer.chat_template:
-            say(f"this tokenizer has no chat template, so it gets a simple one, with {chat.START} and {chat.END}")
-        self.tokenizer, self.skipped = chat.ready_for_chat(tokenizer), skipped
-        self.template = chat.Template(self.tokenizer)
-        self.first: chat.Example | None = None
-        self.unused: dict[str, None] = {}  # the names of fields, in order
-        self.refused: set[int] = set()  # the keys of surveyed conversations that the template had no use for
-
-    def encode(self, job: list[Piece]) -> list[list[chat.Example] | chat.Unusable]:
-        work = [(piece.conversation.sides, piece.conversation.tools) for piece in job if piece.conversation]
-        results, left_out = chat.in_worker(self.template, chat.Template.examples_of_all, work)
-        self.template.left_out |= left_out
-        return results
-
-    def append(self, writer: ShardWriter, piece: Piece, examples: list[chat.Example] | chat.Unusable) -> None:
-        assert piece.conversation
-        if isinstance(examples, chat.Unusable):
-            count_skipped(self.skipped, str(examples), piece.conversation.place)
-            self.refused |= {key_of(piece.text)} if piece.surveyed else set()
-            return
-        for example in examples:
-            writer.write_example(example.ids, example.is_target)
-            writer.bytes += int(self.tokenizer.token_bytes[example.ids].sum())
-        writer.documents += 1
-        self.first = self.first or examples[0]
-        if len(self.unused) < 100:
-            self.unused |= dict.fromkeys(piece.conversation.unused)
-
-    def finish(self, writers: dict[str, ShardWriter]) -> None:
-        if self.unused:
-            names = (name if name.isprintable() and name.strip() else repr(name) for name in self.unused)
-            say_once(f"the records also have these, which are not used: {'; '.join(name[:50] for name in names)}")
-        if left_out := " and ".join(sorted(self.template.left_out)):
-            say_once(f"in some conversations, the model's template leaves out {left_out}")
-        if self.first:
-            shown = self.template.shown(self.first)
-            say_once(f"The first example. Its targets are what stands between [[ and ]]:\n{shown}")
-
-
-def encoded(pieces: Iterable[Piece], encoder: TextEncoder | ChatEncoder, workers: int) -> Iterator[tuple[Piece, Any]]:
-    """Yields each piece with what the encoder makes of it, in order."""
-
-    def encode(job: list[Piece]) -> list[tuple[Piece, Any]]:
-        return list(zip(job, encoder.encode(job), strict=True)) if job else []
-
-    with ThreadPoolExecutor(workers) as pool, contextlib.ExitStack() as on_leaving:
-        on_leaving.callback(pool.shutdown, cancel_futures=True)  # an error does not wait for the queued jobs
-        running: deque[Future] = deque()
-        job: list[Piece] = []
-        size = 0
-        for piece in pieces:
-            job.append(piece)
-            size += len(piece.text) + 100  # a piece has a cost of its own, however short
-            if size >= JOB_CHARS:
-                running.append(pool.submit(encode, job))
-                job, size = [], 0
-            if len(running) > 2 * workers:
-                yield from running.popleft().result()
-        running.append(pool.submit(encode, job))
-        for future in running:
-            yield from future.result()
-
-
-def write_shards(
-    files: list[File], holdout: Holdout, encoder: TextEncoder | ChatEncoder, writers: dict[str, ShardWriter],
-    options: PrepareOptions, skipped: Counter[str],
-) -> None:  # fmt: skip
-    """Encodes the files in order, until they end or the splits are full."""
-    train, val = writers["train"], writers["val"]
-    # Each remote file is finished before the next is fetched, so that none is downloaded in vain.
-    groups = [list(group) for _, group in itertools.groupby(files, lambda file: file.remote and file.name)]
-    with progress("encoding", files) as report:
-        for group in groups:
-            own_split = group[0].split
-            if writers[own_split or "train"].full and (own_split or val.tokens or val.full):
-                continue
-            pieces = holdout.pieces(group, options, skipped)
-            wanted = (piece for piece in pieces if not (writers[piece.split].full and piece.surveyed))
-            for piece, ids in encoded(wanted, encoder, options.workers or os.cpu_count() or 1):
-                writer = writers[piece.split]
-                if not writer.full:
-                    encoder.append(writer, piece, ids)
-                    report((train.tokens + val.tokens) / (options.max_tokens or sys.maxsize))
-                if writers[own_split or "train"].full and (own_split or val.full or not piece.surveyed):
-                    break
-    encoder.finish(writers)
-    for writer in writers.values():
-        writer.close()
-
-
-def has_own_start(tokenizer: Tokenizer) -> bool:
-    """Whether documents have separate BOS and EOS tokens, as Llama's do. Most tokenizers have a single separator."""
-    return tokenizer.eot is not None and tokenizer.prefix not in ([], [tokenizer.eot])
+    return loading.load_tokenizer(name)
 
 
 def check(options: PrepareOptions) -> None:
@@ -317,6 +120,32 @@ def input_fingerprint(files: list[File], options: PrepareOptions, tokenizer: Tok
     return hashlib.sha256(json.dumps(described).encode()).hexdigest()
 
 
+def code_hash() -> str:
+    ours = (content for name, content in project.CONTENTS.items() if name == "prepare.py" or "/corpus/" in name)
+    return hashlib.sha256(b"".join(ours)).hexdigest()[:16]
+
+
+def is_current(folder: Path, fingerprint: str, tokenizer: Tokenizer | None) -> bool:
+    """Whether a folder is whole, and was made from these inputs by this code.
+
+    Data from another version counts, unless its chat template has been edited, since a run may need its very tokens.
+    """
+    try:
+        shards.finish_moving_in(folder)
+        meta = shards.read_meta(folder)
+        if meta.get("fingerprint") != fingerprint or (
+            meta.get("gptkiln") == VERSION and meta.get("code") != code_hash()
+        ):
+            return False
+        from gptkiln.corpus import opening  # this too brings torch
+
+        template = opening.open_prepared(folder).tokenizer.chat_template or ""
+    except (UserError, OSError):
+        return False
+    has_ours = meta.get("chat") and not (tokenizer and tokenizer.chat_template)
+    return not has_ours or template.removeprefix("{{ bos_token }}") == chat.SIMPLE_TEMPLATE
+
+
 def split_sizes(files: list[File], options: PrepareOptions) -> tuple[float, dict[str, int]]:
     """Returns the fraction to hold out, and the most tokens that each split may have."""
     max_tokens = options.max_tokens or sys.maxsize
@@ -378,12 +207,12 @@ def prepare(options: PrepareOptions) -> Path:
 
     # Looking into a remote file would download it, even for a corpus that is already prepared.
     is_remote = any(file.remote for file in files)
-    is_known = is_remote and shards.is_current(folder, input_fingerprint(files, options, tokenizer, "text"))
+    is_known = is_remote and is_current(folder, input_fingerprint(files, options, tokenizer, "text"), tokenizer)
     kind: conversations.Format = "text" if is_known else conversations.format_of_files(files, options)
     fingerprint = input_fingerprint(files, options, tokenizer, kind)
-    if not options.out and not shards.is_current(folder, fingerprint):
+    if not options.out and not is_current(folder, fingerprint, tokenizer):
         folder = shards.default_folder(options.sources[0], spare_without="gptkiln" if kind == "text" else "format")
-    if shards.is_current(folder, fingerprint):
+    if is_current(folder, fingerprint, tokenizer):
         (folder / "meta.json").touch()  # so that train.py takes it as the newest dataset
         say(f"{folder} is up to date")
         return folder
@@ -397,9 +226,11 @@ def prepare(options: PrepareOptions) -> Path:
             say_share_read(files, options, sum(writer.bytes for writer in writers.values()))
         defaults = vars(PrepareOptions())
         given = {name: value for name, value in recorded_options(options).items() if value != defaults[name]}
-        origin: dict[str, Any] = {"sources": options.sources, "flags": given, "gptkiln": provenance.VERSION}
+        origin: dict[str, Any] = {"sources": options.sources, "flags": given, "gptkiln": VERSION}
         origin |= {"format": kind} if kind == "text" else {"format": kind, "chat": True}
-        shards.write_meta(staging, tokenizer, writers, **origin, skipped=skipped, fingerprint=fingerprint)
+        shards.write_meta(
+            staging, tokenizer, writers, **origin, skipped=skipped, fingerprint=fingerprint, code=code_hash()
+        )
     return folder
 
 

@@ -8,8 +8,8 @@ python sample.py --prompts questions.csv --chat > answers.jsonl
 
 import sys
 
-import flags
-from options import ModelOptions, Reading, SampleOptions, Sampling, unescaped
+from gptkiln.common import flags
+from gptkiln.common.options import ModelOptions, Reading, SampleOptions, Sampling, unescaped
 
 if __name__ == "__main__":
     flags.answer_early(__doc__, SampleOptions, Sampling, ModelOptions)
@@ -24,17 +24,14 @@ from typing import Any
 
 import torch
 
-import chat
-import conversations
-import fields
-import memory
 import pretrained
-import records
-import runtime
-from checkpoint import Saved
-from generate import Decoder, check_sampling, completions, generate, prompt_ids, seeded_generator
-from messages import UserError, command, say, say_once
-from tokenizer import Tokenizer, without_surrogates
+from config import UserError
+from gptkiln.common.messages import command, say, say_once
+from gptkiln.corpus import chat, conversations, fields, records
+from gptkiln.corpus.tokenizer import Tokenizer, without_surrogates
+from gptkiln.device import memory, runtime
+from gptkiln.inference.generate import Decoder, check_sampling, completions, generate, prompt_ids, seeded_generator
+from gptkiln.inference.lm import LM
 
 PROMPTS_AT_A_TIME = 2048
 BETWEEN_SAMPLES = "\n" + "-" * 40 + "\n"
@@ -101,17 +98,17 @@ def read_prompts(path: Path, is_chat: bool) -> Iterator[tuple[dict[str, Any], li
         yield record if isinstance(record, dict) else {"prompt": record}, messages, tools
 
 
-def answer_all(saved: Saved, options: SampleOptions, sampling: Sampling) -> None:
+def answer_all(lm: LM, options: SampleOptions, sampling: Sampling) -> None:
     """For --prompts. Only so many are held at a time, so a file of any length can be answered."""
     coming, done = read_prompts(Path(options.prompts or ""), options.chat), 0
-    generator = seeded_generator(saved.running_model.head_weight.device, sampling.seed)
+    generator = seeded_generator(lm.model().device, sampling.seed)
     while group := list(itertools.islice(coming, PROMPTS_AT_A_TIME)):
         if options.chat:
-            ids = [saved.chat_prompt(messages, options.system, tools) for _, messages, tools in group]
+            ids = [lm.chat_prompt(messages, options.system, tools) for _, messages, tools in group]
         else:
-            ids = [prompt_ids(saved.tokenizer, messages[0]["content"]) for _, messages, _ in group]
-        tokenizer = saved.template.tokenizer if options.chat else saved.tokenizer
-        texts = completions(saved.running_model, tokenizer, ids, sampling, generator)
+            ids = [prompt_ids(lm.tokenizer, messages[0]["content"]) for _, messages, _ in group]
+        tokenizer = lm.template.tokenizer if options.chat else lm.tokenizer
+        texts = completions(lm.model(), tokenizer, ids, sampling, generator)
         for (record, _, _), text in zip(group, texts, strict=True):
             print(json.dumps(record | {"generated": text}, ensure_ascii=False, default=str), flush=True)
         say(f"{(done := done + len(group)):,} prompts are answered")
@@ -153,11 +150,11 @@ def main(argv: list[str] | None = None) -> None:
 
         device = runtime.pick_device(source.device)
         name = source.model if options.init_from in (None, "resume") else options.init_from
-        saved = pretrained.load(name, device=str(device), dtype=source.dtype)
+        lm = pretrained.load(name, device=str(device), dtype=source.dtype)
         if options.prompts:
-            return answer_all(saved, options, sampling)
-        model, tokenizer = saved.running_model, saved.tokenizer
-        del saved  # its float32 weights, if the model has others
+            return answer_all(lm, options, sampling)
+        model, tokenizer = lm.model(), lm.tokenizer
+        del lm  # its float32 weights, if the model has others
         conversation = Conversation(tokenizer, options.system, source.model) if options.chat else None
         first = conversation.prompt_ids(prompt, 0) if conversation else prompt_ids(tokenizer, prompt)
         length = sampling.max_new_tokens + (4096 if options.interactive else len(first))

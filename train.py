@@ -10,15 +10,15 @@ torchrun --nproc_per_node=8 train.py             # on several GPUs
 import os
 import time
 
-import flags
-import presets
-from config import GPTConfig, Settings, TrainingConfig
-from options import TrainOptions
+from config import GPTConfig, Settings, TrainingConfig, UserError
+from gptkiln.common import flags
+from gptkiln.common.options import TrainOptions
+from gptkiln.planning import presets
 
 FLAG_CLASSES = (TrainOptions, GPTConfig, TrainingConfig)
 IMPORTED_AT = time.perf_counter()
 if __name__ == "__main__":
-    flags.answer_early(__doc__, *FLAG_CLASSES, epilog=presets.HELP)
+    flags.answer_early(__doc__, *FLAG_CLASSES, epilog=presets.HELP)  # so that --help does not wait for torch
     # Set before torch loads. Idle threads then soon give up their core, which matters when another program is busy.
     # With a much lower count they also sleep between operations, and that slows a quiet machine.
     os.environ.setdefault("GOMP_SPINCOUNT", "2500")
@@ -26,34 +26,66 @@ if __name__ == "__main__":
 import math
 import signal
 import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-import cpu
-import estimate
-import graphs
-import memory
-from clock import Clock
+import dataset
 from dataset import Batch
-from messages import STOPPED, UserError, command
-from metrics import Result
+from gptkiln.common.messages import STOPPED, command
+from gptkiln.device import cpu, memory, runtime
+from gptkiln.device.ranks import Ranks, joined_ranks
+from gptkiln.planning.plan import dry_run_report, make_plan, memory_advice
+from gptkiln.planning.rules import Plan
+from gptkiln.training import graphs, objectives, restoring, timed, tuning
+from gptkiln.training.run import Run, lock_run_folder
+from gptkiln.training.state import State
+from gptkiln.training.verdict import Result
 from model import GPT
-from objectives import Objective, chosen_objective
-from optim import SCHEDULES, peak_learning_rate, step_if_finite
-from plan import dry_run_report, make_plan, memory_advice
-from ranks import joined_ranks
-from run import Run, lock_run_folder
-from state import Parts, State, set_up
+from optim import make_optimizer, peak_learning_rate, step_if_finite
+
+# The data
 
 
-def make_objective(state: State) -> Objective:
+def training_batches(state: State) -> Iterator[Batch]:
+    """This rank's slice of each global batch, on the device, from wherever the run has got to in the data's order."""
+    cfg, ranks = state.cfg, state.ranks
+    rows = state.data.rows("train", state.row_length)
+    per_rank = cfg.global_batch // ranks.size
+    first = state.progress.sequences + ranks.rank * per_rank
+    return runtime.feed(dataset.batches(rows, cfg.seed, per_rank, first, stride=cfg.global_batch), state.device)
+
+
+# The model, the optimizer and the objective
+
+
+def set_up(plan: Plan, ranks: Ranks) -> State:
+    """Builds all that training changes. The plan is config.py and the flags, with every open setting worked out."""
+    cfg = plan.cfg
+    hardware = runtime.set_up(cfg, plan.step_flops() / ranks.size, ranks)  # the device and the precision
+    torch.manual_seed(cfg.seed)
+    # There is a `start` if the run fine-tunes a model, or is resumed. A new model's weights are drawn on the CPU, so
+    # that they are the same for every device.
+    model = restoring.starting_model(plan, hardware) if plan.start else GPT(plan.shape).to(hardware.device)
+    optimizer = make_optimizer(model, cfg, hardware.muon_dtype)
+    scaler = hardware.scaler()  # a GradScaler, which does nothing except in float16
+
+    state = State(plan, hardware, model, optimizer, scaler, extra_state(model, cfg))
+    if plan.resumed:
+        restoring.restore(plan.resumed, state)
+    state.objective = make_objective(state)
+    tuning.fit_to_device(state)  # checks the model, and adds whichever speed-ups suit it, and DDP
+    return state
+
+
+def make_objective(state: State) -> objectives.Objective:
     """What is minimised: a function of the model and a batch, which returns a summed loss and the count of its terms.
 
     Training, validation, timing and the check of a CUDA graph all call it. `model.training` tells them apart.
     """
-    return chosen_objective(state.cfg, state.references, lambda: state.route)  # the next token's loss, or DPO's
+    return objectives.chosen_objective(state)  # the loss of `model(inputs, targets)`, or DPO's on preference pairs
 
 
 def extra_state(model: GPT, cfg: TrainingConfig) -> dict[str, Tensor]:
@@ -61,8 +93,19 @@ def extra_state(model: GPT, cfg: TrainingConfig) -> dict[str, Tensor]:
     return {}
 
 
+# The learning rate
+
+# Each maps the fraction of the decay that is done to the learning rate, on a scale from min_lr (0) to the peak (1).
+SCHEDULES: dict[str, Callable[[float, TrainingConfig], float]] = {
+    "cosine": lambda done, cfg: (1 + math.cos(math.pi * done)) / 2,
+    "linear": lambda done, cfg: 1 - done,
+    "constant": lambda done, cfg: 1.0,
+    "wsd": lambda done, cfg: min(1.0, (1 - done) / cfg.decay_fraction),
+}
+
+
 def learning_rate(state: State, lr_group: str | None = None) -> float:
-    """A linear warm-up, and then cosine decay to min_lr, unless --schedule names another curve."""
+    """A linear warm-up, and then a decay to min_lr. Each of config.py's LR_GROUPS may have a peak of its own."""
     cfg, step = state.cfg, state.progress.step
     peak, warmup = peak_learning_rate(cfg, lr_group), state.warmup(lr_group)
     if not cfg.decay_lr:
@@ -70,37 +113,36 @@ def learning_rate(state: State, lr_group: str | None = None) -> float:
     if step <= warmup:
         return peak * step / warmup
     done = state.progress.decay_done(warmup, state.decay_end)  # from 0 to 1
-    height = (1 + math.cos(math.pi * done)) / 2 if cfg.schedule == "cosine" else SCHEDULES[cfg.schedule](done, cfg)
     floor = min(cfg.min_lr or 0.0, peak)
-    return floor + (peak - floor) * height
+    return floor + (peak - floor) * SCHEDULES[cfg.schedule](done, cfg)
 
 
 def set_learning_rates(state: State) -> None:
     state.learning_rate = learning_rate(state)  # for the log
-    for group in state.optimizer.param_groups:
+    for group in state.optimizer.param_groups:  # Muon, the embedding and the head want very different multiples
         group["lr"] = group["gain"] * learning_rate(state, group["lr_group"])
 
 
-def update(
-    state: State, inputs: Tensor, targets: Tensor, positions: Tensor | None = None, *more: Tensor
-) -> tuple[Tensor, Tensor]:
+# One step, and the loop
+
+
+def update(state: State, batch: Batch) -> tuple[Tensor, Tensor]:
     """One optimizer step on this rank's part of the batch. Returns the loss and the gradient norm, on the device."""
-    cfg, runtime, optimizer, scaler = state.cfg, state.runtime, state.optimizer, state.scaler
-    batch = Batch(inputs, targets, positions, *more)
-    micro_batches = batch.split(cfg.batch_size)
+    cfg, optimizer, scaler = state.cfg, state.optimizer, state.scaler
     set_learning_rates(state)
 
-    # Gradient accumulation. The loss is the mean over the global batch, in all micro-batches and ranks.
-    count_per_rank = state.ranks.sum(batch.count()).clamp(min=1) / state.ranks.size  # DDP averages the ranks
-    mean_loss = torch.zeros((), device=state.device)
-    for micro_batch in micro_batches:
-        # `wrapped` calls the objective, inside DDP if there are several GPUs. DDP syncs on the last micro-batch.
-        with runtime.micro_step(state.wrapped, is_last=micro_batch is micro_batches[-1]):
-            with runtime.autocast():
-                total, count = state.wrapped(micro_batch)
-            loss = total / count.clamp(min=1) * (micro_batch.count() / count_per_rank)
+    # Gradient accumulation. Each micro-batch weighs as its share of the targets, which varies in conversations.
+    micro_batches = batch.split(cfg.batch_size)
+    counts = torch.stack([micro_batch.count() for micro_batch in micro_batches])
+    shares = counts / (state.ranks.sum(counts.sum()).clamp(min=1) / state.ranks.size)  # DDP averages the ranks
+    losses = []
+    for micro_batch, share in zip(micro_batches, shares, strict=True):
+        with state.runtime.micro_step(state.wrapped, is_last=micro_batch is micro_batches[-1]):  # DDP syncs only once
+            with state.runtime.autocast():
+                total, count = state.wrapped(micro_batch)  # the objective, inside DDP if there are several GPUs
+            loss = total / count.clamp(min=1) * share
             scaler.scale(loss).backward()
-        mean_loss += loss.detach()
+        losses.append(loss.detach())
 
     # Clip the gradient, and take the optimizer's step. If the gradient is inf or NaN, all ranks skip the step.
     scaler.unscale_(optimizer)
@@ -110,38 +152,45 @@ def update(
     optimizer.zero_grad()
     scaler.update()
     state.count_skipped(finite)
-    return mean_loss, norm
+    return sum(losses[1:], losses[0]), norm
 
 
-def train(state: State, run: Run, clock: Clock) -> None:
+def train(state: State, run: Run) -> None:
     """The training loop. It runs to the last step, or until a signal or --max_minutes stops it, and then saves."""
-    cfg, progress, batches = state.cfg, state.progress, state.training_batches()
+    cfg, progress, clock, batches = state.cfg, state.progress, run.clock, training_batches(state)
     fast_update = graphs.graphed(update, set_learning_rates, state)  # on a GPU, `update` recorded as a CUDA graph
-    run.evaluate_start(clock)
+    run.evaluate_start()
 
     while progress.step < state.last_step:
         progress.step += 1
-        loss, norm = fast_update(state, *next(batches))
-        run.time_step(clock)  # under --train_minutes, this moves the last step to follow the machine's speed
+        progress.sequences += cfg.global_batch
+        # Dropout is seeded by the step, so a resumed run repeats it exactly.
+        runtime.seed_dropout(state.device, dataset.derive_seed(cfg.seed, progress.step, state.ranks.rank))
+        loss, norm = fast_update(state, next(batches))
+        run.time_step()  # under --train_minutes, this moves the last step to follow the machine's speed
         is_last = progress.step == state.last_step
 
         if progress.step % cfg.eval_interval == 0 or is_last:
-            val_loss = run.evaluate_and_log(loss, norm, clock)
+            val_loss = run.evaluate_and_log(loss, norm)
             if progress.best_val_loss is None or val_loss < progress.best_val_loss:
                 progress.best_val_loss, progress.best_step = val_loss, progress.step
         elif progress.step % cfg.log_interval == 0:
-            run.log(run.measure(loss, norm, clock), sample=None)
+            run.log(run.measure(loss, norm))
 
         stop, save_is_due = state.ranks.any(clock.must_stop(), clock.save_is_due() or run.is_unsaved_branch)
         is_best = progress.step == progress.best_step
         if is_best or is_last or stop or save_is_due or progress.step % cfg.save_interval == 0:
-            run.save(clock)  # latest.pt, and ckpt.pt too if this step has the best validation loss
+            run.save()  # latest.pt, and ckpt.pt too if this step has the best validation loss
         if stop:
             return
 
 
-# What state.py needs from this file to set a run up.
-PARTS = Parts(make_objective, extra_state, lambda state: graphs.step_seconds(update, set_learning_rates, state))
+# From settings to a finished run
+
+
+def step_seconds(state: State) -> float:
+    """For --train_minutes: times `update` on this machine, and leaves the state as it was."""
+    return graphs.step_seconds(update, set_learning_rates, state)
 
 
 def plan_and_train(given: Settings, on_second_ctrl_c: Any) -> Result | None:
@@ -155,11 +204,10 @@ def plan_and_train(given: Settings, on_second_ctrl_c: Any) -> Result | None:
             print(dry_run_report(plan))
             return None
         with lock_run_folder(plan.cfg, ranks), memory.out_of_memory(lambda: memory_advice(plan.cfg, ranks.size)):
-            state = set_up(plan, ranks, PARTS)
-            save_bytes = estimate.state_bytes(state.model, state.cfg)
-            clock = Clock(state.cfg, started, save_bytes, state.seconds_left, state.step_seconds)
-            with clock.catching_signals(on_second_ctrl_c), Run(state, plan.resumed) as run:
-                train(state, run, clock)
+            state = timed.set_up_in_time(plan, ranks, set_up, step_seconds) if plan.minutes else set_up(plan, ranks)
+            run = Run(state, started)  # its logs, its checkpoints and its clock
+            with run.clock.catching_signals(on_second_ctrl_c), run:
+                train(state, run)
                 return run.conclude()
 
 

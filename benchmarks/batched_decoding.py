@@ -9,10 +9,10 @@ from functools import partial
 import torch
 import transformers
 
-import cpu
 import pretrained
 from benchmarks.chat_tuning import MODEL, QUESTIONS, TOPICS
 from benchmarks.harness import alternate, heading
+from gptkiln.device import cpu
 
 
 def main() -> None:

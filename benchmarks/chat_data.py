@@ -22,6 +22,7 @@ from typing import Any
 import psutil
 
 from benchmarks.harness import ROOT, alternate, heading, python
+from gptkiln.weights import loading
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # In batches, its tokenizer uses every core of its one process.
@@ -90,11 +91,8 @@ def ids(args: argparse.Namespace, folder: Path) -> None:
     """Compares each reply's prompt, and the conversation up to it, with transformers', in the model's vocabulary."""
     import transformers
 
-    import chat
-    import conversations
-    import pretrained
-    import sources
-    from options import PrepareOptions
+    from gptkiln.common.options import PrepareOptions
+    from gptkiln.corpus import chat, conversations, sources
 
     options = PrepareOptions(format="chat")
     for path in args.templates:
@@ -103,7 +101,7 @@ def ids(args: argparse.Namespace, folder: Path) -> None:
         theirs.add_tokens(sorted(set(re.findall(r"<[|\uff5c][^<>'\" ]+[|\uff5c]>", source))), special_tokens=True)
         theirs.add_tokens([chat.THINK, chat.END_THINK])
         theirs.save_pretrained(folder)
-        template, counts = chat.Template(chat.ready_for_chat(pretrained.load_tokenizer(str(folder)))), Counter[str]()
+        template, counts = chat.Template(chat.ready_for_chat(loading.load_tokenizer(str(folder)))), Counter[str]()
         for file in sources.find(args.files, options, Counter()):
             found = conversations.read_conversations([file], options, Counter())
             for _, (_, conversation) in zip(range(args.conversations), found, strict=False):
@@ -112,7 +110,7 @@ def ids(args: argparse.Namespace, folder: Path) -> None:
 
 
 def compared(messages: list, tools: list | None, template: Any, theirs: Any) -> list[str]:
-    import chat
+    from gptkiln.corpus import chat
 
     their_ids = partial(theirs.apply_chat_template, tools=tools, return_dict=False)
     try:

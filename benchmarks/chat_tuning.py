@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import alternate, heading, ours, python
-from trackers import read_log
+from gptkiln.training.trackers import read_log
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT, ROWS = 256, 2

@@ -7,13 +7,14 @@ from functools import partial
 
 import torch
 
-import runtime
 from benchmarks.harness import alternate, heading
 from config import GPTConfig
-from generate import Decoder, new_tokens
+from gptkiln.common.options import Sampling
+from gptkiln.device import runtime
+from gptkiln.inference.generate import Decoder, new_tokens
+from gptkiln.planning.presets import shape
+from gptkiln.weights.families import GPT2
 from model import GPT
-from options import Sampling
-from presets import GPT2, shape
 
 PROMPT = list(range(16))
 

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.harness import evaluated, heading, ours, python
-from trackers import read_log
+from gptkiln.training.trackers import read_log
 
 TINY = "--n_layer 1 --n_head 2 --n_embed 32 --block_size 16 --batch_size 4 --max_iters 12 --eval_iters 1"
 SIZE = "--n_layer 8 --n_head 8 --n_embed 512 --block_size 512 --batch_size 32 --gradient_accumulation_steps 1"

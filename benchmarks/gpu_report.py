@@ -28,21 +28,21 @@ from pathlib import Path
 import numpy as np
 import torch
 
-import chat
-import checkpoint
-import families
 import prepare
-import provenance
-import runtime
 import train
+import train as script
 from benchmarks import step_bytes
 from benchmarks.harness import ROOT, evaluated, ours, python
 from config import GPTConfig
-from generate import Decoder
-from messages import command
+from gptkiln.common import project
+from gptkiln.common.messages import command
+from gptkiln.corpus import chat
+from gptkiln.corpus.tokenizer import from_chars
+from gptkiln.device import runtime
+from gptkiln.inference.generate import Decoder
+from gptkiln.training.trackers import read_log
+from gptkiln.weights import checkpoint, families
 from model import GPT
-from tokenizer import from_chars
-from trackers import read_log
 
 TINY = "--n_layer=1 --n_head=2 --n_embd=32 --block_size=64 --batch_size=4"
 GPT2 = "--n_layer=12 --n_head=12 --n_embd=768 --block_size=1024 --batch_size=32"
@@ -236,9 +236,9 @@ def costliest(visit: Visit) -> Iterator[str]:
     if not visit.is_real:
         yield f"The profile {NEEDS_VALUES}."
         return
-    batch = next(state.batches())
+    batch = next(script.training_batches(state))
     with torch.profiler.profile() as profile:
-        train.update(state, *batch)
+        train.update(state, batch)
         runtime.synchronize(state.device)
     on_device = [event for event in profile.key_averages() if event.device_type.name.lower() == state.device.type]
     costs = [(event.self_device_time_total or event.self_cpu_time_total, event.count, event.key) for event in on_device]
@@ -308,7 +308,7 @@ def main() -> None:
     args.out.parent.mkdir(parents=True, exist_ok=True)
     shares, failed = {part: PARTS[by_name[part]] for part in args.parts}, []
     with args.out.open("w", encoding="utf-8") as report, tempfile.TemporaryDirectory() as folder:
-        commit = provenance.git_origin()["commit"]
+        commit = project.git_origin()["commit"]
         write(report, f"# gptkiln on {name}\n\nCommit {commit}; torch {torch.__version__}; {os.cpu_count()} cores.")
         if not visit.is_real:
             write(report, "\nThis device computes nothing, so only the figures for memory and bytes hold.")

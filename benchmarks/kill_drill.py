@@ -15,10 +15,10 @@ import psutil
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-import checkpoint
 from benchmarks.harness import ROOT, ours, torchrun
-from storage import PARTIAL
-from trackers import read_log
+from gptkiln.common.storage import PARTIAL
+from gptkiln.training.trackers import read_log
+from gptkiln.weights import checkpoint
 
 SAVE_INTERVAL = 3
 FLAGS = (

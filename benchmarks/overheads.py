@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.harness import ROOT, alternate, heading, mlflow_server, ours, python
-from trackers import read_log
+from gptkiln.training.trackers import read_log
 
 OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
 DEFAULT_DTYPE = "import torch, runtime; print(str(runtime.training_dtype('auto', torch.device('cpu'))).split('.')[1])"

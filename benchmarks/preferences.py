@@ -15,7 +15,7 @@ from pathlib import Path
 
 from benchmarks.chat_tuning import MODEL, QUESTIONS, REMARKS, TOPICS
 from benchmarks.harness import alternate, evaluated, heading, ours, python
-from trackers import read_log
+from gptkiln.training.trackers import read_log
 
 TRAINER = """
 import json, sys, time, datasets, peft, torch, transformers, trl

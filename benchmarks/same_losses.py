@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import ROOT, ours, python
-from trackers import read_log
+from gptkiln.training.trackers import read_log
 
 EVERY_PRESET = """
 import pathlib, sys, presets, train

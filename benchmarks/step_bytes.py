@@ -20,13 +20,14 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-import flags
-import runtime
 import train
-from options import TrainOptions
-from plan import make_plan
-from ranks import Ranks
-from state import State, set_up
+import train as script
+from gptkiln.common import flags
+from gptkiln.common.options import TrainOptions
+from gptkiln.device import runtime
+from gptkiln.device.ranks import Ranks
+from gptkiln.planning.plan import make_plan
+from gptkiln.training.state import State
 
 ARITHMETIC = re.compile(r"(add|badd)?b?mm_?|.*attention.*")
 MOVES_NOTHING = re.compile(r"(new_)?empty.*|_unsafe_view|record_stream|_record_function.*")
@@ -100,15 +101,15 @@ def eager_state(arguments: list[str], folder: Path) -> State:
         for name in ("train.bin", "val.bin"):
             np.random.default_rng(0).integers(given["vocab_size"], size=10**7, dtype=np.uint32).tofile(folder / name)
         given["token_dtype"] = "uint32"
-    return set_up(make_plan(flags.build(TrainOptions, given), given, Ranks()), Ranks())
+    return script.set_up(make_plan(flags.build(TrainOptions, given), given, Ranks()), Ranks())
 
 
 def count(state: State) -> Traffic:
-    batches, traffic = state.batches(), Traffic()
-    train.update(state, *next(batches))  # the first step sets things up
+    batches, traffic = script.training_batches(state), Traffic()
+    train.update(state, next(batches))  # the first step sets things up
     batch = next(batches)
     with traffic, traffic.with_triton():
-        train.update(state, *batch)
+        train.update(state, batch)
     return traffic
 
 

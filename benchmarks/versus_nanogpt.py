@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import Measured, alternate, evaluated, heading, python
-from trackers import read_log
+from gptkiln.training.trackers import read_log
 
 README_CPU = "--eval_iters=20 --log_interval=1 --max_iters=2000 --lr_decay_iters=2000 --dropout=0.0"
 SMALL = "--n_layer=4 --n_head=4 --n_embd=128 --block_size=64 --batch_size=12 --gradient_accumulation_steps=1"

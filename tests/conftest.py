@@ -16,12 +16,13 @@ os.environ |= {
 import pytest
 from support import ROOT, prose, run, train, write
 
-import tokenizer
-from messages import UserError
+from config import UserError
+from gptkiln.corpus import tokenizer
 
 
 def pytest_collection_finish():
-    compileall.compile_dir(ROOT, maxlevels=0, quiet=2)  # once, for every process and every edited copy
+    for folder, levels in ((ROOT, 0), (ROOT / "gptkiln", 1)):  # once, for every process and every edited copy
+        compileall.compile_dir(folder, maxlevels=levels, quiet=2)
     gc.freeze()  # or each collection of garbage goes through all of torch and transformers again
     gc.set_threshold(20_000)
 

@@ -8,9 +8,8 @@ import sys
 import textwrap
 from pathlib import Path
 
-from support import ROOT
-
-NAMES = [path.stem for path in ROOT.glob("*.py")]
+from forked import forget_our_modules
+from support import ROOT, write
 
 
 def edit(file, name, change):
@@ -81,15 +80,15 @@ def edited(*edits, folder="mine"):
     Path(folder, "__pycache__").mkdir(parents=True, exist_ok=True)
     for path in [*ROOT.glob("*.py"), *ROOT.glob("__pycache__/*.pyc")]:  # so that only what is edited is compiled
         shutil.copy2(path, folder / path.relative_to(ROOT))
+    shutil.copytree(ROOT / "gptkiln", Path(folder, "gptkiln"), dirs_exist_ok=True)
     for file, apply in edits:
-        Path(folder, file).write_text(apply(Path(folder, file).read_text()))
-    originals = {name: sys.modules.pop(name) for name in NAMES if name in sys.modules}
+        path = Path(folder, file)
+        write(path, apply(path.read_text() if path.exists() else ""))
+    originals = forget_our_modules(ROOT)
     sys.path.insert(0, str(Path(folder).resolve()))
     importlib.invalidate_caches()
     try:
         yield
     finally:
-        sys.path.pop(0)
-        for name in NAMES:
-            sys.modules.pop(name, None)
+        forget_our_modules(Path(sys.path.pop(0)))
         sys.modules.update(originals)

@@ -32,6 +32,12 @@ def server():
     return context
 
 
+def forget_our_modules(root):
+    """Removes the modules of the project in `root` from those that are loaded, and returns them."""
+    ours = {path.stem for path in root.glob("*.py")} | {"gptkiln", "layers"}  # one test adds layers/
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in ours}
+
+
 def become(script, arguments, launch, env, before, output, notices):
     """What a new process does: it takes the parent's streams and environment, and runs the script as `python` would."""
     os.dup2(os.open(output, os.O_WRONLY | os.O_APPEND), 1)
@@ -43,8 +49,7 @@ def become(script, arguments, launch, env, before, output, notices):
     if before:
         before()
     if (script.parent / "model.py").exists() and script.parent != ROOT:  # an edited copy has its own modules
-        for path in ROOT.glob("*.py"):
-            sys.modules.pop(path.stem, None)
+        forget_our_modules(ROOT)
     sys.path.insert(0, str(script.parent))
     sys.argv[1:] = arguments
     if launch:

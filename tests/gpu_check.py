@@ -8,15 +8,17 @@ from pathlib import Path
 
 import pytest
 
+
 ROOT = Path(__file__).resolve().parent.parent
 DESCRIBE_DEVICE = """
-import sys, torch, runtime
-from messages import command
+import sys, torch
+from gptkiln.common.messages import command
+from gptkiln.device import memory, runtime
 with command():
     device = runtime.pick_device(sys.argv[1])
 print(f"torch {torch.__version__}, CUDA {torch.version.cuda}, on {runtime.device_name(device)}", end="")
 if device.type == "cuda":
-    print(f", capability {torch.cuda.get_device_capability()}, {runtime.total_memory(device) / 1e9:.0f} GB", end="")
+    print(f", capability {torch.cuda.get_device_capability()}, {memory.total_memory(device) / 1e9:.0f} GB", end="")
 """
 
 
@@ -37,18 +39,19 @@ class Report:
 
 def main():
     sys.path.insert(0, str(ROOT))
-    import provenance
+    from gptkiln import VERSION
+    from gptkiln.common import project
 
     line = [sys.executable, "-c", DESCRIBE_DEVICE, os.environ.get("GPU_CHECK_DEVICE", "cuda")]
     device = subprocess.run(line, cwd=ROOT, stdout=subprocess.PIPE, text=True)
     if device.returncode:
         return device.returncode
     report = Report()
-    files = [str(ROOT / "tests" / name) for name in ("test_gpu_kernels.py", "test_cuda.py")]
+    files = [str(ROOT / "tests" / "device" / name) for name in ("test_gpu_kernels.py", "test_cuda.py")]
     status = pytest.main(["--durations", "5", *files, *sys.argv[1:]], plugins=[report])
-    origin = provenance.git_origin()
+    origin = project.git_origin()
     print("\n---- Paste this into a bug report ----")
-    print(f"gptkiln {provenance.VERSION}, commit {origin['commit']}" + ", edited" * bool(origin["edited"]))
+    print(f"gptkiln {VERSION}, commit {origin['commit']}" + ", edited" * bool(origin["edited"]))
     print(f"Python {platform.python_version()} on {platform.platform()}\n{device.stdout}")
     print(
         *report.lines, ", ".join(f"{report.outcomes.count(x)} {x}" for x in ("passed", "failed", "skipped")), sep="\n"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Follows the README in new environments that have no constraints and no test packages: from a clone, then from a wheel.
+# Follows the README in new environments with no constraints and no test packages: from a clone, a git URL and a wheel.
 # Pinned versions would hide what a newcomer gets.
 set -euo pipefail
 project=$(cd "$(dirname "$0")/.." && pwd)
@@ -22,6 +22,11 @@ awk '/^```sh/ { inside = 1; next } inside && /^```/ { exit } inside' README.md >
 grep -E '^(pip install safetensors|python convert\.py)' README.md >> "$scratch/first.sh"
 bash -eux "$scratch/first.sh"
 test -s my-model/model.safetensors
+
+echo "== From a git URL"
+pip install "git+file://$scratch/clone"
+mkdir "$scratch/from-git"
+(cd "$scratch/from-git" && gptkiln train --max_iters 20 --eval_iters 2 && gptkiln sample --max_new_tokens 20)
 
 echo "== From a wheel, with every extra"
 pip wheel --no-deps --wheel-dir "$scratch/wheel" .

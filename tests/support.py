@@ -15,15 +15,15 @@ import numpy as np
 import pytest
 import torch
 
-import flags
-import shards
+import train as script
 from config import GPTConfig, TrainingConfig
+from gptkiln.common import flags
+from gptkiln.common.options import TrainOptions
+from gptkiln.corpus import opening
+from gptkiln.device.ranks import Ranks
+from gptkiln.planning.plan import make_plan
+from gptkiln.training.trackers import read_log
 from model import GPT
-from options import TrainOptions
-from plan import make_plan
-from runtime import Ranks
-from state import set_up
-from trackers import read_log
 
 ROOT = Path(__file__).resolve().parent.parent
 TINY = shlex.split(
@@ -130,7 +130,7 @@ def wait_for(condition, seconds=90):
 def state_for(data, *more):
     words = [*TINY, "--data", str(data), "--max_iters", "9", *map(str, more)]
     given = flags.parse(words, "", TrainOptions, GPTConfig, TrainingConfig)
-    return set_up(make_plan(flags.build(TrainOptions, given), given, Ranks()), Ranks())
+    return script.set_up(make_plan(flags.build(TrainOptions, given), given, Ranks()), Ranks())
 
 
 def rows(out):
@@ -152,11 +152,11 @@ def assert_same_run(a, b):
 
 
 def ids_in(folder, split):
-    return np.concatenate(shards.open_data(Path(folder)).splits[split].parts).tolist()
+    return np.concatenate(opening.open_data(Path(folder)).splits[split].parts).tolist()
 
 
 def documents_in(folder, split):
-    tokenizer = shards.open_data(Path(folder)).tokenizer
+    tokenizer = opening.open_data(Path(folder)).tokenizer
     ids = np.array(ids_in(folder, split))
     return [tokenizer.decode(part) for part in np.split(ids, np.flatnonzero(ids == tokenizer.eot)) if len(part)]
 
@@ -173,3 +173,7 @@ def random_model(architecture="default", **more):
 
 
 every_architecture = pytest.mark.parametrize("architecture", ARCHITECTURES)
+
+
+def some_ids(*shape):
+    return torch.randint(64, shape, generator=torch.Generator().manual_seed(1))

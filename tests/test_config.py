@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 from support import ROOT, TINY, losses, prose, refused, rows, run, train, write
 
-import flags
-import presets
 from config import GPTConfig, TrainingConfig
-from options import TrainOptions
-from plan import make_plan
-from runtime import Ranks
+from gptkiln.common import flags
+from gptkiln.common.options import TrainOptions
+from gptkiln.device.ranks import Ranks
+from gptkiln.planning import presets
+from gptkiln.planning.plan import make_plan
 
 
 def parse(line):

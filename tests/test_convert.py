@@ -9,12 +9,10 @@ import torch
 import transformers
 from support import ARCHITECTURES, prose, random_model, refused, run, train, write
 
-import checkpoint
-import convert
-import families
 import pretrained
-import tokenizer as tokenizers
-from tokenizer_export import tokenizer_json
+from gptkiln.corpus import tokenizer as tokenizers
+from gptkiln.weights import checkpoint, export_gguf, families
+from gptkiln.weights.tokenizer_export import tokenizer_json
 
 TEXT = "The old king didn't see  the café's door in 1984.\n\n A"
 
@@ -130,7 +128,7 @@ def test_llama_cpp_gives_the_same_ids_and_greedy_text(kind, recipe):
 
 
 @pytest.mark.llama_cpp
-@pytest.mark.parametrize("steps", convert.LLAMA_CPP_SPLITS, ids=convert.LLAMA_CPP_SPLITS.values())
+@pytest.mark.parametrize("steps", export_gguf.LLAMA_CPP_SPLITS, ids=export_gguf.LLAMA_CPP_SPLITS.values())
 def test_llama_cpp_cuts_words_as_each_known_tokenizer_does(bpe, steps):
     content = tokenizer_json(bpe)
     by_bytes = content["pre_tokenizer"]
@@ -171,7 +169,7 @@ def test_llama_cpp_gives_each_familys_greedy_text(bpe, family):
     """A random model's text depends on every detail, where a trained one would write the same without its RoPE."""
     model = random_model("llama", vocab_size=bpe.vocab_size, block_size=96, n_embed=64, bias=False, **family)
     printable = torch.tensor([bool(token) and token.isascii() and token.decode().isprintable() for token in bpe.tokens])
-    model.head_weight.data[~printable] *= 0.01
+    model.head.weight.data[~printable] *= 0.01
     checkpoint.save(Path("model.pt"), model, bpe, {})
     run("convert", "model.pt", "--to", "gguf", "--out", "m.gguf")
     theirs = llama_cpp(

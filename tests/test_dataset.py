@@ -11,10 +11,27 @@ import torch
 from support import TINY, ids_in, prose, refused, run, train, write
 
 import dataset
-import shards
-from config import GPTConfig, TrainingConfig
-from messages import UserError
+from config import GPTConfig, TrainingConfig, UserError
+from gptkiln.corpus import opening
 from model import GPT
+
+
+class Numbered(dataset.Tokens):
+    """A split of any length in which each token is its own place."""
+
+    def __init__(self, length):
+        self.starts = [0, length]
+
+    def read(self, starts, length):
+        return starts[:, None] + np.arange(length)
+
+
+def numbered_rows(tokens, length):
+    return dataset.Dataset(path=Path(), vocab_size=tokens, splits={"train": Numbered(tokens)}).rows("train", length)
+
+
+def window_starts(tokens, length, seed, first, count):
+    return numbered_rows(tokens, length).shuffled(seed, first, count)[0, :, 0]
 
 
 def test_one_pass_visits_each_window_once_and_the_next_differs():
@@ -23,7 +40,7 @@ def test_one_pass_visits_each_window_once_and_the_next_differs():
         context = rng.randrange(1, 50)
         tokens, seed = context + 1 + rng.choice([0, 3, 200, 5000, 20_000]), rng.randrange(2**63)
         count = max(1, tokens // context - 1)
-        first, second = dataset.window_starts(tokens, context, seed, 0, 2 * count).reshape(2, count)
+        first, second = window_starts(tokens, context, seed, 0, 2 * count).reshape(2, count)
         for starts in (first, second):
             assert np.array_equal(np.sort(starts), starts.min() + context * np.arange(count))
             assert starts.min() < context and starts.max() + context < tokens
@@ -31,24 +48,24 @@ def test_one_pass_visits_each_window_once_and_the_next_differs():
 
 
 def test_each_pass_has_a_fresh_offset_and_mixes_the_whole_corpus():
-    assert len({start % 64 for start in dataset.window_starts(640, 64, 0, 0, 900)}) > 30
-    starts = dataset.window_starts(10**12, 1024, 0, 0, 1000)
+    assert len({start % 64 for start in window_starts(640, 64, 0, 0, 900)}) > 30
+    starts = window_starts(10**12, 1024, 0, 0, 1000)
     assert np.histogram(starts, 10, (0, 10**12))[0].min() > 60
 
 
 def test_a_batch_does_not_depend_on_how_it_is_divided():
-    whole = dataset.window_starts(100_000, 8, 7, 4090, 12)
-    assert whole.tolist() == [s for first in (4090, 4094, 4098) for s in dataset.window_starts(100_000, 8, 7, first, 4)]
+    whole = window_starts(100_000, 8, 7, 4090, 12)
+    assert whole.tolist() == [s for first in (4090, 4094, 4098) for s in window_starts(100_000, 8, 7, first, 4)]
 
 
 def test_windows_run_across_shards():
-    tokens = shards.Tokens([np.arange(0, 5), np.arange(5, 6), np.arange(6, 6), np.arange(6, 20)])
+    tokens = dataset.Tokens([np.arange(0, 5), np.arange(5, 6), np.arange(6, 6), np.arange(6, 20)])
     assert tokens.read(np.array([0, 3, 5, 12]), 8).tolist() == [list(range(s, s + 8)) for s in (0, 3, 5, 12)]
 
 
 def test_validation_windows_never_overlap():
-    assert dataset.fixed_starts(101, 10, 5).tolist() == [0, 20, 40, 60, 80]
-    assert dataset.fixed_starts(100, 10, 50).tolist() == list(range(0, 90, 10))
+    assert numbered_rows(101, 10).spread(5).tolist() == [0, 20, 40, 60, 80]
+    assert numbered_rows(100, 10).spread(50).tolist() == list(range(0, 90, 10))
 
 
 def test_a_shard_has_the_layout_of_llm_c(data):
@@ -95,10 +112,10 @@ def test_unusable_data_is_a_message_before_training(data):
 
 
 def test_a_bad_id_that_the_sample_missed_is_caught_on_the_host(data):
-    opened = shards.open_data(data)
-    opened.splits["train"] = shards.Tokens([np.full(100, 9999)])
+    opened = opening.open_data(data)
+    opened.splits["train"] = dataset.Tokens([np.full(100, 9999)])
     with pytest.raises(UserError, match="id 9,999"):
-        next(dataset.batches(opened, "train", 8, 0, 2))
+        next(dataset.batches(opened.rows("train", 8), 0, 2))
 
 
 def nanogpt_folder(path):
@@ -138,7 +155,7 @@ def test_llm_c_shards_are_split_by_name_and_taken_for_gpt2(gpt2):
         header = np.array([20240520, 1, 100] + [0] * 253, "<i4")
         write(f"d/{name}.bin", header.tobytes() + np.arange(first, first + 100, dtype="<u2").tobytes())
     assert (ids_in("d", "train"), ids_in("d", "val")) == (list(range(100, 300)), list(range(100)))
-    assert shards.open_data(Path("d")).tokenizer.fingerprint == gpt2.fingerprint
+    assert opening.open_data(Path("d")).tokenizer.fingerprint == gpt2.fingerprint
 
 
 def test_bare_shards_ask_for_each_flag_that_they_need():

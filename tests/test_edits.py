@@ -4,13 +4,14 @@ import ast
 import importlib
 import json
 import math
-import operator
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 import torch
+from chat_support import animal_chats, write_chats
 from editing import (
     among_imports,
     as_field,
@@ -23,10 +24,26 @@ from editing import (
     in_place_of_return,
 )
 from forked import fork
-from support import ROOT, TINY, assert_same_run, call, losses, message_of, refused, rows, run, state_for, stored, train
+from support import (
+    ROOT,
+    TINY,
+    assert_same_run,
+    call,
+    ids_in,
+    losses,
+    message_of,
+    refused,
+    rows,
+    run,
+    state_for,
+    stored,
+    train,
+    write,
+)
 
 import config
-import stock
+import train as script
+from gptkiln.planning import estimate
 
 CAP = in_place_of_return("model.py", "GPT.logits", "return 2 * torch.tanh(RESULT / 2)")
 SCALED_HIDDEN = in_place_of_return("model.py", "GPT.hidden", "return 2 * RESULT")
@@ -71,39 +88,10 @@ def assert_samples_as_without_a_cache(out):
     ids = saved.tokenizer.encode("The cat")
     start = len(ids)
     while len(ids) < 14:
-        ids.append(saved.float32_model(torch.tensor([ids]))[0][0, -1, : saved.tokenizer.vocab_size].argmax().item())
+        ids.append(saved.model()(torch.tensor([ids]))[0][0, -1, : saved.tokenizer.vocab_size].argmax().item())
     result = run("sample", "--model", out, "--prompt", "The cat", "--temperature", 0, "--max_new_tokens", 14 - start)
     assert result.stdout.rstrip("\ufffd\n") == saved.tokenizer.decode(ids).rstrip("\ufffd\n")
     return result.stderr
-
-
-def test_stock_py_has_the_defaults_that_config_py_is_shipped_with():
-    assert vars(config.GPTConfig()) == stock.MODEL_DEFAULTS
-    assert vars(config.TrainingConfig(device=None)) == stock.TRAINING_DEFAULTS
-
-
-def test_stock_py_has_the_checksums_of_the_code_that_model_py_is_shipped_with():
-    model = importlib.import_module("model")
-    assert {name: stock.checksum(operator.attrgetter(name)(model).__code__) for name in stock.CODE} == stock.CODE
-
-
-@pytest.mark.parametrize(
-    ("change", "is_stock"),
-    [
-        (CAP, False),
-        (token_losses("RESULT * 1.0"), False),
-        (after_loss("loss = loss + (self.config.n_layer > 99)"), False),
-        (
-            edit("model.py", "GPT.logits", lambda node: in_place_of(node.body[0], '"""Other words."""  # too')),
-            True,
-        ),
-        (SCALED_HIDDEN, True),
-    ],
-)
-def test_any_edit_of_the_head_or_the_loss_rules_its_kernel_out_even_if_it_changes_no_value_yet(change, is_stock):
-    with edited(change):
-        model = importlib.import_module("model").skeleton(config.GPTConfig(n_layer=1))
-        assert importlib.import_module("objectives").has_stock_head(model) == is_stock
 
 
 def test_a_cap_on_the_logits_is_in_training_evaluation_and_sampling_chunked_or_not(data):
@@ -115,7 +103,7 @@ def test_a_cap_on_the_logits_is_in_training_evaluation_and_sampling_chunked_or_n
         scored = json.loads(run("eval", "--model", "7", "--data", data, "--json").stdout)["loss"]
         assert floor < min(rows("7")[-1]["loss"], rows("7")[-1]["val_loss"], scored) and scored < 4.5
         assert max(load("7").logprobs("The cat sold some bread in 1984.")) < -floor
-        decoder = importlib.import_module("generate").Decoder(load("7").float32_model, 1, 8)
+        decoder = importlib.import_module("gptkiln.inference.generate").Decoder(load("7").model(), 1, 8)
         assert decoder.uses_cache and 1.5 < decoder.prefill(torch.tensor([[1, 2]])).abs().max() <= 2
 
 
@@ -127,7 +115,6 @@ def test_a_term_that_forward_adds_is_in_training_and_validation_chunked_or_not(d
         for chunk in (0, 7):
             batch = ["--batch_size", 2, "--target_batch", 4, "--eval_sequences", 8]
             notices = train(data, "out", "--max_iters", 4, "--loss_chunk", chunk, *batch).stderr
-            assert ("all the logits at once" in notices) == bool(chunk)
             assert "val_loss is not the cross-entropy" in notices
             for column in ("loss", "val_loss"):
                 assert rows("out")[-1][column] == pytest.approx(rows("stock")[-1][column] + 3, rel=1e-4)
@@ -184,13 +171,14 @@ def test_a_new_parameter_keeps_its_initial_value_and_a_new_table_is_a_table():
         return model, {name: (group["rule"], group["gain"]) for group in groups for name in group["param_names"]}
 
     line = "self.scale, self.values = nn.Parameter(torch.full((4,), 0.1)), nn.Embedding(4096, 32)"
-    stock_flops = built()[0].flops_per_token()
+    stock_flops = estimate.flops_per_token(built()[0])
     with edited(in_block(f"{line}; self.mix = nn.Linear(2, 2, bias=False); nn.init.eye_(self.attn.v.weight)")):
         model, rules = built()
     assert model.blocks[0].scale.tolist() == pytest.approx([0.1] * 4)
     assert torch.equal(model.blocks[0].attn.v.weight, torch.eye(32))
     assert rules["blocks.0.values.weight"] == rules["embed.weight"] == ("adamw", 50)
-    assert rules["blocks.0.mix.weight"] == ("muon", 20) and model.flops_per_token() == stock_flops + 6 * (4 + 4)
+    assert rules["blocks.0.mix.weight"] == ("muon", 20)
+    assert estimate.flops_per_token(model) == stock_flops + 6 * 4  # for the vector: no token meets the other two
 
 
 AWKWARD = [
@@ -227,7 +215,7 @@ def test_an_unused_parameter_works_on_two_ranks(data):
 
 @pytest.mark.parametrize(
     ("change", "flag"),
-    [(LION, "--optimizer lion"), (as_field("config.py", "ModelBasics", "n_layer: int = 1"), "--n_layer 1")],
+    [(LION, "--optimizer lion"), (as_field("config.py", "GPTConfig", "n_layer: int = 1"), "--n_layer 1")],
 )
 def test_an_edit_in_config_py_is_the_same_run_as_the_flag(data, change, flag):
     line = ["--device", "cpu", "--data", data, "--max_iters", 2, "--block_size", 8]
@@ -242,9 +230,9 @@ def test_an_edit_in_config_py_is_the_same_run_as_the_flag(data, change, flag):
 def test_an_edit_that_a_preset_or_a_saved_run_overrides_is_named(data):
     train(data, "out", "--max_iters", 2)
     with edited(LION):
-        assert "the saved run overrides your edit of config.py: optimizer=lion" in run("train", "--resume").stderr
+        assert re.search("the saved run overrides config.py: .*optimizer=muon", run("train", "--resume").stderr)
         notices = train(data, "b", "--preset", "gpt2", "--max_iters", 1, "--target_batch", 4).stderr
-    assert "--preset gpt2 overrides your edit of config.py: optimizer=lion" in notices
+    assert re.search("--preset gpt2 overrides config.py: .*optimizer=adamw", notices)
     assert (resolved("b")["optimizer"], resolved("b")["weight_decay"]) == ("adamw", 0.1)
 
 
@@ -311,8 +299,8 @@ def test_a_layer_that_runs_twice_has_a_cache_for_each_run(data):
 def test_under_a_z_loss_scores_are_still_probabilities(data):
     with edited(token_losses("RESULT + 0.01 * logits.logsumexp(-1).square()")):
         assert "val_loss is not the cross-entropy" in train(data, "out", "--max_iters", 4).stderr
-        saved, scoring = load("out"), importlib.import_module("scoring")
-        size, model = saved.tokenizer.vocab_size, saved.float32_model
+        saved, scoring = load("out"), importlib.import_module("gptkiln.inference.scoring")
+        size, model = saved.tokenizer.vocab_size, saved.model()
         assert sum(math.exp(scoring.log_probabilities(model, [1, i], size)[0]) for i in range(size)) == pytest.approx(1)
         scored = run("eval", "--data", data, "--json").stdout
     assert scored == run("eval", "--data", data, "--json").stdout
@@ -322,7 +310,8 @@ EXPERTS = """
 class Experts(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
-        self.router, self.experts = Linear(config.n_embed, 4, bias=False), nn.ModuleList(MLP(config) for _ in range(4))
+        self.router = nn.Linear(config.n_embed, 4, bias=False)
+        self.experts = nn.ModuleList(MLP(config) for _ in range(4))
 
     def forward(self, x: Tensor) -> Tensor:
         weights, chosen = self.router(x).softmax(-1).topk(TOP)
@@ -341,8 +330,8 @@ def test_a_mixture_of_experts_is_charged_for_the_experts_that_a_token_meets(data
     with edited(experts, in_block("self.mlp = Experts(config)")):
         train(data, "out", "--max_iters", 1)
     stock_flops, flops = (json.loads(Path(out, "result.json").read_text())["flops"] / 64 for out in ("stock", "out"))
-    in_norms, in_mlp, in_router = 2 * 16 + 2 * 8, 3 * 16 * 64, 4 * 16  # the formula counts norms, and torch does not
-    assert flops == stock_flops + 6 * ((top - 1) * in_mlp + in_router - in_norms)
+    in_mlp, in_router = 3 * 16 * 64, 4 * 16
+    assert flops == stock_flops + 6 * ((top - 1) * in_mlp + in_router)
 
 
 PLACES = {
@@ -370,7 +359,7 @@ def worked_edit(heading):
 def test_the_manuals_named_optimizer_trains_resumes_and_has_its_own_memory_estimate(data):
     with edited(*worked_edit("A named optimizer")):
         assert_resumes_exactly(data, "--optimizer", "rmsprop")
-        model, estimate = load("out").float32_model, importlib.import_module("estimate")
+        model, estimate = load("out").model(), importlib.import_module("gptkiln.planning.estimate")
         for name, copies in {"rmsprop": 3, "adamw": 4}.items():
             needed = estimate.state_bytes(model, config.TrainingConfig(optimizer=name))
             assert needed == pytest.approx(4 * copies * model.parameter_count(), rel=0.01)
@@ -398,8 +387,8 @@ def test_the_manuals_distillation_minimises_the_divergence_from_the_teacher_in_c
         assert_resumes_exactly(data, "--teacher", trained, "--loss_chunk", 24)
         train(data, "whole", "--config", "out/config.json", "--n_layer", 2, "--loss_chunk", 0)
     assert dict(losses("out")) == pytest.approx(dict(losses("whole")), rel=1e-4)
-    inputs, _ = next(state_for(data).batches())
-    theirs = load(trained).float32_model(inputs)[0][..., :350].log_softmax(-1)
+    inputs, _ = next(script.training_batches(state_for(data)))
+    theirs = load(trained).model()(inputs)[0][..., :350].log_softmax(-1)
     from_uniform = (theirs.exp() * (theirs + math.log(350))).sum(-1).mean().item()  # a new model's logits are all 0
     assert losses("out")[0][1] == pytest.approx(from_uniform, rel=1e-4) and losses("out")[-1][1] < from_uniform - 0.1
 
@@ -407,4 +396,155 @@ def test_the_manuals_distillation_minimises_the_divergence_from_the_teacher_in_c
 def test_a_block_that_keeps_a_tensor_or_cannot_be_counted_still_trains(data):
     keeping = "self.kept = x * 2\nassert self.mlp.up.weight.stride(0), 'no real weights'"
     with edited(before_return("model.py", "Block.forward", keeping)):
-        assert "counting failed: no real weights" in train(data, "out", "--max_iters", 2, "--batch_size", "auto").stderr
+        assert (
+            "counting them failed: no real weights"
+            in train(data, "out", "--max_iters", 2, "--batch_size", "auto").stderr
+        )
+
+
+@pytest.mark.parametrize("more", ["", "--tie_embeddings --loss_chunk 7", "--loss_chunk 0"])
+def test_a_bias_on_the_head_learns_and_is_sampled_with(data, more):
+    with edited(at_end("model.py", "GPT.__init__", "self.head.bias = nn.Parameter(torch.zeros(config.vocab_size))")):
+        assert_resumes_exactly(data, *more.split())
+        assert_samples_as_without_a_cache("out")
+        assert "other logits" in refused("convert", "out", "--to", "hf", "--out", "x")
+    bias, counts = (
+        stored("out/latest.pt")["model"]["head.bias"],
+        torch.tensor(ids_in(data, "train")).bincount(minlength=384),
+    )
+    assert bias[counts > 100].mean() > 0 > bias[counts == 0].mean()
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        "self.head.register_forward_hook(lambda _, x, logits: logits + 3 * (torch.arange(logits.size(-1)) == 383))",
+        "self.register_forward_hook(lambda _, x, out: (out[0], out[1] and out[1] + math.log(1 + 19.0855 / 384)))",
+    ],
+    ids=["head", "model"],
+)
+def test_a_forward_hook_takes_effect_in_training(data, hook):
+    """At the first step every logit is 0, so both hooks add the same to the loss."""
+    with edited(at_end("model.py", "GPT.__init__", hook)):
+        train(data, "out", "--max_iters", 1, "--loss_chunk", 7)
+    assert losses("out")[0][1] == pytest.approx(math.log(383 + math.exp(3)), rel=1e-5)
+
+
+def test_a_loss_that_is_no_sum_over_the_targets_is_not_taken_in_chunks(data):
+    with edited(
+        in_place_of_return("model.py", "GPT.head_and_loss", "logits, total = RESULT\nreturn logits, total + 64")
+    ):
+        assert "all the logits at once" in train(data, "out", "--max_iters", 1, "--loss_chunk", 7).stderr
+    assert losses("out")[0][1] == pytest.approx(math.log(384) + 1)
+
+
+def test_every_command_follows_an_edited_out_dir(data):
+    with edited(as_field("config.py", "TrainingConfig", 'out_dir: str = "runs/mine"')):
+        run("train", *TINY, "--data", data, "--max_iters", 2), run("train", "--resume", "--max_iters", 3)
+        run("sample", "--max_new_tokens", 2), run("eval", "--data", data, "--limit", 20), run("plot")
+        run("convert", "--to", "hf", "--out", "exported")
+    assert Path("runs/mine/plot.png").exists() and Path("exported/config.json").exists() and not Path("out").exists()
+
+
+def test_fields_work_however_a_dataclass_may_write_them(data):
+    shutil.copytree(data, "other")
+    mix = f"mix: list[str] | None = field(default_factory=lambda: ['{data}=3', 'other=1'])"
+    fields = "cap:float = 0 # a cap\nn_layer: int = 3\nlimit: float = math.inf\nlong: tuple[int, ...] = (\n    1,\n)"
+    with edited(as_field("config.py", "TrainingConfig", mix), at_end("config.py", "GPTConfig", fields)):
+        assert re.search(r"--cap X +a cap", run("train", "--help").stdout)
+        line = ["--device", "cpu", "--n_embed", 16, "--block_size", 8, "--eval_iters", 1, "--sample_tokens", 0]
+        run("train", *line, "--max_iters", 1, "--cap", 2, "--long", "4,5"), run("train", "--resume", "--max_iters", 2)
+        run("train", *line, "--max_iters", 1, "--data", data, "--out_dir", "one")
+    assert [resolved("out")[name] for name in ("cap", "n_layer", "limit", "long")] == [2, 3, math.inf, [4, 5]]
+    assert "val_loss_other" in rows("out")[-1] and resolved("one")["mix"] is None
+
+
+@pytest.mark.parametrize(
+    ("declared", "on_a_cpu", "with_preset_none"),
+    [("auto(gpu=7, cpu=3)", 3, 7), ("auto(5)", 5, 5), ("6", 6, 6)],
+)
+def test_each_number_in_config_py_does_what_it_says(declared, on_a_cpu, with_preset_none):
+    with edited(as_field("config.py", "GPTConfig", f"n_layer: int = {declared}")):
+        assert importlib.import_module("config").GPTConfig().n_layer == with_preset_none
+        for more, layers in (([], on_a_cpu), (["--preset", "none"], with_preset_none), (["--n_layer", 2], 2)):
+            assert f"each of 0 to {layers - 1} " in run("train", "--dry_run", "--device", "cpu", *more).stdout
+
+
+def test_a_plain_value_holds_against_the_planner_even_if_it_is_the_one_that_was_marked(data):
+    line = ["--dry_run", "--device", "cpu", "--data", data]
+    assert re.search(r"^dropout +0\.\d+ +automatic", run("train", *line).stdout, re.MULTILINE)
+    with edited(as_field("config.py", "GPTConfig", "dropout: float = 0.0")):
+        assert not re.search(r"^dropout ", run("train", *line).stdout, re.MULTILINE)
+
+
+def test_data_is_prepared_again_after_an_edit_of_the_chat_template_or_of_the_code_that_reads_it():
+    line = [write_chats("chats.jsonl", animal_chats(30)), "--vocab_size", 300]
+    run("prepare", *line)
+    assert "up to date" in run("prepare", *line).stderr
+    with edited(
+        ("gptkiln/corpus/conversations.py", lambda source: source.replace("MAX_TURNS = 1000", "MAX_TURNS = 9"))
+    ):
+        assert "up to date" not in run("prepare", *line).stderr and "up to date" in run("prepare", *line).stderr
+    meta = json.loads(Path("data/chats/meta.json").read_text())
+    write("data/chats/meta.json", json.dumps(meta | {"gptkiln": "0.3.0"}))  # then only its template is compared
+    assert "up to date" in run("prepare", *line).stderr
+    with edited(
+        ("gptkiln/corpus/chat.py", lambda source: source.replace("assistant\\\\n' }}", "assistant\\\\n' }}{# mine #}"))
+    ):
+        assert "up to date" not in run("prepare", *line).stderr
+    assert "{# mine #}" in Path("data/chats/tokenizer.json").read_text()
+
+
+def new_file(name, text):
+    return name, lambda _: text
+
+
+def test_a_copy_of_the_code_has_the_users_files_that_are_imported_and_no_others(data):
+    files = [
+        new_file("layers/moe.py", "from .gains import GAIN\nfrom . import other\n"),
+        new_file("layers/gains.py", "GAIN = 0.5\n"),
+        new_file("layers/other.py", ""),
+        new_file("layers/unused.py", "import my_keys\n"),
+        new_file("my_keys.py", "KEY = 'secret'\n"),
+        new_file("private.py", ""),
+        among_imports("model.py", "from layers.moe import GAIN"),
+        at_start("train.py", "extra_state", "import private"),
+        block_output("GAIN * RESULT"),
+    ]
+    with edited(*files):
+        Path("mine/private.py").chmod(0o600)
+        train(data, "out", "--max_iters", 2)
+        run("sweep", *TINY, "--data", data, "--max_iters", 1, "--vary", "beta1=0.8", "--out_dir", "sweep")
+    shutil.rmtree("mine")
+    for code in (Path("out/code"), Path("sweep/code")):
+        theirs = {path.relative_to(code).as_posix() for path in code.rglob("*.py") if "gptkiln" not in path.parts}
+        theirs -= {path.name for path in ROOT.glob("*.py")}
+        assert theirs == {"layers/moe.py", "layers/gains.py", "layers/other.py", "private.py"}
+        assert (code / "private.py").stat().st_mode & 0o777 == 0o600
+    own = fork("out/code/sample.py", "--max_new_tokens", 2)
+    assert own.returncode == 0 and "warning" not in own.stderr
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        [in_block("self.w = nn.Parameter(torch.zeros(()))"), block_output("RESULT + self.w * x.roll(-1, 1)")],
+        [at_start("model.py", "Attention.forward", "mask = x.new_zeros(x.size(1), x.size(1))")],
+        [in_place_of_return("model.py", "MLP.forward", "return RESULT + 0.01 * self.out(self.up(x).mean(1, True))")],
+    ],
+    ids=["learned from zero", "no causal mask", "pooled, behind a matrix of zeros"],
+)
+def test_a_model_that_sees_later_tokens_is_refused_unless_a_flag_allows_it(data, change):
+    with edited(*change):
+        assert "see later tokens" in refused("train", *TINY, "--data", data, "--max_iters", 2)
+        assert not Path("out/latest.pt").exists()
+        train(data, "out", "--max_iters", 2, "--allow_lookahead", "--sample_tokens", 0)
+        run("train", "--resume", "--max_iters", 3)
+
+
+def test_a_dry_run_shows_a_block_that_differs_from_the_others():
+    with edited(in_block("if layer == 1: self.gain = nn.Parameter(torch.ones(()))")):
+        tree = run("train", "--dry_run", "--device", "cpu").stdout
+    assert re.findall(r"^ {4}(\d|each of \d to \d) |^ {6}(gain) ", tree, re.MULTILINE) == [
+        ("0", ""), ("1", ""), ("", "gain"), ("each of 2 to 3", ""),
+    ]  # fmt: skip

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from support import ids_in, prose, random_model, refused, run, write
 
-import checkpoint
 import pretrained
-import tasks
-from options import Reading
+from gptkiln.common.options import Reading
+from gptkiln.inference import tasks
+from gptkiln.weights import checkpoint
 
 
 def scored(*arguments):

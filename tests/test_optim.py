@@ -5,15 +5,35 @@ import torch
 from lion_pytorch import Lion
 from support import every_architecture, random_model
 
-import metrics
-from config import BLOCKS, TrainingConfig
-from optim import Optimizer, block_of, learning_rate, orthogonalise, parameter_roles
+import train as script
+from config import LR_GROUPS, TrainingConfig
+from gptkiln.planning.resumed import Progress
+from gptkiln.training import metrics
+from gptkiln.training.state import State
+from optim import Optimizer, orthogonalise, parameter_roles
 
 
 def config(**more):
     return TrainingConfig(
         **dict(device="cpu", learning_rate=1.0, min_lr=0.1, warmup_iters=10, lr_decay_iters=110) | more
     )
+
+
+def learning_rate(cfg, step, group=None):
+    """What train.py gives at this step of a run with these settings."""
+    state = State.__new__(State)
+    state.cfg, state.progress = cfg, Progress(step)
+    return script.learning_rate(state, group)
+
+
+def block_of(name):
+    """The paper's block for a parameter, from its name alone."""
+    layer = name.rpartition(".")[0]
+    if layer.endswith("norm"):
+        return "ln"
+    if ".attn." in layer:
+        return "qk" if layer.endswith((".q", ".k")) else "vo"
+    return "mlp" if ".mlp." in layer else "pe" if layer == "pe" else "embed"
 
 
 @pytest.mark.parametrize(
@@ -37,16 +57,16 @@ def test_blocks_climb_at_one_slope_and_end_on_one_floor():
     assert [learning_rate(cfg, 7, block) for block in ("qk", "vo", "ln")] == pytest.approx([0.7] * 3)
     assert [learning_rate(cfg, 80, "qk"), learning_rate(cfg, 40, "vo"), learning_rate(cfg, 10, "mlp")] == [8, 4, 0.5]
     assert learning_rate(cfg, 95, "qk") == pytest.approx(4.05)
-    assert [learning_rate(cfg, 110, block) for block in BLOCKS] == pytest.approx([0.1, 0, 0.1, 0.1, 0.1, 0.1])
+    assert [learning_rate(cfg, 110, block) for block in LR_GROUPS] == pytest.approx([0.1, 0, 0.1, 0.1, 0.1, 0.1])
 
 
 @every_architecture
 @pytest.mark.parametrize("rule", ["muon", "adamw", "lion"])
 def test_every_parameter_is_in_exactly_one_group(architecture, rule):
     model = random_model(architecture)
-    groups = Optimizer(model, config(optimizer=rule), torch.float32).groups
-    assert sorted(id(p) for group in groups for p in group.params.values()) == sorted(map(id, model.parameters()))
-    assert all(group.weight_decay == 0 for group in groups if group.block == "ln")
+    groups = Optimizer(model, config(optimizer=rule), torch.float32).param_groups
+    assert sorted(id(p) for group in groups for p in group["params"]) == sorted(map(id, model.parameters()))
+    assert all(group["weight_decay"] == 0 for group in groups if group["lr_group"] == "ln")
 
 
 @every_architecture
@@ -69,7 +89,8 @@ def test_parameters_are_in_the_blocks_that_the_paper_gives_them():
         "blocks.0.attn.k.weight": "qk", "blocks.0.attn.v.weight": "vo", "blocks.0.attn.out.weight": "vo",
         "blocks.0.mlp.gate.weight": "mlp", "blocks.0.mlp.out.bias": "mlp",
     }  # fmt: skip
-    assert {name: block_of(name) for name in expected} == expected
+    roles = parameter_roles(random_model(positions="learned", norm="layernorm", bias=True))
+    assert {name: roles[name][0] for name in expected} == expected
 
 
 def set_gradients(step, *models):
@@ -91,7 +112,7 @@ def test_adamw_and_lion_match_their_references_step_for_step(rule, reference):
     optimizer, reference = Optimizer(ours, cfg, torch.float32), reference(groups, betas=(0.8, 0.9))
     for step in range(1, 8):
         set_gradients(step, ours, theirs)
-        optimizer.step(optimizer.rates(step), torch.tensor(True))
+        optimizer.step(finite=torch.tensor(True))
         reference.step()
         torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
@@ -102,14 +123,14 @@ def test_muon_matches_torch():
     optimizer = Optimizer(ours, config(learning_rate=0.002, decay_lr=False, weight_decay=50.0), torch.bfloat16)
     named = dict(theirs.named_parameters())
     groups = [
-        {"params": [named[name] for name in group.params], "lr": rate, "weight_decay": group.weight_decay}
-        for group, rate in zip(optimizer.groups, optimizer.rates(1), strict=True)
-        if group.rule == "muon"
+        {"params": [named[name] for name in x["param_names"]], "lr": x["lr"], "weight_decay": x["weight_decay"]}
+        for x in optimizer.param_groups
+        if x["rule"] == "muon"
     ]
     reference = torch.optim.Muon(groups, momentum=TrainingConfig.muon_momentum)
     for step in range(1, 6):
         set_gradients(step, ours, theirs)
-        optimizer.step(optimizer.rates(step), torch.tensor(True))
+        optimizer.step(finite=torch.tensor(True))
         reference.step()
     matrices = [name for name, p in named.items() if name.startswith("blocks") and p.dim() == 2]
     assert len(matrices) == 14
@@ -122,12 +143,12 @@ def test_a_non_finite_update_changes_nothing(rule):
     model = random_model()
     optimizer = Optimizer(model, config(optimizer=rule), torch.float32)
     set_gradients(1, model)
-    optimizer.step(optimizer.rates(1), torch.tensor(True))
-    before = copy.deepcopy((model.state_dict(), optimizer.state()))
+    optimizer.step(finite=torch.tensor(True))
+    before = copy.deepcopy((model.state_dict(), optimizer.named_state()))
     for p in model.parameters():
         p.grad.view(-1)[:2] = torch.tensor([torch.nan, torch.inf])
-    optimizer.step(optimizer.rates(2), torch.tensor(False))
-    torch.testing.assert_close((model.state_dict(), optimizer.state()), before, rtol=0, atol=0)
+    optimizer.step(finite=torch.tensor(False))
+    torch.testing.assert_close((model.state_dict(), optimizer.named_state()), before, rtol=0, atol=0)
 
 
 def test_sharpness_averages_to_the_fisher_diagonal_from_per_example_gradients():
@@ -135,7 +156,7 @@ def test_sharpness_averages_to_the_fisher_diagonal_from_per_example_gradients():
     inputs = torch.tensor([[0, 3, 1], [4, 2, 2]])
     names, params = zip(*model.named_parameters(), strict=True)
     exact = {
-        block: [0.0, sum(p.numel() for n, p in model.named_parameters() if block_of(n) == block)] for block in BLOCKS
+        block: [0.0, sum(p.numel() for n, p in model.named_parameters() if block_of(n) == block)] for block in LR_GROUPS
     }
     for log_prob in model(inputs)[0].log_softmax(-1).flatten():  # every label at every place, by its probability
         for name, grad in zip(names, torch.autograd.grad(log_prob, params, retain_graph=True), strict=True):

@@ -18,11 +18,9 @@ import tiktoken
 import zstandard
 from support import command_line, documents_in, ids_in, prose, refused, run, running, spawn, train, wait_for, write
 
-import holdout
+import dataset
 import prepare
-import records
-import shards
-import sources
+from gptkiln.corpus import holdout, opening, records, shards, sources
 
 TEXT = prose(200)
 DOCUMENTS = [prose(3, seed) + 'She said, "no; never".' for seed in range(30)]
@@ -277,7 +275,7 @@ def test_both_splits_have_documents_and_share_none(texts, survey, monkeypatch):
 def test_the_vocabulary_comes_from_across_the_training_split_alone(monkeypatch):
     monkeypatch.setattr(prepare, "SAMPLE_CHARS", 100_000)
     run("prepare", write("a.txt", " early" * 60_000 + " later" * 60_000 + " zzzzz" * 9000), "--val_from", "end")
-    tokens = shards.open_data(Path("data/a")).tokenizer.tokens
+    tokens = opening.open_data(Path("data/a")).tokenizer.tokens
     assert b" early" in tokens and b" later" in tokens and b"zz" not in tokens
 
 
@@ -288,7 +286,7 @@ def test_the_result_does_not_depend_on_the_workers(limit, monkeypatch):
     path = write("a.json", json.dumps([prose(4, seed) for seed in range(400)]))
     for workers in (1, 5):
         run("prepare", path, "--workers", workers, "--out", f"w{workers}", *limit)
-    assert all(ids_in("w1", split) == ids_in("w5", split) for split in shards.SPLITS)
+    assert all(ids_in("w1", split) == ids_in("w5", split) for split in dataset.SPLITS)
     assert not limit or 2700 < len(ids_in("w1", "train") + ids_in("w1", "val")) <= 3000
 
 
@@ -300,7 +298,7 @@ def test_max_tokens_on_one_file_fills_both_splits():
 def test_a_tokenizer_is_reused_from_a_prepared_folder_or_a_run(data, trained):
     for source in (data, trained):
         run("prepare", write("a.txt", TEXT), "--tokenizer", source, "--out", out := next(folders))
-        assert shards.open_data(Path(out)).tokenizer.spec == shards.open_data(data).tokenizer.spec
+        assert opening.open_data(Path(out)).tokenizer.spec == opening.open_data(data).tokenizer.spec
 
 
 def test_the_built_in_corpus_is_the_standard_library_without_its_tests():
@@ -324,7 +322,7 @@ def test_text_may_share_a_folder_with_its_shards():
     run("prepare", "p/corpus", "--out", "p/corpus")
     assert "up to date" in run("prepare", "p/corpus", "--out", "p/corpus").stderr
     assert sum(map(len, all_of("p"))) == len(TEXT)
-    assert shards.open_data(Path("p/corpus/train_000000.bin")).tokenizer.name == "bpe"
+    assert opening.open_data(Path("p/corpus/train_000000.bin")).tokenizer.name == "bpe"
 
 
 @pytest.mark.parametrize("kind", ["zip", "gztar", "tar"])

@@ -8,9 +8,9 @@ import pytest
 import torch
 from support import command_line, prose, random_model, refused, run, running, stored, train, write
 
-import tokenizer as tokenizers
-from generate import Decoder, Text, draw, filtered, generate, new_tokens
-from options import Sampling
+from gptkiln.common.options import Sampling
+from gptkiln.corpus import tokenizer as tokenizers
+from gptkiln.inference.generate import Decoder, Text, draw, filtered, generate, new_tokens
 
 PROBABILITIES = torch.tensor([[0.05, 0.5, 0.15, 0.3]])
 BYTES = tokenizers.train_bpe(["ab"], 257)
@@ -113,7 +113,7 @@ def test_each_sample_stops_by_itself(monkeypatch):
         [*BYTES.encode("xE"), BYTES.eot, *BYTES.encode("yyyyy")],
         BYTES.encode("123456EN"),
     ]
-    monkeypatch.setattr("generate.new_tokens", lambda *_: zip(*rows, strict=True))
+    monkeypatch.setattr("gptkiln.inference.generate.new_tokens", lambda *_: zip(*rows, strict=True))
     steps = list(generate(Decoder(random_model(), 3, 16), BYTES, [0], Sampling(stop=["END"], max_new_tokens=8), None))
     assert ["".join(text for n, text in steps if n == number) for number in range(3)] == ["aENb", "xE", "123456EN"]
     assert len(steps) == 7 + 3 + 8

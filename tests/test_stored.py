@@ -10,6 +10,7 @@ Each stored/format_N was made in /tmp/fixture/format_N by the scripts of that re
 
 Format 1's own_fields also had `--loss_chunk 0`, because the chunked loss of that release did not call GPT.logits.
 Left out are logs/, the lock files, the finished sweep run's latest.pt, and code/, which `restore_code` writes again.
+stored/other_kinds has an untied run of format 1, conversations and LoRA runs of formats 2 and 3, and pairs.
 Add a folder for each new release; never change those that are there.
 """
 
@@ -30,6 +31,7 @@ RELEASES = {
     2: "aad7480c6260fa1905aba1595cbe7aa1a41e1206",
     3: "49ca0548ff4a8e7721e0daca51469dfb4a22c397",
 }
+OTHER_KINDS = ROOT / "tests" / "stored" / "other_kinds"
 GREEDY = ["--prompt", "The cat", "--temperature", "0", "--max_new_tokens", "16", "--device", "cpu"]
 CAPPED = """\
 uncapped, cap = RESULT, self.config.logit_cap
@@ -158,3 +160,32 @@ def test_an_old_runs_own_code_still_samples_after_todays_scripts_have_finished_t
     assert_resumes("tied", expected)
     assert before.items() <= contents("tied/code").items()
     assert sample_with_own_code("tied").startswith("The cat")
+
+
+def test_an_untied_run_of_format_1_samples_scores_resumes_and_is_repeated_from_its_config():
+    shutil.copytree(OTHER_KINDS / "format_1", ".", dirs_exist_ok=True)
+    expected = json.loads(Path("expected.json").read_text())
+    greedy = ["--prompt", "The cat", "--temperature", 0, "--max_new_tokens", 8, "--device", "cpu"]
+    assert run("sample", "--model", "run", *greedy).stdout == expected["sample"]
+    scored = json.loads(run("eval", "--model", "run", "--data", "data", "--json").stdout)
+    assert scored["loss"] == pytest.approx(expected["val_loss"], rel=1e-4)
+    run("train", "--config", "run/config.json", "--data", "data", "--out_dir", "again")
+    assert "resuming after step 6" in run("train", "--out_dir", "run", "--resume").stderr
+    assert [loss for _, loss in losses("run")] == pytest.approx(expected["losses"], rel=1e-4)
+    # A seed now draws other initial weights, so the repeated run has the same settings, but other losses.
+    first, again = (read_json(f"{out}/config.json") for out in ("run", "again"))
+    assert {name for name in first if first[name] != again[name]} <= {"out_dir", "about"}
+
+
+def test_a_lora_run_of_format_2_chats_scores_and_resumes():
+    """Conversations, and a LoRA run on the model of format 1, which is found where it lies beside the run."""
+    for version in ("format_1", "format_2"):
+        shutil.copytree(OTHER_KINDS / version, version)
+    expected = json.loads(Path("format_2/expected.json").read_text())
+    greedy = ["--chat", "--prompt", "a", "--temperature", 0, "--max_new_tokens", 8, "--device", "cpu"]
+    result = run("sample", "--model", "format_2/run", *greedy)
+    assert result.stdout == expected["sample"] and "warning" not in result.stderr
+    scored = json.loads(run("eval", "--model", "format_2/run", "--data", "format_2/data", "--json").stdout)
+    assert scored["loss"] == pytest.approx(expected["val_loss"], rel=1e-4)
+    assert "resuming after step 3" in run("train", "--out_dir", "format_2/run", "--resume").stderr
+    assert [loss for _, loss in losses("format_2/run")] == pytest.approx(expected["losses"], rel=1e-4)

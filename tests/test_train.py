@@ -16,14 +16,14 @@ from forked import fork, send_notices_to
 from support import TINY, call, command_line, losses, message_of, prose, rows, run, state_for, stored, train, write
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import runtime
 import train as script
+from gptkiln.device import runtime
 from model import GPT
 
 
 def one_update(state):
     state.progress.step += 1
-    ids = torch.randint(300, (2, state.cfg.target_batch, 16), device=state.rt.device)
+    ids = torch.randint(300, (2, state.cfg.target_batch, 16), device=state.runtime.device)
     return script.update(state, *ids)
 
 
@@ -62,7 +62,7 @@ def test_every_interval_is_honoured_and_the_last_step_is_evaluated_and_saved(dat
 
 def test_ckpt_holds_the_best_model_and_latest_the_last(data, monkeypatch):
     scores = iter([3.0, 1.0, 2.0])
-    monkeypatch.setattr("metrics.at_evaluation", lambda state: {"val_loss": next(scores)})
+    monkeypatch.setattr("gptkiln.training.metrics.at_evaluation", lambda state: {"val_loss": next(scores)})
     train(data, "out", "--max_iters", 3, "--eval_interval", 1)
     assert stored("out/ckpt.pt")["figures"] == {"step": 2, "tokens": 128, "val_loss": 1.0}
     assert stored("out/latest.pt")["figures"]["step"] == 3
@@ -110,8 +110,8 @@ def test_a_tiny_dataset_trains_for_many_epochs():
 def test_one_bad_gradient_is_skipped_and_training_goes_on(data, monkeypatch):
     real = script.update
 
-    def update(state, *batch):
-        hook = state.model.head_weight.register_hook(lambda grad: grad * (math.nan if state.progress.step == 3 else 1))
+    def update(state, batch):
+        hook = state.model.head.weight.register_hook(lambda grad: grad * (math.nan if state.progress.step == 3 else 1))
         with hook:
             return real(state, *batch)
 
@@ -180,7 +180,7 @@ def test_a_step_compiles_as_whole_graphs_and_only_once(data, more, monkeypatch):
     state = state_for(
         data, "--compile", "--dtype", "bfloat16", "--dropout", 0.1, "--gradient_accumulation_steps", 2, *more
     )
-    assert state.rt.compiled
+    assert state.runtime.compiled
     one_update(state)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert all(one_update(state)[0].isfinite() for _ in range(3))
@@ -198,7 +198,7 @@ class OnlyOnDevice(TorchDispatchMode):
 @pytest.mark.parametrize("more", [[], ["--preset", "gpt2", "--loss_chunk", 0]])
 def test_a_step_runs_on_the_meta_device_with_no_tensor_left_behind(data, more, monkeypatch):
     monkeypatch.setattr(runtime, "pick_device", lambda name: torch.device("meta"))
-    monkeypatch.setattr("state.choose_code_paths", lambda state: None)  # which reads values
+    monkeypatch.setattr("gptkiln.training.tuning.fit_to_device", lambda state: None)  # which reads values
     # Fused AdamW has no meta kernel for a rate in a tensor. The null GPU's tests run it.
     state = state_for(data, "--gradient_accumulation_steps", 2, "--optimizer", "lion", *more)
     with OnlyOnDevice():
@@ -241,7 +241,7 @@ def test_compiling_is_announced_and_is_over_before_the_clock_starts(data, monkey
         return graph
 
     monkeypatch.setattr(torch, "compile", lambda function, **named: real(function, backend=backend, **named))
-    monkeypatch.setattr("clock.Clock.start", lambda clock: events.append("clock"))
+    monkeypatch.setattr("gptkiln.training.clock.Clock.start", lambda clock: events.append("clock"))
     assert "compiling the model" in train(data, "out", "--max_iters", 4, "--n_layer", 3, "--compile").stderr
     assert events == ["compile"] * 3 + ["clock"]  # the test that it works, one block for all layers, and the loss
 

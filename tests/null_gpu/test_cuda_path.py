@@ -15,19 +15,19 @@ from counters import counts
 from support import ARCHITECTURES, ROOT, random_model, refused, rows, run, state_for, write
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import chat
-import estimate
-import families
-import flags
-import graphs
-import ops
-import recording
 import train as script
 from benchmarks import step_bytes
 from config import GPTConfig
-from generate import Decoder
-from model import GPT, skeleton
-from tokenizer import from_chars
+from gptkiln.common import flags
+from gptkiln.corpus import chat
+from gptkiln.corpus.tokenizer import from_chars
+from gptkiln.device import leaves, recording
+from gptkiln.device.outline import skeleton
+from gptkiln.inference.generate import Decoder
+from gptkiln.planning import estimate
+from gptkiln.training import graphs
+from gptkiln.weights import families
+from model import GPT
 
 SHAPE = dict(device="cuda", n_layer=2, n_head=4, n_embed=64, block_size=32, batch_size=4, eval_iters=1, sample_tokens=4)
 SMALL = flags.to_arguments(SHAPE | {"preset": ["none"], "dtype": "auto"})
@@ -61,12 +61,12 @@ def test_a_run_trains_and_resumes_as_a_graph_and_then_samples_and_scores(data, a
 def cost_of_steps(data, steps, *more):
     """Launches and replays for each step, as the loop makes them. A wait for the device raises an error."""
     state = state_for(data, *SMALL, "--max_iters", 99, *more)
-    update, batches = graphs.graphed(script.update, script.set_learning_rates, state), state.batches()
-    update(state, *next(batches))
+    update, batches = graphs.graphed(script.update, script.set_learning_rates, state), script.training_batches(state)
+    update(state, next(batches))
     before = counts()
-    with recording.forbidding_waits(state.rt.device):
+    with recording.forbidding_waits(state.runtime.device):
         for batch in itertools.islice(batches, steps):
-            update(state, *batch)
+            update(state, batch)
     after = counts()
     assert after["syncs"] == before["syncs"]
     return (after["launches"] + after["replays"] - before["launches"] - before["replays"]) / steps
@@ -114,7 +114,7 @@ def test_grouped_heads_get_a_fused_kernel_where_there_is_no_flash_kernel():
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        ops.attention(q.requires_grad_(), kv, kv, None, 0.0).sum().backward()
+        leaves.attention(q.requires_grad_(), kv, kv, None, 0.0).sum().backward()
     assert torch.cuda.max_memory_allocated() - before < 4 * 8 * 2048 * 2048  # the scores, at one byte each
 
 
@@ -139,7 +139,7 @@ def test_the_losss_chunk_follows_the_cards_memory_and_a_resume_keeps_it(data, mo
     line = [*SMALL, "--data", data, "--vocab_size", 151_936, "--max_iters", 1]
     run("train", *line)
     assert resolved()["loss_chunk"] == 8192
-    monkeypatch.setattr("memory.total_memory", lambda device: 24e9)
+    monkeypatch.setattr("gptkiln.device.memory.total_memory", lambda device: 24e9)
     run("train", "--resume", "--max_iters", 2), run("train", *line, "--out_dir", "new")
     assert (resolved()["loss_chunk"], resolved("new")["loss_chunk"]) == (8192, 2048)
 
@@ -151,7 +151,7 @@ def test_muon_iterates_in_sixteen_bits(data):
 @pytest.mark.one_capability
 def test_only_a_run_that_repays_it_is_compiled_and_it_is_then_a_graph_too(data, capsys):
     """Every timing here reads 50 ms."""
-    assert not state_for(data, *SMALL, "--max_iters", 1000).rt.compiled and "compil" not in capsys.readouterr().err
+    assert not state_for(data, *SMALL, "--max_iters", 1000).runtime.compiled and "compil" not in capsys.readouterr().err
     assert cost_of_steps(data, 5, "--max_iters", 5000, "--n_kv_head", 2, "--dropout", 0.1) <= 40
     notices = capsys.readouterr().err
     assert "compiling the model" in notices and "without" not in notices
@@ -211,7 +211,7 @@ def test_the_estimate_of_memory_is_near_the_allocators_peak(data, dtype):
     )
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    script.update(state, *next(state.batches()))
+    script.update(state, next(script.training_batches(state)))
     used = torch.cuda.max_memory_allocated() - before
     assert estimate.activation_bytes(state.model, state.cfg, 32) == pytest.approx(used, rel=0.15)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.optim.adamw import adamw
 
-import recording
+from gptkiln.device import recording
 
 
 @pytest.fixture

@@ -1,0 +1,1 @@
+"""Messages, files, the hub and flags: what every other folder needs."""

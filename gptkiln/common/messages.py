@@ -1,0 +1,71 @@
+"""Messages to the user: notices go to standard error, and a user's mistake is reported without a traceback.
+
+Any file may call `say`, or raise config.py's `UserError`. Each command's `main` runs inside `command`, which prints it.
+"""
+
+import contextlib
+import functools
+import importlib
+import io
+import os
+import sys
+from collections.abc import Iterator
+from types import ModuleType
+
+from config import UserError
+
+# Exit statuses. 0 is success.
+MISTAKE = 1  # a UserError's own
+DIVERGED = 3
+STOPPED = 75  # EX_TEMPFAIL in sysexits.h: the run is saved and wants to be started again
+ABORTED = 130
+
+
+def say(text: str) -> None:
+    from tqdm import tqdm  # here, so that --help does not wait for it
+
+    with contextlib.suppress(OSError):  # a terminal that has hung up must not keep a run from saving
+        tqdm.write(text, file=sys.stderr)
+
+
+@functools.cache
+def say_once(text: str) -> None:
+    say(text)
+
+
+def program(script: str) -> list[str]:
+    """Returns the words with which this user starts a command: `python train.py`, or the installed `gptkiln train`."""
+    return ["gptkiln", script] if os.environ.get("GPTKILN_COMMAND") else ["python", f"{script}.py"]
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+
+
+@contextlib.contextmanager
+def command() -> Iterator[None]:
+    """Wraps each `main`, and turns a user's mistake into a message. Any other error keeps its traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # a model's text, whatever the locale
+    if sys.stderr is None:  # it was closed, and libraries would write their notices among the results
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+    say_once.cache_clear()
+    try:
+        yield
+    except BrokenPipeError:  # as in `sample.py | head`
+        sys.stdout = None  # or the interpreter fails again when it flushes on exit
+        sys.exit(MISTAKE)
+    except (UserError, OSError) as error:
+        say(f"error: {error}")
+        sys.exit(getattr(error, "status", MISTAKE))
+    except KeyboardInterrupt:
+        sys.exit(ABORTED)
+
+
+def import_extra(module: str, packages: str = "") -> ModuleType:
+    """Imports an optional dependency, or tells the user how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        packages = packages or module.partition(".")[0]
+        raise UserError(f"this needs an optional package: pip install {packages}") from None

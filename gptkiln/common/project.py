@@ -1,0 +1,112 @@
+"""The project's own files: where they are, which git commit they come from, and how to copy them.
+
+`gptkiln init`, a run's code/ and a sweep all get the same copy: our files, and whichever of the user's they import.
+"""
+
+import ast
+import contextlib
+import functools
+import json
+import re
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+PACKAGE = Path(__file__).resolve().parents[1]
+ROOT = PACKAGE / "scripts" if (PACKAGE / "scripts").is_dir() else PACKAGE.parent  # a wheel has the scripts inside
+COMMANDS = ("prepare", "train", "sweep", "sample", "eval", "convert", "plot")
+SCRIPTS = ("config", "model", "dataset", "optim", "pretrained", *COMMANDS)
+ORIGIN_FILE = "origin.json"  # in a copy: the commit that it came from
+
+
+def imported_names(source: bytes, package: tuple[str, ...]) -> Iterator[list[str]]:
+    """Yields the dotted names that a file may import, as lists. `package` is its own, for relative imports."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            start = package[: len(package) + 1 - node.level] if node.level else ()
+            yield from ([*start, *filter(None, (node.module or "").split(".")), alias.name] for alias in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module") and node.args:
+            yield str(getattr(node.args[0], "value", "")).split(".")
+
+
+def find_files(root: Path, package: Path) -> dict[str, Path]:
+    """Returns the files of the project in `root`, by the path that each has in a copy."""
+    files = {name: root / name for name in ("requirements.txt", *(f"{script}.py" for script in SCRIPTS))}
+    inside = (path for path in sorted(package.rglob("*.py")) if path.parent != root)
+    files |= {path.relative_to(package.parent).as_posix(): path for path in inside}
+    files = {name: path for name, path in files.items() if path.is_file()}
+    # Parsing all of our files would slow every start, so only those that seem to import another are parsed.
+    others = {re.escape(path.stem) for path in root.iterdir() if path.stem not in (*SCRIPTS, package.name)}
+    seems_to = re.compile(rf"(?:from|import|import_module\()[ \w,\"']*\b(?:{'|'.join(others)})\b".encode())
+    waiting = [name for name, path in files.items() if others and any(map(seems_to.search, import_lines(path)))]
+    while waiting:
+        name = waiting.pop()
+        with contextlib.suppress(SyntaxError):  # it is half-way through an edit, and Python will say so if it matters
+            for parts in imported_names(files[name].read_bytes(), Path(name).parent.parts):
+                stems = ("/".join(parts[: end + 1]) for end in range(len(parts)))
+                for found in (stem + ending for stem in stems if stem for ending in (".py", "/__init__.py")):
+                    if found not in files and (root / found).is_file():
+                        files[found] = root / found
+                        waiting.append(found)
+    return files
+
+
+def import_lines(path: Path) -> list[bytes]:
+    return [line for line in path.read_bytes().splitlines() if b"import" in line]
+
+
+def contents(files: dict[str, Path]) -> dict[str, bytes]:
+    return {name: path.read_bytes() for name, path in files.items()}
+
+
+# As they were when Python read them. The files may be edited while a run or a notebook goes on.
+FILES = find_files(ROOT, PACKAGE)
+CONTENTS, MODES = contents(FILES), {name: path.stat().st_mode for name, path in FILES.items()}
+
+
+def is_copy(folder: Path) -> bool:
+    """Whether a folder holds the very code that is running."""
+    return contents(find_files(folder, folder / PACKAGE.name)) == CONTENTS
+
+
+def code_folder(run: Path) -> Path:
+    """Returns where a resumed run keeps this code: code/ if it holds the same, or else code/edit-N/."""
+    folder, number = Path("code"), 0
+    while (run / folder).exists() and not is_copy(run / folder):
+        number += 1
+        folder = Path("code", f"edit-{number}")
+    return folder
+
+
+@functools.cache
+def git_origin() -> dict[str, Any]:
+    """The code's commit, and whether it differs from that. Both are None outside of a git checkout."""
+
+    def git(*arguments: str) -> str:
+        return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, check=True).stdout.decode().strip()
+
+    with contextlib.suppress(OSError, ValueError):
+        return json.loads((ROOT / ORIGIN_FILE).read_bytes())
+    try:
+        git("ls-files", "--error-unmatch", "train.py")  # an installed copy may lie inside another project's checkout
+        return {"commit": git("rev-parse", "HEAD"), "edited": bool(git("status", "--porcelain", "--", *FILES))}
+    except (OSError, subprocess.CalledProcessError):
+        return {"commit": None, "edited": None}
+
+
+def write_files(folder: Path) -> None:
+    for name, content in CONTENTS.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch(MODES[name] | 0o600)  # a private file stays private
+        (folder / name).write_bytes(content)
+
+
+def write_copy(folder: Path) -> None:
+    """Writes a copy with its commit. It is written under another name first, so a kill leaves no half of one."""
+    staging = folder.with_name(f".{folder.name}-unfinished")
+    write_files(staging)
+    (staging / ORIGIN_FILE).write_text(json.dumps(git_origin()), encoding="utf-8")
+    staging.rename(folder)

@@ -1,0 +1,85 @@
+"""Atomic file writes, folder locks, and JSON files, for everything that saves to disk.
+
+A file that is written through `replacing` is either complete or unchanged, even if the process is killed.
+"""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from config import UserError
+from gptkiln.common.messages import first_line
+
+PARTIAL = ".gptkiln-partial"  # ends the name of a file that is still being written
+MAX_JSON_BYTES = 2**27  # the largest tokenizer files are about a quarter of this
+
+
+def sync(path: Path) -> None:
+    """Waits until a file's bytes, or a folder's names, are on the disk."""
+    if os.name == "nt" and path.is_dir():  # Windows cannot open a folder
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a temporary path to write to. Once that is safely on the disk, it is renamed to `path`."""
+    partial = path.with_name(path.name + PARTIAL)
+    try:
+        yield partial
+        sync(partial)
+        partial.replace(path)
+        sync(path.parent)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror or error}; what was there is unchanged") from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def locked(folder: Path, if_busy: str) -> Iterator[None]:
+    """Locks a folder. The system drops the lock when the process ends, so a killed run leaves none behind."""
+    import filelock
+
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise UserError(if_busy) from None
+    with lock:
+        yield
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise UserError(f"{path} is larger than {MAX_JSON_BYTES >> 20} MB, so it is not the file that belongs there")
+    try:
+        value = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({first_line(error)}); mend or replace it") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} must hold a JSON object; mend or replace it")
+    return value
+
+
+def read_json_if_there(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def check_version(path: Path, version: Any, newest: int) -> None:
+    if type(version) is not int or version < 1:
+        raise UserError(f"{path} has no gptkiln format version, so it is damaged or from another program")
+    if version > newest:
+        raise UserError(f"{path} has format {version}, and this gptkiln reads up to {newest}; upgrade gptkiln")

@@ -1,0 +1,1 @@
+"""From your files to token shards: sources, records, conversations, splits and tokenizers."""

@@ -1,0 +1,427 @@
+"""Reads chat datasets: turns each record, whatever its dataset's names for things, into a plain `Conversation`.
+
+records.py reads the records, chat.py applies the template, and prepare.py joins the three. To read another dataset,
+add its names to the tables below.
+"""
+
+import contextlib
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from config import UserError
+from gptkiln.common.messages import say
+from gptkiln.common.options import PrepareOptions
+from gptkiln.corpus import fields, records
+from gptkiln.corpus.chat import Message, Tools, Unusable, thinking_and_answer
+from gptkiln.corpus.fields import Fields, Names, parsed, truth_of
+from gptkiln.corpus.sources import ABOUT_THE_SET, File, count_skipped, what_was_skipped
+from gptkiln.corpus.tokenizer import without_surrogates
+
+# Each meaning, and the names that datasets give it, best first. Letter case, spaces and underscores do not count.
+RECORD = Names(
+    turns="messages conversations conversation dialog dialogue chat turns contents",
+    system="system system_prompt system_message system_instruction",
+    history="history",
+    prompt="instruction instructions prompt prompts question questions query problem user human input inputs",
+    context="input context passage",  # all of these follow the prompt
+    thinking="reasoning_content thinking reasoning",
+    reply="output outputs completion response responses answer answers reply solution assistant target targets",
+    chosen="chosen chosen_messages chosen_response preferred_output response_j",
+    rejected="rejected rejected_messages rejected_response non_preferred_output response_k",
+    is_good="label kto_tag",
+    tools="tools functions",
+    images="images image",
+    recordings="audios audio videos video",
+)
+TURN = Names(
+    role="role from speaker author",
+    content="content value text parts",
+    thinking="reasoning_content thinking reasoning",
+    is_target="weight loss_weight loss train training",
+    calls="tool_calls function_call",
+    name="name",
+    tool_call_id="tool_call_id",
+)
+PART = Names(type="type", content="text value content thinking")
+ROLES = {
+    **dict.fromkeys(["system", "developer"], "system"),
+    **dict.fromkeys(["user", "human", "prompter"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "ai"], "assistant"),
+    **dict.fromkeys(["function_call", "tool_call"], "call"),  # ShareGPT's: an assistant's turn, which is a call in JSON
+    **dict.fromkeys(["tool", "function", "observation", "ipython", "function_response", "tool_response"], "tool"),
+}
+PARTS = {
+    **dict.fromkeys(["text", "input_text", "output_text"], "text"),
+    **dict.fromkeys(["reasoning", "thinking"], "thinking"),
+    **dict.fromkeys(["tool_call", "tool_use"], "call"),
+}
+SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")  # as in hh-rlhf, where a conversation is one string
+MAX_TURNS = 1000  # finding the targets renders a conversation again for each reply
+MAX_DEPTH = 50  # of the nesting in a tool's definition or arguments
+RECORDS_TO_DECIDE = 100  # so many empty or odd records may stand before the one that shows what a file holds
+Format = Literal["text", "chat", "preference"]
+SHAPES = (
+    "A record needs a list of `messages`, or a prompt and a reply, which --prompt_field and --reply_field can name."
+)
+
+
+@dataclass
+class Conversation:
+    messages: list[Message]  # it ends with a reply that is a target
+    tools: Tools = None
+    rejected: Message | None = None  # for a preference pair: a worse reply, in place of the last
+    unused: list[str] = field(default_factory=list)  # the record's other fields
+    place: str = ""  # its file and line
+
+    @property
+    def sides(self) -> list[list[Message]]:
+        return [self.messages, [*self.messages[:-1], self.rejected]] if self.rejected else [self.messages]
+
+    @property
+    def text(self) -> str:
+        """All that it holds, for placing it in a split and for training a vocabulary."""
+        lines = [json.dumps(self.tools, ensure_ascii=False)] if self.tools else []
+        for message in [*self.messages, self.rejected] if self.rejected else self.messages:
+            lines += [message["role"], "".join(thinking_and_answer(message))]
+            lines += [json.dumps(message["tool_calls"], ensure_ascii=False)] if "tool_calls" in message else []
+        return without_surrogates("\n".join(lines) + "\n")
+
+
+def is_turn(value: Any) -> bool:
+    keys = fields.keys_by_meaning(tuple(value) if isinstance(value, dict) else (), TURN)
+    return bool(keys["role"] and (keys["content"] or keys["calls"])) or is_surely_turn(value)
+
+
+def is_surely_turn(value: Any) -> bool:
+    """Stricter, for deciding what a file holds: an email has a `from` and a `text` too."""
+    if not isinstance(value, dict):
+        return False
+    return value.keys() >= {"role", "content"} or str(Fields(value, TURN).take("role")).strip().lower() in ROLES
+
+
+def text_of(value: Any) -> str:
+    """A text is a string, a number, a list of lines, or a list of parts."""
+    if isinstance(value, list):
+        return ("\n" if all(isinstance(line, str) for line in value) else "").join(map(text_of, value))
+    if isinstance(value, dict):
+        part = Fields(value, PART)
+        kind = str(part.take("type") or "text")
+        if PARTS.get(kind) != "text" or not part.has("content"):
+            raise Unusable(f"conversations with content that is not text ({value.get('type', value)!r:.60})")
+        return text_of(part.take("content"))
+    return "" if fields.is_empty(value) else without_surrogates(str(value)).replace("\r\n", "\n")
+
+
+def calls_in(value: Any) -> list[dict[str, Any]]:
+    """Returns tool calls as templates expect them: in OpenAI's form, but with their arguments as an object."""
+    calls = []
+    for call in listed(parsed(value)):
+        function = call.get("function") or call if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise Unusable("conversations with a tool call that cannot be read")
+        arguments = parsed(function.get("arguments") or function.get("parameters") or function.get("input") or {})
+        if not isinstance(arguments, dict) or fields.depth_of(arguments) > MAX_DEPTH:
+            raise Unusable("conversations with a tool call that cannot be read")
+        calls.append({"type": "function", "function": {"name": function["name"], "arguments": arguments}})
+        calls[-1] |= {"id": str(call["id"])} if call.get("id") else {}
+    return calls
+
+
+def tools_in(value: Any) -> Tools:
+    tools = listed(parsed(value))
+    if not all(isinstance(tool, dict) for tool in tools) or fields.depth_of(tools) > MAX_DEPTH:
+        raise Unusable("conversations with tools that cannot be read")
+    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
+
+
+def listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def reply_from(turn: Fields, content: Any, unused: list[str]) -> Message:
+    """An assistant's thinking and its calls may be fields of its turn, or parts of its content."""
+    texts, thoughts, calls = [], listed(turn.take("thinking")), calls_in(turn.take("calls"))
+    for value in listed(content):
+        part = Fields(value, PART)
+        kind = PARTS.get(str(part.peek("type")))
+        if kind == "thinking":
+            thoughts = [*thoughts, part.take("content")]
+        elif kind == "call":
+            calls += calls_in(part.take("content") or value)
+        else:
+            texts.append(value)
+            unused += [f"a part's {key}" for key in part.unknown()]
+    reply: Message = {"role": "assistant", "content": text_of(texts)}
+    if thinking := text_of(thoughts):
+        reply["reasoning_content"] = thinking
+    return reply | {"tool_calls": calls} if calls else reply
+
+
+def message_from(value: Any, unused: list[str]) -> Message:
+    if len(value) == 2 and value.get("role") in ("user", "assistant") and isinstance(value.get("content"), str):
+        return {"role": value["role"], "content": text_of(value["content"])}  # most are so plain, and this is faster
+    turn = Fields(value, TURN)
+    if (role := ROLES.get(str(named := turn.take("role")).strip().lower())) is None:
+        raise Unusable(f"conversations with an unknown role ({named!r:.40})")
+    content = turn.take("content")
+    if role == "assistant":
+        message = reply_from(turn, content, unused)
+    elif role == "call":
+        message = reply_from(turn, {"type": "tool_call", "value": content}, unused)
+    elif role == "tool":
+        is_text = all(isinstance(part, dict) and part.get("type") == "text" for part in listed(content))
+        content = content if is_text or isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+        message = {"role": role, "content": text_of(content)}
+        message |= {name: str(found) for name in ("name", "tool_call_id") if (found := turn.take(name))}
+    else:
+        message = {"role": role, "content": text_of(content)}
+    marks = turn.take_all("is_target")
+    if message["role"] == "assistant" and False in map(truth_of, marks):
+        message["is_target"] = False
+    elif any(truth_of(mark) not in (False, message["role"] == "assistant") for mark in marks):
+        unused.append("weights, other than 0 or 1 on a reply")
+    unused += [f"a message's {key}" for key in turn.left]
+    return message
+
+
+def messages_from(value: Any, role: str, unused: list[str], may_be_transcript: bool = False) -> list[Message]:
+    """Reads a field that may be a list of messages, one message, or just what `role` says."""
+    if any(map(is_turn, listed(value))):
+        return turns_from(value, unused)
+    if may_be_transcript and isinstance(value, str) and SPEAKER.match(text := text_of(value)):
+        pieces = SPEAKER.split(text)  # nothing, and then each speaker and what they said
+        spoken = zip(pieces[1::2], pieces[2::2], strict=True)
+        turns = [{"role": ROLES[speaker.lower()], "content": said.strip()} for speaker, said in spoken]
+        return turns if turns[-1]["content"] or role != "user" else turns[:-1]  # a prompt ends with "Assistant:"
+    if role == "assistant":
+        is_squad = isinstance(value, dict) and isinstance(value.get("text"), list)
+        answers = listed(value["text"] if is_squad else value)
+        if all(isinstance(answer, str) for answer in answers) and len(set(answers)) > 1:
+            raise Unusable("records with several answers")
+        value = answers[0] if answers and isinstance(answers[0], str) else value
+    return [message_from({"role": role, "content": value}, unused)]
+
+
+def turns_from(value: Any, unused: list[str]) -> list[Message]:
+    """Reads a list whose items are messages, or exchanges: [question, reply], or an object with the two."""
+    messages = []
+    for item in listed(parsed(value)):
+        if is_turn(item):
+            messages.append(message_from(item, unused))
+            continue
+        is_two = isinstance(item, list) and len(item) == 2
+        exchange = Fields({"prompt": item[0], "reply": item[1]} if is_two else item, RECORD)
+        if not (exchange.has("prompt") and exchange.has("reply")):
+            raise Unusable("conversations with a message that lacks a role or content")
+        messages += messages_from(exchange.take("system"), "system", unused) if exchange.peek("system") else []
+        messages += messages_from(exchange.take("prompt"), "user", unused)
+        messages += messages_from(exchange.take("reply"), "assistant", unused)
+        unused += [f"a message's {key}" for key in exchange.left]
+    return messages
+
+
+def as_context(messages: list[Message]) -> list[Message]:
+    return [message | {"is_target": False} if message["role"] == "assistant" else message for message in messages]
+
+
+def fields_of(record: Any, names: Names) -> Fields:
+    if isinstance(record, list):  # a bare list of messages, as in nanochat
+        return Fields({"messages": record}, names)
+    if isinstance(record, dict) and isinstance(inner := record.get("input"), dict) and "messages" in inner:
+        return Fields({key: record[key] for key in record if key != "input"} | inner, names)  # OpenAI's pairs
+    return Fields(record, names)
+
+
+def format_of(record: Fields) -> Format | None:
+    if record.has("chosen") and record.has("rejected"):
+        return "preference"
+    has_turns = any(isinstance(turn, dict | list) for turn in listed(parsed(record.peek("turns"))))
+    has_exchange = record.has("prompt") and (record.has("reply") or record.has("chosen"))
+    return "chat" if has_turns or has_exchange else None
+
+
+def history_in(record: Fields, unused: list[str]) -> list[Message]:
+    """Returns the record's list of turns, or else its prompt, after any history."""
+    if isinstance(turns := parsed(record.peek("turns")), list) and turns:
+        record.take("turns")
+        return turns_from(turns, unused)
+    prompt = messages_from(record.take("prompt"), "user", unused, may_be_transcript=record.has("rejected"))
+    if prompt and prompt[-1]["role"] == "user":
+        texts = [prompt[-1]["content"], *map(text_of, record.take_all("context"))]
+        prompt[-1]["content"] = "\n\n".join(text for text in texts if text.strip())
+    return turns_from(record.take("history"), unused) + as_context(prompt)
+
+
+def with_reply(history: list[Message], value: Any, unused: list[str], in_pair: bool) -> list[Message]:
+    """Puts a reply after its history. In some datasets the reply's field repeats the whole conversation."""
+    turns = messages_from(value, "assistant", unused, may_be_transcript=in_pair)
+    if turns[0]["role"] not in ("system", "user"):
+        if in_pair and history and history[-1]["role"] == "assistant":
+            raise Unusable("pairs whose prompt already ends with a reply")
+        return history + turns
+    asked = {message["content"].strip() for message in turns if message["role"] != "assistant"} | {""}
+    is_repeated = all(message["content"].strip() in asked for message in history if message["role"] != "assistant")
+    return turns if is_repeated else history + turns
+
+
+def checked(messages: list[Message], unused: list[str]) -> list[Message]:
+    """Returns the messages up to the last reply that is a target, unless something is wrong with them."""
+    replies = [number for number, message in enumerate(messages) if message["role"] == "assistant" and number > 0]
+    targets = [number for number in replies if messages[number].get("is_target", True)]
+    if not targets:
+        raise Unusable(f"conversations with no reply{' that is marked for training' if replies else ''}")
+    if targets[-1] >= MAX_TURNS:
+        raise Unusable(f"conversations of more than {MAX_TURNS:,} turns")
+    if targets[-1] < len(messages) - 1:
+        unused.append("the turns after the last reply")
+    for message in (messages := messages[: targets[-1] + 1]):
+        if message["role"] in ("user", "assistant") and not (message["content"].strip() or "tool_calls" in message):
+            raise Unusable(f"conversations with an empty {'question' if message['role'] == 'user' else 'reply'}")
+    return messages
+
+
+def conversation_in(value: Any, names: Names = RECORD, as_pair: bool = False) -> Conversation:
+    record, unused = fields_of(value, names), list[str]()
+    if fields.is_blank(value):
+        raise Unusable("empty records")
+    is_pair = (found := format_of(record)) == "preference"
+    if not found or (as_pair and not is_pair):
+        there = f"it has {', '.join(value):.100}" if isinstance(value, dict) else f"it is {value!r:.40}"
+        raise Unusable(f"records that are not {'pairs' if as_pair else 'conversations'} ({there})")
+    is_labelled = truth_of(record.peek("is_good")) is not None
+    if is_labelled and not truth_of(record.take("is_good")):
+        raise Unusable("conversations whose label marks the reply as bad")
+
+    is_whole = record.peek("turns") and not is_pair  # then a reply's field counts only if the turns end with none
+    messages = history = history_in(record, unused)
+    reply = "chosen" if record.has("chosen") else "reply"
+    if record.has(reply) and not (is_whole and history and history[-1]["role"] == "assistant"):
+        messages = with_reply(history, record.take(reply), unused, is_pair)
+    if is_pair or is_labelled:  # the verdict is on the last reply alone
+        messages = as_context(messages[:-1]) + messages[-1:]
+    system = []
+    if record.peek("system") and messages and messages[0]["role"] != "system":
+        system = messages_from(record.take("system"), "system", unused)
+    conversation = Conversation(checked(system + messages, unused), tools_in(record.take("tools")))
+    *before, last = conversation.messages
+    if as_pair:
+        worse = system + with_reply(history, record.take("rejected"), unused, is_pair)
+        *also_before, conversation.rejected = checked(worse, unused)
+        if as_context(also_before) != before or conversation.rejected == last:
+            raise Unusable("pairs that do not differ in their last reply alone")
+    elif isinstance(record.peek("thinking"), str) and not thinking_and_answer(last)[0]:
+        last["reasoning_content"] = text_of(record.take("thinking"))
+
+    has_recording = record.peek("recordings") and any(re.search("<(audio|video)>", m["content"]) for m in before)
+    if record.peek("images") or has_recording:
+        raise Unusable(f"conversations about images, sound or video (it has {', '.join(record.left):.100})")
+    conversation.unused = [*record.left, *unused]
+    return conversation
+
+
+def prompt_in(value: Any) -> tuple[list[Message], Tools]:
+    """Returns what a record asks: its messages without a last reply, or else its text as a user's message."""
+    record = fields_of(value, RECORD)
+    if record.has("turns") or record.has("prompt"):
+        messages = history_in(record, [])
+    else:
+        texts = (
+            [value] if isinstance(value, str) else fields.values_at(value, "text") or fields.values_at(value, "content")
+        )
+        messages = [{"role": "user", "content": text_of(text)} for text in texts[:1]]
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    if not messages or not messages[-1]["content"].strip():
+        raise Unusable("records with no `prompt`, `question`, `messages` or `text`")
+    if record.peek("system") and messages[0]["role"] != "system":
+        messages = messages_from(record.take("system"), "system", []) + messages
+    return messages, tools_in(record.take("tools"))
+
+
+def names_for(options: PrepareOptions) -> Names:
+    """A field that the user has named is the whole prompt, or the whole reply."""
+    changes: dict[str, tuple[str, ...]] = {}
+    if options.prompt_field:
+        changes |= {"prompt": (options.prompt_field,), "context": (), "turns": ()}
+    if options.reply_field:
+        reply = "chosen" if options.format == "preference" else "reply"
+        changes |= {"chosen": (), "reply": ()} | {reply: (options.reply_field,)}
+    return RECORD.replaced(changes)
+
+
+def format_of_file(file: File, options: PrepareOptions) -> Format | None:
+    """Returns "text", "chat" or "preference", after the file's first record that is one of them."""
+    if records.suffix(file.name.partition("@")[0] if file.remote else file.name) not in records.FORMATS:
+        return "text"
+    text_names = fields.wanted_names(options)
+    for wanted in (text_names, RECORD.all):  # a table's header is found by these names, below any title
+        with contextlib.suppress(UserError):  # reading it will say what is wrong
+            found = records.whole_records(file.fetch(), options, wanted, is_surely_turn)
+            for _, (_, record) in zip(range(RECORDS_TO_DECIDE), found, strict=False):
+                kind = format_of(fields_of(record, RECORD))
+                if isinstance(record, str) or (
+                    isinstance(record, dict) and any(fields.values_at(record, name) for name in text_names)
+                ):
+                    if kind:
+                        say(f"{file.name} is read by its text field; --format chat reads its conversations instead")
+                    elif is_surely_turn(record):
+                        say(f"{file.name} is read as text; for conversations, put each one's messages in a list")
+                    return "text"
+                if kind:
+                    return kind
+    return None
+
+
+def format_of_files(files: list[File], options: PrepareOptions) -> Format:
+    """With `--format auto`, the files hold conversations if some file does, and none has what would be read as text."""
+    if options.format != "auto" or options.prompt_field or options.reply_field:
+        return "chat" if options.format == "auto" else options.format
+    if options.text_field or options.template or options.separator:
+        return "text"
+    found: dict[Format, str] = {}
+    for file in files:
+        if not (file.in_folder and ABOUT_THE_SET.fullmatch(Path(file.name).name)):
+            if (kind := format_of_file(file, options)) == "text":
+                return kind
+            found |= {kind: file.name} if kind else {}
+        if file.remote:  # a dataset's files are alike, and each would have to be downloaded
+            break
+    if len(found) > 1:
+        raise UserError(
+            f"{found['preference']} has preference pairs, and {found['chat']} has plain conversations.\n"
+            "Prepare them apart, or pass --format chat to take each pair's chosen reply."
+        )
+    return next(iter(found), "text")
+
+
+def read_conversations(
+    files: Iterable[File], options: PrepareOptions, skipped: Counter[str]
+) -> Iterator[tuple[File, Conversation]]:
+    names = names_for(options)
+    for file in files:
+        path, any_usable, in_file = file.fetch(), False, Counter[str]()
+        if records.suffix(path.name) not in records.FORMATS:
+            if not file.in_folder:
+                raise UserError(f"{path} has no records; conversations come in JSON, JSONL, CSV, TSV or Parquet")
+            skipped["files without conversations"] += 1
+            continue
+        for place, record in records.whole_records(path, options, names.all, is_turn):
+            try:
+                if isinstance(record, json.JSONDecodeError):
+                    raise Unusable(f"records with broken JSON ({record.msg.removesuffix(' at')})")
+                conversation = conversation_in(record, names, as_pair=options.format == "preference")
+            except (Unusable, RecursionError) as reason:
+                for tally in (skipped, in_file):
+                    why = str(reason) if isinstance(reason, Unusable) else "records that are nested too deeply"
+                    count_skipped(tally, why, f"{path}, {place}")
+                continue
+            conversation.place, any_usable = f"{path}, {place}", True
+            yield file, conversation
+        if not any_usable and not file.in_folder:
+            fix = SHAPES if any("are not" in reason for reason in in_file) else "Mend its records, or leave it out."
+            raise UserError("; ".join([f"{path} has no usable conversation", *what_was_skipped(in_file)]) + f".\n{fix}")

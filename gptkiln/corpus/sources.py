@@ -1,0 +1,302 @@
+"""Finds the files that paths, folders, globs and named corpora stand for, and yields their documents.
+
+prepare.py and eval.py call this. It decides which files to read; records.py reads each one.
+"""
+
+import fnmatch
+import glob
+import hashlib
+import itertools
+import os
+import re
+import shlex
+import sysconfig
+import urllib.request
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+
+from config import UserError
+from gptkiln.common import hub
+from gptkiln.common.flags import did_you_mean
+from gptkiln.common.messages import first_line, say
+from gptkiln.common.options import Reading, unescaped
+from gptkiln.common.storage import replacing
+from gptkiln.corpus import fields, records
+from gptkiln.corpus.tokenizer import CHUNK, chunks
+
+# Each is one or more hub datasets, as OWNER/NAME/FILES. A file is for validation if its path says so.
+HUB_CORPORA = {
+    "tinystories": ["roneneldan/TinyStories/data/*.parquet"],
+    "openwebtext": ["Skylion007/openwebtext/plain_text/*.parquet"],
+    "minipile": ["JeanKaddour/minipile/data/*.parquet"],
+    "fineweb-edu": ["HuggingFaceFW/fineweb-edu/sample/10BT/*.parquet"],
+    "codeparrot": ["codeparrot/codeparrot-train-v2-near-dedup", "codeparrot/codeparrot-valid-v2-near-dedup"],
+}
+# The hub's karpathy/tiny_shakespeare holds only a script that fetches this file.
+SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
+SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
+# Folders that the built-in corpus leaves out. `encodings` is mostly generated tables.
+NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
+ABOUT_THE_SET = re.compile(r"(readme|licen[cs]e|dataset_\w+|state)(\.\w+)?", re.IGNORECASE)  # a data folder's notes
+PROSE = (".txt", ".md")
+HELD_OUT = re.compile(r"(^|/)(test|val|valid|validation|dev)([./]|[-_]\d)", re.IGNORECASE)  # and named nothing else
+VALIDATION_REPO = re.compile(r"/(.*[-_.])?(val|valid|validation)([-_.]|$)", re.IGNORECASE)
+FIRST_AT = ", first at "
+CONTAINERS = (".zip", ".tar", ".tgz", ".7z", ".rar", ".pdf", ".epub", ".doc", ".docx", ".odt", ".xls", ".xlsx", ".ods")
+
+
+@dataclass
+class File:
+    name: str  # a path, or a hub file with its revision
+    size: int
+    fetch: Callable[[], Path]  # downloads it the first time, if it is remote
+    modified: int = 0  # in nanoseconds
+    split: str | None = None  # where its dataset has a validation split of its own: "train" or "val"
+    remote: bool = False
+    in_folder: bool = False  # found by walking a folder, so that nobody has said that it holds text
+
+
+def count_skipped(skipped: Counter[str], reason: str, place: str) -> None:
+    """Counts a record under its reason, which also keeps the first such record's place, and any detail in ()."""
+    what, bracket, detail = reason.partition(" (")
+    known = (key for key in skipped if key.startswith(what + FIRST_AT))
+    skipped[next(known, f"{what}{FIRST_AT}{place}{bracket}{' '.join(detail.split())}")] += 1
+
+
+def what_was_skipped(skipped: dict[str, int]) -> list[str]:
+    parts = [(*key.partition(FIRST_AT), count) for key, count in skipped.items()]
+    return [f"skipped {what}: {count:,}{first_at}{place}" for what, first_at, place, count in parts]
+
+
+def local(path: Path, in_folder: bool = False) -> File:
+    status = path.stat()
+    return File(str(path), status.st_size, lambda: path, status.st_mtime_ns, in_folder=in_folder)
+
+
+def walk(folder: Path, skipped: Counter[str], visited: set[Path], ignore: Iterable[str] = ()) -> Iterator[Path]:
+    """Yields the files below a folder, sorted by name. Links are followed, and nothing is visited twice."""
+    for path in sorted(folder.iterdir(), key=lambda path: os.fsencode(path.name)):
+        if path.name.startswith(".") or path.name in ("__pycache__", "__MACOSX", *ignore):
+            skipped["hidden files and folders"] += 1
+        elif not (path.is_file() or path.is_dir()) or path.resolve() in visited:
+            skipped["links that repeat or lead nowhere"] += 1
+        elif all((path / name).exists() for name in ("training_log.csv", "config.json")):
+            skipped["folders of runs"] += 1
+        else:
+            visited.add(path.resolve())
+            yield from walk(path, skipped, visited, ignore) if path.is_dir() else [path]
+
+
+def holds_text(path: Path, reading: Reading) -> bool:
+    """Judges by the file's extension if that tells, or else by git's rule: a binary file has a NUL near its start."""
+    kind = records.suffix(path.name)
+    if kind in (*PROSE, *records.FORMATS, ".ipynb"):
+        return True
+    if kind in (*CONTAINERS, ".svg", ".eps", ".ps", ".rtf", ".png", ".jpg", ".jpeg", ".gif"):
+        return False
+    with records.opened(path) as file:
+        return "\0" not in file.read(8000).decode(reading.encoding, "ignore")
+
+
+def in_folder(folder: Path, reading: Reading, skipped: Counter[str]) -> Iterator[File]:
+    for path in walk(folder, skipped, {folder.resolve()}):
+        if holds_text(path, reading):
+            yield local(path, in_folder=True)
+        else:
+            skipped["files that are not text"] += 1
+
+
+def in_stdlib() -> list[File]:
+    paths = walk(Path(sysconfig.get_path("stdlib")), Counter(), set(), NOT_STDLIB)
+    return [local(path) for path in paths if path.suffix == ".py"]
+
+
+def shakespeare() -> Path:
+    from huggingface_hub import cached_assets_path
+
+    path = cached_assets_path("gptkiln") / "tinyshakespeare.txt"
+    if not path.exists():
+        try:
+            with urllib.request.urlopen(SHAKESPEARE_URL, timeout=10) as response:
+                text = response.read()
+        except OSError as error:
+            raise UserError(f"cannot get {SHAKESPEARE_URL} ({first_line(error)}); give the path of a copy") from None
+        if hashlib.sha256(text).hexdigest() != SHAKESPEARE_SHA256:
+            raise UserError(f"{SHAKESPEARE_URL} is no longer Tiny Shakespeare; give the path of a copy")
+        with replacing(path) as temporary:
+            temporary.write_bytes(text)
+    return path
+
+
+def split_named_in(name: str) -> str | None:
+    words = set(re.split(r"[^a-z]+", name.lower()))
+    names = {"val": {"val", "valid", "validation", "dev"}, "test": {"test"}, "train": {"train", "training"}}
+    return next((split for split in names if words & names[split]), None)
+
+
+def is_shakespeare(files: list[File]) -> bool:
+    """Whether this is Tiny Shakespeare, whose validation split must be its last tenth, as in nanoGPT."""
+    if len(files) != 1 or files[0].size != 1_115_394:
+        return False
+    return hashlib.sha256(files[0].fetch().read_bytes()).hexdigest() == SHAKESPEARE_SHA256
+
+
+def with_named_splits(files: list[File], skipped: Counter[str]) -> list[File]:
+    """Assigns files such as train.jsonl, validation.jsonl and test.jsonl to the splits that they name.
+
+    A folder of source code with a train.py and tests is left alone. So is one where some file names no split, apart
+    from its files of records whose names say nothing else.
+    """
+    local_files = [file for file in files if not file.remote]
+    data = [file for file in local_files if not ABOUT_THE_SET.fullmatch(Path(file.name).name)]
+    if len(data) < 2:
+        return files
+    root = os.path.commonpath([os.path.abspath(file.name) for file in local_files])
+    names = [Path(os.path.relpath(file.name, root)).as_posix() for file in data]
+    splits = [split_named_in(name) for name in names]
+    if not all(records.suffix(name) in (*records.FORMATS, *PROSE, ".tokens", ".raw") for name in names):
+        return files
+    is_records = [records.suffix(name) in records.FORMATS for name in names]
+    check_one_training_split([file.name for file in itertools.compress(data, is_records) if file.in_folder])
+    if None in splits:
+        for number, name in enumerate(names):
+            if not (is_records[number] and HELD_OUT.search(name)):
+                if is_records[number] and splits[number] in ("val", "test"):
+                    say(f"{data[number].name} is trained on; if it is meant to be held out, name it with --val")
+                splits[number] = "train"
+    if "train" not in splits or len(set(splits)) == 1:
+        return files
+    about = len(local_files) - len(data)
+    skipped += Counter({"files of a test split": splits.count("test"), "files about the set": about})
+    named = zip(data, splits, strict=True)
+    kept = [replace(file, split=split if "val" in splits else None) for file, split in named if split != "test"]
+    return kept + [file for file in files if file.remote]
+
+
+def check_one_training_split(names: list[str]) -> None:
+    """Refuses a dataset with several training splits, such as train_sft and train_gen, which are for different ends."""
+    found = [re.match(r"(.*/)?(train(_[a-z]{2,})?)([.]|-\d)", name, re.IGNORECASE) for name in names]
+    splits = {match[2]: f"{match[1] or ''}{match[2]}{match[4][0]}*" for match in found if match}
+    if len(splits) > 1:
+        raise UserError(
+            f"there are several training splits: {', '.join(splits)}.\n"
+            f"Name each that you want as a source, as in: {shlex.quote(list(splits.values())[-1])}"
+        )
+
+
+def with_validation(files: list[File], validation: list[File]) -> list[File]:
+    """Assigns the files of --val to validation, and all other files to training."""
+    held_out = {identity(file) for file in validation}
+    training = [
+        replace(file, split="train") for file in files if identity(file) not in held_out and file.split != "val"
+    ]
+    return training + [replace(file, split="val") for file in validation]
+
+
+def identity(file: File) -> str:
+    return file.name if file.remote else os.path.realpath(file.name)
+
+
+def on_hub(addresses: list[str], skipped: Counter[str], among_others: bool = False) -> list[File]:
+    files, has_validation_repo = [], False
+    for address in addresses:
+        if not (parts := re.fullmatch(r"([\w.-]+/[\w.-]+)/?(.*)", address)):
+            raise UserError(f"hf:{address} is not a dataset; write hf:OWNER/NAME, or hf:OWNER/NAME/FOLDER")
+        repo, pattern = parts.groups()
+        revision, sizes = hub.dataset_files(repo)
+        names = [
+            n for n in sorted(sizes) if fnmatch.fnmatch(n, pattern or "*") or n.startswith(pattern.rstrip("/") + "/")
+        ]
+        names = [n for n in names if not re.search(r"(^|/)(\.|dataset_infos?\.json|state\.json)", n)]
+        # Many datasets hold the same text in several formats, so only the first kind that is there is read.
+        kind = next((kind for kind in (*records.FORMATS, *PROSE) if kind in map(records.suffix, names)), None)
+        names = [name for name in names if records.suffix(name) == kind and name != "README.md"]
+        if not names:
+            raise UserError(f"hf:{address} has no Parquet, JSON, CSV or text files; check the dataset's page")
+        check_one_training_split([f"hf:{repo}/{name}" for name in names])
+        # The hub calls a repository's only split "train", so the repository's own name comes first.
+        is_validation = (among_others or len(addresses) > 1) and bool(VALIDATION_REPO.search(repo))
+        has_validation_repo |= is_validation
+        for name in names:
+            split = "val" if is_validation else split_named_in(name)
+            if split == "test":
+                skipped["files of a test split"] += 1
+            else:
+                fetch = cache(partial(hub.download, repo, name, revision, "dataset"))
+                files.append(File(f"{repo}/{name}@{revision}", sizes[name], fetch, split=split, remote=True))
+    has_own_split = has_validation_repo or {file.split == "val" for file in files} == {True, False}
+    for file in files:
+        file.split = None if not has_own_split else "val" if file.split == "val" else "train"
+    return files
+
+
+def find(sources: list[str], reading: Reading, skipped: Counter[str]) -> list[File]:
+    """Returns the files that the sources name, each once. Nothing is downloaded yet."""
+    files: list[File] = []
+    for source in sources:
+        path = Path(source).expanduser()
+        if source and (path.exists() or (matches := sorted(glob.glob(str(path), recursive=True)))):
+            for match in [path] if path.exists() else map(Path, matches):
+                if match.is_dir():
+                    files += in_folder(match, reading, skipped)
+                elif not match.is_file():
+                    raise UserError(f"{match} is not a regular file, and is read more than once; save it to one first")
+                elif match == path and records.suffix(path.name) in CONTAINERS:
+                    raise UserError(f"{path} is not a text file; unpack it into a folder, or save it as text or CSV")
+                elif match == path or holds_text(match, reading):
+                    files.append(local(match))
+                else:
+                    skipped["files that are not text"] += 1
+        elif source == "stdlib":
+            files += in_stdlib()
+        elif source == "shakespeare":
+            files.append(File(SHAKESPEARE_URL, 1_115_394, shakespeare, remote=True))
+        elif source in HUB_CORPORA or source.startswith("hf:"):
+            files += on_hub(HUB_CORPORA.get(source, [source.removeprefix("hf:")]), skipped, len(sources) > 1)
+        else:
+            hint = did_you_mean(source, ["stdlib", "shakespeare", *HUB_CORPORA])
+            raise UserError(f"{source!r} is not a file, a folder or a named corpus{hint or '; see --help'}")
+    return list({identity(file): file for file in files}.values())
+
+
+def separated(blocks: Iterable[str], separator: str) -> Iterator[Iterator[str]]:
+    """Does `text.split(separator)` on a text that arrives in blocks. Each part is yielded in blocks too."""
+
+    def numbered() -> Iterator[tuple[int, str]]:
+        number, held = 0, ""
+        for block in blocks:
+            *ended, held = (held + block).split(separator)
+            yield from enumerate(ended, number)
+            number += len(ended)
+            yield number, held[: -len(separator)]
+            held = held[-len(separator) :]  # it may be the start of a separator
+        yield number, held
+
+    return ((text for _, text in group) for _, group in itertools.groupby(numbered(), lambda pair: pair[0]))
+
+
+def documents(
+    files: Iterable[File], reading: Reading, skipped: Counter[str]
+) -> Iterator[tuple[File, str, Iterator[str]]]:
+    """Yields each document's file, its first chunk, and its further chunks, so that none is held in memory whole."""
+    separator = unescaped(reading.separator or "")
+    for file in files:
+        started = False
+        try:
+            for text in records.texts(file.fetch(), reading):
+                started = True
+                for blocks in separated(text, separator) if separator else [text]:
+                    pieces = chunks(blocks)
+                    first = next(pieces, "")
+                    if first.strip() or len(first) >= CHUNK // 2:
+                        yield file, first, pieces
+                    else:
+                        skipped["empty texts"] += 1
+        except fields.NotRecords as error:
+            if started or not file.in_folder:
+                raise
+            reason = f"files without texts ({first_line(error)})"  # all such files are counted under the first's reason
+            skipped[next((key for key in skipped if key.startswith("files without")), reason)] += 1

@@ -1,0 +1,348 @@
+"""Tokenizers, which turn text into ids and back: a BPE trained here, characters, tiktoken's, and Hugging Face's.
+
+prepare.py trains or picks one, and it is then stored with the data and in every checkpoint. Text never becomes a
+special token here: a literal <|endoftext|> is encoded as its characters. In the code, special tokens are `markers`.
+"""
+
+import base64
+import hashlib
+import json
+import math
+import re
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from config import GPTConfig, UserError
+from gptkiln.common import hub
+from gptkiln.common.messages import first_line
+
+WORD, SPACES = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+", r"\s+(?!\S)|\s+"
+GPT2_PATTERN = f"{WORD}|{SPACES}"
+# The same matches, but faster: the look-ahead makes tiktoken try each alternative in turn, and a group is one try.
+FAST_GPT2_PATTERN = f"(?:{WORD})|{SPACES}"
+GPT2_REVISION = "607a30d783dfa663caf39e06633721c8d4cfcd7e"  # a fixed commit needs no network once it is cached
+MAX_VOCAB = 2**24
+
+# Byte-level BPE files spell each byte as a visible character: itself where it is one, else the next from U+0100.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+CHAR_OF_BYTE = {b: chr(b) for b in _VISIBLE} | {
+    b: chr(256 + i) for i, b in enumerate(sorted({*range(256)} - {*_VISIBLE}))
+}
+BYTE_OF_CHAR = {char: byte for byte, char in CHAR_OF_BYTE.items()}
+
+CHUNK = 16_384  # characters. tiktoken's regex overflows its stack on a long enough run of spaces.
+# No token spans these places: before a space that follows a word, or a line end or comma that follows a letter.
+BOUNDARY = re.compile(r"(?<=\S) |(?<=[^\W_])[\n,\u3002\uff0c]")
+MAX_KNOWN_WORDS = 2**18
+BETWEEN_WORDS = re.compile(r" (?<=[!-~] )")  # a space that follows a visible ASCII character
+
+
+def chunks(blocks: Iterable[str], size: int = CHUNK) -> Iterator[str]:
+    """Cuts a text into pieces that can be encoded separately. The cuts do not depend on the sizes of the `blocks`."""
+    text = ""
+    for block in blocks:
+        text, start = text + block, 0
+        while len(text) - start > size:
+            boundary = BOUNDARY.search(text, start + size // 2, start + size)
+            end = boundary.start() if boundary else start + size
+            yield text[start:end]
+            start = end
+        text = text[start:]
+    if text:
+        yield text
+
+
+def without_surrogates(text: str) -> str:
+    """Replaces each lone UTF-16 surrogate, which cannot be stored as UTF-8, with U+FFFD."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+class Tokenizer:
+    """The base class. `spec` is plain JSON, and is all that a prepared folder or a checkpoint stores."""
+
+    tokens: Sequence[bytes]  # each id's text; empty for a special token
+
+    def __init__(self, spec: dict[str, Any]) -> None:
+        self.spec = spec
+        self.name: str = spec["name"]
+        self.eot: int | None = spec["eot"]  # precedes each document
+        self.stops: list[int] = spec.get("stops", [] if self.eot is None else [self.eot])  # end a sample
+        self.prefix: list[int] = spec.get("prefix", [])  # what the model expects before any prompt
+        self.chat_template: str | None = spec.get("chat_template")
+        self.named_tokens: dict[str, str] = spec.get("named_tokens", {})  # such as bos_token, which templates use
+        # The special tokens by name. Only chat.py ever makes one from text.
+        end_of_text = {} if self.eot is None else {"<|endoftext|>": self.eot}
+        self.markers: dict[str, int] = end_of_text | spec.get("markers", {})
+
+    def encode_chunk(self, text: str) -> np.ndarray:
+        raise NotImplementedError
+
+    def encode(self, text: str) -> list[int]:
+        return [i for chunk in chunks([without_surrogates(text)]) for i in self.encode_chunk(chunk).tolist()]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return b"".join(self.tokens[i] for i in ids).decode(errors="replace")
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def added_ids(self) -> set[int]:
+        """The ids of the special tokens, and of any other token added after training, such as Qwen3's <think>."""
+        added = (self.spec.get("json") or {}).get("added_tokens", [])
+        return {*self.markers.values(), *(token["id"] for token in added)}
+
+    def extends(self, other: "Tokenizer") -> bool:
+        """Whether this is the same tokenizer as the other, apart from special tokens added at its end."""
+        shared = other.vocab_size
+        return self.tokens[:shared] == other.tokens and not any(self.tokens[shared:])
+
+    @cached_property
+    def token_bytes(self) -> np.ndarray:
+        """The length of each id's text, for bits per byte. It is 0 where the text is not known."""
+        return np.array([0 if self.name == "none" else len(token) for token in self.tokens])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the vocabulary. It is equal for two tokenizers whose ids mean the same text."""
+        return hashlib.sha256(b"\xff\xfe".join(self.tokens)).hexdigest()[:16]
+
+
+class BPE(Tokenizer):
+    """A byte-level BPE, run by tiktoken: one trained here, GPT-2's, or another of tiktoken's encodings."""
+
+    def __init__(self, spec: dict[str, Any]) -> None:
+        import tiktoken
+
+        super().__init__(spec)
+        self.tokens = [base64.b64decode(token) for token in spec["tokens"]] + [b""] * len(spec.get("markers", {}))
+        self.ranks = {token: rank for rank, token in enumerate(self.tokens) if token}
+        if any(bytes([byte]) not in self.ranks for byte in range(256)):
+            raise ValueError("a byte has no token")
+        # Never produced. With no special token at all, tiktoken's search for one stops at every character.
+        special = {"<|endoftext|>": len(self.tokens)}
+        pattern = FAST_GPT2_PATTERN if spec["pattern"] == GPT2_PATTERN else spec["pattern"]
+        self.encoding = tiktoken.Encoding(
+            self.name, pat_str=pattern, mergeable_ranks=self.ranks, special_tokens=special
+        )
+
+    def encode_chunk(self, text: str) -> np.ndarray:
+        return self.encoding.encode_to_numpy(text, disallowed_special=())
+
+
+class Characters(Tokenizer):
+    def __init__(self, spec: dict[str, Any]) -> None:
+        super().__init__(spec)
+        self.tokens = [char.encode() for char in spec["chars"]] + [b""] * len(self.markers)
+        codes = [ord(char) for char in spec["chars"]]
+        self.ids = np.full(max(codes) + 2, -1, np.int32)  # by code point; the last stands for all beyond
+        self.ids[codes] = range(len(codes))
+
+    def encode_chunk(self, text: str) -> np.ndarray:
+        ids = self.ids.take(np.frombuffer(text.encode("utf-32-le"), np.uint32), mode="clip")
+        if (ids < 0).any():
+            char = text[int(ids.argmin())]
+            raise UserError(f"the char vocabulary has no {char!r} (U+{ord(char):04X}); leave it out of the text")
+        return ids
+
+
+class KnownWords(dict[str, bytes]):
+    """Each word's ids as packed uint32, which join much faster than lists. A new word is encoded when asked for."""
+
+    def __init__(self, encode: Callable[[str], list[int]]) -> None:
+        self.encode = encode
+
+    def __missing__(self, word: str) -> bytes:
+        ids = array("I", self.encode(word)).tobytes()
+        if len(self) >= MAX_KNOWN_WORDS:
+            self.clear()
+        if len(word) < 64:  # a longer one will hardly come again
+            self[word] = ids
+        return ids
+
+
+class Pretrained(Tokenizer):
+    """A Hugging Face model's tokenizer.json, run by `tokenizers`."""
+
+    def __init__(self, spec: dict[str, Any]) -> None:
+        import tokenizers
+
+        super().__init__(spec)
+        self.inner = tokenizers.Tokenizer.from_str(json.dumps(spec["json"]))
+        self.inner.no_truncation()
+        self.inner.no_padding()
+        self.inner.encode_special_tokens = True  # that is, as text
+        marked = self.inner.encode("a")
+        self.prefix = marked.ids[: marked.special_tokens_mask.index(0)] or self.prefix
+        byte_level = "ByteLevel" in json.dumps(spec["json"]["decoder"])
+        if not byte_level and not spec["json"]["model"].get("byte_fallback"):
+            raise ValueError("it is neither a byte-level BPE nor one with byte fallback")
+        vocab = self.inner.get_vocab()
+        if max(vocab.values()) >= MAX_VOCAB:
+            raise ValueError("its ids are out of range")
+        added = self.inner.get_added_tokens_decoder()
+        self.markers = {token.content: i for i, token in added.items() if token.special}
+        self.tokens = tokens = [b""] * (max(vocab.values()) + 1)
+        for token, i in vocab.items():
+            if i in added:
+                tokens[i] = b"" if added[i].special else token.encode()
+            elif byte_level:
+                tokens[i] = bytes(BYTE_OF_CHAR[char] for char in token)
+            elif re.fullmatch(r"<0x[0-9A-F]{2}>", token):
+                tokens[i] = bytes.fromhex(token[3:5])
+            else:
+                tokens[i] = token.replace("\u2581", " ").encode()
+
+    @cached_property
+    def with_markers(self) -> Any:
+        """The tokenizer as transformers runs it, in which a special token's name becomes that token."""
+        return type(self.inner).from_str(self.inner.to_str())
+
+    def encode_whole(self, text: str) -> list[int]:
+        return self.with_markers.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    @cached_property
+    def known_words(self) -> tuple[KnownWords, KnownWords] | None:
+        """For a text's first word, and for those after a space. None if a word's ids may depend on its neighbours."""
+        words = ["It's", "one,", " two.", "\n3 4a", "caf\u00e9s", "of", "the", "end\n"]
+        apart = [i for word in words for i in self.encode_whole(" " + word)]
+        every_token = b"\0".join([*self.tokens, *map(str.encode, self.markers)]).decode("latin-1")
+        added = self.inner.get_added_tokens_decoder().values()
+        if (
+            BETWEEN_WORDS.search(every_token)
+            or any(token.rstrip for token in added)
+            or self.encode_whole("So " + " ".join(words)) != self.encode_whole("So") + apart
+        ):
+            return None
+        return KnownWords(self.encode_whole), KnownWords(lambda word: self.encode_whole(" " + word))
+
+    def encode_by_word(self, text: str) -> array:
+        """Gives what `encode_whole` does, several times faster, since most words have been seen before."""
+        if not self.known_words:
+            return array("I", self.encode_whole(text))
+        (first_words, later_words), (first, *others) = self.known_words, BETWEEN_WORDS.split(text)
+        return array("I", first_words[first] + b"".join(map(later_words.__getitem__, others)))
+
+    def encode_chunk(self, text: str) -> np.ndarray:
+        # Only the batch form lets other threads run.
+        return np.array(self.inner.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.uint32)
+
+
+def with_listed_tokens(content: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns a tokenizer.json with the tokens that tokenizer_config.json lists in `added_tokens_decoder`.
+
+    As in transformers, they are added in the order of their ids, and their flags replace those in tokenizer.json.
+    """
+    import tokenizers
+
+    try:
+        listed = [{"id": int(i)} | token for i, token in (settings.get("added_tokens_decoder") or {}).items()]
+        known = {token["id"]: token for token in content.get("added_tokens", [])}
+        if not (new := [token for token in listed if token != known.get(token["id"])]):
+            return content
+        inner = tokenizers.Tokenizer.from_str(json.dumps(content))
+        flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
+        inner.add_tokens(
+            [
+                tokenizers.AddedToken(token["content"], **{flag: token[flag] for flag in flags if flag in token})
+                for token in sorted(new, key=lambda token: token["id"])
+            ]
+        )
+        return content | {"added_tokens": json.loads(inner.to_str())["added_tokens"]}
+    except Exception as error:  # `tokenizers` raises plain Exception
+        raise UserError(f"the model's tokenizer files are damaged ({first_line(error)}); get them again") from None
+
+
+class Numbers(Tokenizer):
+    """For ids from a tokenizer that we do not have. Their text is the numbers themselves."""
+
+    def __init__(self, spec: dict[str, Any]) -> None:
+        super().__init__(spec)
+        if spec["vocab_size"] > MAX_VOCAB:
+            raise ValueError("its vocabulary is out of range")
+        self.tokens = [b" %d" % i for i in range(spec["vocab_size"])]
+
+    def encode(self, text: str) -> list[int]:
+        if not all(re.fullmatch(r"[0-9]{1,9}", word) and int(word) < self.vocab_size for word in text.split()):
+            raise UserError(f"this model has no tokenizer, so its text is ids below {self.vocab_size}, such as '1 5 9'")
+        return [int(word) for word in text.split()]
+
+    def encode_chunk(self, text: str) -> np.ndarray:
+        raise UserError("that data or model came with no tokenizer; choose another --tokenizer")
+
+
+def from_spec(spec: Any, origin: object) -> Tokenizer:
+    try:
+        spec = json.loads(spec) if isinstance(spec, str) else spec
+        tokenizer = {"bpe": BPE, "char": Characters, "hf": Pretrained, "none": Numbers}[spec["kind"]](spec)
+        special = [*tokenizer.stops, *tokenizer.prefix, *tokenizer.markers.values(), tokenizer.eot or 0]
+        if not all(isinstance(text, str) for text in (tokenizer.chat_template or "", *tokenizer.named_tokens.values())):
+            raise ValueError("its chat template is not text")
+        if not all(type(i) is int and 0 <= i < tokenizer.vocab_size for i in special):
+            raise ValueError("a special token is outside the vocabulary")
+    except Exception as error:  # `tokenizers` raises plain Exception
+        raise UserError(f"the tokenizer in {origin} is damaged or not supported ({first_line(error)})") from None
+    return tokenizer
+
+
+def from_ranks(name: str, ranks: dict[bytes, int], eot: int, size: int, pattern: str = GPT2_PATTERN) -> BPE:
+    tokens = [""] * size
+    for token, rank in ranks.items():
+        tokens[rank] = base64.b64encode(token).decode()
+    return BPE({"kind": "bpe", "name": name, "eot": eot, "pattern": pattern, "tokens": tokens})
+
+
+def from_chars(chars: Sequence[str], with_eot: bool) -> Characters:
+    return Characters({"kind": "char", "name": "char", "eot": len(chars) if with_eot else None, "chars": [*chars]})
+
+
+def from_size(vocab_size: int) -> Numbers:
+    return Numbers({"kind": "none", "name": "none", "eot": None, "vocab_size": vocab_size})
+
+
+def gpt2() -> BPE:
+    from tiktoken.load import data_gym_to_mergeable_bpe_ranks
+
+    files = (str(hub.download("openai-community/gpt2", name, GPT2_REVISION)) for name in ("merges.txt", "vocab.json"))
+    return from_ranks("gpt2", data_gym_to_mergeable_bpe_ranks(next(files), next(files)), 50256, 50257)
+
+
+def named(name: str) -> BPE | None:
+    """One of tiktoken's encodings, if `name` is one."""
+    import tiktoken
+
+    if name in ("gpt2", "r50k_base"):  # two names for one vocabulary
+        return gpt2()
+    if name not in tiktoken.list_encoding_names():
+        return None
+    try:
+        encoding = tiktoken.get_encoding(name)
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot download {name} ({first_line(error)}); check the network, or use bpe") from None
+    return from_ranks(name, encoding._mergeable_ranks, encoding.eot_token, encoding.n_vocab, encoding._pat_str)
+
+
+def default_vocabulary(chars: float) -> int:
+    """A small text has too few examples of each of 4,096 tokens: 512 suit 150 kB, and 1,024 suit 1 MB."""
+    return min(GPTConfig.vocab_size, 512 * 2 ** max(0, round(0.55 * math.log2(max(1, chars) / 200_000))))
+
+
+def train_bpe(sample: Iterable[str], vocab_size: int) -> BPE:
+    """`tokenizers` learns the merges, and tiktoken, which is several times faster, applies them."""
+    import tokenizers
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    learner = tokenizers.Tokenizer(tokenizers.models.BPE())
+    learner.pre_tokenizer = ByteLevel(add_prefix_space=False)
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=vocab_size - 1, min_frequency=2, initial_alphabet=ByteLevel.alphabet(), show_progress=False
+    )
+    # The trainer's time grows with the square of a word's length, and DNA or base64 is one long word.
+    learner.train_from_iterator((piece for text in sample for piece in chunks([text], 1024)), trainer)
+    ranks = {bytes(BYTE_OF_CHAR[char] for char in token): i for token, i in learner.get_vocab().items()}
+    return from_ranks("bpe", ranks, eot=len(ranks), size=len(ranks) + 1)

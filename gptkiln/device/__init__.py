@@ -1,0 +1,1 @@
+"""How a model runs on this hardware: precision, memory, ranks, and the fast routes that are put into it."""

@@ -1,0 +1,179 @@
+"""Takes a model's loss a chunk of tokens at a time, so that the logits of a whole batch are never in memory.
+
+`GPT.forward` is called as it is written. A `Route` stands in for the `head_and_loss` that it calls, and calls the
+model's own for each chunk. On a GPU one kernel does that instead, whenever the head and the loss are seen to be the
+plain ones.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from dataset import Batch
+from gptkiln.device import cpu, tracing
+from gptkiln.device.leaves import Replacing
+from gptkiln.device.runtime import autocast_dtype, without_autocast
+from model import GPT, IGNORE
+from optim import scaled
+
+
+def targets_first(hidden: Tensor, targets: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Keeps `count` tokens of each row, including all of its targets. The shapes are static, for CUDA graphs."""
+    order = (targets == IGNORE).to(torch.uint8).argsort(dim=1, stable=True)[:, :count]
+    return hidden.take_along_dim(order[..., None], 1), targets.gather(1, order)
+
+
+def sum_in_chunks(
+    loss_of: Callable[..., Tensor], hidden: Tensor, targets: Tensor, rows: int, params: Iterable[Tensor], *more: Tensor
+) -> Tensor:
+    """Computes `loss_of(hidden, targets, *more)`, a sum over tokens, with `rows` tokens' logits in memory at a time.
+
+    `loss_of` is given (1, rows, C) hidden states, (1, rows) targets, and the same rows of anything `more` that has a
+    value for each token. `params` are all the parameters that it may use. With `rows` of 0, there is one chunk.
+    """
+    by_token = [t.flatten(0, targets.dim() - 1) for t in (hidden, targets, *more)]
+    if hidden.is_cpu and (targets == IGNORE).any():  # on a GPU, this would force a synchronisation
+        by_token = [t[targets.flatten() != IGNORE] for t in by_token]
+    hidden, rows = by_token[0], rows or targets.numel()
+    if autocast_dtype(hidden.device) == torch.float16:  # a longer sum of gradients can overflow, at any loss scale
+        rows = min(rows, 4096)
+    chunks = zip(*(t[None].split(rows, 1) for t in by_token), strict=True)
+    if not torch.is_grad_enabled():
+        return torch.stack([loss_of(*chunk) for chunk in chunks]).sum()
+
+    # Each chunk's gradients are taken while its logits exist, so nothing is stored or computed twice.
+    params = [p for p in params if p.requires_grad]
+    losses, hidden_grads, param_grads = [], [], dict[Tensor, Tensor]()
+    for x, *rest in chunks:
+        x = x.detach().requires_grad_()
+        loss = loss_of(x, *rest)
+        with without_autocast(x.device):  # the graph is kept in case `loss_of` uses a part that the blocks made
+            x_grad, *grads = torch.autograd.grad(loss, [x, *params], retain_graph=True, allow_unused=True)
+        for p, grad in zip(params, grads, strict=True):
+            if grad is not None:
+                param_grads[p] = param_grads[p] + grad if p in param_grads else grad
+        hidden_grads.append(x_grad[0])
+        loss = loss.detach()  # which frees this chunk's logits
+        losses.append(loss)
+    known = [torch.cat(hidden_grads), *param_grads.values()]
+    return WithKnownGradients.apply(torch.stack(losses).sum(), known, hidden, *param_grads)
+
+
+class WithKnownGradients(torch.autograd.Function):
+    """Attaches a loss to the autograd graph, given its gradient with respect to each of `inputs`."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*gradients)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(scaled(gradient, scale, gradient.dtype) for gradient in ctx.saved_tensors)
+
+
+class Deferred(Tensor):
+    """Logits that are computed only if something uses them, as an edit of `GPT.forward` or a hook on the model may."""
+
+    value: Callable[[], Tensor]
+
+    @classmethod
+    def of(cls, compute: Callable[[], Tensor]) -> "Deferred":
+        placeholder = torch.empty(0, requires_grad=True).as_subclass(cls)
+        placeholder.value = functools.cache(compute)
+        return placeholder
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
+        arguments, named = tree_map_only(cls, lambda deferred: deferred.value(), (arguments, named or {}))
+        return function(*arguments, **named)
+
+
+def plain_head_and_loss(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """What gpu_kernels.head_loss computes. It is only ever traced, so any tensor will do for the weight."""
+    logits = F.linear(hidden, torch.empty(0), None)
+    losses = F.cross_entropy(logits.flatten(0, -2).float(), targets.flatten(), ignore_index=IGNORE, reduction="none")
+    return logits, losses.sum()
+
+
+def plain_head_weight(model: GPT) -> Tensor | None:
+    """Returns the head's weight if the loss is a bare product with it and then cross-entropy, with no hooks."""
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    if any(getattr(model.head, kind) or getattr(nn.modules.module, f"_global{kind}") for kind in kinds):
+        return None
+    weights = tracing.operands_if_same(MethodType(type(model).head_and_loss, model), plain_head_and_loss, 2)
+    return weights[0] if weights else None
+
+
+def short_cross_entropy(logits: Tensor, target: Tensor, **named: Any) -> Tensor:
+    plain = {"ignore_index": IGNORE, "reduction": "none", "label_smoothing": 0.0}
+    if logits.dim() == 2 and target.dim() == 1 and all(x is None or plain.get(name) == x for name, x in named.items()):
+        return cpu.ShortCrossEntropy.apply(logits, target)
+    return F.cross_entropy(logits, target, **named)
+
+
+@dataclass(frozen=True)
+class Route:
+    """How the head and the loss are run. routes.py chooses it for the model and the device; the result is the same."""
+
+    rows: int = 0  # tokens whose logits are in memory at a time; 0 means all
+    evaluation_rows: int = 0  # the same for evaluation, which is eager even if training is compiled
+    kernel: Callable[..., Tensor] | None = None  # stands in for a plain head and loss
+    most_targets: int | None = None  # in any row of the data, where that lets the head skip the other tokens
+    known_ids: int | None = None  # the rest are padding, and get no probability in evaluation
+    compiled: Callable[..., tuple[Tensor, Tensor]] | None = None  # `GPT.head_and_loss` under torch.compile
+
+    def plain_rows(self, rows: int) -> int:
+        """The rows of a chunk that is taken without the kernel, whose logits need only an eighth of the memory."""
+        return math.ceil(rows / 8) if self.kernel else rows
+
+    def methods(self, model: GPT, targets_of_data: Tensor | None = None) -> dict[str, Callable[..., Any]]:
+        """Returns what stands in for two of the model's methods. Each calls the model's own."""
+        own_head_and_loss, own_token_losses = model.head_and_loss, model.token_losses
+
+        def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
+            if isinstance(logits, tracing.Symbol) or torch.compiler.is_compiling():
+                return own_token_losses(logits, targets)
+            if not model.training:
+                logits = logits[:, : self.known_ids]
+            is_short = logits.requires_grad and logits.is_cpu
+            with Replacing(F.cross_entropy, short_cross_entropy) if is_short else contextlib.nullcontext():
+                return own_token_losses(logits, targets)
+
+        def head_and_loss(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+            rows, known_ids = (self.rows, None) if model.training else (self.evaluation_rows, self.known_ids)
+            own = MethodType(self.compiled, model) if self.compiled and model.training else own_head_and_loss
+            skips = self.most_targets and targets is targets_of_data
+            if not (rows or skips):
+                return own(hidden, targets)
+            x, y = targets_first(hidden, targets, self.most_targets or 0) if skips else (hidden, targets)
+            if not rows:
+                total = own(x, y)[1]
+            elif self.kernel and (weight := plain_head_weight(model)) is not None:
+                total = self.kernel(x, weight, y, rows, known_ids)
+            else:
+                total = sum_in_chunks(lambda *chunk: own(*chunk)[1], x, y, self.plain_rows(rows), model.parameters())
+            return Deferred.of(lambda: own_head_and_loss(hidden, targets)[0]), total
+
+        return {"token_losses": token_losses, "head_and_loss": head_and_loss}
+
+    def loss(self, model: GPT, batch: Batch) -> Tensor:
+        """Returns the loss of `model(inputs, targets)`, taken by this route. The model is left as it was."""
+        methods = self.methods(model, batch.targets)
+        before = {name: vars(model)[name] for name in methods if name in vars(model)}
+        vars(model).update(methods)
+        try:
+            return model(batch.inputs, batch.targets, positions=batch.positions)[1]
+        finally:
+            for name in methods:
+                del vars(model)[name]
+            vars(model).update(before)

@@ -1,0 +1,109 @@
+"""Speed-ups for CPUs: matrix products, and the gradients of RMSNorm and cross-entropy. leaves.py puts them in.
+
+What is faster on one vendor's cores can be slower on another's: on an Intel Xeon, `one_row` takes twice as long as
+`F.linear`. So each kind of product is used only on the kind of CPU where it was measured to win.
+"""
+
+import ctypes
+import platform
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from model import IGNORE
+
+
+@cache
+def is_amd() -> bool:
+    info = Path("/proc/cpuinfo")
+    return "AuthenticAMD" in (info.read_text("utf-8", "replace") if info.exists() else platform.processor())
+
+
+def has_slow_blas() -> bool:
+    """On AMD's cores with AVX-512, MKL multiplies float32 matrices at about half of oneDNN's speed."""
+    return is_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def is_eager(x: Tensor) -> bool:
+    """Whether this file's tricks suit an operation on `x`. The compiler has better ones."""
+    return x.is_cpu and not torch.compiler.is_compiling()
+
+
+def reuse_freed_memory() -> None:
+    """Stops glibc from returning large blocks to the system, which would cause page faults in every step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)  # the most that it allows
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    rows = x.numel() // x.size(-1)
+    if rows == 1 and not torch.is_grad_enabled() and is_amd():
+        return one_row(x, weight, bias)
+    if rows >= 512 and x.dtype == torch.float32 and has_slow_blas():
+        return as_convolution(x, weight, bias)
+    return F.linear(x, weight, bias)
+
+
+def as_convolution(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Computes the product as a 1 x 1 convolution, which PyTorch hands to oneDNN."""
+    image = x.reshape(1, -1, 1, x.size(-1)).permute(0, 3, 1, 2)
+    return F.conv2d(image, weight[:, :, None, None], bias).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+
+
+def one_row(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` for one token. That is limited by memory bandwidth, so it is fastest when every core reads weights."""
+    if x.dtype != torch.float32:  # PyTorch's own matrix-vector kernel has twice the speed of oneDNN's
+        with torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None):
+            return F.linear(x, weight, bias)
+    # MKL gives one such product to one core, and spreads a batch of them over all the cores.
+    parts = min(torch.get_num_threads(), len(weight))
+    rows = len(weight) // parts * parts
+    y = torch.bmm(weight[:rows].view(parts, -1, x.size(-1)), x.reshape(1, -1).T.expand(parts, -1, 1)).view(-1)
+    if rows < len(weight):
+        y = torch.cat([y, weight[rows:] @ x.flatten()])
+    return (y if bias is None else y + bias).view(*x.shape[:-1], -1)
+
+
+class ShortRMSNorm(torch.autograd.Function):
+    """RMSNorm with its gradient written out, which on a CPU takes far fewer operations than autograd's."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        scale = length.square_().div_(x.size(-1)).add_(eps).rsqrt_().to(x.dtype)
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, weight, scale = ctx.saved_tensors
+        normed = x * scale
+        product = grad * normed
+        along_x = (product @ weight)[..., None].to(x.dtype)  # the component along x, which the norm cancels
+        x_grad = torch.addcmul(grad * weight, normed, along_x, value=-1 / x.size(-1)).mul_(scale)
+        return x_grad, product.flatten(0, -2).sum(0), None
+
+
+class ShortCrossEntropy(torch.autograd.Function):
+    """Cross-entropy with its gradient written out, so that on a CPU each logit is exponentiated once and not twice."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        probs, is_target, targets = logits.softmax(-1), targets != IGNORE, targets.clamp(min=0)[:, None]
+        ctx.save_for_backward(probs, is_target, targets)
+        # The target's probability may round to zero. The largest cannot, so the logarithm is taken of that one.
+        below_largest = logits.amax(-1) - logits.gather(1, targets)[:, 0]
+        return torch.where(is_target, below_largest - probs.amax(-1).log(), 0)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        probs, is_target, targets = ctx.saved_tensors
+        grad = (grad * is_target)[:, None]
+        return (probs * grad).scatter_add_(1, targets, -grad), None  # the softmax, less the target's one-hot vector

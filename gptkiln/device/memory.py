@@ -1,0 +1,64 @@
+"""How much memory a device has, how much is in use, and what to do when it runs out.
+
+The commands use `out_of_memory` to turn that error into advice, and tuning.py uses `largest_fitting` for --batch_size
+auto. estimate.py, by contrast, predicts what a run will need.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+
+from config import UserError
+
+
+def total_memory(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else float("inf")
+
+
+def memory_for_training(device: torch.device) -> float:
+    """The memory that a run may plan on. A GPU needs a little for itself, and system memory is shared with others."""
+    return total_memory(device) * (0.85 if device.type == "cuda" else 0.5)
+
+
+def peak_memory(device: torch.device) -> int | None:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    with contextlib.suppress(OSError), open("/proc/self/status", encoding="utf-8") as status:
+        return next((int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM")), None)
+    return None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """CUDA raises its own exception type. MPS and the CPU's allocator only say so in a RuntimeError's text."""
+    says_so = isinstance(error, RuntimeError) and any(
+        phrase in str(error) for phrase in ("out of memory", "can't allocate memory")
+    )
+    return says_so or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+@contextlib.contextmanager
+def out_of_memory(advice: Callable[[], str]) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(f"out of memory; {advice()}") from None
+
+
+def largest_fitting(sizes: Iterable[int], attempt: Callable[[int], None]) -> int | None:
+    """Returns the first of the sizes for which `attempt` does not run out of memory."""
+    for size in sizes:
+        try:
+            attempt(size)
+            return size
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+        finally:
+            torch.cuda.empty_cache()  # NCCL and Triton allocate outside of torch's cache
+    return None

@@ -1,0 +1,76 @@
+"""Training on several GPUs: the processes that torchrun starts, one rank for each GPU, and how they communicate.
+
+train.py joins them with `joined_ranks`. With one process, the same code runs and communicates with nobody.
+"""
+
+import contextlib
+import io
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from config import UserError, best_device
+
+
+@dataclass
+class Ranks:
+    """This process's rank, and the number of ranks. With a single rank, every method returns what it is given."""
+
+    rank: int = 0
+    size: int = 1
+    hosts: Any = None  # a gloo process group, through which the ranks communicate without waiting for their GPUs
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def minimum(self, *values: int) -> list[int]:
+        if self.size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.int64)
+        dist.all_reduce(tensor, dist.ReduceOp.MIN, self.hosts)
+        return tensor.tolist()
+
+    def any(self, *flags: bool) -> list[bool]:
+        return [not unset for unset in self.minimum(*(not flag for flag in flags))]
+
+    def barrier(self) -> None:
+        self.minimum(0)
+
+    @contextlib.contextmanager
+    def leader_first(self) -> Iterator[None]:
+        """Rank 0 runs the block first, and the other ranks run it afterwards."""
+        if self.rank > 0:
+            self.barrier()
+        yield
+        if self.rank == 0:
+            self.barrier()
+
+    def leader_speaks(self) -> contextlib.AbstractContextManager[Any]:
+        """For a block that gives the same notices on every rank: only those of rank 0 are printed."""
+        return contextlib.redirect_stderr(io.StringIO()) if self.rank > 0 else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def joined_ranks() -> Iterator[Ranks]:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield Ranks()
+        return
+    nccl = best_device() == "cuda" and dist.is_nccl_available()
+    dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo")
+    try:
+        yield Ranks(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo"))
+    except RuntimeError as error:
+        if not re.search(r"Connection (closed|reset)|Broken pipe|remote process exited", str(error)):
+            raise
+        raise UserError(
+            "another rank has stopped; start again with --resume auto to go on from the last save"
+        ) from None
+    dist.destroy_process_group()  # not after an error, when it would wait for ranks that are gone

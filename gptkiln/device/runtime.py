@@ -1,0 +1,293 @@
+"""Chooses how to run on this hardware: the device, the precision, and whether to use torch.compile and CUDA graphs.
+
+Every command that runs a model asks here for its device and dtype. For training, `set_up` gathers the decisions in a
+`Runtime`. It is about the machine, where run.py is about a run's files.
+"""
+
+import contextlib
+import math
+import os
+import subprocess
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from config import Settings, TrainingConfig, UserError, best_device
+from dataset import Batch
+from gptkiln.common.messages import first_line, say
+from gptkiln.device import memory
+from gptkiln.device.ranks import Ranks
+
+# Dense 16-bit TFLOP/s with float32 sums, from NVIDIA's data sheets, by the name that the driver reports.
+PEAK_TFLOPS = {
+    "NVIDIA B200": 2250, "NVIDIA H200": 989, "NVIDIA H100 80GB HBM3": 989, "NVIDIA H100 PCIe": 756,
+    "NVIDIA A100-SXM4-40GB": 312, "NVIDIA A100-SXM4-80GB": 312, "NVIDIA A100-PCIE-40GB": 312,
+    "NVIDIA A100 80GB PCIe": 312, "NVIDIA L40S": 362, "NVIDIA L4": 121, "Tesla T4": 65,
+    "NVIDIA GeForce RTX 4090": 165, "NVIDIA GeForce RTX 3090": 71,
+}  # fmt: skip
+CPU_COMPILE_FLOPS = 2e14  # a run of about ten minutes on two cores; a shorter one does not repay the compiler
+GRAPH_STEPS = 50  # a shorter run does not repay recording and checking a CUDA graph
+GRAPH_FLOPS = 5e13  # in a larger micro-batch, launching the kernels takes a small share of the time
+PLAIN_LOGIT_BYTES = 14  # without our kernel: a 16-bit logit, and its float32 softmax and two gradients
+TORCH_BUILDS = "https://pytorch.org/get-started/locally/"
+
+
+def is_available(name: str) -> bool:
+    kind, colon, index = name.partition(":")
+    if colon and not (index.isascii() and index.isdigit() and index == str(int(index))):
+        return False
+    return name == "cpu" or (kind == best_device() and int(index or 0) < torch.accelerator.device_count())
+
+
+def device_for(name: str | None) -> str:
+    name = best_device() if name in (None, "auto") else str(name).lower()
+    if name.isdigit():
+        name = f"cuda:{name}"
+    if name.startswith("cuda") and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
+    return name
+
+
+def why_gpu_is_unusable() -> str | None:
+    """Returns an explanation if the NVIDIA driver reports a card that this build of torch cannot use."""
+    if best_device() != "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    try:
+        query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+        cards = subprocess.run(query, capture_output=True, text=True, check=True, timeout=10).stdout
+        card, driver = cards.splitlines()[0].rsplit(", ", 1)
+    except (OSError, subprocess.SubprocessError, IndexError, ValueError):
+        return None
+    if torch.version.cuda:
+        cause = f"is built for CUDA {torch.version.cuda} and cannot start on driver {driver}: update the driver, or get"
+    else:
+        cause = "is a build without CUDA: get"
+    return f"there is a GPU ({card}), but torch {torch.__version__} {cause} the right build at {TORCH_BUILDS}"
+
+
+def pick_device(name: str | None) -> torch.device:
+    if not is_available(name := device_for(name)):
+        advice = why_gpu_is_unusable() or f"leave the flag out to use {best_device()}"
+        raise UserError(f"--device {name} is not available here; {advice}")
+    device = torch.device(name)
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+    return device
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8  # is_bf16_supported() also counts emulation
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def training_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name == "bfloat16" and device.type == "cuda" and not has_native_bf16(device):
+        say("this GPU only emulates bfloat16, so using float16")
+    elif name != "auto":
+        return getattr(torch, name)
+    if has_native_bf16(device):
+        return torch.bfloat16
+    return torch.float16 if device.type == "cuda" else torch.float32
+
+
+def inference_dtype(name: str, device: torch.device) -> torch.dtype:
+    """Never chooses float16 by itself: in inference the residual stream has the weights' dtype, and could overflow."""
+    if name != "auto":
+        return getattr(torch, name)
+    return torch.bfloat16 if device.type == "cuda" and has_native_bf16(device) else torch.float32
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    was_training = model.training
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(was_training)
+
+
+@contextlib.contextmanager
+def full_float32() -> Iterator[None]:
+    """Turns off TF32, which training allows and which keeps only three digits in a float32 product."""
+    matmul = torch.backends.cuda.matmul
+    if matmul.fp32_precision != "tf32":
+        yield
+        return
+    matmul.allow_tf32 = False
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = True
+
+
+def loss_rows(device: torch.device, vocab_size: int, logit_bytes: int = PLAIN_LOGIT_BYTES) -> int:
+    """The default `loss_chunk`: few enough tokens for a CPU's cache, or as many as fill a twentieth of a GPU."""
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return max(256, (2**21 if device.type == "cpu" else 2**25) // vocab_size)
+    rows = memory.total_memory(device) / 20 / (vocab_size * logit_bytes)
+    return 2 ** min(14, max(8, int(math.log2(rows))))  # a product gains nothing from over 16,384 rows
+
+
+def scoring_tokens(device: torch.device) -> int:
+    """Tokens in a batch when scoring. A CPU is fastest when they fit its cache."""
+    return 2048 if device.type == "cpu" else 32768
+
+
+def can_compile(device: torch.device) -> bool:
+    """Compiles a tiny function, since only that reveals a missing C++ compiler, Triton or Python.h."""
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
+    except Exception as error:
+        say(f"torch.compile does not work here, so running without it ({first_line(error)})")
+        return False
+    return True
+
+
+def peak_flops(device_name: str, dtype: torch.dtype) -> float | None:
+    known = device_name in PEAK_TFLOPS and dtype != torch.float32
+    return PEAK_TFLOPS[device_name] * 1e12 if known else None
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def seed_dropout(device: torch.device, seed: int) -> None:
+    generator = torch.default_generator if device.type == "cpu" else torch.get_device_module(device.type)
+    generator.manual_seed(seed)
+
+
+def to_device(host: Tensor, device: torch.device) -> Tensor:
+    """Copies to the device. On CUDA it uses pinned memory and its own stream, to overlap the previous step."""
+    if device.type != "cuda":
+        return host.to(device)
+    with torch.cuda.stream(copy_stream(device)):
+        tensor = host.pin_memory().to(device, non_blocking=True)
+    torch.cuda.current_stream(device).wait_stream(copy_stream(device))
+    tensor.record_stream(torch.cuda.current_stream(device))
+    return tensor
+
+
+@cache
+def copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def made_ahead(batches: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    """Prefetches the next batch on a thread."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, batches, None)
+        while (batch := coming.result()) is not None:
+            coming = pool.submit(next, batches, None)
+            yield batch
+
+
+def on_device(rows: np.ndarray, device: torch.device) -> Batch:
+    return Batch(*to_device(torch.from_numpy(rows), device))
+
+
+def feed(batches: Iterator[np.ndarray], device: torch.device) -> Iterator[Batch]:
+    """Moves batches to the device. They are prefetched, except on a CPU, which has no core to spare for that."""
+    return (on_device(rows, device) for rows in (batches if device.type == "cpu" else made_ahead(batches)))
+
+
+def has_kernels(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+@dataclass
+class Runtime:
+    device: torch.device
+    dtype: torch.dtype
+    compiled: bool
+    cuda_graphs: bool
+    ranks: Ranks
+    loss_chunk: int = 0
+    has_unused_parameters: bool = False  # DDP would wait for their gradients unless it is told
+
+    def __str__(self) -> str:
+        extras = {
+            f"{self.ranks.size} ranks": self.ranks.size > 1,
+            "compiled": self.compiled,
+            "CUDA graphs": self.cuda_graphs,
+        }
+        return ", ".join([f"{device_name(self.device)} in {self.settings['dtype']}", *filter(extras.get, extras)])
+
+    @property
+    def settings(self) -> Settings:
+        """The values that were chosen for the settings that the user may leave unset."""
+        dtype = str(self.dtype).removeprefix("torch.")
+        return {
+            "dtype": dtype,
+            "compile": self.compiled,
+            "cuda_graphs": self.cuda_graphs,
+            "loss_chunk": self.loss_chunk,
+        }
+
+    def autocast(self) -> contextlib.AbstractContextManager:
+        if self.dtype == torch.float32:
+            return contextlib.nullcontext()
+        return torch.autocast(self.device.type, self.dtype)
+
+    def scaler(self) -> torch.amp.GradScaler:
+        """Returns the loss scaler. It does nothing except in float16, where small gradients would round to zero."""
+        return torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
+
+    @property
+    def muon_dtype(self) -> torch.dtype:
+        """The dtype of Muon's iteration: that of the other matrix products, except that a CPU has no fast float16."""
+        return torch.float32 if self.dtype == torch.float16 and self.device.type != "cuda" else self.dtype
+
+    def wrap(self, model: nn.Module) -> nn.Module:
+        """Returns the module that the loop calls, in DDP if need be."""
+        if self.ranks.size > 1:
+            return nn.parallel.DistributedDataParallel(model, find_unused_parameters=self.has_unused_parameters)
+        return model
+
+    def micro_step(self, model: Any, is_last: bool) -> contextlib.AbstractContextManager:
+        """Turns off DDP's gradient exchange for all but the last micro-batch of a step."""
+        return model.no_sync() if self.ranks.size > 1 and not is_last else contextlib.nullcontext()
+
+
+def set_up(cfg: TrainingConfig, step_flops: float, ranks: Ranks) -> Runtime:
+    """The choices that need no model. On a GPU, compilation may still be turned on after a timing.
+
+    On a CPU that depends on FLOPs and not on a timing, so that the same command always gives the same bits.
+    """
+    device = pick_device(cfg.device)
+    if device.type == "cuda":
+        torch.backends.cuda.matmul.allow_tf32 = True
+    repays = device.type == "cpu" and step_flops * cfg.steps > CPU_COMPILE_FLOPS
+    compiled = (repays if cfg.compile is None else cfg.compile) and can_compile(device)
+    can_graph = has_graphs(device) and ranks.size == 1
+    if cfg.cuda_graphs and not can_graph:
+        say("--cuda_graphs needs CUDA and a single rank, so running without")
+    graphs_repay = cfg.steps >= GRAPH_STEPS and step_flops / cfg.gradient_accumulation_steps < GRAPH_FLOPS
+    graphs = can_graph and (graphs_repay if cfg.cuda_graphs is None else cfg.cuda_graphs)
+    return Runtime(device, training_dtype(cfg.dtype, device), compiled, graphs, ranks)
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager:
+    return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else contextlib.nullcontext()

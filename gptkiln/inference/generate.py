@@ -1,0 +1,330 @@
+"""The generation loop: sampling filters, decoding with a KV cache, and streaming the text.
+
+sample.py is the command around it. Training's samples and `pretrained.load(...).generate` use the same loop.
+"""
+
+import codecs
+import itertools
+import math
+import numbers
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from config import UserError
+from gptkiln.common.limits import check_ranges
+from gptkiln.common.messages import first_line, say, say_once
+from gptkiln.common.options import Sampling
+from gptkiln.corpus.tokenizer import Tokenizer
+from gptkiln.device import leaves, memory, probes, recording, runtime
+from gptkiln.device.leaves import attention_dtype
+from gptkiln.device.runtime import evaluating
+from model import GPT, KVCache
+
+MAX_SAMPLES = 4096
+MAX_ROWS = 256  # of different prompts in one batch
+
+
+def check_sampling(sampling: Sampling) -> None:
+    check_ranges(vars(sampling))
+    if sampling.top_p > 1 or sampling.min_p > 1:
+        raise UserError("--top_p and --min_p are probabilities, from 0 to 1")
+    if not 1 <= sampling.num_samples <= MAX_SAMPLES:
+        raise UserError(f"--num_samples must be from 1 to {MAX_SAMPLES}")
+    if sampling.repetition_penalty == 0:
+        raise UserError("--repetition_penalty must be above 0; 1 turns it off")
+    if "" in sampling.stop:
+        raise UserError("--stop needs some text")
+
+
+def seeded_generator(device: torch.device, seed: int | None) -> torch.Generator:
+    generator = torch.Generator(device)
+    if seed is None:
+        generator.seed()
+    else:
+        generator.manual_seed(seed)
+    return generator
+
+
+def filtered(logits: Tensor, s: Sampling) -> Tensor:
+    """Applies the temperature to (B, V) logits, then top-k, top-p and min-p, which set dropped tokens to -inf."""
+    logits = (logits - logits.amax(-1, keepdim=True)) / max(s.temperature, 1e-30)
+    if 0 < s.top_k < logits.size(-1):
+        logits = logits.masked_fill(logits < logits.topk(s.top_k).values[:, -1:], -math.inf)
+    if s.top_p < 1:
+        probs, order = logits.softmax(-1).sort(descending=True)
+        beyond = probs.cumsum(-1) - probs >= max(s.top_p, 1e-30)  # the likelier ones already add up to top_p
+        logits = logits.masked_fill(beyond.scatter(1, order, beyond), -math.inf)
+    if s.min_p > 0:
+        logits = logits.masked_fill(logits < math.log(s.min_p), -math.inf)  # the likeliest is at 0
+    return logits
+
+
+def draw(logits: Tensor, s: Sampling, generator: torch.Generator) -> Tensor:
+    if s.temperature == 0:
+        return logits.argmax(-1)
+    # Inverse transform sampling takes one random number for each row, where multinomial takes one for each token.
+    cumulative = filtered(logits.float(), s).softmax(-1).cumsum(-1)
+    point = (1 - torch.rand(len(logits), 1, generator=generator, device=logits.device)) * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, point)[:, 0].clamp(max=logits.size(-1) - 1)
+
+
+class Decoder:
+    """Runs the model one token at a time with a KV cache, for a batch of sequences of up to `length` tokens.
+
+    It first checks the cache and any CUDA graph against the plain model, and does without either if an edit to the
+    model has made it wrong. If it is `ragged`, the sequences may differ in length, and each has its own position.
+    """
+
+    def __init__(
+        self, model: GPT, batch: int, length: int, graphed: bool = False, compiled: bool = False, ragged: bool = False
+    ) -> None:
+        device, dtype = model.device, model.embed.weight.dtype
+        self.model, self.length, self.filled = leaves.swap(model), min(length, model.config.block_size), 0
+        self.cache = KVCache(batch, self.length, attention_dtype(device, dtype))
+        # The step reads these two and nothing else changes, so it can be compiled and recorded once.
+        self.token = torch.zeros(batch, 1, dtype=torch.long, device=device)
+        self.position = torch.zeros((batch, 1) if ragged else 1, dtype=torch.long, device=device)
+        self.behind = torch.zeros_like(self.position)  # how much shorter each sequence is than the longest
+        self.fixed_shapes, self.uses_cache = graphed or compiled, True
+        self.fast_step: Callable[[], Tensor] | None = None
+        with torch.no_grad(), evaluating(model):
+            if not self.matches_plain_model():
+                say_once("with a KV cache this model gives other logits, so decoding without one, which is slower")
+                self.uses_cache = False
+            elif graphed or compiled:
+                self.speed_up(graphed, compiled)
+
+    def speed_up(self, graphed: bool, compiled: bool) -> None:
+        self.cache.span = self.length
+        if compiled:
+            self.fast_step = partial(torch.compile(self.forward, dynamic=False), self.token, self.position)
+        try:
+            if graphed:
+                self.fast_step = recording.replayable(self.fast_step or self.eager_step, self.token.device)
+            problem = None if self.matches_plain_model() else "its logits differ"
+        except RuntimeError as error:
+            problem = first_line(error)
+        if problem:
+            say_once(f"decoding eagerly, since a recorded or compiled step does not work: {problem}")
+            self.fast_step = None
+
+    def eager_step(self) -> Tensor:
+        return self.forward(self.token, self.position)
+
+    def step(self) -> Tensor:
+        return (self.fast_step or self.eager_step)()
+
+    def matches_plain_model(self) -> bool:
+        ids = probes.fixed_ids(self.model, min(self.length, 6))
+        expected, start = self.model(ids)[0][0], max(1, ids.size(1) - 2)
+        own = max(1, start - 1) if self.position.dim() == 2 else start  # the first row, which is checked, is shorter
+        rows, steps = len(self.token), ids.size(1) - start
+        try:
+            found = [self.prefill(ids[:, :start].expand(rows, -1), [own] + [start] * (rows - 1), own // 2)[0]]
+            found += [self.advance(token.expand(rows))[0].clone() for token in ids[0, own : own + steps]]
+        except (RuntimeError, IndexError) as error:  # as when an edit takes its input to be the whole sequence
+            if memory.is_out_of_memory(error):
+                raise
+            return False
+        tolerance = 0.005 if expected.dtype == torch.float32 else 0.1  # what TF32 and 16-bit rounding can come to
+        return not probes.differs(torch.stack(found), expected[own - 1 : own + steps], tolerance)
+
+    def forward(self, ids: Tensor, positions: Tensor) -> Tensor:
+        return self.model.logits(self.model.hidden(ids, positions, self.cache)[:, -1:])[:, 0]
+
+    def prefill(self, ids: Tensor, lengths: list[int] | None = None, shared: int = 0) -> Tensor:
+        """Returns the logits after each row. With `lengths`, the rest of a row is padding, to be overwritten.
+
+        The first `shared` tokens, such as a system prompt, are the same in every row, and are computed once.
+        """
+        self.ids, self.filled, self.cache.span = ids, ids.size(1), ids.size(1)
+        if self.position.dim() == 2:
+            self.behind = self.filled - torch.tensor(lengths or [self.filled] * len(ids), device=ids.device)[:, None]
+        if not (shared and self.uses_cache and len(ids) > 1):
+            return self.last_logits(0)
+        self.model.hidden(ids[:1, :shared], torch.arange(shared, device=ids.device), self.cache)
+        return self.last_logits(shared)
+
+    def last_logits(self, start: int) -> Tensor:
+        positions = torch.arange(start, self.filled, device=self.ids.device)
+        hidden = self.model.hidden(self.ids[:, start:], positions, self.cache if self.uses_cache else None)
+        return self.model.logits(hidden.take_along_dim((self.filled - 1 - start - self.behind).view(-1, 1, 1), 1))[:, 0]
+
+    def advance(self, token: Tensor) -> Tensor:
+        self.token.copy_(token[:, None])
+        torch.sub(self.filled, self.behind, out=self.position)
+        self.filled += 1
+        if not self.uses_cache:
+            self.ids = torch.cat([self.ids, self.token], 1).scatter(1, self.position.expand_as(self.token), self.token)
+            return self.last_logits(0)
+        self.cache.span = self.length if self.fixed_shapes else self.filled
+        return self.step()
+
+
+def penalised(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
+    """The repetition penalty of Keskar et al. (arXiv 1909.05858), in the form that transformers has."""
+    return torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
+
+
+def for_each_row(ids: list[Any], decoder: Decoder) -> list[Any]:
+    return [ids] * len(decoder.token) if isinstance(ids[0], numbers.Integral) else ids
+
+
+@torch.no_grad()
+def new_tokens(
+    decoder: Decoder, prompt: list[Any], vocab_size: int, s: Sampling, generator: torch.Generator,
+    first_from: list[Any] | None = None,
+) -> Iterator[list[int]]:  # fmt: skip
+    """Yields the next id of every sample, step by step. Ids from `vocab_size` on are padding, and are never drawn.
+
+    With `first_from`, the first id is drawn from among those. It and the prompt are a list, or one for each row.
+    """
+
+    def prefill() -> Tensor:
+        longest = max(map(len, rows))
+        padded = torch.tensor([row + [0] * (longest - len(row)) for row in rows], device=device)
+        alike = sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False)))
+        return decoder.prefill(padded, [len(row) for row in rows], min(alike, min(map(len, rows)) - 1))
+
+    def marked(ids_by_row: list[Any]) -> Tensor:
+        marks = torch.zeros(logits.shape, dtype=torch.bool)
+        for row, ids in zip(marks, ids_by_row, strict=True):
+            row[ids or slice(None)] = True
+        return marks.to(device)
+
+    device, prompts = decoder.token.device, for_each_row(prompt, decoder)
+    rows = [ids[-decoder.length :] for ids in prompts]
+    logits = prefill()
+    if first_from and any(allowed := for_each_row(first_from, decoder)):
+        logits = logits.masked_fill(~marked(allowed), -math.inf)
+    seen = marked(prompts)
+    for left in range(s.max_new_tokens, 0, -1):
+        if s.repetition_penalty == 1:
+            token = draw(logits[:, :vocab_size], s, generator)
+        else:
+            token = draw(penalised(logits.float(), seen, s.repetition_penalty)[:, :vocab_size], s, generator)
+            seen.scatter_(1, token[:, None], True)
+        ids = token.tolist()
+        yield ids
+        for row, i in zip(rows, ids, strict=True):
+            row.append(i)
+        if left == 1:
+            return
+        if decoder.filled < decoder.length:
+            logits = decoder.advance(token)
+        else:  # the context is full, so prefill its last half again; on average that doubles each token's work
+            rows = [row[-max(1, decoder.length // 2) :] if len(row) > decoder.length else row for row in rows]
+            logits = prefill()
+
+
+class Text:
+    """Turns one sample's ids into text. It holds back partial characters, and what may begin a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, s: Sampling) -> None:
+        self.tokenizer, self.stops = tokenizer, s.stop
+        self.end_ids = tokenizer.stops if s.stop_at_eot else []
+        self.utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self.held, self.ended = "", False
+        self.repeats_space = False  # the first token brings the space that the prompt ended in
+
+    def add(self, token: int) -> str:
+        if token in self.end_ids:
+            return self.end()
+        text = self.held + self.utf8.decode(b"\n" if token in self.tokenizer.stops else self.tokenizer.tokens[token])
+        if self.repeats_space:
+            text, self.repeats_space = text.removeprefix(" "), False
+        if found := [text.index(stop) for stop in self.stops if stop in text]:
+            self.ended = True
+            return text[: min(found)]
+        safe = next((i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self.stops)), len(text))
+        self.held = text[safe:]
+        return text[:safe]
+
+    def end(self) -> str:
+        rest, self.ended = "" if self.ended else self.held, True
+        return rest
+
+
+def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
+    """Encodes a prompt. An empty one becomes the start-of-document token, or a newline if the tokenizer has none."""
+    if ids := tokenizer.prefix + tokenizer.encode(prompt):
+        return ids
+    if tokenizer.eot is not None:
+        return [tokenizer.eot]
+    return [tokenizer.tokens.index(b"\n") if b"\n" in tokenizer.tokens else 0]
+
+
+def without_last_space(tokenizer: Tokenizer, prompt: list[int]) -> tuple[list[int], list[int] | None]:
+    """Token healing: a word's token begins with its space, so a model has rarely seen a prompt that ends in one.
+
+    If the prompt does, this returns it without the space, together with the ids that begin with a space.
+    """
+    last = tokenizer.tokens[prompt[-1]]
+    if not (last.isspace() and last.endswith(b" ")):
+        return prompt, None
+    spaced = [i for i, token in enumerate(tokenizer.tokens) if token.startswith(b" ")]
+    if len(spaced) == 1:  # its tokens are characters
+        return prompt, None
+    return prompt[:-1] + tokenizer.encode(last[:-1].decode()) or prompt_ids(tokenizer, ""), spaced
+
+
+def generate(
+    decoder: Decoder, tokenizer: Tokenizer, prompt: list[Any], s: Sampling, generator: torch.Generator
+) -> Iterator[tuple[int, str]]:
+    """Yields the sample's number and the new text for each token that is drawn, until every sample has ended."""
+    prompts = for_each_row(prompt, decoder)
+    healed = {ids: without_last_space(tokenizer, list(ids)) for ids in set(map(tuple, prompts))}
+    prompts, first_from = ([healed[tuple(ids)][part] for ids in prompts] for part in (0, 1))
+    texts = [Text(tokenizer, s) for _ in prompts]
+    for text, allowed in zip(texts, first_from, strict=True):
+        text.repeats_space = bool(allowed)
+    for step, ids in enumerate(new_tokens(decoder, prompts, tokenizer.vocab_size, s, generator, first_from), 1):
+        for number, (text, i) in enumerate(zip(texts, ids, strict=True)):
+            if not text.ended:
+                yield number, text.add(i) + (text.end() if step == s.max_new_tokens else "")
+        if all(text.ended for text in texts):
+            return
+
+
+def batches_of(
+    model: GPT, prompts: list[list[int]], s: Sampling
+) -> Iterator[tuple[Decoder, list[int], list[list[int]]]]:
+    """Divides prompts into batches of like length that fit in memory. Yields a decoder, their numbers, and its rows."""
+    config, device, groups = model.config, model.device, defaultdict(list)
+    for number in sorted(range(len(prompts)), key=lambda number: len(prompts[number])):
+        length = min(len(prompts[number]), config.block_size) + s.max_new_tokens
+        # Rows that outgrow the context are prefilled again when they do, so those of a batch must do it together.
+        groups[-length if length > config.block_size + 1 else max(256, length).bit_length()].append(number)
+    compiled = s.compile and runtime.can_compile(device)
+    for group in groups.values():
+        length = min(config.block_size, len(prompts[group[-1]]) + s.max_new_tokens)
+        in_cache = 2 * config.n_layer * config.kv_heads * config.head_width
+        row_bytes = 4 * (length * (in_cache + 4 * config.mlp_width) + 6 * config.vocab_size)
+        most = int(max(1, min(MAX_ROWS, memory.total_memory(device) / 8 // row_bytes)))
+        size = math.ceil(len(group) / math.ceil(len(group) / most))  # even, so that the last is hardly padded
+        decoder = Decoder(model, size, length, runtime.has_graphs(device), compiled, ragged=size > 1)
+        for first in range(0, len(group), size):
+            batch = group[first : first + size]
+            yield decoder, batch, [prompts[number] for number in batch + batch[:1] * (size - len(batch))]
+
+
+def completions(
+    model: GPT, tokenizer: Tokenizer, prompts: list[list[int]], s: Sampling, generator: torch.Generator
+) -> list[str]:
+    """Returns the text that follows each prompt. They are decoded together."""
+    texts = [""] * len(prompts)
+    if cut := sum(len(ids) > model.config.block_size for ids in prompts):
+        say(f"{cut:,} prompt(s) are too long, so the model sees their last {model.config.block_size:,} tokens")
+    with tqdm(total=len(prompts), unit=" prompts", leave=False, delay=1, disable=None) as bar:
+        for decoder, batch, rows in batches_of(model, prompts, s):
+            for row, text in generate(decoder, tokenizer, rows, s, generator):
+                if row < len(batch):
+                    texts[batch[row]] += text
+            bar.update(len(batch))
+    return texts

@@ -1,0 +1,78 @@
+"""The `LM` that `pretrained.load` returns: a model and its tokenizer, ready to write and to score text."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from config import UserError
+from gptkiln.common import flags
+from gptkiln.common.options import Sampling
+from gptkiln.corpus.chat import Message, Template, Tools, ready_for_chat
+from gptkiln.corpus.tokenizer import Tokenizer
+from gptkiln.device import probes, runtime
+from gptkiln.inference.generate import check_sampling, completions, prompt_ids, seeded_generator
+from gptkiln.inference.scoring import log_probabilities
+from gptkiln.weights.checkpoint import Saved
+from model import GPT
+
+
+class LM:
+    def __init__(self, saved: Saved, device: str | None = None, dtype: str = "float32") -> None:
+        """`device` and `dtype` say where and how it runs, as sample.py's flags do."""
+        self.saved, self.config, self.tokenizer = saved, saved.config, saved.tokenizer
+        self.device, self.dtype = device, dtype
+
+    @cached_property
+    def running(self) -> GPT:
+        device = runtime.pick_device(self.device)
+        return self.model(device, runtime.inference_dtype(self.dtype, device))
+
+    def model(self, device: torch.device | str | None = None, dtype: torch.dtype = torch.float32) -> GPT:
+        """Returns the GPT that writes this LM's text. Given a device, it builds another one there."""
+        if device is None:
+            return self.running
+        probes.check_logits(model := self.saved.model(torch.device(device), dtype))
+        return model
+
+    @cached_property
+    def template(self) -> Template:
+        if not self.tokenizer.chat_template:
+            raise UserError(
+                f"{self.saved.origin[0] or 'the model'} has no chat template; tune it on conversations first"
+            )
+        return Template(ready_for_chat(self.tokenizer))
+
+    def chat_prompt(self, said: str | list[Message], system: str | None = None, tools: Tools = None) -> list[int]:
+        messages = [{"role": "user", "content": said}] if isinstance(said, str) else said
+        if not (messages and all(isinstance(x, dict) and "role" in x and "content" in x for x in messages)):
+            raise UserError("a conversation is a list of messages, each with a `role` and a `content`")
+        first = [{"role": "system", "content": system}] if system and messages[0]["role"] != "system" else []
+        return self.template.prompt_ids([*first, *messages], tools)
+
+    def completed(self, tokenizer: Tokenizer, prompts: list[list[int]], options: dict[str, Any]) -> list[str]:
+        sampling = Sampling(**flags.checked(options, "generate()", Sampling))
+        check_sampling(sampling)
+        if sampling.num_samples != 1:
+            raise UserError("there is one sample for each prompt; for several, give a list that repeats the prompt")
+        generator = seeded_generator(self.running.device, sampling.seed)
+        return completions(self.running, tokenizer, prompts, sampling, generator)
+
+    def generate(self, prompt: str | list[str] = "", **options: Any) -> Any:
+        """Returns the text that follows a prompt, or each of a list. The keywords are sample.py's flags."""
+        prompts = [prompt] if isinstance(prompt, str) else prompt
+        texts = self.completed(self.tokenizer, [prompt_ids(self.tokenizer, text) for text in prompts], options)
+        return texts[0] if isinstance(prompt, str) else texts
+
+    def chat(self, said: Any, system: str | None = None, **options: Any) -> Any:
+        """Returns the reply to a message or to a conversation, or to each in a list of those."""
+        is_one = isinstance(said, str) or (bool(said) and isinstance(said[0], dict))
+        prompts = [self.chat_prompt(each, system) for each in ([said] if is_one else said)]
+        replies = self.completed(self.template.tokenizer, prompts, options)
+        return replies[0] if is_one else replies
+
+    def logprobs(self, text: str) -> list[float]:
+        """Returns the natural logarithm of each token's probability. The first is scored as a document's start."""
+        ids = self.tokenizer.encode(text)
+        start = prompt_ids(self.tokenizer, "")[-1:]
+        return log_probabilities(self.running, start + ids, self.tokenizer.vocab_size) if ids else []

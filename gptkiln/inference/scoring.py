@@ -1,0 +1,167 @@
+"""Scores given tokens: `at_targets` is the one loop over a batch's logits, which DPO and the anchor use too.
+
+A score is always the plain cross-entropy of the model's logits, whatever terms an edit has added to the loss that
+training uses, so that it is made of probabilities. A sequence that is longer than the window is scored through a
+sliding one.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from tqdm import tqdm
+
+import dataset
+from dataset import Batch
+from gptkiln.corpus.chat import Example
+from gptkiln.device import runtime
+from gptkiln.device.chunks import Route
+from gptkiln.device.ranks import Ranks
+from model import GPT, IGNORE
+
+
+def at_targets(
+    model: GPT, batch: Batch, route: Route, function: Callable[..., Tensor], *more: Tensor
+) -> tuple[Tensor, ...]:
+    """Applies `function(log_probs, targets, *more)` a chunk of tokens at a time, skipping what tokens it can.
+
+    Returns its result for each of the N tokens, which is 0 unless it is a target, and those N rows of `more`.
+    """
+
+    def on_chunk(hidden: Tensor, targets: Tensor, *rest: Tensor) -> Tensor:
+        log_probs = model.logits(hidden[None])[0, :, : route.known_ids].float().log_softmax(-1)
+        result = function(log_probs, targets.clamp(min=0), *rest)
+        return torch.where((targets != IGNORE).view(-1, *[1] * (result.dim() - 1)), result, 0)
+
+    by_token = [model.hidden(batch.inputs, batch.positions), batch.targets, *more]
+    if batch.targets.is_cpu:  # on a GPU, this would force a synchronisation
+        by_token = [t[batch.targets != IGNORE] for t in by_token]
+    else:
+        by_token = [t.flatten(0, 1) for t in by_token]
+    rows = route.plain_rows(route.evaluation_rows)
+    chunks = list(zip(*(t.split(rows or batch.targets.numel()) for t in by_token), strict=True))
+    if len(chunks) > 1 and torch.is_grad_enabled():  # their logits are computed again, rather than all kept
+        results = [checkpoint(on_chunk, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
+    else:
+        results = [on_chunk(*chunk) for chunk in chunks]
+    return torch.cat(results), *by_token[2:]
+
+
+def log_prob_of(log_probs: Tensor, targets: Tensor, *_: Tensor) -> Tensor:
+    return log_probs.gather(1, targets[:, None])[:, 0]
+
+
+def scoring_route(model: GPT, known_ids: int) -> Route:
+    """Ids from `known_ids` on are padding. They get no probability, as in sampling and in an export."""
+    return Route(evaluation_rows=runtime.loss_rows(model.device, model.config.vocab_size), known_ids=known_ids)
+
+
+@torch.no_grad()
+def token_scores(model: GPT, rows: np.ndarray, known_ids: int) -> tuple[Tensor, Tensor]:
+    """Returns the loss of each of a batch's (B, T) targets, and whether it is not the likeliest. IGNORE gets zeros."""
+
+    def loss_and_miss(log_probs: Tensor, targets: Tensor, _: Tensor) -> Tensor:
+        own = log_prob_of(log_probs, targets)
+        return torch.stack([-own, own < log_probs.amax(-1)], 1)
+
+    batch = runtime.on_device(rows, model.device)
+    places = torch.arange(batch.targets.numel(), device=model.device).view_as(batch.targets)
+    found, at = at_targets(model, batch, scoring_route(model, known_ids), loss_and_miss, places)
+    losses, misses = found.new_zeros(places.numel(), 2).index_copy(0, at, found).view(*places.shape, 2).unbind(-1)
+    return losses, misses
+
+
+def rows_at_a_time(model: GPT, length: int) -> int:
+    return max(1, runtime.scoring_tokens(model.device) // max(1, length))
+
+
+def padded_batches(model: GPT, examples: list[Example]) -> Iterator[tuple[list[int], np.ndarray]]:
+    """Yields the numbers of some examples, and their (2, B, T) inputs and targets. Like lengths go together."""
+    waiting = sorted(range(len(examples)), key=lambda number: -len(examples[number].ids))
+    while waiting:
+        length = len(examples[waiting[0]].ids) - 1
+        size = rows_at_a_time(model, length)
+        numbers, waiting = waiting[:size], waiting[size:]
+        batch = np.stack([np.zeros((len(numbers), length), np.int64), np.full((len(numbers), length), IGNORE)])
+        for inputs, targets, number in zip(*batch, numbers, strict=True):
+            ids, is_target = examples[number].ids.astype(np.int64), examples[number].is_target
+            inputs[: len(ids) - 1] = ids[:-1]
+            targets[: len(ids) - 1] = np.where(is_target[1:], ids[1:], IGNORE)
+        yield numbers, batch
+
+
+def sliding_batches(
+    model: GPT, read: Callable[[int, int], np.ndarray], length: int, stride: int, window: int
+) -> Iterator[np.ndarray]:
+    """Yields (2, B, T) inputs and targets, in which every token after the first is a target exactly once.
+
+    `read(start, count)` gives the sequence's ids. The window moves by `stride`, and each window but the first scores
+    only its last `stride` tokens.
+    """
+    window = min(window, length - 1)
+
+    def windows() -> Iterator[np.ndarray]:
+        done = 0  # targets scored so far
+        for start in range(0, length - 1 - window + stride, stride):
+            ids = read(start, min(window + 1, length - start))
+            pair = np.stack([np.zeros(window, np.int64), np.full(window, IGNORE)])
+            pair[0, : len(ids) - 1], pair[1, done - start : len(ids) - 1] = ids[:-1], ids[done - start + 1 :]
+            done = start + len(ids) - 1
+            yield pair
+
+    coming = windows()
+    while group := list(itertools.islice(coming, rows_at_a_time(model, window))):
+        yield np.stack(group, 1)
+
+
+def batches_loss(
+    model: GPT, batches: Iterable[np.ndarray], target_count: int | None, token_bytes: np.ndarray
+) -> dict[str, float | None]:
+    """Returns the mean loss over all the targets of these batches. `target_count` is for the progress bar."""
+    total, tokens, size = 0.0, 0, 0
+    with tqdm(total=target_count, unit=" tokens", unit_scale=True, leave=False, disable=None) as bar:
+        for batch in batches:
+            total += token_scores(model, batch, len(token_bytes))[0].sum().item()
+            scored = batch[1][batch[1] != IGNORE]
+            tokens, size = tokens + len(scored), size + int(token_bytes[scored].sum())
+            bar.update(len(scored))
+    return {
+        "loss": total / tokens,
+        "perplexity": math.exp(min(total / tokens, 700)),
+        "bits_per_byte": total / math.log(2) / size if size else None,
+        "tokens": tokens,
+    }
+
+
+def log_probabilities(model: GPT, ids: list[int], vocab_size: int) -> list[float]:
+    """Returns the log-probability of each id after the first. Beyond the context, the window moves by half of it."""
+    sequence, window, found = np.array(ids), model.config.block_size, list[float]()
+    for batch in sliding_batches(
+        model, lambda at, count: sequence[at : at + count], len(ids), max(1, window // 2), window
+    ):
+        found += (-token_scores(model, batch, vocab_size)[0].cpu().numpy()[batch[1] != IGNORE]).tolist()
+    return found
+
+
+def margins(model: GPT, batch: Batch, route: Route, pairs: int) -> tuple[Tensor, Tensor]:
+    """For each of the data's pairs: the chosen reply's log-probability less the rejected one's, and if it is here."""
+    assert batch.examples is not None
+    log_probs, examples = at_targets(model, batch, route, log_prob_of, batch.examples)
+    found = log_probs.new_zeros(pairs).index_add(0, examples // 2, log_probs * (1 - 2 * (examples % 2)))
+    every = batch.examples.flatten()  # padding counts as the first chosen reply, so a pair shows by its rejected one
+    return found, every.new_zeros(pairs).index_add(0, every // 2, every % 2) > 0
+
+
+@torch.no_grad()
+def split_margins(model: GPT, rows: dataset.TextRows, batch_size: int, route: Route, ranks: Ranks) -> Tensor:
+    """The margins of all the data's pairs, which are 0 for those that are not in these rows."""
+    found = torch.zeros(sum(map(len, rows.data.ends.values())) // 2, device=model.device)
+    mine = rows.spread(len(rows))[ranks.rank :: ranks.size]
+    count = math.ceil(len(mine) / batch_size)
+    for stacked in tqdm(rows.in_batches(mine, batch_size), "scoring the pairs", count, leave=False, disable=None):
+        found += margins(model, runtime.on_device(stacked, found.device), route, len(found))[0]
+    return ranks.sum(found)

@@ -1,0 +1,172 @@
+"""What eval.py asks a model: the user's own questions, and the LAMBADA and HellaSwag benchmarks.
+
+The benchmarks have lm-evaluation-harness's prompts and scoring.
+"""
+
+import itertools
+import math
+import re
+import unicodedata
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from config import UserError
+from gptkiln.common import hub
+from gptkiln.common.messages import first_line, say
+from gptkiln.common.options import PrepareOptions, Reading, Sampling
+from gptkiln.corpus import chat, conversations, records, sources
+from gptkiln.corpus.conversations import Conversation
+from gptkiln.corpus.tokenizer import Tokenizer
+from gptkiln.inference.generate import completions, prompt_ids
+from gptkiln.inference.scoring import batches_loss, padded_batches, token_scores
+from model import GPT
+
+UNSPACED = "\u0e00-\u0eff\u3040-\u9fff"  # Thai, Lao, Japanese and Chinese, where each character counts as a word
+SPARE_TOKENS = 48  # that an answer may have beyond the longest expected one
+ON_HUB = {
+    "lambada": ("EleutherAI/lambada_openai", "data/lambada_test.jsonl"),
+    "hellaswag": ("Rowan/hellaswag", "data/validation-00000-of-00001.parquet"),
+}
+
+
+@dataclass
+class Example:
+    context: str
+    endings: list[str]  # each follows the context after a space
+    answer: int = 0
+
+
+def lambada(record: dict[str, Any]) -> Example:
+    context, _, word = record["text"].rpartition(" ")
+    return Example(context, [word])
+
+
+def hellaswag(record: dict[str, Any]) -> Example:
+    def tidy(text: str) -> str:  # of WikiHow's [header] and [step] marks
+        return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
+
+    context = tidy(f"{record['activity_label']}: {record['ctx_a']} {record['ctx_b'].capitalize()}")
+    endings, answer = [tidy(ending) for ending in record["endings"]], int(record["label"])
+    if not 0 <= answer < len(endings):
+        raise ValueError(f"no ending {answer}")
+    return Example(context, endings, answer)
+
+
+def read_examples(task: str, file: str | None, reading: Reading, limit: int | None) -> list[Example]:
+    path = Path(file) if file else hub.download(*ON_HUB[task], kind="dataset")
+    is_parquet = path.suffix == ".parquet"
+    found = records.parquet_records(path, reading, []) if is_parquet else records.json_values(path, reading)
+    examples = []
+    for place, record in itertools.islice(found, limit):
+        try:
+            examples.append({"lambada": lambada, "hellaswag": hellaswag}[task](record))
+        except (KeyError, TypeError, AttributeError, ValueError, OverflowError) as error:
+            problem = f"it has no field {error}" if isinstance(error, KeyError) else first_line(error)
+            raise UserError(f"{path}, {place} is not a labelled {task} example ({problem})") from None
+    if not examples:
+        raise UserError(f"{path} holds no examples")
+    return examples
+
+
+def score_endings(
+    model: GPT, tokenizer: Tokenizer, examples: list[Example], window: int
+) -> list[list[tuple[float, bool]]]:
+    """Returns, for each ending of each example, its loss and whether greedy decoding would write it."""
+    rows = []
+    for number, example in enumerate(examples, 1):
+        context = prompt_ids(tokenizer, example.context.rstrip())
+        own = len(tokenizer.encode(example.context.rstrip()))
+        for ending in example.endings:
+            ids = tokenizer.encode(f"{example.context} {ending}")[own:]  # encoded together, as the model would see them
+            if len(ids) > window:
+                raise UserError(f"an ending of example {number} has {len(ids)} tokens, more than the window holds")
+            row = np.array((context + ids)[-window - 1 :])
+            rows.append(chat.Example(row, is_target=np.arange(len(row)) >= len(row) - len(ids)))
+
+    scores = {}  # by the row's number
+    with tqdm(total=len(rows), unit=" endings", leave=False, disable=None) as bar:
+        for numbers, batch in padded_batches(model, rows):
+            losses, misses = token_scores(model, batch, tokenizer.vocab_size)
+            for number, loss, hit in zip(numbers, losses.sum(1).tolist(), (misses.sum(1) == 0).tolist(), strict=True):
+                scores[number] = (loss, hit)
+            bar.update(len(numbers))
+    in_order = (scores[number] for number in range(len(rows)))
+    return [[next(in_order) for _ in example.endings] for example in examples]
+
+
+def judge(task: str, example: Example, scores: list[tuple[float, bool]]) -> dict[str, float]:
+    if task == "lambada":
+        return {"acc": scores[0][1], "loss": scores[0][0]}
+    losses = [loss for loss, _ in scores]
+    per_char = [
+        loss / len(ending) if ending else math.inf for loss, ending in zip(losses, example.endings, strict=True)
+    ]
+    return {name: x.index(min(x)) == example.answer for name, x in (("acc", losses), ("acc_norm", per_char))}
+
+
+def evaluate(task: str, model: GPT, tokenizer: Tokenizer, examples: list[Example], window: int) -> dict[str, Any]:
+    scores = score_endings(model, tokenizer, examples, window)
+    judged = [judge(task, *pair) for pair in zip(examples, scores, strict=True)]
+    result = {name: sum(scores[name] for scores in judged) / len(judged) for name in judged[0]}
+    if "loss" in result:
+        result["perplexity"] = math.exp(min(result.pop("loss"), 700))
+    return result | {"examples": len(examples)}
+
+
+def read_questions(name: str, reading: Reading, limit: int | None) -> list[Conversation]:
+    options, skipped = PrepareOptions(**vars(reading), format="chat"), Counter[str]()
+    found = conversations.read_conversations(sources.find([name], reading, skipped), options, skipped)
+    questions = [conversation for _, conversation in itertools.islice(found, limit)]
+    for line in sources.what_was_skipped(skipped):
+        say(line)
+    if not questions:
+        raise UserError(f"{name} has no questions with their answers")
+    return questions
+
+
+def plain_words(text: str) -> str:
+    """An answer's words, without thinking, letter case or punctuation. A number keeps its sign and decimal point."""
+    answer = text.rpartition(chat.END_THINK)[2].partition(chat.THINK)[0]  # thinking that never ended is no answer
+    answer = unicodedata.normalize("NFKC", answer).casefold()
+    marks = "".join({char for char in answer if unicodedata.category(char).startswith("M")})  # such as Hindi's vowels
+    word = rf"(?:(?<!\w)-)?\d+(?:[.,]\d+)*|[{UNSPACED}]|(?:[^\W\d{UNSPACED}]|[\0{marks}])+"
+    return " ".join(re.findall(word, answer)) or answer.strip()
+
+
+def judged(answer: str, expected: str) -> dict[str, Any]:
+    """The expected words must stand whole, so that 12 is not found in 120."""
+    said, wanted = plain_words(answer), plain_words(expected)
+    return {"answer": answer, "exact": said == wanted, "contains": f" {wanted} " in f" {said} "}
+
+
+def answer_questions(
+    model: GPT, template: chat.Template, questions: list[Conversation]
+) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    """Writes each last reply greedily. Returns the scores, with the expected replies' loss, and each answer."""
+    examples, prompts, tokenizer = [], [], template.tokenizer
+    for question in questions:
+        *history, reply = question.messages
+        if not plain_words(reply["content"]):
+            raise UserError(f"{question.place} has no text to compare an answer with; remove it")
+        try:
+            examples.append(template.examples([*conversations.as_context(history), reply], question.tools)[-1])
+        except chat.Unusable as reason:
+            raise UserError(f"{question.place} is one of the {reason}; mend or remove it") from None
+        if len(examples[-1].ids) > model.config.block_size + 1:
+            raise UserError(f"{question.place} is longer than the context of {model.config.block_size:,}; remove it")
+        may_think = bool(chat.thinking_and_answer(reply)[0])
+        prompts.append(template.prompt_ids(history, question.tools, may_think))
+    longest = max(int(example.is_target.sum()) for example in examples)
+    sampling = Sampling(temperature=0, max_new_tokens=longest + SPARE_TOKENS)
+    written = completions(model, tokenizer, prompts, sampling, torch.Generator(model.device))
+    answers = [judged(text, x.messages[-1]["content"]) for text, x in zip(written, questions, strict=True)]
+    scores = {kind: sum(answer[kind] for answer in answers) / len(answers) for kind in ("exact", "contains")}
+    batches = (batch for _, batch in padded_batches(model, examples))
+    loss = batches_loss(model, batches, None, tokenizer.token_bytes)["loss"] or 0.0
+    return scores | {"loss": loss, "questions": len(answers)}, answers

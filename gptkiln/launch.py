@@ -1,0 +1,56 @@
+"""usage: gptkiln COMMAND [flags]
+
+  prepare   turn text into token shards
+  train     train a GPT
+  sweep     train once for each combination of settings, and compare
+  sample    write text with a model
+  eval      score a model
+  convert   export a model to transformers or llama.cpp
+  plot      draw the curves of runs
+  init DIR  copy the scripts into DIR, to edit them
+
+Each command but init takes --help. `gptkiln --version` prints the version.
+"""
+
+# This file is the `gptkiln` command that `pip install .` provides. It runs the script that its first argument names.
+
+import os
+import runpy
+import sys
+from pathlib import Path
+
+from gptkiln import VERSION
+from gptkiln.common import project
+from gptkiln.common.project import COMMANDS, ROOT
+
+
+def copy_project(folder: Path) -> None:
+    if taken := [name for name in project.FILES if (folder / name).exists()]:
+        sys.exit(f"error: {folder / taken[0]} is already there; choose another folder")
+    try:
+        project.write_files(folder)
+    except OSError as error:
+        sys.exit(f"error: {error}")
+    print(f"copied the scripts to {folder}; edit config.py there, then run: python train.py")
+
+
+def main(argv: list[str] | None = None) -> None:
+    name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in COMMANDS:
+        if Path.cwd() != ROOT and all(Path(script).exists() for script in ("gptkiln", "config.py", f"{name}.py")):
+            print(f"this is the installed copy; for your edits to count, run: python {name}.py", file=sys.stderr)
+        sys.path.insert(0, str(ROOT))  # config.py and model.py are imported by their bare names
+        sys.argv[1:], os.environ["GPTKILN_COMMAND"] = arguments, name
+        runpy.run_path(str(ROOT / f"{name}.py"), run_name="__main__")
+    elif name == "init" and len(arguments) == 1 and not arguments[0].startswith("-"):
+        copy_project(Path(arguments[0]))
+    elif name == "--version":
+        print(f"gptkiln {VERSION}")
+    elif {name, *arguments} & {"-h", "--help"}:
+        print(__doc__)
+    else:
+        sys.exit(f"error: expected one of {', '.join(COMMANDS)}, or init DIR; see gptkiln --help")
+
+
+if __name__ == "__main__":
+    main()

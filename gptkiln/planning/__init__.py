@@ -1,0 +1,1 @@
+"""From config.py and the flags to a complete plan of a run."""

@@ -1,0 +1,125 @@
+"""The formulas for what to train on a given amount of text and time: model size, batch, steps and regularisation.
+
+rules.py calls these. docs/training.md says what the constants were fitted on.
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from config import GPTConfig, Settings, TrainingConfig
+from gptkiln.corpus.opened import Data
+from gptkiln.device import memory, runtime
+from gptkiln.device.outline import skeleton
+from gptkiln.planning import estimate
+from model import GPT
+
+MAX_PASSES = 4  # repeated text is about as good as new for this many epochs: Muennighoff et al., arXiv 2305.16264
+MAX_REGULARISED_EPOCHS = 24  # with matching weight decay and dropout, a short run gains from this many epochs
+MANY_EPOCHS = 24  # beyond these, a run is limited by its text and not by its time
+SHORT_RUN_STEPS = 750
+TOKENS_PER_PARAMETER = 20  # the compute-optimal ratio of Hoffmann et al., arXiv 2203.15556
+# For --train_minutes. These count the parameters in the blocks alone.
+TIMED_TOKENS_PER_PARAMETER = 4.0  # the fewest training tokens for each parameter, in a run of one epoch or less
+PARAMETERS_PER_TOKEN = 15.0  # the most parameters for each token of the text
+SMALL_TEXT, SMALL_TEXT_CONTEXT = 100_000, 64  # in tokens
+WIDTHS = (64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048)
+
+
+def assumed_speed(device: str) -> float:
+    """FLOPs a second, for planning before anything has been timed."""
+    return 5e10 if runtime.device_for(device) == "cpu" else 5e13
+
+
+def training_seconds(minutes: float) -> float:
+    """What is left of a budget after starting Python, timing the machine, and evaluating."""
+    return max(1.0, 60 * minutes * 0.95 - 4)
+
+
+def run_length(cfg: TrainingConfig, model: GPT, data: Data | None, is_regularised: bool = False) -> int:
+    """Returns the number of steps: from a budget or --max_iters if there is one, or else from the model and data."""
+    per_step = cfg.global_batch * model.config.block_size
+    if tokens := cfg.train_tokens or (cfg.train_flops and cfg.train_flops / estimate.flops_per_token(model)):
+        return max(1, int(tokens // per_step))
+    tokens = TOKENS_PER_PARAMETER * model.parameter_count()
+    if data:
+        text = len(data.splits["train"])
+        # This counts the head even if it is tied, since tying follows from the length.
+        untied = tokens + TOKENS_PER_PARAMETER * model.head.weight.numel() * model.config.tie_embeddings
+        short_run = min(untied, MAX_REGULARISED_EPOCHS * text, SHORT_RUN_STEPS * per_step) if is_regularised else 0
+        tokens = max(min(tokens, MAX_PASSES * text), short_run)
+    return cfg.max_iters or max(1, min(int(tokens // per_step), cfg.iters_cap or int(tokens)))
+
+
+def regularisation(epochs: float) -> Settings:
+    """More epochs need more weight decay and dropout. Above eight the head is tied, and above 80 the input is noisy."""
+    if epochs <= 1:
+        return {}
+    is_tied = epochs > 8
+    weight_decay = min(6.0, 0.1 * epochs)
+    # A tied embedding has a much lower learning rate, so it needs a larger decay to shrink as fast.
+    embed_weight_decay = min(1.5, 0.6 * weight_decay) if is_tied else 0.04 * (epochs - 1)
+    dropout = min(0.2, max(0.0, 0.06 * math.log2(epochs / 4)))
+    return {
+        "weight_decay": round(weight_decay, 2),
+        "embed_weight_decay": round(embed_weight_decay, 2),
+        "dropout": round(dropout, 2),
+        "attention_dropout": 0.0 if dropout else None,  # this kind gave a worse loss, and halves a CPU's speed
+        "token_noise": round(min(0.25, max(0.0, 0.2 * math.log2(epochs / 80))), 2),
+        "tie_embeddings": is_tied,
+    }
+
+
+def rate_for_epochs(epochs: float) -> float:
+    """A factor on the learning rate, which is best lower when the text is seen very many times."""
+    return max(0.6, min(1.0, MANY_EPOCHS / epochs))
+
+
+def shape_of_width(width: int, head_size: int | None = None, kv_heads: int = 1) -> Settings:
+    """Depth, heads and context follow the width, so that one number sets the model's size."""
+    wanted = width / (32 if width < 256 else 64)
+    heads = [n for n in range(kv_heads, width + 1, kv_heads) if head_size or width % (2 * n) == 0] or [kv_heads]
+    context = 64 if width < 96 else 128 if width < 256 else 256 if width < 512 else 512
+    depth = max(1, round((width / 32) ** 0.75))
+    return dict(n_embed=width, n_head=min(heads, key=lambda n: abs(n - wanted)), n_layer=depth, block_size=context)
+
+
+def batch_rows(shape: GPTConfig, flops: float) -> int:
+    """The best batch grows as the run's tokens to the power 0.38, as nanochat found for Muon."""
+    tokens = flops / estimate.flops_per_token(skeleton(shape))
+    return 4 * max(1, round(1536 * (tokens / 1e6) ** 0.38 / shape.block_size / 4))
+
+
+def most_parameters(training_tokens: float, text_tokens: int) -> float:
+    """How large the blocks should be. Repeated text is worth less, which favours size, but by no more than twice."""
+    repeats = min(2, max(1, training_tokens / text_tokens))
+    return min(training_tokens * repeats / TIMED_TOKENS_PER_PARAMETER, PARAMETERS_PER_TOKEN * text_tokens)
+
+
+def choose_shape(
+    shape: GPTConfig, cfg: TrainingConfig, given: Settings, flops: float, text: dict[str, int]
+) -> Settings:
+    """Returns the size of the largest model that `flops`, the text and the memory allow, apart from `given` fields.
+
+    The width is chosen among our own shapes, whatever else is given. `text` has the number of tokens in each split.
+    """
+    device, width = runtime.device_for(cfg.device), WIDTHS[0]
+    room = memory.memory_for_training(torch.device(device)) if runtime.is_available(device) else math.inf
+    for wider in WIDTHS[1:]:
+        model = skeleton(replace(shape, **shape_of_width(wider), n_kv_head=None, head_size=None))
+        tokens, parameters = flops / estimate.flops_per_token(model), sum(p.numel() for p in model.blocks.parameters())
+        if parameters > most_parameters(tokens, text["train"]) or 32 * model.parameter_count() > room:
+            break  # weights, gradients and moments take up to 16 bytes a parameter, and activations need as much
+        width = wider
+    pair = 2 * (given.get("n_head") or shape.n_kv_head or 1)  # RoPE needs heads of an even width
+    chosen = shape_of_width(given.get("n_embed", pair * math.ceil(width / pair)), shape.head_size, shape.n_kv_head or 1)
+    # A small text teaches little about distant words, and a batch of more, shorter rows is more varied.
+    longest = SMALL_TEXT_CONTEXT if text["train"] < SMALL_TEXT else chosen["block_size"]
+    chosen["block_size"] = min(longest, max(1, min(text.values()) - 1))
+    return {name: value for name, value in chosen.items() if name not in given}
+
+
+def rate_scale(tokens_per_step: int, steps: int) -> float:
+    """The best learning rate rises with the batch size and falls with the run's length, within the range we swept."""
+    return min(2.0, min(2.0, (tokens_per_step / 1536) ** 0.3) * (500 / steps) ** 0.3)

@@ -1,0 +1,115 @@
+"""Opens the data that a run's settings name, and checks that it suits the model and any run that is resumed."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import dataset
+from config import UserError
+from gptkiln.common import flags
+from gptkiln.corpus import mixture, opened, opening, shards
+from gptkiln.corpus.opened import Data
+from gptkiln.corpus.tokenizer import from_size
+from gptkiln.planning.resumed import Resumed, run_of
+from gptkiln.planning.table import OPEN, POSITIONS, Table
+from gptkiln.weights import loading
+from gptkiln.weights.checkpoint import Saved
+
+
+def datasets_named(table: Table, resumed: Resumed | None, dry_run: bool) -> dict[Path, float]:
+    """Returns each dataset's path and weight. A resumed run's are looked for wherever they may have moved."""
+    cfg, weights = table.cfg, {}
+    if cfg.data and cfg.mix:
+        raise UserError("--mix takes the place of --data; give each dataset as --mix DATA=WEIGHT")
+    if not cfg.data and not cfg.mix:
+        path = dataset.last_prepared() if dry_run else dataset.default_data()
+        return {path: 1.0} if path else {}
+    for item in cfg.mix or [f"{cfg.data}=1"]:
+        name, equals, weight = item.rpartition("=")
+        if not equals or not 0 < flags.convert("mix", float, weight) < 1e12:
+            raise UserError(f"--mix {item} needs a weight above 0, as in --mix data/books=3 --mix data/code=1")
+        if resumed and table[flag := "mix" if cfg.mix else "data"].source == "saved":
+            # Where it was, where it would be if it moved along with the run, or under data/ by its name.
+            moved = resumed.training.get("mix_from_run")
+            moved = moved.get(name) if isinstance(moved, dict) else resumed.training.get("data_from_run")
+            places = (name, f"{run_of(resumed.path)}/{moved}", f"data/{Path(name).name}")
+            if not any(map(os.path.exists, places)):
+                raise UserError(f"the run's data is no longer at {name}; say where it is with --{flag}")
+            name = next(filter(os.path.exists, places))
+        weights[opening.find_data(name)] = float(weight)
+    if len({path.resolve() for path in weights}) < len(cfg.mix or []):
+        raise UserError("--mix names a dataset twice; give each once, with its whole weight")
+    return weights
+
+
+def open_dataset(path: Path, table: Table, start: Saved | None, resumed: Resumed | None) -> Data:
+    cfg, tokenizer = table.cfg, None
+    if shards.is_prepared(path):
+        if cfg.tokenizer and not resumed:
+            raise UserError(f"{path} has its own tokenizer; give --tokenizer to prepare.py instead")
+    elif resumed and start:
+        tokenizer = start.tokenizer
+    elif cfg.tokenizer == "none":
+        if not table.is_users("vocab_size"):
+            raise UserError("--tokenizer none needs --vocab_size, to say how many ids there are")
+        tokenizer = from_size(table.shape.vocab_size)
+    elif cfg.tokenizer:
+        tokenizer = shards.known_tokenizer(cfg.tokenizer) or loading.load_tokenizer(cfg.tokenizer)
+    data = opening.open_data(path, tokenizer, cfg.token_dtype)
+    if start and cfg.init_from and not resumed:
+        data.check_tokenizer(start.tokenizer, cfg.init_from, may_grow=True)
+    if cfg.memorize and (cfg.mix or data.is_pairs or not data.masks):
+        raise UserError("--memorize is for one dataset of conversations, such as questions with their answers")
+    if cfg.memorize:
+        data.join_splits()
+    data.validate_on_training_data_if_need_be()
+    data.check_sample()
+    return data
+
+
+def open_data(table: Table, start: Saved | None, resumed: Resumed | None, dry_run: bool) -> Data | None:
+    """Opens the data, and puts its full path in the table. A resumed run's must be the same, unless it is named."""
+    if not (weights := datasets_named(table, resumed, dry_run)):
+        return None
+    sets, mix = [open_dataset(path, table, start, resumed) for path in weights], table.cfg.mix
+    data = mixture.mixture(sets, list(weights.values())) if mix else sets[0]
+    found = [f"{os.path.abspath(one.path)}={weight}" for one, weight in zip(sets, weights.values(), strict=True)]
+    name, value = ("mix", found) if mix else ("data", os.path.abspath(data.path))
+    table.fill("prepared last", OPEN, **{name: value})
+    table[name] = replace(table[name], value=value)
+    if start and start.tokenizer.chat_template and not data.chat_datasets and start.tokenizer.extends(data.tokenizer):
+        data.tokenizer = start.tokenizer  # so that the model keeps its chat template and special tokens
+    if not (resumed and start):
+        return data
+    stored, was = resumed.training, resumed.settings
+    is_same = data.fingerprint == stored.get("data_fingerprint") and data.checksum.matches(stored.get("data_checksum"))
+    if not is_same and (value == was[name] or not table.is_users(name)):
+        again = opened.prepare_command(origin := stored.get("data_origin"), out=f"{data.path}-old")
+        is_repeatable = (
+            isinstance(origin, dict) and bool(origin) and not (data.chat_datasets and origin.get("gptkiln") == "0.2.0")
+        )
+        raise UserError(
+            f"{data.path} is not the data that this run trained on; to go on with other data, give it another path"
+            + f"\nThe same text gives it again, with: {again}" * is_repeatable  # 0.2 split conversations otherwise
+        )
+    if not is_same:
+        data.check_tokenizer(start.tokenizer, str(run_of(resumed.path)))
+    shares = [[item.rpartition("=")[2] for item in items or []] for items in (table.cfg.mix, was["mix"])]
+    resumed.is_new_task = not is_same or shares[0] != shares[1] or any(table[x].value != was[x] for x in POSITIONS)
+    return data
+
+
+def open_watched(table: Table, data: Data | None) -> dict[str, Data]:
+    watched: dict[str, Data] = {}
+    for name in table.cfg.watch or [] if data else []:
+        assert data
+        path = opening.find_data(name if os.path.exists(name) or table.is_users("watch") else Path(name).name)
+        one = opening.open_data(path, None if shards.is_prepared(path) else data.tokenizer, table.cfg.token_dtype)
+        one.check_tokenizer(data.tokenizer, table.cfg.init_from or str(data.path))
+        if one.is_pairs:
+            raise UserError(f"--watch takes text or conversations, and {path} holds preference pairs")
+        one.validate_on_training_data_if_need_be()
+        watched[mixture.log_name(one, [*data.parts, *watched])] = one
+    if watched:
+        table["watch"] = replace(table["watch"], value=[os.path.abspath(one.path) for one in watched.values()])
+    return watched

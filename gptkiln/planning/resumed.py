@@ -1,0 +1,106 @@
+"""Finds the checkpoint that --resume means, and reads the settings and the progress of its run."""
+
+import re
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from config import Settings, TrainingConfig, UserError
+from gptkiln.common import flags
+from gptkiln.common.messages import say
+from gptkiln.common.options import TrainOptions
+from gptkiln.device import runtime
+from gptkiln.planning.table import BUDGETS, DERIVED, MACHINE
+from gptkiln.weights import checkpoint, loading, old_formats
+from gptkiln.weights.checkpoint import Saved
+
+
+@dataclass
+class Progress:
+    """All that moves during a run, apart from tensors."""
+
+    step: int = 0  # finished updates
+    sequences: int = 0  # training sequences seen, which is the position in the data order
+    seconds: float = 0.0  # of training, added up over every time that the run was resumed
+    best_step: int = 0
+    best_val_loss: float | None = None
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex)  # lets a tracker continue its own run
+    last_step: int = 0  # where --train_minutes now expects the run to end
+    earlier_tokens: int = 0  # seen before the data or the context changed
+    branch_step: int = 0  # where the run was given a new end
+    branch_end: float = 0.0  # and where its decay was heading until then
+
+    def decay_done(self, warmup: float, end: int) -> float:
+        """The fraction of the decay that is done. If its end was brought forward, it goes on from where it was."""
+        if self.step >= end:
+            return 1.0
+        start = max(warmup, self.branch_step) if self.branch_end > end else warmup
+        before = (start - warmup) / (self.branch_end - warmup) if start > warmup else 0.0
+        return before + (1 - before) * (self.step - start) / (end - start)
+
+
+@dataclass
+class Resumed:
+    """The checkpoint that a run continues from."""
+
+    path: Path
+    modified: int
+    settings: Settings
+    training: dict[str, Any]  # the checkpoint's progress, optimizer and scaler
+    progress: Progress = field(default_factory=Progress)
+    is_restart: bool = False  # `--resume auto` repeats the command that began the run
+    is_new_task: bool = False  # the data or the context has changed, so its losses compare with no earlier ones
+
+    def continues_in(self, folder: Path) -> bool:
+        """Whether this is the same run in the same folder, and not a branch from it."""
+        return self.path.resolve() == (folder / "latest.pt").resolve() and not self.is_new_task
+
+
+def resume_point(options: TrainOptions, given: Settings) -> Path | None:
+    """Returns the checkpoint to continue from, or None for a new run."""
+    if options.resume_from_checkpoint:
+        path = Path(options.resume_from_checkpoint)
+        path = path / "latest.pt" if path.is_dir() else path
+        own = Path(given.get("out_dir", run_of(path))) / "latest.pt"
+        if options.resume == "auto" and own.exists():  # the new run has saved its own checkpoint by now
+            return own
+    elif options.resume in (None, "false", "False"):
+        return None
+    elif options.resume not in ("true", "True", "auto"):
+        raise UserError(f"--resume takes nothing or `auto`; to name a run, write --out_dir {options.resume} --resume")
+    else:
+        path = Path(given.get("out_dir", TrainingConfig.out_dir)) / "latest.pt"
+    if not path.exists() and options.resume != "auto":
+        raise UserError(f"there is no {path} to resume; correct --out_dir, or use --resume auto to start afresh")
+    return path if path.exists() else None
+
+
+def run_of(checkpoint_path: Path) -> Path:
+    """Returns the folder of the run that a checkpoint belongs to."""
+    return checkpoint_path.parent.parent if checkpoint_path.parent.name == "checkpoints" else checkpoint_path.parent
+
+
+def read_resumed(path: Path) -> tuple[Saved, Resumed]:
+    modified, content = path.stat().st_mtime_ns, checkpoint.read(path)
+    if not isinstance(training := content.get("training"), dict):
+        raise UserError(f"{path} has no optimizer state of ours; resume from a latest.pt, or use --init_from {path}")
+    is_lora = "adapter" in content
+    saved = loading.from_adapter(content, path, merge=False) if is_lora else checkpoint.unpack(content, path)
+    stored = flags.checked(training.get("settings"), str(path), TrainingConfig)
+    derived = training.get("derived")
+    training["derived"] = [name for name in DERIVED if isinstance(derived, list) and name in derived]
+    stored = {name: x for name, x in stored.items() if name not in MACHINE or name not in training["derived"]}
+    if stored.get("device") and not runtime.is_available(runtime.device_for(stored["device"])):
+        say(f"the run was on {stored.pop('device')}, which is not here")
+    needed = ("max_iters", "target_batch", "warmup_iters", "lr_decay_iters")
+    if not (stored.get("data") or stored.get("mix")) or None in map(stored.get, needed):
+        raise UserError(f"{path} is damaged: it lacks its run's settings")
+    progress = Progress(**flags.checked(training.get("progress"), str(path), Progress))
+    counts = (progress.sequences, progress.earlier_tokens, progress.step - 1, progress.step - progress.branch_step)
+    if not re.fullmatch(r"[0-9a-f]{32}", progress.run_id) or not all(0 <= count < 2**62 for count in counts):
+        raise UserError(f"{path} is damaged: its progress makes no sense")
+    undecided = dict.fromkeys(MACHINE) | {"dtype": "auto"}
+    values = vars(TrainingConfig()) | old_formats.TRAINING_SETTINGS | undecided | vars(saved.config) | stored
+    values |= dict.fromkeys(BUDGETS)
+    return saved, Resumed(path, modified, values | {"out_dir": str(run_of(path))}, training, progress)

@@ -1,0 +1,151 @@
+"""Turns --vary and --seeds into a list of runs, and plans each one before any of them starts."""
+
+import contextlib
+import io
+import itertools
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from config import GPTConfig, Settings, TrainingConfig, UserError
+from gptkiln import VERSION
+from gptkiln.common import flags, project
+from gptkiln.common.messages import say
+from gptkiln.common.options import SweepOptions, TrainOptions
+from gptkiln.common.storage import read_json
+from gptkiln.corpus.opened import Data
+from gptkiln.device.ranks import Ranks
+from gptkiln.planning import request, table
+from gptkiln.planning.plan import make_plan
+from gptkiln.planning.rules import Plan, decided
+from gptkiln.sweeps import comparison
+from gptkiln.weights import loading
+
+MAX_RUNS = 10_000
+# What a timing has a say in, apart from the run's length
+TIMED = ("n_embed", "n_head", "n_layer", "block_size", "target_batch", "rate_scale", "warmup_iters", "eval_interval")
+
+
+@dataclass
+class Trial:
+    """One run of the sweep."""
+
+    varied: dict[str, str]  # field -> its value, as typed
+    settings: Settings  # all that train.py is given, with the seed
+    folder: Path
+    plan: Plan | None = None  # which its seeds share
+
+    @property
+    def arguments(self) -> list[str]:
+        return flags.to_arguments(self.settings | {"out_dir": str(self.folder), "resume": "auto"})
+
+    @property
+    def has_ended(self) -> bool:
+        return (self.folder / "result.json").exists()
+
+
+def read_grid(varied: list[str]) -> dict[str, dict[str, Settings]]:
+    """Returns, for each field that --vary names, each value as it was typed and the settings that it stands for."""
+    grid: dict[str, dict[str, Settings]] = {}
+    for item in varied:
+        name, _, listed = item.partition("=")
+        if not (texts := flags.split_items(listed)):
+            raise UserError(f"--vary {item} has no values; write it as in --vary learning_rate=1e-3,2e-3")
+        name = flags.field_named(name.lstrip("-"), "--vary", TrainOptions, GPTConfig, TrainingConfig)
+        if name in grid:
+            raise UserError(f"--vary names {name} twice; list all of its values in one flag")
+        if name in ("seed", "out_dir", *vars(TrainOptions())) and name not in ("preset", "config"):
+            raise UserError(f"--vary cannot vary {name}" + ("; use --seeds N" if name == "seed" else ""))
+        grid[name] = {}
+        for text in texts:
+            value = text.split("+") if name == "preset" else text
+            meaning = flags.checked({name: value}, "--vary", TrainOptions, GPTConfig, TrainingConfig)
+            if meaning in grid[name].values():
+                raise UserError(f"--vary {name} lists {text} twice")
+            grid[name][text] = meaning
+    return grid
+
+
+def list_trials(options: SweepOptions, shared: Settings, folder: Path) -> list[Trial]:
+    """Lists the runs. Every combination's first seed comes first, so that an unfinished sweep still covers the grid."""
+    grid = read_grid(options.vary)
+    combinations = list(itertools.islice(itertools.product(*grid.values()), MAX_RUNS + 1))
+    if not 1 <= len(combinations) * options.seeds <= MAX_RUNS:
+        raise UserError(f"a sweep has from 1 to {MAX_RUNS:,} runs; change --seeds, or the values in --vary")
+    first_seed = request.from_user(shared.get("config"), shared).get("seed", TrainingConfig.seed)
+    trials = []
+    for seed, texts in itertools.product(range(first_seed, first_seed + options.seeds), combinations):
+        varied, chosen = dict(zip(grid, texts, strict=True)), dict(shared)
+        for name, text in varied.items():
+            chosen |= grid[name][text]
+        if "preset" in varied:  # it is stacked on any preset that all the runs share
+            chosen["preset"] = shared.get("preset", []) + chosen["preset"]
+        trials.append(Trial(varied, chosen | {"seed": seed}, folder / comparison.folder_name(varied, seed)))
+    return trials
+
+
+def check_trials(trials: list[Trial], record: Settings, dry_run: bool, timed_speed: Callable[[Plan], float]) -> None:
+    """Plans every combination, so that a mistake shows before any training, and pins what must not differ by chance.
+
+    Left alone, each run would take the data that was prepared last when it starts, would evaluate on a number of
+    tokens that follows its batch size, and would time the machine anew. `record` keeps the first run's choices for all.
+    """
+    pinned: dict[tuple[str, ...], tuple[Settings, Plan]] = {}
+    for trial in trials:
+        if (combination := tuple(trial.varied.values())) not in pinned:
+            asked = request.from_user(trial.settings.get("config"), trial.settings)
+            has_default_data = record.get("data") and not (asked.get("data") or asked.get("mix"))
+            given = ({"data": record["data"]} if has_default_data else {}) | trial.settings
+            try:
+                with contextlib.redirect_stderr(io.StringIO()):  # each run's own output has these notices
+                    plan = make_plan(flags.build(TrainOptions, given | {"dry_run": dry_run}), given, Ranks())
+                    if plan.minutes and not dry_run:
+                        record["speed"] = record.get("speed") or timed_speed(plan)
+                        plan = decided(plan, record["speed"])
+            except UserError as error:
+                raise UserError(f"with {comparison.label(trial.varied)}: {error}") from None
+            if any(data.splits["val"] is data.splits["train"] for data, _ in validation_sets(plan)):
+                raise UserError("a sweep compares runs on held-out data; prepare it with a --val_fraction above 0")
+            record.setdefault("data", plan.cfg.data)
+            record.setdefault("eval_tokens", (plan.cfg.eval_sequences or 1) * plan.shape.block_size)
+            pins: Settings = {"data": plan.cfg.data} if plan.cfg.data else {}
+            if plan.minutes:
+                pins |= {name: plan.table[name].value for name in (*TIMED, *table.REGULARISATION)}
+                pins |= {} if plan.cfg.fit_batch else {"batch_size": plan.cfg.batch_size}
+            if not trial.varied.keys() & {"eval_iters", "eval_sequences"}:
+                pins["eval_sequences"] = max(1, record["eval_tokens"] // plan.shape.block_size)
+            pinned[combination] = pins, replace(plan, start=None)  # which frees a base model's weights
+        pins, trial.plan = pinned[combination]
+        trial.settings |= pins
+
+
+def validation_sets(plan: Plan) -> list[tuple[Data, float]]:
+    return list(plan.data.parts.values()) if plan.data else []
+
+
+def read_record(folder: Path, shared: Settings, varied: list[str]) -> Settings:
+    """Returns what all the runs in a sweep's folder share. Only more values or seeds may be added later."""
+    config_file = request.from_user(shared.get("config"), {})
+    ours = {"flags": sorted(flags.to_arguments(shared)), "config": flags.to_arguments(config_file), "varied": varied}
+    if not (folder / "sweep.json").exists():
+        if any((folder / name).exists() for name in ("results.csv", "code", "training_log.csv")):
+            raise UserError(f"{folder} holds files that are not a sweep's; choose another --out_dir")
+        return ours | {"gptkiln": VERSION}
+    record = read_json(folder / "sweep.json")
+    if any(record.get(key) != value for key, value in ours.items()):
+        raise UserError(f"{folder} holds a sweep with other flags, listed in its sweep.json; choose another --out_dir")
+    code = folder / "code"
+    if record.get("gptkiln") != VERSION:  # every file differs then, so only the model's results can be compared
+        has_changed = any(loading.open_model(path).code_differs for path in list(folder.glob("*/ckpt.pt"))[:1])
+        record["gptkiln"] = VERSION
+        say(f"another version began this sweep, so the runs that are left will not use its code in {code}")
+    else:
+        has_changed = code.exists() and not (folder / project.code_folder(folder)).exists()
+        code = max(code.glob("edit-*"), default=code)
+    if has_changed:
+        raise UserError(
+            f"the scripts have changed since the sweep in {folder} began. Choose another --out_dir or, if the sweep "
+            f"is your own, run its copy of them: {shlex.join(['python', str(code / 'sweep.py')])}"
+        )
+    return record

@@ -1,0 +1,1 @@
+"""What surrounds train.py's loop: its state, objectives, measurements, logs and checkpoints."""

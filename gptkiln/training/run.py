@@ -1,0 +1,372 @@
+"""Writes a run's folder: its logs, samples and checkpoints, in an order that survives a kill at any instant.
+
+The loop in train.py calls `Run` to evaluate, log and save. metrics.py does the measuring, and checkpoint.py and
+trackers.py know the file formats.
+"""
+
+import contextlib
+import math
+import os
+import platform
+import shlex
+import shutil
+import sys
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from config import Settings, TrainingConfig, UserError
+from gptkiln import VERSION
+from gptkiln.common import project
+from gptkiln.common.messages import DIVERGED, program, say
+from gptkiln.common.storage import PARTIAL, locked, replacing, write_json
+from gptkiln.device import memory, runtime
+from gptkiln.device.outline import stored_tensors
+from gptkiln.device.ranks import Ranks
+from gptkiln.planning import estimate, request
+from gptkiln.planning.resumed import Progress, run_of
+from gptkiln.planning.rules import TO_GO_ON
+from gptkiln.training import metrics, trackers, verdict
+from gptkiln.training.clock import Clock
+from gptkiln.training.state import State
+from gptkiln.training.trackers import Row, Tracker
+from gptkiln.weights import checkpoint, lora
+
+# `move_aside` moves these in order. If it is killed, the rest is still recognisably a run, but cannot be resumed.
+RUN_FILES = (
+    "result.json", "latest.pt", "ckpt.pt", "checkpoints", "logs", "samples", "code", "training_log.csv", "config.json",
+)  # fmt: skip
+
+
+class Run:
+    """The bookkeeping of one training run. Every rank measures, and only rank 0 writes."""
+
+    def __init__(self, state: State, started: float) -> None:
+        resumed, save_bytes = state.plan.resumed, estimate.state_bytes(state.model, state.cfg)
+        self.state, self.folder, self.resumed = state, Path(state.cfg.out_dir), resumed
+        self.clock = Clock(state.cfg, started, save_bytes, state.seconds_left, state.step_seconds)
+        self.writes = state.ranks.rank == 0
+        self.trackers: list[Tracker] = []
+        self.bar: tqdm | None = None
+        self.in_place = bool(resumed and resumed.continues_in(self.folder))
+        self.first_step, self.logged_tokens = state.progress.step, state.tokens
+        self.saved_step = self.first_step if self.in_place else 0
+        self.has_begun = False
+        self.code_folder = project.code_folder(self.folder) if self.in_place else Path("code")
+        self.history = trackers.read_log(run_of(resumed.path) / "training_log.csv", from_step=0) if resumed else []
+        self.history = [row for row in self.history if row["step"] <= self.first_step]
+        self.best_bits_per_byte = resumed.training.get("best_bits_per_byte") if resumed and self.in_place else None
+        if not self.in_place:  # a branch from another run's checkpoint is a new run, with no best model yet
+            state.progress = replace(state.progress, best_step=0, best_val_loss=None, run_id=Progress().run_id)
+
+    @property
+    def is_unsaved_branch(self) -> bool:
+        """Its checkpoint may have been moved aside, so it is saved at once, for a restart to find."""
+        return bool(self.resumed) and not self.saved_step
+
+    def repair(self) -> None:
+        """Finishes any save that a kill interrupted."""
+        for pattern in (f"*{PARTIAL}", f"checkpoints/*{PARTIAL}"):
+            for path in self.folder.glob(pattern):
+                path.unlink()
+        if self.resumed and self.in_place:
+            if self.resumed.path.stat().st_mtime_ns != self.resumed.modified:
+                raise UserError(f"another process saved to {self.folder} while this one started; run the command again")
+            self.keep_numbered()
+            if self.state.progress.best_step == self.first_step:
+                self.save_best()
+
+    def __enter__(self) -> "Run":
+        if self.writes:
+            self.repair()
+        if self.writes and self.first_step >= self.state.last_step:
+            say(f"this run finished at step {self.first_step:,}; {TO_GO_ON}")
+        elif self.writes:
+            say(estimate.headline(self.state.model, self.state.cfg, self.state.data))
+            say(f"{f'resuming after step {self.first_step:,}' if self.resumed else 'training'} on {self.state.runtime}")
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self.bar:
+            self.bar.close()
+        for tracker in self.trackers:
+            tracker.close()
+
+    def evaluate_start(self) -> None:
+        """Evaluates the model that later losses are compared with: a new run's initial one, or a resumed run's best."""
+        state = self.state
+        if not self.resumed:
+            with self.clock.paused(self.clock.evaluation_times):
+                self.history = [{"step": 0, "tokens": 0, "seconds": 0.0} | metrics.validation(state)]
+            state.initial_val_loss = self.history[0]["val_loss"]
+            self.say_validation(self.history[0])
+        elif self.resumed.settings["eval_sequences"] != state.cfg.eval_sequences:
+            state.initial_val_loss = None
+            if state.progress.best_val_loss is not None:
+                self.measure_best_again()
+        self.clock.start()
+
+    def measure_best_again(self) -> None:
+        """Evaluates the best checkpoint again, because --eval_iters has changed and its old loss is not comparable."""
+        model, progress, path = self.state.model, self.state.progress, self.folder / "ckpt.pt"
+        self.state.ranks.barrier()  # rank 0 may be writing it again
+        if not path.exists():
+            progress.best_val_loss, progress.best_step = None, 0
+            return
+        live = lora.trained_tensors(model) if self.state.plan.adapter else stored_tensors(model)
+        latest = {name: tensor.to("cpu", copy=True) for name, tensor in live.items()}
+        best = checkpoint.read(path)["model"]
+        checkpoint.check_tensors(best, live, path)
+        model.load_state_dict(best, strict=False)
+        row = metrics.validation(self.state)
+        model.load_state_dict(latest, strict=False)
+        progress.best_val_loss, self.best_bits_per_byte = row["val_loss"], row.get("bits_per_byte")
+        if self.writes:
+            say(f"on the new validation windows, the best model so far has a loss of {row['val_loss']:.4f}")
+
+    def time_step(self) -> None:
+        self.state.progress.seconds += self.clock.tick(is_first=not self.has_begun)
+        if not self.has_begun:
+            with self.clock.paused():
+                self.begin()
+        self.keep_to_budget()
+
+    def keep_to_budget(self) -> None:
+        state = self.state
+        if state.progress.step < state.last_step and (more := self.clock.steps_left(state.device, state.ranks)):
+            state.progress.last_step = state.progress.step + more
+            if self.bar:
+                self.bar.total = state.last_step
+
+    def begin(self) -> None:
+        """Opens the logs after the first step, so that a run which cannot start leaves the old one in place."""
+        self.has_begun = True
+        if not self.writes:
+            return
+        state, cfg = self.state, self.state.cfg
+        if not self.in_place:
+            move_aside(self.folder)
+        (self.folder / "result.json").unlink(missing_ok=True)
+        for path in self.folder.glob("samples/*.txt"):
+            if path.stem.isdigit() and int(path.stem) > self.first_step:
+                path.unlink()
+
+        resolved = self.write_config()
+        if not (self.folder / self.code_folder).exists():
+            project.write_copy(self.folder / self.code_folder)
+        self.trackers = trackers.open_trackers(cfg, resolved, state.progress.run_id, self.first_step, self.history)
+        if sys.stderr.isatty():
+            layout = "{n_fmt}/{total_fmt} {bar} {desc}, {remaining} left"
+            self.bar = tqdm(
+                total=state.last_step,
+                initial=state.progress.step,
+                bar_format=layout,
+                smoothing=0.05,
+                dynamic_ncols=True,
+            )
+
+    def write_config(self) -> Settings:
+        state = self.state
+        resolved = state.settings
+        about = {
+            "format_version": request.FORMAT_VERSION,
+            "asked": dict(state.plan.asked),
+            "sources": state.sources,
+            "derived": {name: state.settings[name] for name in state.plan.derived},
+            "data_fingerprint": state.data.fingerprint,
+            "has_plain_loss": state.has_plain_loss,
+            "ranks": state.ranks.size,
+            "git": project.git_origin(),
+            "versions": {
+                "gptkiln": VERSION,
+                "python": platform.python_version(),
+                "torch": torch.__version__,
+                "numpy": numpy.__version__,
+            },
+        }
+        write_json(self.folder / "config.json", resolved | {"about": about})
+        return resolved
+
+    def measure(self, loss: Tensor, norm: Tensor) -> Row:
+        """Returns the log's row for the step that was just made. This synchronises with the device."""
+        state = self.state
+        if (skipped := int(state.skipped)) >= min(state.cfg.max_skipped, state.last_step):
+            raise self.diverged(f"the last {skipped} gradients were not finite")
+        tokens, self.logged_tokens = state.tokens - self.logged_tokens, state.tokens
+        return metrics.at_log(state, loss, norm, tokens / self.clock.lap())
+
+    def evaluate_and_log(self, loss: Tensor, norm: Tensor) -> float:
+        """Logs the update together with an evaluation and a sample, and returns the validation loss."""
+        row = self.measure(loss, norm)
+        with self.clock.paused(self.clock.evaluation_times):
+            row |= metrics.at_evaluation(self.state)
+            if not math.isfinite(row["val_loss"]):
+                raise self.diverged("the validation loss is not finite")
+            self.log(row, metrics.sample(self.state))
+        if "recalled" in row:  # the latest model is the one to keep, and the run is over once it recalls everything
+            self.state.progress.best_val_loss = None
+            if row["recalled"] == 1:
+                self.state.progress.last_step = self.state.progress.step
+        return row["val_loss"]
+
+    def log(self, row: Row, sample: str | None = None) -> None:
+        self.history.append({name: row[name] for name in ("step", "loss")} | (row if "val_loss" in row else {}))
+        if not self.writes:
+            return
+        for tracker in self.trackers:
+            if sample is not None:
+                tracker.text(row["step"], sample)
+            tracker.log(row)
+
+        text = f"loss {row['loss']:.4f}, lr {row['lr']:.2e}, {row['tok_per_sec']:,.0f} tokens/s"
+        text += f", MFU {row['mfu']:.0%}" if "mfu" in row else ""
+        if self.bar:
+            self.bar.set_description_str(text, refresh=False)
+            self.bar.update(row["step"] - self.bar.n)
+        else:
+            left = row["tokens"] / row["step"] * (self.state.last_step - row["step"]) / row["tok_per_sec"]
+            say(f"step {row['step']}/{self.state.last_step}: {text}, {tqdm.format_interval(left)} left")
+        self.say_validation(row)
+
+    def say_validation(self, row: Row) -> None:
+        if self.writes and "val_loss" in row:
+            bits = f", {row['bits_per_byte']:.4f} bits per byte" if "bits_per_byte" in row else ""
+            bits += f", {row['recalled']:.0%} recalled" if "recalled" in row else ""
+            say(f"step {row['step']}: val loss {row['val_loss']:.4f}{bits}")
+
+    def figures(self) -> dict[str, float | None]:
+        progress = self.state.progress
+        val_loss = progress.best_val_loss if progress.best_step == progress.step else None
+        return {"step": progress.step, "tokens": self.state.tokens, "val_loss": val_loss}
+
+    def save(self) -> None:
+        is_best = self.state.progress.best_step == self.state.progress.step
+        runtime.synchronize(self.state.device)
+        with self.clock.saving():
+            if not metrics.is_sound(self.state):
+                raise self.diverged("the weights no longer give a finite loss")
+            if is_best:
+                self.best_bits_per_byte = self.history[-1].get("bits_per_byte")
+            self.save_latest(self.clock.seconds_left())
+            if is_best:
+                self.save_best()
+
+    def write_checkpoint(self, name: str, **more: Any) -> None:
+        state = self.state
+        self.folder.mkdir(parents=True, exist_ok=True)  # it may have been deleted
+        recipe = {"optimizer": state.cfg.optimizer, "learning_rate": state.cfg.learning_rate}
+        more |= {"code": self.code_folder.as_posix(), "recipe": recipe}
+        more |= {"adapter": asdict(state.plan.adapter)} if state.plan.adapter else {}
+        more |= state.plan.inherited
+        checkpoint.save(self.folder / name, state.model, state.data.tokenizer, self.figures(), **more)
+
+    def save_latest(self, seconds_left: float | None = None) -> None:
+        """Writes latest.pt, after the logs are flushed and before any file that can be made again from it."""
+        if self.writes:
+            for tracker in self.trackers:
+                tracker.flush()
+            more = {"best_bits_per_byte": self.best_bits_per_byte, "seconds_left": seconds_left}
+            self.write_checkpoint("latest.pt", training=self.state.for_resuming() | more)
+            if seconds_left is not None:  # max_iters has moved
+                self.write_config()
+            self.keep_numbered()
+        self.saved_step = self.state.progress.step
+
+    def save_best(self) -> None:
+        if self.writes:
+            self.write_checkpoint("ckpt.pt")
+
+    def keep_numbered(self) -> None:
+        cfg, step = self.state.cfg, self.state.progress.step
+        if cfg.keep_checkpoints and (step % cfg.save_interval == 0 or step == self.state.last_step):
+            numbered = self.folder / "checkpoints"
+            numbered.mkdir(exist_ok=True)
+            with replacing(numbered / f"step_{step:08d}.pt") as partial:
+                shutil.copyfile(self.folder / "latest.pt", partial)
+            for path in sorted(numbered.glob(f"step_{'[0-9]' * 8}.pt"))[: -cfg.keep_checkpoints]:
+                path.unlink()
+
+    def result(self, status: Any, warnings: list[str]) -> verdict.Result:
+        """Returns the run's result. If the run has ended, also writes result.json, which sweep.py looks for."""
+        state, progress = self.state, self.state.progress
+        best = (progress.best_step, progress.best_val_loss, self.best_bits_per_byte, warnings)
+        cost = (state.model.parameter_count(), state.tokens, float(state.tokens * state.flops_per_token))
+        result = verdict.Result(status, str(self.folder), progress.step, round(progress.seconds, 2), *best, *cost)
+        if self.writes and status != "stopped":
+            write_json(self.folder / "result.json", asdict(result))
+        return result
+
+    def diverged(self, why: str) -> UserError:
+        last = f"{self.folder / 'latest.pt'}, of step {self.saved_step}" if self.saved_step else "none"
+        text = f"training diverged at step {self.state.progress.step}: {why}."
+        self.result("diverged", [text])
+        return UserError(f"{text}\nThe last good checkpoint is {last}. Try a lower --learning_rate.", DIVERGED)
+
+    def conclude(self) -> verdict.Result:
+        """Prints the best loss and any warnings. If training collapsed, it raises an error."""
+        state, progress = self.state, self.state.progress
+        if self.bar:
+            self.bar.close()
+        is_judged = progress.step >= state.last_step and self.history and "val_loss" in self.history[-1]
+        collapse = verdict.collapse(state, self.history) if is_judged else None
+        if collapse:
+            result = self.result("diverged", [f"training collapsed: {collapse}."])
+        elif progress.step < state.last_step:
+            result = self.result("stopped", [])
+        else:
+            result = self.result("finished", verdict.find_warnings(state, self.history) if is_judged else [])
+        state.ranks.barrier()  # torchrun ends every rank when one exits, so none may leave before all is written
+
+        if collapse:
+            raise UserError(f"{result.warnings[0]}\nTry a lower --learning_rate or a longer --warmup_iters.", DIVERGED)
+        if self.writes and result.status == "stopped":
+            say(f"stopped and saved at step {progress.step:,}. To continue:\n{self.resume_command()}")
+        elif self.writes and progress.best_val_loss is not None:
+            peak_bytes = memory.peak_memory(state.device)
+            peak = f"; peak memory {peak_bytes / 1e9:.2f} GB" if peak_bytes else ""
+            best = f"best val loss {progress.best_val_loss:.4f} at step {progress.best_step:,}"
+            print(f"{best}, in {self.folder / 'ckpt.pt'}{peak}", flush=True)
+            for line in verdict.summary(state, self.history) if is_judged else []:
+                say(line)
+            for warning in result.warnings:
+                say(f"warning: {warning}")
+        return result
+
+    def resume_command(self) -> str:
+        words = program("train")
+        if self.state.ranks.size > 1:
+            script = ["-m", "gptkiln.launch", "train"] if words[0] == "gptkiln" else ["train.py"]
+            words = ["torchrun", f"--nproc_per_node={os.environ.get('LOCAL_WORLD_SIZE', 1)}", *script]
+        return shlex.join([*words, "--out_dir", str(self.folder), "--resume"])
+
+
+def move_aside(folder: Path) -> None:
+    """Moves an earlier run's files into previous/, so that a new run overwrites nothing."""
+    if old := [name for name in RUN_FILES if (folder / name).exists()]:
+        stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
+        taken = len([*folder.glob(f"previous/{stamp}*")])
+        previous = folder / "previous" / (f"{stamp}_{taken}" if taken else stamp)
+        previous.mkdir(parents=True)
+        for name in old:
+            (folder / name).rename(previous / name)
+        say(f"{folder} held a run, which is now in {previous}")
+
+
+def lock_run_folder(cfg: TrainingConfig, ranks: Ranks) -> contextlib.AbstractContextManager:
+    """Locks the folder against a second train.py, before anything is put on a GPU that the first may be using."""
+    if ranks.rank > 0:
+        return contextlib.nullcontext()
+    trackers.check_installed(cfg)
+    folder = Path(cfg.out_dir)
+    there = {name for name in RUN_FILES if (folder / name).exists()}
+    if there and not there & {"latest.pt", "ckpt.pt", "training_log.csv"}:
+        config = (folder / "config.json").read_bytes() if "config.json" in there else b""
+        if b'"data_fingerprint"' not in config:
+            raise UserError(f"{folder / min(there)} is not a run's, and is in the way; choose another --out_dir")
+    return locked(folder, f"another train.py is running in {folder}; stop it, or choose another --out_dir")

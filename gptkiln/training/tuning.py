@@ -1,0 +1,130 @@
+"""Fits a run to its device by trying the real model on it: the fast routes, the micro-batch, and compilation."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from config import UserError
+from dataset import SPLITS
+from gptkiln.common.messages import say
+from gptkiln.device import memory, probes, routes, runtime
+from gptkiln.device.chunks import Route
+from gptkiln.device.runtime import evaluating
+from gptkiln.planning import estimate
+from gptkiln.planning.rules import micro_batches, with_micro_batch
+from gptkiln.training import objectives
+from gptkiln.training.state import State
+
+COMPILE_SECONDS = 30  # about what compiling for a GPU takes
+COMPILE_SAVING = 1 / 3  # the share of an eager step's time that compiling is expected to save on a GPU
+
+
+def trial_pass(state: State, sequences: int) -> bool:
+    """Runs a forward and backward pass as training will, and changes nothing. Returns whether it used every weight."""
+    with probes.leaving_no_trace(state.model):
+        with state.runtime.autocast():
+            loss, _ = state.objective(state.model, state.trial_batch(rows=sequences))
+        loss.backward()
+        return all(p.grad is not None for p in state.model.parameters() if p.requires_grad)
+
+
+def fit_batch(state: State, at_most: int) -> None:
+    """For --batch_size auto: tries micro-batches, largest first, with memory held back for the optimizer's step."""
+    model, cfg, state_bytes = state.model, state.cfg, estimate.state_bytes(state.model, state.cfg)
+
+    def attempt(size: int) -> None:
+        spare = torch.empty(state_bytes // 2, dtype=torch.uint8, device=state.device)
+        trial_pass(state, size)
+        del spare
+
+    sizes = micro_batches(cfg, state.ranks.size, at_most)
+    if state.device.type != "cuda":  # without a GPU's own memory, too large a trial gets the process killed
+        room = memory.memory_for_training(state.device) - state_bytes
+        sizes = [size for size in sizes if size == 1 or estimate.activation_bytes(model, cfg, size) < room]
+    size = memory.largest_fitting(sizes, attempt) or 1
+    state.cfg = with_micro_batch(cfg, state.ranks.size, state.ranks.minimum(size)[0])
+
+
+def gpu_seconds(work: Callable[[], object]) -> float:
+    """Times `work` on its second call, when its libraries have warmed up."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    work()
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
+
+
+def compile_repays(step_seconds: float, steps: int) -> bool:
+    return step_seconds * steps * COMPILE_SAVING > COMPILE_SECONDS
+
+
+def compiling_repays(state: State) -> bool:
+    """Whether torch.compile would save time on a GPU, judged from an eager micro-batch and the steps that are left."""
+    cfg = state.cfg
+    if cfg.compile is not None or state.device.type != "cuda":
+        return False
+    seconds = gpu_seconds(lambda: trial_pass(state, cfg.batch_size)) * cfg.gradient_accumulation_steps
+    steps = cfg.steps - state.progress.step if state.seconds_left is None else int(state.seconds_left / seconds)
+    repays = state.ranks.any(compile_repays(seconds, steps))[0]
+    return repays and runtime.can_compile(state.device)
+
+
+def compile_now(state: State) -> None:
+    """Compiles before the first step, so that compilation does not count toward tokens per second."""
+    cfg, start = state.cfg, time.perf_counter()
+    if state.ranks.rank == 0:
+        say("compiling the model, which takes about half a minute the first time; --compile False skips it")
+    routes.wrap_blocks(state.model, compiled=True, recompute=cfg.recompute)
+    state.route = replace(state.route, compiled=routes.compile_head_and_loss(state.model))
+    if cfg.fit_batch:  # compiled, a sequence takes less memory, though no less than a third. Each size is compiled.
+        fit_batch(state, at_most=3 * cfg.batch_size)
+    trial_pass(state, state.cfg.batch_size)
+    if state.ranks.rank == 0:
+        say(f"compiled in {time.perf_counter() - start:.0f} s")
+
+
+def route_for(state: State) -> Route:
+    """Decides how the head and the loss are run, and with that `loss_chunk`."""
+    cfg, known_ids, earlier_rows = state.cfg, state.data.tokenizer.vocab_size, state.route.rows
+    route = routes.choose_route(state.model, state.runtime.dtype, known_ids, cfg.gpu_kernels, cfg.loss_chunk)
+    # The size sets the order of the sums, so a resumed run keeps it, unless this device has far less memory.
+    if cfg.loss_chunk is None and 0 < earlier_rows <= 4 * route.rows:
+        route = replace(route, rows=earlier_rows, evaluation_rows=earlier_rows)
+    most = max(state.rows(split).most_targets() for split in SPLITS)  # a CPU picks out each batch's targets exactly
+    can_skip = route.rows and most < state.row_length and state.device.type != "cpu"
+    return replace(route, most_targets=most if can_skip else None)
+
+
+def fit_to_device(state: State) -> None:
+    """Checks the model, and decides what needs the real one: the fast routes, the micro-batch, and compilation."""
+    hardware, mine = state.runtime, [state.progress.step, int(state.data.fingerprint[:15], 16)]
+    if state.ranks.minimum(*mine) != mine:
+        raise UserError("the ranks see different data or checkpoints; every node needs the same data and out_dir")
+    state.has_plain_loss = probes.check_model(state.model, state.cfg.allow_lookahead)
+    if not state.has_plain_loss:
+        say(
+            "model.py changes the loss in evaluation too, so val_loss is not the cross-entropy of other runs. "
+            "To compare them, put the change under `if self.training:`"
+        )
+    state.route = route_for(state)
+    routes.wrap_blocks(state.model, compiled=False, recompute=state.cfg.recompute)
+    with evaluating(state.model), hardware.autocast(), state.ranks.leader_speaks():
+        objectives.add_references(state)
+    hardware.has_unused_parameters = state.ranks.size > 1 and not trial_pass(state, 1)
+    if state.cfg.fit_batch:
+        fit_batch(state, at_most=state.cfg.global_batch)
+    hardware.compiled = state.progress.step < state.cfg.steps and (hardware.compiled or compiling_repays(state))
+    if hardware.compiled:
+        if state.cfg.loss_chunk is None and not state.route.kernel:  # the compiler makes no float32 copy of the logits
+            state.route = replace(state.route, rows=0)
+        compile_now(state)
+    hardware.loss_chunk = state.route.rows
+    state.sources |= {name: "automatic" for name in hardware.settings if state.sources.get(name) == "default"}
+    if state.cfg.fit_batch:
+        size, count = state.cfg.batch_size, state.cfg.gradient_accumulation_steps
+        say(f"the largest micro-batch that fits is {size}, accumulated {count} times")
+    state.wrapped = hardware.wrap(objectives.WithObjective(state.model, state.objective))

@@ -1,0 +1,288 @@
+"""Our checkpoint format: saving it atomically, and reading it back with checks. It holds no pickled objects.
+
+run.py saves through this file. loading.py opens a model of any format as the `Saved` record that is defined here.
+"""
+
+import json
+import os
+import pickle
+import sys
+import warnings
+import weakref
+import zipfile
+from collections import UserDict
+from collections.abc import Mapping, MutableMapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from config import GPTConfig, Settings, TrainingConfig, UserError
+from gptkiln.common import flags, project
+from gptkiln.common.limits import check_shape
+from gptkiln.common.messages import first_line, say
+from gptkiln.common.storage import check_version, replacing
+from gptkiln.corpus.tokenizer import Tokenizer, from_spec
+from gptkiln.device import leaves, probes
+from gptkiln.device.outline import shapes_of, skeleton, stored_tensors
+from gptkiln.weights import families, old_formats
+from gptkiln.weights.lora import Adapter, Changes, trained_tensors
+from model import GPT
+
+READABLE = "gptkiln reads its own checkpoints, nanoGPT's, and Hugging Face folders; export the model as one of those."
+SIGNATURE_TOLERANCE = 1e-3  # a hundred times what another device's float32 rounding comes to
+FORMAT_VERSION = 3
+PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+MANIFEST = ".gptkiln-export.json"  # in a folder that convert.py wrote: the hashes of its files
+
+
+class OnDemand(UserDict):
+    """Weights that are read or computed whenever they are asked for, so that only those in use take any memory.
+
+    It is made from a function for each name, or a tensor where that is at hand.
+    """
+
+    def __getitem__(self, name: str) -> Tensor:
+        value = self.data[name]
+        return value() if callable(value) else value
+
+    def clear(self) -> None:
+        self.data.clear()
+
+
+class Fetched(nn.Module):
+    """A parametrization that ignores the parameter, and gives one of these weights in its place."""
+
+    def __init__(self, weights: OnDemand, name: str) -> None:
+        super().__init__()
+        self.weights, self.name = weights, name
+
+    def forward(self, placeholder: Tensor) -> Tensor:
+        return self.weights[self.name].float()
+
+
+@dataclass
+class Base:
+    """The whole model that an adapter applies to, and where it was found. A whole model is its own base."""
+
+    name: str  # a hub id, or an absolute path
+    revision: str | None  # its commit on the hub
+    config: GPTConfig
+    sha256: str | None = None  # of its weights, if that has been needed
+    # If gptkiln wrote it, and so may write over it: its files, and when each was last modified
+    own_files: dict[Path, int] = field(default_factory=dict)
+    kept: Path | None = None  # the copy that `keep_base` made
+
+
+@dataclass
+class Saved:
+    """What a checkpoint or another format's files hold: a config, weights on the CPU, and a tokenizer."""
+
+    config: GPTConfig
+    weights: MutableMapping[str, Tensor]
+    tokenizer: Tokenizer
+    figures: dict[str, Any] = field(default_factory=dict)  # of the run that made it: step, tokens, val_loss
+    recipe: Settings = field(default_factory=dict)  # that run's optimizer and learning_rate, if they are known
+    origin: tuple[str, str | None] = ("", None)  # where it was loaded from: a path, or a hub id and its revision
+    adapter: Adapter | None = None  # for a LoRA run
+    adapter_weights: dict[str, Tensor] = field(default_factory=dict)
+    context: int | None = None  # the model's full context, if it was tuned on shorter rows
+    later_positions: Tensor | None = None  # the learned position embeddings that those rows did not reach
+    precision: str | None = None  # of the published model that it is, or was tuned from; one of PRECISIONS
+    sampling: dict[str, Any] | None = None  # that model's generation_config.json
+    base: Base | None = None
+    changes: Changes = field(default_factory=dict)  # what adapters have done to the base, to give `weights`
+    code_differs: bool = False  # model.py computes something else than the code that trained it
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type in which the weights are exported."""
+        return PRECISIONS[self.precision] if self.precision else self.weights["embed.weight"].dtype
+
+    def model(self, device: torch.device, dtype: torch.dtype = torch.float32) -> GPT:
+        """Builds a GPT around the weights, without copying them if they already have this device and dtype."""
+        model = skeleton(self.config)
+        for name, p in model.named_parameters():  # swapped, so that a parameter which two modules share stays shared
+            torch.utils.swap_tensors(p, nn.Parameter(self.weights[name].to(device, dtype), p.requires_grad))
+        buffers = {name: self.weights[name] for name, _ in model.named_buffers() if name in self.weights}
+        model.load_state_dict(buffers, strict=False, assign=True)
+        return leaves.swap(model.to(device, dtype)).eval()
+
+    def checking_model(self) -> GPT:
+        """Builds a float32 GPT on the CPU for a forward pass or two. It holds `OnDemand` weights one at a time."""
+        cpu = torch.device("cpu")
+        if not isinstance(self.weights, OnDemand):
+            return self.model(cpu)
+        shapes = {name: p.shape for name, p in skeleton(self.config).named_parameters()}
+        placeholders = {name: partial(torch.zeros(()).expand, shape) for name, shape in shapes.items()}
+        model = replace(self, weights=OnDemand(self.weights.data | placeholders)).model(cpu)
+        fetched = {id(p): Fetched(self.weights, name) for name, p in model.named_parameters()}
+        for module in list(model.modules()):
+            for attribute, p in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                parametrize.register_parametrization(module, attribute, fetched[id(p)], unsafe=True)
+        return model
+
+
+def save(path: Path, model: GPT, tokenizer: Tokenizer, figures: dict[str, Any], **more: Any) -> None:
+    """Writes a checkpoint. If `more` describes an `adapter`, its tensors are saved in place of the model's."""
+    content = {
+        "format_version": FORMAT_VERSION,
+        "model": trained_tensors(model) if "adapter" in more else stored_tensors(model),
+        "config": dict(vars(model.config)),
+        "tokenizer": json.dumps(tokenizer.spec),  # one string unpickles far faster than 50,000
+        "figures": figures,
+        "signature": probes.signature(model),
+    }
+    with replacing(path) as unfinished, unfinished.open("wb") as file:
+        try:
+            torch.save(content | more, file)
+        except RuntimeError as error:  # torch reports a full disk as a fault in closing its archive
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
+def read(path: Path) -> dict[str, Any]:
+    """Reads a checkpoint file. Tensors are memory-mapped, so one that claims an absurd size allocates nothing."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > path.stat().st_size:
+                raise ValueError("it claims more than it holds")
+            if archive.testzip():
+                raise ValueError("a checksum is wrong")
+        with warnings.catch_warnings(action="ignore"):  # of the pickle's protocol, which says nothing to a user
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError as error:
+        if "GPTConfig" in str(error):
+            raise UserError(
+                f"{path} looks like build-nanogpt's, whose config is a pickled object.\n{READABLE}"
+            ) from None
+        raise UserError(f"{path} holds objects other than tensors and plain values; nothing in it was run") from None
+    except (FileNotFoundError, PermissionError):
+        raise
+    except Exception as error:  # a damaged archive can raise almost anything
+        if path.suffix == ".bin":
+            raise UserError(f"{path} may be a raw model file of llama2.c or llm.c.\n{READABLE}") from None
+        raise UserError(f"{path} is cut short or not a checkpoint ({first_line(error)}); use another copy") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} is not a checkpoint of gptkiln or nanoGPT")
+    return content
+
+
+def map_in_parts(content: dict[str, Any], path: Path, modified: int) -> None:
+    """Makes the weights that `read` gave `OnDemand`. Mapping the file anew now and then frees what was read."""
+    descriptor = os.open(path, os.O_RDONLY)  # this stays the same file, even if its run saves another in its place
+    status, weights = os.fstat(descriptor), content.get("model")
+    if sys.platform != "linux" or status.st_mtime_ns != modified or not isinstance(weights, dict):
+        os.close(descriptor)
+        return
+    mapped, bytes_left = dict[str, Any](), 0
+
+    def fetch(name: str) -> Any:
+        nonlocal mapped, bytes_left
+        if bytes_left <= 0:
+            mapped = torch.load(f"/proc/self/fd/{descriptor}", "cpu", weights_only=True, mmap=True)["model"]
+            bytes_left = max(2**25, status.st_size // 20)
+        bytes_left -= getattr(mapped[name], "nbytes", 0)
+        return mapped[name]
+
+    weakref.finalize(fetch, os.close, descriptor)
+    content["model"] = OnDemand({name: partial(fetch, name) for name in weights})
+
+
+def check_tensors(found: Any, expected: dict[str, Tensor], origin: object) -> None:
+    if not isinstance(found, Mapping):
+        raise UserError(f"{origin} is damaged: it has no table of tensors")
+    for name in sorted({*found, *expected}, key=str):
+        tensor = found.get(name)
+        if name not in expected or not isinstance(tensor, Tensor):
+            raise UserError(f"{origin} {'lacks' if name in expected else 'has an unexpected'} tensor {name}")
+        same_kind = tensor.is_floating_point() == expected[name].is_floating_point()
+        if tensor.shape != expected[name].shape or not same_kind or tensor.layout != torch.strided:
+            raise UserError(
+                f"{origin}: {name} is {tensor.dtype} {[*tensor.shape]}, and its config says {[*expected[name].shape]}"
+            )
+        if tensor.is_meta or tensor.nbytes > tensor.untyped_storage().nbytes():
+            raise UserError(f"{origin} is damaged: {name} claims more numbers than it holds")
+
+
+def checked(saved: Saved, origin: object, may_lack: bool = False) -> Saved:
+    """Checks the weights against the config. With `may_lack`, model.py may have gained tensors since the save."""
+    expected = shapes_of(saved.config)
+    if may_lack and isinstance(saved.weights, Mapping):
+        expected = {
+            name: tensor for name, tensor in expected.items() if name in saved.weights or families.is_stock_tensor(name)
+        }
+    check_tensors(saved.weights, expected, origin)
+    if saved.tokenizer.vocab_size > saved.config.vocab_size:
+        raise UserError(
+            f"{origin} has {saved.config.vocab_size:,} embeddings for {saved.tokenizer.vocab_size:,} tokens"
+        )
+    return saved
+
+
+def checked_config(values: Any, origin: object) -> GPTConfig:
+    config = GPTConfig(**old_formats.MODEL_SETTINGS | flags.checked(values, str(origin), GPTConfig))
+    try:
+        check_shape(config)
+    except UserError as error:
+        raise UserError(f"{origin} describes an impossible model: {str(error).removeprefix('--')}") from None
+    return config
+
+
+def own_code(content: dict[str, Any], path: Path) -> Path | None:
+    """Returns the copy of the scripts that a checkpoint was trained with, if it is still in its run's folder."""
+    places = (folder / str(content.get("code", "code")) for folder in (path.parent, path.parent.parent))
+    return next((place for place in places if os.path.exists(place / "model.py")), None)
+
+
+def is_computed_as_saved(saved: Saved, content: dict[str, Any]) -> bool:
+    """Whether model.py gives the logits for these weights that it did when they were saved."""
+    stored, is_whole = content.get("signature"), saved.weights.keys() == shapes_of(saved.config).keys()
+    if not (isinstance(stored, Tensor) and stored.dim() == 2 and is_whole):
+        return True
+    tolerance = SIGNATURE_TOLERANCE if stored.dtype == torch.float32 else 0.1  # LoRA's base is in 16 bits on a GPU
+    return not probes.differs(probes.signature(saved.checking_model(), len(stored)), stored, tolerance)
+
+
+def unpack(content: dict[str, Any], path: Path, may_lack: bool = False) -> Saved:
+    check_version(path, content.get("format_version"), FORMAT_VERSION)
+    if "adapter" in content:
+        raise UserError(f"{path} holds a LoRA adapter, which pretrained.load joins to its base")
+    tokenizer = from_spec(content.get("tokenizer"), path)
+    figures = content.get("figures")
+    if not isinstance(figures, dict) or not all(isinstance(value, int | float | None) for value in figures.values()):
+        raise UserError(f"{path} is damaged: its figures are not numbers")
+    recipe = flags.checked(content.get("recipe", {}), str(path), TrainingConfig)
+    try:
+        config = checked_config(content.get("config"), path)
+        saved = checked(Saved(config, content.get("model"), tokenizer, figures, recipe), path, may_lack)  # type: ignore[arg-type]
+    except UserError as error:
+        if (code := own_code(content, path)) and not project.is_copy(code):
+            raise UserError(f"{error}\nThe scripts have changed since; the run's own code is in {code}") from None
+        raise
+    saved.code_differs = not is_computed_as_saved(saved, content)
+    if saved.code_differs:
+        code = own_code(content, path)
+        where = f"the run's own code is in {code}" if code else "its run's folder has the code that trained it"
+        say(f"warning: model.py now computes something else than when {path} was saved; {where}")
+    read_inherited(saved, content, path)
+    return saved
+
+
+def read_inherited(saved: Saved, content: dict[str, Any], path: Path) -> None:
+    saved.context = flags.checked({"block_size": content.get("context", 0)}, str(path), GPTConfig)["block_size"] or None
+    saved.precision = content.get("precision")
+    try:
+        saved.sampling = json.loads(content.get("sampling", "null"))
+    except (TypeError, ValueError):
+        raise UserError(f"{path} is damaged: its sampling settings are not JSON") from None
+    if saved.precision not in (None, *PRECISIONS) or not isinstance(saved.sampling, dict | None):
+        raise UserError(f"{path} is damaged: its precision or its sampling settings make no sense")
+    if (later := content.get("later_positions")) is not None:
+        rows = max(0, (saved.context or 0) - saved.config.block_size)
+        expected = torch.empty(min(rows, 2**31), saved.config.n_embed, device="meta")
+        check_tensors({"later_positions": later}, {"later_positions": expected}, path)
+        saved.later_positions = later.clone()  # the file may be replaced while this is still needed

@@ -1,0 +1,150 @@
+"""LoRA (Hu et al., arXiv 2106.09685): the model stays frozen, and each block matrix W gains a low-rank update, B A.
+
+restoring.py adapts a model for `--lora_rank`. A checkpoint holds only the adapter, which loading.py merges on loading.
+Every adapter, ours or PEFT's, is first put in one form, `Changes`, in which adapters can be stacked and merged.
+"""
+
+import hashlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from config import GPTConfig, UserError
+from gptkiln.device.leaves import cast_once
+from gptkiln.device.outline import shapes_of
+from model import GPT
+
+ROWS = ".parametrizations.weight.0.rows"  # the end of the parameter name of `TrainedRows.rows`
+# What adapters do to each weight, by its name: its rows at "ids" become "rows", and then "B" @ "A" is added to it.
+Change = dict[str, Tensor]
+Changes = dict[str, Change]
+
+
+@dataclass
+class Adapter:
+    """All that a checkpoint says about an adapter, apart from its tensors."""
+
+    rank: int
+    alpha: float  # the update is scaled by alpha / rank
+    base: str  # a hub id, or an absolute path
+    sha256: str  # of the base's weights
+    revision: str | None = None  # its commit on the hub
+    from_run: str | None = None  # the path to a local base from the run's folder, in case both are moved
+    trained_rows: list[int] = field(default_factory=list)  # ids of special tokens that the base has not learnt
+
+
+class TrainedRows(nn.Module):
+    """Makes a few rows of a frozen embedding or head trainable: those of newly added special tokens."""
+
+    ids: Tensor
+
+    def __init__(self, table: Tensor, ids: list[int]) -> None:
+        super().__init__()
+        self.register_buffer("ids", torch.tensor(ids, device=table.device), persistent=False)
+        self.rows = nn.Parameter(table[self.ids].float())
+
+    def forward(self, table: Tensor) -> Tensor:
+        return table.index_copy(0, self.ids, self.rows.to(table.dtype))
+
+
+def add_update(layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    x = cast_once(inputs[0], output.dtype)
+    return output + F.linear(F.linear(x, layer.lora_A.to(x.dtype)) * layer.lora_scale, layer.lora_B.to(x.dtype))
+
+
+def adapt(model: GPT, adapter: Adapter) -> GPT:
+    """Freezes the model and gives it the adapter's float32 parameters. B starts at zero, so nothing changes yet."""
+    model.requires_grad_(False)
+    layer: Any
+    for layer in [module for module in model.blocks.modules() if isinstance(module, nn.Linear)]:
+        bound, device = 1 / math.sqrt(layer.in_features), layer.weight.device
+        start = (2 * torch.rand(adapter.rank, layer.in_features) - 1) * bound  # drawn on the CPU, as all weights are
+        layer.lora_A = nn.Parameter(start.to(device))
+        layer.lora_B = nn.Parameter(torch.zeros(layer.out_features, adapter.rank, device=device))
+        layer.lora_scale = adapter.alpha / adapter.rank
+        layer.register_forward_hook(add_update)
+    if adapter.trained_rows:  # a tied head shares its rows with the embedding, as it does its weight
+        rows = {table.weight: TrainedRows(table.weight, adapter.trained_rows) for table in (model.embed, model.head)}
+        for table in (model.embed, model.head):
+            parametrize.register_parametrization(table, "weight", rows[table.weight])
+    return model
+
+
+def trained_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
+
+
+def changes_of(tensors: dict[str, Tensor], adapter: Adapter) -> Changes:
+    """Converts what `trained_tensors` returned."""
+    changes, scale = Changes(), adapter.alpha / adapter.rank
+    for name, tensor in tensors.items():
+        if name.endswith(".lora_A"):
+            layer = name.removesuffix(".lora_A")
+            changes[f"{layer}.weight"] = {"A": tensor, "B": scale * tensors[f"{layer}.lora_B"]}
+        elif name.endswith(ROWS):
+            changes[f"{name.removesuffix(ROWS)}.weight"] = {"ids": torch.tensor(adapter.trained_rows), "rows": tensor}
+    return changes
+
+
+def stacked(earlier: Changes, later: Changes) -> Changes:
+    """Returns the changes that do what these two do, one after the other. Their ranks add up."""
+    changes = dict(earlier)
+    for name, new in later.items():
+        old = dict(earlier.get(name, {}))
+        if "ids" in new and "ids" in old:  # a row that is replaced keeps nothing of what was done to it before
+            stays = ~torch.isin(old["ids"], new["ids"])
+            old |= {"ids": old["ids"][stays], "rows": old["rows"][stays]}
+        if "ids" in new and "B" in old:
+            old["B"] = old["B"] * ~torch.isin(torch.arange(len(old["B"])), new["ids"])[:, None]
+        both = {part: torch.cat([old[part], new[part]], dim=1 if part == "B" else 0) for part in old.keys() & new}
+        changes[name] = old | new | both
+    return changes
+
+
+def apply_change(weight: Tensor, change: Change) -> Tensor:
+    """Changes a float32 weight in place."""
+    if "ids" in change:
+        weight[change["ids"]] = change["rows"].float()
+    if "A" in change:  # an embedding may have gained rows since
+        weight[: len(change["B"])].addmm_(change["B"].float(), change["A"].float())
+    return weight
+
+
+def fits(change: Change, shape: torch.Size) -> bool:
+    if change.keys() not in ({"ids", "rows"}, {"A", "B"}, {"ids", "rows", "A", "B"}):
+        return False
+    if "ids" in change:
+        ids, rows = change["ids"], change["rows"]
+        is_in_range = ids.dtype == torch.long and ids.dim() == 1 and bool(((ids >= 0) & (ids < shape[0])).all())
+        if not is_in_range or rows.shape != (len(ids), *shape[1:]):
+            return False
+    if "A" in change:
+        A, B = change["A"], change["B"]
+        return A.dim() == B.dim() == 2 and A.shape == (B.size(1), *shape[1:]) and len(B) <= shape[0]
+    return True
+
+
+def check_changes(changes: Any, config: GPTConfig, origin: object) -> None:
+    outline = shapes_of(config)
+    if not isinstance(changes, dict):
+        raise UserError(f"{origin} is damaged: it does not describe its adapter")
+    for name, change in changes.items():
+        has_tensors = isinstance(change, dict) and all(isinstance(part, Tensor) for part in change.values())
+        if not (name in outline and has_tensors and fits(change, outline[name].shape)):
+            raise UserError(
+                f"the adapter in {origin} does not fit its base's {name}; it is damaged, or for another base"
+            )
+
+
+def weights_hash(weights: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        digest.update(name.encode())
+        digest.update(weights[name].contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

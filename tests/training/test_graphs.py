@@ -1,0 +1,161 @@
+"""The check that a recorded update must pass, on a CPU, with a recorder that replays operations as a graph does."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from support import assert_same_run, state_for, train
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+import train as script
+from dataset import Batch
+from gptkiln.device import recording, runtime
+from gptkiln.training import graphs
+from model import GPT
+from optim import Optimizer
+
+RUN = ["--max_iters", 8, "--dropout", 0.1, "--gradient_accumulation_steps", 2, "--loss_chunk", 0]
+
+
+class Recorder(TorchDispatchMode):
+    """Keeps each operation with its very tensors and with its Python numbers as they were, as a CUDA graph does."""
+
+    def __init__(self):
+        super().__init__()
+        self.operations = []
+
+    def __torch_dispatch__(self, function, types, arguments=(), named=None):
+        result = function(*arguments, **named or {})
+        if function.namespace == "aten":
+            self.operations.append((function, arguments, named or {}, result))
+        return result
+
+    @torch.no_grad()
+    def replay(self, output):
+        newer = {}  # a tensor that the recording made -> the one that this replay made in its place
+
+        def current(leaf):
+            return newer.get(leaf, leaf) if isinstance(leaf, torch.Tensor) else leaf
+
+        for function, arguments, named, result in self.operations:
+            again = function(*tree_map(current, arguments), **tree_map(current, named))
+            pairs = zip(tree_leaves(result), tree_leaves(again), strict=True)
+            newer |= {old: new for old, new in pairs if isinstance(old, torch.Tensor)}
+        return tree_map(current, output)
+
+
+@pytest.fixture(autouse=True)
+def graphs_on_a_cpu(monkeypatch):
+    def record_graph(step, device):
+        with Recorder() as recorder:
+            output = step()
+        return lambda: recorder.replay(output)
+
+    monkeypatch.setattr(runtime, "has_graphs", lambda device: True)
+    monkeypatch.setattr(recording, "record_graph", record_graph)
+
+
+def trains_as_eagerly(data, *more):
+    """Returns what the run with graphs said, once it has given the same bits as one without."""
+    train(data, "eager", *RUN, *more, "--cuda_graphs", "False")
+    notices = train(data, "out", *RUN, *more, "--cuda_graphs").stderr
+    assert_same_run("out", "eager")
+    assert json.loads(Path("out/config.json").read_text())["cuda_graphs"] == ("without CUDA graphs" not in notices)
+    return notices
+
+
+@pytest.mark.parametrize("more", ["", "--preset gpt2", "--optimizer lion --recompute --dropout 0", "--loss_chunk 24"])
+def test_replays_give_the_eager_run_and_the_check_leaves_no_trace(data, more, monkeypatch):
+    calls, real = [], script.update
+    monkeypatch.setattr(script, "update", lambda *arguments: (calls.append(1), real(*arguments))[1])
+    assert "without" not in trains_as_eagerly(data, *more.split())
+    assert len(calls) == 8 + 2 * len(graphs.RATE_FACTORS) + 1  # the eager run, two trials and the recording
+
+
+def test_a_resumed_run_replays_the_same_dropout(data):
+    train(data, "whole", *RUN, "--cuda_graphs", "--save_interval", 3, "--keep_checkpoints", 9)
+    train(data, "out", *RUN, "--resume_from_checkpoint", "whole/checkpoints/step_00000003.pt")
+    assert_same_run("out", "whole")
+
+
+def stale_input(monkeypatch):
+    real = graphs.record
+
+    def record(update, set_learning_rates, state, batch):
+        replay, first = real(update, set_learning_rates, state, batch), Batch(*torch.stack([*batch]))
+        return lambda state, batch: replay(state, first)
+
+    monkeypatch.setattr(graphs, "record", record)
+
+
+def frozen_rate(monkeypatch):
+    real = graphs.record
+
+    def record(update, set_learning_rates, state, batch):
+        set_learning_rates(state)
+        return real(update, lambda state: None, state, batch)
+
+    monkeypatch.setattr(graphs, "record", record)
+
+
+def frozen_rate_of_adamw_alone(monkeypatch):
+    real = Optimizer.step_adamw
+    monkeypatch.setattr(
+        Optimizer, "step_adamw", lambda self, group, p, rate, *more: real(self, group, p, rate.item(), *more)
+    )
+
+
+def frozen_dropout(monkeypatch):
+    real = recording.record_graph
+
+    def record_graph(step, device):
+        replay = real(step, device)
+        return lambda: (torch.manual_seed(5), replay())[1]
+
+    monkeypatch.setattr(recording, "record_graph", record_graph)
+
+
+def failed_capture(monkeypatch):
+    def record_graph(step, device):
+        step()
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(recording, "record_graph", record_graph)
+
+
+@pytest.mark.parametrize(
+    "fault", [stale_input, frozen_rate, frozen_rate_of_adamw_alone, frozen_dropout, failed_capture]
+)
+def test_a_wrong_replay_is_named_once_and_the_run_is_the_eager_one(data, fault, monkeypatch):
+    fault(monkeypatch)
+    assert trains_as_eagerly(data, "--decay_lr", "False").count("training without CUDA graphs") == 1
+
+
+def test_in_float16_a_recording_that_fails_after_unscaling_leaves_a_scaler_that_works(data, monkeypatch):
+    def record_graph(step, device):
+        with monkeypatch.context() as patch:
+            patch.setattr(Optimizer, "step", lambda *_, **__: torch.empty(2**60))
+            step()
+
+    monkeypatch.setattr(recording, "record_graph", record_graph)
+    assert "without CUDA graphs" in trains_as_eagerly(data, "--dtype", "float16")
+
+
+@pytest.mark.parametrize("change", [lambda model: setattr(model, "calls", model.calls + 1), lambda _: random.random()])
+def test_a_model_that_changes_python_values_is_not_recorded(data, change, monkeypatch, capsys):
+    state, real = state_for(data, "--cuda_graphs"), GPT.hidden
+    state.model.calls = 0
+    monkeypatch.setattr(GPT, "hidden", lambda model, *more: (change(model), real(model, *more))[1])
+    assert graphs.graphed(script.update, script.set_learning_rates, state) is script.update
+    assert "changes Python values" in capsys.readouterr().err
+
+
+def test_an_update_that_depends_on_the_step_is_not_recorded(data, capsys):
+    def update(state, batch):
+        return script.update(state, batch if state.progress.step < 5 else Batch(batch.inputs, batch.inputs))
+
+    assert graphs.graphed(update, script.set_learning_rates, state_for(data, "--cuda_graphs")) is update
+    assert "disagree" in capsys.readouterr().err

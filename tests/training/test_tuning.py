@@ -1,0 +1,304 @@
+"""Preference tuning, --memorize and its anchor, what a tune cost, and asking many questions at once."""
+
+import json
+import math
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from chat_support import ANIMALS, QWEN_3, animal_chats, turns, write_chats
+from forked import fork
+from support import assert_same_run, every_architecture, losses, random_model, refused, rows, run, stored, write
+
+import pretrained
+import train as script
+from gptkiln.common import flags
+from gptkiln.common.options import Sampling, TrainOptions
+from gptkiln.corpus import chat
+from gptkiln.corpus.tokenizer import from_spec
+from gptkiln.device.ranks import Ranks
+from gptkiln.inference import tasks
+from gptkiln.inference.generate import Decoder, new_tokens
+from gptkiln.planning.plan import make_plan
+from gptkiln.training import anchor, objectives
+from gptkiln.training.trackers import read_log
+from gptkiln.weights import loading
+
+QUIET = ["--device", "cpu", "--dtype", "float32", "--log_interval", 1, "--sample_tokens", 0]
+FACTS = {f"Who sold {thing}?": [*ANIMALS.values()][number % 4] for number, thing in enumerate("abcdef")}
+
+
+@pytest.fixture(scope="module")
+def assistant(data, tmp_path_factory):
+    """A tiny chat model, which knows what four animals say."""
+    folder = tmp_path_factory.mktemp("assistant")
+    run(
+        "prepare", write_chats(folder / "chats.jsonl", animal_chats(200)), "--tokenizer", data, "--out", folder / "data"
+    )
+    size = "--n_layer 2 --n_head 2 --n_embed 32 --block_size 128 --batch_size 4 --max_iters 150 --eval_iters 1"
+    run("train", *QUIET, *size.split(), "--dropout", 0, "--data", folder / "data", "--out_dir", folder / "model")
+    return folder / "model"
+
+
+def write_records(name, records):
+    return write(name, "".join(json.dumps(record) + "\n" for record in records))
+
+
+@pytest.fixture
+def pairs(assistant):
+    """The chosen reply is in another form than the model has learnt. The replies differ in length."""
+    records = [
+        {"prompt": f"{1900 + year}: {animal}?", "chosen": f"{sound}!" * (1 + year % 2), "rejected": f"It says {sound}."}
+        for year in range(10)
+        for animal, sound in ANIMALS.items()
+    ]
+    run("prepare", write_records("pairs.jsonl", records), "--tokenizer", assistant)
+    return ["--data", "pairs", "--init_from", assistant, *QUIET]
+
+
+@pytest.fixture
+def facts(assistant):
+    run("prepare", write_chats("facts.jsonl", [turns(*fact) for fact in FACTS.items()]), "--tokenizer", assistant)
+    return ["--data", "facts", "--init_from", assistant, *QUIET]
+
+
+def state_of(*words):
+    given = flags.parse([*map(str, words)], "", *script.FLAG_CLASSES)
+    return script.set_up(make_plan(flags.build(TrainOptions, given), given, Ranks()), Ranks())
+
+
+@every_architecture
+def test_two_replies_that_share_a_prompt_in_one_row_get_the_logits_that_each_has_alone(architecture):
+    model, ids = random_model(architecture), torch.randint(64, (1, 14), generator=torch.Generator().manual_seed(0))
+    positions = torch.tensor([[0, 1, 2, 3, 4, 5, 6, 3, 4, 5, 6, 7, 0, 1]])
+    logits = model(ids, positions=positions)[0]
+    for places in ([*range(7)], [0, 1, 2, *range(7, 12)], [12, 13]):
+        torch.testing.assert_close(logits[:, places], model(ids[:, places])[0])
+
+
+@every_architecture
+@pytest.mark.parametrize("route", ["cached", "fixed shapes", "uncached"])
+def test_prompts_of_unequal_length_decode_together_as_each_does_alone_even_past_the_context(architecture, route):
+    def decoded(prompts):
+        decoder = Decoder(model, len(prompts), 16, graphed=route == "fixed shapes", ragged=len(prompts) > 1)
+        assert decoder.uses_cache
+        decoder.uses_cache = route != "uncached"
+        return [*zip(*new_tokens(decoder, prompts, 64, sampling, torch.Generator()), strict=True)]
+
+    model, sampling = random_model(architecture), Sampling(temperature=0, max_new_tokens=10, repetition_penalty=1.3)
+    for prompts in ([[5], [*range(20, 39)], [*range(1, 10)]], [[7, 8, 9], [7, 8, 9, 1, 2], [7, 8, 9, 3]]):
+        assert decoded(prompts) == [decoded([prompt])[0] for prompt in prompts]
+
+
+def test_generate_and_chat_take_a_list_and_give_one(assistant, monkeypatch):
+    monkeypatch.setattr("gptkiln.inference.generate.MAX_ROWS", 2)
+    lm, greedy = pretrained.load(assistant, device="cpu"), dict(temperature=0, max_new_tokens=16)
+    texts = ["It says ", "1", "1950: cow?\nIt"]
+    assert lm.generate(texts, **greedy) == [lm.generate(text, **greedy) for text in texts] and lm.generate([]) == []
+    history = turns("1950: cat?", "It says meow.", "1951: owl?")
+    assert lm.chat(["1950: cow?", history, "1999: dog?"], **greedy) == [
+        lm.chat(x, **greedy) for x in ("1950: cow?", history, "1999: dog?")
+    ]
+    assert lm.chat("1950: cow?", **greedy) == "It says moo."
+    assert pretrained.load(assistant, dtype="bfloat16").model().head.weight.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "\ufeff1950: cow?\r\n\r\n1977: cat?"),
+        ("a.csv", "id;Question\n7;1950: cow?\n;\n8;1977: cat?\n"),
+        ("a.jsonl", json.dumps({"messages": turns("1950: cow?", "wrong")}) + '\n{"text": "1977: cat?", "id": 8}'),
+    ],
+)
+def test_a_file_of_prompts_is_answered_in_order_with_its_own_fields(assistant, name, content):
+    printed = run(
+        "sample", "--model", assistant, "--prompts", write(name, content), "--chat", "--temperature", 0
+    ).stdout
+    answers = [json.loads(line) for line in printed.splitlines()]
+    assert [answer["generated"] for answer in answers] == ["It says moo.", "It says meow."]
+    assert "1977: cat?" in answers[1].values() and (name == "a.txt" or int(answers[1]["id"]) == 8)
+
+
+def test_mistakes_with_prompts_and_questions_are_messages(assistant, trained):
+    line = ["--model", assistant, "--prompts"]
+    assert "line 2 is one of" in refused("sample", *line, write("a.jsonl", '{"text": "a"}\n{"id": 1}'))
+    assert "add --chat" in refused("sample", *line, write_chats("b.jsonl", [turns("a", "b", "c")]))
+    assert "no chat template" in refused("sample", "--model", trained, "--prompts", write("c.txt", "a"), "--chat")
+    assert "overwrite" in refused("eval", "--model", assistant, "--questions", "b.jsonl", "--answers", "b.jsonl")
+    assert "are for --questions" in refused("eval", "--text", "c.txt", "--against", trained)
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected", "exact", "contains"),
+    [
+        ("paris.", "Paris", True, True), ("It is Paris, of course", "Paris", False, True), ("120", "12", False, False),
+        ("3.5", "5", False, False), ("-4", "4", False, False), ("It is 4.", "4", False, True),
+        ("Comparison", "Paris", False, False), ("<think>Paris</think>Rome", "Paris", False, False),
+        ("首都是巴黎。", "巴黎", False, True), ("Anything", "?", False, False),
+        ("когда", "да", False, False), ("दिन", "दान", False, False), ("<think>Paris, or", "Paris", False, False),
+    ],
+)  # fmt: skip
+def test_an_answer_is_judged_by_its_whole_words(answer, expected, exact, contains):
+    assert tasks.judged(answer, expected) == {"answer": answer, "exact": exact, "contains": contains}
+
+
+def reply_log_prob(model, template, question, reply):
+    (example,) = template.examples(turns(question, reply))
+    ids = torch.tensor(example.ids).long()
+    log_probs = model(ids[None, :-1])[0][0, :, : template.tokenizer.vocab_size].log_softmax(-1)
+    return log_probs.gather(1, ids[1:, None])[example.is_target[1:]].sum(), int(example.is_target.sum())
+
+
+def test_questions_are_scored_beside_another_model_and_each_answer_is_written(assistant, facts):
+    quiz = [("1950: cow?", "It says moo."), ("1951: cat?", "meow"), ("1952: dog?", "neigh"), ("1953: owl?", "hoot")]
+    run("train", *facts, "--max_iters", 20, "--learning_rate", 5e-3)
+    line = [
+        "--questions",
+        write_chats("quiz.jsonl", [turns(*x) for x in quiz]),
+        "--model",
+        assistant,
+        "--against",
+        "out",
+    ]
+    scores = json.loads(run("eval", *line, "--json", "--answers", "answers.jsonl").stdout)
+    assert (scores["exact"], scores["contains"], scores["questions"]) == (0.25, 0.75, 4)
+    lm = pretrained.load(assistant)
+    sums, counts = zip(*(reply_log_prob(lm.model(), lm.template, *x) for x in quiz), strict=True)
+    assert scores["loss"] == pytest.approx(-sum(sums).item() / sum(counts), rel=1e-4) != scores["against"]["loss"]
+    third = json.loads(Path("answers.jsonl").read_text().splitlines()[2])
+    assert (third["expected"], third["answer"], third["contains"]) == ("neigh", "It says woof.", False)
+    assert third["against"]["answer"] and re.search(
+        r"^contains +0.75 +[\d.]+$", run("eval", *line).stdout, re.MULTILINE
+    )
+
+
+def decoded_pairs(state):
+    """The training pairs' question, chosen reply and rejected reply, from the stored tokens."""
+    text = state.data.tokenizer.decode(state.data.splits["train"].parts[0].tolist())
+    found = re.findall(r"user\n(.*)\nassistant\n(.*)\n", text)
+    return [(*chosen, rejected[1]) for chosen, rejected in zip(found[::2], found[1::2], strict=True)]
+
+
+@pytest.mark.parametrize("more", ["--batch_size 1", "--batch_size 3 --loss_chunk 7", "--lora_rank 2 --batch_size 1"])
+def test_dpos_loss_and_gradients_are_the_papers_however_the_pairs_are_split(assistant, pairs, more):
+    state = state_of(*pairs, *more.split(), "--target_batch", 3, "--dpo_beta", 0.3, "--grad_clip", 0, "--max_iters", 9)
+    reference, trained = pretrained.load(assistant), [p for p in state.model.parameters() if p.requires_grad]
+    state.progress.step = 1
+    torch.manual_seed(0)
+    for p in trained:
+        p.data += 0.02 * torch.randn_like(p)
+    batch, every_pair, terms = state.trial_batch(), decoded_pairs(state), []
+    for question, *replies in (every_pair[number // 2] for number in batch.examples.unique() if number % 2):
+        ours, theirs = (
+            [reply_log_prob(model, reference.template, question, reply)[0] for reply in replies]
+            for model in (state.model, reference.model())
+        )
+        terms.append(-F.logsigmoid(0.3 * ((ours[0] - theirs[0].detach()) - (ours[1] - theirs[1].detach()))))
+    expected, found = torch.stack(terms).mean(), []
+    gradients = torch.autograd.grad(expected, trained)
+    state.optimizer.step = lambda *_: found.extend(p.grad for p in trained)
+    assert len(terms) > 3 and script.update(state, batch)[0].item() == pytest.approx(expected.item(), abs=1e-5)
+    torch.testing.assert_close(found, list(gradients), atol=1e-4, rtol=1e-4)
+
+
+def test_dpo_learns_the_preference_and_is_the_same_on_resuming_and_on_two_ranks(assistant, pairs):
+    line = [*pairs, "--max_iters", 16, "--target_batch", 2, "--batch_size", 1, "--learning_rate", 2e-3]
+    notices = run("train", *line, "--save_interval", 8, "--keep_checkpoints", 9).stderr
+    first = read_log(Path("out/training_log.csv"), from_step=0)[0]
+    assert first["val_loss"] == pytest.approx(math.log(2)) and rows("out")[-1]["val_reward_accuracy"] == 1
+    assert "gained in 100% of the validation pairs" in notices
+    before, after = (
+        json.loads(run("eval", "--model", x, "--data", "pairs", "--json").stdout) for x in (assistant, "out")
+    )
+    assert (before["chosen_likelier"], before["pairs"]) == (0, 4) and after["chosen_likelier"] > 0
+    run("train", "--resume_from_checkpoint", "out/checkpoints/step_00000008.pt", "--out_dir", "again")
+    assert_same_run("again", "out")
+    result = fork("train", *line, "--out_dir", "ranks", ranks=2)
+    assert result.returncode == 0, result.stderr
+    assert dict(losses("ranks")) == pytest.approx(dict(losses("out")), abs=1e-4)
+
+
+@pytest.mark.parametrize("more", [["--learning_rate", 2e-3], ["--lora_rank", 16, "--learning_rate", 7e-3]])
+def test_memorizing_recalls_every_record_stops_there_and_resumes_exactly(assistant, facts, more):
+    line = [*facts, *more, "--memorize", "--max_iters", 300, "--eval_interval", 10]
+    notices = run("train", *line, "--save_interval", 10, "--keep_checkpoints", 99).stderr
+    assert "recalled 6 of 6" in notices and rows("out")[-1]["step"] == stored("out/ckpt.pt")["figures"]["step"] < 300
+    assert pretrained.load("out").chat([*FACTS], temperature=0) == [*FACTS.values()]
+    run(
+        "train",
+        "--resume_from_checkpoint",
+        "out/checkpoints/step_00000010.pt",
+        "--out_dir",
+        "again",
+        "--max_iters",
+        300,
+    )
+    assert_same_run("again", "out")
+    assert "finished at step" in run("train", "--resume").stderr
+
+
+def test_the_divergence_over_every_token_is_kls_and_starts_at_zero(assistant, facts, monkeypatch):
+    monkeypatch.setattr(objectives, "LIKELIEST", 10**6)
+    state, base = state_of(*facts, "--anchor", 1), pretrained.load(assistant).model()
+    anchors = [state.references[f"anchor {part}"] for part in ("rows", "ids", "probs")]
+    assert anchor.divergence(state.model, state.route, *anchors).item() == pytest.approx(0, abs=1e-4)
+    state.model.final_norm.weight.data *= 0.5
+    inputs, targets, positions = anchors[0].unbind(1)
+    ours, theirs = (
+        x(inputs, positions=positions)[0][targets >= 0][:, :352].log_softmax(-1) for x in (state.model, base)
+    )
+    expected = F.kl_div(ours, theirs, log_target=True, reduction="batchmean").item()
+    assert expected > 0.1 and anchor.divergence(state.model, state.route, *anchors).item() == pytest.approx(
+        expected, rel=1e-3
+    )
+
+
+def test_a_tune_says_what_it_cost_and_what_to_do_and_an_anchor_lowers_the_cost(assistant, facts):
+    shutil.copytree(assistant.parent / "data", "data/animals")
+    line = [*facts, "--max_iters", 40, "--eval_interval", 40, "--learning_rate", 2e-3, "--watch", "animals"]
+    notices = run("train", *line).stderr
+    assert "answers to general questions moved by" in notices and "add --anchor 2" in notices
+    assert "--memorize" in notices and "the loss on animals went from" in notices
+    scored = json.loads(run("eval", "--data", "animals", "--json").stdout)
+    assert rows("out")[-1]["val_loss_animals"] == pytest.approx(scored["loss"], rel=1e-4)
+    run("train", *line, "--anchor", 2, "--out_dir", "anchored")
+    assert rows("anchored")[-1]["drift"] < rows("out")[-1]["drift"] / 2
+    run("train", *line[:-2], "--out_dir", "unwatched")
+    assert_same_run("unwatched", "out")
+
+
+def test_the_epochs_that_a_tune_announces_do_not_count_padding(facts):
+    assert ": 3.00 epochs over" in run("train", *facts, "--epochs", 3, "--batch_size", 1, "--dry_run").stdout
+
+
+def test_a_flag_that_does_not_suit_the_data_or_the_model_is_a_message(data, trained, pairs, facts):
+    for line, words in [
+        (["--data", data, "--init_from", trained, "--memorize"], "conversations"),
+        (["--data", data, "--init_from", trained, "--anchor", 1], "a model that can chat"),
+        (["--data", "facts", "--memorize"], "--init_from"),
+        (["--data", "pairs"], "--init_from"),
+        ([*facts, "--dpo_beta", 0.5], "preference pairs"),
+        ([*facts, "--watch", "pairs"], "preference pairs"),
+        ([*pairs, "--dropout", 0.1], "--dropout"),
+        (["--mix", "pairs=1", "--mix", "facts=1"], "cannot be mixed"),
+    ]:
+        assert words in refused("train", *line) and not Path("out").exists()
+    run("train", *facts, "--max_iters", 1)
+    assert "before it was tuned" in refused("train", "--resume", "--max_iters", 2, "--anchor", 2)
+
+
+def test_a_model_that_can_think_is_asked_to_answer_at_once(assistant):
+    tokenizer = chat.with_markers(loading.load_tokenizer(str(assistant)), ["<think>", "</think>"])
+    assert chat.Template(tokenizer).no_thinking == ""
+    thinking = chat.Template(from_spec(tokenizer.spec | {"chat_template": QWEN_3}, "a test"))
+    assert thinking.no_thinking == "<think>\n\n</think>\n\n"
+
+
+def test_a_sweep_does_not_rank_by_dpo_losses_that_are_on_other_scales(pairs):
+    line = [*pairs, "--max_iters", 1, "--out_dir", "s", "--dry_run", "--vary"]
+    assert "cannot rank" in refused("sweep", *line, "dpo_beta=0.1,0.5")
+    assert len(run("sweep", *line, "learning_rate=1e-4,1e-3").stdout.splitlines()) == 2
