@@ -12,7 +12,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +46,10 @@ class Batch:
 
     def count(self) -> Tensor:
         """How much it weighs in a mean loss: its number of targets, or of pairs."""
+        return self.counted
+
+    @cached_property
+    def counted(self) -> Tensor:
         if self.examples is not None:
             return ((self.examples % 2).diff() == 1).sum()
         return (self.targets != IGNORE).sum()
@@ -54,16 +58,24 @@ class Batch:
 # The files
 
 
-def map_shard(path: Path) -> np.ndarray:
-    """Returns a shard's ids as an array. The system reads from the file only those that are used."""
-    with path.open("rb") as file:
-        magic, version, count = np.frombuffer(file.read(12).ljust(12, b"\0"), "<i4").tolist()
-    dtype = SHARD_DTYPES.get((magic, version))
-    if not dtype:
+def map_file(path: Path, number: int) -> np.ndarray:
+    """Returns the bytes of a split's `number`th file as an array. The system reads only the parts that are used."""
+    if not (size := path.stat().st_size):
+        return np.zeros(0, np.uint8)
+    if number < 100:
+        return np.asarray(np.memmap(path, np.uint8, "r"))
+    # NumPy keeps each mapped file open, and a process may be allowed only 256 of those. torch closes it.
+    return torch.from_file(str(path), size=size, dtype=torch.uint8).numpy()
+
+
+def map_shard(path: Path, number: int) -> np.ndarray:
+    content = map_file(path, number)
+    magic, version, count = np.frombuffer(content[:12].tobytes().ljust(12, b"\0"), "<i4").tolist()
+    if not (dtype := SHARD_DTYPES.get((magic, version))):
         raise UserError(f"{path} is damaged, or a shard of an unknown version; get or prepare it again")
-    if (size := path.stat().st_size) != HEADER_BYTES + count * np.dtype(dtype).itemsize or count < 0:
-        raise UserError(f"{path} is cut short or damaged: {size:,} bytes do not hold {count:,} ids. Get it again")
-    return np.asarray(np.memmap(path, dtype, "r", HEADER_BYTES, (count,))) if count else np.empty(0, dtype)
+    if count < 0 or len(content) != HEADER_BYTES + count * np.dtype(dtype).itemsize:
+        raise UserError(f"{path} is cut short or damaged: {len(content):,} bytes for {count:,} ids. Get it again")
+    return content[HEADER_BYTES:].view(dtype)
 
 
 class Tokens:
@@ -127,9 +139,9 @@ def open_dataset(folder: Path) -> Dataset:
     meta = json.loads((folder / "meta.json").read_bytes())
     data = Dataset(path=folder, vocab_size=meta["vocab_size"], splits={}, is_pairs=meta.get("format") == "preference")
     for split in SPLITS:
-        parts = []
+        parts: list[np.ndarray] = []
         for name, count in meta[split]["shards"].items():
-            if not (folder / name).exists() or len(shard := map_shard(folder / name)) != count:
+            if not (folder / name).exists() or len(shard := map_shard(folder / name, len(parts))) != count:
                 raise UserError(f"{folder / name} is missing, or is not the shard in meta.json; prepare the data again")
             parts.append(shard)
         data.splits[split] = Tokens(parts or [np.zeros(0, np.uint16)])
@@ -140,7 +152,7 @@ def open_dataset(folder: Path) -> Dataset:
             is_whole = (lengths > 0).all() and lengths.sum() == len(data.splits[split]) == masks.stat().st_size
             if not is_whole or (data.is_pairs and len(lengths) % 2):
                 raise UserError(f"{masks} or {ends} is damaged; prepare the data again")
-            data.masks[split] = np.asarray(np.memmap(masks, bool, "r")) if len(lengths) else np.zeros(0, bool)
+            data.masks[split] = map_file(masks, 0).view(bool)
     return data
 
 

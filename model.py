@@ -179,7 +179,7 @@ class GPT(nn.Module):
             x = x + self.pe(positions)
         x = self.drop(x)
         dtype = x.dtype  # of the matrix products
-        if torch.is_autocast_enabled(device.type):
+        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
             dtype = torch.get_autocast_dtype(device.type)
             x = x.bfloat16() if config.bf16_stream and dtype == torch.bfloat16 else x.float()
 
@@ -228,7 +228,8 @@ class GPT(nn.Module):
 
 def rope_frequencies(config: GPTConfig, device: torch.device) -> Tensor:
     """RoPE's inverse frequencies: the angle by which each pair of channels rotates from one position to the next."""
-    frequencies = 1.0 / config.rope_base ** (torch.arange(0, config.head_width, 2, device=device) / config.head_width)
+    exponents = torch.arange(0, config.head_width, 2, device=device) / config.head_width
+    frequencies = (config.rope_base**exponents).reciprocal()
     if config.rope_scaling:  # Llama 3.1 lowers the frequencies that made few turns in its original context
         factor, low, high, context = config.rope_scaling
         kept = ((context * frequencies / (2 * math.pi) - low) / (high - low)).clamp(0, 1)

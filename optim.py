@@ -193,20 +193,21 @@ class Optimizer(torch.optim.Optimizer):
         finite = self.device_rates.new_ones(()) if finite is None else finite.float()
         if finite.is_mps and not finite:  # before torch 2.13, fused AdamW on MPS ignores the flag that tells it to skip
             return loss
-        for group, rate in zip(self.param_groups, self.device_rates.unbind(), strict=True):
+        skip, rates = 1 - finite, self.device_rates * finite  # a skipped step has rates of zero
+        for group, rate in zip(self.param_groups, rates.unbind(), strict=True):
             params = [p for p in group["params"] if p.grad is not None]
             if group["rule"] != "adamw":
                 for shape in dict.fromkeys(p.shape for p in params):
-                    self.step_stack(group, [p for p in params if p.shape == shape], rate * finite, finite)
+                    self.step_stack(group, [p for p in params if p.shape == shape], rate, finite)
             elif params:
-                self.step_adamw(group, params, rate, finite)
+                self.step_adamw(group, params, rate, skip)
         return loss
 
-    def step_adamw(self, group: ParamGroup, params: list[Any], rate: Tensor, finite: Tensor) -> None:
+    def step_adamw(self, group: ParamGroup, params: list[Any], rate: Tensor, skip: Tensor) -> None:
         mean, square, count = ([self.moments(p, "adamw")[name] for p in params] for name in ("mean", "square", "count"))
         beta1, beta2 = group["betas"]
         adamw(
-            params, [p.grad for p in params], mean, square, [], count, fused=True, found_inf=1 - finite, lr=rate,
+            params, [p.grad for p in params], mean, square, [], count, fused=True, found_inf=skip, lr=rate,
             beta1=beta1, beta2=beta2, eps=group["eps"], weight_decay=group["weight_decay"],
             amsgrad=False, maximize=False,
         )  # fmt: skip

@@ -140,7 +140,7 @@ def update(state: State, batch: Batch) -> tuple[Tensor, Tensor]:
         with state.runtime.micro_step(state.wrapped, is_last=micro_batch is micro_batches[-1]):  # DDP syncs only once
             with state.runtime.autocast():
                 total, count = state.wrapped(micro_batch)  # the objective, inside DDP if there are several GPUs
-            loss = total / count.clamp(min=1) * share
+            loss = total * (share / count.clamp(min=1))
             scaler.scale(loss).backward()
         losses.append(loss.detach())
 
@@ -152,7 +152,7 @@ def update(state: State, batch: Batch) -> tuple[Tensor, Tensor]:
     optimizer.zero_grad()
     scaler.update()
     state.count_skipped(finite)
-    return sum(losses[1:], losses[0]), norm
+    return torch.stack(losses).sum(), norm
 
 
 def train(state: State, run: Run) -> None:

@@ -39,7 +39,7 @@ def main() -> None:
         preparing = ours("prepare", args.text.resolve(), "--out", data).seconds
         heading(f"{args.text.name}, with --train_minutes {args.minutes:g}; preparing took {preparing:.1f} s")
         opened = opening.open_data(data)
-        train, val = (opened.tokenizer.decode(np.concatenate(opened.splits[s].parts)).encode() for s in opened.SPLITS)
+        train, val = (opened.tokenizer.decode(np.concatenate(opened.splits[s].parts)).encode() for s in opened.splits)
         # The margin is for what zpaq adds to the text before it chooses a size.
         if len(train).bit_length() != (len(train + val) + 4096).bit_length():
             parser.error("the compressors would size their model differently for the training part; shorten the text")

@@ -10,7 +10,8 @@ from pathlib import Path
 from benchmarks.harness import alternate, heading, ours, python
 
 ONE_THREAD = """
-import sys, time, tiktoken, tokenizer
+import sys, time, tiktoken
+from gptkiln.corpus import tokenizer
 from tiktoken_ext.openai_public import r50k_pat_str
 gpt2, text = tokenizer.gpt2(), open(sys.argv[1], encoding="utf-8").read()
 stock = tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=gpt2.ranks, special_tokens={"<|e|>": 50256})
@@ -21,7 +22,8 @@ for at in range(0, len(text), 2**16):
 print(time.perf_counter() - start)
 """
 MAKE_SHARDS = """
-import sys, numpy, pathlib, shards, tokenizer
+import sys, numpy, pathlib
+from gptkiln.corpus import shards, tokenizer
 folder, count = pathlib.Path(sys.argv[1]), int(sys.argv[2])
 folder.mkdir()
 writers = {split: shards.ShardWriter(folder, split, 4096, count) for split in shards.SPLITS}
@@ -33,8 +35,8 @@ for split, writer in writers.items():
 shards.write_meta(folder, tokenizer.from_size(4096), writers)
 """
 TIME_BATCHES = """
-import sys, time, pathlib, dataset, shards
-batches = dataset.batches(shards.open_data(pathlib.Path(sys.argv[1])), "train", 512, 0, 32)
+import sys, time, pathlib, dataset
+batches = dataset.batches(dataset.open_dataset(pathlib.Path(sys.argv[1])).rows("train", 512), 0, 32)
 start = time.perf_counter()
 for _ in range(2000):
     next(batches)

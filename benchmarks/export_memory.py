@@ -10,8 +10,9 @@ from benchmarks.harness import heading, ours, python
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FILE_BYTES = """
-import sys, pretrained
-path = pretrained.locate(sys.argv[1])
+import sys
+from gptkiln.weights import loading
+path = loading.locate(sys.argv[1])
 print(sum(file.stat().st_size for file in (path.glob("*.safetensors") if path.is_dir() else [path])))
 """
 

@@ -30,7 +30,6 @@ import torch
 
 import prepare
 import train
-import train as script
 from benchmarks import step_bytes
 from benchmarks.harness import ROOT, evaluated, ours, python
 from config import GPTConfig
@@ -236,7 +235,7 @@ def costliest(visit: Visit) -> Iterator[str]:
     if not visit.is_real:
         yield f"The profile {NEEDS_VALUES}."
         return
-    batch = next(script.training_batches(state))
+    batch = next(train.training_batches(state))
     with torch.profiler.profile() as profile:
         train.update(state, batch)
         runtime.synchronize(state.device)

@@ -17,15 +17,19 @@ from gptkiln.training.trackers import read_log
 OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
 DEFAULT_DTYPE = "import torch, runtime; print(str(runtime.training_dtype('auto', torch.device('cpu'))).split('.')[1])"
 MATMUL_PEAK = """
-import sys, timeit, torch, config, cpu, flags, model, presets
+import sys, timeit, torch, config
+from gptkiln.common import flags
+from gptkiln.device import cpu, outline
+from gptkiln.planning import estimate, presets
 x = torch.randn(2048, 2048).to(getattr(torch, sys.argv[1]))
 products = (lambda: x @ x, lambda: cpu.as_convolution(x, x, None))  # MKL's or oneDNN's, whichever is faster here
 seconds = min(min(timeit.repeat(product, number=1, repeat=8)) for product in products)
 shape = flags.build(config.GPTConfig, presets.PRESETS["cpu"].settings)
-print(model.skeleton(shape).flops_per_token(), 2 * 2048**3 / seconds)
+print(estimate.flops_per_token(outline.skeleton(shape)), 2 * 2048**3 / seconds)
 """
 TIMED_SAVES = """
-import sys, time, clock, contextlib, train
+import sys, time, contextlib, train
+from gptkiln.training import clock
 saving, spent = clock.Clock.saving, []
 @contextlib.contextmanager
 def timed(self):

@@ -39,7 +39,8 @@ trainer.train()
 print("seconds", time.perf_counter() - start)
 """
 OUR_SPEED = """
-import sys, time, cpu, train
+import sys, time, train
+from gptkiln.device import cpu
 cpu.reuse_freed_memory()
 start = time.perf_counter()
 train.main(sys.argv[1:])
@@ -47,7 +48,11 @@ print("seconds", time.perf_counter() - start)
 """
 # TRL also scores the line end that ChatML puts after a reply's end token, so it is given our tokens.
 AGREEMENT = """
-import families, flags, numpy, options, plan, ranks, state, train
+import numpy, train
+from gptkiln.common import options
+from gptkiln.device import ranks
+from gptkiln.planning import plan
+from gptkiln.weights import families
 name, data, path, out = sys.argv[1:]
 trainer = trainer_for(name, path, out, False, bf16=False)
 torch.manual_seed(0)
@@ -56,13 +61,13 @@ for p in theirs.values():
     p.data += 0.01 * torch.randn_like(p)
 for size in (1, 2, 4):
     given = dict(init_from=name, data=data, device="cpu", dtype="float32", batch_size=size, target_batch=4, grad_clip=0)
-    run = state.set_up(plan.make_plan(options.TrainOptions(), given, ranks.Ranks()), ranks.Ranks(), train.PARTS)
+    run = train.set_up(plan.make_plan(options.TrainOptions(), given, ranks.Ranks()), ranks.Ranks())
     named = {families.their_name(key, "llama"): p for key, p in run.model.named_parameters()}
     for key, p in named.items():
         p.data.copy_(theirs[key])
     batch, gradients, run.progress.step = run.trial_batch(), {}, 1
-    run.optimizer.step = lambda *_: gradients.update({key: p.grad for key, p in named.items()})
-    loss = train.update(run, *batch)[0]
+    run.optimizer.step = lambda **_: gradients.update({key: p.grad for key, p in named.items()})
+    loss = train.update(run, batch)[0]
     stored = run.data.splits["train"].parts[0], run.data.masks["train"]
     ids, mask = (numpy.split(x, run.data.ends["train"]) for x in stored)
     pairs = [

@@ -12,7 +12,9 @@ from benchmarks.harness import alternate, heading, ours, python
 
 GPT2, LLAMA = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PARITY = """
-import sys, torch, transformers, pretrained, generate, options
+import sys, torch, transformers, pretrained
+from gptkiln.common import options
+from gptkiln.inference import generate
 name, text = sys.argv[1], "In 1984, the café's owner wrote:\\n\\n    def f(x): return x  # 漢字 😀\\nAnd then she"
 saved, theirs = pretrained.load(name), transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
@@ -28,10 +30,12 @@ assert mine == greedy and gap < 1e-3, gap
 print(f"the same ids, logits within {gap:.1e}, the same {len(greedy)} greedy tokens")
 """
 JUDGEMENTS = """
-import sys, json, torch, options, pretrained, tasks
+import sys, json, torch, pretrained
+from gptkiln.common import options
+from gptkiln.inference import tasks
 saved = pretrained.load(sys.argv[1])
 examples = tasks.read_examples(sys.argv[2], sys.argv[3], options.Reading(), int(sys.argv[4]))
-scores = tasks.score_endings(saved.model(torch.device("cpu")), saved.tokenizer, examples)
+scores = tasks.score_endings(saved.model(torch.device("cpu")), saved.tokenizer, examples, saved.config.block_size)
 print(json.dumps([tasks.judge(sys.argv[2], *pair) for pair in zip(examples, scores)]))
 """
 

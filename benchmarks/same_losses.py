@@ -1,4 +1,4 @@
-"""Whether another checkout gives the same losses and weights for every preset, each shrunk."""
+"""Whether another checkout gives the same losses and weights for every preset, each shrunk, from the same start."""
 
 import argparse
 import random
@@ -9,15 +9,26 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import ROOT, ours, python
+from gptkiln.planning import presets
 from gptkiln.training.trackers import read_log
 
+# The first checkout to run a preset saves its initial weights, and the second loads them.
 EVERY_PRESET = """
-import pathlib, sys, presets, train
+import pathlib, sys, torch, model, train
+data, folder, names, *more = sys.argv[1:]
 flags = "--device cpu --n_layer 2 --n_head 2 --n_embed 32 --block_size 16 --batch_size 4 --max_iters 8 --eval_iters 1"
 flags += " --gradient_accumulation_steps 2 --log_interval 1"
-for name in presets.PRESETS:
-    out = pathlib.Path(sys.argv[2], name)
-    train.main([*flags.split(), *sys.argv[3:], "--preset", name, "--data", sys.argv[1], "--out_dir", str(out)])
+build = model.GPT.__init__
+def build_from_the_same_start(self, config):
+    build(self, config)
+    if not self.embed.weight.is_meta and start.exists():
+        self.load_state_dict(torch.load(start), strict=False)
+    elif not self.embed.weight.is_meta:
+        torch.save(self.state_dict(), start)
+model.GPT.__init__ = build_from_the_same_start
+for name in names.split():
+    start = pathlib.Path(folder).with_name(f"{name}.pt")
+    train.main([*flags.split(), *more, "--preset", name, "--data", data, "--out_dir", f"{folder}/{name}"])
 """
 
 
@@ -40,8 +51,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         data, here, there = (Path(folder, name) for name in ("data", "here", "there"))
         ours("prepare", random.__file__, "--vocab_size", 400, "--out", data)
-        python("-c", EVERY_PRESET, data, here, *flags, cwd=ROOT)
-        python("-c", EVERY_PRESET, data, there, *flags, cwd=args.checkout)
+        for out, checkout in ((there, args.checkout), (here, ROOT)):
+            python("-c", EVERY_PRESET, data, out, " ".join(presets.PRESETS), *flags, cwd=checkout)
         gaps = {run.name: gap(here / run.name, run) for run in sorted(there.iterdir())}
     if differing := [f"{name} by {size:.1e}" for name, size in gaps.items() if not size <= args.tolerance]:
         sys.exit(f"these differ: {', '.join(differing)}")

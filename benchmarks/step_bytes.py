@@ -21,7 +21,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import train
-import train as script
 from gptkiln.common import flags
 from gptkiln.common.options import TrainOptions
 from gptkiln.device import runtime
@@ -101,11 +100,11 @@ def eager_state(arguments: list[str], folder: Path) -> State:
         for name in ("train.bin", "val.bin"):
             np.random.default_rng(0).integers(given["vocab_size"], size=10**7, dtype=np.uint32).tofile(folder / name)
         given["token_dtype"] = "uint32"
-    return script.set_up(make_plan(flags.build(TrainOptions, given), given, Ranks()), Ranks())
+    return train.set_up(make_plan(flags.build(TrainOptions, given), given, Ranks()), Ranks())
 
 
 def count(state: State) -> Traffic:
-    batches, traffic = script.training_batches(state), Traffic()
+    batches, traffic = train.training_batches(state), Traffic()
     train.update(state, next(batches))  # the first step sets things up
     batch = next(batches)
     with traffic, traffic.with_triton():

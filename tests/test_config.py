@@ -55,7 +55,7 @@ def test_every_field_has_a_flag_and_help_and_every_preset_is_listed():
     for field in dataclasses.fields(GPTConfig) + dataclasses.fields(TrainingConfig):
         assert f"--{field.name}" in text
         assert re.search(rf"^    {field.name}: .*  # \w", (ROOT / "config.py").read_text(), re.MULTILINE)
-    assert all(name in text for name in presets.PRESETS) and "transformer blocks (default: 8)" in text
+    assert all(name in text for name in presets.PRESETS) and "transformer blocks (default: 8; 4 on a CPU)" in text
 
 
 @pytest.mark.parametrize("script", ["prepare", "train", "sweep", "sample", "eval", "convert", "plot"])
@@ -125,7 +125,7 @@ def test_a_size_stacks_on_a_recipe_in_either_order():
 
 def test_the_cpu_preset_applies_aloud_unless_turned_off():
     notice = run("train", "--dry_run", "--device", "cpu", "--n_layer", 3).stderr
-    assert "cpu preset" in notice and "n_embed=128" in notice and "n_layer" not in notice
+    assert "cpu values" in notice and "n_embed=128" in notice and "n_layer" not in notice
     assert planned("--preset none")["n_embed"] == 512
 
 

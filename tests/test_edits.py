@@ -255,9 +255,8 @@ def test_a_new_field_of_any_plain_type_comes_typed_from_a_flag_a_file_and_a_resu
         train(data, "flag", "--max_iters", 1, "--mine", *flag)
         train(data, "file", "--max_iters", 1, "--config", "c.toml")
         run("train", "--config", "flag/config.json", "--out_dir", "json")
-        assert "mine" not in run("train", "--out_dir", "flag", "--resume", "--max_iters", 2).stderr.replace(
-            str(data), ""
-        )
+        notices = run("train", "--out_dir", "flag", "--resume", "--max_iters", 2).stderr
+        assert not re.search("changed from the saved run: .*mine", notices)
     for out in ("flag", "file", "json"):
         assert repr(stored(f"{out}/latest.pt")["training"]["settings"]["mine"]) == repr(value)
 

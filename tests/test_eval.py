@@ -96,7 +96,10 @@ def test_each_prediction_agrees_with_lm_eval(trained, loaded, task):
     path = write("task.jsonl", "".join(json.dumps(record) + "\n" for record in made_up(task, 40)))
     run("convert", trained, "--to", "hf", "--out", "hf")
     examples = tasks.read_examples(task, path, Reading(), None)
-    ours = [tasks.judge(task, *pair) for pair in zip(examples, tasks.score_endings(*loaded, examples), strict=True)]
+    ours = [
+        tasks.judge(task, *pair)
+        for pair in zip(examples, tasks.score_endings(*loaded, examples, loaded[0].config.block_size), strict=True)
+    ]
     theirs = their_judgements("hf", task, path, 40, batch_size=8)
     assert ours == [pytest.approx(one, rel=1e-4, abs=1e-4) for one in theirs]
     result = scored("--model", trained, "--task", task, "--task_file", path)

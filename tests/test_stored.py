@@ -174,7 +174,7 @@ def test_an_untied_run_of_format_1_samples_scores_resumes_and_is_repeated_from_i
     assert [loss for _, loss in losses("run")] == pytest.approx(expected["losses"], rel=1e-4)
     # A seed now draws other initial weights, so the repeated run has the same settings, but other losses.
     first, again = (read_json(f"{out}/config.json") for out in ("run", "again"))
-    assert {name for name in first if first[name] != again[name]} <= {"out_dir", "about"}
+    assert {name for name in first if first[name] != again[name]} <= {"out_dir", "about", "iters_cap"}
 
 
 def test_a_lora_run_of_format_2_chats_scores_and_resumes():

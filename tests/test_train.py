@@ -17,6 +17,7 @@ from support import TINY, call, command_line, losses, message_of, prose, rows, r
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import train as script
+from dataset import Batch
 from gptkiln.device import runtime
 from model import GPT
 
@@ -24,7 +25,7 @@ from model import GPT
 def one_update(state):
     state.progress.step += 1
     ids = torch.randint(300, (2, state.cfg.target_batch, 16), device=state.runtime.device)
-    return script.update(state, *ids)
+    return script.update(state, Batch(*ids))
 
 
 def test_a_run_learns_and_leaves_the_files_of_a_run(trained):
@@ -80,7 +81,7 @@ def test_accumulation_equals_one_large_batch(data, rule):
 def test_gradients_are_clipped_before_the_update(data, monkeypatch):
     state, seen = state_for(data, "--grad_clip", 0.01), []
     monkeypatch.setattr(
-        state.optimizer, "step", lambda *_: seen.append(torch.cat([p.grad.flatten() for p in state.model.parameters()]))
+        state.optimizer, "step", lambda **_: seen.append(torch.cat([p.grad.flatten() for p in state.model.parameters()]))
     )
     assert one_update(state)[1] > 0.1
     assert seen[0].norm().item() == pytest.approx(0.01, rel=1e-3)
@@ -113,7 +114,7 @@ def test_one_bad_gradient_is_skipped_and_training_goes_on(data, monkeypatch):
     def update(state, batch):
         hook = state.model.head.weight.register_hook(lambda grad: grad * (math.nan if state.progress.step == 3 else 1))
         with hook:
-            return real(state, *batch)
+            return real(state, batch)
 
     monkeypatch.setattr(script, "update", update)
     notices = train(data, "out", "--max_iters", 6, "--max_skipped", 2).stderr
@@ -186,25 +187,29 @@ def test_a_step_compiles_as_whole_graphs_and_only_once(data, more, monkeypatch):
         assert all(one_update(state)[0].isfinite() for _ in range(3))
 
 
+COPY = torch.ops.aten.copy_.default  # which is how a value is meant to change devices
+
+
 class OnlyOnDevice(TorchDispatchMode):
     """Fails where an operation mixes devices. Reading a value back fails by itself, since meta tensors have none."""
 
     def __torch_dispatch__(self, function, types, arguments=(), named=None):
         tensors = [leaf for leaf in torch.utils._pytree.tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
-        assert len({tensor.device for tensor in tensors if tensor.dim()}) <= 1, function
+        assert len({tensor.device for tensor in tensors if tensor.dim()}) <= 1 or function is COPY, function
         return function(*arguments, **named or {})
 
 
 @pytest.mark.parametrize("more", [[], ["--preset", "gpt2", "--loss_chunk", 0]])
 def test_a_step_runs_on_the_meta_device_with_no_tensor_left_behind(data, more, monkeypatch):
     monkeypatch.setattr(runtime, "pick_device", lambda name: torch.device("meta"))
-    monkeypatch.setattr("gptkiln.training.tuning.fit_to_device", lambda state: None)  # which reads values
+    monkeypatch.setattr("gptkiln.device.probes.check_model", lambda *_: True)  # these two read values
+    monkeypatch.setattr("gptkiln.device.probes.is_sum_over_targets", lambda *_: True)
     # Fused AdamW has no meta kernel for a rate in a tensor. The null GPU's tests run it.
     state = state_for(data, "--gradient_accumulation_steps", 2, "--optimizer", "lion", *more)
     with OnlyOnDevice():
         results = [*one_update(state), *one_update(state)]
     assert all(
-        t.is_meta for t in [*results, state.skipped, *state.optimizer.state().values(), *state.model.parameters()]
+        t.is_meta for t in [*results, state.skipped, *state.optimizer.named_state().values(), *state.model.parameters()]
     )
 
 
@@ -229,7 +234,7 @@ def test_the_loss_is_the_mean_over_the_targets_however_unevenly_micro_batches_ho
         state.model(inputs)[0].flatten(0, 1), targets.flatten(), ignore_index=-1
     )
     norm = torch.nn.utils.get_total_norm(torch.autograd.grad(expected, list(state.model.parameters())))
-    torch.testing.assert_close(script.update(state, inputs, targets), (expected, norm))
+    torch.testing.assert_close(script.update(state, Batch(inputs, targets)), (expected, norm))
 
 
 def test_compiling_is_announced_and_is_over_before_the_clock_starts(data, monkeypatch):

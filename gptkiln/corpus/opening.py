@@ -1,6 +1,5 @@
 """Finds a dataset and opens it with its tokenizer: a prepared folder, or another trainer's .bin files, unconverted."""
 
-import contextlib
 import pickle
 import re
 from pathlib import Path
@@ -33,25 +32,18 @@ def has_header(path: Path) -> bool:
         return int.from_bytes(file.read(4), "little") in (magic for magic, _ in dataset.SHARD_DTYPES)
 
 
-def map_bare_ids(path: Path, dtype: str | None) -> np.ndarray:
+def map_ids(path: Path, number: int, dtype: str | None) -> np.ndarray:
+    """Maps a shard of llm.c's, or a file of bare ids of this type."""
+    if has_header(path):
+        return dataset.map_shard(path, number)
     if not dtype:
         raise UserError(f"{path} has no shard header. If it is bare ids, pass --token_dtype uint16 or uint32")
-    count, extra_bytes = divmod(path.stat().st_size, np.dtype(dtype).itemsize)
-    if extra_bytes:
+    if path.stat().st_size % np.dtype(dtype).itemsize:
         raise UserError(f"{path} is cut short or damaged: it does not hold a whole number of {dtype} ids. Get it again")
-    ids = np.asarray(np.memmap(path, dtype, "r")) if count else np.empty(0, dtype)
-    if dtype == "uint16" and count >= 64 and not ids[1:4096:2].any():
+    ids = dataset.map_file(path, number).view(dtype)
+    if dtype == "uint16" and len(ids) >= 64 and not ids[1:4096:2].any():
         raise UserError(f"every other id in {path} is 0, so its ids are wider; pass --token_dtype uint32")
     return ids
-
-
-def allow_many_open_files() -> None:
-    """Each memory map keeps its file open, and a process may start with a limit as low as 256."""
-    with contextlib.suppress(ImportError, ValueError):  # Windows has no such limit
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 10_240)), hard))  # the most that macOS allows
 
 
 class PlainUnpickler(pickle.Unpickler):
@@ -77,7 +69,7 @@ def open_foreign(path: Path, tokenizer: Tokenizer | None, token_dtype: str | Non
         )
     from_nanogpt = all(file.name in ("train.bin", "val.bin") for file in files)
     headerless = token_dtype or ("uint16" if from_nanogpt else None)
-    mapped = {file: dataset.map_shard(file) if has_header(file) else map_bare_ids(file, headerless) for file in files}
+    mapped = {file: map_ids(file, number, headerless) for number, file in enumerate(files)}
     if len(files) == 1:
         cut = len(mapped[files[0]]) - min(len(mapped[files[0]]) // 10, 5_000_000)
         train, val = [mapped[files[0]][:cut]], [mapped[files[0]][cut:]]
@@ -112,7 +104,6 @@ def find_data(name: str) -> Path:
 
 def open_data(path: Path, tokenizer: Tokenizer | None = None, token_dtype: str | None = None) -> Data:
     """Opens a prepared folder or .bin files. `tokenizer` and `token_dtype` are for files that do not record theirs."""
-    allow_many_open_files()
     data = open_prepared(path) if is_prepared(path) else open_foreign(path, tokenizer, token_dtype)
     for split, tokens in data.splits.items():
         is_left_out = split == "val" and not len(tokens) and is_prepared(path)  # by --val_fraction 0

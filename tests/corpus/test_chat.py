@@ -38,6 +38,7 @@ import dataset
 import pretrained
 import train as script
 from config import UserError
+from dataset import Batch
 from gptkiln.corpus import chat, conversations, opening, sandbox, shards
 from gptkiln.corpus.tokenizer import with_listed_tokens
 from gptkiln.device.chunks import Route
@@ -388,7 +389,7 @@ def test_a_record_with_a_text_field_is_text_unless_the_format_says_chat():
     assert "--format chat reads its conversations" in run("prepare", "a.jsonl").stderr
     assert "Question 0?\n\nx<|im_end|>" in run("prepare", "a.jsonl", "--format", "chat").stderr
     run("prepare", "a.jsonl")
-    assert not Path("data/a/train.mask").exists() and shards.read_meta(Path("data/a"))["format_version"] == 1
+    assert not Path("data/a/train.mask").exists() and shards.read_meta(Path("data/a"))["format"] == "text"
 
 
 def test_unusable_conversations_are_counted_and_long_ones_are_cut_at_a_reply():
@@ -468,8 +469,11 @@ def test_the_loss_and_gradient_are_the_mean_over_targets_however_the_batch_is_di
     for out in ("4", "2", "1", "ranks"):
         assert [rows(out)[0]["loss"], rows(out)[0]["norm"]] == pytest.approx(expected, rel=1e-4)
         assert dict(losses(out)) == pytest.approx(dict(losses("4")), rel=1e-4)
+    state.progress.step = 1
     state.route = Route(most_targets=int((targets >= 0).sum(1).max()))  # as on a GPU
-    assert [x.item() for x in script.update(state, inputs, targets, positions)] == pytest.approx(expected, rel=1e-4)
+    assert [x.item() for x in script.update(state, Batch(inputs, targets, positions))] == pytest.approx(
+        expected, rel=1e-4
+    )
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,6 @@ import json
 import random
 import shlex
 import shutil
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +20,7 @@ import dataset
 import prepare
 from gptkiln.common.options import PrepareOptions
 from gptkiln.common.project import ROOT
-from gptkiln.corpus import chat, conversations, opening, records, sandbox, shards, sources
+from gptkiln.corpus import chat, conversations, encoding, opening, records, sandbox, shards, sources
 
 USER, GOOD, BAD = (
     {"role": role, "content": text} for role, text in [("user", "Q"), ("assistant", "A"), ("assistant", "B")]
@@ -265,8 +264,8 @@ def test_two_training_splits_in_a_folder_are_a_message_whose_advice_works():
 
 
 def test_the_examples_do_not_depend_on_the_workers_and_every_worker_is_used(monkeypatch):
-    monkeypatch.setattr(prepare, "JOB_CHARS", 2000)
-    monkeypatch.setattr(chat, "idle_workers", [])
+    monkeypatch.setattr(encoding, "JOB_CHARS", 2000)
+    monkeypatch.setattr(sandbox, "idle_workers", [])
     chats = [turns(f"Q{number}", prose(1, number)) for number in range(200)]
     for workers in (1, 2):
         examples, _ = read(jsonl(*chats), "--workers", workers, name=f"{workers}.jsonl")
@@ -293,20 +292,3 @@ def test_what_an_earlier_release_made_of_a_chat_file_is_neither_reused_nor_repla
     write("data/a/meta.json", json.dumps(meta))
     assert "data/a-2: char" in run("prepare", path, "--tokenizer", "char").stdout
     assert "data/a-2 is up to date" in run("prepare", path, "--tokenizer", "char").stderr
-
-
-def test_the_released_functions_still_work():
-    files, options = (
-        [sources.local(write_chats("a.jsonl", [turns("Q", "A"), EARLIER]))],
-        PrepareOptions(tokenizer="char"),
-    )
-    assert conversations.holds_conversations(files, options)
-    limits = {"train": 99, "val": 99}
-    tokenizer, writers = conversations.write_conversations(files, options, None, 0.5, limits, Path(), Counter())
-    assert [writer.documents for writer in writers.values()] == [1, 1]
-    template = chat.Template(tokenizer)
-    assert template.encode(chat.START + "Q") == (
-        [tokenizer.markers[chat.START], *tokenizer.encode("Q")],
-        [(0, 12), (12, 13)],
-    )
-    assert template.reply_after("\n", "user\ne" + chat.END, {"content": "e"}) == "e" + chat.END

@@ -20,10 +20,9 @@ from forked import fork
 from support import TINY, command_line, documents_in, ids_in, prose, refused, run, spawn, train, write
 
 import dataset
-import prepare
 from gptkiln.common import flags
 from gptkiln.common.options import PrepareOptions
-from gptkiln.corpus import opened, opening, shards, sources, tokenizer
+from gptkiln.corpus import encoding, opened, opening, shards, sources, tokenizer
 
 
 def jsonl(*records):
@@ -150,7 +149,7 @@ def test_a_tsv_whose_quotes_could_join_rows_is_a_message_with_both_readings():
 
 
 def test_text_without_spaces_gives_the_trainer_a_smaller_sample(monkeypatch):
-    monkeypatch.setattr(prepare, "SAMPLE_CHARS", 600_000)
+    monkeypatch.setattr(encoding, "SAMPLE_CHARS", 600_000)
     rng = random.Random(0)
     notices = run("prepare", write("a.txt", "".join(chr(0x4E00 + rng.randrange(999)) for _ in range(200_000)))).stderr
     assert int(notices.split(" on ")[1].split()[0].replace(",", "")) <= 600_000 / 15

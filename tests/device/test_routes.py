@@ -7,12 +7,11 @@ import torch
 import torch.nn.functional as F
 from support import every_architecture, random_model, some_ids, write
 
-import model
 from dataset import Batch
 from gptkiln.device import chunks, cpu, leaves, probes, routes
 from gptkiln.device.chunks import Route
 from gptkiln.training.objectives import next_token_loss
-from model import GPT
+from model import GPT, IGNORE
 
 
 def mean_loss(model, x, y, chunk):
@@ -93,20 +92,20 @@ def test_a_cpu_gets_only_the_routes_that_were_measured_to_win_on_its_kind(vendor
 @pytest.mark.parametrize("chunk", [0, 5])
 def test_ignored_targets_add_nothing_and_a_batch_of_them_has_no_loss(chunk):
     model, x, y = random_model(), some_ids(2, 16), some_ids(2, 16).flip(0)
-    y[:, :9] = model.IGNORE
+    y[:, :9] = IGNORE
     expected = F.cross_entropy(model(x)[0][:, 9:].flatten(0, 1), y[:, 9:].flatten())
     both = (mean_loss(model, x, y, chunk), expected)
     torch.testing.assert_close(*([loss, *torch.autograd.grad(loss, list(model.parameters()))] for loss in both))
-    nothing = mean_loss(model, x, torch.full_like(y, model.IGNORE), chunk)
+    nothing = mean_loss(model, x, torch.full_like(y, IGNORE), chunk)
     assert nothing == 0 and not any(grad.any() for grad in torch.autograd.grad(nothing, list(model.parameters())))
 
 
 def test_the_cpus_cross_entropy_matches_pytorchs_even_where_a_probability_rounds_to_zero():
     torch.manual_seed(0)
     logits = (torch.randn(6, 9) * torch.tensor([1, 1, 10, 300, 300, 0])[:, None]).requires_grad_()
-    targets, weights = torch.tensor([3, model.IGNORE, 0, logits[3].argmin(), logits[4].argmax(), 8]), torch.rand(6)
+    targets, weights = torch.tensor([3, IGNORE, 0, logits[3].argmin(), logits[4].argmax(), 8]), torch.rand(6)
     found = cpu.ShortCrossEntropy.apply(logits, targets)
-    expected = F.cross_entropy(logits, targets, ignore_index=model.IGNORE, reduction="none")
+    expected = F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="none")
     assert expected[3] > 200
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(losses @ weights, logits)[0] for losses in (found, expected)))

@@ -22,7 +22,7 @@ from gptkiln.common import flags
 from gptkiln.corpus import chat
 from gptkiln.corpus.tokenizer import from_chars
 from gptkiln.device import leaves, recording
-from gptkiln.device.outline import skeleton
+from gptkiln.device.outline import shapes_of
 from gptkiln.inference.generate import Decoder
 from gptkiln.planning import estimate
 from gptkiln.training import graphs
@@ -114,12 +114,15 @@ def test_grouped_heads_get_a_fused_kernel_where_there_is_no_flash_kernel():
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        leaves.attention(q.requires_grad_(), kv, kv, None, 0.0).sum().backward()
+        leaves.attention(q.requires_grad_(), kv, kv, is_causal=True, enable_gqa=True).sum().backward()
     assert torch.cuda.max_memory_allocated() - before < 4 * 8 * 2048 * 2048  # the scores, at one byte each
 
 
 def test_packed_rows_get_a_fused_kernel_and_one_mask_for_all_the_layers():
-    model, ids = random_model("llama", n_layer=3, n_embed=64).cuda().train(), torch.zeros(2, 15, device="cuda").long()
+    model, ids = (
+        leaves.swap(random_model("llama", n_layer=3, n_embed=64)).cuda().train(),
+        torch.zeros(2, 15, device="cuda").long(),
+    )
     with step_bytes.Traffic() as traffic, torch.autocast("cuda", torch.bfloat16 if HAS_BF16 else torch.float16):
         model(ids, ids, positions=ids)[1].backward()
     fused = [calls for name, calls in traffic.calls.items() if "efficient_attention" in name]
@@ -257,7 +260,7 @@ def test_a_timed_run_is_timed_as_a_graph_and_fully_decayed(data, monkeypatch):
 def test_lora_on_the_shape_of_qwen3_1_7b_fits_8_gb(monkeypatch):
     shape = dict(vocab_size=151_936, n_layer=28, n_embed=2048, n_head=16, n_kv_head=8, head_size=128, mlp_size=6144)
     config = GPTConfig(**shape | families.IMPORTED, block_size=1024, tie_embeddings=True)
-    weights = {name: torch.zeros(x.shape, dtype=torch.bfloat16) for name, x in skeleton(config).state_dict().items()}
+    weights = {name: torch.zeros(x.shape, dtype=torch.bfloat16) for name, x in shapes_of(config).items()}
     spec = chat.ready_for_chat(from_chars(sorted(set(string.printable)), with_eot=True)).spec
     content = {
         "format_version": 2,

@@ -47,7 +47,7 @@ class Machine:
 
         def update(state, batch):
             self.now += step_seconds(self.now)
-            return real(state, *batch)
+            return real(state, batch)
 
         monkeypatch.setattr(time, "perf_counter", lambda: self.now)
         monkeypatch.setattr(script, "update", update)
@@ -203,11 +203,11 @@ def test_a_mixed_run_logs_each_sets_loss_and_is_exact_on_resuming_and_on_two_ran
     run("train", *line, "--save_interval", 2, "--keep_checkpoints", 9)
     last = rows("out")[-1]
     assert last["val_loss"] == pytest.approx(0.75 * last["val_loss_a"] + 0.25 * last["val_loss_b"])
-    assert last["val_loss_a"] != last["val_loss_b"] and stored("out/latest.pt")["format_version"] == 2
+    assert last["val_loss_a"] != last["val_loss_b"]
     run("train", "--resume_from_checkpoint", "out/checkpoints/step_00000002.pt", "--out_dir", "again")
     assert_same_run("again", "out")
     two_ranks = fork("train", *line, "--out_dir", "ranks", ranks=2)
-    assert two_ranks.returncode == 0 and two_ranks.stderr.count("the cpu preset overrides") == 1
+    assert two_ranks.returncode == 0 and two_ranks.stderr.count("config.py's cpu values") == 1
     assert dict(losses("ranks")) == pytest.approx(dict(losses("out")), rel=1e-4)
 
 

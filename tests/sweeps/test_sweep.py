@@ -125,9 +125,9 @@ def test_each_gpu_gets_one_run_at_a_time(monkeypatch):
         "gpu = pathlib.Path(os.environ['CUDA_VISIBLE_DEVICES'])\n"
         "gpu.mkdir(); time.sleep(0.2); gpu.rmdir(); print(gpu)\n"
     )
-    trials = [trials.Trial({}, {}, Path(f"run{number}")) for number in range(5)]
-    workers.run_trials(trials, Path("train.py"), workers.worker_environments(None, None))
-    assert {(trial.folder / "output.txt").read_text() for trial in trials} == {"3\n", "5\n"}
+    runs = [trials.Trial({}, {}, Path(f"run{number}")) for number in range(5)]
+    workers.run_trials(runs, Path("train.py"), workers.worker_environments(None, None))
+    assert {(trial.folder / "output.txt").read_text() for trial in runs} == {"3\n", "5\n"}
 
 
 def test_the_table_tells_noise_from_a_difference_and_names_the_grids_edge():
@@ -171,7 +171,7 @@ def in_this_process(monkeypatch):
         status = call("train", *trial.arguments).returncode
         return SimpleNamespace(poll=lambda: status)
 
-    monkeypatch.setattr(sweep, "start", start)
+    monkeypatch.setattr(workers, "start", start)
 
 
 def test_runs_with_other_contexts_are_scored_on_the_same_targets(data, in_this_process):
@@ -246,8 +246,8 @@ def test_the_seeds_of_a_timed_sweep_share_one_plan_however_the_timings_vary(data
 
 def test_no_code_in_a_sweeps_folder_is_ever_run(data):
     line = [*TINY, "--data", data, "--max_iters", 1, "--out_dir", "s", "--vary"]
-    project.write_scripts(Path("s/code"), project.SCRIPTS, {})
-    write("s/code/presets/__init__.py", "open('planted', 'w')")
+    project.write_copy(Path("s/code"))
+    write("s/code/selectors.py", "open('planted', 'w')")
     record = trials.read_record(Path("new"), flags.parse([*map(str, line[:-3])], "", *sweep.FLAG_CLASSES), ["n_embed"])
     write("s/sweep.json", json.dumps(record))
     run("sweep", *line, "n_embed=16")

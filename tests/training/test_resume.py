@@ -56,7 +56,7 @@ def stop_at(step, monkeypatch, *arguments):
     def update(state, batch):
         if state.progress.step == step:
             signal.raise_signal(signal.SIGTERM)
-        return real(state, *batch)
+        return real(state, batch)
 
     with monkeypatch.context() as patch:
         patch.setattr(script, "update", update)
@@ -245,7 +245,8 @@ def test_two_ranks_equal_one_stop_on_a_signal_and_resume_on_one(data):
 
 
 COUNT_SYNCS = """
-import sys, math, runtime, train
+import sys, math, train
+from gptkiln.device import runtime
 from model import GPT
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 wrap, forward, syncs, calls = runtime.Runtime.wrap, GPT.forward, [], iter(range(99))

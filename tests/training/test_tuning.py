@@ -23,7 +23,7 @@ from gptkiln.device.ranks import Ranks
 from gptkiln.inference import tasks
 from gptkiln.inference.generate import Decoder, new_tokens
 from gptkiln.planning.plan import make_plan
-from gptkiln.training import anchor, objectives
+from gptkiln.training import anchor
 from gptkiln.training.trackers import read_log
 from gptkiln.weights import loading
 
@@ -200,7 +200,7 @@ def test_dpos_loss_and_gradients_are_the_papers_however_the_pairs_are_split(assi
         terms.append(-F.logsigmoid(0.3 * ((ours[0] - theirs[0].detach()) - (ours[1] - theirs[1].detach()))))
     expected, found = torch.stack(terms).mean(), []
     gradients = torch.autograd.grad(expected, trained)
-    state.optimizer.step = lambda *_: found.extend(p.grad for p in trained)
+    state.optimizer.step = lambda **_: found.extend(p.grad for p in trained)
     assert len(terms) > 3 and script.update(state, batch)[0].item() == pytest.approx(expected.item(), abs=1e-5)
     torch.testing.assert_close(found, list(gradients), atol=1e-4, rtol=1e-4)
 
@@ -242,7 +242,7 @@ def test_memorizing_recalls_every_record_stops_there_and_resumes_exactly(assista
 
 
 def test_the_divergence_over_every_token_is_kls_and_starts_at_zero(assistant, facts, monkeypatch):
-    monkeypatch.setattr(objectives, "LIKELIEST", 10**6)
+    monkeypatch.setattr(anchor, "LIKELIEST", 10**6)
     state, base = state_of(*facts, "--anchor", 1), pretrained.load(assistant).model()
     anchors = [state.references[f"anchor {part}"] for part in ("rows", "ids", "probs")]
     assert anchor.divergence(state.model, state.route, *anchors).item() == pytest.approx(0, abs=1e-4)

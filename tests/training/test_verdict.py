@@ -72,7 +72,7 @@ def test_a_log_that_is_deleted_mid_run_blocks_no_save(data, name, monkeypatch):
     def update(state, batch):
         if state.progress.step == 3:
             Path("out", name).unlink() if name.endswith("csv") else shutil.rmtree(Path("out", name))
-        return real(state, *batch)
+        return real(state, batch)
 
     real = script.update
     monkeypatch.setattr(script, "update", update)

@@ -179,9 +179,9 @@ def adapted(data):
 
 def replace_base():
     """As a new best checkpoint does."""
-    saved = pretrained.load("base")
+    saved = loading.load("base")
     saved.weights["final_norm.weight"] = saved.weights["final_norm.weight"] + 1
-    checkpoint.save(Path("base/ckpt.pt"), saved.model(), saved.tokenizer, {})
+    checkpoint.save(Path("base/ckpt.pt"), saved.model(torch.device("cpu")), saved.tokenizer, {})
 
 
 def test_an_adapter_outlives_whatever_becomes_of_the_run_that_it_was_trained_on(adapted, data):
@@ -226,7 +226,7 @@ def test_an_export_is_kept_as_a_base_even_where_it_cannot_be_linked(trained, dat
 def test_a_base_that_is_saved_again_while_a_run_starts_is_not_kept_in_the_old_ones_place(trained, data, monkeypatch):
     shutil.copytree(trained, "base")
     keep_base = inheritance.keep_base
-    monkeypatch.setattr(checkpoint, "keep_base", lambda *arguments: (replace_base(), keep_base(*arguments)))
+    monkeypatch.setattr(inheritance, "keep_base", lambda *arguments: (replace_base(), keep_base(*arguments)))
     assert "run the command again" in refused("train", *QUICK, "--init_from", "base", "--data", data)
     assert not [path for path in Path("out/lora_bases").rglob("*") if path.is_file()]
 

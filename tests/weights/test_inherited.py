@@ -13,7 +13,7 @@ import transformers
 from support import prose, refused, run, write
 from test_pretrained import saved_by_transformers
 
-import pretrained
+from gptkiln.weights import lora
 
 SAMPLING = dict(do_sample=True, temperature=0.6, top_k=20, top_p=0.95, repetition_penalty=1.05)
 TUNING = ["--device", "cpu", "--block_size", 16, "--batch_size", 2, "--max_iters", 2, "--sample_tokens", 0]
@@ -77,14 +77,14 @@ def test_an_export_holds_only_a_few_of_the_bases_matrices_at_a_time(to, monkeypa
     """benchmarks/export_memory.py measures the memory itself. This counts the tensors that are alive."""
     published()
     run("train", *TUNING, "--init_from", "hf", "--lora_rank", 2)
-    alive, counts, apply_change = [], [], pretrained.lora.apply_change
+    alive, counts, apply_change = [], [], lora.apply_change
 
     def counting(weight, change):
         alive[:] = [reference for reference in alive if reference() is not None] + [weakref.ref(weight)]
         counts.append(len(alive))
         return apply_change(weight, change)
 
-    monkeypatch.setattr(pretrained.lora, "apply_change", counting)
+    monkeypatch.setattr(lora, "apply_change", counting)
     run("convert", "out", "--to", to, "--out", "x")
     assert len(counts) >= 14 and max(counts) <= 3  # the model has 14
 

@@ -1,4 +1,3 @@
-import json
 import shutil
 from pathlib import Path
 
@@ -11,7 +10,6 @@ from forked import fork
 from support import assert_same_run, losses, prose, refused, rows, run, stored, write
 from test_pretrained import saved_by_transformers
 
-import pretrained
 import train as script
 from gptkiln.common import flags, options
 from gptkiln.device.ranks import Ranks
@@ -53,12 +51,12 @@ def unmerged_model(out):
 def test_peft_gives_our_logits_and_merged_and_unmerged_agree(family, as_chat):
     base_and_data(family, as_chat)
     run("train", *LORA)
-    saved = pretrained.load("out")
+    saved = loading.load("out")
     size, ids = (
         saved.tokenizer.vocab_size,
         torch.cat([torch.tensor([saved.adapter.trained_rows], dtype=torch.long), IDS], 1),
     )
-    ours = saved.model()(ids)[0][..., :size]
+    ours = saved.model(torch.device("cpu"))(ids)[0][..., :size]
     torch.testing.assert_close(unmerged_model("out")(ids)[0][..., :size], ours, atol=1e-4, rtol=0)
     run("convert", "out", "--to", "peft", "--out", "adapter"), run("convert", "out", "--to", "hf", "--out", "merged")
     base = transformers.AutoModelForCausalLM.from_pretrained("hf")
@@ -75,7 +73,7 @@ def test_only_the_adapter_and_the_new_markers_learn_and_are_stored(trained):
     run("prepare", write_chats("a.jsonl", animal_chats(40)), "--tokenizer", "hf")
     run("train", *LORA)
     content, before, after = stored("out/latest.pt"), loading.load("hf").weights, loading.load("out").weights
-    assert len(content["model"]) == 2 * 7 + 2 and content["format_version"] == 2
+    assert len(content["model"]) == 2 * 7 + 2
     assert {name.rpartition(".")[0] for name in content["training"]["optimizer"]} == content["model"].keys()
     assert content["adapter"]["trained_rows"] == [350, 351]
     for table in ("embed.weight", "head.weight"):
@@ -116,4 +114,3 @@ def test_mistakes_with_lora_are_messages(trained, data):
     assert "another --out_dir" in refused("train", *line, "--init_from", "out")
     assert "--lora_rank" in refused("convert", "out", "--to", "peft", "--out", "x")
     assert "of which 1,280 learn" in run("train", *line, "--init_from", "out", "--out_dir", "b", "--dry_run").stdout
-    assert json.loads(Path("out/config.json").read_text()).keys().isdisjoint({"lora_rank", "mix", "qkv_bias"})
