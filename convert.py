@@ -15,9 +15,7 @@ from pathlib import Path
 
 from config import UserError
 from gptkiln.common.messages import command
-from gptkiln.weights import loading
-from gptkiln.weights.export_gguf import to_gguf
-from gptkiln.weights.export_hf import to_hf, to_peft
+from gptkiln.weights import export_gguf, export_hf, loading
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -29,9 +27,9 @@ def main(argv: list[str] | None = None) -> None:
             raise UserError(f"--quantize {options.quantize} is for --to gguf")
         saved, out = loading.open_model(options.model), Path(options.out)
         if options.to == "peft":
-            to_peft(saved, out)
+            export_hf.to_peft(saved, out)
         else:
-            (to_hf if options.to == "hf" else to_gguf)(saved, out, options.quantize)
+            (export_hf.to_hf if options.to == "hf" else export_gguf.to_gguf)(saved, out, options.quantize)
         print(options.out)
 
 

@@ -22,7 +22,7 @@ from gptkiln.common.messages import command
 from gptkiln.common.storage import replacing
 from gptkiln.corpus import records
 from gptkiln.device import memory, runtime
-from gptkiln.inference import evaluation, tasks
+from gptkiln.inference import scoring, tasks
 from gptkiln.inference.lm import LM
 from gptkiln.weights import loading
 
@@ -77,13 +77,13 @@ def main(argv: list[str] | None = None) -> None:
         examples = tasks.read_examples(options.task, options.task_file, reading, options.limit) if options.task else []
 
         lm = load(source.model, source)
-        model, window = lm.model(), evaluation.window_for(lm.config.block_size, options)
+        model, window = lm.model(), scoring.window_for(lm.config.block_size, options)
         if options.task:
             result = tasks.evaluate(options.task, model, lm.tokenizer, examples, window)
         elif options.text:
-            result = evaluation.score_text(model, lm.tokenizer, window, options, reading)
+            result = scoring.score_text(model, lm.tokenizer, window, options, reading)
         else:
-            result = evaluation.score_data(model, lm.tokenizer, window, options, source.model)
+            result = scoring.score_data(model, lm.tokenizer, window, options, source.model)
         lines = (f"{name:14} {round(value, 4):,}" for name, value in result.items() if value is not None)
         print(json.dumps(result) if options.json else "\n".join(lines))
 

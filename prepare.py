@@ -25,17 +25,7 @@ from gptkiln import VERSION
 from gptkiln.common import flags, project
 from gptkiln.common.messages import command, program, say
 from gptkiln.common.options import PrepareOptions
-from gptkiln.corpus import chat, conversations, records, shards, sources
-from gptkiln.corpus.encoding import (
-    CHARS_PER_TOKEN,
-    ChatEncoder,
-    TextEncoder,
-    has_own_start,
-    learn_tokenizer,
-    write_shards,
-)
-from gptkiln.corpus.holdout import WHOLE, conversation_holdout, is_chat, plan_holdout
-from gptkiln.corpus.shards import ShardWriter
+from gptkiln.corpus import chat, conversations, encoding, records, shards, sources
 from gptkiln.corpus.sources import File, what_was_skipped
 from gptkiln.corpus.tokenizer import MAX_VOCAB, Tokenizer
 
@@ -114,7 +104,7 @@ def input_fingerprint(files: list[File], options: PrepareOptions, tokenizer: Tok
     """A hash of the files' names, sizes and times, the options and the tokenizer. It changes if the output could."""
     inputs = [[file.name if file.remote else os.path.abspath(file.name), file.size, file.modified] for file in files]
     described: list[Any] = [inputs, recorded_options(options), tokenizer and tokenizer.fingerprint]
-    if tokenizer and (tokenizer.chat_template or has_own_start(tokenizer)):
+    if tokenizer and (tokenizer.chat_template or encoding.has_own_start(tokenizer)):
         described += [tokenizer.chat_template, tokenizer.named_tokens, tokenizer.stops, tokenizer.prefix]
     described += [] if kind == "text" else [kind]
     return hashlib.sha256(json.dumps(described).encode()).hexdigest()
@@ -149,52 +139,10 @@ def is_current(folder: Path, fingerprint: str, tokenizer: Tokenizer | None) -> b
 def split_sizes(files: list[File], options: PrepareOptions) -> tuple[float, dict[str, int]]:
     """Returns the fraction to hold out, and the most tokens that each split may have."""
     max_tokens = options.max_tokens or sys.maxsize
-    size = min(sum(file.size for file in files), max_tokens * CHARS_PER_TOKEN)
+    size = min(sum(file.size for file in files), max_tokens * encoding.CHARS_PER_TOKEN)
     fraction = min(0.1, VALIDATION_BYTES / max(size, 1)) if options.val_fraction is None else options.val_fraction
     val_limit = min(max(2, round(max_tokens * fraction)), max_tokens - 2) if fraction else 0
     return fraction, {"train": max_tokens - val_limit, "val": val_limit}
-
-
-def write_splits(
-    files: list[File], options: PrepareOptions, tokenizer: Tokenizer | None, fraction: float, limits: dict[str, int],
-    folder: Path, skipped: Counter[str],
-) -> tuple[Tokenizer, dict[str, ShardWriter]]:  # fmt: skip
-    """Splits the files into training and validation, trains a tokenizer if none is given, and writes the shards."""
-    spread = options.val_from == "spread" and not sources.is_shakespeare(files)
-    max_chars = (options.max_tokens or sys.maxsize) * CHARS_PER_TOKEN
-    holdout = plan_holdout(files, options, fraction, max_chars, skipped, spread)
-    tokenizer = tokenizer or learn_tokenizer(files, options, holdout)
-    encoder = ChatEncoder(tokenizer, skipped) if is_chat(options) else TextEncoder(tokenizer)
-
-    def write() -> dict[str, ShardWriter]:
-        writers = {split: ShardWriter(folder, split, encoder.tokenizer.vocab_size, limits[split]) for split in limits}
-        for writer in writers.values() if is_chat(options) else ():
-            writer.open_chat_files()
-        write_shards(files, holdout, encoder, writers, options, skipped)
-        return writers
-
-    def lacking() -> list[str]:
-        return [split for split, writer in writers.items() if writer.tokens < min(2, writer.limit)]
-
-    skipped_before, writers = skipped.copy(), write()
-    if isinstance(encoder, ChatEncoder) and encoder.first and encoder.refused and lacking():
-        # The template refused all that one split was given, so the split is made again from what it takes.
-        usable = Counter({key: count for key, count in holdout.copies.items() if key not in encoder.refused})
-        holdout = replace(holdout, copies=usable, training_chars=dict.fromkeys(holdout.copies, WHOLE))
-        conversation_holdout(holdout)
-        skipped.clear()
-        skipped.update(skipped_before)
-        writers = write()
-    if is_chat(options) and lacking():
-        cause = f"the {lacking()[0]} split would have no conversation"
-        fix = "Give more, or pass --val_fraction 0 to train on all of them."
-        if not any(writer.tokens for writer in writers.values()):
-            cause, fix = "no conversation suits this model's template", "Name another model with --tokenizer."
-        raise UserError("; ".join([cause, *what_was_skipped(skipped)]) + f".\n{fix}")
-    for split in lacking():
-        tokens = writers[split].tokens
-        raise UserError(f"the {split} split would have {tokens} tokens; give more text, or change --val_fraction")
-    return encoder.tokenizer, writers
 
 
 def prepare(options: PrepareOptions) -> Path:
@@ -221,7 +169,7 @@ def prepare(options: PrepareOptions) -> Path:
         if shards.is_prepared(folder):
             say(f"replacing the dataset in {folder}; a run on the old one resumes only if the tokens come out the same")
         reading, (fraction, limits) = replace(options, format=kind), split_sizes(files, options)
-        tokenizer, writers = write_splits(files, reading, tokenizer, fraction, limits, staging, skipped)
+        tokenizer, writers = encoding.write_splits(files, reading, tokenizer, fraction, limits, staging, skipped)
         if writers["train"].full and kind == "text" and not any(file.remote for file in files):
             say_share_read(files, options, sum(writer.bytes for writer in writers.values()))
         defaults = vars(PrepareOptions())

@@ -58,12 +58,8 @@ def write_samples(
 class Conversation:
     """For --chat: the messages so far, and the prompt that they make."""
 
-    def __init__(self, tokenizer: Tokenizer, system: str | None, model_name: str) -> None:
-        if not tokenizer.chat_template:
-            raise UserError(f"{model_name} has no chat template; tune it on conversations, or leave --chat out")
-        self.tokenizer = chat.ready_for_chat(tokenizer)
-        self.template = chat.Template(self.tokenizer)
-        self.system = [{"role": "system", "content": system}] if system else []
+    def __init__(self, template: chat.Template, system: str | None) -> None:
+        self.template, self.system = template, [{"role": "system", "content": system}] if system else []
         self.turns: list[dict[str, str]] = []
 
     def prompt_ids(self, question: str, room: int) -> list[int]:
@@ -153,9 +149,9 @@ def main(argv: list[str] | None = None) -> None:
         lm = pretrained.load(name, device=str(device), dtype=source.dtype)
         if options.prompts:
             return answer_all(lm, options, sampling)
-        model, tokenizer = lm.model(), lm.tokenizer
+        model, tokenizer = lm.model(), lm.template.tokenizer if options.chat else lm.tokenizer
+        conversation = Conversation(lm.template, options.system) if options.chat else None
         del lm  # its float32 weights, if the model has others
-        conversation = Conversation(tokenizer, options.system, source.model) if options.chat else None
         first = conversation.prompt_ids(prompt, 0) if conversation else prompt_ids(tokenizer, prompt)
         length = sampling.max_new_tokens + (4096 if options.interactive else len(first))
         compiled = sampling.compile and runtime.can_compile(device)
@@ -167,8 +163,7 @@ def main(argv: list[str] | None = None) -> None:
         def respond(text: str) -> None:
             if conversation:
                 ids = conversation.prompt_ids(text, decoder.length - min(sampling.max_new_tokens, decoder.length // 2))
-                reply = write_samples(decoder, conversation.tokenizer, ids, "", sampling, generator)
-                conversation.remember(text, reply)
+                conversation.remember(text, write_samples(decoder, tokenizer, ids, "", sampling, generator))
             else:
                 ids = prompt_ids(tokenizer, text)
                 write_samples(decoder, tokenizer, ids, without_surrogates(text), sampling, generator)

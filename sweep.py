@@ -24,16 +24,13 @@ import torch
 
 import train
 from config import UserError
-from gptkiln.common import project
+from gptkiln.common import project, storage
 from gptkiln.common.messages import MISTAKE, STOPPED, command, program, say
-from gptkiln.common.storage import locked, write_json
 from gptkiln.device.ranks import Ranks
 from gptkiln.planning.rules import Plan
-from gptkiln.sweeps import comparison
-from gptkiln.sweeps.fairness import common_weights, results
-from gptkiln.sweeps.trials import check_trials, list_trials, read_record
-from gptkiln.sweeps.workers import run_trials, worker_environments
-from gptkiln.training import timed
+from gptkiln.sweeps import comparison, fairness
+from gptkiln.sweeps.trials import check_trials, list_trials, read_record, run_trials, worker_environments
+from gptkiln.training import tuning
 
 
 def timed_speed(plan: Plan, jobs: int | None) -> float:
@@ -43,7 +40,7 @@ def timed_speed(plan: Plan, jobs: int | None) -> float:
     try:
         with tempfile.TemporaryDirectory() as folder:
             plan = replace(plan, cfg=replace(plan.cfg, out_dir=folder))
-            return timed.first_speed(plan, Ranks(), train.set_up, train.step_seconds)
+            return tuning.first_speed(plan, Ranks(), train.set_up, train.step_seconds)
     finally:
         torch.set_num_threads(threads)
         torch.cuda.empty_cache()
@@ -63,28 +60,26 @@ def main(argv: list[str] | None = None) -> None:
         trials = list_trials(options, shared, folder)
         record = read_record(folder, shared, list(trials[0].varied))
         check_trials(trials, record, dry_run, lambda plan: timed_speed(plan, options.jobs))
-        common_weights(trials)  # which refuses runs that could not be compared
+        fairness.common_weights(trials)  # which refuses runs that could not be compared
         if dry_run:
             print("\n".join(shlex.join([*program("train"), *trial.arguments]) for trial in trials))
             return
 
         environments = worker_environments(options.jobs, shared.get("device"))
-        with locked(folder, f"another sweep is running in {folder}; stop it, or choose another --out_dir"):
-            write_json(folder / "sweep.json", record)
+        with storage.locked(folder, f"another sweep is running in {folder}; stop it, or choose another --out_dir"):
+            storage.write_json(folder / "sweep.json", record)
             if not (code := folder / project.code_folder(folder)).exists():
                 project.write_copy(code)
             # The runs use a private copy. Editing the scripts then spoils none, and nothing in the folder is ever run.
             with tempfile.TemporaryDirectory() as private:
                 project.write_copy(Path(private, "code"))
                 statuses = run_trials(trials, Path(private, "code", "train.py"), environments)
-            weights = common_weights(trials)  # only now is it known whether model.py has another loss
-            rows = results(trials, statuses, weights)
+            weights = fairness.common_weights(trials)  # only now is it known whether model.py has another loss
+            rows = fairness.results(trials, statuses, weights)
             comparison.write_results(folder / "results.csv", rows)
         print(comparison.report(rows))
         if weights:
-            print(
-                "The runs' own validation losses would not compare, so each was scored on the whole validation split."
-            )
+            print("The runs' own losses would not compare, so each was scored on the whole validation split.")
         if failed := [trial for trial, row in zip(trials, rows, strict=True) if row["status"] == "failed"]:
             raise UserError(f"{len(failed)} run(s) failed; {failed[0].folder / 'output.txt'} says why", MISTAKE)
         if any(row["status"] == "stopped" for row in rows):

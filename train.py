@@ -39,7 +39,8 @@ from gptkiln.device import cpu, memory, runtime
 from gptkiln.device.ranks import Ranks, joined_ranks
 from gptkiln.planning.plan import dry_run_report, make_plan, memory_advice
 from gptkiln.planning.rules import Plan
-from gptkiln.training import graphs, objectives, restoring, timed, tuning
+from gptkiln.training import graphs, objectives, restoring, tuning
+from gptkiln.training.clock import catching_stop_signals
 from gptkiln.training.run import Run, lock_run_folder
 from gptkiln.training.state import State
 from gptkiln.training.verdict import Result
@@ -55,7 +56,8 @@ def training_batches(state: State) -> Iterator[Batch]:
     rows = state.data.rows("train", state.row_length)
     per_rank = cfg.global_batch // ranks.size
     first = state.progress.sequences + ranks.rank * per_rank
-    return runtime.feed(dataset.batches(rows, cfg.seed, per_rank, first, stride=cfg.global_batch), state.device)
+    for stacked in dataset.batches(rows, cfg.seed, per_rank, first, stride=cfg.global_batch):
+        yield runtime.on_device(stacked, state.device)
 
 
 # The model, the optimizer and the objective
@@ -204,9 +206,9 @@ def plan_and_train(given: Settings, on_second_ctrl_c: Any) -> Result | None:
             print(dry_run_report(plan))
             return None
         with lock_run_folder(plan.cfg, ranks), memory.out_of_memory(lambda: memory_advice(plan.cfg, ranks.size)):
-            state = timed.set_up_in_time(plan, ranks, set_up, step_seconds) if plan.minutes else set_up(plan, ranks)
+            state = tuning.set_up_in_time(plan, ranks, set_up, step_seconds) if plan.minutes else set_up(plan, ranks)
             run = Run(state, started)  # its logs, its checkpoints and its clock
-            with run.clock.catching_signals(on_second_ctrl_c), run:
+            with catching_stop_signals(run.clock.ask_to_stop, on_second_ctrl_c), run:
                 train(state, run)
                 return run.conclude()
 

@@ -12,8 +12,6 @@
 Each command but init takes --help. `gptkiln --version` prints the version.
 """
 
-# This file is the `gptkiln` command that `pip install .` provides. It runs the script that its first argument names.
-
 import os
 import runpy
 import sys
@@ -35,6 +33,7 @@ def copy_project(folder: Path) -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
+    """The `gptkiln` command that `pip install .` provides. It runs the script that its first argument names."""
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if name in COMMANDS:
         if Path.cwd() != ROOT and all(Path(script).exists() for script in ("gptkiln", "config.py", f"{name}.py")):

@@ -547,3 +547,10 @@ def test_a_dry_run_shows_a_block_that_differs_from_the_others():
     assert re.findall(r"^ {4}(\d|each of \d to \d) |^ {6}(gain) ", tree, re.MULTILINE) == [
         ("0", ""), ("1", ""), ("", "gain"), ("each of 2 to 3", ""),
     ]  # fmt: skip
+
+
+def test_a_leaf_of_model_py_may_be_renamed_or_removed(data):
+    train(data, "stock", "--max_iters", 3)
+    with edited(("model.py", lambda source: re.sub(r"\b(RoPE|Activation)\(", r"My\1(", source))):
+        train(data, "out", "--max_iters", 3)
+    assert_same_run("out", "stock")

@@ -81,7 +81,9 @@ def test_accumulation_equals_one_large_batch(data, rule):
 def test_gradients_are_clipped_before_the_update(data, monkeypatch):
     state, seen = state_for(data, "--grad_clip", 0.01), []
     monkeypatch.setattr(
-        state.optimizer, "step", lambda **_: seen.append(torch.cat([p.grad.flatten() for p in state.model.parameters()]))
+        state.optimizer,
+        "step",
+        lambda **_: seen.append(torch.cat([p.grad.flatten() for p in state.model.parameters()])),
     )
     assert one_update(state)[1] > 0.1
     assert seen[0].norm().item() == pytest.approx(0.01, rel=1e-3)

@@ -1,1 +1,0 @@
-"""Messages, files, the hub and flags: what every other folder needs."""

@@ -1,8 +1,4 @@
-"""The command-line parser: makes a flag from each dataclass field, and converts values to the field's type.
-
-Every command calls `parse`. It knows nothing about what the settings mean: config.py and options.py define them, and
-the planner combines the flags with presets and config files.
-"""
+"""The command-line parser: makes a flag from each dataclass field, and converts values to the field's type."""
 
 import argparse
 import ast

@@ -1,7 +1,4 @@
-"""Downloads models, tokenizers and datasets from the Hugging Face hub into its usual cache.
-
-All access to the hub goes through here, so that a failure always gives a short message.
-"""
+"""Downloads models, tokenizers and datasets from the Hugging Face hub, and turns any failure into a short message."""
 
 import contextlib
 from collections.abc import Iterator

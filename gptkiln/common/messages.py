@@ -1,7 +1,4 @@
-"""Messages to the user: notices go to standard error, and a user's mistake is reported without a traceback.
-
-Any file may call `say`, or raise config.py's `UserError`. Each command's `main` runs inside `command`, which prints it.
-"""
+"""Messages to the user: notices go to standard error, and a user's mistake is reported without a traceback."""
 
 import contextlib
 import functools

@@ -1,9 +1,6 @@
-"""Command-line options that are not training settings: one dataclass for each command, such as sample.py.
+"""Each command's own flags, as dataclasses. Unlike the settings in config.py, they are not saved with a run."""
 
-flags.py turns these fields into flags. Unlike the settings in config.py, they are not saved with a run.
-"""
-
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass, field
 from typing import Literal
 
 from config import Precision, TrainingConfig
@@ -41,13 +38,13 @@ class Reading:
     separator: str | None = None  # splits each text into documents; \n and \t are understood
     encoding: str = "utf-8"  # of the input files: cp1252, latin-1, utf-16, or any that Python knows
     encoding_errors: Literal["strict", "replace", "ignore"] = "strict"  # what to do with bytes that do not decode
-    _: KW_ONLY
     template: str | None = None  # makes each record's text from several fields, as in "{question}\n{answer}"
     tsv_quotes: bool | None = None  # whether quotes in a .tsv file enclose cells; default: decided from the file
 
 
 @dataclass
 class PrepareOptions(Reading):
+    # What to prepare
     sources: list[str] = field(default_factory=list, metadata={"positional": True})  # files, folders, globs, corpora
     out: str | None = None  # the folder to write; default: data/NAME, after the first source
     tokenizer: str = "bpe"  # bpe (trained here), char, gpt2, a tiktoken encoding, a prepared folder or a model's name
@@ -97,7 +94,7 @@ class SampleOptions:
 
 
 @dataclass
-class EvalOptions:
+class EvalOptions(Reading):
     # What to score: one of --data, --text, --task and --questions
     data: str | None = None  # the whole validation split of this prepared data
     text: str | None = None  # this file or folder, read as prepare.py reads it, with a sliding window
@@ -106,11 +103,7 @@ class EvalOptions:
     limit: int | None = None  # only this many examples of a task, or tokens of data or text
     stride: int | None = None  # for --text: how far the window moves; default: half the context
     token_dtype: Literal["uint16", "uint32"] | None = None  # the type of the ids in a .bin file with no header
-    encoding: str = "utf-8"  # the encoding of the --text files
-    encoding_errors: Literal["strict", "replace", "ignore"] = "strict"  # what to do with bytes that do not decode
     json: bool = False  # print one JSON object
-    text_field: str | None = None  # for --text: as in prepare.py
-    template: str | None = None  # for --text: as in prepare.py
     block_size: int | None = None  # the window, in tokens; default: the model's context, up to 4,096
     questions: str | None = None  # a file of conversations: write each last reply greedily, and compare the two
     against: str | None = None  # for --questions: a second model, such as the base, to put beside the first

@@ -40,8 +40,8 @@ def find_files(root: Path, package: Path) -> dict[str, Path]:
     files = {name: path for name, path in files.items() if path.is_file()}
     # Parsing all of our files would slow every start, so only those that seem to import another are parsed.
     others = {re.escape(path.stem) for path in root.iterdir() if path.stem not in (*SCRIPTS, package.name)}
-    seems_to = re.compile(rf"(?:from|import|import_module\()[ \w,\"']*\b(?:{'|'.join(others)})\b".encode())
-    waiting = [name for name, path in files.items() if others and any(map(seems_to.search, import_lines(path)))]
+    seems_to = re.compile(rf"(?:from |import |import_module\(.)(?:[\w.]+, )*(?:{'|'.join(others)})\b".encode())
+    waiting = [name for name, path in files.items() if seems_to.search(path.read_bytes())]
     while waiting:
         name = waiting.pop()
         with contextlib.suppress(SyntaxError):  # it is half-way through an edit, and Python will say so if it matters
@@ -52,10 +52,6 @@ def find_files(root: Path, package: Path) -> dict[str, Path]:
                         files[found] = root / found
                         waiting.append(found)
     return files
-
-
-def import_lines(path: Path) -> list[bytes]:
-    return [line for line in path.read_bytes().splitlines() if b"import" in line]
 
 
 def contents(files: dict[str, Path]) -> dict[str, bytes]:

@@ -1,7 +1,4 @@
-"""Atomic file writes, folder locks, and JSON files, for everything that saves to disk.
-
-A file that is written through `replacing` is either complete or unchanged, even if the process is killed.
-"""
+"""Folder locks, JSON files, and atomic writes, after which a file is whole or unchanged, even if we are killed."""
 
 import contextlib
 import json

@@ -1,1 +1,0 @@
-"""From your files to token shards: sources, records, conversations, splits and tokenizers."""

@@ -1,8 +1,6 @@
 """Chat templates: turns a conversation into token ids, with a mask that marks the assistant's tokens as the targets.
 
-prepare.py uses it to make training examples, and sample.py to make a prompt. A model that has no Jinja template of its
-own gets SIMPLE_TEMPLATE, which is then stored with the prepared data. sandbox.py runs the template. A tokenizer's
-`markers` are its special tokens, by name.
+A model that has no Jinja template of its own gets SIMPLE_TEMPLATE, which is then stored with the prepared data.
 """
 
 import contextlib

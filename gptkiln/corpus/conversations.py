@@ -1,7 +1,6 @@
 """Reads chat datasets: turns each record, whatever its dataset's names for things, into a plain `Conversation`.
 
-records.py reads the records, chat.py applies the template, and prepare.py joins the three. To read another dataset,
-add its names to the tables below.
+To read another dataset, add its names to the tables below.
 """
 
 import contextlib
@@ -16,11 +15,10 @@ from typing import Any, Literal
 from config import UserError
 from gptkiln.common.messages import say
 from gptkiln.common.options import PrepareOptions
-from gptkiln.corpus import fields, records
+from gptkiln.corpus import fields, records, tokenizer
 from gptkiln.corpus.chat import Message, Tools, Unusable, thinking_and_answer
 from gptkiln.corpus.fields import Fields, Names, parsed, truth_of
 from gptkiln.corpus.sources import ABOUT_THE_SET, File, count_skipped, what_was_skipped
-from gptkiln.corpus.tokenizer import without_surrogates
 
 # Each meaning, and the names that datasets give it, best first. Letter case, spaces and underscores do not count.
 RECORD = Names(
@@ -89,7 +87,7 @@ class Conversation:
         for message in [*self.messages, self.rejected] if self.rejected else self.messages:
             lines += [message["role"], "".join(thinking_and_answer(message))]
             lines += [json.dumps(message["tool_calls"], ensure_ascii=False)] if "tool_calls" in message else []
-        return without_surrogates("\n".join(lines) + "\n")
+        return tokenizer.without_surrogates("\n".join(lines) + "\n")
 
 
 def is_turn(value: Any) -> bool:
@@ -114,7 +112,7 @@ def text_of(value: Any) -> str:
         if PARTS.get(kind) != "text" or not part.has("content"):
             raise Unusable(f"conversations with content that is not text ({value.get('type', value)!r:.60})")
         return text_of(part.take("content"))
-    return "" if fields.is_empty(value) else without_surrogates(str(value)).replace("\r\n", "\n")
+    return "" if fields.is_empty(value) else tokenizer.without_surrogates(str(value)).replace("\r\n", "\n")
 
 
 def calls_in(value: Any) -> list[dict[str, Any]]:

@@ -8,17 +8,20 @@ import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
+from config import UserError
 from gptkiln.common.messages import say, say_once
 from gptkiln.common.options import PrepareOptions
-from gptkiln.corpus import chat, records, sandbox
-from gptkiln.corpus.holdout import Holdout, Piece, is_chat, key_of
+from gptkiln.corpus import chat, encoding, records, sandbox, sources
+from gptkiln.corpus.holdout import WHOLE, Holdout, Piece, conversation_holdout, is_chat, key_of, plan_holdout
 from gptkiln.corpus.shards import ShardWriter
-from gptkiln.corpus.sources import File, count_skipped
+from gptkiln.corpus.sources import File, what_was_skipped
 from gptkiln.corpus.tokenizer import Tokenizer, default_vocabulary, from_chars, train_bpe
 
 JOB_CHARS = 2**18  # text for one thread at a time
@@ -31,7 +34,7 @@ RENDERED = re.compile(
 
 
 @contextlib.contextmanager
-def progress(description: str, files: list[File]) -> Iterator[Callable[[float], None]]:
+def progress(description: str, files: list[sources.File]) -> Iterator[Callable[[float], None]]:
     """Shows a progress bar over the files' bytes. Its callback takes the fraction of --max_tokens that is done."""
     size, before = sum(file.size for file in files), records.CountedFile.bytes_read
     with tqdm(desc=description, total=size, unit="B", unit_scale=True, leave=False, disable=None) as bar:
@@ -49,7 +52,7 @@ def training_cost(text: str) -> int:
     return len(text) if text.count(" ") * 20 > len(text) else 5 * len(text.encode())
 
 
-def learn_tokenizer(files: list[File], options: PrepareOptions, holdout: Holdout) -> Tokenizer:
+def learn_tokenizer(files: list[sources.File], options: PrepareOptions, holdout: Holdout) -> Tokenizer:
     """Trains a BPE on an even sample of the training split, or collects the characters of both splits for `char`."""
     max_tokens = options.max_tokens or sys.maxsize
     if options.tokenizer == "char":
@@ -140,7 +143,7 @@ class ChatEncoder:
     def append(self, writer: ShardWriter, piece: Piece, examples: list[chat.Example] | chat.Unusable) -> None:
         assert piece.conversation
         if isinstance(examples, chat.Unusable):
-            count_skipped(self.skipped, str(examples), piece.conversation.place)
+            sources.count_skipped(self.skipped, str(examples), piece.conversation.place)
             self.refused |= {key_of(piece.text)} if piece.surveyed else set()
             return
         for example in examples:
@@ -187,7 +190,7 @@ def encoded(pieces: Iterable[Piece], encoder: TextEncoder | ChatEncoder, workers
 
 
 def write_shards(
-    files: list[File], holdout: Holdout, encoder: TextEncoder | ChatEncoder, writers: dict[str, ShardWriter],
+    files: list[sources.File], holdout: Holdout, encoder: TextEncoder | ChatEncoder, writers: dict[str, ShardWriter],
     options: PrepareOptions, skipped: Counter[str],
 ) -> None:  # fmt: skip
     """Encodes the files in order, until they end or the splits are full."""
@@ -216,3 +219,45 @@ def write_shards(
 def has_own_start(tokenizer: Tokenizer) -> bool:
     """Whether documents have separate BOS and EOS tokens, as Llama's do. Most tokenizers have a single separator."""
     return tokenizer.eot is not None and tokenizer.prefix not in ([], [tokenizer.eot])
+
+
+def write_splits(
+    files: list[File], options: PrepareOptions, tokenizer: Tokenizer | None, fraction: float, limits: dict[str, int],
+    folder: Path, skipped: Counter[str],
+) -> tuple[Tokenizer, dict[str, ShardWriter]]:  # fmt: skip
+    """Splits the files into training and validation, trains a tokenizer if none is given, and writes the shards."""
+    spread = options.val_from == "spread" and not sources.is_shakespeare(files)
+    max_chars = (options.max_tokens or sys.maxsize) * encoding.CHARS_PER_TOKEN
+    holdout = plan_holdout(files, options, fraction, max_chars, skipped, spread)
+    tokenizer = tokenizer or encoding.learn_tokenizer(files, options, holdout)
+    encoder = encoding.ChatEncoder(tokenizer, skipped) if is_chat(options) else encoding.TextEncoder(tokenizer)
+
+    def write() -> dict[str, ShardWriter]:
+        writers = {split: ShardWriter(folder, split, encoder.tokenizer.vocab_size, limits[split]) for split in limits}
+        for writer in writers.values() if is_chat(options) else ():
+            writer.open_chat_files()
+        encoding.write_shards(files, holdout, encoder, writers, options, skipped)
+        return writers
+
+    def lacking() -> list[str]:
+        return [split for split, writer in writers.items() if writer.tokens < min(2, writer.limit)]
+
+    skipped_before, writers = skipped.copy(), write()
+    if isinstance(encoder, encoding.ChatEncoder) and encoder.first and encoder.refused and lacking():
+        # The template refused all that one split was given, so the split is made again from what it takes.
+        usable = Counter({key: count for key, count in holdout.copies.items() if key not in encoder.refused})
+        holdout = replace(holdout, copies=usable, training_chars=dict.fromkeys(holdout.copies, WHOLE))
+        conversation_holdout(holdout)
+        skipped.clear()
+        skipped.update(skipped_before)
+        writers = write()
+    if is_chat(options) and lacking():
+        cause = f"the {lacking()[0]} split would have no conversation"
+        fix = "Give more, or pass --val_fraction 0 to train on all of them."
+        if not any(writer.tokens for writer in writers.values()):
+            cause, fix = "no conversation suits this model's template", "Name another model with --tokenizer."
+        raise UserError("; ".join([cause, *what_was_skipped(skipped)]) + f".\n{fix}")
+    for split in lacking():
+        tokens = writers[split].tokens
+        raise UserError(f"the {split} split would have {tokens} tokens; give more text, or change --val_fraction")
+    return encoder.tokenizer, writers

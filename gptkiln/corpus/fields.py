@@ -1,7 +1,4 @@
-"""Finds things in one record of a JSON, CSV or Parquet file: by a field's name, a dotted path, or a template.
-
-records.py reads the records, and calls `texts_in` for each. conversations.py takes their fields through `Fields`.
-"""
+"""Finds things in one record of a JSON, CSV or Parquet file: by a field's name, a dotted path, or a template."""
 
 import ast
 import contextlib

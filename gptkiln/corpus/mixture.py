@@ -9,7 +9,7 @@ import numpy as np
 
 from config import UserError
 from dataset import SPLITS, TextRows, Tokens, derive_seed
-from gptkiln.corpus.opened import Checksum, Data
+from gptkiln.corpus.opening import Checksum, Data
 
 
 @dataclass(kw_only=True)

@@ -1,8 +1,4 @@
-"""Reads one file, a block at a time: plain text, JSON, CSV, Parquet or a notebook, compressed or not.
-
-sources.py calls `texts`, and conversations.py calls `whole_records`. A record is one JSON object or one row of a table;
-fields.py finds the text in it.
-"""
+"""Reads one file, a block at a time: plain text, a notebook, or records in JSON, CSV or Parquet, compressed or not."""
 
 import bz2
 import contextlib
@@ -22,9 +18,8 @@ from typing import Any, BinaryIO
 from config import UserError
 from gptkiln.common.messages import first_line, import_extra, say_once
 from gptkiln.common.options import Reading
-from gptkiln.corpus import fields
+from gptkiln.corpus import fields, tokenizer
 from gptkiln.corpus.fields import NotRecords
-from gptkiln.corpus.tokenizer import without_surrogates
 
 MAX_RECORD = 2**26  # characters in one JSON record or CSV row. A text file has no limit.
 BLOCK = 2**18
@@ -339,10 +334,10 @@ def notebook_text(path: Path, reading: Reading) -> str:
 def texts(path: Path, reading: Reading) -> Iterator[Iterable[str]]:
     """Yields each text in the file, in blocks. A plain file or a notebook is one text; otherwise each record is."""
     if suffix(path.name) == ".ipynb":
-        yield [without_surrogates(notebook_text(path, reading))]
+        yield [tokenizer.without_surrogates(notebook_text(path, reading))]
     elif suffix(path.name) not in FORMATS:
         yield decoded(path, reading)
     else:
         for place, record in records_in(path, reading, fields.wanted_names(reading)):
             for text in fields.texts_in(record, reading, path, place):
-                yield [without_surrogates(text)]
+                yield [tokenizer.without_surrogates(text)]

@@ -14,8 +14,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from config import UserError
-from gptkiln.common.flags import did_you_mean
-from gptkiln.common.storage import check_version, locked, read_json, sync, write_json
+from gptkiln.common import flags, storage
 from gptkiln.corpus.tokenizer import Tokenizer, from_spec, named
 
 FORMAT_VERSION = 3
@@ -67,7 +66,7 @@ class ShardWriter:
         self.close_shard()
         while self.chat_files:
             (file := self.chat_files.pop()).close()
-            sync(Path(file.name))
+            storage.sync(Path(file.name))
 
     def close_shard(self) -> None:
         if self.file:
@@ -75,14 +74,14 @@ class ShardWriter:
             self.file.seek(0)
             self.file.write(np.array([*HEADERS[self.dtype], count], "<i4").tobytes())
             self.file.close()
-            sync(path)
+            storage.sync(path)
             self.file, self.shards[path.name] = None, count
 
 
 def read_meta(folder: Path) -> dict[str, Any]:
     path = folder / "meta.json"
-    meta = read_json(path)
-    check_version(path, meta.get("format_version"), FORMAT_VERSION)
+    meta = storage.read_json(path)
+    storage.check_version(path, meta.get("format_version"), FORMAT_VERSION)
     for split in SPLITS:
         shards = meta[split].get("shards") if isinstance(meta.get(split), dict) else None
         is_listed = isinstance(shards, dict) and all(re.fullmatch(rf"{split}_\d{{6}}\.bin", name) for name in shards)
@@ -112,12 +111,12 @@ def move_in(folder: Path) -> None:
             (folder / name).unlink(missing_ok=True)
         for path in sorted(built.iterdir(), key=lambda path: path.name == "meta.json"):  # meta.json goes last
             path.replace(folder / path.name)
-        sync(folder)
+        storage.sync(folder)
     shutil.rmtree(built, ignore_errors=True)
 
 
 def lock(folder: Path) -> contextlib.AbstractContextManager[None]:
-    return locked(folder, f"another prepare.py is writing {folder}; wait for it to finish")
+    return storage.locked(folder, f"another prepare.py is writing {folder}; wait for it to finish")
 
 
 def finish_moving_in(folder: Path) -> None:
@@ -150,16 +149,11 @@ def building(folder: Path) -> Iterator[Path]:
 
 
 def write_meta(folder: Path, tokenizer: Tokenizer, writers: dict[str, ShardWriter], **details: Any) -> None:
-    write_json(folder / "tokenizer.json", tokenizer.spec)
+    storage.write_json(folder / "tokenizer.json", tokenizer.spec)
     meta = {"format_version": FORMAT_VERSION, "tokenizer": tokenizer.name, "vocab_size": tokenizer.vocab_size}
     for split, writer in writers.items():
-        meta[split] = {
-            "documents": writer.documents,
-            "tokens": writer.tokens,
-            "bytes": writer.bytes,
-            "shards": writer.shards,
-        }
-    write_json(folder / "meta.json", meta | details)
+        meta[split] = {name: getattr(writer, name) for name in ("documents", "tokens", "bytes", "shards")}
+    storage.write_json(folder / "meta.json", meta | details)
 
 
 def is_prepared(path: Path) -> bool:
@@ -167,7 +161,7 @@ def is_prepared(path: Path) -> bool:
 
 
 def stored_tokenizer(folder: Path) -> Tokenizer:
-    spec, meta = read_json(folder / "tokenizer.json"), read_meta(folder)
+    spec, meta = storage.read_json(folder / "tokenizer.json"), read_meta(folder)
     documents = 0 if spec.get("chat_template") else meta["train"].get("documents")  # a template has its own start
     spec.pop("prefix", None)  # it would be that of the set which the tokenizer came from
     if isinstance(documents, int) and documents >= MANY_DOCUMENTS and spec.get("eot") is not None:
@@ -183,7 +177,7 @@ def known_tokenizer(name: str) -> Tokenizer | None:
         finish_moving_in(Path(name))
         return stored_tokenizer(Path(name))
     if not Path(name).exists() and "/" not in name and not name.startswith("gpt2-"):
-        hint = did_you_mean(name, ["bpe", "char", "gpt2", "cl100k_base", "o200k_base"])
+        hint = flags.did_you_mean(name, ["bpe", "char", "gpt2", "cl100k_base", "o200k_base"])
         raise UserError(f"--tokenizer {name!r} is not an encoding, a folder or a model{hint or '; see --help'}")
     return None
 

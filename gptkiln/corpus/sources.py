@@ -1,7 +1,4 @@
-"""Finds the files that paths, folders, globs and named corpora stand for, and yields their documents.
-
-prepare.py and eval.py call this. It decides which files to read; records.py reads each one.
-"""
+"""Finds the files that paths, folders, globs and named corpora stand for, and yields their documents."""
 
 import fnmatch
 import glob
@@ -19,13 +16,10 @@ from functools import cache, partial
 from pathlib import Path
 
 from config import UserError
-from gptkiln.common import hub
-from gptkiln.common.flags import did_you_mean
+from gptkiln.common import flags, hub, storage
 from gptkiln.common.messages import first_line, say
 from gptkiln.common.options import Reading, unescaped
-from gptkiln.common.storage import replacing
-from gptkiln.corpus import fields, records
-from gptkiln.corpus.tokenizer import CHUNK, chunks
+from gptkiln.corpus import fields, records, tokenizer
 
 # Each is one or more hub datasets, as OWNER/NAME/FILES. A file is for validation if its path says so.
 HUB_CORPORA = {
@@ -126,7 +120,7 @@ def shakespeare() -> Path:
             raise UserError(f"cannot get {SHAKESPEARE_URL} ({first_line(error)}); give the path of a copy") from None
         if hashlib.sha256(text).hexdigest() != SHAKESPEARE_SHA256:
             raise UserError(f"{SHAKESPEARE_URL} is no longer Tiny Shakespeare; give the path of a copy")
-        with replacing(path) as temporary:
+        with storage.replacing(path) as temporary:
             temporary.write_bytes(text)
     return path
 
@@ -257,7 +251,7 @@ def find(sources: list[str], reading: Reading, skipped: Counter[str]) -> list[Fi
         elif source in HUB_CORPORA or source.startswith("hf:"):
             files += on_hub(HUB_CORPORA.get(source, [source.removeprefix("hf:")]), skipped, len(sources) > 1)
         else:
-            hint = did_you_mean(source, ["stdlib", "shakespeare", *HUB_CORPORA])
+            hint = flags.did_you_mean(source, ["stdlib", "shakespeare", *HUB_CORPORA])
             raise UserError(f"{source!r} is not a file, a folder or a named corpus{hint or '; see --help'}")
     return list({identity(file): file for file in files}.values())
 
@@ -289,9 +283,9 @@ def documents(
             for text in records.texts(file.fetch(), reading):
                 started = True
                 for blocks in separated(text, separator) if separator else [text]:
-                    pieces = chunks(blocks)
+                    pieces = tokenizer.chunks(blocks)
                     first = next(pieces, "")
-                    if first.strip() or len(first) >= CHUNK // 2:
+                    if first.strip() or len(first) >= tokenizer.CHUNK // 2:
                         yield file, first, pieces
                     else:
                         skipped["empty texts"] += 1

@@ -1,7 +1,7 @@
 """Tokenizers, which turn text into ids and back: a BPE trained here, characters, tiktoken's, and Hugging Face's.
 
-prepare.py trains or picks one, and it is then stored with the data and in every checkpoint. Text never becomes a
-special token here: a literal <|endoftext|> is encoded as its characters. In the code, special tokens are `markers`.
+Text never becomes a special token here: a literal <|endoftext|> is encoded as its characters. In the code, special
+tokens are `markers`.
 """
 
 import base64

@@ -19,8 +19,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from dataset import Batch
-from gptkiln.device import cpu, tracing
-from gptkiln.device.leaves import Replacing
+from gptkiln.device import cpu, leaves, tracing
 from gptkiln.device.runtime import autocast_dtype, without_autocast
 from model import GPT, IGNORE
 from optim import scaled
@@ -146,7 +145,7 @@ class Route:
             if not model.training:
                 logits = logits[:, : self.known_ids]
             is_short = logits.requires_grad and logits.is_cpu
-            with Replacing(F.cross_entropy, short_cross_entropy) if is_short else contextlib.nullcontext():
+            with leaves.Replacing(F.cross_entropy, short_cross_entropy) if is_short else contextlib.nullcontext():
                 return own_token_losses(logits, targets)
 
         def head_and_loss(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

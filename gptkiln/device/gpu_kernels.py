@@ -12,8 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from gptkiln.device.chunks import WithKnownGradients
-from gptkiln.device.runtime import autocast_dtype, without_autocast
+from gptkiln.device import chunks, runtime
 
 ELEMENTS = 1024  # that one program of an element-wise kernel handles
 
@@ -62,9 +61,9 @@ def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, rows: int, vocab_
     are taken at once. So nothing of their size is copied, or kept for later.
     """
     hidden, targets = hidden.flatten(0, -2), targets.flatten().contiguous()
-    dtype, width = autocast_dtype(hidden.device) or weight.dtype, len(weight)
+    dtype, width = runtime.autocast_dtype(hidden.device) or weight.dtype, len(weight)
     learning = [t for t in (hidden, weight) if t.requires_grad and torch.is_grad_enabled()]
-    with torch.no_grad(), without_autocast(hidden.device):
+    with torch.no_grad(), runtime.without_autocast(hidden.device):
         x, head = hidden.to(dtype), weight.to(dtype)
         grads = {t: torch.empty_like(t, dtype=torch.float32 if t is weight else dtype) for t in learning}
         losses, buffer = x.new_empty(len(x), dtype=torch.float32), x.new_empty(min(rows, len(x)), width)
@@ -79,7 +78,7 @@ def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, rows: int, vocab_
                 torch.mm(logits, head, out=grads[hidden][chunk])
             if weight in grads:
                 add_product(grads[weight], logits.T, x[chunk], is_first=first == 0)
-    return WithKnownGradients.apply(losses.sum(), list(grads.values()), *grads)
+    return chunks.WithKnownGradients.apply(losses.sum(), list(grads.values()), *grads)
 
 
 @triton.jit(do_not_specialize=["table_rows", "is_backward"])  # so that one compilation serves every call

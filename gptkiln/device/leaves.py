@@ -13,8 +13,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 import model
-from gptkiln.device import cpu, tracing
-from gptkiln.device.runtime import autocast_dtype, without_autocast
+from gptkiln.device import cpu, runtime, tracing
+
+
+def own(name: str) -> type:
+    """One of model.py's classes. If you have removed it, this is a class that no module has."""
+    return getattr(model, name, type(name, (nn.Module,), {}))
 
 
 def cast_once(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -31,7 +35,7 @@ class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(x, tracing.Symbol):
             return super().forward(x)
-        if dtype := autocast_dtype(x.device):
+        if dtype := runtime.autocast_dtype(x.device):
             return super().forward(cast_once(x, dtype) if x.is_cuda else x)
         return cpu.linear(x, self.weight, self.bias) if cpu.is_eager(x) else super().forward(x)
 
@@ -43,7 +47,7 @@ class RMSNorm(nn.RMSNorm):
         if self.weight is None or self.weight.dim() != 1 or self.eps is None:
             return super().forward(x)
         weight = self.weight.to(x.dtype)
-        with without_autocast(x.device):
+        with runtime.without_autocast(x.device):
             if x.requires_grad and cpu.is_eager(x):
                 return cpu.ShortRMSNorm.apply(x, weight, self.eps)
             return F.rms_norm(x, weight.shape, weight, self.eps)
@@ -65,11 +69,9 @@ class WithKernel(nn.Module):
     """In an eager training step, runs a kernel in place of `forward`, for as long as that is seen to be `reference`."""
 
     reference: Callable[..., Tensor]
+    fits: Callable[..., bool]  # whether the kernel takes these inputs
     kernel: Any = None  # routes.py sets these two, once the kernel has been checked
     proven_for: tuple[str, torch.dtype] | None = None
-
-    def fits(self, x: Tensor, *more: Tensor) -> bool:
-        raise NotImplementedError
 
     def forward(self, *inputs: Any, **named: Any) -> Tensor:
         if not torch.compiler.is_compiling() and self.kernel and not named and inputs[0].requires_grad:
@@ -80,7 +82,7 @@ class WithKernel(nn.Module):
         return super().forward(*inputs, **named)
 
 
-class RoPE(WithKernel, model.RoPE):
+class RoPE(WithKernel, own("RoPE")):  # type: ignore[misc]
     reference = staticmethod(rotate_pairs)
 
     def fits(self, x: Tensor, *tables: Tensor) -> bool:
@@ -88,7 +90,7 @@ class RoPE(WithKernel, model.RoPE):
         return tables[0].shape == tables[1].shape in shapes and not any(table.requires_grad for table in tables)
 
 
-class Activation(WithKernel, model.Activation):
+class Activation(WithKernel, own("Activation")):  # type: ignore[misc]
     reference = staticmethod(swiglu)
 
     def fits(self, x: Tensor, *more: Tensor) -> bool:
@@ -123,7 +125,7 @@ def fuses_shared_heads(q: Tensor, masked: bool) -> bool:
 
 def attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *more: Any, **named: Any) -> Tensor:
     """`F.scaled_dot_product_attention`, with its inputs in the form for which this device has a fast kernel."""
-    given = autocast_dtype(query.device) or query.dtype
+    given = runtime.autocast_dtype(query.device) or query.dtype
     dtype = attention_dtype(query.device, given)
     q, k, v = query.to(dtype), key.to(dtype), value.to(dtype)
     if attn_mask is not None and attn_mask.is_floating_point():
@@ -131,15 +133,15 @@ def attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, 
     if named.get("enable_gqa") and not fuses_shared_heads(q, masked=attn_mask is not None):
         k, v = (t.repeat_interleave(q.size(1) // t.size(1), dim=1) for t in (k, v))
         named["enable_gqa"] = False
-    with without_autocast(q.device):
+    with runtime.without_autocast(q.device):
         return F.scaled_dot_product_attention(q, k, v, attn_mask, *more, **named).to(given)
 
 
-class Attention(model.Attention):
+class Attention(own("Attention")):  # type: ignore[misc]
     """Runs model.py's own `forward`, and changes only how its call of fused attention is made, where that matters."""
 
     def forward(self, x: Tensor, *more: Any, **named: Any) -> Tensor:
-        dtype = autocast_dtype(x.device) or x.dtype
+        dtype = runtime.autocast_dtype(x.device) or x.dtype
         may_not_fuse = x.is_cuda and self.config.kv_heads < self.config.n_head
         if dtype == attention_dtype(x.device, dtype) and not may_not_fuse:
             return super().forward(x, *more, **named)

@@ -1,8 +1,4 @@
-"""How much memory a device has, how much is in use, and what to do when it runs out.
-
-The commands use `out_of_memory` to turn that error into advice, and tuning.py uses `largest_fitting` for --batch_size
-auto. estimate.py, by contrast, predicts what a run will need.
-"""
+"""How much memory a device has, how much is in use, and what to do when it runs out."""
 
 import contextlib
 import os

@@ -1,8 +1,4 @@
-"""Runs the model on a small fixed input, to find out what model.py computes after a user has edited it.
-
-Training uses these to check the model before it starts, generate.py to check its cache, and checkpoint.py to notice
-that a model is being loaded by other code than trained it.
-"""
+"""Runs the model on a small fixed input, to find out what model.py computes after a user has edited it."""
 
 import contextlib
 import math
@@ -14,7 +10,6 @@ from torch import Tensor
 
 from config import UserError
 from gptkiln.device import runtime
-from gptkiln.device.runtime import evaluating
 from model import GPT, IGNORE
 
 SIGNATURE_TOKENS = 96
@@ -38,7 +33,7 @@ def signature(model: GPT, rows: int | None = None) -> Tensor:
 
     They are taken from every fourth position, up to `rows` of them.
     """
-    with evaluating(model), runtime.full_float32():
+    with runtime.evaluating(model), runtime.full_float32():
         logits = model(fixed_ids(model, SIGNATURE_TOKENS))[0][0]  # (T, V)
     return logits[::4, :32][:rows].to("cpu", copy=True).contiguous()
 
@@ -59,7 +54,7 @@ def leaving_no_trace(model: GPT) -> Iterator[None]:
 def check_logits(model: GPT) -> None:
     """Sampling and scoring call `hidden` and `logits`, so `forward` must not compute other logits than those."""
     ids = fixed_ids(model, 4)
-    with evaluating(model), runtime.full_float32():
+    with runtime.evaluating(model), runtime.full_float32():
         if differs(model.logits(model.hidden(ids)), model(ids)[0], 1e-3):
             raise UserError(
                 "GPT.forward changes the logits, and sampling and scoring would not see that.\n"
@@ -80,7 +75,7 @@ def with_random_weights(model: GPT) -> Iterator[None]:
     try:
         for p in trained:
             p.data = scaled[p.size(-1) if p.dim() > 1 else 1].to(p.dtype).as_strided(p.shape, [1] * p.dim())
-        with torch.no_grad(), evaluating(model), leaving_no_trace(model), runtime.full_float32():
+        with torch.no_grad(), runtime.evaluating(model), leaving_no_trace(model), runtime.full_float32():
             yield
     finally:
         for p, data in zip(trained, own, strict=True):

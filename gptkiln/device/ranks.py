@@ -1,7 +1,4 @@
-"""Training on several GPUs: the processes that torchrun starts, one rank for each GPU, and how they communicate.
-
-train.py joins them with `joined_ranks`. With one process, the same code runs and communicates with nobody.
-"""
+"""Training on several GPUs: the processes that torchrun starts, one rank for each GPU, and how they communicate."""
 
 import contextlib
 import io

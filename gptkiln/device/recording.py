@@ -1,7 +1,4 @@
-"""The low-level steps of capturing any function as a CUDA graph, and of recovering when a capture fails.
-
-graphs.py uses them for the training step, and generate.py for the decoding step.
-"""
+"""The low-level steps of capturing any function as a CUDA graph, and of recovering when a capture fails."""
 
 import contextlib
 import warnings

@@ -1,7 +1,4 @@
-"""Puts the fast routes into a plain model from outside: its leaves, our kernels, the loss in chunks, and compilation.
-
-train.py gets them through training/tuning.py. `speed_up` gives them to a loop of your own.
-"""
+"""Puts the fast routes into a plain model from outside: its leaves, our kernels, a chunked loss, and compilation."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +13,6 @@ from torch.utils.checkpoint import checkpoint
 from config import GPTConfig
 from gptkiln.common.messages import first_line, say
 from gptkiln.device import chunks, leaves, probes, runtime
-from gptkiln.device.chunks import Route
 from gptkiln.device.runtime import PLAIN_LOGIT_BYTES
 from model import GPT, IGNORE
 
@@ -38,7 +34,7 @@ def without_logits(model: GPT, inputs: Any, output: Any) -> Any:
 
 def choose_route(
     model: GPT, dtype: torch.dtype, known_ids: int, use_kernels: bool = True, rows: int | None = None
-) -> Route:
+) -> chunks.Route:
     """Swaps the leaves, and decides how the head and the loss are run. `rows` sets the size of a chunk."""
     device, kernel = leaves.swap(model).device, None
     if (
@@ -56,7 +52,7 @@ def choose_route(
     if rows and not kernel and not probes.is_sum_over_targets(model):
         say("model.py's loss is not a sum over the targets, so it has all the logits at once, which takes more memory")
         rows = 0
-    return Route(rows, rows, kernel, known_ids=known_ids)
+    return chunks.Route(rows, rows, kernel, known_ids=known_ids)
 
 
 def kernel_results(kernels: Any, config: GPTConfig, known_ids: int, device: torch.device, dtype: torch.dtype) -> Any:

@@ -1,17 +1,11 @@
-"""Chooses how to run on this hardware: the device, the precision, and whether to use torch.compile and CUDA graphs.
-
-Every command that runs a model asks here for its device and dtype. For training, `set_up` gathers the decisions in a
-`Runtime`. It is about the machine, where run.py is about a run's files.
-"""
+"""Chooses how to run on this hardware: the device, the precision, and whether to use torch.compile and CUDA graphs."""
 
 import contextlib
 import math
 import os
 import subprocess
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -171,37 +165,12 @@ def seed_dropout(device: torch.device, seed: int) -> None:
 
 
 def to_device(host: Tensor, device: torch.device) -> Tensor:
-    """Copies to the device. On CUDA it uses pinned memory and its own stream, to overlap the previous step."""
-    if device.type != "cuda":
-        return host.to(device)
-    with torch.cuda.stream(copy_stream(device)):
-        tensor = host.pin_memory().to(device, non_blocking=True)
-    torch.cuda.current_stream(device).wait_stream(copy_stream(device))
-    tensor.record_stream(torch.cuda.current_stream(device))
-    return tensor
-
-
-@cache
-def copy_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
-def made_ahead(batches: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
-    """Prefetches the next batch on a thread."""
-    with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(next, batches, None)
-        while (batch := coming.result()) is not None:
-            coming = pool.submit(next, batches, None)
-            yield batch
+    """On CUDA the copy is from pinned memory and waits for nothing, so the next batch is made while the GPU works."""
+    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
 
 
 def on_device(rows: np.ndarray, device: torch.device) -> Batch:
     return Batch(*to_device(torch.from_numpy(rows), device))
-
-
-def feed(batches: Iterator[np.ndarray], device: torch.device) -> Iterator[Batch]:
-    """Moves batches to the device. They are prefetched, except on a CPU, which has no core to spare for that."""
-    return (on_device(rows, device) for rows in (batches if device.type == "cpu" else made_ahead(batches)))
 
 
 def has_kernels(device: torch.device) -> bool:

@@ -1,7 +1,4 @@
-"""The generation loop: sampling filters, decoding with a KV cache, and streaming the text.
-
-sample.py is the command around it. Training's samples and `pretrained.load(...).generate` use the same loop.
-"""
+"""The generation loop: sampling filters, decoding with a KV cache, and streaming the text."""
 
 import codecs
 import itertools
@@ -22,8 +19,6 @@ from gptkiln.common.messages import first_line, say, say_once
 from gptkiln.common.options import Sampling
 from gptkiln.corpus.tokenizer import Tokenizer
 from gptkiln.device import leaves, memory, probes, recording, runtime
-from gptkiln.device.leaves import attention_dtype
-from gptkiln.device.runtime import evaluating
 from model import GPT, KVCache
 
 MAX_SAMPLES = 4096
@@ -86,14 +81,14 @@ class Decoder:
     ) -> None:
         device, dtype = model.device, model.embed.weight.dtype
         self.model, self.length, self.filled = leaves.swap(model), min(length, model.config.block_size), 0
-        self.cache = KVCache(batch, self.length, attention_dtype(device, dtype))
+        self.cache = KVCache(batch, self.length, leaves.attention_dtype(device, dtype))
         # The step reads these two and nothing else changes, so it can be compiled and recorded once.
         self.token = torch.zeros(batch, 1, dtype=torch.long, device=device)
         self.position = torch.zeros((batch, 1) if ragged else 1, dtype=torch.long, device=device)
         self.behind = torch.zeros_like(self.position)  # how much shorter each sequence is than the longest
         self.fixed_shapes, self.uses_cache = graphed or compiled, True
         self.fast_step: Callable[[], Tensor] | None = None
-        with torch.no_grad(), evaluating(model):
+        with torch.no_grad(), runtime.evaluating(model):
             if not self.matches_plain_model():
                 say_once("with a KV cache this model gives other logits, so decoding without one, which is slower")
                 self.uses_cache = False

@@ -1,7 +1,4 @@
-"""What eval.py asks a model: the user's own questions, and the LAMBADA and HellaSwag benchmarks.
-
-The benchmarks have lm-evaluation-harness's prompts and scoring.
-"""
+"""What eval.py asks a model: the user's own questions, and LAMBADA and HellaSwag as lm-evaluation-harness has them."""
 
 import itertools
 import math
@@ -21,10 +18,8 @@ from gptkiln.common import hub
 from gptkiln.common.messages import first_line, say
 from gptkiln.common.options import PrepareOptions, Reading, Sampling
 from gptkiln.corpus import chat, conversations, records, sources
-from gptkiln.corpus.conversations import Conversation
 from gptkiln.corpus.tokenizer import Tokenizer
-from gptkiln.inference.generate import completions, prompt_ids
-from gptkiln.inference.scoring import batches_loss, padded_batches, token_scores
+from gptkiln.inference import generate, scoring
 from model import GPT
 
 UNSPACED = "\u0e00-\u0eff\u3040-\u9fff"  # Thai, Lao, Japanese and Chinese, where each character counts as a word
@@ -80,7 +75,7 @@ def score_endings(
     """Returns, for each ending of each example, its loss and whether greedy decoding would write it."""
     rows = []
     for number, example in enumerate(examples, 1):
-        context = prompt_ids(tokenizer, example.context.rstrip())
+        context = generate.prompt_ids(tokenizer, example.context.rstrip())
         own = len(tokenizer.encode(example.context.rstrip()))
         for ending in example.endings:
             ids = tokenizer.encode(f"{example.context} {ending}")[own:]  # encoded together, as the model would see them
@@ -89,14 +84,14 @@ def score_endings(
             row = np.array((context + ids)[-window - 1 :])
             rows.append(chat.Example(row, is_target=np.arange(len(row)) >= len(row) - len(ids)))
 
-    scores = {}  # by the row's number
+    scores = [(0.0, False)] * len(rows)
     with tqdm(total=len(rows), unit=" endings", leave=False, disable=None) as bar:
-        for numbers, batch in padded_batches(model, rows):
-            losses, misses = token_scores(model, batch, tokenizer.vocab_size)
+        for numbers, batch in scoring.padded_batches(model, rows):
+            losses, misses = scoring.token_scores(model, batch, tokenizer.vocab_size)
             for number, loss, hit in zip(numbers, losses.sum(1).tolist(), (misses.sum(1) == 0).tolist(), strict=True):
                 scores[number] = (loss, hit)
             bar.update(len(numbers))
-    in_order = (scores[number] for number in range(len(rows)))
+    in_order = iter(scores)
     return [[next(in_order) for _ in example.endings] for example in examples]
 
 
@@ -119,7 +114,7 @@ def evaluate(task: str, model: GPT, tokenizer: Tokenizer, examples: list[Example
     return result | {"examples": len(examples)}
 
 
-def read_questions(name: str, reading: Reading, limit: int | None) -> list[Conversation]:
+def read_questions(name: str, reading: Reading, limit: int | None) -> list[conversations.Conversation]:
     options, skipped = PrepareOptions(**vars(reading), format="chat"), Counter[str]()
     found = conversations.read_conversations(sources.find([name], reading, skipped), options, skipped)
     questions = [conversation for _, conversation in itertools.islice(found, limit)]
@@ -146,7 +141,7 @@ def judged(answer: str, expected: str) -> dict[str, Any]:
 
 
 def answer_questions(
-    model: GPT, template: chat.Template, questions: list[Conversation]
+    model: GPT, template: chat.Template, questions: list[conversations.Conversation]
 ) -> tuple[dict[str, float], list[dict[str, Any]]]:
     """Writes each last reply greedily. Returns the scores, with the expected replies' loss, and each answer."""
     examples, prompts, tokenizer = [], [], template.tokenizer
@@ -164,9 +159,9 @@ def answer_questions(
         prompts.append(template.prompt_ids(history, question.tools, may_think))
     longest = max(int(example.is_target.sum()) for example in examples)
     sampling = Sampling(temperature=0, max_new_tokens=longest + SPARE_TOKENS)
-    written = completions(model, tokenizer, prompts, sampling, torch.Generator(model.device))
+    written = generate.completions(model, tokenizer, prompts, sampling, torch.Generator(model.device))
     answers = [judged(text, x.messages[-1]["content"]) for text, x in zip(written, questions, strict=True)]
     scores = {kind: sum(answer[kind] for answer in answers) / len(answers) for kind in ("exact", "contains")}
-    batches = (batch for _, batch in padded_batches(model, examples))
-    loss = batches_loss(model, batches, None, tokenizer.token_bytes)["loss"] or 0.0
+    batches = (batch for _, batch in scoring.padded_batches(model, examples))
+    loss = scoring.batches_loss(model, batches, None, tokenizer.token_bytes)["loss"] or 0.0
     return scores | {"loss": loss, "questions": len(answers)}, answers

@@ -1,7 +1,4 @@
-"""The formulas for what to train on a given amount of text and time: model size, batch, steps and regularisation.
-
-rules.py calls these. docs/training.md says what the constants were fitted on.
-"""
+"""The formulas that fit a run to its text and its time. docs/training.md says what their constants were fitted on."""
 
 import math
 from dataclasses import replace
@@ -9,9 +6,8 @@ from dataclasses import replace
 import torch
 
 from config import GPTConfig, Settings, TrainingConfig
-from gptkiln.corpus.opened import Data
-from gptkiln.device import memory, runtime
-from gptkiln.device.outline import skeleton
+from gptkiln.corpus.opening import Data
+from gptkiln.device import memory, outline, runtime
 from gptkiln.planning import estimate
 from model import GPT
 
@@ -87,7 +83,7 @@ def shape_of_width(width: int, head_size: int | None = None, kv_heads: int = 1) 
 
 def batch_rows(shape: GPTConfig, flops: float) -> int:
     """The best batch grows as the run's tokens to the power 0.38, as nanochat found for Muon."""
-    tokens = flops / estimate.flops_per_token(skeleton(shape))
+    tokens = flops / estimate.flops_per_token(outline.skeleton(shape))
     return 4 * max(1, round(1536 * (tokens / 1e6) ** 0.38 / shape.block_size / 4))
 
 
@@ -107,7 +103,7 @@ def choose_shape(
     device, width = runtime.device_for(cfg.device), WIDTHS[0]
     room = memory.memory_for_training(torch.device(device)) if runtime.is_available(device) else math.inf
     for wider in WIDTHS[1:]:
-        model = skeleton(replace(shape, **shape_of_width(wider), n_kv_head=None, head_size=None))
+        model = outline.skeleton(replace(shape, **shape_of_width(wider), n_kv_head=None, head_size=None))
         tokens, parameters = flops / estimate.flops_per_token(model), sum(p.numel() for p in model.blocks.parameters())
         if parameters > most_parameters(tokens, text["train"]) or 32 * model.parameter_count() > room:
             break  # weights, gradients and moments take up to 16 bytes a parameter, and activations need as much

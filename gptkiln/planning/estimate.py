@@ -1,7 +1,4 @@
-"""Estimates a run's parameters, memory and FLOPs from its shapes alone, without allocating anything.
-
-`python train.py --dry_run` prints the report, and rules.py uses the estimates to choose a micro-batch that fits.
-"""
+"""Estimates a run's parameters, memory and FLOPs from its shapes alone, without allocating anything."""
 
 import itertools
 import math
@@ -17,10 +14,8 @@ from torch.utils._pytree import tree_leaves
 
 from config import TrainingConfig
 from gptkiln.common.messages import first_line, say_once
-from gptkiln.corpus.opened import Data
-from gptkiln.device import runtime
-from gptkiln.device.chunks import plain_head_weight
-from gptkiln.device.outline import stand_in
+from gptkiln.corpus.opening import Data
+from gptkiln.device import chunks, outline, runtime
 from model import GPT
 from optim import make_optimizer
 
@@ -29,7 +24,7 @@ OTHER_PRODUCTS = re.compile(r"mm_?$|matmul|einsum|tensordot|conv\w*\dd|linear$")
 
 def state_bytes(model: GPT, cfg: TrainingConfig) -> int:
     """The bytes of the weights, the gradients, and whatever state the user's optimizer keeps."""
-    model = stand_in(model, "meta")
+    model = outline.stand_in(model, "meta")
     optimizer, trained = make_optimizer(model, cfg, torch.float32), [p for p in model.parameters() if p.requires_grad]
     kept = tree_leaves(dict(optimizer.state))
     if not kept:  # PyTorch's optimizers make their state in the first step
@@ -77,7 +72,7 @@ def flops_per_token(model: GPT) -> int:
     in_attention = 12 * config.n_layer * config.n_head * config.head_width * config.block_size
     in_vectors = sum(cost_of(p) for block in model.blocks for p in block.parameters() if p.dim() <= 1)
     try:
-        empty = stand_in(model, "cpu").cpu().eval()
+        empty = outline.stand_in(model, "cpu").cpu().eval()
         with torch.enable_grad(), Counting() as counting:
             empty.logits(empty.hidden(ids))
     except Exception as error:  # as for a kernel that needs a GPU
@@ -103,7 +98,7 @@ def activation_bytes(model: GPT, cfg: TrainingConfig, batch_size: int) -> int:
     if on_mps:  # it has no fused attention for training, so each head stores its scores for the whole context
         in_block += width * config.n_head * config.block_size
     blocks = in_block + 4 * config.n_embed * config.n_layer if cfg.recompute else in_block * config.n_layer
-    logit_bytes = width if has_kernels and plain_head_weight(model) is not None else runtime.PLAIN_LOGIT_BYTES
+    logit_bytes = width if has_kernels and chunks.plain_head_weight(model) is not None else runtime.PLAIN_LOGIT_BYTES
     chunk = runtime.loss_rows(device, config.vocab_size, logit_bytes)
     logit_rows = min(tokens, (chunk if cfg.loss_chunk is None else cfg.loss_chunk) or tokens)
     return tokens * blocks + logit_rows * config.vocab_size * logit_bytes

@@ -7,13 +7,12 @@ from pathlib import Path
 import dataset
 from config import UserError
 from gptkiln.common import flags
-from gptkiln.corpus import mixture, opened, opening, shards
-from gptkiln.corpus.opened import Data
+from gptkiln.corpus import mixture, opening, shards
+from gptkiln.corpus.opening import Data
 from gptkiln.corpus.tokenizer import from_size
 from gptkiln.planning.resumed import Resumed, run_of
 from gptkiln.planning.table import OPEN, POSITIONS, Table
-from gptkiln.weights import loading
-from gptkiln.weights.checkpoint import Saved
+from gptkiln.weights import checkpoint, loading
 
 
 def datasets_named(table: Table, resumed: Resumed | None, dry_run: bool) -> dict[Path, float]:
@@ -42,7 +41,7 @@ def datasets_named(table: Table, resumed: Resumed | None, dry_run: bool) -> dict
     return weights
 
 
-def open_dataset(path: Path, table: Table, start: Saved | None, resumed: Resumed | None) -> Data:
+def open_dataset(path: Path, table: Table, start: checkpoint.Saved | None, resumed: Resumed | None) -> Data:
     cfg, tokenizer = table.cfg, None
     if shards.is_prepared(path):
         if cfg.tokenizer and not resumed:
@@ -67,7 +66,7 @@ def open_dataset(path: Path, table: Table, start: Saved | None, resumed: Resumed
     return data
 
 
-def open_data(table: Table, start: Saved | None, resumed: Resumed | None, dry_run: bool) -> Data | None:
+def open_data(table: Table, start: checkpoint.Saved | None, resumed: Resumed | None, dry_run: bool) -> Data | None:
     """Opens the data, and puts its full path in the table. A resumed run's must be the same, unless it is named."""
     if not (weights := datasets_named(table, resumed, dry_run)):
         return None
@@ -84,7 +83,7 @@ def open_data(table: Table, start: Saved | None, resumed: Resumed | None, dry_ru
     stored, was = resumed.training, resumed.settings
     is_same = data.fingerprint == stored.get("data_fingerprint") and data.checksum.matches(stored.get("data_checksum"))
     if not is_same and (value == was[name] or not table.is_users(name)):
-        again = opened.prepare_command(origin := stored.get("data_origin"), out=f"{data.path}-old")
+        again = opening.prepare_command(origin := stored.get("data_origin"), out=f"{data.path}-old")
         is_repeatable = (
             isinstance(origin, dict) and bool(origin) and not (data.chat_datasets and origin.get("gptkiln") == "0.2.0")
         )

@@ -1,8 +1,4 @@
-"""Turns what the user asked for into a complete plan: the data, the model's size, the batch and the number of steps.
-
-`make_plan` gets the table of settings from request.py and the data from inputs.py, and applies rules.py's rules. It
-allocates no weights, and finds most mistakes.
-"""
+"""Turns what the user asked for into a complete plan: the data, the model's size, the batch and the number of steps."""
 
 from dataclasses import replace
 from types import MappingProxyType
@@ -12,22 +8,11 @@ from config import Settings, TrainingConfig, UserError
 from gptkiln.common.limits import check_shape
 from gptkiln.common.messages import say
 from gptkiln.common.options import TrainOptions
-from gptkiln.corpus import opened
+from gptkiln.corpus import opening
 from gptkiln.device import memory, runtime
 from gptkiln.device.ranks import Ranks
-from gptkiln.planning import estimate
-from gptkiln.planning.inputs import open_data, open_watched
-from gptkiln.planning.request import CPU_PRESET, read_request
-from gptkiln.planning.rules import (
-    FITS_CHATS,
-    FITS_MEMORY,
-    REPEATS,
-    Plan,
-    decided,
-    micro_batches,
-    trained_outline,
-    with_micro_batch,
-)
+from gptkiln.planning import estimate, inputs, request, rules
+from gptkiln.planning.rules import Plan, decided, micro_batches, trained_outline, with_micro_batch
 from gptkiln.planning.table import DERIVED, MACHINE, POSITIONS
 from gptkiln.weights import inheritance
 
@@ -64,11 +49,11 @@ def announce(plan: Plan) -> None:
         machine = "on this machine" if plan.speed else "at a guessed speed, since a dry run times nothing"
         size = f"depth {shape.n_layer}, width {shape.n_embed}, context {shape.block_size}, batch {cfg.global_batch}"
         say(f"for a run of {plan.minutes:g} min {machine}: {size}, and as many steps as fit")
-    for reason in (CPU_PRESET, FITS_CHATS, REPEATS, FITS_MEMORY):
+    for reason in (request.CPU_PRESET, *rules.SAID_ALOUD):
         if chosen := [f"{name}={shown(entry.value)}" for name, entry in plan.table.items() if entry.reason == reason]:
             say(f"{reason}: {', '.join(chosen)}")
     for chat_data in plan.data.chat_datasets if plan.data else []:
-        opened.say_what_was_cut(dataset.pack(chat_data, "train", shape.block_size), shape.block_size)
+        opening.say_what_was_cut(dataset.pack(chat_data, "train", shape.block_size), shape.block_size)
     if plan.resumed:
         was = {name: x for name, x in plan.resumed.settings.items() if x is not None or name not in DERIVED}
         names = [name for name in was if name not in ("out_dir", "eval_interval", *MACHINE) and was[name] != now[name]]
@@ -99,8 +84,7 @@ def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks) -> Plan:
     """Turns the command line into a complete plan. `flagged` holds the settings that were passed as flags."""
     if options.switch_iters is not None:
         say("warning: --switch_iters does nothing")
-    request = read_request(options, flagged)
-    table, start, resumed = request.table, request.start, request.resumed
+    table, start, resumed = request.read_request(options, flagged)
     asked, minutes = MappingProxyType(table.of("file", "flag")), table.cfg.train_minutes
     if not table.is_users("device") and (why := runtime.why_gpu_is_unusable()):
         say(f"warning: {why}")
@@ -109,9 +93,9 @@ def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks) -> Plan:
     if not minutes:  # which would choose a size that suits the rest
         check_shape(table.shape)
     with ranks.leader_first():  # it may have to prepare the built-in corpus
-        data = open_data(table, start, resumed, options.dry_run)
+        data = inputs.open_data(table, start, resumed, options.dry_run)
     adapter = start.adapter if start and resumed else inheritance.new_adapter(table.cfg, start, data)
-    watched = open_watched(table, data)
+    watched = inputs.open_watched(table, data)
     plan = Plan(table.shape, table.cfg, data, start, resumed, [], asked, minutes, adapter, {}, table, ranks.size)
     plan = decided(replace(plan, watched=watched))
     plan = replace(plan, inherited=inheritance.inherited(start, plan.shape, adapter))

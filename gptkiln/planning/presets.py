@@ -1,7 +1,4 @@
-"""Named bundles of settings: `python train.py --preset tinystories`. Later presets override earlier ones.
-
-request.py applies them on top of the defaults in config.py.
-"""
+"""Named bundles of settings: `python train.py --preset tinystories`. Later presets override earlier ones."""
 
 from dataclasses import dataclass, field, fields
 

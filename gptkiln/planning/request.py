@@ -1,12 +1,9 @@
-"""Fills the table of settings with what the user asked for: config.py, presets, a saved run, a --config file and flags.
-
-Each outranks those before it. The model that the settings name is opened here too.
-"""
+"""Fills the table of settings from config.py, presets, a saved run, a --config file and flags, in rising rank."""
 
 import math
 import tomllib
 from collections import defaultdict
-from dataclasses import MISSING, dataclass, fields, replace
+from dataclasses import MISSING, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +16,7 @@ from gptkiln.device import runtime
 from gptkiln.planning import presets
 from gptkiln.planning.resumed import Resumed, read_resumed, resume_point, run_of
 from gptkiln.planning.table import OPEN, POSITIONS, REGULARISATION, RIVALS, Setting, Table
-from gptkiln.weights import loading, old_formats
-from gptkiln.weights.checkpoint import Saved
+from gptkiln.weights import checkpoint, loading, old_formats
 
 FORMAT_VERSION = 2  # the newest format of config.json that can be read
 # The settings that describe a model's weights, and so cannot change once it has some
@@ -30,15 +26,6 @@ SHAPE = (
     "rope_scaling", "layers_without_rope", "tie_embeddings",
 )  # fmt: skip
 CPU_PRESET = "no GPU in use, so taking config.py's cpu values (--preset none takes the gpu ones)"
-
-
-@dataclass(frozen=True)
-class Request:
-    """What the user asked for, before plan.py works anything out."""
-
-    table: Table
-    start: Saved | None
-    resumed: Resumed | None
 
 
 def read_config(path: Path) -> Settings:
@@ -179,7 +166,8 @@ def resumed_table(options: TrainOptions, file: Settings, flagged: Settings, resu
     return table
 
 
-def read_request(options: TrainOptions, flagged: Settings) -> Request:
+def read_request(options: TrainOptions, flagged: Settings) -> tuple[Table, checkpoint.Saved | None, Resumed | None]:
+    """Returns the settings that were asked for, the model to start from, and the run to resume."""
     flagged = {name: value for name, value in flagged.items() if name not in vars(options)}
     file = read_config(Path(options.config)) if options.config else {}
     file = {name: value for name, value in file.items() if name != "init_from" or name not in flagged}
@@ -187,7 +175,7 @@ def read_request(options: TrainOptions, flagged: Settings) -> Request:
         if layer.get("init_from") in ("resume", "scratch") and layer.pop("init_from") == "resume":  # nanoGPT's words
             options = replace(options, resume="true")
     given, resumed = file | flagged, None
-    start: Saved | None
+    start: checkpoint.Saved | None
     if path := resume_point(options, given):
         start, resumed = read_resumed(path)
         resumed.is_restart = options.resume == "auto" and resumed.continues_in(Path(given.get("out_dir", run_of(path))))
@@ -200,4 +188,4 @@ def read_request(options: TrainOptions, flagged: Settings) -> Request:
         table = new_table(options, file, flagged, start and start.config, start.recipe if start else {})
     table.fill("the best one here", device=best_device())
     say_what_outranks_config(table)
-    return Request(table, start, resumed)
+    return table, start, resumed

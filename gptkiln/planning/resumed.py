@@ -3,6 +3,7 @@
 import re
 import uuid
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,6 @@ from gptkiln.common.options import TrainOptions
 from gptkiln.device import runtime
 from gptkiln.planning.table import BUDGETS, DERIVED, MACHINE
 from gptkiln.weights import checkpoint, loading, old_formats
-from gptkiln.weights.checkpoint import Saved
 
 
 @dataclass
@@ -81,12 +81,12 @@ def run_of(checkpoint_path: Path) -> Path:
     return checkpoint_path.parent.parent if checkpoint_path.parent.name == "checkpoints" else checkpoint_path.parent
 
 
-def read_resumed(path: Path) -> tuple[Saved, Resumed]:
+def read_resumed(path: Path) -> tuple[checkpoint.Saved, Resumed]:
     modified, content = path.stat().st_mtime_ns, checkpoint.read(path)
     if not isinstance(training := content.get("training"), dict):
         raise UserError(f"{path} has no optimizer state of ours; resume from a latest.pt, or use --init_from {path}")
-    is_lora = "adapter" in content
-    saved = loading.from_adapter(content, path, merge=False) if is_lora else checkpoint.unpack(content, path)
+    unpack = partial(loading.open_adapter, merge=False) if "adapter" in content else checkpoint.unpack
+    saved = loading.in_memory(unpack(content, path))
     stored = flags.checked(training.get("settings"), str(path), TrainingConfig)
     derived = training.get("derived")
     training["derived"] = [name for name in DERIVED if isinstance(derived, list) and name in derived]

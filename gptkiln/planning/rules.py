@@ -16,17 +16,12 @@ import torch
 from config import LR_GROUPS, GPTConfig, TrainingConfig, UserError
 from dataset import SPLITS
 from gptkiln.common.limits import check_ranges, check_shape
-from gptkiln.corpus import opened
-from gptkiln.corpus.opened import Data
-from gptkiln.device import memory, runtime
-from gptkiln.device.outline import skeleton
-from gptkiln.planning import budget, estimate, presets
-from gptkiln.planning.budget import rate_scale
-from gptkiln.planning.request import padded
+from gptkiln.corpus import opening
+from gptkiln.device import memory, outline, runtime
+from gptkiln.planning import budget, estimate, presets, request
 from gptkiln.planning.resumed import Resumed
 from gptkiln.planning.table import BUDGETS, DERIVED, OPEN, REGULARISATION, USERS, Setting, Table
-from gptkiln.weights import lora
-from gptkiln.weights.checkpoint import Saved
+from gptkiln.weights import checkpoint, lora
 from model import GPT
 
 LONGEST_CHAT_CONTEXT = 2048  # unless --block_size asks for more
@@ -34,10 +29,10 @@ FEWEST_CHAT_STEPS = 100
 MEMORIZING_EPOCHS = 40  # the most
 EVALUATIONS = 4  # the fewest in a run, unless eval_interval is given
 TO_GO_ON = "a larger --max_iters or --epochs, or --train_minutes, continues it"
-# The reasons for which a choice is said aloud, since the user might not expect it
 REPEATS = "for this many epochs, the regularisation is raised"
 FITS_CHATS = "to suit these conversations"
 FITS_MEMORY = "to fit the device's memory, with the same global batch"
+SAID_ALOUD = (FITS_CHATS, REPEATS, FITS_MEMORY)  # the reasons for choices that the user might not expect
 
 
 @dataclass(frozen=True)
@@ -46,8 +41,8 @@ class Plan:
 
     shape: GPTConfig  # the model's settings
     cfg: TrainingConfig
-    data: Data | None  # None only in a dry run
-    start: Saved | None  # the checkpoint to resume or to fine-tune; None when training from scratch
+    data: opening.Data | None  # None only in a dry run
+    start: checkpoint.Saved | None  # the checkpoint to resume or to fine-tune; None when training from scratch
     resumed: Resumed | None
     derived: list[str]  # the settings that follow from others
     asked: Mapping[str, Any] = field(default_factory=dict)  # the settings that the user gave, as they were given
@@ -57,7 +52,7 @@ class Plan:
     requested: Mapping[str, Setting] = field(default_factory=dict)  # the table before any rule
     ranks: int = 1
     speed: float | None = None  # FLOPs a second over all ranks, once they have been timed
-    watched: dict[str, Data] = field(default_factory=dict)
+    watched: dict[str, opening.Data] = field(default_factory=dict)
     inherited: dict[str, Any] = field(default_factory=dict)  # from the starting model, for every checkpoint to keep
 
     @property
@@ -92,9 +87,9 @@ def with_micro_batch(cfg: TrainingConfig, ranks: int, size: int) -> TrainingConf
 def trained_outline(shape: GPTConfig, cfg: TrainingConfig, adapter: lora.Adapter | None) -> GPT:
     """Returns the model as it will be trained, but with no memory for its weights, in order to measure it."""
     if not adapter:
-        return skeleton(shape)
+        return outline.skeleton(shape)
     frozen_in_16_bits = runtime.device_for(cfg.device).startswith("cuda") and cfg.dtype != "float32"
-    return lora.adapt(skeleton(shape).to(torch.bfloat16 if frozen_in_16_bits else torch.float32), adapter)
+    return lora.adapt(outline.skeleton(shape).to(torch.bfloat16 if frozen_in_16_bits else torch.float32), adapter)
 
 
 def vocabulary(table: Table, plan: Plan) -> None:
@@ -103,7 +98,7 @@ def vocabulary(table: Table, plan: Plan) -> None:
     needed, has = plan.data.tokenizer.vocab_size, table.shape.vocab_size
     if not plan.start:
         table.fill("the data's", (*OPEN, "preset"), vocab_size=needed)
-        table.adapt("the data's, padded to a multiple of 64", vocab_size=padded(table.shape.vocab_size))
+        table.adapt("the data's, padded to a multiple of 64", vocab_size=request.padded(table.shape.vocab_size))
     elif has < needed and plan.data.tokenizer.extends(plan.start.tokenizer):
         table.fill("with the chat tokens", ("saved",), vocab_size=needed)
     if table.shape.vocab_size < needed:
@@ -124,7 +119,7 @@ def size_for_the_time(table: Table, plan: Plan) -> None:
 def context(table: Table, plan: Plan) -> None:
     """Conversations get a context that holds nearly all of them. Any data must have a row of that length."""
     if plan.data and plan.data.chat_datasets and not plan.resumed:
-        length = min(max(128, *(opened.context_for(x, 0.99) for x in plan.data.chat_datasets)), LONGEST_CHAT_CONTEXT)
+        length = min(max(128, *(opening.context_for(x, 0.99) for x in plan.data.chat_datasets)), LONGEST_CHAT_CONTEXT)
         if not plan.start:
             length = max(length, table.shape.block_size)
         elif table.shape.positions == "rope" or table.cfg.lora_rank:
@@ -217,7 +212,7 @@ def regularisation(table: Table, plan: Plan) -> None:
     """Also the scale of Muon's rates, which follows the same things."""
     cfg, per_step = table.cfg, table.cfg.global_batch * table.shape.block_size
     epochs = cfg.steps * per_step / len(plan.data.splits["train"]) if plan.data and not plan.start else 1
-    scale = rate_scale(per_step, cfg.steps) * budget.rate_for_epochs(epochs)
+    scale = budget.rate_scale(per_step, cfg.steps) * budget.rate_for_epochs(epochs)
     table.fill("from the batch and the length", rate_scale=scale)
     if raised := budget.regularisation(epochs):
         table.fill(REPEATS, OPEN, **raised | {"weight_decay": max(cfg.weight_decay, raised["weight_decay"])})

@@ -1,14 +1,10 @@
-"""The table of settings: each one's value, its source, and the reason for it.
-
-request.py fills it with what the user asked for, and rules.py works out what is still open.
-"""
+"""The table of settings: each one's value, its source, and the reason for it."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from config import GPTConfig, Settings, TrainingConfig
-from gptkiln.common import flags
-from gptkiln.common.limits import check_ranges
+from gptkiln.common import flags, limits
 
 # The sources. A rule replaces only an open value: one that config.py marks with auto() or None, or another rule's.
 # It may adapt one from a "preset" or a "saved" run. The user's own are flags, files and config.py's plain values.
@@ -54,7 +50,7 @@ class Table(dict[str, Setting]):
 
     def put(self, layer: Settings, source: str, reason: str) -> None:
         """Lays one source's values over the weaker ones."""
-        check_ranges(layer)
+        limits.check_ranges(layer)
         changed = [x for x in layer if layer[x] and (self[x].source in OPEN or self[x].value != layer[x])]
         changed += [name for name in layer if name == "gradient_accumulation_steps"]  # batch_size may have changed
         self.update({rival: Setting(UNSET.get(rival)) for name in changed for rival in RIVALS.get(name, [])})

@@ -1,1 +1,0 @@
-"""Running a grid of settings, comparing the runs, and drawing them."""

@@ -1,7 +1,4 @@
-"""Compares the runs of a sweep: the rows of results.csv, and the table that says which differences are more than noise.
-
-sweep.py writes and prints these, and plot.py draws them.
-"""
+"""Compares the runs of a sweep: the rows of results.csv, and the table that tells differences from noise."""
 
 import csv
 import hashlib

@@ -8,9 +8,9 @@ import numpy as np
 import dataset
 from config import Settings, UserError
 from gptkiln.common.storage import read_json_if_there
-from gptkiln.corpus.opened import Data
+from gptkiln.corpus.opening import Data
 from gptkiln.device import runtime
-from gptkiln.inference import evaluation
+from gptkiln.inference import scoring
 from gptkiln.sweeps import comparison
 from gptkiln.sweeps.trials import Trial, validation_sets
 from gptkiln.weights import loading
@@ -72,7 +72,7 @@ def scored_again(trial: Trial, weights: dict[tuple[int, int], float]) -> Setting
     model, loss, bits, total = saved.model(runtime.pick_device(trial.plan.cfg.device)), 0.0, 0.0, 0.0
     for data, _ in validation_sets(trial.plan):
         weight = weights[validation_text(data, context)]
-        score = evaluation.validation_loss(model, data, context)
+        score = scoring.validation_loss(model, data, context)
         loss, bits, total = loss + weight * score["loss"], bits + weight * (score["bits_per_byte"] or 0), total + weight
     return {"val_loss": loss / total, "bits_per_byte": bits / total or None}
 

@@ -1,25 +1,31 @@
-"""Turns --vary and --seeds into a list of runs, and plans each one before any of them starts."""
+"""A sweep's runs: listed from --vary and --seeds, all planned first, and then run as processes of train.py."""
 
 import contextlib
 import io
 import itertools
+import os
 import shlex
+import subprocess
+import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
+
 from config import GPTConfig, Settings, TrainingConfig, UserError
 from gptkiln import VERSION
-from gptkiln.common import flags, project
-from gptkiln.common.messages import say
+from gptkiln.common import flags, project, storage
+from gptkiln.common.messages import DIVERGED, STOPPED, say
 from gptkiln.common.options import SweepOptions, TrainOptions
-from gptkiln.common.storage import read_json
-from gptkiln.corpus.opened import Data
-from gptkiln.device.ranks import Ranks
+from gptkiln.corpus.opening import Data
+from gptkiln.device import ranks, runtime
 from gptkiln.planning import request, table
 from gptkiln.planning.plan import make_plan
 from gptkiln.planning.rules import Plan, decided
 from gptkiln.sweeps import comparison
+from gptkiln.training.clock import catching_stop_signals
 from gptkiln.weights import loading
 
 MAX_RUNS = 10_000
@@ -99,7 +105,7 @@ def check_trials(trials: list[Trial], record: Settings, dry_run: bool, timed_spe
             given = ({"data": record["data"]} if has_default_data else {}) | trial.settings
             try:
                 with contextlib.redirect_stderr(io.StringIO()):  # each run's own output has these notices
-                    plan = make_plan(flags.build(TrainOptions, given | {"dry_run": dry_run}), given, Ranks())
+                    plan = make_plan(flags.build(TrainOptions, given | {"dry_run": dry_run}), given, ranks.Ranks())
                     if plan.minutes and not dry_run:
                         record["speed"] = record.get("speed") or timed_speed(plan)
                         plan = decided(plan, record["speed"])
@@ -132,7 +138,7 @@ def read_record(folder: Path, shared: Settings, varied: list[str]) -> Settings:
         if any((folder / name).exists() for name in ("results.csv", "code", "training_log.csv")):
             raise UserError(f"{folder} holds files that are not a sweep's; choose another --out_dir")
         return ours | {"gptkiln": VERSION}
-    record = read_json(folder / "sweep.json")
+    record = storage.read_json(folder / "sweep.json")
     if any(record.get(key) != value for key, value in ours.items()):
         raise UserError(f"{folder} holds a sweep with other flags, listed in its sweep.json; choose another --out_dir")
     code = folder / "code"
@@ -149,3 +155,61 @@ def read_record(folder: Path, shared: Settings, varied: list[str]) -> Settings:
             f"is your own, run its copy of them: {shlex.join(['python', str(code / 'sweep.py')])}"
         )
     return record
+
+
+def worker_environments(jobs: int | None, device: str | None) -> list[dict[str, str]]:
+    """Returns the environment variables of each parallel job: its GPU, or its share of the CPU's cores."""
+    if jobs is not None and not 1 <= jobs <= 1024:
+        raise UserError("--jobs must be from 1 to 1024")
+    if runtime.device_for(device) == "cuda":
+        count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+        gpus = visible.split(",")[:count] if visible else [str(index) for index in range(count)]
+        return [{"CUDA_VISIBLE_DEVICES": gpus[job % count]} for job in range(jobs or count)]
+    return [{"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // jobs))}] * jobs if jobs else [{}]
+
+
+def is_being_trained(trial: Trial) -> bool:
+    """Whether another process has the run's lock. A run outlives a killed sweep, and a job array may have it too."""
+    with contextlib.suppress(UserError), storage.locked(trial.folder, if_busy=""):
+        return False
+    return True
+
+
+def run_trials(trials: list[Trial], script: Path, environments: list[dict[str, str]]) -> dict[Path, str]:
+    """Keeps every worker busy until the runs end or a signal comes. Returns the status of each that left no result."""
+    waiting = [trial for trial in trials if not trial.has_ended]
+    say(f"{len(trials)} runs, of which {len(trials) - len(waiting)} have ended; {len(environments)} at a time")
+    running: dict[int, tuple[Trial, subprocess.Popen]] = {}  # by worker
+    statuses = {trial.folder: "stopped" for trial in waiting}
+
+    def stop() -> None:
+        waiting.clear()
+        for _, process in running.values():
+            process.terminate()  # it saves first
+
+    with catching_stop_signals(stop):
+        while waiting or running:
+            for worker, (trial, process) in list(running.items()):
+                if (status := process.poll()) is not None:
+                    del running[worker]
+                    if status not in (0, DIVERGED, STOPPED) and status > 0:
+                        statuses[trial.folder] = "failed"
+                    row = comparison.read_result(trial.folder, statuses[trial.folder])
+                    outcome = f"val loss {row['val_loss']:.4f}" if row["status"] == "finished" else row["status"]
+                    say(f"{trial.folder}: {outcome}")
+            for worker in sorted({*range(len(environments))} - running.keys()):
+                if free := next((trial for trial in list(waiting) if not is_being_trained(trial)), None):
+                    with contextlib.suppress(ValueError):  # a signal has just emptied the list
+                        waiting.remove(free)
+                        if not free.has_ended:
+                            running[worker] = free, start(free, script, environments[worker])
+            time.sleep(0.05)
+    return statuses
+
+
+def start(trial: Trial, script: Path, environment: dict[str, str]) -> subprocess.Popen:
+    with (trial.folder / "output.txt").open("ab") as output:
+        line = [sys.executable, str(script), *trial.arguments]
+        return subprocess.Popen(
+            line, env=os.environ | environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+        )

@@ -1,1 +1,0 @@
-"""What surrounds train.py's loop: its state, objectives, measurements, logs and checkpoints."""

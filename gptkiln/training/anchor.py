@@ -1,7 +1,4 @@
-"""The anchor, which keeps a chat model's answers to other questions as they were before it was tuned.
-
-The first model's likeliest tokens are noted once, along its own answers, so that no second model is ever held.
-"""
+"""The anchor, which keeps a chat model's answers to other questions as they were before it was tuned."""
 
 import contextlib
 
@@ -13,12 +10,10 @@ from config import UserError
 from dataset import Batch
 from gptkiln.common.messages import say
 from gptkiln.common.options import Sampling
-from gptkiln.corpus import chat
-from gptkiln.corpus.opened import Data
+from gptkiln.corpus import chat, opening
 from gptkiln.corpus.tokenizer import Tokenizer
 from gptkiln.device.chunks import Route
-from gptkiln.inference import generate
-from gptkiln.inference.scoring import at_targets
+from gptkiln.inference import generate, scoring
 from model import GPT, IGNORE
 
 FEWEST_QUESTIONS, MOST_QUESTIONS = 96, 512  # in an anchor
@@ -45,7 +40,7 @@ def divergence(model: GPT, route: Route, rows: Tensor, ids: Tensor, probs: Tenso
         return (theirs.xlogy(theirs) - theirs * ours).sum(1)
 
     batch = Batch(*rows.unbind(1))
-    return at_targets(model, batch, route, of_tokens, ids, probs)[0].sum() / batch.count().clamp(min=1)
+    return scoring.at_targets(model, batch, route, of_tokens, ids, probs)[0].sum() / batch.count().clamp(min=1)
 
 
 @torch.no_grad()
@@ -102,7 +97,7 @@ def general_answers(model: GPT, tokenizer: Tokenizer) -> dict[str, Tensor]:
     return {}
 
 
-def nearby_prompts(model: GPT, template: chat.Template, data: Data, seed: int) -> list[list[int]]:
+def nearby_prompts(model: GPT, template: chat.Template, data: opening.Data, seed: int) -> list[list[int]]:
     """Has the model write questions of its own, each from the first word of one of the data's, in that one's place."""
     before, _, after = template.render([{"role": "user", "content": "THE QUESTION"}], True).partition("THE QUESTION")
     header = before[max([0, *(found.start() for found in template.special_token_pattern.finditer(before))]) :]

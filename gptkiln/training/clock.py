@@ -1,7 +1,4 @@
-"""Keeps time for the training loop: when to stop (on a signal or a deadline), when to save, and how fast it is going.
-
-train.py and run.py share one `Clock`. Evaluations and saves pause it, so that tokens per second counts training alone.
-"""
+"""Keeps time for the training loop: when to stop or save, and how fast it goes between evaluations and saves."""
 
 import contextlib
 import math
@@ -61,8 +58,8 @@ class Clock:
         self.evaluation_times, self.save_times = deque([0.0], maxlen=3), deque([0.0], maxlen=3)
         self.unmeasured_steps, self.steps_to_measure = 0, 1
 
-    def catching_signals(self, on_second_ctrl_c: Any = signal.SIG_DFL) -> contextlib.AbstractContextManager[None]:
-        return catching_stop_signals(lambda: setattr(self, "signalled", True), on_second_ctrl_c)
+    def ask_to_stop(self) -> None:
+        self.signalled = True
 
     def start(self) -> None:
         """Called just before the first step, so that start-up does not count toward the speed."""

@@ -76,7 +76,8 @@ def proven_replay(update: Update, set_learning_rates: Callable[[State], None], s
         eager = trial(update, state, batches, rewind)
         if python_values(state) != python_state:
             raise UnsafeGraph("the model changes Python values as it runs, and a replay would not")
-        eager_again = trial(without_waiting(update), state, batches, rewind)
+        # An update that reads a value from the GPU, as `.item()` does, cannot be recorded.
+        eager_again = trial(recording.forbidding_waits(state.device)(update), state, batches, rewind)
         replay = record(update, set_learning_rates, state, recorded_batch)
         replayed = trial(replay, state, batches, rewind)
         # The graph keeps its memory, so evaluation must fit in what is left.
@@ -102,16 +103,6 @@ def record(update: Update, set_learning_rates: Callable[[State], None], state: S
         return replay_graph()
 
     return replay
-
-
-def without_waiting(update: Update) -> Update:
-    """Wraps `update` to raise an error if it reads a value from the GPU, as `.item()` does. That cannot be recorded."""
-
-    def checked_update(state: State, batch: Batch) -> tuple[Tensor, Tensor]:
-        with recording.forbidding_waits(state.device):
-            return update(state, batch)
-
-    return checked_update
 
 
 def trial(update: Update, state: State, batches: list[Batch], rewind: Callable[[], None]) -> Samples:

@@ -1,7 +1,4 @@
-"""What a run measures: the log's rows, the validation loss and samples.
-
-run.py calls these. A number that you add to a row here reaches training_log.csv and every tracker.
-"""
+"""What a run measures. A number that you add to a row here reaches training_log.csv and every tracker."""
 
 import math
 from collections import defaultdict
@@ -15,7 +12,6 @@ import dataset
 from gptkiln.common.options import Sampling
 from gptkiln.device import memory, runtime
 from gptkiln.device.chunks import sum_in_chunks
-from gptkiln.device.runtime import evaluating
 from gptkiln.inference.generate import Decoder, generate, prompt_ids
 from gptkiln.training import anchor, objectives
 from gptkiln.training.objectives import Objective
@@ -80,7 +76,7 @@ def validation(state: State) -> Row:
         watched, loss = data.rows("val", rows.length), partial(objectives.next_token_loss, route=route)
         row[f"val_loss_{name}"] = fixed_loss(state, watched, sequences, loss)[0]
     if "general rows" in references:
-        with torch.no_grad(), evaluating(state.model), state.runtime.autocast():
+        with torch.no_grad(), runtime.evaluating(state.model), state.runtime.autocast():
             answers = (references[f"general {part}"] for part in ("rows", "ids", "probs"))
             row["drift"] = anchor.divergence(state.model, route, *answers).item() if state.progress.step else 0.0
     return row
@@ -107,7 +103,7 @@ def fixed_loss(state: State, rows: dataset.TextRows, sequences: int, objective: 
     ranks = state.ranks
     mine = rows.spread(sequences)[ranks.rank :: ranks.size]
     sums, text = torch.zeros(2, device=state.device), torch.zeros(2, dtype=torch.int64)  # text: targets, and bytes
-    with evaluating(state.model), state.runtime.autocast():
+    with runtime.evaluating(state.model), state.runtime.autocast():
         for stacked in rows.in_batches(mine, state.cfg.batch_size):
             loss, count = objective(state.model, runtime.on_device(stacked, state.device))
             sums += torch.stack([loss, count])
@@ -129,7 +125,7 @@ def sharpness(model: GPT, inputs: torch.Tensor, generator: torch.Generator) -> d
 
     With N labels drawn from the model itself, N times the squared gradient of their mean loss estimates it.
     """
-    with evaluating(model):
+    with runtime.evaluating(model):
         hidden = model.hidden(inputs).flatten(0, 1)
         with torch.no_grad():
             probabilities = (model.logits(chunk[None])[0].softmax(-1) for chunk in hidden.split(1024))
@@ -156,7 +152,7 @@ def sample(state: State) -> str | None:
     if chats:  # the reply to the first question of the validation split
         prompt = chats[0].splits["val"].read(np.array([0]), max(1, int(chats[0].masks["val"].argmax())))[0].tolist()
     graphed = runtime.has_graphs(state.device) and state.cfg.cuda_graphs is not False
-    with evaluating(state.model):
+    with runtime.evaluating(state.model):
         decoder = Decoder(state.model, 1, len(prompt) + sampling.max_new_tokens, graphed)
         written = "".join(text for _, text in generate(decoder, tokenizer, prompt, sampling, generator))
     return tokenizer.decode(prompt) + written if chats else written

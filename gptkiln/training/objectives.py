@@ -1,8 +1,7 @@
 """What training minimises. An objective takes the model and a batch, and returns a summed loss and its count.
 
-train.py chooses one in `make_objective`: the next token's loss, which is that of `GPT.forward`, or DPO on
-preference pairs. An anchor may be added to either. DPO and the anchor compare the model with the one that the run began
-from, whose few numbers are computed once, as the run's `references`, so that no second model is ever held.
+DPO and the anchor compare the model with the one that the run began from. The few numbers that they need of it are
+computed once, as the run's `references`, so that no second model is ever held.
 """
 
 from collections.abc import Callable

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from config import UserError
 from gptkiln.common.messages import say
-from gptkiln.device.chunks import Route
+from gptkiln.device import chunks, runtime
 from gptkiln.device.outline import shapes_of
-from gptkiln.device.runtime import Runtime
 from gptkiln.planning.resumed import Resumed
 from gptkiln.planning.rules import Plan
 from gptkiln.training.state import State
@@ -47,7 +46,7 @@ def restore(resumed: Resumed, state: State) -> None:
             raise UserError(f"{resumed.path} is damaged: its loss scale makes no sense")
         state.scaler.load_state_dict(scaling)
     skipped, initial = resumed.training.get("skipped_total", 0), resumed.training.get("initial_val_loss")
-    state.route = Route(rows := resumed.training.get(f"{state.device.type}_loss_chunk", 0))
+    state.route = chunks.Route(rows := resumed.training.get(f"{state.device.type}_loss_chunk", 0))
     if not (type(skipped) is type(rows) is int and 0 <= skipped < 2**62 and isinstance(initial, float | None)):
         raise UserError(f"{resumed.path} is damaged: its progress makes no sense")
     state.skipped_total.fill_(skipped)
@@ -78,7 +77,7 @@ def restore(resumed: Resumed, state: State) -> None:
         state.seconds_left, state.step_seconds = left, max(0, progress.seconds) / progress.step
 
 
-def starting_model(plan: Plan, hardware: Runtime) -> GPT:
+def starting_model(plan: Plan, hardware: runtime.Runtime) -> GPT:
     """Returns the model on the device, with the weights to resume or fine-tune."""
     assert plan.data and plan.start
     device = hardware.device

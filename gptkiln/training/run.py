@@ -1,8 +1,4 @@
-"""Writes a run's folder: its logs, samples and checkpoints, in an order that survives a kill at any instant.
-
-The loop in train.py calls `Run` to evaluate, log and save. metrics.py does the measuring, and checkpoint.py and
-trackers.py know the file formats.
-"""
+"""Writes a run's folder: its logs, samples and checkpoints, in an order that survives a kill at any instant."""
 
 import contextlib
 import math
@@ -23,19 +19,14 @@ from tqdm import tqdm
 
 from config import Settings, TrainingConfig, UserError
 from gptkiln import VERSION
-from gptkiln.common import project
+from gptkiln.common import project, storage
 from gptkiln.common.messages import DIVERGED, program, say
-from gptkiln.common.storage import PARTIAL, locked, replacing, write_json
-from gptkiln.device import memory, runtime
-from gptkiln.device.outline import stored_tensors
+from gptkiln.device import memory, outline, runtime
 from gptkiln.device.ranks import Ranks
-from gptkiln.planning import estimate, request
+from gptkiln.planning import estimate, request, rules
 from gptkiln.planning.resumed import Progress, run_of
-from gptkiln.planning.rules import TO_GO_ON
-from gptkiln.training import metrics, trackers, verdict
-from gptkiln.training.clock import Clock
+from gptkiln.training import clock, metrics, trackers, verdict
 from gptkiln.training.state import State
-from gptkiln.training.trackers import Row, Tracker
 from gptkiln.weights import checkpoint, lora
 
 # `move_aside` moves these in order. If it is killed, the rest is still recognisably a run, but cannot be resumed.
@@ -50,9 +41,9 @@ class Run:
     def __init__(self, state: State, started: float) -> None:
         resumed, save_bytes = state.plan.resumed, estimate.state_bytes(state.model, state.cfg)
         self.state, self.folder, self.resumed = state, Path(state.cfg.out_dir), resumed
-        self.clock = Clock(state.cfg, started, save_bytes, state.seconds_left, state.step_seconds)
+        self.clock = clock.Clock(state.cfg, started, save_bytes, state.seconds_left, state.step_seconds)
         self.writes = state.ranks.rank == 0
-        self.trackers: list[Tracker] = []
+        self.trackers: list[trackers.Guarded] = []
         self.bar: tqdm | None = None
         self.in_place = bool(resumed and resumed.continues_in(self.folder))
         self.first_step, self.logged_tokens = state.progress.step, state.tokens
@@ -72,7 +63,7 @@ class Run:
 
     def repair(self) -> None:
         """Finishes any save that a kill interrupted."""
-        for pattern in (f"*{PARTIAL}", f"checkpoints/*{PARTIAL}"):
+        for pattern in (f"*{storage.PARTIAL}", f"checkpoints/*{storage.PARTIAL}"):
             for path in self.folder.glob(pattern):
                 path.unlink()
         if self.resumed and self.in_place:
@@ -86,7 +77,7 @@ class Run:
         if self.writes:
             self.repair()
         if self.writes and self.first_step >= self.state.last_step:
-            say(f"this run finished at step {self.first_step:,}; {TO_GO_ON}")
+            say(f"this run finished at step {self.first_step:,}; {rules.TO_GO_ON}")
         elif self.writes:
             say(estimate.headline(self.state.model, self.state.cfg, self.state.data))
             say(f"{f'resuming after step {self.first_step:,}' if self.resumed else 'training'} on {self.state.runtime}")
@@ -95,8 +86,11 @@ class Run:
     def __exit__(self, *error: object) -> None:
         if self.bar:
             self.bar.close()
+        self.tell_trackers("close")
+
+    def tell_trackers(self, method: str, *arguments: Any) -> None:
         for tracker in self.trackers:
-            tracker.close()
+            tracker.send(method, *arguments)
 
     def evaluate_start(self) -> None:
         """Evaluates the model that later losses are compared with: a new run's initial one, or a resumed run's best."""
@@ -119,7 +113,7 @@ class Run:
         if not path.exists():
             progress.best_val_loss, progress.best_step = None, 0
             return
-        live = lora.trained_tensors(model) if self.state.plan.adapter else stored_tensors(model)
+        live = lora.trained_tensors(model) if self.state.plan.adapter else outline.stored_tensors(model)
         latest = {name: tensor.to("cpu", copy=True) for name, tensor in live.items()}
         best = checkpoint.read(path)["model"]
         checkpoint.check_tensors(best, live, path)
@@ -173,7 +167,7 @@ class Run:
 
     def write_config(self) -> Settings:
         state = self.state
-        resolved = state.settings
+        resolved, libraries = state.settings, {module.__name__: module.__version__ for module in (torch, numpy)}
         about = {
             "format_version": request.FORMAT_VERSION,
             "asked": dict(state.plan.asked),
@@ -183,17 +177,12 @@ class Run:
             "has_plain_loss": state.has_plain_loss,
             "ranks": state.ranks.size,
             "git": project.git_origin(),
-            "versions": {
-                "gptkiln": VERSION,
-                "python": platform.python_version(),
-                "torch": torch.__version__,
-                "numpy": numpy.__version__,
-            },
+            "versions": {"gptkiln": VERSION, "python": platform.python_version()} | libraries,
         }
-        write_json(self.folder / "config.json", resolved | {"about": about})
+        storage.write_json(self.folder / "config.json", resolved | {"about": about})
         return resolved
 
-    def measure(self, loss: Tensor, norm: Tensor) -> Row:
+    def measure(self, loss: Tensor, norm: Tensor) -> trackers.Row:
         """Returns the log's row for the step that was just made. This synchronises with the device."""
         state = self.state
         if (skipped := int(state.skipped)) >= min(state.cfg.max_skipped, state.last_step):
@@ -215,14 +204,13 @@ class Run:
                 self.state.progress.last_step = self.state.progress.step
         return row["val_loss"]
 
-    def log(self, row: Row, sample: str | None = None) -> None:
+    def log(self, row: trackers.Row, sample: str | None = None) -> None:
         self.history.append({name: row[name] for name in ("step", "loss")} | (row if "val_loss" in row else {}))
         if not self.writes:
             return
-        for tracker in self.trackers:
-            if sample is not None:
-                tracker.text(row["step"], sample)
-            tracker.log(row)
+        if sample is not None:
+            self.tell_trackers("text", row["step"], sample)
+        self.tell_trackers("log", row)
 
         text = f"loss {row['loss']:.4f}, lr {row['lr']:.2e}, {row['tok_per_sec']:,.0f} tokens/s"
         text += f", MFU {row['mfu']:.0%}" if "mfu" in row else ""
@@ -234,7 +222,7 @@ class Run:
             say(f"step {row['step']}/{self.state.last_step}: {text}, {tqdm.format_interval(left)} left")
         self.say_validation(row)
 
-    def say_validation(self, row: Row) -> None:
+    def say_validation(self, row: trackers.Row) -> None:
         if self.writes and "val_loss" in row:
             bits = f", {row['bits_per_byte']:.4f} bits per byte" if "bits_per_byte" in row else ""
             bits += f", {row['recalled']:.0%} recalled" if "recalled" in row else ""
@@ -269,8 +257,7 @@ class Run:
     def save_latest(self, seconds_left: float | None = None) -> None:
         """Writes latest.pt, after the logs are flushed and before any file that can be made again from it."""
         if self.writes:
-            for tracker in self.trackers:
-                tracker.flush()
+            self.tell_trackers("flush")
             more = {"best_bits_per_byte": self.best_bits_per_byte, "seconds_left": seconds_left}
             self.write_checkpoint("latest.pt", training=self.state.for_resuming() | more)
             if seconds_left is not None:  # max_iters has moved
@@ -287,7 +274,7 @@ class Run:
         if cfg.keep_checkpoints and (step % cfg.save_interval == 0 or step == self.state.last_step):
             numbered = self.folder / "checkpoints"
             numbered.mkdir(exist_ok=True)
-            with replacing(numbered / f"step_{step:08d}.pt") as partial:
+            with storage.replacing(numbered / f"step_{step:08d}.pt") as partial:
                 shutil.copyfile(self.folder / "latest.pt", partial)
             for path in sorted(numbered.glob(f"step_{'[0-9]' * 8}.pt"))[: -cfg.keep_checkpoints]:
                 path.unlink()
@@ -299,7 +286,7 @@ class Run:
         cost = (state.model.parameter_count(), state.tokens, float(state.tokens * state.flops_per_token))
         result = verdict.Result(status, str(self.folder), progress.step, round(progress.seconds, 2), *best, *cost)
         if self.writes and status != "stopped":
-            write_json(self.folder / "result.json", asdict(result))
+            storage.write_json(self.folder / "result.json", asdict(result))
         return result
 
     def diverged(self, why: str) -> UserError:
@@ -369,4 +356,4 @@ def lock_run_folder(cfg: TrainingConfig, ranks: Ranks) -> contextlib.AbstractCon
         config = (folder / "config.json").read_bytes() if "config.json" in there else b""
         if b'"data_fingerprint"' not in config:
             raise UserError(f"{folder / min(there)} is not a run's, and is in the way; choose another --out_dir")
-    return locked(folder, f"another train.py is running in {folder}; stop it, or choose another --out_dir")
+    return storage.locked(folder, f"another train.py is running in {folder}; stop it, or choose another --out_dir")

@@ -8,15 +8,11 @@ import torch
 from torch import Tensor, nn
 
 import dataset
-from config import LR_GROUPS, Settings, TrainingConfig
+from config import LR_GROUPS, Settings
 from dataset import Batch
-from gptkiln.device import runtime
-from gptkiln.device.chunks import Route
-from gptkiln.device.ranks import Ranks
+from gptkiln.device import chunks, runtime
 from gptkiln.device.runtime import Runtime
-from gptkiln.planning import estimate
-from gptkiln.planning.resumed import Progress
-from gptkiln.planning.rules import Plan
+from gptkiln.planning import estimate, resumed, rules
 from model import GPT
 from optim import Optimizer
 
@@ -26,16 +22,17 @@ class State:
     wrapped: nn.Module  # calls the objective on the model, inside DDP if there are several ranks
 
     def __init__(
-        self, plan: Plan, runtime: Runtime, model: GPT, optimizer: Any, scaler: torch.amp.GradScaler,
+        self, plan: rules.Plan, runtime: Runtime, model: GPT, optimizer: Any, scaler: torch.amp.GradScaler,
         extra: dict[str, Tensor],
     ) -> None:  # fmt: skip
         assert plan.data
         self.plan, self.cfg, self.data, self.runtime = plan, plan.cfg, plan.data, runtime
-        self.model, self.scaler = model, scaler
+        self.model, self.scaler, self.device, self.ranks = model, scaler, runtime.device, runtime.ranks
+        self.row_length = model.config.block_size  # of a batch; a model that is tuned may have had a longer context
         self.use_optimizer(optimizer)
         self.extra = extra  # the user's own tensors: see train.extra_state
-        self.progress = Progress()
-        self.route = Route()  # how the loss is taken; tuning.py chooses it
+        self.progress = resumed.Progress()
+        self.route = chunks.Route()  # how the loss is taken; tuning.py chooses it
         self.references: dict[str, Tensor] = {}  # what objectives.py keeps of the first model
         self.sources = {name: entry.source for name, entry in plan.table.items()}  # of each setting
         self.skipped = torch.zeros((), device=self.device)  # non-finite updates in a row
@@ -56,19 +53,6 @@ class State:
         self.optimizer = optimizer
 
     @property
-    def row_length(self) -> int:
-        """The tokens in a row of a batch. The model is built with this context, though it may have had a longer one."""
-        return self.model.config.block_size
-
-    @property
-    def device(self) -> torch.device:
-        return self.runtime.device
-
-    @property
-    def ranks(self) -> Ranks:
-        return self.runtime.ranks
-
-    @property
     def tokens(self) -> int:
         return self.progress.earlier_tokens + self.progress.sequences * self.row_length
 
@@ -83,9 +67,10 @@ class State:
 
     def warmup(self, lr_group: str | None = None) -> float:
         """A group's steps of warm-up. If a timed run turns out short, they shrink to leave half of it for the decay."""
-        longest = max(warmup_steps(self.cfg, group) for group in (None, *LR_GROUPS))
+        steps = {x: (self.cfg.warmup_iters or 0) * getattr(self.cfg, f"{x}_alpha", 1) for x in (None, *LR_GROUPS)}
+        longest = max(steps.values())
         is_short = 0 < self.progress.last_step == self.decay_end < 2 * longest
-        return warmup_steps(self.cfg, lr_group) * (self.decay_end / 2 / longest if is_short else 1)
+        return steps[lr_group] * (self.decay_end / 2 / longest if is_short else 1)
 
     @property
     def settings(self) -> Settings:
@@ -128,7 +113,3 @@ class State:
             "data_from_run": os.path.relpath(self.data.path, self.cfg.out_dir),
             "mix_from_run": {path: os.path.relpath(path, self.cfg.out_dir) for path in paths} or None,
         }
-
-
-def warmup_steps(cfg: TrainingConfig, lr_group: str | None) -> float:
-    return (cfg.warmup_iters or 0) * (getattr(cfg, f"{lr_group}_alpha") if lr_group else 1)

@@ -1,8 +1,4 @@
-"""Where logged metrics go: always to a CSV file and TensorBoard, and by flag to Weights & Biases or MLflow.
-
-run.py opens the trackers and hands them the rows that metrics.py measures. plot.py reads the CSV file through
-`read_log`.
-"""
+"""Where logged metrics go: always to a CSV file and TensorBoard, and by flag to Weights & Biases or MLflow."""
 
 import csv
 import html
@@ -55,21 +51,7 @@ def read_log(path: Path, from_step: int = 1) -> list[Row]:
     return [row for row in parse_log(path)[0] if row["step"] >= from_step]
 
 
-class Tracker:
-    def log(self, row: Row) -> None:
-        raise NotImplementedError
-
-    def text(self, step: int, text: str) -> None:
-        pass
-
-    def flush(self) -> None:
-        """Called before each save, so that no checkpoint is ahead of the logs."""
-
-    def close(self) -> None:
-        pass
-
-
-class Csv(Tracker):
+class Csv:
     def __init__(self, path: Path, history: list[Row]) -> None:
         self.path = path
         if unread := parse_log(path)[1]:
@@ -95,19 +77,16 @@ class Csv(Tracker):
         sync(self.path)
 
 
-class SampleFiles(Tracker):
+class SampleFiles:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-
-    def log(self, row: Row) -> None:
-        pass
 
     def text(self, step: int, text: str) -> None:
         self.folder.mkdir(exist_ok=True)
         (self.folder / f"{step:06d}.txt").write_text(text, encoding="utf-8")
 
 
-class TensorBoard(Tracker):
+class TensorBoard:
     """Writes each event as it comes. torch's SummaryWriter does so on a thread, which hangs if the folder goes."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
@@ -147,48 +126,28 @@ class TensorBoard(Tracker):
         self.file.close()
 
 
-class Guarded(Tracker):
-    """Passes each call on to another tracker through `send`. A failure gives one warning, and training goes on."""
+class Guarded:
+    """Passes calls on to a tracker, so that its failure gives one warning and cannot keep a run from saving.
 
-    def __init__(self, warning: str) -> None:
-        self.warning, self.warned = warning, False
+    A tracker may have `log(row)`, `text(step, text)`, `close()`, and `flush()`, which comes before each save.
+    """
 
-    def send(self, method: str, *arguments: Any) -> None:
-        raise NotImplementedError
+    def __init__(self, warning: str, tracker: Any) -> None:
+        self.warning, self.tracker, self.warned = warning, tracker, False
 
     def warn(self, why: str) -> None:
         if not self.warned:
             say(f"warning: {self.warning} ({why})")
         self.warned = True
 
-    def log(self, row: Row) -> None:
-        self.send("log", row)
-
-    def text(self, step: int, text: str) -> None:
-        self.send("text", step, text)
-
-    def close(self) -> None:
-        self.send("close")
-
-
-class NeverFailing(Guarded):
-    """Wraps a tracker that writes to the run's folder, so that a broken log file cannot keep the run from saving."""
-
-    def __init__(self, name: str, tracker: Tracker) -> None:
-        super().__init__(f"{name} cannot be written, and training goes on without")
-        self.tracker = tracker
-
     def send(self, method: str, *arguments: Any) -> None:
         try:
-            getattr(self.tracker, method)(*arguments)
-        except (OSError, UserError) as error:
+            getattr(self.tracker, method, lambda *_: None)(*arguments)
+        except Exception as error:  # a service's client raises its own kinds
             self.warn(first_line(error))
 
-    def flush(self) -> None:
-        self.send("flush")
 
-
-class Wandb(Tracker):
+class Wandb:
     def __init__(self, cfg: TrainingConfig, run_id: str, settings: Settings) -> None:
         self.wandb = wandb = import_extra("wandb")
         self.run = wandb.init(
@@ -209,7 +168,7 @@ class Wandb(Tracker):
         self.run.finish()
 
 
-class Mlflow(Tracker):
+class Mlflow:
     def __init__(self, cfg: TrainingConfig, run_id: str, settings: Settings) -> None:
         self.entities = import_extra("mlflow.entities")
         self.client = client = import_extra("mlflow").MlflowClient(cfg.mlflow_tracking_uri)
@@ -257,39 +216,30 @@ class Mlflow(Tracker):
 class InBackground(Guarded):
     """Runs a service's tracker on a thread, so that training neither waits for the service nor fails with it."""
 
-    def __init__(self, name: str, connect: Callable[[], Tracker], history: list[Row]) -> None:
-        super().__init__(f"{name} is missing metrics, which training_log.csv has")
-        self.name = name
-        self.calls: queue.Queue[tuple[str, tuple]] = queue.Queue(maxsize=10_000)
+    def __init__(self, name: str, connect: Callable[[], Any], history: list[Row]) -> None:
+        super().__init__(f"{name} is missing metrics, which training_log.csv has", None)
+        self.calls: queue.Queue[tuple[Any, ...]] = queue.Queue(maxsize=10_000)
         self.thread = threading.Thread(target=self.serve, args=(connect, history), daemon=True)
         self.thread.start()
 
-    def serve(self, connect: Callable[[], Tracker], history: list[Row]) -> None:
+    def serve(self, connect: Callable[[], Any], history: list[Row]) -> None:
         try:
-            tracker = connect()
+            self.tracker = connect()
         except Exception as error:
-            self.warn(first_line(error))
-            return
+            return self.warn(first_line(error))
         # The history first: the tracker takes the rows that a crash or an outage kept from it.
-        for method, arguments in itertools.chain((("log", (row,)) for row in history), iter(self.calls.get, None)):
-            try:
-                getattr(tracker, method)(*arguments)
-            except Exception as error:
-                self.warn(first_line(error))
-            if method == "close":
-                return
+        for call in itertools.chain((("log", row) for row in history), iter(self.calls.get, ("close",)), [("close",)]):
+            super().send(*call)
 
     def send(self, method: str, *arguments: Any) -> None:
         try:
-            self.calls.put_nowait((method, arguments))
+            self.calls.put_nowait((method, *arguments))
         except queue.Full:
             self.warn("it is too slow")
-
-    def close(self) -> None:
-        self.send("close")
-        self.thread.join(PATIENCE)
-        if self.thread.is_alive():
-            self.warn("it does not answer")
+        if method == "close":
+            self.thread.join(PATIENCE)
+            if self.thread.is_alive():
+                self.warn("it does not answer")
 
 
 def log_in_to_wandb() -> None:
@@ -315,7 +265,7 @@ def check_installed(cfg: TrainingConfig) -> None:
         say("MLflow will have no GPU metrics; for them, pip install nvidia-ml-py")
 
 
-def open_trackers(cfg: TrainingConfig, settings: Settings, run_id: str, step: int, history: list[Row]) -> list[Tracker]:
+def open_trackers(cfg: TrainingConfig, settings: Settings, run_id: str, step: int, history: list[Row]) -> list[Guarded]:
     """Opens the trackers of a run that has finished `step` steps, whose log so far is `history`."""
     folder = Path(cfg.out_dir)
     settings = {name: value for name, value in settings.items() if name != "mlflow_tracking_uri"}  # may hold a password
@@ -324,7 +274,8 @@ def open_trackers(cfg: TrainingConfig, settings: Settings, run_id: str, step: in
         board.log(row)
     local = {"training_log.csv": Csv(folder / "training_log.csv", history), "logs": board}
     local["samples"] = SampleFiles(folder / "samples")
-    trackers: list[Tracker] = [NeverFailing(str(folder / name), tracker) for name, tracker in local.items()]
+    lost = "cannot be written, and training goes on without"
+    trackers = [Guarded(f"{folder / name} {lost}", tracker) for name, tracker in local.items()]
     if cfg.wandb_log:
         trackers.append(InBackground("W&B", lambda: Wandb(cfg, run_id, settings), history))
     if cfg.mlflow_tracking_uri:

@@ -1,5 +1,8 @@
-"""Fits a run to its device by trying the real model on it: the fast routes, the micro-batch, and compilation."""
+"""Fits a run to this machine by trying it: the fast routes, the micro-batch, compilation, and --train_minutes."""
 
+import contextlib
+import gc
+import io
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,16 +12,18 @@ import torch
 from config import UserError
 from dataset import SPLITS
 from gptkiln.common.messages import say
-from gptkiln.device import memory, probes, routes, runtime
-from gptkiln.device.chunks import Route
-from gptkiln.device.runtime import evaluating
-from gptkiln.planning import estimate
-from gptkiln.planning.rules import micro_batches, with_micro_batch
+from gptkiln.device import chunks, memory, probes, routes, runtime
+from gptkiln.device.ranks import Ranks
+from gptkiln.planning import estimate, rules
+from gptkiln.planning.plan import announce, check_memory
 from gptkiln.training import objectives
 from gptkiln.training.state import State
+from optim import make_optimizer
 
 COMPILE_SECONDS = 30  # about what compiling for a GPU takes
 COMPILE_SAVING = 1 / 3  # the share of an eager step's time that compiling is expected to save on a GPU
+SetUp = Callable[[rules.Plan, Ranks], State]  # train.set_up
+StepSeconds = Callable[[State], float]  # train.step_seconds
 
 
 def trial_pass(state: State, sequences: int) -> bool:
@@ -39,12 +44,12 @@ def fit_batch(state: State, at_most: int) -> None:
         trial_pass(state, size)
         del spare
 
-    sizes = micro_batches(cfg, state.ranks.size, at_most)
+    sizes = rules.micro_batches(cfg, state.ranks.size, at_most)
     if state.device.type != "cuda":  # without a GPU's own memory, too large a trial gets the process killed
         room = memory.memory_for_training(state.device) - state_bytes
         sizes = [size for size in sizes if size == 1 or estimate.activation_bytes(model, cfg, size) < room]
     size = memory.largest_fitting(sizes, attempt) or 1
-    state.cfg = with_micro_batch(cfg, state.ranks.size, state.ranks.minimum(size)[0])
+    state.cfg = rules.with_micro_batch(cfg, state.ranks.size, state.ranks.minimum(size)[0])
 
 
 def gpu_seconds(work: Callable[[], object]) -> float:
@@ -87,7 +92,7 @@ def compile_now(state: State) -> None:
         say(f"compiled in {time.perf_counter() - start:.0f} s")
 
 
-def route_for(state: State) -> Route:
+def route_for(state: State) -> chunks.Route:
     """Decides how the head and the loss are run, and with that `loss_chunk`."""
     cfg, known_ids, earlier_rows = state.cfg, state.data.tokenizer.vocab_size, state.route.rows
     route = routes.choose_route(state.model, state.runtime.dtype, known_ids, cfg.gpu_kernels, cfg.loss_chunk)
@@ -112,7 +117,7 @@ def fit_to_device(state: State) -> None:
         )
     state.route = route_for(state)
     routes.wrap_blocks(state.model, compiled=False, recompute=state.cfg.recompute)
-    with evaluating(state.model), hardware.autocast(), state.ranks.leader_speaks():
+    with runtime.evaluating(state.model), hardware.autocast(), state.ranks.leader_speaks():
         objectives.add_references(state)
     hardware.has_unused_parameters = state.ranks.size > 1 and not trial_pass(state, 1)
     if state.cfg.fit_batch:
@@ -128,3 +133,34 @@ def fit_to_device(state: State) -> None:
         size, count = state.cfg.batch_size, state.cfg.gradient_accumulation_steps
         say(f"the largest micro-batch that fits is {size}, accumulated {count} times")
     state.wrapped = hardware.wrap(objectives.WithObjective(state.model, state.objective))
+
+
+def measured_speed(state: State, step_seconds: StepSeconds) -> float:
+    """FLOPs a second over all the ranks, in real updates."""
+    state.step_seconds = step_seconds(state)
+    step_flops = state.flops_per_token * state.row_length * state.cfg.global_batch
+    return state.ranks.minimum(int(step_flops / state.step_seconds))[0]
+
+
+def first_speed(plan: rules.Plan, ranks: Ranks, set_up: SetUp, step_seconds: StepSeconds) -> float:
+    """Times a run that is then thrown away, to choose the size by. Compiling it would cost more than it tells."""
+    with contextlib.redirect_stderr(io.StringIO()):  # the real run gives the same notices
+        speed = measured_speed(set_up(replace(plan, cfg=replace(plan.cfg, compile=False)), ranks), step_seconds)
+    gc.collect()  # a state and its objective refer to each other, so it holds its memory until then
+    return speed
+
+
+def set_up_in_time(plan: rules.Plan, ranks: Ranks, set_up: SetUp, step_seconds: StepSeconds) -> State:
+    if not plan.start:
+        plan = rules.decided(plan, first_speed(plan, ranks, set_up, step_seconds))
+        check_memory(plan)
+    state = set_up(plan, ranks)
+    batch = ("batch_size", "gradient_accumulation_steps", "target_batch", "eval_sequences", "recompute")
+    plan = rules.decided(plan, measured_speed(state, step_seconds), keep=(*vars(plan.shape), *batch))
+    state.cfg = rules.with_micro_batch(plan.cfg, ranks.size, state.cfg.batch_size)
+    state.sources |= {name: entry.source for name, entry in plan.table.items() if entry.source != "default"}
+    if not plan.resumed:  # its rates and decays follow the length
+        state.use_optimizer(make_optimizer(state.model, state.cfg, state.runtime.muon_dtype))
+    with ranks.leader_speaks():
+        announce(plan)
+    return state

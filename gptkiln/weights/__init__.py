@@ -1,1 +1,0 @@
-"""Models on disk: our checkpoints, LoRA adapters, other people's models, and exports."""

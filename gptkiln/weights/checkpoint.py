@@ -1,7 +1,4 @@
-"""Our checkpoint format: saving it atomically, and reading it back with checks. It holds no pickled objects.
-
-run.py saves through this file. loading.py opens a model of any format as the `Saved` record that is defined here.
-"""
+"""Our checkpoint format: saving it atomically, and reading it back with checks. It holds no pickled objects."""
 
 import json
 import os
@@ -156,9 +153,7 @@ def read(path: Path) -> dict[str, Any]:
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         if "GPTConfig" in str(error):
-            raise UserError(
-                f"{path} looks like build-nanogpt's, whose config is a pickled object.\n{READABLE}"
-            ) from None
+            raise UserError(f"{path} looks like build-nanogpt's, whose config is pickled.\n{READABLE}") from None
         raise UserError(f"{path} holds objects other than tensors and plain values; nothing in it was run") from None
     except (FileNotFoundError, PermissionError):
         raise

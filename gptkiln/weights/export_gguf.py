@@ -20,10 +20,9 @@ from gptkiln.common.options import Sampling
 from gptkiln.common.storage import replacing
 from gptkiln.corpus import chat
 from gptkiln.corpus.tokenizer import Tokenizer
-from gptkiln.weights import families
+from gptkiln.weights import families, tokenizer_export
 from gptkiln.weights.checkpoint import OnDemand, Saved
 from gptkiln.weights.export_hf import DTYPES, as_bytes, checked_weights, start_id
-from gptkiln.weights.tokenizer_export import go_template, token_names, tokenizer_json
 from model import rope_frequencies
 
 # llama.cpp has a fixed list of pre-tokenizers. This maps the steps of a tokenizer.json's pre-tokenizer to its name.
@@ -69,7 +68,7 @@ def chat_format(tokenizer: Tokenizer) -> tuple[Tokenizer, bool, str | None]:
         if not chat.Template(tokenizer).render([{"role": "user", "content": "A question."}]).startswith(start):
             say(f"the chat template does not begin with {start}, so llama.cpp will not put that before a prompt")
             start = ""
-        adds_start, template = bool(start), go_template(tokenizer, start)
+        adds_start, template = bool(start), tokenizer_export.go_template(tokenizer, start)
     if not template:
         say("warning: the chat template cannot be translated, so write a TEMPLATE for Ollama, or use llama-server")
     elif "/no_think" in (tokenizer.chat_template or ""):
@@ -78,17 +77,13 @@ def chat_format(tokenizer: Tokenizer) -> tuple[Tokenizer, bool, str | None]:
 
 
 def add_vocabulary(writer: Any, tokenizer: Tokenizer, content: dict[str, Any]) -> None:
-    names, kinds = token_names(content), import_extra("gguf").TokenType
+    names, kinds = tokenizer_export.token_names(content), import_extra("gguf").TokenType
     added = {token["id"] for token in content["added_tokens"]}
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(split_name(content, tokenizer))
     writer.add_token_list([names.get(i, f"<|unused {i}|>") for i in range(tokenizer.vocab_size)])
-    writer.add_token_types(
-        [
-            kinds.CONTROL if not t else kinds.USER_DEFINED if i in added else kinds.NORMAL
-            for i, t in enumerate(tokenizer.tokens)
-        ]
-    )
+    with_text = (kinds.USER_DEFINED if i in added else kinds.NORMAL for i in range(tokenizer.vocab_size))
+    writer.add_token_types([kind if t else kinds.CONTROL for kind, t in zip(with_text, tokenizer.tokens, strict=True)])
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in content["model"]["merges"]]
     writer.add_token_merges(merges or ["\u0100 \u0100\u0100"])  # it needs one; this one can never apply
     if (start := start_id(tokenizer)) is not None:
@@ -224,7 +219,7 @@ def to_gguf(saved: Saved, out: Path, quantize: str | None = None) -> None:
     family = families.family_of(config).replace("mistral", "llama")
     check_fits_gguf(config, family, out)
     tokenizer, adds_start, template = chat_format(saved.tokenizer)
-    content = tokenizer_json(tokenizer)
+    content = tokenizer_export.tokenizer_json(tokenizer)
     split = split_name(content, tokenizer)
     weights = gguf_weights(checked_weights(saved, families.config_for(config), transposed=False), config, family)
 

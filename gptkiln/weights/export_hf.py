@@ -29,7 +29,6 @@ from gptkiln.device import memory, probes
 from gptkiln.device.outline import shapes_of, skeleton
 from gptkiln.weights import families, lora, reference
 from gptkiln.weights.checkpoint import MANIFEST, Base, OnDemand, Saved
-from gptkiln.weights.families import GPT2_SIZES
 from gptkiln.weights.tokenizer_export import token_names, tokenizer_json
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}  # by their names in --quantize
@@ -279,7 +278,7 @@ def to_peft(saved: Saved, out: Path) -> None:
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": f"openai-community/{base.name}" if base.name in GPT2_SIZES else base.name,
+        "base_model_name_or_path": f"openai-community/{base.name}" if base.name in families.GPT2_SIZES else base.name,
         "revision": base.revision,
         "r": rank,
         "lora_alpha": scale * rank,

@@ -1,7 +1,4 @@
-"""Translates settings and weight names between our GPT and transformers' architectures, such as GPT-2, Llama and Qwen3.
-
-foreign.py uses it to import a model, and export_hf.py and export_gguf.py to export one.
-"""
+"""Translates settings and weight names between our GPT and transformers' GPT-2, Llama, Qwen and others."""
 
 import re
 from typing import Any

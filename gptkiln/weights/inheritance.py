@@ -14,7 +14,7 @@ from torch import Tensor
 
 from config import GPTConfig, TrainingConfig, UserError
 from gptkiln.common.storage import replacing
-from gptkiln.corpus.opened import Data, sample_of
+from gptkiln.corpus.opening import Data, sample_of
 from gptkiln.corpus.tokenizer import Tokenizer
 from gptkiln.weights import lora
 from gptkiln.weights.checkpoint import OnDemand, Saved

@@ -1,8 +1,6 @@
 """Opens any model that a user can name: a run, a checkpoint of ours or nanoGPT's, or a Hugging Face model or adapter.
 
-checkpoint.py reads our own format, and foreign.py the others. This file finds a model, and joins an adapter to its
-base. Until `load` has read them, weights are `OnDemand`, so that an export can go through a model larger than the
-memory.
+Until `load` has read them, weights are `OnDemand`, so that an export can go through a model larger than the memory.
 """
 
 import os
@@ -19,21 +17,15 @@ from gptkiln.common.messages import first_line, say
 from gptkiln.common.storage import check_version, read_json, read_json_if_there
 from gptkiln.corpus.tokenizer import Tokenizer, from_spec
 from gptkiln.device.outline import shapes_of, skeleton
-from gptkiln.weights import checkpoint, inheritance, lora, peft_format
+from gptkiln.weights import checkpoint, foreign, inheritance, lora
 from gptkiln.weights.checkpoint import Base, OnDemand, Saved
 from gptkiln.weights.families import GPT2_SIZES
 from gptkiln.weights.foreign import chat_settings, from_hf, from_nanogpt, hf_config, hf_tokenizer, open_safetensors
 from gptkiln.weights.inheritance import changed_weights
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"  # PEFT's files
-SMALL_FILES = [
-    ADAPTER_CONFIG,
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-]
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+SMALL_FILES = [ADAPTER_CONFIG, "config.json", "generation_config.json", *TOKENIZER_FILES]
 
 
 def locate(name: str, with_weights: bool = True, revision: str | None = None) -> Path:
@@ -132,6 +124,7 @@ def load_base(adapter: lora.Adapter, path: Path) -> Saved:
 
 
 def open_adapter(content: dict[str, Any], path: Path, merge: bool) -> Saved:
+    """Opens a LoRA checkpoint. With `merge` the adapter is merged into the base; without, it can be trained further."""
     check_version(path, content.get("format_version"), checkpoint.FORMAT_VERSION)
     try:
         adapter = lora.Adapter(**flags.checked(content["adapter"], str(path), lora.Adapter))
@@ -158,11 +151,6 @@ def open_adapter(content: dict[str, Any], path: Path, merge: bool) -> Saved:
     saved.base, saved.precision = base.base, base.precision
     saved.sampling = base.sampling if saved.sampling is None else saved.sampling
     return with_full_context(saved, path) if merge else saved
-
-
-def from_adapter(content: dict[str, Any], path: Path, merge: bool) -> Saved:
-    """Loads a LoRA checkpoint. With `merge` the adapter is merged into the base; without, it can be trained further."""
-    return in_memory(open_adapter(content, path, merge))
 
 
 def peft_bases(folder: Path) -> tuple[list[str], str | None]:
@@ -193,7 +181,7 @@ def peft_tokenizer(folder: Path, of_base: Tokenizer) -> Tokenizer:
 
 def from_peft(folder: Path) -> Saved:
     settings = read_json(folder / ADAPTER_CONFIG)
-    peft_format.check_peft_settings(settings, folder)
+    foreign.check_peft_settings(settings, folder)
     if not (folder / ADAPTER_WEIGHTS).exists():
         raise UserError(f"{folder} has no {ADAPTER_WEIGHTS}; pickled weights are not read, so save it with PEFT again")
     file = open_safetensors(folder / ADAPTER_WEIGHTS)
@@ -203,16 +191,16 @@ def from_peft(folder: Path) -> Saved:
     base = find_base(places, revision, notes.get("base_sha256"), folder)
     tokenizer = peft_tokenizer(folder, base.tokenizer)
     try:
-        changes = peft_format.changes_from_peft(settings, tensors, base.config)
+        changes = foreign.changes_from_peft(settings, tensors, base.config)
     except (AttributeError, LookupError, RuntimeError, StopIteration, TypeError, ValueError, re.error) as error:
         raise UserError(
             f"the adapter in {folder} cannot be applied to {places[0]} ({first_line(error)}).\n"
             f"Check base_model_name_or_path in its {ADAPTER_CONFIG}, or merge it with PEFT and name the result."
         ) from None
-    config, changes = peft_format.with_tables_fitted(base.config, changes, tokenizer.vocab_size)
+    config, changes = foreign.with_tables_fitted(base.config, changes, tokenizer.vocab_size)
     lora.check_changes(changes, config, folder)
     spare_ids = range(base.tokenizer.vocab_size, min(tokenizer.vocab_size, base.config.vocab_size))
-    changes = lora.stacked(peft_format.spare_rows(config, base.weights, spare_ids), changes)
+    changes = lora.stacked(foreign.spare_rows(config, base.weights, spare_ids), changes)
     weights = changed_weights(base, config, tokenizer, changes)
     sampling = read_json_if_there(folder / "generation_config.json") or base.sampling
     return Saved(

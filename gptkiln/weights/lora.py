@@ -1,7 +1,6 @@
 """LoRA (Hu et al., arXiv 2106.09685): the model stays frozen, and each block matrix W gains a low-rank update, B A.
 
-restoring.py adapts a model for `--lora_rank`. A checkpoint holds only the adapter, which loading.py merges on loading.
-Every adapter, ours or PEFT's, is first put in one form, `Changes`, in which adapters can be stacked and merged.
+A checkpoint holds only the adapter. Ours and PEFT's are put in one form, `Changes`, to be stacked and merged.
 """
 
 import hashlib

@@ -51,11 +51,7 @@ class Export:
 
     def llama_hidden(self, ids: Tensor) -> Tensor:
         config, width, head_width = self.config, self.config["hidden_size"], self.config["head_dim"]
-        heads = {
-            "q": config["num_attention_heads"],
-            "k": config["num_key_value_heads"],
-            "v": config["num_key_value_heads"],
-        }
+        heads = {"q": config["num_attention_heads"]} | dict.fromkeys("kv", config["num_key_value_heads"])
         x = self.weights["model.embed_tokens.weight"][ids].float()
         for number in range(config["num_hidden_layers"]):
             block = f"model.layers.{number}"

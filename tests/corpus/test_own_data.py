@@ -22,7 +22,7 @@ from support import TINY, command_line, documents_in, ids_in, prose, refused, ru
 import dataset
 from gptkiln.common import flags
 from gptkiln.common.options import PrepareOptions
-from gptkiln.corpus import encoding, opened, opening, shards, sources, tokenizer
+from gptkiln.corpus import encoding, opening, shards, sources, tokenizer
 
 
 def jsonl(*records):
@@ -91,7 +91,7 @@ def test_val_names_the_validation_text_even_inside_a_source():
         ["for training"],
         ["for validation", "and this"],
     ]
-    assert "--val f/b.txt --val c.txt" in opened.prepare_command(opening.open_data(Path("data/f")).origin)
+    assert "--val f/b.txt --val c.txt" in opening.prepare_command(opening.open_data(Path("data/f")).origin)
 
 
 def test_max_tokens_says_what_share_of_the_text_it_took():
@@ -193,7 +193,7 @@ def test_the_built_in_corpus_has_no_encoding_tables():
 
 
 def test_a_set_from_version_0_1_is_made_again_by_its_own_rules():
-    command = opened.prepare_command({"sources": ["a.txt"], "flags": {}})
+    command = opening.prepare_command({"sources": ["a.txt"], "flags": {}})
     assert command == "python prepare.py a.txt --val_from end --vocab_size 4096"
 
 

@@ -1,7 +1,6 @@
 import os
 import re
 
-import numpy as np
 import pytest
 import torch
 from support import TINY, refused, run, spawn, write
@@ -68,17 +67,6 @@ def test_only_a_known_gpu_in_sixteen_bits_has_a_peak():
     assert runtime.peak_flops("NVIDIA A100-SXM4-80GB", torch.float32) is None
     for name in ("NVIDIA L40", "NVIDIA GeForce RTX 4090 Laptop GPU", "NVIDIA A100-SXM4-80GB MIG 1g.10gb", "cpu"):
         assert runtime.peak_flops(name, torch.bfloat16) is None
-
-
-def test_batches_made_ahead_keep_their_order_and_their_errors():
-    def batches():
-        yield from (np.array(i) for i in range(5))
-        raise KeyError
-
-    seen = []
-    with pytest.raises(KeyError):
-        seen.extend(int(batch) for batch in runtime.made_ahead(batches()))
-    assert seen == [0, 1, 2, 3, 4]
 
 
 def test_each_rank_takes_its_own_gpu_whichever_was_named(monkeypatch):

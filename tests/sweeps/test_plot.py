@@ -3,11 +3,11 @@ from pathlib import Path
 
 from support import refused, rows, run
 
-from gptkiln.sweeps import drawing
+import plot
 
 
 def test_the_curves_are_the_logs_numbers(trained):
-    lines = drawing.draw({"a": rows(trained)}, "tokens").axes[0].lines
+    lines = plot.draw({"a": rows(trained)}, "tokens").axes[0].lines
     assert list(lines[0].get_ydata()) == [row["val_loss"] for row in rows(trained) if "val_loss" in row]
     assert lines[1].get_xydata().tolist() == [[row["tokens"], row["loss"]] for row in rows(trained)]
 

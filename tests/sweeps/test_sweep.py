@@ -18,7 +18,7 @@ import plot
 import sweep
 from gptkiln.common import flags, project
 from gptkiln.device import runtime
-from gptkiln.sweeps import comparison, drawing, trials, workers
+from gptkiln.sweeps import comparison, trials
 
 
 def results(folder="s"):
@@ -43,7 +43,7 @@ def test_a_sweep_ranks_its_settings_survives_divergence_and_repeats_no_run(data,
 
     assert "3 runs, of which 3 have ended" in run("sweep", *line).stderr
     assert "other flags" in refused("sweep", *line, "--dropout", 0.1)
-    assert drawing.draw_sweep(Path("s"), "steps").axes[1].lines[0].get_xdata() == [last["val_loss"]]
+    assert plot.draw_sweep(Path("s"), "steps").axes[1].lines[0].get_xdata() == [last["val_loss"]]
     assert Path(run("plot", "s").stdout.strip()).stat().st_size
     with open("s/code/model.py", "a") as file:
         file.write("# edited\n")
@@ -126,7 +126,7 @@ def test_each_gpu_gets_one_run_at_a_time(monkeypatch):
         "gpu.mkdir(); time.sleep(0.2); gpu.rmdir(); print(gpu)\n"
     )
     runs = [trials.Trial({}, {}, Path(f"run{number}")) for number in range(5)]
-    workers.run_trials(runs, Path("train.py"), workers.worker_environments(None, None))
+    trials.run_trials(runs, Path("train.py"), trials.worker_environments(None, None))
     assert {(trial.folder / "output.txt").read_text() for trial in runs} == {"3\n", "5\n"}
 
 
@@ -171,7 +171,7 @@ def in_this_process(monkeypatch):
         status = call("train", *trial.arguments).returncode
         return SimpleNamespace(poll=lambda: status)
 
-    monkeypatch.setattr(workers, "start", start)
+    monkeypatch.setattr(trials, "start", start)
 
 
 def test_runs_with_other_contexts_are_scored_on_the_same_targets(data, in_this_process):
