@@ -4,7 +4,7 @@ A plain value is used as it stands. `auto(...)` or None marks one that the plann
 machine or fine-tuning; `train.py --dry_run` lists each such choice with its reason. A preset, a saved run or a flag
 outranks anything here.
 
-To add a setting, add a field with a comment beside it. It then has a flag and help text, and is saved with the run.
+To add a setting, add a field with a type and a comment. It then has a flag and help text, and is saved with the run.
 """
 
 import math
@@ -24,9 +24,9 @@ class UserError(ValueError):
         self.status = status  # the command's exit status
 
 
-def auto(gpu: Any, cpu: Any = None) -> Any:
+def auto(gpu: Any, cpu: Any = ...) -> Any:
     """Marks a default that the planner may replace. With `cpu`, it starts from that where there is no GPU."""
-    return field(default=gpu, metadata={"auto": True} | ({} if cpu is None else {"cpu": cpu}))
+    return field(default=gpu, metadata={"auto": True} | ({} if cpu is ... else {"cpu": cpu}))
 
 
 def best_device() -> str:
@@ -114,7 +114,7 @@ class TrainingConfig:
     tokenizer: str | None = None  # for other trainers' .bin files: gpt2, cl100k_base, a model's name, or none
     token_dtype: Literal["uint16", "uint32"] | None = None  # the type of the ids in a .bin file with no header
     memorize: bool = False  # train on every conversation until it is recalled, and anchor the rest of the model
-    anchor: float = auto(0.0)  # the weight of keeping a chat model's other answers; --memorize makes it 2
+    anchor: float = auto(0.0)  # penalty on changing a chat model's other answers; --memorize makes it 2
     dpo_beta: float = 0.1  # for preference pairs: a higher value keeps the model nearer to where it began
     watch: list[str] | None = None  # also log the validation loss on this data, without training on it; repeatable
     lora_alpha: float | None = None  # LoRA's update is scaled by lora_alpha / lora_rank; default: twice the rank

@@ -26,7 +26,7 @@ SPLITS = ("train", "val")
 # A shard has llm.c's format: a header of 256 int32 (a magic number, a version, the token count, zeros), then the ids.
 HEADER_BYTES = 1024
 SHARD_DTYPES = {(20240520, 1): "uint16", (20240801, 7): "uint32"}
-SPAN = 4096  # places in the order that are shuffled in one go
+PAGE = 4096  # places in the order that are shuffled in one go
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Batch:
     @cached_property
     def counted(self) -> Tensor:
         if self.examples is not None:
-            return ((self.examples % 2).diff() == 1).sum()
+            return ((self.examples % 2).diff() == 1).sum()  # each step from a chosen to a rejected reply
         return (self.targets != IGNORE).sum()
 
 
@@ -216,20 +216,20 @@ def epoch_order(items: int, seed: int, first: int, count: int) -> Iterator[tuple
     while position < first + count:
         epoch, index = divmod(position, items)
         key = derive_seed(seed, epoch)
-        order = shuffled(items, key, index // SPAN)[index % SPAN :][: first + count - position]
+        order = permuted(items, key, index // PAGE)[index % PAGE :][: first + count - position]
         yield order, key
         position += len(order)
 
 
 @lru_cache(maxsize=8)
-def shuffled(count: int, key: int, span: int) -> np.ndarray:
-    """Returns one span of a random permutation of range(count), without ever holding the whole permutation.
+def permuted(count: int, key: int, page: int) -> np.ndarray:
+    """Returns one page of a random permutation of range(count), without ever holding the whole permutation.
 
     It is a Feistel network, applied again to each value until that falls within the range.
     """
     half = np.uint64(((count - 1).bit_length() + 1) // 2)
     mask = (np.uint64(1) << half) - np.uint64(1)
-    values = np.arange(span * SPAN, min((span + 1) * SPAN, count), dtype=np.uint64)
+    values = np.arange(page * PAGE, min((page + 1) * PAGE, count), dtype=np.uint64)
     todo = np.ones(len(values), bool)
     while todo.any():
         left, right = values[todo] >> half, values[todo] & mask
@@ -334,9 +334,10 @@ def pack(data: Dataset, split: str, row_length: int) -> Packed:
     is_target, ends = data.masks[split], data.ends[split].tolist()
     items, cut = list[tuple[int, list[Span]]](), 0  # what stays together, with the room that it takes
     for size, spans in whole_items(data, split):
+        start = spans[0][0]
         if data.is_pairs:
-            items += [(size, spans)] * (size <= row_length)
-        elif (length := fitting_length(is_target[(start := spans[0][0]) : start + size + 1], row_length)) > 1:
+            items += [(size, spans)] if size <= row_length else []
+        elif (length := fitting_length(is_target[start : start + size + 1], row_length)) > 1:
             items.append((length - 1, [(start, length)]))
             cut += bool(is_target[start + length : start + size + 1].any())
     if not items:

@@ -5,8 +5,8 @@
 
 Shapes: B sequences, T tokens, C = n_embed, H heads, D = a head's width, V = vocab_size.
 
-Edit it freely: docs/experiments.md says where each kind of change goes. It needs only config.py, so the two can be
-copied anywhere. Speed-ups are added from outside, and each one steps aside for an edit that it does not suit.
+Edit it freely, but keep the names of GPT's methods and modules, and of Attention and KVCache, which other files use.
+It needs only config.py. Speed-ups are added from outside, and each steps aside for an edit that it does not suit.
 """
 
 import math
@@ -40,7 +40,7 @@ def make_linear(inputs: int, outputs: int, bias: bool, std: float) -> nn.Linear:
 
 def make_embedding(rows: int, config: GPTConfig) -> nn.Embedding:
     layer = nn.Embedding(rows, config.n_embed)
-    if config.init == "gpt2" or config.tie_embeddings:  # as the head too, it must start small or the logits would not
+    if config.init == "gpt2" or config.tie_embeddings:  # a tied embedding is the head too, so it must start small
         nn.init.normal_(layer.weight, std=0.02)
     return layer
 
@@ -201,7 +201,7 @@ class GPT(nn.Module):
         return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="none")
 
     def head_and_loss(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the logits and the summed loss. To save memory, train.py calls it on a chunk of tokens at a time."""
+        """Returns the logits and the summed loss. To save memory, training calls it on a chunk of tokens at a time."""
         logits = self.logits(hidden)
         return logits, self.token_losses(logits.flatten(0, -2).float(), targets.flatten()).sum()
 
@@ -252,15 +252,15 @@ def attention_mask(config: GPTConfig, positions: Tensor, cache: "KVCache | None"
     T, has_own_positions = positions.size(-1), positions.dim() == 2
     if cache is None and not has_own_positions and (config.sliding_window or T) >= T:
         return None
-    queries = positions[..., None]
+    queries = positions[..., None]  # these and `keys` are positions
     if cache is not None:  # it holds each key in the slot of its position
         keys = torch.arange(cache.span, device=positions.device)
         visible = queries >= keys
     else:
         keys, slots = positions[..., None, :], torch.arange(T, device=positions.device)
-        hides = (queries <= keys) & (slots[:, None] > slots)  # this later token goes back to or before that key
-        hidden_from = torch.where(hides.any(-2), hides.byte().argmax(-2), T)[..., None, :]
-        visible = (slots[:, None] >= slots) & (slots[:, None] < hidden_from)
+        hides = (queries <= keys) & (slots[:, None] > slots)  # [i, j]: token i goes back to or before token j
+        seen_until = torch.where(hides.any(-2), hides.byte().argmax(-2), T)[..., None, :]
+        visible = (slots[:, None] >= slots) & (slots[:, None] < seen_until)
     if config.sliding_window:
         visible &= queries - config.sliding_window < keys
     mask = torch.full_like(visible, -math.inf, dtype=dtype).masked_fill_(visible, 0)  # (T, keys), or (B, T, keys)
@@ -289,7 +289,7 @@ class KVCache:
         keys, values = self.stores[self.calls]
         self.calls += 1
         for store, new in ((keys, k), (values, v)):
-            new = new.to(self.dtype).expand(self.batch, -1, -1, -1)  # one row may stand for all, if they start alike
+            new = new.to(self.dtype).expand(self.batch, -1, -1, -1)  # a shared prompt fills every row
             if self.positions.dim() == 1:
                 store.index_copy_(2, self.positions, new)
             else:  # each row is at its own position

@@ -23,7 +23,7 @@ MOMENTS = {"muon": ("momentum",), "lion": ("momentum",), "adamw": ("mean", "squa
 
 
 def peak_learning_rate(cfg: TrainingConfig, lr_group: str | None) -> float:
-    own_peak, alpha = (getattr(cfg, f"max_{lr_group}_lr"), getattr(cfg, f"{lr_group}_alpha")) if lr_group else (None, 1)
+    own_peak, alpha = getattr(cfg, f"max_{lr_group}_lr", None), getattr(cfg, f"{lr_group}_alpha", 1)
     return alpha * (cfg.learning_rate if own_peak is None else own_peak)
 
 
@@ -103,7 +103,7 @@ def orthogonalise(stack: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype != torch.float16:  # in float16 a small gradient would round to zero, so it is scaled up first
         x = x.to(dtype)
     x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).to(dtype)
-    for _ in range(5):
+    for _ in range(5):  # x = a x + (b G + c G G) x, where G is the Gram matrix
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
     return x.mT if tall else x
@@ -115,7 +115,7 @@ def scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def muon(grad: Tensor, momentum: Tensor, finite: Tensor, beta: float, dtype: torch.dtype) -> Tensor:
-    """Returns Muon's update for a stack of matrices: the Nesterov momentum, orthogonalised."""
+    """Muon's update for a stack of matrices: the Nesterov momentum, orthogonalised. `finite` is 0 or 1."""
     momentum.lerp_(grad, (1 - beta) * finite)
     _, rows, columns = grad.shape
     nesterov = torch.empty_like(grad, dtype=dtype) if dtype == torch.bfloat16 else grad  # rounded as it is written

@@ -56,8 +56,8 @@ def training_batches(state: State) -> Iterator[Batch]:
     rows = state.data.rows("train", state.row_length)
     per_rank = cfg.global_batch // ranks.size
     first = state.progress.sequences + ranks.rank * per_rank
-    for stacked in dataset.batches(rows, cfg.seed, per_rank, first, stride=cfg.global_batch):
-        yield runtime.on_device(stacked, state.device)
+    coming = dataset.batches(rows, cfg.seed, per_rank, first, stride=cfg.global_batch)
+    return (runtime.on_device(stacked, state.device) for stacked in coming)
 
 
 # The model, the optimizer and the objective

@@ -28,16 +28,13 @@ shape = flags.build(config.GPTConfig, presets.PRESETS["cpu"].settings)
 print(estimate.flops_per_token(outline.skeleton(shape)), 2 * 2048**3 / seconds)
 """
 TIMED_SAVES = """
-import sys, time, contextlib, train
-from gptkiln.training import clock
-saving, spent = clock.Clock.saving, []
-@contextlib.contextmanager
+import sys, time, train
+save, spent = train.Run.save, []
 def timed(self):
     start = time.perf_counter()
-    with saving(self):
-        yield
+    save(self)
     spent.append(time.perf_counter() - start)
-clock.Clock.saving = timed
+train.Run.save = timed
 train.main(sys.argv[1:])
 print(f"{len(spent)} saves took {sum(spent)} s")
 """

@@ -100,7 +100,9 @@ def eager_state(arguments: list[str], folder: Path) -> State:
         for name in ("train.bin", "val.bin"):
             np.random.default_rng(0).integers(given["vocab_size"], size=10**7, dtype=np.uint32).tofile(folder / name)
         given["token_dtype"] = "uint32"
-    return train.set_up(make_plan(flags.build(TrainOptions, given), given, Ranks()), Ranks())
+    state = train.set_up(make_plan(flags.build(TrainOptions, given), given, Ranks()), Ranks())
+    state.progress.step = 1
+    return state
 
 
 def count(state: State) -> Traffic:

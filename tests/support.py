@@ -133,6 +133,13 @@ def state_for(data, *more):
     return script.set_up(make_plan(flags.build(TrainOptions, given), given, Ranks()), Ranks())
 
 
+def steps_of(state):
+    """Yields a run's batches, and counts the steps as its loop does."""
+    for batch in script.training_batches(state):
+        state.progress.step += 1
+        yield batch
+
+
 def rows(out):
     return read_log(Path(out) / "training_log.csv")
 

@@ -429,12 +429,48 @@ def test_a_forward_hook_takes_effect_in_training(data, hook):
     assert losses("out")[0][1] == pytest.approx(math.log(383 + math.exp(3)), rel=1e-5)
 
 
-def test_a_loss_that_is_no_sum_over_the_targets_is_not_taken_in_chunks(data):
-    with edited(
-        in_place_of_return("model.py", "GPT.head_and_loss", "logits, total = RESULT\nreturn logits, total + 64")
-    ):
-        assert "all the logits at once" in train(data, "out", "--max_iters", 1, "--loss_chunk", 7).stderr
-    assert losses("out")[0][1] == pytest.approx(math.log(384) + 1)
+def head_and_loss(lines):
+    return in_place_of_return("model.py", "GPT.head_and_loss", f"logits, total = RESULT\n{lines}")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        [head_and_loss("return logits, total + 64")],
+        [head_and_loss("self.z = logits.square().mean()\nreturn logits, total"), after_loss("loss = loss + self.z")],
+        [at_start("model.py", "GPT.head_and_loss", "hidden, targets = hidden[:, 8:], targets[:, 8:]")],
+        [
+            before_return("model.py", "GPT.hidden", "self.first = x[..., :1]"),
+            in_place_of_return(
+                "model.py", "GPT.head_and_loss", "return logits, (RESULT[1] + (self.first * logits).mean())"
+            ),
+        ],
+    ],
+    ids=["a constant", "a term that is kept for later", "by position", "with a tensor of the whole batch"],
+)
+def test_a_loss_that_is_no_sum_over_the_targets_is_not_taken_in_chunks(data, change):
+    with edited(*change):
+        assert "all the logits at once" in train(data, "out", "--max_iters", 3, "--loss_chunk", 7).stderr
+        train(data, "whole", "--max_iters", 3, "--loss_chunk", 0)
+    assert_same_run("out", "whole")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        at_end(
+            "model.py", "GPT.__init__", "self.head = nn.Sequential(nn.Linear(16, 8), nn.Linear(8, config.vocab_size))"
+        ),
+        block_output("RESULT + 0.01 * torch.randn_like(x)"),
+        block_output("RESULT + 0 * self.mlp.up.weight.view(-1)[0]"),
+        in_block("self.order = nn.Parameter(torch.arange(16), requires_grad=False)"),
+    ],
+    ids=["a head of two layers", "noise", "a view of a weight", "a parameter of integers"],
+)
+def test_an_unusual_model_trains_and_loads(data, change):
+    with edited(change):
+        train(data, "out", "--max_iters", 2), run("train", "--resume", "--max_iters", 3)
+        assert run("sample", "--prompt", "The", "--max_new_tokens", 2).stdout.startswith("The")
 
 
 def test_every_command_follows_an_edited_out_dir(data):
@@ -530,8 +566,16 @@ def test_a_copy_of_the_code_has_the_users_files_that_are_imported_and_no_others(
         [in_block("self.w = nn.Parameter(torch.zeros(()))"), block_output("RESULT + self.w * x.roll(-1, 1)")],
         [at_start("model.py", "Attention.forward", "mask = x.new_zeros(x.size(1), x.size(1))")],
         [in_place_of_return("model.py", "MLP.forward", "return RESULT + 0.01 * self.out(self.up(x).mean(1, True))")],
+        [block_output("RESULT + self.training * x.mean(1, True)")],
+        [in_block("self.w = nn.Parameter(torch.ones(16))"), block_output("RESULT + self.w.sqrt() * x.flip(1)")],
     ],
-    ids=["learned from zero", "no causal mask", "pooled, behind a matrix of zeros"],
+    ids=[
+        "learned from zero",
+        "no causal mask",
+        "pooled, behind a matrix of zeros",
+        "in training only",
+        "beside a root",
+    ],
 )
 def test_a_model_that_sees_later_tokens_is_refused_unless_a_flag_allows_it(data, change):
     with edited(*change):

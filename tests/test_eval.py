@@ -112,3 +112,9 @@ def test_mistakes_are_messages(trained):
     assert "too little" in refused("eval", "--model", trained, "--text", write("empty.txt", ""))
     run("prepare", write("a.txt", prose(50)), "--tokenizer", "char")
     assert "another tokenizer" in refused("eval", "--model", trained, "--data", "a")
+
+
+def test_a_model_whose_logits_are_not_numbers_gets_nothing_right(trained):
+    lm = pretrained.load(trained)
+    lm.model().head.weight.data = torch.full_like(lm.model().head.weight, torch.nan)
+    assert tasks.evaluate("lambada", lm.model(), lm.tokenizer, [tasks.Example("The cat", ["sold"])], 32)["acc"] == 0

@@ -16,6 +16,7 @@ from forked import fork, send_notices_to
 from support import TINY, call, command_line, losses, message_of, prose, rows, run, state_for, stored, train, write
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import dataset
 import train as script
 from dataset import Batch
 from gptkiln.device import runtime
@@ -204,8 +205,7 @@ class OnlyOnDevice(TorchDispatchMode):
 @pytest.mark.parametrize("more", [[], ["--preset", "gpt2", "--loss_chunk", 0]])
 def test_a_step_runs_on_the_meta_device_with_no_tensor_left_behind(data, more, monkeypatch):
     monkeypatch.setattr(runtime, "pick_device", lambda name: torch.device("meta"))
-    monkeypatch.setattr("gptkiln.device.probes.check_model", lambda *_: True)  # these two read values
-    monkeypatch.setattr("gptkiln.device.probes.is_sum_over_targets", lambda *_: True)
+    monkeypatch.setattr("gptkiln.device.probes.check_model", lambda *_: True)  # which reads values
     # Fused AdamW has no meta kernel for a rate in a tensor. The null GPU's tests run it.
     state = state_for(data, "--gradient_accumulation_steps", 2, "--optimizer", "lion", *more)
     with OnlyOnDevice():
@@ -259,3 +259,11 @@ def test_a_run_starts_without_importing_the_compiler(data):
         [line[0], "-X", "importtime", *line[1:]], capture_output=True, text=True, check=True
     ).stderr
     assert "torch.optim" in imported and "torch._dynamo" not in imported
+
+
+def test_the_first_step_trains_on_the_first_rows_of_the_order(data, monkeypatch):
+    seen, real = [], script.update
+    monkeypatch.setattr(script, "update", lambda state, batch: (seen.append(batch.inputs), real(state, batch))[1])
+    train(data, "out", "--max_iters", 2)
+    expected = dataset.open_dataset(data).rows("train", 16).shuffled(1337, 0, 8)[0]
+    assert torch.cat(seen).tolist() == expected.tolist()

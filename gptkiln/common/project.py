@@ -40,7 +40,7 @@ def find_files(root: Path, package: Path) -> dict[str, Path]:
     files = {name: path for name, path in files.items() if path.is_file()}
     # Parsing all of our files would slow every start, so only those that seem to import another are parsed.
     others = {re.escape(path.stem) for path in root.iterdir() if path.stem not in (*SCRIPTS, package.name)}
-    seems_to = re.compile(rf"(?:from |import |import_module\(.)(?:[\w.]+, )*(?:{'|'.join(others)})\b".encode())
+    seems_to = re.compile(rf"(?:from |import |import_module\(.)(?:[\w. ]+, *)*(?:{'|'.join(others)})\b".encode())
     waiting = [name for name, path in files.items() if seems_to.search(path.read_bytes())]
     while waiting:
         name = waiting.pop()

@@ -10,7 +10,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import MethodType
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +23,8 @@ from gptkiln.device import cpu, leaves, tracing
 from gptkiln.device.runtime import autocast_dtype, without_autocast
 from model import GPT, IGNORE
 from optim import scaled
+
+HeadAndLoss = Callable[..., tuple[Tensor, Tensor]]
 
 
 def targets_first(hidden: Tensor, targets: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -76,6 +78,7 @@ class WithKnownGradients(torch.autograd.Function):
         return loss.clone()
 
     @staticmethod
+    @cpu.first_order
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *(scaled(gradient, scale, gradient.dtype) for gradient in ctx.saved_tensors)
 
@@ -104,12 +107,13 @@ def plain_head_and_loss(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor
     return logits, losses.sum()
 
 
-def plain_head_weight(model: GPT) -> Tensor | None:
+def plain_head_weight(model: GPT, own: HeadAndLoss | None = None) -> Tensor | None:
     """Returns the head's weight if the loss is a bare product with it and then cross-entropy, with no hooks."""
     kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    if any(getattr(model.head, kind) or getattr(nn.modules.module, f"_global{kind}") for kind in kinds):
+    hooks = [getattr(module, kind) for module in model.head.modules() for kind in kinds]
+    if any(hooks) or any(getattr(nn.modules.module, f"_global{kind}") for kind in kinds):
         return None
-    weights = tracing.operands_if_same(MethodType(type(model).head_and_loss, model), plain_head_and_loss, 2)
+    weights = tracing.operands_if_same(own or model.head_and_loss, plain_head_and_loss, 2)
     return weights[0] if weights else None
 
 
@@ -129,41 +133,40 @@ class Route:
     kernel: Callable[..., Tensor] | None = None  # stands in for a plain head and loss
     most_targets: int | None = None  # in any row of the data, where that lets the head skip the other tokens
     known_ids: int | None = None  # the rest are padding, and get no probability in evaluation
-    compiled: Callable[..., tuple[Tensor, Tensor]] | None = None  # `GPT.head_and_loss` under torch.compile
+    compiled: HeadAndLoss | None = None  # `GPT.head_and_loss` under torch.compile
 
     def plain_rows(self, rows: int) -> int:
         """The rows of a chunk that is taken without the kernel, whose logits need only an eighth of the memory."""
         return math.ceil(rows / 8) if self.kernel else rows
 
+    def token_losses(self, model: GPT, own: Callable[..., Tensor], logits: Tensor, targets: Tensor) -> Tensor:
+        if isinstance(logits, tracing.Symbol) or torch.compiler.is_compiling():
+            return own(logits, targets)
+        is_short = logits.requires_grad and logits.is_cpu
+        with leaves.Replacing(F.cross_entropy, short_cross_entropy) if is_short else contextlib.nullcontext():
+            return own(logits if model.training else logits[:, : self.known_ids], targets)
+
+    def head_and_loss(
+        self, model: GPT, own: HeadAndLoss, targets_of_data: Tensor | None, hidden: Tensor, targets: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        rows, known_ids = (self.rows, None) if model.training else (self.evaluation_rows, self.known_ids)
+        fast = partial(self.compiled, model) if self.compiled and model.training else own
+        most = self.most_targets if targets is targets_of_data else None
+        if not (rows or most):
+            return fast(hidden, targets)
+        x, y = targets_first(hidden, targets, most) if most else (hidden, targets)
+        if not rows or any(p._backward_hooks for p in model.head.parameters()):  # in chunks, one would fire twice
+            total = fast(x, y)[1]
+        elif self.kernel and (weight := plain_head_weight(model, own)) is not None:
+            total = self.kernel(x, weight, y, rows, known_ids)
+        else:
+            total = sum_in_chunks(lambda *chunk: fast(*chunk)[1], x, y, self.plain_rows(rows), model.parameters())
+        return Deferred.of(lambda: own(hidden, targets)[0]), total
+
     def methods(self, model: GPT, targets_of_data: Tensor | None = None) -> dict[str, Callable[..., Any]]:
-        """Returns what stands in for two of the model's methods. Each calls the model's own."""
-        own_head_and_loss, own_token_losses = model.head_and_loss, model.token_losses
-
-        def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
-            if isinstance(logits, tracing.Symbol) or torch.compiler.is_compiling():
-                return own_token_losses(logits, targets)
-            if not model.training:
-                logits = logits[:, : self.known_ids]
-            is_short = logits.requires_grad and logits.is_cpu
-            with leaves.Replacing(F.cross_entropy, short_cross_entropy) if is_short else contextlib.nullcontext():
-                return own_token_losses(logits, targets)
-
-        def head_and_loss(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-            rows, known_ids = (self.rows, None) if model.training else (self.evaluation_rows, self.known_ids)
-            own = MethodType(self.compiled, model) if self.compiled and model.training else own_head_and_loss
-            skips = self.most_targets and targets is targets_of_data
-            if not (rows or skips):
-                return own(hidden, targets)
-            x, y = targets_first(hidden, targets, self.most_targets or 0) if skips else (hidden, targets)
-            if not rows:
-                total = own(x, y)[1]
-            elif self.kernel and (weight := plain_head_weight(model)) is not None:
-                total = self.kernel(x, weight, y, rows, known_ids)
-            else:
-                total = sum_in_chunks(lambda *chunk: own(*chunk)[1], x, y, self.plain_rows(rows), model.parameters())
-            return Deferred.of(lambda: own_head_and_loss(hidden, targets)[0]), total
-
-        return {"token_losses": token_losses, "head_and_loss": head_and_loss}
+        """Returns what stands in for two of the model's methods. Each calls the model's `own`."""
+        head_and_loss = partial(self.head_and_loss, model, model.head_and_loss, targets_of_data)
+        return {"head_and_loss": head_and_loss, "token_losses": partial(self.token_losses, model, model.token_losses)}
 
     def loss(self, model: GPT, batch: Batch) -> Tensor:
         """Returns the loss of `model(inputs, targets)`, taken by this route. The model is left as it was."""
@@ -171,7 +174,8 @@ class Route:
         before = {name: vars(model)[name] for name in methods if name in vars(model)}
         vars(model).update(methods)
         try:
-            return model(batch.inputs, batch.targets, positions=batch.positions)[1]
+            packed = {} if batch.positions is None else {"positions": batch.positions}
+            return model(batch.inputs, batch.targets, **packed)[1]
         finally:
             for name in methods:
                 del vars(model)[name]

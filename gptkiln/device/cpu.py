@@ -1,4 +1,4 @@
-"""Speed-ups for CPUs: matrix products, and the gradients of RMSNorm and cross-entropy. leaves.py puts them in.
+"""Speed-ups for CPUs: matrix products, and the gradients of RMSNorm and cross-entropy.
 
 What is faster on one vendor's cores can be slower on another's: on an Intel Xeon, `one_row` takes twice as long as
 `F.linear`. So each kind of product is used only on the kind of CPU where it was measured to win.
@@ -6,6 +6,7 @@ What is faster on one vendor's cores can be slower on another's: on an Intel Xeo
 
 import ctypes
 import platform
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,7 @@ def has_slow_blas() -> bool:
 
 def is_eager(x: Tensor) -> bool:
     """Whether this file's tricks suit an operation on `x`. The compiler has better ones."""
-    return x.is_cpu and not torch.compiler.is_compiling()
+    return x.is_cpu and x.dtype != torch.float64 and not torch.compiler.is_compiling()
 
 
 def reuse_freed_memory() -> None:
@@ -70,6 +71,17 @@ def one_row(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return (y if bias is None else y + bias).view(*x.shape[:-1], -1)
 
 
+def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """For a gradient that is written out, and so cannot be differentiated again."""
+
+    def checked(*arguments: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError("the fast routes have no second derivative; use create_graph on a plain GPT")
+        return backward(*arguments)
+
+    return checked
+
+
 class ShortRMSNorm(torch.autograd.Function):
     """RMSNorm with its gradient written out, which on a CPU takes far fewer operations than autograd's."""
 
@@ -81,6 +93,7 @@ class ShortRMSNorm(torch.autograd.Function):
         return (x * scale).mul_(weight)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight, scale = ctx.saved_tensors
         normed = x * scale
@@ -95,14 +108,15 @@ class ShortCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        probs, is_target, targets = logits.softmax(-1), targets != IGNORE, targets.clamp(min=0)[:, None]
+        probs, is_target = logits.softmax(-1), targets != IGNORE
+        targets = (targets * is_target)[:, None]
         ctx.save_for_backward(probs, is_target, targets)
         # The target's probability may round to zero. The largest cannot, so the logarithm is taken of that one.
         below_largest = logits.amax(-1) - logits.gather(1, targets)[:, 0]
         return torch.where(is_target, below_largest - probs.amax(-1).log(), 0)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         probs, is_target, targets = ctx.saved_tensors
         grad = (grad * is_target)[:, None]

@@ -10,9 +10,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from gptkiln.device import chunks, runtime
+from gptkiln.device.cpu import first_order
 
 ELEMENTS = 1024  # that one program of an element-wise kernel handles
 
@@ -115,7 +115,7 @@ class Rotate(torch.autograd.Function):
         return rotated(x, *tables, is_backward=False)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
         return rotated(grad, cos, sin, is_backward=True), None, None
@@ -153,7 +153,7 @@ class SwiGLU(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
         grads, count = (torch.empty_like(gate), torch.empty_like(up)), grad.numel()

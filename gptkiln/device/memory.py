@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -44,17 +44,3 @@ def out_of_memory(advice: Callable[[], str]) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise UserError(f"out of memory; {advice()}") from None
-
-
-def largest_fitting(sizes: Iterable[int], attempt: Callable[[int], None]) -> int | None:
-    """Returns the first of the sizes for which `attempt` does not run out of memory."""
-    for size in sizes:
-        try:
-            attempt(size)
-            return size
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-        finally:
-            torch.cuda.empty_cache()  # NCCL and Triton allocate outside of torch's cache
-    return None

@@ -1,7 +1,6 @@
 """Runs the model on a small fixed input, to find out what model.py computes after a user has edited it."""
 
 import contextlib
-import math
 from collections.abc import Iterator
 
 import torch
@@ -10,7 +9,8 @@ from torch import Tensor
 
 from config import UserError
 from gptkiln.device import runtime
-from model import GPT, IGNORE
+from gptkiln.device.runtime import evaluating
+from model import GPT
 
 SIGNATURE_TOKENS = 96
 
@@ -39,15 +39,16 @@ def signature(model: GPT, rows: int | None = None) -> Tensor:
 
 
 @contextlib.contextmanager
-def leaving_no_trace(model: GPT) -> Iterator[None]:
-    """Undoes the effects of a trial pass in training mode: changes to buffers, and gradients."""
-    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    try:
-        yield
-    finally:
-        model.zero_grad()
-        for name, buffer in model.named_buffers():
-            buffer.detach().copy_(buffers[name])
+def trial(model: GPT) -> Iterator[None]:
+    """For a pass that must be repeatable and leave no trace: it has a fixed seed, and its buffers are put back."""
+    buffers, device = {name: buffer.clone() for name, buffer in model.named_buffers()}, model.device
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        runtime.seed_dropout(device, 0)
+        try:
+            yield
+        finally:
+            for name, buffer in model.named_buffers():
+                buffer.detach().copy_(buffers[name])
 
 
 @torch.no_grad()
@@ -55,7 +56,8 @@ def check_logits(model: GPT) -> None:
     """Sampling and scoring call `hidden` and `logits`, so `forward` must not compute other logits than those."""
     ids = fixed_ids(model, 4)
     with runtime.evaluating(model), runtime.full_float32():
-        if differs(model.logits(model.hidden(ids)), model(ids)[0], 1e-3):
+        in_parts = trial(model)(lambda: model.logits(model.hidden(ids)))()
+        if differs(in_parts, trial(model)(model)(ids)[0], 1e-3):
             raise UserError(
                 "GPT.forward changes the logits, and sampling and scoring would not see that.\n"
                 "Make the change in GPT.hidden or GPT.logits, which they all call."
@@ -64,21 +66,16 @@ def check_logits(model: GPT) -> None:
 
 @contextlib.contextmanager
 def with_random_weights(model: GPT) -> Iterator[None]:
-    """Lends the model large random weights. A new one's are small or zero, which would hide most edits.
-
-    Each is a view of one short vector, in which every row starts a place later, so they take no memory.
-    """
-    trained = [p for p in model.parameters() if p.requires_grad]
-    noise = torch.randn(max(sum(p.shape) for p in trained) + 1, generator=torch.Generator().manual_seed(0))
-    noise, own = runtime.to_device(noise + noise.sign() / 2, model.device), [p.data for p in trained]
-    scaled = {width: noise / math.sqrt(width) for width in {p.size(-1) if p.dim() > 1 else 1 for p in trained}}
+    """Lends the model large random weights. A new one's are small or zero, which would hide most edits."""
+    own = {p: p.data for p in model.parameters() if p.requires_grad}
     try:
-        for p in trained:
-            p.data = scaled[p.size(-1) if p.dim() > 1 else 1].to(p.dtype).as_strided(p.shape, [1] * p.dim())
-        with torch.no_grad(), runtime.evaluating(model), leaving_no_trace(model), runtime.full_float32():
+        with runtime.full_float32():
+            with trial(model):
+                for p in own:  # a vector or a scalar is positive, since it may be a gain or go under a root
+                    p.data = torch.randn_like(p) / p.size(-1) ** 0.5 if p.dim() > 1 else torch.rand_like(p) + 0.5
             yield
     finally:
-        for p, data in zip(trained, own, strict=True):
+        for p, data in own.items():
             p.data = data
 
 
@@ -87,26 +84,21 @@ def rounding(model: GPT) -> float:
     return 1e-4 if all(p.dtype == torch.float32 for p in model.parameters()) else 0.02
 
 
+@torch.no_grad()
 def check_model(model: GPT, allow_lookahead: bool) -> bool:
     """Refuses a model that would be trained or scored wrongly. Returns whether its loss is the plain cross-entropy."""
-    ids = fixed_ids(model, 32)
+    ids, run = fixed_ids(model, 32), lambda *inputs: trial(model)(model)(*inputs)[:2]
     cut, targets = ids.size(1) // 2 | 1, ids.flip(1)  # an odd place, so that it also falls inside any pooled pair
-    with with_random_weights(model):
+    changed = torch.cat([ids[:, :cut], (ids[:, cut:] + 1) % model.config.vocab_size], 1)
+    with with_random_weights(model), evaluating(model):
         check_logits(model)
-        logits, loss = model(ids, targets)
-        others = model(torch.cat([ids[:, :cut], (ids[:, cut:] + 1) % model.config.vocab_size], 1))[0]
-    if not allow_lookahead and differs(others[:, :cut], logits[:, :cut], rounding(model)):
+        logits, loss = run(ids, targets)
+        sees_later = differs(run(changed)[0][:, :cut], logits[:, :cut], rounding(model))
+        model.blocks.train()  # but not the model itself, whose token_noise takes tokens from anywhere
+        sees_later |= differs(run(changed)[0][:, :cut], run(ids)[0][:, :cut], rounding(model))
+    if sees_later and not allow_lookahead:
         raise UserError(
             "model.py lets a position see later tokens, so its loss would be low only because it reads its targets.\n"
             "Make the edit causal or, if you mean it, pass --allow_lookahead."
         )
     return not differs(loss, F.cross_entropy(logits[0].float(), targets[0]), rounding(model) / 10)
-
-
-def is_sum_over_targets(model: GPT) -> bool:
-    """Whether `head_and_loss` gives the same in training for four tokens as for their three targets in two chunks."""
-    hidden = torch.randn(1, 4, model.config.n_embed, generator=torch.Generator().manual_seed(0)).to(model.embed.weight)
-    targets, places = torch.tensor([[IGNORE, 0, 1, 0]]).to(model.device), (slice(4), slice(1, 2), slice(2, 4))
-    with with_random_weights(model):
-        whole, first, second = (model.train().head_and_loss(hidden[:, at], targets[:, at])[1] for at in places)
-    return not differs(first + second, whole, rounding(model))

@@ -1,5 +1,6 @@
 """Puts the fast routes into a plain model from outside: its leaves, our kernels, a chunked loss, and compilation."""
 
+import contextlib
 from collections.abc import Callable
 from functools import partial
 from types import MethodType
@@ -11,8 +12,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from config import GPTConfig
+from dataset import Batch
 from gptkiln.common.messages import first_line, say
 from gptkiln.device import chunks, leaves, probes, runtime
+from gptkiln.device.chunks import Route
+from gptkiln.device.probes import differs
 from gptkiln.device.runtime import PLAIN_LOGIT_BYTES
 from model import GPT, IGNORE
 
@@ -36,7 +40,7 @@ def choose_route(
     model: GPT, dtype: torch.dtype, known_ids: int, use_kernels: bool = True, rows: int | None = None
 ) -> chunks.Route:
     """Swaps the leaves, and decides how the head and the loss are run. `rows` sets the size of a chunk."""
-    device, kernel = leaves.swap(model).device, None
+    device, kernel, is_plain = leaves.swap(model).device, None, chunks.plain_head_weight(model) is not None
     if (
         use_kernels
         and runtime.has_kernels(device)
@@ -46,13 +50,29 @@ def choose_route(
             if isinstance(module, leaves.WithKernel):
                 module.kernel = kernels.Rotate if isinstance(module, leaves.RoPE) else kernels.SwiGLU
                 module.proven_for = (device.type, dtype)
-        kernel = None if chunks.plain_head_weight(model) is None else kernels.head_loss
+        kernel = kernels.head_loss if is_plain else None
     if rows is None:
         rows = runtime.loss_rows(device, model.config.vocab_size, dtype.itemsize if kernel else PLAIN_LOGIT_BYTES)
-    if rows and not kernel and not probes.is_sum_over_targets(model):
+    if rows and not is_plain and not survives_chunks(model):
         say("model.py's loss is not a sum over the targets, so it has all the logits at once, which takes more memory")
         rows = 0
     return chunks.Route(rows, rows, kernel, known_ids=known_ids)
+
+
+def survives_chunks(model: GPT) -> bool:
+    """Whether an edited head and loss give the same loss and gradient in chunks, with some targets ignored."""
+    ids = probes.fixed_ids(model, 32).expand(2, -1).cumsum(0) % model.config.vocab_size
+    batch = Batch(ids, torch.where(ids % 5 == 0, IGNORE, ids.flip(1)))
+    last, found = [p for p in model.blocks.parameters() if p.requires_grad][-1:], []
+    with probes.with_random_weights(model), torch.enable_grad(), contextlib.suppress(RuntimeError, IndexError):
+        for rows in (0, 7):
+            with probes.trial(model):
+                loss = Route(rows, rows).loss(model, batch)
+                found.append([loss, *(torch.autograd.grad(loss, last, materialize_grads=True) if last else ())])
+    tolerance = probes.rounding(model)
+    return len(found) == 2 and all(
+        x.cpu().isfinite().all() and not differs(x, y, tolerance) for x, y in zip(*found, strict=True)
+    )
 
 
 def kernel_results(kernels: Any, config: GPTConfig, known_ids: int, device: torch.device, dtype: torch.dtype) -> Any:
@@ -98,7 +118,7 @@ def proven_kernels(config: GPTConfig, known_ids: int, device: torch.device, dtyp
         say(f"training without our GPU kernels, which is slower but gives the same model: {first_line(error)}")
         return None
     for name, value in found.items():
-        if probes.differs(value.nan_to_num(1e30), expected[name], 0.02 if value.dim() else 1e-3):
+        if differs(value.nan_to_num(1e30), expected[name], 0.02 if value.dim() else 1e-3):
             say(f"training without our GPU kernels, since they and PyTorch disagree on {name}")
             return None
     return gpu_kernels

@@ -100,12 +100,13 @@ def inference_dtype(name: str, device: torch.device) -> torch.dtype:
 
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    was_training = model.training
+    modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
         yield
     finally:
-        model.train(was_training)
+        for module, was_training in modes.items():
+            module.training = was_training
 
 
 @contextlib.contextmanager
@@ -128,11 +129,6 @@ def loss_rows(device: torch.device, vocab_size: int, logit_bytes: int = PLAIN_LO
         return max(256, (2**21 if device.type == "cpu" else 2**25) // vocab_size)
     rows = memory.total_memory(device) / 20 / (vocab_size * logit_bytes)
     return 2 ** min(14, max(8, int(math.log2(rows))))  # a product gains nothing from over 16,384 rows
-
-
-def scoring_tokens(device: torch.device) -> int:
-    """Tokens in a batch when scoring. A CPU is fastest when they fit its cache."""
-    return 2048 if device.type == "cpu" else 32768
 
 
 def can_compile(device: torch.device) -> bool:
@@ -211,9 +207,7 @@ class Runtime:
         }
 
     def autocast(self) -> contextlib.AbstractContextManager:
-        if self.dtype == torch.float32:
-            return contextlib.nullcontext()
-        return torch.autocast(self.device.type, self.dtype)
+        return contextlib.nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)
 
     def scaler(self) -> torch.amp.GradScaler:
         """Returns the loss scaler. It does nothing except in float16, where small gradients would round to zero."""

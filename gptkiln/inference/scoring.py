@@ -45,7 +45,7 @@ def at_targets(
         return torch.where((targets != IGNORE).view(-1, *[1] * (result.dim() - 1)), result, 0)
 
     by_token = [model.hidden(batch.inputs, batch.positions), batch.targets, *more]
-    if batch.targets.is_cpu:  # on a GPU, this would force a synchronisation
+    if batch.targets.is_cpu or not torch.is_grad_enabled():  # this waits for a GPU, which a training step must not
         by_token = [t[batch.targets != IGNORE] for t in by_token]
     else:
         by_token = [t.flatten(0, 1) for t in by_token]
@@ -73,7 +73,7 @@ def token_scores(model: GPT, rows: np.ndarray, known_ids: int) -> tuple[Tensor, 
 
     def loss_and_miss(log_probs: Tensor, targets: Tensor, _: Tensor) -> Tensor:
         own = log_prob_of(log_probs, targets)
-        return torch.stack([-own, own < log_probs.amax(-1)], 1)
+        return torch.stack([-own, own != log_probs.amax(-1)], 1)
 
     batch = runtime.on_device(rows, model.device)
     places = torch.arange(batch.targets.numel(), device=model.device).view_as(batch.targets)
@@ -83,7 +83,8 @@ def token_scores(model: GPT, rows: np.ndarray, known_ids: int) -> tuple[Tensor, 
 
 
 def rows_at_a_time(model: GPT, length: int) -> int:
-    return max(1, runtime.scoring_tokens(model.device) // max(1, length))
+    tokens = 2048 if model.device.type == "cpu" else 32768  # a CPU is fastest when they fit its cache
+    return max(1, tokens // max(1, length))
 
 
 def padded_batches(model: GPT, examples: list[chat.Example]) -> Iterator[tuple[list[int], np.ndarray]]:
@@ -187,10 +188,10 @@ def window_for(context: int, options: EvalOptions) -> int:
 
 
 def validation_loss(
-    model: GPT, data: opening.Data, window: int, limit: int | None = None, stride: int | None = None
+    model: GPT, data: opening.Data, token_bytes: np.ndarray, window: int, limit: int = 0, stride: int = 0
 ) -> dict[str, Any]:
     """Scores each target of the validation split once. For conversations, `limit` counts the tokens of whole rows."""
-    tokens, token_bytes = data.splits["val"], data.tokenizer.token_bytes
+    tokens = data.splits["val"]
     if data.masks:
         rows = data.rows("val", window)
         places = rows.spread(math.ceil(limit / window) if limit else len(rows))
@@ -223,7 +224,7 @@ def score_data(model: GPT, tokenizer: Tokenizer, window: int, options: EvalOptio
         opening.say_what_was_cut(dataset.pack(data, "val", window), window)
     if data.is_pairs:
         return score_pairs(model, data, window)
-    return validation_loss(model, data, window, options.limit, options.stride)
+    return validation_loss(model, data, tokenizer.token_bytes, window, options.limit or 0, options.stride or 0)
 
 
 def text_ids(tokenizer: Tokenizer, source: str, reading: Reading) -> Iterator[np.ndarray]:

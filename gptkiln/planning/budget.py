@@ -42,7 +42,7 @@ def run_length(cfg: TrainingConfig, model: GPT, data: Data | None, is_regularise
     if data:
         text = len(data.splits["train"])
         # This counts the head even if it is tied, since tying follows from the length.
-        untied = tokens + TOKENS_PER_PARAMETER * model.head.weight.numel() * model.config.tie_embeddings
+        untied = tokens + TOKENS_PER_PARAMETER * model.embed.weight.numel() * model.config.tie_embeddings
         short_run = min(untied, MAX_REGULARISED_EPOCHS * text, SHORT_RUN_STEPS * per_step) if is_regularised else 0
         tokens = max(min(tokens, MAX_PASSES * text), short_run)
     return cfg.max_iters or max(1, min(int(tokens // per_step), cfg.iters_cap or int(tokens)))

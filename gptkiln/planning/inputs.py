@@ -7,7 +7,7 @@ from pathlib import Path
 import dataset
 from config import UserError
 from gptkiln.common import flags
-from gptkiln.corpus import mixture, opening, shards
+from gptkiln.corpus import opening, shards
 from gptkiln.corpus.opening import Data
 from gptkiln.corpus.tokenizer import from_size
 from gptkiln.planning.resumed import Resumed, run_of
@@ -71,7 +71,7 @@ def open_data(table: Table, start: checkpoint.Saved | None, resumed: Resumed | N
     if not (weights := datasets_named(table, resumed, dry_run)):
         return None
     sets, mix = [open_dataset(path, table, start, resumed) for path in weights], table.cfg.mix
-    data = mixture.mixture(sets, list(weights.values())) if mix else sets[0]
+    data = opening.mixture(sets, list(weights.values())) if mix else sets[0]
     found = [f"{os.path.abspath(one.path)}={weight}" for one, weight in zip(sets, weights.values(), strict=True)]
     name, value = ("mix", found) if mix else ("data", os.path.abspath(data.path))
     table.fill("prepared last", OPEN, **{name: value})
@@ -108,7 +108,7 @@ def open_watched(table: Table, data: Data | None) -> dict[str, Data]:
         if one.is_pairs:
             raise UserError(f"--watch takes text or conversations, and {path} holds preference pairs")
         one.validate_on_training_data_if_need_be()
-        watched[mixture.log_name(one, [*data.parts, *watched])] = one
+        watched[opening.log_name(one, [*data.parts, *watched])] = one
     if watched:
         table["watch"] = replace(table["watch"], value=[os.path.abspath(one.path) for one in watched.values()])
     return watched

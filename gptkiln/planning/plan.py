@@ -96,8 +96,8 @@ def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks) -> Plan:
         data = inputs.open_data(table, start, resumed, options.dry_run)
     adapter = start.adapter if start and resumed else inheritance.new_adapter(table.cfg, start, data)
     watched = inputs.open_watched(table, data)
-    plan = Plan(table.shape, table.cfg, data, start, resumed, [], asked, minutes, adapter, {}, table, ranks.size)
-    plan = decided(replace(plan, watched=watched))
+    plan = Plan(table.shape, table.cfg, data, start, resumed, asked=asked, minutes=minutes, adapter=adapter)
+    plan = decided(replace(plan, requested=table, ranks=ranks.size, watched=watched))
     plan = replace(plan, inherited=inheritance.inherited(start, plan.shape, adapter))
     if not options.dry_run:
         check_memory(plan)

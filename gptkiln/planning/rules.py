@@ -44,7 +44,7 @@ class Plan:
     data: opening.Data | None  # None only in a dry run
     start: checkpoint.Saved | None  # the checkpoint to resume or to fine-tune; None when training from scratch
     resumed: Resumed | None
-    derived: list[str]  # the settings that follow from others
+    derived: list[str] = field(default_factory=list)  # the settings that follow from others
     asked: Mapping[str, Any] = field(default_factory=dict)  # the settings that the user gave, as they were given
     minutes: float | None = None  # a new budget of time
     adapter: lora.Adapter | None = None

@@ -72,7 +72,7 @@ def scored_again(trial: Trial, weights: dict[tuple[int, int], float]) -> Setting
     model, loss, bits, total = saved.model(runtime.pick_device(trial.plan.cfg.device)), 0.0, 0.0, 0.0
     for data, _ in validation_sets(trial.plan):
         weight = weights[validation_text(data, context)]
-        score = scoring.validation_loss(model, data, context)
+        score = scoring.validation_loss(model, data, saved.tokenizer.token_bytes, context)
         loss, bits, total = loss + weight * score["loss"], bits + weight * (score["bits_per_byte"] or 0), total + weight
     return {"val_loss": loss / total, "bits_per_byte": bits / total or None}
 

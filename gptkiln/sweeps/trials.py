@@ -133,22 +133,27 @@ def validation_sets(plan: Plan) -> list[tuple[Data, float]]:
 def read_record(folder: Path, shared: Settings, varied: list[str]) -> Settings:
     """Returns what all the runs in a sweep's folder share. Only more values or seeds may be added later."""
     config_file = request.from_user(shared.get("config"), {})
-    ours = {"flags": sorted(flags.to_arguments(shared)), "config": flags.to_arguments(config_file), "varied": varied}
+    ours = {
+        "flags": sorted(flags.to_arguments(shared)),
+        "config": sorted(flags.to_arguments(config_file)),
+        "varied": varied,
+    }
     if not (folder / "sweep.json").exists():
         if any((folder / name).exists() for name in ("results.csv", "code", "training_log.csv")):
             raise UserError(f"{folder} holds files that are not a sweep's; choose another --out_dir")
         return ours | {"gptkiln": VERSION}
     record = storage.read_json(folder / "sweep.json")
+    record["config"] = sorted(map(str, record.get("config") or []))  # format 3 kept the file's order
     if any(record.get(key) != value for key, value in ours.items()):
         raise UserError(f"{folder} holds a sweep with other flags, listed in its sweep.json; choose another --out_dir")
     code = folder / "code"
     if record.get("gptkiln") != VERSION:  # every file differs then, so only the model's results can be compared
         has_changed = any(loading.open_model(path).code_differs for path in list(folder.glob("*/ckpt.pt"))[:1])
         record["gptkiln"] = VERSION
-        say(f"another version began this sweep, so the runs that are left will not use its code in {code}")
+        say(f"another version of gptkiln began this sweep, with the code in {code}")
     else:
         has_changed = code.exists() and not (folder / project.code_folder(folder)).exists()
-        code = max(code.glob("edit-*"), default=code)
+        code = max(code.glob("edit-*"), key=os.path.getmtime, default=code)
     if has_changed:
         raise UserError(
             f"the scripts have changed since the sweep in {folder} began. Choose another --out_dir or, if the sweep "

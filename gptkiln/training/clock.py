@@ -46,7 +46,7 @@ def catching_stop_signals(on_stop: Callable[[], None], on_second_ctrl_c: Any = s
 
 class Clock:
     def __init__(
-        self, cfg: TrainingConfig, started: float, save_bytes: int, budget: float | None = None, step_seconds: float = 0
+        self, cfg: TrainingConfig, started: float, save_bytes: int, budget: float | None, step_seconds: float
     ) -> None:
         """`budget` is the seconds that --train_minutes had left when `started`, and `step_seconds` a first timing."""
         self.cfg, self.signalled, self.started, self.budget = cfg, False, started, budget
@@ -112,9 +112,3 @@ class Clock:
         self.last_log, self.last_estimate = self.last_log + seconds, self.last_estimate + seconds
         if times is not None:
             times.append(seconds)
-
-    @contextlib.contextmanager
-    def saving(self) -> Iterator[None]:
-        with self.paused(self.save_times):
-            yield
-        self.last_save = time.perf_counter()

@@ -71,7 +71,7 @@ class Run:
                 raise UserError(f"another process saved to {self.folder} while this one started; run the command again")
             self.keep_numbered()
             if self.state.progress.best_step == self.first_step:
-                self.save_best()
+                self.write_checkpoint("ckpt.pt")
 
     def __enter__(self) -> "Run":
         if self.writes:
@@ -236,14 +236,15 @@ class Run:
     def save(self) -> None:
         is_best = self.state.progress.best_step == self.state.progress.step
         runtime.synchronize(self.state.device)
-        with self.clock.saving():
+        with self.clock.paused(self.clock.save_times):
             if not metrics.is_sound(self.state):
                 raise self.diverged("the weights no longer give a finite loss")
             if is_best:
                 self.best_bits_per_byte = self.history[-1].get("bits_per_byte")
             self.save_latest(self.clock.seconds_left())
-            if is_best:
-                self.save_best()
+            if is_best and self.writes:
+                self.write_checkpoint("ckpt.pt")
+        self.clock.last_save = time.perf_counter()
 
     def write_checkpoint(self, name: str, **more: Any) -> None:
         state = self.state
@@ -264,10 +265,6 @@ class Run:
                 self.write_config()
             self.keep_numbered()
         self.saved_step = self.state.progress.step
-
-    def save_best(self) -> None:
-        if self.writes:
-            self.write_checkpoint("ckpt.pt")
 
     def keep_numbered(self) -> None:
         cfg, step = self.state.cfg, self.state.progress.step

@@ -242,23 +242,16 @@ class InBackground(Guarded):
                 self.warn("it does not answer")
 
 
-def log_in_to_wandb() -> None:
-    """Logs in on the main thread, where W&B can ask for a key. It works even if the server is down."""
-    wandb = import_extra("wandb")
-    if wandb.setup().settings.mode in ("online", "shared"):
+def check_installed(cfg: TrainingConfig) -> None:
+    """Checks before training that each tracker that was asked for is installed and logged in."""
+    if cfg.wandb_log and (wandb := import_extra("wandb")).setup().settings.mode in ("online", "shared"):
         try:
-            wandb.login(verify=False)
+            wandb.login(verify=False)  # on the main thread, where it can ask for a key; the server may be down
         except wandb.errors.Error as error:
             raise UserError(
                 f"--wandb_log needs a login ({first_line(error)}).\n"
                 "Run `wandb login`, or set WANDB_API_KEY, or set WANDB_MODE=offline."
             ) from None
-
-
-def check_installed(cfg: TrainingConfig) -> None:
-    """Checks before training that each tracker that was asked for is installed and logged in."""
-    if cfg.wandb_log:
-        log_in_to_wandb()
     for module in ("mlflow", "sqlalchemy", "alembic", "psutil") if cfg.mlflow_tracking_uri else ():
         import_extra(module, "mlflow-skinny sqlalchemy alembic psutil nvidia-ml-py")
     if cfg.mlflow_tracking_uri and cfg.device.startswith("cuda") and not importlib.util.find_spec("pynvml"):

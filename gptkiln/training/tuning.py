@@ -16,6 +16,7 @@ from gptkiln.device import chunks, memory, probes, routes, runtime
 from gptkiln.device.ranks import Ranks
 from gptkiln.planning import estimate, rules
 from gptkiln.planning.plan import announce, check_memory
+from gptkiln.planning.rules import micro_batches, with_micro_batch
 from gptkiln.training import objectives
 from gptkiln.training.state import State
 from optim import make_optimizer
@@ -28,7 +29,8 @@ StepSeconds = Callable[[State], float]  # train.step_seconds
 
 def trial_pass(state: State, sequences: int) -> bool:
     """Runs a forward and backward pass as training will, and changes nothing. Returns whether it used every weight."""
-    with probes.leaving_no_trace(state.model):
+    with probes.trial(state.model), contextlib.ExitStack() as on_leaving:
+        on_leaving.callback(state.model.zero_grad)
         with state.runtime.autocast():
             loss, _ = state.objective(state.model, state.trial_batch(rows=sequences))
         loss.backward()
@@ -39,17 +41,24 @@ def fit_batch(state: State, at_most: int) -> None:
     """For --batch_size auto: tries micro-batches, largest first, with memory held back for the optimizer's step."""
     model, cfg, state_bytes = state.model, state.cfg, estimate.state_bytes(state.model, state.cfg)
 
-    def attempt(size: int) -> None:
-        spare = torch.empty(state_bytes // 2, dtype=torch.uint8, device=state.device)
-        trial_pass(state, size)
-        del spare
+    def fits(size: int) -> bool:
+        torch.cuda.empty_cache()
+        try:
+            _spare = torch.empty(state_bytes // 2, dtype=torch.uint8, device=state.device)
+            trial_pass(state, size)
+        except (RuntimeError, MemoryError) as error:
+            if not memory.is_out_of_memory(error):
+                raise
+            return False
+        return True
 
-    sizes = rules.micro_batches(cfg, state.ranks.size, at_most)
+    sizes = micro_batches(cfg, state.ranks.size, at_most)
     if state.device.type != "cuda":  # without a GPU's own memory, too large a trial gets the process killed
         room = memory.memory_for_training(state.device) - state_bytes
         sizes = [size for size in sizes if size == 1 or estimate.activation_bytes(model, cfg, size) < room]
-    size = memory.largest_fitting(sizes, attempt) or 1
-    state.cfg = rules.with_micro_batch(cfg, state.ranks.size, state.ranks.minimum(size)[0])
+    size = next(filter(fits, sizes), 1)
+    torch.cuda.empty_cache()  # NCCL and Triton allocate outside of torch's cache
+    state.cfg = with_micro_batch(cfg, state.ranks.size, state.ranks.minimum(size)[0])
 
 
 def gpu_seconds(work: Callable[[], object]) -> float:

@@ -59,7 +59,7 @@ class Fetched(nn.Module):
         self.weights, self.name = weights, name
 
     def forward(self, placeholder: Tensor) -> Tensor:
-        return self.weights[self.name].float()
+        return self.weights[self.name].to(placeholder.dtype)
 
 
 @dataclass
@@ -104,7 +104,8 @@ class Saved:
         """Builds a GPT around the weights, without copying them if they already have this device and dtype."""
         model = skeleton(self.config)
         for name, p in model.named_parameters():  # swapped, so that a parameter which two modules share stays shared
-            torch.utils.swap_tensors(p, nn.Parameter(self.weights[name].to(device, dtype), p.requires_grad))
+            weight = self.weights[name].to(device, dtype if p.is_floating_point() else None)
+            torch.utils.swap_tensors(p, nn.Parameter(weight, p.requires_grad))
         buffers = {name: self.weights[name] for name, _ in model.named_buffers() if name in self.weights}
         model.load_state_dict(buffers, strict=False, assign=True)
         return leaves.swap(model.to(device, dtype)).eval()

@@ -29,6 +29,7 @@ from support import (
     rows,
     run,
     state_for,
+    steps_of,
     stored,
     train,
     write,
@@ -447,7 +448,7 @@ def test_a_packed_conversation_has_the_logits_that_it_has_alone(architecture):
 def test_the_loss_and_gradient_are_the_mean_over_targets_however_the_batch_is_divided(chats):
     line = ["--block_size", 100, "--target_batch", 4, "--init", "gpt2", "--max_iters", 4, "--optimizer", "adamw"]
     state = state_for(chats, *line)
-    inputs, targets, positions = next(script.training_batches(state))
+    inputs, targets, positions = next(steps_of(state))
     total = 0
     for x, y, at in zip(inputs, targets, positions, strict=True):
         starts = (at == 0).nonzero().flatten()[1:]
@@ -469,7 +470,6 @@ def test_the_loss_and_gradient_are_the_mean_over_targets_however_the_batch_is_di
     for out in ("4", "2", "1", "ranks"):
         assert [rows(out)[0]["loss"], rows(out)[0]["norm"]] == pytest.approx(expected, rel=1e-4)
         assert dict(losses(out)) == pytest.approx(dict(losses("4")), rel=1e-4)
-    state.progress.step = 1
     state.route = Route(most_targets=int((targets >= 0).sum(1).max()))  # as on a GPU
     assert [x.item() for x in script.update(state, Batch(inputs, targets, positions))] == pytest.approx(
         expected, rel=1e-4

@@ -19,6 +19,7 @@ from support import (
     run,
     running,
     state_for,
+    steps_of,
     wait_for,
     write,
 )
@@ -91,7 +92,7 @@ def test_a_checkpoint_from_the_gpu_raises_no_alarm_on_the_cpu(data):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_an_update_never_waits_for_the_gpu(data, dtype):
     state = state_for(data, *SMALL, "--compile=False", "--dtype", dtype)
-    batches = script.training_batches(state)
+    batches = steps_of(state)
     script.update(state, next(batches))
     with recording.forbidding_waits(state.runtime.device):
         loss, _ = script.update(state, next(batches))

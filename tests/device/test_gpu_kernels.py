@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 import torch.nn.functional as F
-from support import losses, random_model, run, state_for
+from support import losses, random_model, run, state_for, steps_of
 
 import train as script
 from gptkiln.device import leaves, probes, routes, runtime
@@ -106,7 +106,7 @@ def from_step_3(function, change):
     ("owner", "method", "change"),
     [
         (GPT, "token_losses", lambda losses: losses * 2),
-        (GPT, "logits", lambda logits: 0.5 * torch.tanh(logits)),
+        (GPT, "logits", lambda logits: 30 * torch.tanh(logits)),
         (RoPE, "forward", lambda x: -x.flip(1)),
         (Activation, "forward", lambda x: 30 * x),
     ],
@@ -118,8 +118,7 @@ def test_an_edit_that_starts_at_a_later_step_takes_effect_with_the_kernels_on(
         STEP.append(0)
         state, found = state_for(data, *RUN, "--n_embed", 32, *more), []
         state.model.load_state_dict(random_model(**vars(state.model.config)).state_dict())
-        for step, batch in zip(range(1, 5), script.training_batches(state), strict=False):
-            state.progress.step = step
+        for step, batch in zip(range(1, 5), steps_of(state), strict=False):
             STEP.append(step)
             found.append(script.update(state, batch)[0].item())
         return found
@@ -141,7 +140,7 @@ def first_update(data, *more):
     if state.scaler.is_enabled():
         state.scaler.load_state_dict(state.scaler.state_dict() | {"scale": 1024.0})
     state.optimizer.step = lambda **_: gradients.extend(p.grad for p in state.model.parameters())
-    return [script.update(state, next(script.training_batches(state)))[0], *gradients]
+    return [script.update(state, next(steps_of(state)))[0], *gradients]
 
 
 @pytest.fixture

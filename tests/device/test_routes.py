@@ -1,6 +1,7 @@
 """Each fast route computes what the plain model does, or steps aside."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -177,3 +178,36 @@ def test_a_hook_on_the_head_rules_the_losss_kernel_out(kind):
     model = random_model()
     getattr(model.head, f"register_{kind}")(lambda *_: None)
     assert chunks.plain_head_weight(model) is None
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_of_a_model_that_was_sped_up_has_its_own_head(duplicate):
+    model, ids = routes.speed_up(random_model().train()), some_ids(2, 16)
+    twin = duplicate(model)
+    twin(ids, ids)[1].backward()
+    assert twin.head.weight.grad.any() and model.head.weight.grad is None
+
+
+def test_speeding_a_model_up_leaves_its_modes_its_gradients_and_the_random_numbers_alone(monkeypatch):
+    model, ids = random_model().train(), some_ids(2, 16)
+    model.head.register_forward_hook(lambda *_: None)  # so that it is tried in chunks
+    model.blocks[0].eval()
+    model(ids, ids)[1].backward()
+    before = torch.get_rng_state()
+    routes.speed_up(model)
+    assert [block.training for block in model.blocks] == [False, True] and model.head.weight.grad is not None
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_hook_on_the_heads_gradient_fires_once():
+    plain, ids = random_model().train(), some_ids(3, 17)
+    fast = routes.speed_up(copy.deepcopy(plain))
+    for model in (plain, fast):
+        model.head.weight.register_hook(lambda grad: grad / 2)
+    torch.testing.assert_close(loss_and_gradients(fast, ids), loss_and_gradients(plain, ids))
+
+
+def test_a_second_derivative_is_refused_rather_than_wrong():
+    model, ids = routes.speed_up(random_model().train()), some_ids(2, 16)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(model(ids, ids)[1], model.embed.weight, create_graph=True)

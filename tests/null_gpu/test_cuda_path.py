@@ -12,7 +12,7 @@ import pytest
 import torch
 from chat_support import animal_chats, turns, write_chats
 from counters import counts
-from support import ARCHITECTURES, ROOT, random_model, refused, rows, run, state_for, write
+from support import ARCHITECTURES, ROOT, random_model, refused, rows, run, state_for, steps_of, write
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import train as script
@@ -61,7 +61,7 @@ def test_a_run_trains_and_resumes_as_a_graph_and_then_samples_and_scores(data, a
 def cost_of_steps(data, steps, *more):
     """Launches and replays for each step, as the loop makes them. A wait for the device raises an error."""
     state = state_for(data, *SMALL, "--max_iters", 99, *more)
-    update, batches = graphs.graphed(script.update, script.set_learning_rates, state), script.training_batches(state)
+    update, batches = graphs.graphed(script.update, script.set_learning_rates, state), steps_of(state)
     update(state, next(batches))
     before = counts()
     with recording.forbidding_waits(state.runtime.device):
@@ -214,7 +214,7 @@ def test_the_estimate_of_memory_is_near_the_allocators_peak(data, dtype):
     )
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    script.update(state, next(script.training_batches(state)))
+    script.update(state, next(steps_of(state)))
     used = torch.cuda.max_memory_allocated() - before
     assert estimate.activation_bytes(state.model, state.cfg, 32) == pytest.approx(used, rel=0.15)
 
