@@ -87,12 +87,12 @@ def rounding(model: GPT) -> float:
 @torch.no_grad()
 def check_model(model: GPT, allow_lookahead: bool) -> bool:
     """Refuses a model that would be trained or scored wrongly. Returns whether its loss is the plain cross-entropy."""
-    ids, run = fixed_ids(model, 32), lambda *inputs: trial(model)(model)(*inputs)[:2]
+    ids, run = fixed_ids(model, 32), lambda *inputs: trial(model)(model)(*inputs)
     cut, targets = ids.size(1) // 2 | 1, ids.flip(1)  # an odd place, so that it also falls inside any pooled pair
     changed = torch.cat([ids[:, :cut], (ids[:, cut:] + 1) % model.config.vocab_size], 1)
     with with_random_weights(model), evaluating(model):
         check_logits(model)
-        logits, loss = run(ids, targets)
+        logits, loss = run(ids)[0], run(ids, targets)[1]
         sees_later = differs(run(changed)[0][:, :cut], logits[:, :cut], rounding(model))
         model.blocks.train()  # but not the model itself, whose token_noise takes tokens from anywhere
         sees_later |= differs(run(changed)[0][:, :cut], run(ids)[0][:, :cut], rounding(model))
