@@ -6,7 +6,7 @@ python sweep.py --vary preset=cpu,gpt2+cpu --vary dropout=0,0.1 --max_iters 200 
 Every other flag goes to train.py. After a stop or a kill, the same command continues the sweep.
 """
 
-from config import GPTConfig, TrainingConfig
+from config import GPTConfig, TrainingConfig, UserError
 from gptkiln.common import flags
 from gptkiln.common.options import SweepOptions, TrainOptions
 
@@ -23,7 +23,6 @@ from pathlib import Path
 import torch
 
 import train
-from config import UserError
 from gptkiln.common import project, storage
 from gptkiln.common.messages import MISTAKE, STOPPED, command, program, say
 from gptkiln.device.ranks import Ranks

@@ -5,9 +5,11 @@ import functools
 import importlib
 import io
 import os
+import re
 import sys
 from collections.abc import Iterator
 from types import ModuleType
+from typing import Any
 
 from config import UserError
 
@@ -18,11 +20,16 @@ STOPPED = 75  # EX_TEMPFAIL in sysexits.h: the run is saved and wants to be star
 ABORTED = 130
 
 
+def without_password(value: Any) -> Any:
+    """Takes the login out of any URL in a text, before that is shown or saved."""
+    return re.sub(r"(?<=://)[^/\s:]*:[^/\s]*@", "", value) if isinstance(value, str) else value
+
+
 def say(text: str) -> None:
     from tqdm import tqdm  # here, so that --help does not wait for it
 
     with contextlib.suppress(OSError):  # a terminal that has hung up must not keep a run from saving
-        tqdm.write(text, file=sys.stderr)
+        tqdm.write(without_password(text), file=sys.stderr)
 
 
 @functools.cache

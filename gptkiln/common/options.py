@@ -100,7 +100,7 @@ class EvalOptions(Reading):
     text: str | None = None  # this file or folder, read as prepare.py reads it, with a sliding window
     task: Literal["lambada", "hellaswag"] | None = None  # this benchmark, scored as lm-evaluation-harness does
     task_file: str | None = None  # the benchmark's published JSONL file; default: from the hub
-    limit: int | None = None  # only this many examples of a task, or tokens of data or text
+    limit: int | None = None  # only this many examples, questions or pairs, or tokens of other data
     stride: int | None = None  # for --text: how far the window moves; default: half the context
     token_dtype: Literal["uint16", "uint32"] | None = None  # the type of the ids in a .bin file with no header
     json: bool = False  # print one JSON object

@@ -70,7 +70,7 @@ def ready_for_chat(tokenizer: Tokenizer) -> Tokenizer:
         tokenizer = from_spec(tokenizer.spec | {"chat_template": template, "named_tokens": named}, "the chat template")
     stops = list(dict.fromkeys([*tokenizer.stops, tokenizer.markers[Template(tokenizer).end_marker]]))
     ready = copy.copy(tokenizer)  # building a large vocabulary again would take a second
-    ready.spec, ready.stops = tokenizer.spec | {"stops": stops}, stops
+    ready.spec, ready.stops, ready.heals_prompts = tokenizer.spec | {"stops": stops}, stops, False
     return ready
 
 

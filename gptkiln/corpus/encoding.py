@@ -8,7 +8,7 @@ import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from tqdm import tqdm
 from config import UserError
 from gptkiln.common.messages import say, say_once
 from gptkiln.common.options import PrepareOptions
-from gptkiln.corpus import chat, encoding, records, sandbox, sources
+from gptkiln.corpus import chat, records, sandbox, sources
 from gptkiln.corpus.holdout import WHOLE, Holdout, Piece, conversation_holdout, is_chat, key_of, plan_holdout
 from gptkiln.corpus.shards import ShardWriter
 from gptkiln.corpus.sources import File, what_was_skipped
@@ -90,11 +90,11 @@ def learn_tokenizer(files: list[sources.File], options: PrepareOptions, holdout:
     return tokenizer
 
 
+@dataclass
 class TextEncoder:
     """Encodes pieces of text, and appends them to a split. Threads are enough, since the encoders release the GIL."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
+    tokenizer: Tokenizer
 
     def encode(self, job: list[Piece]) -> list[np.ndarray]:
         return [self.tokenizer.encode_chunk(piece.text) for piece in job]
@@ -227,23 +227,23 @@ def write_splits(
 ) -> tuple[Tokenizer, dict[str, ShardWriter]]:  # fmt: skip
     """Splits the files into training and validation, trains a tokenizer if none is given, and writes the shards."""
     spread = options.val_from == "spread" and not sources.is_shakespeare(files)
-    max_chars = (options.max_tokens or sys.maxsize) * encoding.CHARS_PER_TOKEN
+    max_chars = (options.max_tokens or sys.maxsize) * CHARS_PER_TOKEN
     holdout = plan_holdout(files, options, fraction, max_chars, skipped, spread)
-    tokenizer = tokenizer or encoding.learn_tokenizer(files, options, holdout)
-    encoder = encoding.ChatEncoder(tokenizer, skipped) if is_chat(options) else encoding.TextEncoder(tokenizer)
+    tokenizer = tokenizer or learn_tokenizer(files, options, holdout)
+    encoder = ChatEncoder(tokenizer, skipped) if is_chat(options) else TextEncoder(tokenizer)
 
     def write() -> dict[str, ShardWriter]:
         writers = {split: ShardWriter(folder, split, encoder.tokenizer.vocab_size, limits[split]) for split in limits}
         for writer in writers.values() if is_chat(options) else ():
             writer.open_chat_files()
-        encoding.write_shards(files, holdout, encoder, writers, options, skipped)
+        write_shards(files, holdout, encoder, writers, options, skipped)
         return writers
 
     def lacking() -> list[str]:
         return [split for split, writer in writers.items() if writer.tokens < min(2, writer.limit)]
 
     skipped_before, writers = skipped.copy(), write()
-    if isinstance(encoder, encoding.ChatEncoder) and encoder.first and encoder.refused and lacking():
+    if isinstance(encoder, ChatEncoder) and encoder.first and encoder.refused and lacking():
         # The template refused all that one split was given, so the split is made again from what it takes.
         usable = Counter({key: count for key, count in holdout.copies.items() if key not in encoder.refused})
         holdout = replace(holdout, copies=usable, training_chars=dict.fromkeys(holdout.copies, WHOLE))

@@ -195,11 +195,8 @@ def find_header(
 
 def wanted_columns(names: list[str], wanted: list[str]) -> list[str]:
     """The columns that have a wanted name, or that a wanted dotted path starts with."""
-    return [
-        column
-        for name in wanted
-        for column in fields.matching(names, name) or fields.matching(names, name.partition(".")[0])
-    ]
+    found = (fields.matching(names, name) or fields.matching(names, name.partition(".")[0]) for name in wanted)
+    return list(itertools.chain(*found))
 
 
 def table_rows(

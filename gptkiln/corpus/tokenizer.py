@@ -65,6 +65,7 @@ class Tokenizer:
     """The base class. `spec` is plain JSON, and is all that a prepared folder or a checkpoint stores."""
 
     tokens: Sequence[bytes]  # each id's text; empty for a special token
+    heals_prompts = True  # a chat prompt is not healed, since training has shown the model how that one ends
 
     def __init__(self, spec: dict[str, Any]) -> None:
         self.spec = spec

@@ -188,23 +188,15 @@ class Runtime:
     has_unused_parameters: bool = False  # DDP would wait for their gradients unless it is told
 
     def __str__(self) -> str:
-        extras = {
-            f"{self.ranks.size} ranks": self.ranks.size > 1,
-            "compiled": self.compiled,
-            "CUDA graphs": self.cuda_graphs,
-        }
+        extras = {f"{self.ranks.size} ranks": self.ranks.size > 1, "compiled": self.compiled}
+        extras["CUDA graphs"] = self.cuda_graphs
         return ", ".join([f"{device_name(self.device)} in {self.settings['dtype']}", *filter(extras.get, extras)])
 
     @property
     def settings(self) -> Settings:
         """The values that were chosen for the settings that the user may leave unset."""
         dtype = str(self.dtype).removeprefix("torch.")
-        return {
-            "dtype": dtype,
-            "compile": self.compiled,
-            "cuda_graphs": self.cuda_graphs,
-            "loss_chunk": self.loss_chunk,
-        }
+        return dict(dtype=dtype, compile=self.compiled, cuda_graphs=self.cuda_graphs, loss_chunk=self.loss_chunk)
 
     def autocast(self) -> contextlib.AbstractContextManager:
         return contextlib.nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)

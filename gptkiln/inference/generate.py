@@ -4,6 +4,7 @@ import codecs
 import itertools
 import math
 import numbers
+import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -38,12 +39,7 @@ def check_sampling(sampling: Sampling) -> None:
 
 
 def seeded_generator(device: torch.device, seed: int | None) -> torch.Generator:
-    generator = torch.Generator(device)
-    if seed is None:
-        generator.seed()
-    else:
-        generator.manual_seed(seed)
-    return generator
+    return torch.Generator(device).manual_seed(secrets.randbits(63) if seed is None else seed)
 
 
 def filtered(logits: Tensor, s: Sampling) -> Tensor:
@@ -261,7 +257,7 @@ def without_last_space(tokenizer: Tokenizer, prompt: list[int]) -> tuple[list[in
     If the prompt does, this returns it without the space, together with the ids that begin with a space.
     """
     last = tokenizer.tokens[prompt[-1]]
-    if not (last.isspace() and last.endswith(b" ")):
+    if not (tokenizer.heals_prompts and last.isspace() and last.endswith(b" ")):
         return prompt, None
     spaced = [i for i, token in enumerate(tokenizer.tokens) if token.startswith(b" ")]
     if len(spaced) == 1:  # its tokens are characters

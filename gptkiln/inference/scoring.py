@@ -219,6 +219,8 @@ def score_data(model: GPT, tokenizer: Tokenizer, window: int, options: EvalOptio
     data.check_tokenizer(tokenizer, model_name)
     if not len(data.splits["val"]):
         raise UserError(f"{path} has no validation split to score; prepare it with --val, or a --val_fraction above 0")
+    if data.is_pairs and options.limit:
+        data.ends["val"] = data.ends["val"][: 2 * options.limit]
     if data.masks:  # rows need be no longer than holds each conversation whole
         window = min(window, max(256, opening.context_for(data, 1.0)))
         opening.say_what_was_cut(dataset.pack(data, "val", window), window)

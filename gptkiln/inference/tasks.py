@@ -23,6 +23,8 @@ from gptkiln.inference import generate, scoring
 from model import GPT
 
 UNSPACED = "\u0e00-\u0eff\u3040-\u9fff"  # Thai, Lao, Japanese and Chinese, where each character counts as a word
+# Spellings of one number: .5 is 0.5, 18.00 is 18, and 1,200 is 1200
+PLAIN_NUMBERS = [(r"(?<![\w.])\.(?=\d)", "0."), (r"(?<![\d.])(\d+)\.0+(?!\.?\d)", r"\1"), (r"(?<=\d),(?=\d{3}\b)", "")]
 SPARE_TOKENS = 48  # that an answer may have beyond the longest expected one
 ON_HUB = {
     "lambada": ("EleutherAI/lambada_openai", "data/lambada_test.jsonl"),
@@ -125,19 +127,27 @@ def read_questions(name: str, reading: Reading, limit: int | None) -> list[conve
     return questions
 
 
+def without_thinking(text: str) -> str:
+    return text.rpartition(chat.END_THINK)[2].partition(chat.THINK)[0]  # thinking that never ended is no answer
+
+
 def plain_words(text: str) -> str:
-    """An answer's words, without thinking, letter case or punctuation. A number keeps its sign and decimal point."""
-    answer = text.rpartition(chat.END_THINK)[2].partition(chat.THINK)[0]  # thinking that never ended is no answer
-    answer = unicodedata.normalize("NFKC", answer).casefold()
+    """An answer's words, without letter case or punctuation. A number keeps its sign, and `C++` or `O-` its ending."""
+    answer = unicodedata.normalize("NFKC", without_thinking(text)).casefold()
+    for pattern, plain in PLAIN_NUMBERS:
+        answer = re.sub(pattern, plain, answer)
     marks = "".join({char for char in answer if unicodedata.category(char).startswith("M")})  # such as Hindi's vowels
-    word = rf"(?:(?<!\w)-)?\d+(?:[.,]\d+)*|[{UNSPACED}]|(?:[^\W\d{UNSPACED}]|[\0{marks}])+"
+    word = rf"(?:(?<!\w)-)?\d+(?:[.,]\d+)*|[{UNSPACED}]|(?:[^\W\d{UNSPACED}]|[\0{marks}])+(?:[+#]+|-(?![\w-]))?"
     return " ".join(re.findall(word, answer)) or answer.strip()
 
 
 def judged(answer: str, expected: str) -> dict[str, Any]:
     """The expected words must stand whole, so that 12 is not found in 120."""
     said, wanted = plain_words(answer), plain_words(expected)
-    return {"answer": answer, "exact": said == wanted, "contains": f" {wanted} " in f" {said} "}
+    contains = f" {wanted} " in f" {said} "
+    if re.fullmatch("[a-h]", wanted):  # a choice's letter must be the only one named, and `a` in a sentence is none
+        contains = said == wanted or set(re.findall(r"\b[A-H]\b(?![+#])", without_thinking(answer))) == {wanted.upper()}
+    return {"answer": answer, "exact": said == wanted, "contains": contains}
 
 
 def answer_questions(

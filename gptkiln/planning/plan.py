@@ -63,9 +63,7 @@ def announce(plan: Plan) -> None:
             say("the data or the context is new, so this is a new run, from the saved weights and optimizer")
     elif plan.start:
         was = vars(plan.start.config)
-        changed = [
-            name for name in POSITIONS if now[name] != was[name] and (name != "block_size" or now[name] > was[name])
-        ]
+        changed = [x for x in POSITIONS if now[x] != was[x] and (x != "block_size" or now[x] > was[x])]
         if changes := [f"{name} {was[name]} -> {now[name]}" for name in changed]:
             say(f"the model will have to learn new positions: {', '.join(changes)}")
     elif "max_iters" in plan.derived and cfg.steps < FEW_STEPS:

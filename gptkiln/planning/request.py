@@ -77,10 +77,6 @@ def say_what_outranks_config(table: Table) -> None:
             say(f"{reason} overrides config.py: {', '.join(values)}")
 
 
-def shape_of(settings: Settings) -> Settings:
-    return {name: value for name, value in settings.items() if name in SHAPE}
-
-
 def padded(vocab_size: int) -> int:
     """Rounds the vocabulary up to a multiple of 64, at which a GPU multiplies by the head much faster."""
     return 64 * math.ceil(vocab_size / 64)
@@ -89,8 +85,8 @@ def padded(vocab_size: int) -> int:
 def keep_shape(table: Table, stored: GPTConfig, what: str, free: tuple[str, ...]) -> None:
     """A model with weights has its shape, apart from the `free` settings. The user's must agree with it."""
     in_effect = {"n_kv_head": stored.kv_heads, "head_size": stored.head_width, "mlp_size": stored.mlp_width}
-    for name, value in shape_of(vars(stored)).items():
-        asked, has = table[name].value, in_effect.get(name, value)
+    for name in SHAPE:
+        asked, has = table[name].value, in_effect.get(name, value := getattr(stored, name))
         if table[name].source in ("file", "flag"):
             if name in free:
                 continue
@@ -156,9 +152,9 @@ def resumed_table(options: TrainOptions, file: Settings, flagged: Settings, resu
     if resumed.is_restart:  # so that it may be adapted to another number of GPUs
         table["batch_size"] = Setting(table["batch_size"].value, "saved", "the saved run")
     from_presets = {name: value for each in options.preset for name, value in presets.find(each).settings.items()}
-    for name, value in shape_of({} if saved["init_from"] else from_presets).items():
+    for name in [] if saved["init_from"] else from_presets.keys() & SHAPE:
         if name not in ("vocab_size", "block_size", *file, *flagged):  # the data may have overruled the first two
-            table[name] = Setting(value, "flag")  # so that it must agree
+            table[name] = Setting(from_presets[name], "flag")  # so that it must agree
     keep_shape(table, flags.build(GPTConfig, saved), "the saved run", POSITIONS if saved["positions"] == "rope" else ())
     for name in ("optimizer", "init_from", "lora_rank", "lora_alpha", "memorize"):
         if table[name].value != saved[name]:

@@ -128,10 +128,7 @@ def ranked(rows: list[Result]) -> list[Setting]:
         varied = dict(itertools.takewhile(lambda item: item[0] not in COLUMNS, row.items()))
         settings.setdefault(tuple(varied.values()), Setting(varied, [])).runs.append(row)
     column = ranking_column(rows)
-    return sorted(
-        settings.values(),
-        key=lambda setting: (any(run["status"] == "diverged" for run in setting.runs), setting.mean(column)),
-    )
+    return sorted(settings.values(), key=lambda x: (any(run["status"] == "diverged" for run in x.runs), x.mean(column)))
 
 
 def paired_gap(setting: Setting, best: Setting, column: str) -> tuple[float, float] | None:

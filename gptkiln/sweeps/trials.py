@@ -5,6 +5,7 @@ import io
 import itertools
 import os
 import shlex
+import signal
 import subprocess
 import sys
 import time
@@ -17,7 +18,7 @@ import torch
 from config import GPTConfig, Settings, TrainingConfig, UserError
 from gptkiln import VERSION
 from gptkiln.common import flags, project, storage
-from gptkiln.common.messages import DIVERGED, STOPPED, say
+from gptkiln.common.messages import DIVERGED, STOPPED, say, without_password
 from gptkiln.common.options import SweepOptions, TrainOptions
 from gptkiln.corpus.opening import Data
 from gptkiln.device import ranks, runtime
@@ -132,18 +133,14 @@ def validation_sets(plan: Plan) -> list[tuple[Data, float]]:
 
 def read_record(folder: Path, shared: Settings, varied: list[str]) -> Settings:
     """Returns what all the runs in a sweep's folder share. Only more values or seeds may be added later."""
-    config_file = request.from_user(shared.get("config"), {})
-    ours = {
-        "flags": sorted(flags.to_arguments(shared)),
-        "config": sorted(flags.to_arguments(config_file)),
-        "varied": varied,
-    }
+    given = {"flags": shared, "config": request.from_user(shared.get("config"), {})}
+    ours = {key: sorted(map(without_password, flags.to_arguments(x))) for key, x in given.items()} | {"varied": varied}
     if not (folder / "sweep.json").exists():
         if any((folder / name).exists() for name in ("results.csv", "code", "training_log.csv")):
             raise UserError(f"{folder} holds files that are not a sweep's; choose another --out_dir")
         return ours | {"gptkiln": VERSION}
     record = storage.read_json(folder / "sweep.json")
-    record["config"] = sorted(map(str, record.get("config") or []))  # format 3 kept the file's order
+    record |= {key: sorted(without_password(str(x)) for x in record.get(key) or []) for key in ("flags", "config")}
     if any(record.get(key) != value for key, value in ours.items()):
         raise UserError(f"{folder} holds a sweep with other flags, listed in its sweep.json; choose another --out_dir")
     code = folder / "code"
@@ -197,8 +194,11 @@ def run_trials(trials: list[Trial], script: Path, environments: list[dict[str, s
             for worker, (trial, process) in list(running.items()):
                 if (status := process.poll()) is not None:
                     del running[worker]
-                    if status not in (0, DIVERGED, STOPPED) and status > 0:
+                    if status not in (0, DIVERGED, STOPPED, -signal.SIGTERM, -signal.SIGINT):
                         statuses[trial.folder] = "failed"
+                    if status < 0:
+                        with (trial.folder / "output.txt").open("a", encoding="utf-8") as output:
+                            print(f"ended by signal {-status}: {signal.strsignal(-status)}", file=output)
                     row = comparison.read_result(trial.folder, statuses[trial.folder])
                     outcome = f"val loss {row['val_loss']:.4f}" if row["status"] == "finished" else row["status"]
                     say(f"{trial.folder}: {outcome}")

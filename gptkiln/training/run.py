@@ -20,7 +20,7 @@ from tqdm import tqdm
 from config import Settings, TrainingConfig, UserError
 from gptkiln import VERSION
 from gptkiln.common import project, storage
-from gptkiln.common.messages import DIVERGED, program, say
+from gptkiln.common.messages import DIVERGED, program, say, without_password
 from gptkiln.device import memory, outline, runtime
 from gptkiln.device.ranks import Ranks
 from gptkiln.planning import estimate, request, rules
@@ -53,6 +53,8 @@ class Run:
         self.history = trackers.read_log(run_of(resumed.path) / "training_log.csv", from_step=0) if resumed else []
         self.history = [row for row in self.history if row["step"] <= self.first_step]
         self.best_bits_per_byte = resumed.training.get("best_bits_per_byte") if resumed and self.in_place else None
+        if self.in_place and self.history and self.history[-1].get("recalled") == 1:  # --memorize has done its work
+            state.progress.last_step = self.first_step
         if not self.in_place:  # a branch from another run's checkpoint is a new run, with no best model yet
             state.progress = replace(state.progress, best_step=0, best_val_loss=None, run_id=Progress().run_id)
 
@@ -100,14 +102,14 @@ class Run:
                 self.history = [{"step": 0, "tokens": 0, "seconds": 0.0} | metrics.validation(state)]
             state.initial_val_loss = self.history[0]["val_loss"]
             self.say_validation(self.history[0])
-        elif self.resumed.settings["eval_sequences"] != state.cfg.eval_sequences:
+        elif any(self.resumed.settings[name] != getattr(state.cfg, name) for name in ("eval_sequences", "dpo_beta")):
             state.initial_val_loss = None
             if state.progress.best_val_loss is not None:
                 self.measure_best_again()
         self.clock.start()
 
     def measure_best_again(self) -> None:
-        """Evaluates the best checkpoint again, because --eval_iters has changed and its old loss is not comparable."""
+        """Evaluates the best checkpoint again, since its old loss is not comparable after a change of the settings."""
         model, progress, path = self.state.model, self.state.progress, self.folder / "ckpt.pt"
         self.state.ranks.barrier()  # rank 0 may be writing it again
         if not path.exists():
@@ -122,7 +124,7 @@ class Run:
         model.load_state_dict(latest, strict=False)
         progress.best_val_loss, self.best_bits_per_byte = row["val_loss"], row.get("bits_per_byte")
         if self.writes:
-            say(f"on the new validation windows, the best model so far has a loss of {row['val_loss']:.4f}")
+            say(f"with the new settings, the best model so far has a loss of {row['val_loss']:.4f}")
 
     def time_step(self) -> None:
         self.state.progress.seconds += self.clock.tick(is_first=not self.has_begun)
@@ -157,20 +159,15 @@ class Run:
         self.trackers = trackers.open_trackers(cfg, resolved, state.progress.run_id, self.first_step, self.history)
         if sys.stderr.isatty():
             layout = "{n_fmt}/{total_fmt} {bar} {desc}, {remaining} left"
-            self.bar = tqdm(
-                total=state.last_step,
-                initial=state.progress.step,
-                bar_format=layout,
-                smoothing=0.05,
-                dynamic_ncols=True,
-            )
+            style: dict[str, Any] = dict(bar_format=layout, smoothing=0.05, dynamic_ncols=True)
+            self.bar = tqdm(total=state.last_step, initial=state.progress.step, **style)
 
     def write_config(self) -> Settings:
         state = self.state
         resolved, libraries = state.settings, {module.__name__: module.__version__ for module in (torch, numpy)}
         about = {
             "format_version": request.FORMAT_VERSION,
-            "asked": dict(state.plan.asked),
+            "asked": {name: without_password(value) for name, value in state.plan.asked.items()},
             "sources": state.sources,
             "derived": {name: state.settings[name] for name in state.plan.derived},
             "data_fingerprint": state.data.fingerprint,
@@ -228,11 +225,6 @@ class Run:
             bits += f", {row['recalled']:.0%} recalled" if "recalled" in row else ""
             say(f"step {row['step']}: val loss {row['val_loss']:.4f}{bits}")
 
-    def figures(self) -> dict[str, float | None]:
-        progress = self.state.progress
-        val_loss = progress.best_val_loss if progress.best_step == progress.step else None
-        return {"step": progress.step, "tokens": self.state.tokens, "val_loss": val_loss}
-
     def save(self) -> None:
         is_best = self.state.progress.best_step == self.state.progress.step
         runtime.synchronize(self.state.device)
@@ -247,13 +239,15 @@ class Run:
         self.clock.last_save = time.perf_counter()
 
     def write_checkpoint(self, name: str, **more: Any) -> None:
-        state = self.state
+        state, progress = self.state, self.state.progress
         self.folder.mkdir(parents=True, exist_ok=True)  # it may have been deleted
+        val_loss = progress.best_val_loss if progress.best_step == progress.step else None
+        figures = {"step": progress.step, "tokens": state.tokens, "val_loss": val_loss}
         recipe = {"optimizer": state.cfg.optimizer, "learning_rate": state.cfg.learning_rate}
         more |= {"code": self.code_folder.as_posix(), "recipe": recipe}
         more |= {"adapter": asdict(state.plan.adapter)} if state.plan.adapter else {}
         more |= state.plan.inherited
-        checkpoint.save(self.folder / name, state.model, state.data.tokenizer, self.figures(), **more)
+        checkpoint.save(self.folder / name, state.model, state.data.tokenizer, figures, **more)
 
     def save_latest(self, seconds_left: float | None = None) -> None:
         """Writes latest.pt, after the logs are flushed and before any file that can be made again from it."""
@@ -333,6 +327,7 @@ class Run:
 def move_aside(folder: Path) -> None:
     """Moves an earlier run's files into previous/, so that a new run overwrites nothing."""
     if old := [name for name in RUN_FILES if (folder / name).exists()]:
+        old[:0] = [path.name for path in folder.glob("*.pt") if path.name not in old]  # such as an average of weights
         stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
         taken = len([*folder.glob(f"previous/{stamp}*")])
         previous = folder / "previous" / (f"{stamp}_{taken}" if taken else stamp)

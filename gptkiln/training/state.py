@@ -10,6 +10,7 @@ from torch import Tensor, nn
 import dataset
 from config import LR_GROUPS, Settings
 from dataset import Batch
+from gptkiln.common.messages import without_password
 from gptkiln.device import chunks, runtime
 from gptkiln.device.runtime import Runtime
 from gptkiln.planning import estimate, resumed, rules
@@ -76,7 +77,8 @@ class State:
     def settings(self) -> Settings:
         """Every setting as it is in effect."""
         ends = {"max_iters": self.last_step, "lr_decay_iters": self.decay_end, "warmup_iters": int(self.warmup())}
-        return vars(self.model.config) | vars(self.cfg) | self.runtime.settings | ends
+        settings = vars(self.model.config) | vars(self.cfg) | self.runtime.settings | ends
+        return {name: without_password(value) for name, value in settings.items()}
 
     def rows(self, split: str) -> dataset.TextRows:
         return self.data.rows(split, self.row_length)

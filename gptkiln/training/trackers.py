@@ -96,9 +96,8 @@ class TensorBoard:
         # Readers take the files in the order of their names.
         folder.mkdir(exist_ok=True)
         earlier = [int(found[1]) for path in folder.iterdir() if (found := re.search(r"tfevents\.(\d+)", path.name))]
-        self.path = (
-            folder / f"events.out.tfevents.{max([int(time.time()), *(second + 1 for second in earlier)])}.gptkiln"
-        )
+        second = max([int(time.time()), *(second + 1 for second in earlier)])
+        self.path = folder / f"events.out.tfevents.{second}.gptkiln"
         self.file, self.event = self.path.open("wb"), event_pb2.Event
         self.records = RecordWriter(self.file)
         self.write(0, file_version="brain.Event:2")
@@ -193,9 +192,7 @@ class Mlflow:
     def log(self, row: Row) -> None:
         if row["step"] not in self.logged_steps:
             now = int(time.time() * 1000)
-            self.unsent += [
-                self.entities.Metric(name, x, now, row["step"]) for name, x in row.items() if name != "step"
-            ]
+            self.unsent += [self.entities.Metric(k, x, now, row["step"]) for k, x in row.items() if k != "step"]
         if time.monotonic() - self.last_sent > 10:  # a request costs about as much for many rows as for one
             self.flush()
 
@@ -261,7 +258,6 @@ def check_installed(cfg: TrainingConfig) -> None:
 def open_trackers(cfg: TrainingConfig, settings: Settings, run_id: str, step: int, history: list[Row]) -> list[Guarded]:
     """Opens the trackers of a run that has finished `step` steps, whose log so far is `history`."""
     folder = Path(cfg.out_dir)
-    settings = {name: value for name, value in settings.items() if name != "mlflow_tracking_uri"}  # may hold a password
     history, board = list(history), TensorBoard(folder / "logs", step + 1)
     for row in history if step == 0 else []:  # the evaluation before the first update
         board.log(row)

@@ -133,7 +133,7 @@ def settings_from(hf: dict[str, Any], origin: object) -> Settings:
             "use_sliding_window": False,
             "partial_rotary_factor": 1.0,
             "mlp_bias": hf.get("attention_bias", False),
-        }
+        } | ({"layer_types": None} if family == "mistral" else {})  # with these, transformers loads a Ministral
     for key, value in (needed | {"quantization_config": None, "auto_map": None}).items():
         if hf.get(key, value) != value:
             raise UserError(f"{origin} has {key} = {hf[key]!r:.60}, which gptkiln cannot reproduce")

@@ -43,6 +43,8 @@ def hf_config(folder: Path) -> GPTConfig:
 def chat_settings(folder: Path) -> dict[str, Any]:
     """Returns the chat template of a Hugging Face folder, and its named special tokens, such as `bos_token`."""
     settings = read_json_if_there(folder / "tokenizer_config.json")
+    if "added_tokens_decoder" not in settings:  # as in transformers, the older file then counts
+        settings |= read_json_if_there(folder / "special_tokens_map.json")
     named = {
         name: settings[name] for name in ("bos_token", "eos_token", "pad_token", "unk_token") if settings.get(name)
     }

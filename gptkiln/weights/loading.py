@@ -24,7 +24,7 @@ from gptkiln.weights.foreign import chat_settings, from_hf, from_nanogpt, hf_con
 from gptkiln.weights.inheritance import changed_weights
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"  # PEFT's files
-TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 SMALL_FILES = [ADAPTER_CONFIG, "config.json", "generation_config.json", *TOKENIZER_FILES]
 
 

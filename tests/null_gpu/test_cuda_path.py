@@ -55,7 +55,7 @@ def test_a_run_trains_and_resumes_as_a_graph_and_then_samples_and_scores(data, a
     notices += run("sample", "--max_new_tokens", 40, "--num_samples", 2, "--top_p", 0.9, "--dtype", dtype).stderr
     assert counts()["replays"] > replays + 30
     assert json.loads(run("eval", "--data", data, "--limit", 200, "--json", "--dtype", dtype).stdout)["tokens"] == 200
-    assert not re.search("without|eagerly|warning", notices), notices
+    assert not re.search(r"\bwithout\b|eagerly|warning", notices), notices
 
 
 def cost_of_steps(data, steps, *more):
@@ -236,7 +236,7 @@ def test_tuning_on_conversations_is_a_graph_too_and_its_result_chats(data, lora)
     assert {p.itemsize for p in state.model.parameters() if not p.requires_grad} == ({2} if lora else set())
     notices = run("train", *SMALL, *line, "--mix", "chats=1", "--mix", f"{data}=1", "--max_iters", 60).stderr
     notices += run("train", "--resume", "--max_iters", 62).stderr + run("sample", "--chat", "--prompt", "Hi").stderr
-    assert not re.search("without|eagerly|warning", notices), notices
+    assert not re.search(r"\bwithout\b|eagerly|warning", notices), notices
     run("eval", "--data", "chats")
 
 

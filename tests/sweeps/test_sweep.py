@@ -252,3 +252,9 @@ def test_no_code_in_a_sweeps_folder_is_ever_run(data):
     write("s/sweep.json", json.dumps(record))
     run("sweep", *line, "n_embed=16")
     assert results()[0]["status"] == "finished" and not Path("planted").exists()
+
+
+def test_a_run_that_dies_of_a_signal_has_failed_and_its_output_says_why():
+    write("train.py", "import os; os.kill(os.getpid(), 9)")
+    assert trials.run_trials([trials.Trial({}, {}, Path("a"))], Path("train.py"), [{}]) == {Path("a"): "failed"}
+    assert "signal 9" in Path("a/output.txt").read_text()

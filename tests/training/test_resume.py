@@ -337,3 +337,10 @@ def test_on_other_validation_windows_the_best_loss_is_measured_again(data, monke
     assert stored("out/latest.pt")["training"]["progress"]["best_val_loss"] == rows("wide")[3]["val_loss"]
     run("train", "--resume")
     assert_same_run("out", "wide")
+
+
+def test_a_checkpoint_of_the_users_own_is_moved_aside_with_its_run(data):
+    train(data, "out", "--max_iters", 1)
+    write("out/average.pt", "mine")
+    train(data, "out", "--max_iters", 1)
+    assert [path.read_text() for path in Path("out").glob("previous/*/average.pt")] == ["mine"]

@@ -12,6 +12,7 @@ from tensorboard import plugin_util
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from benchmarks import harness
+from gptkiln.sweeps import trials
 from gptkiln.training import trackers
 
 MARKUP = "<script>alert(1)</script>\n# **bold** [link](http://example.invalid)\r```\n![i](x)"
@@ -134,3 +135,15 @@ def test_wandb_without_a_login_is_a_message_before_training(data, tmp_path):
     env["WANDB_BASE_URL"] = f"http://127.0.0.1:{harness.free_port()}"
     result = fork("train", *TINY, "--data", data, "--wandb_log", env=env)
     assert "wandb login" in message_of(result) and not Path("out").exists()
+
+
+def test_a_password_in_the_mlflow_uri_reaches_the_tracker_and_no_file(data, monkeypatch):
+    uris, uri = [], "http://me:s3cr@t@127.0.0.1:9/x"
+    monkeypatch.setattr(trackers, "Mlflow", lambda cfg, *_: uris.append(cfg.mlflow_tracking_uri))
+    write("given/c.toml", f"mlflow_tracking_uri = '{uri}'")
+    notices = train(data, "runs/a", "--max_iters", 2, "--config", "given/c.toml").stderr
+    notices += run("train", "--out_dir", "runs/a", "--resume", "--max_iters", 3, "--mlflow_tracking_uri", uri).stderr
+    record = trials.read_record(Path("new"), {"mlflow_tracking_uri": uri, "config": "given/c.toml"}, [])
+    saved = b"".join(path.read_bytes() for path in Path("runs").rglob("*") if path.is_file())
+    assert uris == [uri, uri] and b"http://127.0.0.1:9/x" in saved
+    assert b"s3cr" not in saved and "s3cr" not in notices + json.dumps(record)

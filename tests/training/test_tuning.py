@@ -140,6 +140,13 @@ def test_mistakes_with_prompts_and_questions_are_messages(assistant, trained):
         ("Comparison", "Paris", False, False), ("<think>Paris</think>Rome", "Paris", False, False),
         ("首都是巴黎。", "巴黎", False, True), ("Anything", "?", False, False),
         ("когда", "да", False, False), ("दिन", "दान", False, False), ("<think>Paris, or", "Paris", False, False),
+        ("C#", "C++", False, False), ("C++", "C", False, False), ("In C++.", "c++", False, True),
+        ("O+", "O-", False, False), ("Type O-", "O-", False, True), ("well-known", "well known", True, True),
+        (".5", "5", False, False), (".5", "0.5", True, True), ("Wait...5", "5", False, True),
+        ("1,200", "1200", True, True), ("$18.00", "18", True, True), ("$1,250,000.00", "1250000", True, True),
+        ("18.05", "18", False, False), ("3.10", "3.1", False, False), ("1,2", "12", False, False),
+        ("I have a feeling it is D", "A", False, False), ("I have a feeling it is D", "D", False, True),
+        ("A or B", "A", False, False), ("a)", "A", True, True),
     ],
 )  # fmt: skip
 def test_an_answer_is_judged_by_its_whole_words(answer, expected, exact, contains):
@@ -302,3 +309,33 @@ def test_a_sweep_does_not_rank_by_dpo_losses_that_are_on_other_scales(pairs):
     line = [*pairs, "--max_iters", 1, "--out_dir", "s", "--dry_run", "--vary"]
     assert "cannot rank" in refused("sweep", *line, "dpo_beta=0.1,0.5")
     assert len(run("sweep", *line, "learning_rate=1e-4,1e-3").stdout.splitlines()) == 2
+
+
+def test_a_finished_run_of_memorizing_has_nothing_to_do_when_its_command_is_repeated(facts):
+    line = [*facts, "--memorize", "--epochs", 400, "--eval_interval", 10, "--resume", "auto"]
+    assert "recalled 6 of 6" in run("train", *line).stderr
+    before = Path("out/latest.pt").read_bytes()
+    assert "finished at step" in run("train", *line).stderr and Path("out/latest.pt").read_bytes() == before
+
+
+def test_after_a_change_of_dpos_beta_the_best_loss_is_measured_again(pairs):
+    run("train", *pairs, "--max_iters", 12, "--learning_rate", 3e-3, "--dpo_beta", 1)
+    notices = run("train", "--resume", "--max_iters", 16, "--dpo_beta", 0.001).stderr
+    assert "with the new settings" in notices and stored("out/ckpt.pt")["figures"]["step"] > 12
+    assert rows("out")[-1]["val_loss"] > 0.6 > 2 * next(row for row in rows("out") if row["step"] == 12)["val_loss"]
+
+
+def test_a_limit_on_pairs_counts_pairs(assistant, pairs):
+    scores = (run("eval", "--model", assistant, "--data", "pairs", "--json", *more) for more in ([], ["--limit", 3]))
+    assert [json.loads(score.stdout)["pairs"] for score in scores] == [4, 3]
+
+
+def test_a_chat_prompt_that_ends_in_a_space_has_the_ids_of_training(assistant):
+    lm, seen = pretrained.load(assistant), []
+    template = "{% for m in messages %}{{ m.role + ': ' + m.content + '<|im_end|>' }}{% endfor %}"
+    template += "{{ 'assistant: ' if add_generation_prompt }}"
+    lm.tokenizer = from_spec(lm.tokenizer.spec | {"chat_template": template}, "a test")
+    lm.model().embed.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0].tolist()))
+    lm.chat("1950: cow?", max_new_tokens=1)
+    (example,) = lm.template.examples(turns("1950: cow?", "moo"))
+    assert seen[-1] == example.ids[: example.is_target.argmax()].tolist()

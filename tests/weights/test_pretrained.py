@@ -270,3 +270,22 @@ def test_a_gated_model_says_to_accept_its_licence_and_log_in(tmp_path):
         message = message_of(spawn("sample", "--model", "owner/gated", env=env))
         server.shutdown()
     assert "licence" in message and "huggingface.co/owner/gated" in message and "hf auth login" in message
+
+
+def test_special_tokens_that_only_the_older_file_names_are_in_a_chat_prompt():
+    _, tokenizer = saved_by_transformers("llama")
+    start, end = tokenizer.convert_ids_to_tokens(0), tokenizer.eos_token
+    template = "{{ bos_token }}{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}
+    write("hf/tokenizer_config.json", json.dumps(settings))
+    write("hf/special_tokens_map.json", json.dumps({"bos_token": {"content": start}, "eos_token": end}))
+    said = [{"role": "user", "content": "The cat"}]
+    expected = transformers.AutoTokenizer.from_pretrained("hf").apply_chat_template(said, return_dict=False)
+    assert pretrained.load("hf").chat_prompt(said) == expected and expected[0] == 0
+
+
+def test_a_mistral_with_layer_types_is_not_taken_for_a_plain_one():
+    saved_by_transformers("mistral")
+    config = json.loads(Path("hf/config.json").read_text())
+    write("hf/config.json", json.dumps(config | {"layer_types": ["full_attention", "sliding_attention"]}))
+    assert "layer_types" in refused("sample", "--model", "hf")
