@@ -2,7 +2,7 @@
 
 A graph repeats its kernels on the same tensors, and runs none of the Python around them. That is right only if all
 that changes from step to step is held in those tensors, which an edit to the model can undo. So a graph is used only
-after it has matched eager updates on this GPU, with this model.
+if the update does not look at the step's number, and has matched eager updates on this GPU, with this model.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from torch import Tensor
 from dataset import Batch
 from gptkiln.common.messages import first_line, say
 from gptkiln.device import recording, runtime
+from gptkiln.planning.resumed import Progress
 from gptkiln.training import metrics
 from gptkiln.training.state import State
 from optim import Optimizer
@@ -72,10 +73,10 @@ def proven_replay(update: Update, set_learning_rates: Callable[[State], None], s
     recorded_batch, *batches = (state.trial_batch(number) for number in range(1 + len(RATE_FACTORS)))
     torch.cuda.empty_cache()  # memory that the default stream has used is of no use to another
     with restoring(state) as rewind, recording.side_stream(state.device):
-        start, python_state = sample_tensors(state), python_values(state)
+        start, python_state = sample_tensors(state), (python_values(state), random.getstate())
         eager = trial(update, state, batches, rewind)
-        if python_values(state) != python_state:
-            raise UnsafeGraph("the model changes Python values as it runs, and a replay would not")
+        if (python_values(state), random.getstate()) != python_state:
+            raise UnsafeGraph("the update changes Python values as it runs, and a replay would not")
         # An update that reads a value from the GPU, as `.item()` does, cannot be recorded.
         eager_again = trial(recording.forbidding_waits(state.device)(update), state, batches, rewind)
         replay = record(update, set_learning_rates, state, recorded_batch)
@@ -93,16 +94,43 @@ def record(update: Update, set_learning_rates: Callable[[State], None], state: S
         set_learning_rates(state)
         state.optimizer.send_learning_rates()
 
-    send_learning_rates()  # now the recorded update finds them unchanged, and records no copy of them
-    replay_graph = recording.record_graph(lambda: update(state, fixed_batch), state.device)
+    with watching(state.progress) as read_for_rates:
+        send_learning_rates()  # now the recorded update finds them unchanged, and records no copy of them
+    with watching(state.progress) as read:
+        graphs = [recording.record_graph(lambda: update(state, fixed_batch), state.device)]
+    if read != read_for_rates:
+        raise UnsafeGraph("the update depends on the step's number, and a replay would repeat one step for ever")
+    recorded_values = python_values(state)
 
     def replay(state: State, batch: Batch) -> tuple[Tensor, Tensor]:
+        send_learning_rates()
+        if graphs and python_values(state) != recorded_values:
+            say("going on without CUDA graphs, since a setting of the model or the optimizer has changed")
+            graphs.clear()  # which frees the graph's memory
+        if not graphs:
+            return update(state, batch)
         for fixed, new in zip(fixed_batch, batch, strict=True):
             fixed.copy_(new)
-        send_learning_rates()
-        return replay_graph()
+        return graphs[0]()
 
     return replay
+
+
+@contextlib.contextmanager
+def watching(progress: Progress) -> Iterator[list[str]]:
+    """Yields a list, which gets the name of each attribute of `progress` that is read, such as `step`."""
+    names = []
+
+    class Watched(Progress):
+        def __getattribute__(self, name: str) -> Any:
+            names.append(name)
+            return super().__getattribute__(name)
+
+    progress.__class__ = Watched
+    try:
+        yield names
+    finally:
+        progress.__class__ = Progress
 
 
 def trial(update: Update, state: State, batches: list[Batch], rewind: Callable[[], None]) -> Samples:
@@ -142,9 +170,10 @@ def sample_tensors(state: State) -> Samples:
 
 
 def python_values(state: State) -> list[Any]:
-    """Returns what a forward pass might change outside its tensors: modules' counters, and Python's random state."""
-    attributes = (value for module in state.model.modules() for value in vars(module).values())
-    return [random.getstate(), *(value for value in attributes if isinstance(value, int | float))]
+    """Returns the numbers that a graph holds fixed: the modules' attributes, and the optimizer's but its rates."""
+    holders = [*map(vars, state.model.modules()), *state.optimizer.param_groups]
+    named = (pair for holder in holders for pair in holder.items() if pair[0] not in ("lr", "gain"))
+    return [value for name, value in named if isinstance(value, int | float) or name == "betas"]
 
 
 @contextlib.contextmanager
@@ -152,7 +181,7 @@ def restoring(state: State) -> Iterator[Callable[[], None]]:
     """Yields a function that puts the state back as it is now, and calls it at the end. The copy is on the CPU."""
     tensors = {name: tensor.to("cpu", copy=True) for name, tensor in changing_tensors(state).items()}
     scaling, step = state.scaler.state_dict(), state.progress.step
-    gains = [group["gain"] for group in state.optimizer.param_groups]
+    groups = [dict(group) for group in state.optimizer.param_groups]
     own_optimizer = None if isinstance(state.optimizer, Optimizer) else copy.deepcopy(state.optimizer.state_dict())
 
     def rewind() -> None:
@@ -160,8 +189,8 @@ def restoring(state: State) -> Iterator[Callable[[], None]]:
             state.optimizer.load_state_dict(copy.deepcopy(own_optimizer))
         for name, tensor in changing_tensors(state).items():
             tensor.copy_(tensors[name])
-        for group, gain in zip(state.optimizer.param_groups, gains, strict=True):
-            group["gain"] = gain
+        for group, as_it_was in zip(state.optimizer.param_groups, groups, strict=True):
+            group.update(as_it_was)
         state.scaler.load_state_dict(scaling)
         state.progress.step = step
         state.model.zero_grad()

@@ -158,4 +158,55 @@ def test_an_update_that_depends_on_the_step_is_not_recorded(data, capsys):
         return script.update(state, batch if state.progress.step < 5 else Batch(batch.inputs, batch.inputs))
 
     assert graphs.graphed(update, script.set_learning_rates, state_for(data, "--cuda_graphs")) is update
-    assert "disagree" in capsys.readouterr().err
+    assert "depends on the step's number" in capsys.readouterr().err
+
+
+def warm_up_the_momentum(state):
+    for group in state.optimizer.param_groups:
+        group["momentum"] = min(0.95, 0.93 + 0.005 * state.progress.step)
+
+
+def schedule_the_decay(state):
+    for group in state.optimizer.param_groups:
+        group["weight_decay"] = 0.01 / state.progress.step
+
+
+def shrink_the_embedding_once(state):
+    if state.progress.step == 3:  # a step that no trial update has
+        state.model.embed.weight.data.mul_(0.5)
+
+
+def raise_a_beta_once(state):
+    for group in state.optimizer.param_groups if state.progress.step == 3 else ():
+        group["betas"] = (0.5, 0.99)
+
+
+@pytest.mark.parametrize("edit", [warm_up_the_momentum, schedule_the_decay, shrink_the_embedding_once])
+def test_an_update_that_follows_the_step_gives_the_eager_run(data, edit, monkeypatch):
+    real = script.update
+    monkeypatch.setattr(script, "update", lambda state, batch: (edit(state), real(state, batch))[1])
+    assert trains_as_eagerly(data).count("without CUDA graphs") == 1
+
+
+@pytest.mark.parametrize("edit", [warm_up_the_momentum, schedule_the_decay, raise_a_beta_once])
+def test_an_optimizer_setting_that_is_scheduled_with_the_rates_gives_the_eager_run(data, edit, monkeypatch):
+    real = script.set_learning_rates
+    monkeypatch.setattr(script, "set_learning_rates", lambda state: (edit(state), real(state))[1])
+    train(data, "eager", *RUN, "--cuda_graphs", "False")
+    assert train(data, "out", *RUN, "--cuda_graphs").stderr.count("without CUDA graphs") == 1
+    assert_same_run("out", "eager")
+
+
+def test_a_graph_is_dropped_when_the_loop_changes_an_attribute_of_the_model(data, monkeypatch):
+    real_hidden, real_batches = GPT.hidden, script.training_batches
+
+    def batches(state):
+        for batch in real_batches(state):
+            state.model.factor = 1.0 if state.progress.step < 3 else 0.5
+            yield batch
+
+    monkeypatch.setattr(GPT, "hidden", lambda model, *more: real_hidden(model, *more) * getattr(model, "factor", 1.0))
+    monkeypatch.setattr(script, "training_batches", batches)
+    train(data, "eager", *RUN, "--cuda_graphs", "False")
+    assert train(data, "out", *RUN, "--cuda_graphs").stderr.count("without CUDA graphs") == 1
+    assert_same_run("out", "eager")
