@@ -230,13 +230,13 @@ def permuted(count: int, key: int, page: int) -> np.ndarray:
     half = np.uint64(((count - 1).bit_length() + 1) // 2)
     mask = (np.uint64(1) << half) - np.uint64(1)
     values = np.arange(page * PAGE, min((page + 1) * PAGE, count), dtype=np.uint64)
-    todo = np.ones(len(values), bool)
-    while todo.any():
-        left, right = values[todo] >> half, values[todo] & mask
+    outside = np.ones(len(values), bool)
+    while outside.any():
+        left, right = values[outside] >> half, values[outside] & mask
         for turn in range(6):
             left, right = right, left ^ (scramble(right, key + turn) & mask)
-        values[todo] = (left << half) | right
-        todo = values >= count
+        values[outside] = (left << half) | right
+        outside = values >= count
     return values.astype(np.int64)
 
 

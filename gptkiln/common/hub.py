@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
+import huggingface_hub  # which loads each of its parts on first use
+
 from config import UserError
 from gptkiln.common.messages import first_line
 
@@ -11,11 +13,9 @@ from gptkiln.common.messages import first_line
 @contextlib.contextmanager
 def reaching(repo: str, kind: str = "model") -> Iterator[None]:
     """Turns any failure of the hub's client into a short message."""
-    from huggingface_hub.errors import GatedRepoError
-
     try:
         yield
-    except GatedRepoError:
+    except huggingface_hub.errors.GatedRepoError:
         page = f"https://huggingface.co/{'datasets/' * (kind == 'dataset')}{repo}"
         raise UserError(
             f"{repo} is gated: the hub gives it only to accounts that have accepted its licence.\n"
@@ -30,22 +30,16 @@ def reaching(repo: str, kind: str = "model") -> Iterator[None]:
 
 def dataset_files(repo: str) -> tuple[str | None, dict[str, int]]:
     """A dataset's current revision, and the size of each of its files."""
-    from huggingface_hub import HfApi
-
     with reaching(repo, "dataset"):
-        info = HfApi().dataset_info(repo, files_metadata=True, timeout=10)
+        info = huggingface_hub.HfApi().dataset_info(repo, files_metadata=True, timeout=10)
     return info.sha, {file.rfilename: file.size or 0 for file in info.siblings or []}
 
 
 def download(repo: str, name: str, revision: str | None = None, kind: str = "model") -> Path:
-    from huggingface_hub import hf_hub_download
-
     with reaching(repo, kind):
-        return Path(hf_hub_download(repo, name, revision=revision, repo_type=kind))
+        return Path(huggingface_hub.hf_hub_download(repo, name, revision=revision, repo_type=kind))
 
 
 def download_model(repo: str, patterns: list[str], revision: str | None = None) -> Path:
-    from huggingface_hub import snapshot_download
-
     with reaching(repo):
-        return Path(snapshot_download(repo, allow_patterns=patterns, revision=revision))
+        return Path(huggingface_hub.snapshot_download(repo, allow_patterns=patterns, revision=revision))

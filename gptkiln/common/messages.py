@@ -32,9 +32,7 @@ def say(text: str) -> None:
         tqdm.write(without_password(text), file=sys.stderr)
 
 
-@functools.cache
-def say_once(text: str) -> None:
-    say(text)
+say_once = functools.cache(say)
 
 
 def program(script: str) -> list[str]:

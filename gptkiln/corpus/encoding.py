@@ -233,9 +233,8 @@ def write_splits(
     encoder = ChatEncoder(tokenizer, skipped) if is_chat(options) else TextEncoder(tokenizer)
 
     def write() -> dict[str, ShardWriter]:
-        writers = {split: ShardWriter(folder, split, encoder.tokenizer.vocab_size, limits[split]) for split in limits}
-        for writer in writers.values() if is_chat(options) else ():
-            writer.open_chat_files()
+        vocab_size = encoder.tokenizer.vocab_size
+        writers = {split: ShardWriter(folder, split, vocab_size, limits[split], is_chat(options)) for split in limits}
         write_shards(files, holdout, encoder, writers, options, skipped)
         return writers
 

@@ -29,13 +29,13 @@ BUILDING, BUILT = ".gptkiln-building", ".gptkiln-built"
 class ShardWriter:
     """Appends ids to one split, up to `limit` of them, and starts a new shard when one is full."""
 
-    def __init__(self, folder: Path, split: str, vocab_size: int, limit: int) -> None:
+    def __init__(self, folder: Path, split: str, vocab_size: int, limit: int, is_chat: bool = False) -> None:
         self.folder, self.split, self.limit = folder, split, limit
         self.dtype = "uint16" if vocab_size <= 2**16 else "uint32"
         self.shards: dict[str, int] = {}  # name -> tokens
         self.file: BinaryIO | None = None
         self.tokens = self.bytes = self.documents = 0
-        self.chat_files: list[BinaryIO] = []  # the masks and the ends
+        self.chat_files = [(folder / name).open("wb") for name in chat_files(split) if is_chat]  # masks, and ends
 
     @property
     def full(self) -> bool:
@@ -52,9 +52,6 @@ class ShardWriter:
             self.tokens += len(part)
             if self.tokens % SHARD_TOKENS == 0:
                 self.close_shard()
-
-    def open_chat_files(self) -> None:
-        self.chat_files = [(self.folder / name).open("wb") for name in chat_files(self.split)]
 
     def write_example(self, ids: np.ndarray, is_target: np.ndarray) -> None:
         masks, ends = self.chat_files

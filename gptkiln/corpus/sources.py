@@ -15,6 +15,8 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
+import huggingface_hub
+
 from config import UserError
 from gptkiln.common import flags, hub, storage
 from gptkiln.common.messages import first_line, say
@@ -109,9 +111,7 @@ def in_stdlib() -> list[File]:
 
 
 def shakespeare() -> Path:
-    from huggingface_hub import cached_assets_path
-
-    path = cached_assets_path("gptkiln") / "tinyshakespeare.txt"
+    path = huggingface_hub.cached_assets_path("gptkiln") / "tinyshakespeare.txt"
     if not path.exists():
         try:
             with urllib.request.urlopen(SHAKESPEARE_URL, timeout=10) as response:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterator
 
 import torch
@@ -30,10 +31,8 @@ def peak_memory(device: torch.device) -> int | None:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """CUDA raises its own exception type. MPS and the CPU's allocator only say so in a RuntimeError's text."""
-    says_so = isinstance(error, RuntimeError) and any(
-        phrase in str(error) for phrase in ("out of memory", "can't allocate memory")
-    )
-    return says_so or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    says_so = isinstance(error, RuntimeError) and re.search("out of memory|can't allocate memory", str(error))
+    return bool(says_so) or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 @contextlib.contextmanager

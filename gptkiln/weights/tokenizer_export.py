@@ -11,6 +11,9 @@ import re
 from datetime import datetime
 from typing import Any
 
+from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers, processors
+from tokenizers import Tokenizer as Theirs
+
 from config import UserError
 from gptkiln.corpus import chat
 from gptkiln.corpus.tokenizer import BPE, CHAR_OF_BYTE, GPT2_PATTERN, Characters, Pretrained, Tokenizer, from_spec
@@ -80,22 +83,16 @@ def last_merge(token: bytes, ranks: dict[bytes, int]) -> list[bytes]:
 
 def tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:
     """Returns the content of tokenizer.json. It starts each text with the token that sample.py starts a prompt with."""
-    from tokenizers import Tokenizer as Theirs
-    from tokenizers.processors import TemplateProcessing
-
     content = vocabulary_json(tokenizer)
     theirs = Theirs.from_str(json.dumps(content)) if "prefix" in tokenizer.spec else None
     if theirs is None or theirs.encode("").ids:
         return content
     start = (token_names(content)[tokenizer.prefix[0]], tokenizer.prefix[0])
-    theirs.post_processor = TemplateProcessing([start[0], "$A"], special_tokens=[start])
+    theirs.post_processor = processors.TemplateProcessing([start[0], "$A"], special_tokens=[start])
     return json.loads(theirs.to_str())
 
 
 def vocabulary_json(tokenizer: Tokenizer) -> dict[str, Any]:
-    from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers
-    from tokenizers import Tokenizer as Theirs
-
     if isinstance(tokenizer, Pretrained):
         return tokenizer.spec["json"]
     if not isinstance(tokenizer, BPE | Characters):
