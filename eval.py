@@ -77,13 +77,13 @@ def main(argv: list[str] | None = None) -> None:
         examples = tasks.read_examples(options.task, options.task_file, reading, options.limit) if options.task else []
 
         lm = load(source.model, source)
-        model, window = lm.model(), scoring.window_for(lm.config.block_size, options)
-        if options.task:
-            result = tasks.evaluate(options.task, model, lm.tokenizer, examples, window)
-        elif options.text:
-            result = scoring.score_text(model, lm.tokenizer, window, options, reading)
+        if options.data:
+            result = scoring.score_data(lm.model(), lm.tokenizer, options, source.model)
+        elif options.task:
+            window = scoring.window_for(lm.config.block_size, options)
+            result = tasks.evaluate(options.task, lm.model(), lm.tokenizer, examples, window)
         else:
-            result = scoring.score_data(model, lm.tokenizer, window, options, source.model)
+            result = scoring.score_text(lm.model(), lm.tokenizer, options, reading)
         lines = (f"{name:14} {round(value, 4):,}" for name, value in result.items() if value is not None)
         print(json.dumps(result) if options.json else "\n".join(lines))
 

@@ -9,6 +9,8 @@ A source is a file (text, JSON, JSONL, CSV, TSV, Parquet or a notebook; also com
 hf:OWNER/NAME, or one of: stdlib, shakespeare, tinystories, openwebtext, minipile, fineweb-edu, codeparrot.
 """
 
+import contextlib
+import datetime
 import hashlib
 import itertools
 import json
@@ -25,13 +27,15 @@ from gptkiln import VERSION
 from gptkiln.common import flags, project
 from gptkiln.common.messages import command, program, say
 from gptkiln.common.options import PrepareOptions
-from gptkiln.corpus import chat, conversations, encoding, records, shards, sources
+from gptkiln.corpus import chat, chat_files, conversations, encoding, records, shards, sources
 from gptkiln.corpus.sources import File, what_was_skipped
 from gptkiln.corpus.tokenizer import MAX_VOCAB, Tokenizer
 
 VALIDATION_BYTES = 20_000_000  # by default, about the most that is held out
 # The options that were added since version 0.1
-NEWER_OPTIONS = ("template", "tsv_quotes", "val", "val_from", "format", "prompt_field", "reply_field")
+NEWER_OPTIONS = (
+    "template", "tsv_quotes", "val", "val_from", "format", "prompt_field", "reply_field", "shuffle", "seed", "date",
+)  # fmt: skip
 
 
 def find_tokenizer(name: str) -> Tokenizer:
@@ -97,7 +101,19 @@ def say_share_read(files: list[File], options: PrepareOptions, kept_bytes: int) 
 def recorded_options(options: PrepareOptions) -> dict[str, Any]:
     """The options that affect the tokens. Those newer than version 0.1 count only if given, so old data stays valid."""
     values, defaults = vars(replace(options, sources=[], out=None, workers=None)), vars(PrepareOptions())
-    return {name: value for name, value in values.items() if name not in NEWER_OPTIONS or value != defaults[name]}
+    names = sorted(values, key=lambda name: name in ("prompt_field", "reply_field"))  # the order in old fingerprints
+    return {name: values[name] for name in names if name not in NEWER_OPTIONS or values[name] != defaults[name]}
+
+
+def template_date(options: PrepareOptions, folder: Path) -> str:
+    """The date for a chat template to write. The data keeps it, so that another day gives the same tokens."""
+    date = options.date
+    with contextlib.suppress(UserError, OSError, LookupError, TypeError):
+        date = date or str(shards.read_meta(folder)["flags"]["date"])
+    try:
+        return str(datetime.date.fromisoformat(date) if date else datetime.date.today())
+    except ValueError:
+        raise UserError(f"--date is {date!r}; write it as YYYY-MM-DD") from None
 
 
 def input_fingerprint(files: list[File], options: PrepareOptions, tokenizer: Tokenizer | None, kind: str) -> str:
@@ -156,10 +172,10 @@ def prepare(options: PrepareOptions) -> Path:
     # Looking into a remote file would download it, even for a corpus that is already prepared.
     is_remote = any(file.remote for file in files)
     is_known = is_remote and is_current(folder, input_fingerprint(files, options, tokenizer, "text"), tokenizer)
-    kind: conversations.Format = "text" if is_known else conversations.format_of_files(files, options)
+    kind: conversations.Format = "text" if is_known else chat_files.format_of_files(files, options)
     fingerprint = input_fingerprint(files, options, tokenizer, kind)
     if not options.out and not is_current(folder, fingerprint, tokenizer):
-        folder = shards.default_folder(options.sources[0], spare_without="gptkiln" if kind == "text" else "format")
+        folder = shards.default_folder(options.sources[0], may_be_old=False)
     if is_current(folder, fingerprint, tokenizer):
         (folder / "meta.json").touch()  # so that train.py takes it as the newest dataset
         say(f"{folder} is up to date")
@@ -168,6 +184,8 @@ def prepare(options: PrepareOptions) -> Path:
     with shards.building(folder) as staging:
         if shards.is_prepared(folder):
             say(f"replacing the dataset in {folder}; a run on the old one resumes only if the tokens come out the same")
+        if kind != "text" and tokenizer and "strftime_now" in (tokenizer.chat_template or ""):
+            options = replace(options, date=template_date(options, folder))
         reading, (fraction, limits) = replace(options, format=kind), split_sizes(files, options)
         tokenizer, writers = encoding.write_splits(files, reading, tokenizer, fraction, limits, staging, skipped)
         if writers["train"].full and kind == "text" and not any(file.remote for file in files):
@@ -176,6 +194,7 @@ def prepare(options: PrepareOptions) -> Path:
         given = {name: value for name, value in recorded_options(options).items() if value != defaults[name]}
         origin: dict[str, Any] = {"sources": options.sources, "flags": given, "gptkiln": VERSION}
         origin |= {"format": kind} if kind == "text" else {"format": kind, "chat": True}
+        origin |= {"own_validation": True} if any(file.split == "val" for file in files) else {}
         shards.write_meta(
             staging, tokenizer, writers, **origin, skipped=skipped, fingerprint=fingerprint, code=code_hash()
         )

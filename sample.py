@@ -9,7 +9,7 @@ python sample.py --prompts questions.csv --chat > answers.jsonl
 import sys
 
 from gptkiln.common import flags
-from gptkiln.common.options import ModelOptions, Reading, SampleOptions, Sampling, unescaped
+from gptkiln.common.options import ModelOptions, SampleOptions, Sampling, unescaped
 
 if __name__ == "__main__":
     flags.answer_early(__doc__, SampleOptions, Sampling, ModelOptions)
@@ -18,7 +18,7 @@ import contextlib
 import itertools
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +27,12 @@ import torch
 import pretrained
 from config import UserError
 from gptkiln.common.messages import command, say, say_once
-from gptkiln.corpus import chat, conversations, fields, records
+from gptkiln.corpus import chat, records
+from gptkiln.corpus.chat_files import Prompt, read_prompts
+from gptkiln.corpus.fields import header_advice
 from gptkiln.corpus.tokenizer import Tokenizer, without_surrogates
 from gptkiln.device import memory, runtime
-from gptkiln.inference.generate import Decoder, check_sampling, completions, generate, prompt_ids, seeded_generator
+from gptkiln.inference.generate import Decoder, as_completed, check_sampling, generate, prompt_ids, seeded_generator
 from gptkiln.inference.lm import LM
 
 PROMPTS_AT_A_TIME = 2048
@@ -45,7 +47,7 @@ def write_samples(
         say(f"the prompt has {len(ids):,} tokens; the model sees its last {decoder.length:,}")
     print(shown, end="", flush=True)
     start, samples = time.perf_counter(), [list[str]() for _ in range(sampling.num_samples)]
-    for number, text in generate(decoder, tokenizer, ids, sampling, generator):
+    for number, text, _ in generate(decoder, tokenizer, ids, sampling, generator):
         samples[number].append(text)
         if number == 0:
             print(text, end="", flush=True)
@@ -75,39 +77,53 @@ class Conversation:
         self.turns += [{"role": "user", "content": question}, {"role": "assistant", "content": reply.strip()}]
 
 
-def read_prompts(path: Path, is_chat: bool) -> Iterator[tuple[dict[str, Any], list[chat.Message], chat.Tools]]:
-    """Yields each line or record with its prompt: its messages but a last reply, or its text as a user's message."""
-    if records.suffix(path.name) not in records.FORMATS:
-        lines = (line.removesuffix("\n") for line in records.decoded(path, Reading(), by_line=True) if line.strip())
-        yield from (({"prompt": line}, [{"role": "user", "content": line}], None) for line in lines)
-        return
-    wanted = [*conversations.RECORD.all, *fields.wanted_names(Reading())]
-    for place, record in records.whole_records(path, Reading(), wanted, conversations.is_turn):
-        if fields.is_blank(record):
-            continue
-        try:
-            messages, tools = conversations.prompt_in(record)
-        except chat.Unusable as reason:
-            raise UserError(f"{path}, {place} is one of the {reason}; mend or remove it") from None
-        if not is_chat and (len(messages) > 1 or tools):
-            raise UserError(f"{path}, {place} is a conversation; add --chat")
-        yield record if isinstance(record, dict) else {"prompt": record}, messages, tools
+def encoded(lm: LM, prompt: Prompt, options: SampleOptions) -> list[int]:
+    if prompt.problem:
+        raise UserError(prompt.problem)
+    if options.chat:
+        return lm.chat_prompt(prompt.messages, options.system, prompt.tools)
+    if len(prompt.messages) > 1 or prompt.tools:
+        raise UserError("it is a conversation, which needs --chat")
+    return prompt_ids(lm.tokenizer, prompt.messages[0]["content"])
+
+
+def print_with(record: dict[str, Any], name: str, text: str) -> None:
+    """Prints a record with one more field, which is numbered if the record has a field of that name already."""
+    names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+    free = next(name for name in names if name not in record)
+    print(json.dumps(record | {free: text}, ensure_ascii=False, default=str), flush=True)
 
 
 def answer_all(lm: LM, options: SampleOptions, sampling: Sampling) -> None:
     """For --prompts. Only so many are held at a time, so a file of any length can be answered."""
-    coming, done = read_prompts(Path(options.prompts or ""), options.chat), 0
+    coming, done = read_prompts(Path(options.prompts or ""), options), 0
+    tokenizer = lm.template.tokenizer if options.chat else lm.tokenizer
     generator = seeded_generator(lm.model().device, sampling.seed)
     while group := list(itertools.islice(coming, PROMPTS_AT_A_TIME)):
-        if options.chat:
-            ids = [lm.chat_prompt(messages, options.system, tools) for _, messages, tools in group]
-        else:
-            ids = [prompt_ids(lm.tokenizer, messages[0]["content"]) for _, messages, _ in group]
-        tokenizer = lm.template.tokenizer if options.chat else lm.tokenizer
-        texts = completions(lm.model(), tokenizer, ids, sampling, generator)
-        for (record, _, _), text in zip(group, texts, strict=True):
-            print(json.dumps(record | {"generated": text}, ensure_ascii=False, default=str), flush=True)
-        say(f"{(done := done + len(group)):,} prompts are answered")
+        ids, problems, texts = {}, {}, {}  # each by the prompt's number
+        for number, prompt in enumerate(group):
+            try:
+                ids[number] = encoded(lm, prompt, options)
+            except UserError as error:
+                problems[number] = f"{options.prompts}, {prompt.place} is not answered: {error}"
+        if not (ids or done):
+            advice = header_advice(group[0].record, Path(options.prompts or ""))
+            raise UserError(
+                f"{problems[0]}.\n{advice or 'Nor is any other; --prompt_field names the field to answer.'}"
+            )
+        numbers = list(ids)
+        try:
+            for at, text in as_completed(lm.model(), tokenizer, list(ids.values()), sampling, generator):
+                texts[numbers[at]] = text
+        finally:  # after Ctrl-C too
+            for number in sorted(texts | problems):
+                if number in problems:
+                    say(problems[number])
+                print_with(
+                    group[number].record,
+                    *("generated", texts[number]) if number in texts else ("error", problems[number]),
+                )
+        say(f"{(done := done + len(texts)):,} prompts are answered")
     if not done:
         raise UserError(f"{options.prompts} has no prompts")
 
@@ -135,6 +151,7 @@ def main(argv: list[str] | None = None) -> None:
         options, sampling, source = (flags.build(cls, given) for cls in (SampleOptions, Sampling, ModelOptions))
         sampling.stop = [unescaped(text) for text in sampling.stop]
         check_sampling(sampling)
+        records.check_encoding(options)
         has_prompt = options.prompt or options.interactive or options.prompts
         if (options.system and not options.chat) or (options.chat and not has_prompt):
             raise UserError("--system needs --chat, and --chat needs --prompt, --prompts or --interactive")
@@ -142,7 +159,7 @@ def main(argv: list[str] | None = None) -> None:
             raise UserError("--prompts writes one sample for each; leave out --prompt, --interactive and --num_samples")
         prompt = options.prompt
         if prompt.startswith("FILE:"):
-            prompt = "".join(records.decoded(Path(prompt.removeprefix("FILE:")), Reading()))
+            prompt = "".join(records.decoded(Path(prompt.removeprefix("FILE:")), options))
 
         device = runtime.pick_device(source.device)
         name = source.model if options.init_from in (None, "resume") else options.init_from

@@ -92,7 +92,7 @@ def ids(args: argparse.Namespace, folder: Path) -> None:
     import transformers
 
     from gptkiln.common.options import PrepareOptions
-    from gptkiln.corpus import chat, conversations, sources
+    from gptkiln.corpus import chat, chat_files, sources
 
     options = PrepareOptions(format="chat")
     for path in args.templates:
@@ -103,7 +103,7 @@ def ids(args: argparse.Namespace, folder: Path) -> None:
         theirs.save_pretrained(folder)
         template, counts = chat.Template(chat.ready_for_chat(loading.load_tokenizer(str(folder)))), Counter[str]()
         for file in sources.find(args.files, options, Counter()):
-            found = conversations.read_conversations([file], options, Counter())
+            found = chat_files.read_conversations([file], options, Counter())
             for _, (_, conversation) in zip(range(args.conversations), found, strict=False):
                 counts.update(compared(conversation.messages, conversation.tools, template, theirs))
         print(f"{path.stem}: {dict(sorted(counts.items()))}", flush=True)

@@ -99,13 +99,13 @@ def main() -> None:
         write_conversations(val, 1, seed=1)
         ours("prepare", source, "--val", val, "--tokenizer", MODEL, "--out", data)
         tokens = json.loads((data / "meta.json").read_text())["train"]["tokens"]
-        counting = "import pathlib, sys, packing, shards; data = shards.open_data(pathlib.Path(sys.argv[1]))"
-        rows = int(python("-c", f"{counting}; print(len(packing.pack(data, 'train', {CONTEXT}).rows))", data).output)
+        counting = "import pathlib, sys, dataset; data = dataset.open_dataset(pathlib.Path(sys.argv[1]))"
+        rows = int(python("-c", f"{counting}; print(len(dataset.pack(data, 'train', {CONTEXT}).rows))", data).output)
         steps = math.ceil(rows / ROWS)
 
         def gptkiln(run: int) -> dict[str, float]:
             flags = f"--lora_rank 16 --block_size {CONTEXT} --batch_size {ROWS} --max_iters {steps} --dtype float32"
-            flags += " --device cpu --log_interval 1 --eval_interval 1e6 --sample_tokens 0"
+            flags += " --device cpu --log_interval 1 --eval_interval 1e6 --sample_tokens 0 --anchor 0"
             process = ours("train", *flags.split(), "--init_from", MODEL, "--data", data, "--out_dir", out)
             seconds = [ROWS * CONTEXT / row["tok_per_sec"] for row in read_log(out / "training_log.csv")[1:]]
             return {"tokens/s": tokens / rows * ROWS * len(seconds) / sum(seconds), "peak MB": process.peak_mb}

@@ -213,6 +213,7 @@ def lora(visit: Visit) -> Iterator[str]:
     yield f"Rank 16 on {model.parameter_count():,} random weights, in 4 rows of {context:,} tokens.\n"
     del model
     flags = f"--init_from {base} --data {visit.chats(str(base))} --lora_rank 16 --block_size {context} --batch_size 4"
+    flags += " --anchor 0"
     yield "| Route | Tokens/s | Peak GB |\n|---|---|---|"
     for route, more in {"the default": "", "without our kernels": "--gpu_kernels False"}.items():
         rows, given_up = visit.train(f"{flags} --max_iters 50 --log_interval 5 --compile False {more}")

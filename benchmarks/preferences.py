@@ -2,6 +2,7 @@
 
 agreement   the loss and gradients of the same pairs, at the same changed weights, in float32, on a tiny model
 learning    unseen pairs, before and after a default run
+export      the share of a default run's gain in margin that each default export keeps, with LoRA and without
 speed       pairs a second and peak memory, for one pass at the same precision
 """
 
@@ -81,6 +82,14 @@ for size in (1, 2, 4):
     print(f"  {len(pairs)} pairs in micro-batches of {size} rows: loss {loss:.6f} against {expected:.6f}; "
           f"the gradients differ by at most {gap:.1e} of a tensor's norm")
 """
+# transformers reads the GGUF's weights. The tokenizer is that of the export for transformers.
+FROM_GGUF = """
+import pathlib, shutil, sys, safetensors.torch, torch, transformers
+path, out, exported = map(pathlib.Path, sys.argv[1:])
+model = transformers.AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype=torch.float32)
+shutil.copytree(exported, out, dirs_exist_ok=True)
+safetensors.torch.save_model(model, out / "model.safetensors")
+"""
 TINY_MODEL = """
 import sys, torch, transformers
 torch.manual_seed(0)
@@ -136,6 +145,32 @@ def learning(folder: Path, args: argparse.Namespace) -> None:
         print(f"  {name}: the chosen reply is likelier in {score['chosen_likelier']:.0%} of {score['pairs']} pairs")
 
 
+def margin_in_gguf(path: Path, folder: Path, data: Path) -> float:
+    python("-c", FROM_GGUF, path, folder / "from-gguf", folder / "hf")
+    return evaluated("--model", folder / "from-gguf", "--data", data)["margin"]
+
+
+def export(folder: Path, args: argparse.Namespace) -> None:
+    """Each export is read back and scored in float32, so that only what the file holds counts."""
+    _, data = prepared(folder, 64, 50)
+    before = evaluated("--model", MODEL, "--data", data)["margin"]
+    for name, how in {"LoRA": ["--lora_rank", 16], "every weight": []}.items():
+        ours("train", "--init_from", MODEL, *how, "--data", data, "--out_dir", folder / "out", *args.flags)
+        gain = evaluated("--model", folder / "out", "--data", data)["margin"] - before
+        print(f"  {name}: the margin gains {gain:.3f}", flush=True)
+        for to, more in (("hf", []), ("gguf", []), ("hf", ["--quantize", "bf16"])):
+            ours("convert", folder / "out", "--to", to, "--out", out := folder / to.replace("gguf", "m.gguf"), *more)
+            found = (
+                margin_in_gguf(out, folder, data)
+                if to == "gguf"
+                else evaluated("--model", out, "--data", data)["margin"]
+            )
+            size = (out if out.is_file() else out / "model.safetensors").stat().st_size / 1e6
+            print(
+                f"    --to {' '.join([to, *more])}: {(found - before) / gain:.1%} of it, in {size:.0f} MB", flush=True
+            )
+
+
 def speed(folder: Path, args: argparse.Namespace) -> None:
     """Both are timed from loading the model to the end of training, with the reference's pass and without imports."""
     source, data = prepared(folder, args.pairs, 1)
@@ -152,7 +187,7 @@ def speed(folder: Path, args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (agreement, learning, speed)}
+    parts = {part.__name__: part for part in (agreement, learning, export, speed)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--pairs", type=int, default=96, help="for the speed")

@@ -10,6 +10,7 @@ import transformers
 from support import ARCHITECTURES, prose, random_model, refused, run, train, write
 
 import pretrained
+from gptkiln.common import storage
 from gptkiln.corpus import tokenizer as tokenizers
 from gptkiln.weights import checkpoint, export_gguf, families
 from gptkiln.weights.tokenizer_export import tokenizer_json
@@ -47,13 +48,10 @@ def greedy(model, prompt, count=16):
 def test_transformers_runs_an_export_and_importing_it_again_keeps_the_logits(architecture, kind, request):
     tokenizer = request.getfixturevalue(kind)
     model = save_random(architecture, tokenizer)
-    notices = run("convert", "model.pt", "--to", "hf", "--out", "hf").stderr
-    assert ("PreTrainedTokenizerFast" in notices) == (architecture == "qwen2")
+    assert "warning" not in run("convert", "model.pt", "--to", "hf", "--out", "hf").stderr
     theirs, loading = transformers.AutoModelForCausalLM.from_pretrained("hf", output_loading_info=True)
     assert not any(loading.values())
-    their_tokenizer = (transformers.PreTrainedTokenizerFast if notices else transformers.AutoTokenizer).from_pretrained(
-        "hf"
-    )
+    their_tokenizer = transformers.AutoTokenizer.from_pretrained("hf")
     ids = their_tokenizer(TEXT, return_tensors="pt").input_ids
     assert ids[0].tolist() == tokenizer.encode(TEXT)
     assert kind == "char" or their_tokenizer.encode("<|endoftext|>") == tokenizer.encode("<|endoftext|>")
@@ -131,7 +129,7 @@ def test_llama_cpp_gives_the_same_ids_and_greedy_text(kind, recipe):
 @pytest.mark.parametrize("steps", export_gguf.LLAMA_CPP_SPLITS, ids=export_gguf.LLAMA_CPP_SPLITS.values())
 def test_llama_cpp_cuts_words_as_each_known_tokenizer_does(bpe, steps):
     content = tokenizer_json(bpe)
-    by_bytes = content["pre_tokenizer"]
+    content["pre_tokenizer"] = by_bytes = content["pre_tokenizer"]["pretokenizers"][-1] | {"use_regex": True}
     if steps[0] == "Digits":
         content["pre_tokenizer"] = {
             "type": "Sequence",
@@ -187,3 +185,18 @@ def test_a_quantised_gguf_is_near_the_weights_and_an_export_replaces_it(bpe, qua
     stored = tensors["blk.1.attn_q.weight"]
     assert (stored.tensor_type.name, tensors["output_norm.weight"].tensor_type.name) == (quantize.upper(), "F32")
     assert (torch.tensor(gguf.dequantize(stored.data, stored.tensor_type)) - weight).norm() < error * weight.norm()
+
+
+@pytest.mark.parametrize(("to", "out", "lock"), [("gguf", "m.gguf", "m.gguf"), ("hf", "x", f"x/{checkpoint.MANIFEST}")])
+def test_a_second_export_to_one_place_is_a_message_and_no_lock_is_left(trained, to, out, lock):
+    with storage.exporting_to(Path(lock)):
+        assert f"another export is writing {out}" in refused("convert", trained, "--to", to, "--out", out)
+    run("convert", trained, "--to", to, "--out", out)
+    assert not list(Path().rglob("*.lock"))
+
+
+def test_the_next_export_removes_what_a_killed_one_left(trained):
+    for folder in (".gptkiln-partial", ".gptkiln-k3x9"):
+        write(f"x/{folder}/model.safetensors", "half")
+    run("convert", trained, "--to", "hf", "--out", "x")
+    assert [path.name for path in Path("x").glob(".*")] == [checkpoint.MANIFEST]

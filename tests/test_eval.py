@@ -3,6 +3,7 @@ import math
 import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,7 @@ from support import ids_in, prose, random_model, refused, run, write
 
 import pretrained
 from gptkiln.common.options import Reading
-from gptkiln.inference import tasks
+from gptkiln.inference import scoring, tasks
 from gptkiln.weights import checkpoint
 
 
@@ -118,3 +119,10 @@ def test_a_model_whose_logits_are_not_numbers_gets_nothing_right(trained):
     lm = pretrained.load(trained)
     lm.model().head.weight.data = torch.full_like(lm.model().head.weight, torch.nan)
     assert tasks.evaluate("lambada", lm.model(), lm.tokenizer, [tasks.Example("The cat", ["sold"])], 32)["acc"] == 0
+
+
+def test_of_two_tokens_that_tie_only_the_one_that_would_be_written_is_a_hit():
+    model = random_model()
+    model.head.weight.data.zero_()
+    misses = scoring.token_scores(model, np.array([[[5, 5]], [[0, 1]]]), 64)[1]
+    assert misses.tolist() == [[0, 1]]

@@ -197,7 +197,7 @@ def test_a_folder_is_read_in_order_and_what_is_skipped_is_counted():
     summary = run("prepare", "f").stdout
     for line in ("hidden files and folders: 1", "not text: 2", "empty texts: 1", "lead nowhere: 1", "package.json"):
         assert line in summary
-    training, validation = prepared("f", "--val_fraction", 0.3)
+    training, validation = prepared("f", "--val_fraction", 0.3, "--shuffle", False)
     assert training == [text for text in DOCUMENTS[:4] if text not in validation]
 
 

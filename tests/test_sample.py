@@ -115,7 +115,7 @@ def test_each_sample_stops_by_itself(monkeypatch):
     ]
     monkeypatch.setattr("gptkiln.inference.generate.new_tokens", lambda *_: zip(*rows, strict=True))
     steps = list(generate(Decoder(random_model(), 3, 16), BYTES, [0], Sampling(stop=["END"], max_new_tokens=8), None))
-    assert ["".join(text for n, text in steps if n == number) for number in range(3)] == ["aENb", "xE", "123456EN"]
+    assert ["".join(text for n, text, _ in steps if n == number) for number in range(3)] == ["aENb", "xE", "123456EN"]
     assert len(steps) == 7 + 3 + 8
 
 

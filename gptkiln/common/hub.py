@@ -31,8 +31,10 @@ def reaching(repo: str, kind: str = "model") -> Iterator[None]:
 def dataset_files(repo: str) -> tuple[str | None, dict[str, int]]:
     """A dataset's current revision, and the size of each of its files."""
     with reaching(repo, "dataset"):
-        info = huggingface_hub.HfApi().dataset_info(repo, files_metadata=True, timeout=10)
-    return info.sha, {file.rfilename: file.size or 0 for file in info.siblings or []}
+        api = huggingface_hub.HfApi()
+        revision = api.dataset_info(repo, timeout=10).sha  # its own list of files is cut short in a large dataset
+        tree = api.list_repo_tree(repo, recursive=True, revision=revision, repo_type="dataset")
+        return revision, {entry.path: entry.size for entry in tree if hasattr(entry, "size")}  # a folder has none
 
 
 def download(repo: str, name: str, revision: str | None = None, kind: str = "model") -> Path:

@@ -1,6 +1,7 @@
 """Messages to the user: notices go to standard error, and a user's mistake is reported without a traceback."""
 
 import contextlib
+import errno
 import functools
 import importlib
 import io
@@ -18,6 +19,7 @@ MISTAKE = 1  # a UserError's own
 DIVERGED = 3
 STOPPED = 75  # EX_TEMPFAIL in sysexits.h: the run is saved and wants to be started again
 ABORTED = 130
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def without_password(value: Any) -> Any:
@@ -54,10 +56,14 @@ def command() -> Iterator[None]:
     say_once.cache_clear()
     try:
         yield
+        if sys.stdout:
+            sys.stdout.flush()
     except BrokenPipeError:  # as in `sample.py | head`
         sys.stdout = None  # or the interpreter fails again when it flushes on exit
         sys.exit(MISTAKE)
     except (UserError, OSError) as error:
+        if isinstance(error, OSError) and error.errno in NO_ROOM and not error.filename:  # our own writes name theirs
+            error, sys.stdout = UserError(f"cannot write to standard output: {error.strerror}"), None
         say(f"error: {error}")
         sys.exit(getattr(error, "status", MISTAKE))
     except KeyboardInterrupt:

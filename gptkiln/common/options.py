@@ -40,6 +40,8 @@ class Reading:
     encoding_errors: Literal["strict", "replace", "ignore"] = "strict"  # what to do with bytes that do not decode
     template: str | None = None  # makes each record's text from several fields, as in "{question}\n{answer}"
     tsv_quotes: bool | None = None  # whether quotes in a .tsv file enclose cells; default: decided from the file
+    prompt_field: str | None = None  # for conversations: the field or column that has the user's message
+    reply_field: str | None = None  # and the one that has the reply
 
 
 @dataclass
@@ -55,8 +57,9 @@ class PrepareOptions(Reading):
     val: list[str] = field(default_factory=list)  # files to validate on, instead of holding text out; repeatable
     val_from: Literal["spread", "end"] = "spread"  # hold out passages from all over a long document, or its end
     format: Literal["auto", "text", "chat", "preference"] = "auto"  # auto: decided from the records' fields
-    prompt_field: str | None = None  # for conversations: the field or column that has the user's message
-    reply_field: str | None = None  # and the one that has the reply
+    shuffle: bool = True  # shuffle documents of under 1,000 characters; False keeps them in order
+    seed: int = 0  # for that shuffle
+    date: str | None = None  # YYYY-MM-DD, for a chat template that writes the date; default: when first prepared
 
 
 @dataclass
@@ -64,7 +67,7 @@ class ModelOptions:
     # The model
     model: str = TrainingConfig.out_dir  # a run, a checkpoint, a Hugging Face folder or a hub id
     device: str | None = None  # cuda, cuda:1, mps or cpu; default: the best one here
-    dtype: Precision = "auto"  # of the weights; auto: float32, or bfloat16 to sample on a GPU that has it
+    dtype: Precision = "auto"  # of the weights; auto: float32, but 16 bits on a GPU where that loses nothing or must be
 
 
 @dataclass
@@ -84,7 +87,8 @@ class Sampling:
 
 
 @dataclass
-class SampleOptions:
+class SampleOptions(Reading):
+    # What to write
     prompt: str = ""  # the text to continue; FILE:path reads it from a file
     interactive: bool = False  # ask for prompts; Ctrl-C ends a reply, Ctrl-D the program
     init_from: str | None = None  # accepted for nanoGPT's commands: `resume`, or another way to write --model
@@ -115,7 +119,7 @@ class ConvertOptions:
     model: str = field(default=TrainingConfig.out_dir, metadata={"positional": True})  # a run, or any other model
     to: Literal["hf", "gguf", "peft"] | None = None  # for transformers, for llama.cpp, or a LoRA adapter for PEFT
     out: str | None = None  # the folder or file to write
-    quantize: Literal["f32", "f16", "bf16", "q8_0"] | None = None  # default: the base's type; q8_0 is for gguf alone
+    quantize: Literal["f32", "f16", "bf16", "q8_0"] | None = None  # default: the smallest that keeps a tune
 
 
 @dataclass

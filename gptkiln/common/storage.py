@@ -26,32 +26,54 @@ def sync(path: Path) -> None:
 
 
 @contextlib.contextmanager
+def writing(path: Path, outcome: str = "") -> Iterator[None]:
+    """Names the place in an error, which the system does not do when a write finds the disk full."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror or error}{outcome}") from None
+
+
+@contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary path to write to. Once that is safely on the disk, it is renamed to `path`."""
     partial = path.with_name(path.name + PARTIAL)
     try:
-        yield partial
-        sync(partial)
-        partial.replace(path)
-        sync(path.parent)
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror or error}; what was there is unchanged") from None
+        with writing(path, "; what was there is unchanged"):
+            yield partial
+            sync(partial)
+            partial.replace(path)
+            sync(path.parent)
     finally:
         partial.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
-def locked(folder: Path, if_busy: str) -> Iterator[None]:
+def locked(folder: Path, if_busy: str, name: str = ".lock") -> Iterator[None]:
     """Locks a folder. The system drops the lock when the process ends, so a killed run leaves none behind."""
     import filelock
 
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise UserError(if_busy) from None
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(folder / name).acquire(blocking=False)
+        except filelock.Timeout:
+            raise UserError(if_busy) from None
     with lock:
         yield
+
+
+@contextlib.contextmanager
+def exporting_to(path: Path, shown_as: Path | None = None) -> Iterator[None]:
+    """Locks a file against a second export. The lock's own file does not stay, since the folder is the user's."""
+    lock = path.with_name(f".{path.name}.lock")
+    if_busy = f"another export is writing {shown_as or path}; wait for it, or choose another --out"
+    with locked(path.parent, if_busy, lock.name):
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # Windows cannot remove an open file, and filelock does it there
+                lock.unlink()
 
 
 def write_json(path: Path, value: Any) -> None:

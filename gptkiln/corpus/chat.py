@@ -69,9 +69,23 @@ def ready_for_chat(tokenizer: Tokenizer) -> Tokenizer:
         template = "{{ bos_token }}" * bool(tokenizer.prefix) + SIMPLE_TEMPLATE
         tokenizer = from_spec(tokenizer.spec | {"chat_template": template, "named_tokens": named}, "the chat template")
     stops = list(dict.fromkeys([*tokenizer.stops, tokenizer.markers[Template(tokenizer).end_marker]]))
-    ready = copy.copy(tokenizer)  # building a large vocabulary again would take a second
-    ready.spec, ready.stops, ready.heals_prompts = tokenizer.spec | {"stops": stops}, stops, False
+    ready = without_healing(tokenizer)
+    ready.spec, ready.stops = tokenizer.spec | {"stops": stops}, stops
     return ready
+
+
+def without_healing(tokenizer: Tokenizer) -> Tokenizer:
+    """A chat prompt must have the ids that it has in training, so a space at its end stays where it is."""
+    plain = copy.copy(tokenizer)  # building a large vocabulary again would take a second
+    plain.heals_prompts = False
+    return plain
+
+
+def with_every_stop(tokenizer: Tokenizer) -> Tokenizer:
+    """For exports: a model's own config may lack the token that ends a reply, at which `sample.py --chat` stops."""
+    with contextlib.suppress(UserError):  # another program may be able to run a template that we cannot
+        return ready_for_chat(tokenizer) if tokenizer.chat_template else tokenizer
+    return tokenizer
 
 
 def thinking_and_answer(reply: Message) -> tuple[str, str]:
@@ -95,8 +109,8 @@ def any_of(names: list[str]) -> re.Pattern[str]:
 class Template:
     """A tokenizer's chat template, with the methods that make prompts and training examples from it."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, date: str | None = None) -> None:
+        self.tokenizer, self.date = tokenizer, date  # which a template may write; by default, today's
         self.special_token_pattern = any_of(list(tokenizer.markers))
         self.escaped_pattern = any_of([name for name in tokenizer.markers if name not in (THINK, END_THINK)])
         self.known_turns: dict[str, array] = {}  # the ids of each turn that was encoded lately
@@ -113,12 +127,12 @@ class Template:
             raise UserError(CANNOT_BE_USED.format("it shows no reply, or has no token that could end one"))
         self.end_marker, self.writes_end = found[0] if found else stop_names[0], bool(found)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return self.tokenizer.spec
+    def __getstate__(self) -> tuple[dict[str, Any], str | None]:
+        return self.tokenizer.spec, self.date
 
-    def __setstate__(self, spec: dict[str, Any]) -> None:
+    def __setstate__(self, state: tuple[dict[str, Any], str | None]) -> None:
         """A worker process builds its own copy, and its tokenizer's tables with it."""
-        Template.__init__(self, from_spec(spec, "the chat template"))
+        Template.__init__(self, from_spec(state[0], "the chat template"), state[1])
         self.ids_of(self.end_marker)
 
     @cached_property
@@ -166,7 +180,7 @@ class Template:
     def render_escaped(self, messages: list[Message], tools: Tools, add_generation_prompt: bool = False) -> str:
         variables = self.tokenizer.named_tokens | {"add_generation_prompt": add_generation_prompt, "tools": tools}
         try:
-            return render_template(self.tokenizer.chat_template or "", messages, **variables)
+            return render_template(self.tokenizer.chat_template or "", messages, self.date, **variables)
         except Refused as reason:
             raise Unusable(f"conversations that the template refuses ({str(reason)[:80]})") from None
 

@@ -3,22 +3,18 @@
 To read another dataset, add its names to the tables below.
 """
 
-import contextlib
 import json
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import cached_property
 from typing import Any, Literal
 
-from config import UserError
-from gptkiln.common.messages import say
-from gptkiln.common.options import PrepareOptions
-from gptkiln.corpus import fields, records, tokenizer
+from gptkiln.common.messages import say_once
+from gptkiln.common.options import Reading
+from gptkiln.corpus import choices, fields, rendered, tokenizer
 from gptkiln.corpus.chat import Message, Tools, Unusable, thinking_and_answer
+from gptkiln.corpus.choices import Choices
 from gptkiln.corpus.fields import Fields, Names, parsed, truth_of
-from gptkiln.corpus.sources import ABOUT_THE_SET, File, count_skipped, what_was_skipped
 
 # Each meaning, and the names that datasets give it, best first. Letter case, spaces and underscores do not count.
 RECORD = Names(
@@ -27,10 +23,12 @@ RECORD = Names(
     history="history",
     prompt="instruction instructions prompt prompts question questions query problem user human input inputs",
     context="input context passage",  # all of these follow the prompt
+    choices="choices options",
     thinking="reasoning_content thinking reasoning",
-    reply="output outputs completion response responses answer answers reply solution assistant target targets",
-    chosen="chosen chosen_messages chosen_response preferred_output response_j",
-    rejected="rejected rejected_messages rejected_response non_preferred_output response_k",
+    reply="output outputs completion response responses answer answers reply solution assistant target targets "
+    "answer_key correct_answer",
+    chosen="chosen chosen_messages chosen_response response_chosen preferred_output response_j",
+    rejected="rejected rejected_messages rejected_response response_rejected non_preferred_output response_k",
     is_good="label kto_tag",
     tools="tools functions",
     images="images image",
@@ -61,11 +59,7 @@ PARTS = {
 SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")  # as in hh-rlhf, where a conversation is one string
 MAX_TURNS = 1000  # finding the targets renders a conversation again for each reply
 MAX_DEPTH = 50  # of the nesting in a tool's definition or arguments
-RECORDS_TO_DECIDE = 100  # so many empty or odd records may stand before the one that shows what a file holds
 Format = Literal["text", "chat", "preference"]
-SHAPES = (
-    "A record needs a list of `messages`, or a prompt and a reply, which --prompt_field and --reply_field can name."
-)
 
 
 @dataclass
@@ -75,6 +69,18 @@ class Conversation:
     rejected: Message | None = None  # for a preference pair: a worse reply, in place of the last
     unused: list[str] = field(default_factory=list)  # the record's other fields
     place: str = ""  # its file and line
+    choices: Choices = field(default_factory=dict)  # of a multiple-choice question
+    accepted: list[str] = field(default_factory=list)  # for a quiz: the answers that are right besides the last reply
+
+    @cached_property
+    def asks(self) -> str:
+        """All but the replies, without letter case or spacing. Records that ask the same belong in one split."""
+        said = (message["content"] for message in self.messages if message["role"] != "assistant")
+        return " ".join(" ".join(said).casefold().split())
+
+    @property
+    def answers(self) -> str:
+        return "".join("\n" + message["content"] for message in self.messages if message["role"] == "assistant")
 
     @property
     def sides(self) -> list[list[Message]]:
@@ -187,21 +193,31 @@ def message_from(value: Any, unused: list[str]) -> Message:
     return message
 
 
+def answers_in(value: Any) -> list[str]:
+    """The distinct answers in a list of them, or in SQuAD's or TriviaQA's object. Anything else gives none."""
+    if isinstance(value, dict):
+        value = (
+            [value["value"], *listed(value["aliases"])] if value.keys() >= {"value", "aliases"} else value.get("text")
+        )
+    is_plain = isinstance(value, list) and all(isinstance(answer, str | int | float) for answer in value)
+    return list(dict.fromkeys(map(str, value))) if is_plain else []
+
+
 def messages_from(value: Any, role: str, unused: list[str], may_be_transcript: bool = False) -> list[Message]:
     """Reads a field that may be a list of messages, one message, or just what `role` says."""
     if any(map(is_turn, listed(value))):
         return turns_from(value, unused)
+    if rendered.is_rendered(value):
+        return turns_from(rendered.chatml_turns(value), unused)
     if may_be_transcript and isinstance(value, str) and SPEAKER.match(text := text_of(value)):
         pieces = SPEAKER.split(text)  # nothing, and then each speaker and what they said
         spoken = zip(pieces[1::2], pieces[2::2], strict=True)
         turns = [{"role": ROLES[speaker.lower()], "content": said.strip()} for speaker, said in spoken]
         return turns if turns[-1]["content"] or role != "user" else turns[:-1]  # a prompt ends with "Assistant:"
     if role == "assistant":
-        is_squad = isinstance(value, dict) and isinstance(value.get("text"), list)
-        answers = listed(value["text"] if is_squad else value)
-        if all(isinstance(answer, str) for answer in answers) and len(set(answers)) > 1:
+        if len(answers := answers_in(value)) > 1:
             raise Unusable("records with several answers")
-        value = answers[0] if answers and isinstance(answers[0], str) else value
+        value = answers[0] if answers else value
     return [message_from({"role": role, "content": value}, unused)]
 
 
@@ -232,6 +248,13 @@ def fields_of(record: Any, names: Names) -> Fields:
         return Fields({"messages": record}, names)
     if isinstance(record, dict) and isinstance(inner := record.get("input"), dict) and "messages" in inner:
         return Fields({key: record[key] for key in record if key != "input"} | inner, names)  # OpenAI's pairs
+    if isinstance(record, dict) and rendered.is_rendered(record.get("text")):
+        others = Fields({key: record[key] for key in record if key != "text"}, names)
+        return (
+            others
+            if format_of(others)
+            else Fields(others.left | {"messages": rendered.chatml_turns(record["text"])}, names)
+        )
     return Fields(record, names)
 
 
@@ -240,17 +263,20 @@ def format_of(record: Fields) -> Format | None:
         return "preference"
     has_turns = any(isinstance(turn, dict | list) for turn in listed(parsed(record.peek("turns"))))
     has_exchange = record.has("prompt") and (record.has("reply") or record.has("chosen"))
-    return "chat" if has_turns or has_exchange else None
+    if not (has_turns or has_exchange):
+        return None
+    worse = record.peek("rejected")  # beside a whole conversation, it is another last reply, unless it is a yes or no
+    return "preference" if worse is not None and truth_of(worse) is None else "chat"
 
 
-def history_in(record: Fields, unused: list[str]) -> list[Message]:
-    """Returns the record's list of turns, or else its prompt, after any history."""
+def history_in(record: Fields, unused: list[str], offered: Choices) -> list[Message]:
+    """Returns the record's list of turns, or else its prompt with its choices, after any history."""
     if isinstance(turns := parsed(record.peek("turns")), list) and turns:
         record.take("turns")
         return turns_from(turns, unused)
     prompt = messages_from(record.take("prompt"), "user", unused, may_be_transcript=record.has("rejected"))
     if prompt and prompt[-1]["role"] == "user":
-        texts = [prompt[-1]["content"], *map(text_of, record.take_all("context"))]
+        texts = [prompt[-1]["content"], *map(text_of, record.take_all("context")), choices.as_lines(offered)]
         prompt[-1]["content"] = "\n\n".join(text for text in texts if text.strip())
     return turns_from(record.take("history"), unused) + as_context(prompt)
 
@@ -278,12 +304,28 @@ def checked(messages: list[Message], unused: list[str]) -> list[Message]:
     if targets[-1] < len(messages) - 1:
         unused.append("the turns after the last reply")
     for message in (messages := messages[: targets[-1] + 1]):
+        if rendered.is_rendered(message["content"]):
+            raise Unusable(f"{rendered.BY_ANOTHER_TEMPLATE} (inside a message)")
+        if message["role"] == "assistant":
+            message["content"] = rendered.without_end_marker(message["content"])
         if message["role"] in ("user", "assistant") and not (message["content"].strip() or "tool_calls" in message):
             raise Unusable(f"conversations with an empty {'question' if message['role'] == 'user' else 'reply'}")
     return messages
 
 
-def conversation_in(value: Any, names: Names = RECORD, as_pair: bool = False) -> Conversation:
+def reply_and_others(value: Any, offered: Choices, is_quiz: bool) -> tuple[Any, list[str]]:
+    """Returns what a reply's field says, and the other answers that a quiz accepts."""
+    if offered and isinstance(value, str | int) and (label := choices.label_of(value, offered)):
+        in_full = f"{label}. {offered[label]}"
+        is_index = str(value).strip().isdecimal() and (type(value) is int or str(value).strip() not in offered.values())
+        return in_full if is_index else value, [label, offered[label], in_full]
+    answers = answers_in(parsed(value)) if is_quiz else []
+    if isinstance(value, str) and answers and all(type(item) is not str for item in listed(parsed(value))):
+        answers = []  # "[1, 2]" is one answer, whereas "['a', 'b']" is how a table's cell holds a list
+    return (answers[0], answers[1:]) if answers else (value, [])
+
+
+def conversation_in(value: Any, names: Names = RECORD, as_pair: bool = False, is_quiz: bool = False) -> Conversation:
     record, unused = fields_of(value, names), list[str]()
     if fields.is_blank(value):
         raise Unusable("empty records")
@@ -295,17 +337,23 @@ def conversation_in(value: Any, names: Names = RECORD, as_pair: bool = False) ->
     if is_labelled and not truth_of(record.take("is_good")):
         raise Unusable("conversations whose label marks the reply as bad")
 
-    is_whole = record.peek("turns") and not is_pair  # then a reply's field counts only if the turns end with none
-    messages = history = history_in(record, unused)
     reply = "chosen" if record.has("chosen") else "reply"
-    if record.has(reply) and not (is_whole and history and history[-1]["role"] == "assistant"):
-        messages = with_reply(history, record.take(reply), unused, is_pair)
+    offered = {} if record.peek("turns") else choices.take_choices(record)
+    may_be_whole = record.peek("turns") and not (is_pair and reply == "chosen")
+    messages = history = history_in(record, unused, offered)
+    accepted: list[str] = []
+    if may_be_whole and history and history[-1]["role"] == "assistant":  # then a reply's field does not count
+        history = as_context(history[:-1])
+    elif record.has(reply):
+        said, accepted = reply_and_others(record.take(reply), offered, is_quiz)
+        messages = with_reply(history, said, unused, is_pair)
     if is_pair or is_labelled:  # the verdict is on the last reply alone
         messages = as_context(messages[:-1]) + messages[-1:]
     system = []
     if record.peek("system") and messages and messages[0]["role"] != "system":
         system = messages_from(record.take("system"), "system", unused)
     conversation = Conversation(checked(system + messages, unused), tools_in(record.take("tools")))
+    conversation.choices, conversation.accepted = offered, accepted
     *before, last = conversation.messages
     if as_pair:
         worse = system + with_reply(history, record.take("rejected"), unused, is_pair)
@@ -322,11 +370,16 @@ def conversation_in(value: Any, names: Names = RECORD, as_pair: bool = False) ->
     return conversation
 
 
-def prompt_in(value: Any) -> tuple[list[Message], Tools]:
+def prompt_in(value: Any, names: Names) -> tuple[list[Message], Tools]:
     """Returns what a record asks: its messages without a last reply, or else its text as a user's message."""
-    record = fields_of(value, RECORD)
-    if record.has("turns") or record.has("prompt"):
-        messages = history_in(record, [])
+    record = fields_of(value, names)
+    questions = listed(parsed(record.peek("turns")))
+    if questions and all(isinstance(question, str) for question in questions):  # as in MT-Bench, which has no replies
+        if len(questions) > 1:
+            say_once("where a record has several questions and no replies between them, the first is answered")
+        messages = [{"role": "user", "content": text_of(questions[0])}]
+    elif record.has("turns") or record.has("prompt"):
+        messages = history_in(record, [], choices.take_choices(record))
     else:
         texts = (
             [value] if isinstance(value, str) else fields.values_at(value, "text") or fields.values_at(value, "content")
@@ -334,92 +387,20 @@ def prompt_in(value: Any) -> tuple[list[Message], Tools]:
         messages = [{"role": "user", "content": text_of(text)} for text in texts[:1]]
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
-    if not messages or not messages[-1]["content"].strip():
+    if not messages:
         raise Unusable("records with no `prompt`, `question`, `messages` or `text`")
+    if not messages[-1]["content"].strip():
+        raise Unusable("records with an empty prompt")
     if record.peek("system") and messages[0]["role"] != "system":
         messages = messages_from(record.take("system"), "system", []) + messages
     return messages, tools_in(record.take("tools"))
 
 
-def names_for(options: PrepareOptions) -> Names:
+def names_for(reading: Reading, as_pair: bool = False) -> Names:
     """A field that the user has named is the whole prompt, or the whole reply."""
     changes: dict[str, tuple[str, ...]] = {}
-    if options.prompt_field:
-        changes |= {"prompt": (options.prompt_field,), "context": (), "turns": ()}
-    if options.reply_field:
-        reply = "chosen" if options.format == "preference" else "reply"
-        changes |= {"chosen": (), "reply": ()} | {reply: (options.reply_field,)}
+    if reading.prompt_field:
+        changes |= {"prompt": (reading.prompt_field,), "context": (), "turns": ()}
+    if reading.reply_field:
+        changes |= {"chosen": (), "reply": ()} | {"chosen" if as_pair else "reply": (reading.reply_field,)}
     return RECORD.replaced(changes)
-
-
-def format_of_file(file: File, options: PrepareOptions) -> Format | None:
-    """Returns "text", "chat" or "preference", after the file's first record that is one of them."""
-    if records.suffix(file.name.partition("@")[0] if file.remote else file.name) not in records.FORMATS:
-        return "text"
-    text_names = fields.wanted_names(options)
-    for wanted in (text_names, RECORD.all):  # a table's header is found by these names, below any title
-        with contextlib.suppress(UserError):  # reading it will say what is wrong
-            found = records.whole_records(file.fetch(), options, wanted, is_surely_turn)
-            for _, (_, record) in zip(range(RECORDS_TO_DECIDE), found, strict=False):
-                kind = format_of(fields_of(record, RECORD))
-                if isinstance(record, str) or (
-                    isinstance(record, dict) and any(fields.values_at(record, name) for name in text_names)
-                ):
-                    if kind:
-                        say(f"{file.name} is read by its text field; --format chat reads its conversations instead")
-                    elif is_surely_turn(record):
-                        say(f"{file.name} is read as text; for conversations, put each one's messages in a list")
-                    return "text"
-                if kind:
-                    return kind
-    return None
-
-
-def format_of_files(files: list[File], options: PrepareOptions) -> Format:
-    """With `--format auto`, the files hold conversations if some file does, and none has what would be read as text."""
-    if options.format != "auto" or options.prompt_field or options.reply_field:
-        return "chat" if options.format == "auto" else options.format
-    if options.text_field or options.template or options.separator:
-        return "text"
-    found: dict[Format, str] = {}
-    for file in files:
-        if not (file.in_folder and ABOUT_THE_SET.fullmatch(Path(file.name).name)):
-            if (kind := format_of_file(file, options)) == "text":
-                return kind
-            found |= {kind: file.name} if kind else {}
-        if file.remote:  # a dataset's files are alike, and each would have to be downloaded
-            break
-    if len(found) > 1:
-        raise UserError(
-            f"{found['preference']} has preference pairs, and {found['chat']} has plain conversations.\n"
-            "Prepare them apart, or pass --format chat to take each pair's chosen reply."
-        )
-    return next(iter(found), "text")
-
-
-def read_conversations(
-    files: Iterable[File], options: PrepareOptions, skipped: Counter[str]
-) -> Iterator[tuple[File, Conversation]]:
-    names = names_for(options)
-    for file in files:
-        path, any_usable, in_file = file.fetch(), False, Counter[str]()
-        if records.suffix(path.name) not in records.FORMATS:
-            if not file.in_folder:
-                raise UserError(f"{path} has no records; conversations come in JSON, JSONL, CSV, TSV or Parquet")
-            skipped["files without conversations"] += 1
-            continue
-        for place, record in records.whole_records(path, options, names.all, is_turn):
-            try:
-                if isinstance(record, json.JSONDecodeError):
-                    raise Unusable(f"records with broken JSON ({record.msg.removesuffix(' at')})")
-                conversation = conversation_in(record, names, as_pair=options.format == "preference")
-            except (Unusable, RecursionError) as reason:
-                for tally in (skipped, in_file):
-                    why = str(reason) if isinstance(reason, Unusable) else "records that are nested too deeply"
-                    count_skipped(tally, why, f"{path}, {place}")
-                continue
-            conversation.place, any_usable = f"{path}, {place}", True
-            yield file, conversation
-        if not any_usable and not file.in_folder:
-            fix = SHAPES if any("are not" in reason for reason in in_file) else "Mend its records, or leave it out."
-            raise UserError("; ".join([f"{path} has no usable conversation", *what_was_skipped(in_file)]) + f".\n{fix}")

@@ -3,12 +3,14 @@
 import contextlib
 import itertools
 import os
+import random
 import re
 import sys
+from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +20,8 @@ from tqdm import tqdm
 from config import UserError
 from gptkiln.common.messages import say, say_once
 from gptkiln.common.options import PrepareOptions
-from gptkiln.corpus import chat, records, sandbox, sources
-from gptkiln.corpus.holdout import WHOLE, Holdout, Piece, conversation_holdout, is_chat, key_of, plan_holdout
+from gptkiln.corpus import chat, records, rendered, sandbox, sources
+from gptkiln.corpus.holdout import WHOLE, Holdout, Piece, conversation_holdout, is_chat, plan_holdout
 from gptkiln.corpus.shards import ShardWriter
 from gptkiln.corpus.sources import File, what_was_skipped
 from gptkiln.corpus.tokenizer import Tokenizer, default_vocabulary, from_chars, train_bpe
@@ -27,10 +29,7 @@ from gptkiln.corpus.tokenizer import Tokenizer, default_vocabulary, from_chars, 
 JOB_CHARS = 2**18  # text for one thread at a time
 SAMPLE_CHARS = 20_000_000  # the most text that a vocabulary is trained on
 CHARS_PER_TOKEN = 3  # a low guess, for deciding how much to read before there is a tokenizer to ask
-# How a text starts that a chat template has written
-RENDERED = re.compile(
-    r"\s*(<s>|<bos>)?\s*(<\|(im_start|begin_of_text\|><\|start_header_id|system|user)\|>|<start_of_turn>|\[INST])"
-)
+POOL_TOKENS = 2**21  # of short documents, which are shuffled so many at a time
 
 
 @contextlib.contextmanager
@@ -90,34 +89,51 @@ def learn_tokenizer(files: list[sources.File], options: PrepareOptions, holdout:
     return tokenizer
 
 
-@dataclass
-class TextEncoder:
-    """Encodes pieces of text, and appends them to a split. Threads are enough, since the encoders release the GIL."""
+def looks_like_a_list(text: str) -> bool:
+    """Whether a text begins with many short lines and no paragraphs or indentation, as a list of names does."""
+    lines = text.count("\n")
+    return lines >= 100 and len(text) < 30 * lines and not re.search(r"\n\s+\S", text)
 
-    tokenizer: Tokenizer
+
+class TextEncoder:
+    """Encodes pieces of text, and appends them to a split. Threads are enough, since the encoders release the GIL.
+
+    Short documents are shuffled. Several share a row, and in a sorted list each would give away most of the next.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, options: PrepareOptions) -> None:
+        self.tokenizer, self.options, self.random = tokenizer, options, random.Random(options.seed)
+        # What stands between two documents
+        self.between = [] if tokenizer.eot is None else [tokenizer.eot] + tokenizer.prefix * has_own_start(tokenizer)
 
     def encode(self, job: list[Piece]) -> list[np.ndarray]:
-        return [self.tokenizer.encode_chunk(piece.text) for piece in job]
+        first, later = self.tokenizer.encode_chunk, self.tokenizer.encode_later_chunk
+        return [first(piece.text) if piece.starts_document else later(piece.text) for piece in job]
 
     def append(self, writer: ShardWriter, piece: Piece, ids: np.ndarray) -> None:
-        tokenizer = self.tokenizer
-        if piece.starts_document and RENDERED.match(piece.text):
-            say_once(
-                "a chat template has already written this text, and its special tokens will be spelled out as "
-                "characters; to tune for chat, give each conversation as a list of `messages` instead"
-            )
-        if piece.starts_document and has_own_start(tokenizer):
-            writer.write(np.array([tokenizer.eot] * bool(writer.tokens) + tokenizer.prefix))
-        elif piece.starts_document and tokenizer.eot is not None:
-            writer.write(np.array([tokenizer.eot]))
-        kept = ids[: max(0, writer.limit - writer.tokens)]
-        writer.write(kept)
+        tokenizer, start = self.tokenizer, self.between * piece.starts_document
+        if piece.starts_document and not writer.tokens:
+            start = tokenizer.prefix if has_own_start(tokenizer) else start
+            if writer.split == "train" and not self.options.separator and looks_like_a_list(piece.text):
+                say("this looks like a list; if each line is a document of its own, add --separator '\\n'")
+            if rendered.is_rendered(piece.text):
+                say_once("a chat template has written this text, and as plain text its markers are only letters")
+        kept = ids[: max(0, writer.limit - writer.tokens - len(start))]
+        # The first document of a tokenizer with a BOS has no EOS before it, so that one must stay first.
+        if piece.is_short and self.options.shuffle and start == self.between:
+            writer.hold(array("I", start).tobytes() + kept.astype(np.uint32).tobytes())
+            if writer.held_tokens >= POOL_TOKENS:
+                writer.write_held(self.random)
+        else:
+            writer.write(np.array(start))
+            writer.write(kept)
         writer.documents += piece.starts_document
         is_whole = len(kept) == len(ids)
         writer.bytes += len(piece.text.encode()) if is_whole else sum(len(tokenizer.tokens[i]) for i in kept)
 
     def finish(self, writers: dict[str, ShardWriter]) -> None:
         for writer in writers.values():
+            writer.write_held(self.random)
             if has_own_start(self.tokenizer) and writer.tokens and not writer.full:
                 writer.write(np.array([self.tokenizer.eot]))  # the end of the last document
 
@@ -125,14 +141,14 @@ class TextEncoder:
 class ChatEncoder:
     """The same for conversations. Each thread hands its job to a worker process, which runs the template."""
 
-    def __init__(self, tokenizer: Tokenizer, skipped: Counter[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, date: str | None, skipped: Counter[str]) -> None:
         if not tokenizer.chat_template:
             say(f"this tokenizer has no chat template, so it gets a simple one, with {chat.START} and {chat.END}")
         self.tokenizer, self.skipped = chat.ready_for_chat(tokenizer), skipped
-        self.template = chat.Template(self.tokenizer)
+        self.template = chat.Template(self.tokenizer, date)
         self.first: chat.Example | None = None
         self.unused: dict[str, None] = {}  # the names of fields, in order
-        self.refused: set[int] = set()  # the keys of surveyed conversations that the template had no use for
+        self.refused: list[Piece] = []  # the surveyed conversations that the template had no use for
 
     def encode(self, job: list[Piece]) -> list[list[chat.Example] | chat.Unusable]:
         work = [(piece.conversation.sides, piece.conversation.tools) for piece in job if piece.conversation]
@@ -144,7 +160,7 @@ class ChatEncoder:
         assert piece.conversation
         if isinstance(examples, chat.Unusable):
             sources.count_skipped(self.skipped, str(examples), piece.conversation.place)
-            self.refused |= {key_of(piece.text)} if piece.surveyed else set()
+            self.refused += [piece] * piece.surveyed
             return
         for example in examples:
             writer.write_example(example.ids, example.is_target)
@@ -230,7 +246,7 @@ def write_splits(
     max_chars = (options.max_tokens or sys.maxsize) * CHARS_PER_TOKEN
     holdout = plan_holdout(files, options, fraction, max_chars, skipped, spread)
     tokenizer = tokenizer or learn_tokenizer(files, options, holdout)
-    encoder = ChatEncoder(tokenizer, skipped) if is_chat(options) else TextEncoder(tokenizer)
+    encoder = ChatEncoder(tokenizer, options.date, skipped) if is_chat(options) else TextEncoder(tokenizer, options)
 
     def write() -> dict[str, ShardWriter]:
         vocab_size = encoder.tokenizer.vocab_size
@@ -244,7 +260,7 @@ def write_splits(
     skipped_before, writers = skipped.copy(), write()
     if isinstance(encoder, ChatEncoder) and encoder.first and encoder.refused and lacking():
         # The template refused all that one split was given, so the split is made again from what it takes.
-        usable = Counter({key: count for key, count in holdout.copies.items() if key not in encoder.refused})
+        usable = holdout.copies - Counter(holdout.key(piece.text, piece.conversation) for piece in encoder.refused)
         holdout = replace(holdout, copies=usable, training_chars=dict.fromkeys(holdout.copies, WHOLE))
         conversation_holdout(holdout)
         skipped.clear()
@@ -253,10 +269,14 @@ def write_splits(
     if is_chat(options) and lacking():
         cause = f"the {lacking()[0]} split would have no conversation"
         fix = "Give more, or pass --val_fraction 0 to train on all of them."
+        if own := [file.name for file in files if file.split == lacking()[0]]:
+            fix = f"Put some in {own[0]}, or leave that file out."
         if not any(writer.tokens for writer in writers.values()):
             cause, fix = "no conversation suits this model's template", "Name another model with --tokenizer."
         raise UserError("; ".join([cause, *what_was_skipped(skipped)]) + f".\n{fix}")
     for split in lacking():
         tokens = writers[split].tokens
+        if own := [file.name for file in files if file.split == split]:
+            raise UserError(f"{own[0]} has no text, so the {split} split would be empty; give another file")
         raise UserError(f"the {split} split would have {tokens} tokens; give more text, or change --val_fraction")
     return encoder.tokenizer, writers

@@ -72,8 +72,21 @@ def paths_to_text(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
             yield from paths_to_text(item, f"{path}.{key}" if path else key)
 
 
+def header_advice(record: Any, path: Path) -> str | None:
+    """If a table's first row looks like data, says how to give it a header. pandas names columns 0, 1 and so on."""
+    names = [name.strip() for name in record if name.strip()] if isinstance(record, dict) else []
+    is_table = bool({".csv", ".tsv"} & set(map(str.lower, path.suffixes)))
+    looks_like_data = any(re.fullmatch(r"[-$]?[\d.,]+|.*[?.!]|(\S+ ){4}.*", name, re.DOTALL) for name in names)
+    if not (is_table and looks_like_data) or names == [str(number) for number in range(len(names))]:
+        return None
+    header = "`text`" if len(names) == 1 else "`question` and `answer`"
+    return f"Its first row seems to be data. Put a row above it that names the columns, such as {header}."
+
+
 def advice(record: Any, path: Path) -> str:
     """Suggests the command that would read this record: its longest text, or all of its texts together."""
+    if lacks_header := header_advice(record, path):
+        return lacks_header
     texts = {name: text for name, text in paths_to_text(record) if name and len(name) < 100}
     texts = {name: text for name, text in texts.items() if "rejected" not in name.lower()}  # a pair's bad reply
     if not texts:

@@ -1,7 +1,8 @@
 """Splits the documents into training and validation, for prepare.py. A conversation is a document that is never cut.
 
 `plan_holdout` first surveys the documents' lengths, so that validation gets close to the fraction that was asked for.
-Documents are placed by a hash of their text, so copies of a document always land on the same side.
+Documents are placed by a hash of their text, and conversations by a hash of what they ask. So copies of a document, or
+several answers to one question, always land on the same side.
 """
 
 import hashlib
@@ -14,13 +15,16 @@ from typing import NamedTuple
 from config import UserError
 from gptkiln.common.messages import say
 from gptkiln.common.options import PrepareOptions, Reading
-from gptkiln.corpus.conversations import Conversation, read_conversations
+from gptkiln.corpus.chat_files import read_conversations
+from gptkiln.corpus.conversations import Conversation
 from gptkiln.corpus.sources import File, documents, what_was_skipped
 
 SURVEY_DOCUMENTS = 10_000  # these are measured and placed one by one; any further ones are placed by their hash
 WHOLE = 2**63
 PASSAGE_CHARS = 2000  # the shortest passage: several contexts, so that few windows span two passages
 MAX_PASSAGES = 64
+SHORT_CHARS = 1000  # several documents of this length share a row
+MANY_ANSWERS = 10
 
 
 class Piece(NamedTuple):
@@ -29,6 +33,7 @@ class Piece(NamedTuple):
     starts_document: bool
     surveyed: bool  # its document was placed by the survey, which keeps both splits from being empty
     conversation: Conversation | None = None  # if the piece is one; `text` then only stands for it
+    is_short: bool = False  # it is the whole of a short document
 
 
 def is_chat(reading: Reading) -> bool:
@@ -40,7 +45,8 @@ def documents_in(
 ) -> Iterator[tuple[File, str, Iterable[str], Conversation | None]]:
     """Yields each document's file, its first chunk, its further chunks, and the conversation that it stands for."""
     if isinstance(reading, PrepareOptions) and is_chat(reading):
-        return ((file, found.text, (), found) for file, found in read_conversations(files, reading, skipped))
+        found = read_conversations(files, reading, skipped, as_pairs=reading.format == "preference")
+        return ((file, conversation.text, (), conversation) for file, conversation in found)
     return ((file, first, rest, None) for file, first, rest in documents(files, reading, skipped))
 
 
@@ -56,17 +62,26 @@ class Holdout:
     passages: dict[int, list[int]] = field(default_factory=dict)  # or where its validation passages start and end
     copies: Counter[int] = field(default_factory=Counter)  # how many surveyed documents have each key
 
+    # Prompts such as "Write a poem", which so many records share that their replies must tell them apart
+    common_prompts: set[int] = field(default_factory=set)
+
+    def key(self, first_chunk: str, conversation: Conversation | None) -> int:
+        if not conversation:
+            return key_of(first_chunk)
+        asked = key_of(conversation.asks)
+        return key_of(conversation.asks + conversation.answers) if asked in self.common_prompts else asked
+
     def pieces(self, files: Iterable[File], reading: Reading, skipped: Counter[str]) -> Iterator[Piece]:
         for file, first, rest, conversation in documents_in(files, reading, skipped):
-            key = key_of(first)
+            key = self.key(first, conversation)
             held_out = file.split == "val" if file.split else key < self.fraction * 2**64
             surveyed = not file.split and key in self.training_chars
             cuts = [self.training_chars[key] if surveyed else 0 if held_out else WHOLE]
             if surveyed and key in self.passages:
                 cuts = self.passages[key]
-            starts = True
+            starts, is_short = True, len(first) < SHORT_CHARS
             for split, text in cut_up(itertools.chain([first], rest), cuts):
-                yield Piece(text, split, starts, surveyed, conversation)
+                yield Piece(text, split, starts, surveyed, conversation, is_short and len(text) == len(first))
                 starts = False
 
 
@@ -137,6 +152,17 @@ def end_holdout(holdout: Holdout, lengths: dict[int, int], has_own_split: bool) 
                 say("one document is most of the text, so its last part goes to validation")
 
 
+def group_by_prompt(holdout: Holdout, asked: dict[int, int]) -> None:
+    """Makes one document of the surveyed conversations that ask the same thing, unless it could never be held out."""
+    answers = Counter(asked.values())
+    most = max(MANY_ANSWERS, len(asked) * holdout.fraction) if len(answers) > 1 else 0
+    holdout.common_prompts = {prompt for prompt, count in answers.items() if count > most}
+    copies: Counter[int] = Counter()
+    for key, prompt in asked.items():
+        copies[key if prompt in holdout.common_prompts else prompt] += holdout.copies[key]
+    holdout.copies, holdout.training_chars = copies, dict.fromkeys(copies, WHOLE)
+
+
 def conversation_holdout(holdout: Holdout) -> None:
     """Holds out the fraction by count, and at least one. The last always stays, so that training is never empty."""
     copies = holdout.copies
@@ -152,12 +178,15 @@ def plan_holdout(
 ) -> Holdout:
     lengths: dict[int, int] = {}
     copies: Counter[int] = Counter()
+    asked: dict[int, int] = {}  # for each distinct conversation, the key of its prompt
     count, total, passed_over = 0, 0, skipped.copy()
-    for _, first, rest, _ in documents_in((file for file in files if not file.split), reading, passed_over):
+    for _, first, rest, conversation in documents_in((file for file in files if not file.split), reading, passed_over):
         count += 1
         if len(lengths) == SURVEY_DOCUMENTS or total > max_chars:
             break
-        key, length = key_of(first), len(first) + sum(map(len, rest))
+        key = key_of(conversation.asks + conversation.answers if conversation else first)
+        length = len(first) + sum(map(len, rest))
+        asked |= {key: key_of(conversation.asks)} if conversation else {}
         lengths.setdefault(key, length)
         copies[key] += 1
         total += length
@@ -168,6 +197,8 @@ def plan_holdout(
 
     one_document = count == 1 and not has_own_split and not is_chat(reading)
     holdout = Holdout(fraction, dict.fromkeys(lengths, WHOLE), one_document, copies=copies)
+    if asked:
+        group_by_prompt(holdout, asked)
     if not fraction:
         return holdout
     if is_chat(reading):

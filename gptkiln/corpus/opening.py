@@ -18,7 +18,7 @@ import numpy as np
 
 import dataset
 from config import UserError
-from dataset import SPLITS, Dataset, Packed, TextRows, Tokens, derive_seed, whole_items
+from dataset import SPLITS, Dataset, TextRows, Tokens, derive_seed, whole_items
 from gptkiln.common.messages import first_line, program, say, say_once
 from gptkiln.corpus import shards
 from gptkiln.corpus.shards import finish_moving_in, is_prepared, own_files, read_meta, stored_tokenizer
@@ -76,6 +76,7 @@ class Data(Dataset):
     tokenizer: Tokenizer
     origin: dict[str, Any] = field(default_factory=dict)  # the sources and flags that prepare.py was given
     checksum: Checksum = field(default_factory=lambda: Checksum([]))
+    memorizes_given_validation: bool = False  # only in a run that began before version 0.4
 
     @property
     def parts(self) -> dict[str, tuple["Data", float]]:
@@ -89,11 +90,19 @@ class Data(Dataset):
     def validate_on_training_data_if_need_be(self) -> None:
         if not len(self.splits["val"]):
             say_once(f"{self.path} has no validation split, so its val_loss is measured on the training data")
-            for by_split in filter(None, (self.splits, self.masks, self.ends)):
-                by_split["val"] = by_split["train"]  # type: ignore[index]
+            self.validate_on_training_data()
 
-    def join_splits(self) -> None:
-        """For --memorize: every conversation is then both trained on and checked."""
+    def validate_on_training_data(self) -> None:
+        for by_split in filter(None, (self.splits, self.masks, self.ends)):
+            by_split["val"] = by_split["train"]  # type: ignore[index]
+
+    def memorize(self, with_given_validation: bool) -> None:
+        """Has every conversation both trained on and checked, apart from any that the user gave for validation."""
+        given, self.memorizes_given_validation = self.origin.get("flags"), with_given_validation
+        is_given = self.origin.get("own_validation") or (isinstance(given, dict) and given.get("val"))
+        if is_given and not with_given_validation:
+            say(f"the validation files of {self.path} are not memorized; eval.py --data scores the model on them")
+            return self.validate_on_training_data()
         ends = np.concatenate([self.ends["train"], self.ends["val"] + len(self.splits["train"])])
         masks = np.concatenate([self.masks[split] for split in SPLITS])
         self.ends, self.masks = dict.fromkeys(SPLITS, ends), dict.fromkeys(SPLITS, masks)
@@ -131,26 +140,27 @@ def prepare_command(origin: Any, **changes: object) -> str:
     sources, given = (origin.get(key) if isinstance(origin, dict) else None for key in ("sources", "flags"))
     words = [*map(str, sources)] if isinstance(sources, list) else ["YOUR_TEXT"]
     given = given if isinstance(given, dict) else {}
-    if isinstance(sources, list) and not origin.get("gptkiln"):  # version 0.1 made it, with other defaults
-        given = {"val_from": "end", "vocab_size": None if "tokenizer" in given else 4096} | given
     for name, value in (given | changes).items():
         for item in value if isinstance(value, list) else [] if value is None else [value]:
             words += [f"--{name}", str(item)]
     return shlex.join([*program("prepare"), *words])
 
 
-def say_what_was_cut(packed: Packed, context: int) -> None:
-    if packed.cut or packed.skipped:
-        say(
-            f"at a context of {context:,}, {packed.cut:,} conversation(s) are cut after an earlier reply, and "
-            f"{packed.skipped:,} are skipped, since their first reply does not fit; a larger --block_size keeps more"
-        )
+def say_what_was_cut(data: Data, split: str, context: int) -> None:
+    packed, lost = dataset.pack(data, split, context), []
+    if packed.cut:
+        lost.append(f"{packed.cut:,} conversation(s) are cut after an earlier reply")
+    if packed.skipped and data.is_pairs:
+        lost.append(f"{packed.skipped:,} pair(s) are skipped, since a row must hold the prompt and both replies")
+    elif packed.skipped:
+        lost.append(f"{packed.skipped:,} conversation(s) are skipped, since their first reply does not fit")
+    if lost:
+        say(f"in rows of {context:,} tokens, {', and '.join(lost)}; all would need {context_for(data, (split,)):,}")
 
 
-def context_for(data: Data, share: float) -> int:
-    """Returns the shortest context, in multiples of 64 tokens, that holds this fraction of the examples whole."""
-    lengths = [size + 1 for split in data.ends for size, _ in whole_items(data, split)]
-    return 64 * int(np.ceil(np.quantile(lengths, share, method="higher") / 64))
+def context_for(data: Data, splits: tuple[str, ...] = SPLITS) -> int:
+    """Returns the shortest context, in multiples of 64 tokens, that holds every example whole."""
+    return 64 * math.ceil(max(size + 1 for split in splits for size, _ in whole_items(data, split)) / 64)
 
 
 def open_prepared(folder: Path) -> Data:
@@ -160,7 +170,7 @@ def open_prepared(folder: Path) -> Data:
         raise UserError(f"{folder / 'meta.json'} does not describe the tokenizer beside it; prepare the data again")
     tokens = dataset.open_dataset(folder)
     checksum = Checksum([folder / name for name in sorted(own_files(folder)) if not name.endswith(".json")])
-    origin = {key: meta.get(key) for key in ("sources", "flags", "gptkiln")}
+    origin = {key: meta.get(key) for key in ("sources", "flags", "gptkiln", "own_validation")}
     return Data(**vars(tokens), tokenizer=tokenizer, origin=origin, checksum=checksum)
 
 
@@ -197,10 +207,6 @@ def nanogpt_characters(path: Path) -> Tokenizer:
 def open_foreign(path: Path, tokenizer: Tokenizer | None, token_dtype: str | None) -> Data:
     """nanoGPT's train.bin and val.bin, llm.c's shards, smolGPT's bare shards, or a single file."""
     files = sorted(path.glob("*.bin")) if path.is_dir() else [path]
-    if not files or files[0].suffix.lower() != ".bin":
-        raise UserError(
-            f"{path} holds no token shards. If it is text, run: {prepare_command({'sources': [path], 'gptkiln': True})}"
-        )
     from_nanogpt = all(file.name in ("train.bin", "val.bin") for file in files)
     headerless = token_dtype or ("uint16" if from_nanogpt else None)
     mapped = {file: map_ids(file, number, headerless) for number, file in enumerate(files)}
@@ -237,8 +243,16 @@ def find_data(name: str) -> Path:
     return path
 
 
-def open_data(path: Path, tokenizer: Tokenizer | None = None, token_dtype: str | None = None) -> Data:
-    """Opens a prepared folder or .bin files. `tokenizer` and `token_dtype` are for files that do not record theirs."""
+def open_data(
+    path: Path, tokenizer: Tokenizer | None = None, token_dtype: str | None = None, model: str | None = None
+) -> Data:
+    """Opens a prepared folder or .bin files, for the named model if there is one.
+
+    `tokenizer` and `token_dtype` are for files that do not record theirs.
+    """
+    if not (is_prepared(path) or (any(path.glob("*.bin")) if path.is_dir() else path.suffix.lower() == ".bin")):
+        command = prepare_command({"sources": [path]}, tokenizer=model)
+        raise UserError(f"{path} holds no token shards. If it is text or conversations, run: {command}")
     data = open_prepared(path) if is_prepared(path) else open_foreign(path, tokenizer, token_dtype)
     for split, tokens in data.splits.items():
         is_left_out = split == "val" and not len(tokens) and is_prepared(path)  # by --val_fraction 0

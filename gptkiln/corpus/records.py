@@ -152,12 +152,14 @@ def json_values(path: Path, reading: Reading, is_turn: IsTurn | None = None) -> 
             if is_broken and ((following := NEXT_RECORD.search(text, start)) or not more):
                 value, end = error, following.start() if following else len(text)
             elif len(text) - start > MAX_RECORD:
-                raise UserError(f"{path}, line {line}: a record is over {MAX_RECORD:,} characters; split it") from None
+                end = len(text)
             else:
                 # Doubling what is held keeps the parsing of a long record linear.
                 fresh = "".join(itertools.islice(blocks, 1 + (len(text) - start) // BLOCK))
                 text, start, more = text[start:] + fresh, 0, bool(fresh)
                 continue
+        if end - start > MAX_RECORD:
+            raise UserError(f"{path}, line {line}: a record is over {MAX_RECORD:,} characters; split it")
         yield f"line {line}", value
         line, start = line + text.count("\n", start, end), end
     if in_array:
@@ -221,6 +223,9 @@ def table_rows(
                 raise csv.Error(f"{len(row)} cells under a header of {len(names)}")
             yield f"line {above + rows.line_num}", dict(itertools.zip_longest(names, row[: len(names)], fillvalue=""))
     except csv.Error as error:
+        if "field limit" in str(error):
+            size = f"a cell is over {MAX_RECORD:,} characters; split it, or close its quotes"
+            raise UserError(f"{path}, line {above + rows.line_num}: {size}") from None
         raise BrokenTable(
             f"{path}, line {above + rows.line_num}: {error}.\n"
             "A cell that holds the delimiter, a quote or a line end must be in quotes, with its own quotes doubled."

@@ -64,16 +64,20 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
 def compile_template(source: str) -> jinja2.Template:
     sandbox = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[Generation, jinja2.ext.loopcontrols])
     sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-    sandbox.globals |= {"raise_exception": refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+    sandbox.globals |= {"raise_exception": refuse}
     template = sandbox.from_string(source)
     template.globals = dict(template.globals)  # each rendering copies these, which is slow for Jinja's ChainMap
     return template
 
 
-def render_template(source: str, messages: list[Any], **variables: Any) -> str:
-    """Runs a chat template as transformers does, but stops one that takes too much time or memory."""
+def render_template(source: str, messages: list[Any], date: str | None, **variables: Any) -> str:
+    """Runs a chat template as transformers does, but stops one that takes too much time or memory.
+
+    `date` is what the template is told that today is.
+    """
     if not is_worker:
-        return in_worker(None, render_template, source, messages, **variables)
+        return in_worker(None, render_template, source, messages, date, **variables)
+    variables["strftime_now"] = lambda form: (datetime.fromisoformat(date) if date else datetime.now()).strftime(form)
     try:
         limit_time(MAX_SECONDS)
         text = compile_template(source).render({"messages": messages, "tools": None, "documents": None} | variables)

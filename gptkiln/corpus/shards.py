@@ -5,6 +5,7 @@ Nothing here imports torch, so that prepare.py starts quickly.
 
 import contextlib
 import os
+import random
 import re
 import shutil
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from config import UserError
+from gptkiln import VERSION
 from gptkiln.common import flags, storage
 from gptkiln.corpus.tokenizer import Tokenizer, from_spec, named
 
@@ -34,8 +36,23 @@ class ShardWriter:
         self.dtype = "uint16" if vocab_size <= 2**16 else "uint32"
         self.shards: dict[str, int] = {}  # name -> tokens
         self.file: BinaryIO | None = None
-        self.tokens = self.bytes = self.documents = 0
+        self.written = self.bytes = self.documents = 0
+        self.held: list[bytes] = []  # documents, as uint32, that wait to be shuffled
+        self.held_tokens = 0
         self.chat_files = [(folder / name).open("wb") for name in chat_files(split) if is_chat]  # masks, and ends
+
+    @property
+    def tokens(self) -> int:
+        return self.written + self.held_tokens
+
+    def hold(self, document: bytes) -> None:
+        self.held.append(document)
+        self.held_tokens += len(document) // 4
+
+    def write_held(self, order: random.Random) -> None:
+        order.shuffle(self.held)
+        self.write(np.frombuffer(b"".join(self.held), np.uint32))
+        self.held, self.held_tokens = [], 0
 
     @property
     def full(self) -> bool:
@@ -43,14 +60,14 @@ class ShardWriter:
 
     def write(self, ids: np.ndarray) -> None:
         while len(ids):
-            number, used = divmod(self.tokens, SHARD_TOKENS)
+            number, used = divmod(self.written, SHARD_TOKENS)
             if self.file is None:
                 self.file = (self.folder / f"{self.split}_{number:06d}.bin").open("wb")
                 self.file.seek(HEADER_BYTES)
             part, ids = ids[: SHARD_TOKENS - used], ids[SHARD_TOKENS - used :]
             self.file.write(part.astype(self.dtype).tobytes())
-            self.tokens += len(part)
-            if self.tokens % SHARD_TOKENS == 0:
+            self.written += len(part)
+            if self.written % SHARD_TOKENS == 0:
                 self.close_shard()
 
     def write_example(self, ids: np.ndarray, is_target: np.ndarray) -> None:
@@ -67,7 +84,7 @@ class ShardWriter:
 
     def close_shard(self) -> None:
         if self.file:
-            path, count = Path(self.file.name), self.tokens - sum(self.shards.values())
+            path, count = Path(self.file.name), self.written - sum(self.shards.values())
             self.file.seek(0)
             self.file.write(np.array([*HEADERS[self.dtype], count], "<i4").tobytes())
             self.file.close()
@@ -135,7 +152,8 @@ def building(folder: Path) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir()
         try:
-            yield staging
+            with storage.writing(folder):
+                yield staging
         except BaseException:
             shutil.rmtree(staging)
             if not was_there and [path.name for path in folder.iterdir()] == [".lock"]:
@@ -179,22 +197,22 @@ def known_tokenizer(name: str) -> Tokenizer | None:
     return None
 
 
-def default_folder(source: str, spare_without: str | None = None) -> Path:
+def default_folder(source: str, may_be_old: bool = True) -> Path:
     """Returns data/NAME, after the source, or NAME-2 and so on if another source of that name is already there.
 
-    It also avoids a dataset whose meta.json lacks the key `spare_without`. An earlier version made that one, which read
-    some files differently, and an old run may need its exact tokens.
+    Unless it `may_be_old`, it also avoids a dataset that another version made. This one might tokenize or split the
+    same files differently, and an old run needs its exact tokens.
     """
     plain = re.split(r"[*?\[]", source.removeprefix("hf:"))[0]
     name = Path(plain).expanduser().resolve().name.lstrip(".").partition(".")[0] or "corpus"
     folder, number = Path("data") / name, 1
-    while (folder / "meta.json").exists() and not is_made_from(folder, source, spare_without):
+    while (folder / "meta.json").exists() and not is_made_from(folder, source, may_be_old):
         number += 1
         folder = Path("data") / f"{name}-{number}"
     return folder
 
 
-def is_made_from(folder: Path, source: str, spare_without: str | None) -> bool:
+def is_made_from(folder: Path, source: str, may_be_old: bool) -> bool:
     meta = read_meta(folder)
-    sources = None if spare_without and spare_without not in meta else meta.get("sources")
+    sources = meta.get("sources") if may_be_old or meta.get("gptkiln") == VERSION else None
     return isinstance(sources, list) and os.path.realpath(str([*sources, ""][0])) == os.path.realpath(source)

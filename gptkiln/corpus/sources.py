@@ -6,7 +6,6 @@ import hashlib
 import itertools
 import os
 import re
-import shlex
 import sysconfig
 import urllib.request
 from collections import Counter
@@ -22,6 +21,7 @@ from gptkiln.common import flags, hub, storage
 from gptkiln.common.messages import first_line, say
 from gptkiln.common.options import Reading, unescaped
 from gptkiln.corpus import fields, records, tokenizer
+from gptkiln.corpus.named_splits import ABOUT_THE_SET, check_one_training_split, is_data, is_records, splits_of
 
 # Each is one or more hub datasets, as OWNER/NAME/FILES. A file is for validation if its path says so.
 HUB_CORPORA = {
@@ -36,9 +36,7 @@ SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/da
 SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 # Folders that the built-in corpus leaves out. `encodings` is mostly generated tables.
 NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
-ABOUT_THE_SET = re.compile(r"(readme|licen[cs]e|dataset_\w+|state)(\.\w+)?", re.IGNORECASE)  # a data folder's notes
 PROSE = (".txt", ".md")
-HELD_OUT = re.compile(r"(^|/)(test|val|valid|validation|dev)([./]|[-_]\d)", re.IGNORECASE)  # and named nothing else
 VALIDATION_REPO = re.compile(r"/(.*[-_.])?(val|valid|validation)([-_.]|$)", re.IGNORECASE)
 FIRST_AT = ", first at "
 CONTAINERS = (".zip", ".tar", ".tgz", ".7z", ".rar", ".pdf", ".epub", ".doc", ".docx", ".odt", ".xls", ".xlsx", ".ods")
@@ -125,12 +123,6 @@ def shakespeare() -> Path:
     return path
 
 
-def split_named_in(name: str) -> str | None:
-    words = set(re.split(r"[^a-z]+", name.lower()))
-    names = {"val": {"val", "valid", "validation", "dev"}, "test": {"test"}, "train": {"train", "training"}}
-    return next((split for split in names if words & names[split]), None)
-
-
 def is_shakespeare(files: list[File]) -> bool:
     """Whether this is Tiny Shakespeare, whose validation split must be its last tenth, as in nanoGPT."""
     if len(files) != 1 or files[0].size != 1_115_394:
@@ -139,46 +131,36 @@ def is_shakespeare(files: list[File]) -> bool:
 
 
 def with_named_splits(files: list[File], skipped: Counter[str]) -> list[File]:
-    """Assigns files such as train.jsonl, validation.jsonl and test.jsonl to the splits that they name.
-
-    A folder of source code with a train.py and tests is left alone. So is one where some file names no split, apart
-    from its files of records whose names say nothing else.
-    """
-    local_files = [file for file in files if not file.remote]
-    data = [file for file in local_files if not ABOUT_THE_SET.fullmatch(Path(file.name).name)]
-    if len(data) < 2:
+    """Leaves out the local files that are named as a test split, and assigns those of a validation split to it."""
+    local_files, remote = [file for file in files if not file.remote], [file for file in files if file.remote]
+    data = [file for file in local_files if is_data(file.name)]
+    if not data or len(local_files) < 2:
         return files
+    check_one_training_split([file.name for file in data if file.in_folder and is_records(file.name)])
     root = os.path.commonpath([os.path.abspath(file.name) for file in local_files])
     names = [Path(os.path.relpath(file.name, root)).as_posix() for file in data]
-    splits = [split_named_in(name) for name in names]
-    if not all(records.suffix(name) in (*records.FORMATS, *PROSE, ".tokens", ".raw") for name in names):
+    split_of = dict(zip((file.name for file in data), splits_of(names), strict=True))
+    held_out = [file for file in data if split_of[file.name] != "train"]
+    # Otherwise this is a program with a few data files, which would make a poor validation split for its code.
+    is_dataset = 2 * sum(file.size for file in data) > sum(file.size for file in local_files if not is_note(file))
+    is_dataset &= len(held_out) < len(data)
+    if not held_out or len(held_out) == sum(not is_note(file) for file in local_files):  # they are all that was named
         return files
-    is_records = [records.suffix(name) in records.FORMATS for name in names]
-    check_one_training_split([file.name for file in itertools.compress(data, is_records) if file.in_folder])
-    if None in splits:
-        for number, name in enumerate(names):
-            if not (is_records[number] and HELD_OUT.search(name)):
-                if is_records[number] and splits[number] in ("val", "test"):
-                    say(f"{data[number].name} is trained on; if it is meant to be held out, name it with --val")
-                splits[number] = "train"
-    if "train" not in splits or len(set(splits)) == 1:
-        return files
-    about = len(local_files) - len(data)
-    skipped += Counter({"files of a test split": splits.count("test"), "files about the set": about})
-    named = zip(data, splits, strict=True)
-    kept = [replace(file, split=split if "val" in splits else None) for file, split in named if split != "test"]
-    return kept + [file for file in files if file.remote]
+    others = [file for file in local_files if file.name not in split_of]
+    only_records = is_dataset and len(others) <= 2 * len(data) and all(is_records(file.name) for file in data)
+    about = {file.name for file in others if only_records or (is_dataset and is_note(file))}  # such as its load.py
+    left_out = {file.name for file in held_out if split_of[file.name] == "test" or not is_dataset}
+    skipped += Counter({"files of a test split": len(left_out), "files about the set": len(about)})
+    more = f" and {len(held_out) - 3:,} more" * (len(held_out) > 3)
+    say(f"held out, as their names say: {', '.join(file.name for file in held_out[:3])}{more}")
+    kept = [file for file in local_files if file.name not in left_out and file.name not in about]
+    if len(left_out) < len(held_out):
+        kept = [replace(file, split=split_of.get(file.name, "train")) for file in kept]
+    return kept + remote
 
 
-def check_one_training_split(names: list[str]) -> None:
-    """Refuses a dataset with several training splits, such as train_sft and train_gen, which are for different ends."""
-    found = [re.match(r"(.*/)?(train(_[a-z]{2,})?)([.]|-\d)", name, re.IGNORECASE) for name in names]
-    splits = {match[2]: f"{match[1] or ''}{match[2]}{match[4][0]}*" for match in found if match}
-    if len(splits) > 1:
-        raise UserError(
-            f"there are several training splits: {', '.join(splits)}.\n"
-            f"Name each that you want as a source, as in: {shlex.quote(list(splits.values())[-1])}"
-        )
+def is_note(file: File) -> bool:
+    return bool(ABOUT_THE_SET.fullmatch(Path(file.name).name))
 
 
 def with_validation(files: list[File], validation: list[File]) -> list[File]:
@@ -214,8 +196,7 @@ def on_hub(addresses: list[str], skipped: Counter[str], among_others: bool = Fal
         # The hub calls a repository's only split "train", so the repository's own name comes first.
         is_validation = (among_others or len(addresses) > 1) and bool(VALIDATION_REPO.search(repo))
         has_validation_repo |= is_validation
-        for name in names:
-            split = "val" if is_validation else split_named_in(name)
+        for name, split in zip(names, ["val"] * len(names) if is_validation else splits_of(names), strict=True):
             if split == "test":
                 skipped["files of a test split"] += 1
             else:

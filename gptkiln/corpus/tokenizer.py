@@ -20,10 +20,12 @@ from config import GPTConfig, UserError
 from gptkiln.common import hub
 from gptkiln.common.messages import first_line
 
-WORD, SPACES = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+", r"\s+(?!\S)|\s+"
-GPT2_PATTERN = f"{WORD}|{SPACES}"
-# The same matches, but faster: the look-ahead makes tiktoken try each alternative in turn, and a group is one try.
-FAST_GPT2_PATTERN = f"(?:{WORD})|{SPACES}"
+# A pattern cuts text into words, and no token spans two. A new BPE has Qwen's, since Ollama gives that to every Qwen3.
+SPACES = r"\s+(?!\S)|\s+"
+GPT2_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|" + SPACES
+QWEN_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|" + SPACES
+)
 GPT2_REVISION = "607a30d783dfa663caf39e06633721c8d4cfcd7e"  # a fixed commit needs no network once it is cached
 MAX_VOCAB = 2**24
 
@@ -65,7 +67,7 @@ class Tokenizer:
     """The base class. `spec` is plain JSON, and is all that a prepared folder or a checkpoint stores."""
 
     tokens: Sequence[bytes]  # each id's text; empty for a special token
-    heals_prompts = True  # a chat prompt is not healed, since training has shown the model how that one ends
+    heals_prompts = True  # see generate.without_last_space
 
     def __init__(self, spec: dict[str, Any]) -> None:
         self.spec = spec
@@ -82,8 +84,15 @@ class Tokenizer:
     def encode_chunk(self, text: str) -> np.ndarray:
         raise NotImplementedError
 
+    def encode_later_chunk(self, text: str) -> np.ndarray:
+        """Encodes a chunk that is not the first of its text."""
+        return self.encode_chunk(text)
+
+    def encode_chunks(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:
+        return (self.encode_later_chunk(text) if at else self.encode_chunk(text) for at, text in enumerate(pieces))
+
     def encode(self, text: str) -> list[int]:
-        return [i for chunk in chunks([without_surrogates(text)]) for i in self.encode_chunk(chunk).tolist()]
+        return [i for ids in self.encode_chunks(chunks([without_surrogates(text)])) for i in ids.tolist()]
 
     def decode(self, ids: Iterable[int]) -> str:
         return b"".join(self.tokens[i] for i in ids).decode(errors="replace")
@@ -127,7 +136,9 @@ class BPE(Tokenizer):
             raise ValueError("a byte has no token")
         # Never produced. With no special token at all, tiktoken's search for one stops at every character.
         special = {"<|endoftext|>": len(self.tokens)}
-        pattern = FAST_GPT2_PATTERN if spec["pattern"] == GPT2_PATTERN else spec["pattern"]
+        # The same matches, but faster: the look-ahead makes tiktoken try each alternative in turn, and a group is one.
+        words, has_spaces, _ = spec["pattern"].rpartition(f"|{SPACES}")
+        pattern = f"(?:{words})|{SPACES}" if has_spaces else spec["pattern"]
         self.encoding = tiktoken.Encoding(
             self.name, pat_str=pattern, mergeable_ranks=self.ranks, special_tokens=special
         )
@@ -233,6 +244,15 @@ class Pretrained(Tokenizer):
         # Only the batch form lets other threads run.
         return np.array(self.inner.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.uint32)
 
+    @cached_property
+    def added_space(self) -> int:
+        """Some, such as Llama 2's, put a space before a text. This is how many ids that and a NUL make, or else 0."""
+        nul = self.encode_chunk("\0")
+        return len(nul) if self.decode(nul).startswith(" ") else 0
+
+    def encode_later_chunk(self, text: str) -> np.ndarray:
+        return self.encode_chunk("\0" + text)[self.added_space :] if self.added_space else self.encode_chunk(text)
+
 
 def with_listed_tokens(content: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
     """Returns a tokenizer.json with the tokens that tokenizer_config.json lists in `added_tokens_decoder`.
@@ -336,14 +356,16 @@ def default_vocabulary(chars: float) -> int:
 def train_bpe(sample: Iterable[str], vocab_size: int) -> BPE:
     """`tokenizers` learns the merges, and tiktoken, which is several times faster, applies them."""
     import tokenizers
-    from tokenizers.pre_tokenizers import ByteLevel
+    from tokenizers import pre_tokenizers
 
     learner = tokenizers.Tokenizer(tokenizers.models.BPE())
-    learner.pre_tokenizer = ByteLevel(add_prefix_space=False)
+    words = pre_tokenizers.Split(tokenizers.Regex(QWEN_PATTERN), "isolated")
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    learner.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
     trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=vocab_size - 1, min_frequency=2, initial_alphabet=ByteLevel.alphabet(), show_progress=False
+        vocab_size=vocab_size - 1, min_frequency=2, initial_alphabet=to_bytes.alphabet(), show_progress=False
     )
     # The trainer's time grows with the square of a word's length, and DNA or base64 is one long word.
     learner.train_from_iterator((piece for text in sample for piece in chunks([text], 1024)), trainer)
     ranks = {bytes(BYTE_OF_CHAR[char] for char in token): i for token, i in learner.get_vocab().items()}
-    return from_ranks("bpe", ranks, eot=len(ranks), size=len(ranks) + 1)
+    return from_ranks("bpe", ranks, eot=len(ranks), size=len(ranks) + 1, pattern=QWEN_PATTERN)

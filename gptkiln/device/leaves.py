@@ -40,6 +40,30 @@ class Linear(nn.Linear):
         return cpu.linear(x, self.weight, self.bias) if cpu.is_eager(x) else super().forward(x)
 
 
+class CentredHead(nn.Linear):
+    """A 16-bit head for inference, which gives float32 logits.
+
+    GPT-2's logits lie near -100, where bfloat16 steps by 0.5 and the likeliest tokens often tie. What they all share,
+    the product with the head's mean row, is therefore taken apart and added in float32.
+    """
+
+    centred: Tensor
+    mean_row: Tensor
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.centred, self.bias) + x.float() @ self.mean_row[:, None]
+
+
+def centre_head(whole: model.GPT, exact: Tensor) -> None:
+    """`exact` is the head's weight before any rounding. The parameter stays as it is: it may be the embedding too."""
+    head: Any = whole.head
+    if type(head) is Linear and exact.shape == head.weight.shape:
+        head.__class__ = CentredHead  # type: ignore[assignment]
+        mean_row = exact.mean(0, dtype=torch.float32)
+        head.centred = torch.cat([(rows - mean_row).to(head.weight) for rows in exact.split(4096)])
+        head.mean_row = mean_row.to(head.weight.device)
+
+
 class RMSNorm(nn.RMSNorm):
     """Computed in its input's dtype, and with a shorter backward pass on a CPU."""
 

@@ -91,13 +91,6 @@ def training_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.float16 if device.type == "cuda" else torch.float32
 
 
-def inference_dtype(name: str, device: torch.device) -> torch.dtype:
-    """Never chooses float16 by itself: in inference the residual stream has the weights' dtype, and could overflow."""
-    if name != "auto":
-        return getattr(torch, name)
-    return torch.bfloat16 if device.type == "cuda" and has_native_bf16(device) else torch.float32
-
-
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}

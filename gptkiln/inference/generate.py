@@ -123,7 +123,9 @@ class Decoder:
             if memory.is_out_of_memory(error):
                 raise
             return False
-        tolerance = 0.005 if expected.dtype == torch.float32 else 0.1  # what TF32 and 16-bit rounding can come to
+        tolerance = (
+            0.005 if self.model.embed.weight.dtype == torch.float32 else 0.1
+        )  # what TF32 and 16-bit rounding can come to
         return not probes.differs(torch.stack(found), expected[own - 1 : own + steps], tolerance)
 
     def forward(self, ids: Tensor, positions: Tensor) -> Tensor:
@@ -267,8 +269,8 @@ def without_last_space(tokenizer: Tokenizer, prompt: list[int]) -> tuple[list[in
 
 def generate(
     decoder: Decoder, tokenizer: Tokenizer, prompt: list[Any], s: Sampling, generator: torch.Generator
-) -> Iterator[tuple[int, str]]:
-    """Yields the sample's number and the new text for each token that is drawn, until every sample has ended."""
+) -> Iterator[tuple[int, str, bool]]:
+    """For each token that is drawn, yields its sample's number, the new text, and whether that sample has ended."""
     prompts = for_each_row(prompt, decoder)
     healed = {ids: without_last_space(tokenizer, list(ids)) for ids in set(map(tuple, prompts))}
     prompts, first_from = ([healed[tuple(ids)][part] for ids in prompts] for part in (0, 1))
@@ -278,7 +280,7 @@ def generate(
     for step, ids in enumerate(new_tokens(decoder, prompts, tokenizer.vocab_size, s, generator, first_from), 1):
         for number, (text, i) in enumerate(zip(texts, ids, strict=True)):
             if not text.ended:
-                yield number, text.add(i) + (text.end() if step == s.max_new_tokens else "")
+                yield number, text.add(i) + (text.end() if step == s.max_new_tokens else ""), text.ended
         if all(text.ended for text in texts):
             return
 
@@ -305,17 +307,26 @@ def batches_of(
             yield decoder, batch, [prompts[number] for number in batch + batch[:1] * (size - len(batch))]
 
 
+def as_completed(
+    model: GPT, tokenizer: Tokenizer, prompts: list[list[int]], s: Sampling, generator: torch.Generator
+) -> Iterator[tuple[int, str]]:
+    """Decodes the prompts together. Yields each one's number and the text that follows it, as soon as that ends."""
+    if cut := sum(len(ids) > model.config.block_size for ids in prompts):
+        say(f"{cut:,} prompt(s) are too long, so the model sees their last {model.config.block_size:,} tokens")
+    if not s.max_new_tokens:
+        yield from enumerate([""] * len(prompts))
+        return
+    with tqdm(total=len(prompts), unit=" prompts", leave=False, delay=1, disable=None) as bar:
+        for decoder, batch, rows in batches_of(model, prompts, s):
+            texts = [""] * len(rows)
+            for row, text, has_ended in generate(decoder, tokenizer, rows, s, generator):
+                texts[row] += text
+                if has_ended and row < len(batch):
+                    bar.update()
+                    yield batch[row], texts[row]
+
+
 def completions(
     model: GPT, tokenizer: Tokenizer, prompts: list[list[int]], s: Sampling, generator: torch.Generator
 ) -> list[str]:
-    """Returns the text that follows each prompt. They are decoded together."""
-    texts = [""] * len(prompts)
-    if cut := sum(len(ids) > model.config.block_size for ids in prompts):
-        say(f"{cut:,} prompt(s) are too long, so the model sees their last {model.config.block_size:,} tokens")
-    with tqdm(total=len(prompts), unit=" prompts", leave=False, delay=1, disable=None) as bar:
-        for decoder, batch, rows in batches_of(model, prompts, s):
-            for row, text in generate(decoder, tokenizer, rows, s, generator):
-                if row < len(batch):
-                    texts[batch[row]] += text
-            bar.update(len(batch))
-    return texts
+    return [text for _, text in sorted(as_completed(model, tokenizer, prompts, s, generator))]

@@ -7,14 +7,27 @@ import torch
 
 from config import UserError
 from gptkiln.common import flags
+from gptkiln.common.messages import say
 from gptkiln.common.options import Sampling
 from gptkiln.corpus.chat import Message, Template, Tools, ready_for_chat
 from gptkiln.corpus.tokenizer import Tokenizer
-from gptkiln.device import probes, runtime
+from gptkiln.device import leaves, memory, probes, runtime
 from gptkiln.inference.generate import check_sampling, completions, prompt_ids, seeded_generator
 from gptkiln.inference.scoring import log_probabilities
 from gptkiln.weights.checkpoint import Saved
 from model import GPT
+
+
+def automatic_dtype(saved: Saved, device: torch.device) -> torch.dtype:
+    """A GPU takes a model that was published in bfloat16 as it is. Any other is float32, if there is room for that."""
+    if device.type != "cuda" or not runtime.has_native_bf16(device):
+        return torch.float32
+    is_large = 4 * sum(weight.numel() for weight in saved.weights.values()) > memory.total_memory(device) * 0.7
+    return (
+        torch.bfloat16
+        if is_large or (saved.dtype == torch.bfloat16 and saved.keeps_tune(saved.dtype))
+        else torch.float32
+    )
 
 
 class LM:
@@ -26,7 +39,13 @@ class LM:
     @cached_property
     def running(self) -> GPT:
         device = runtime.pick_device(self.device)
-        return self.model(device, runtime.inference_dtype(self.dtype, device))
+        dtype = automatic_dtype(self.saved, device) if self.dtype == "auto" else getattr(torch, self.dtype)
+        if not self.saved.keeps_tune(dtype):
+            say(f"warning: {dtype} rounds away a part of this model's tune; --dtype float32 keeps all of it")
+        model = self.model(device, dtype)
+        if dtype != torch.float32:
+            leaves.centre_head(model, self.saved.weights.get("head.weight", self.saved.weights["embed.weight"]))
+        return model
 
     def model(self, device: torch.device | str | None = None, dtype: torch.dtype = torch.float32) -> GPT:
         """Returns the GPT that writes this LM's text. Given a device, it builds another one there."""

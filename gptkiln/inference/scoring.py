@@ -25,7 +25,6 @@ from gptkiln.corpus import chat, opening, sources
 from gptkiln.corpus.tokenizer import Tokenizer
 from gptkiln.device import runtime
 from gptkiln.device.chunks import Route
-from gptkiln.device.ranks import Ranks
 from model import GPT, IGNORE
 
 LONGEST_WINDOW = 4096  # unless --block_size asks for more: a context of 131,072 fits in few machines' memory
@@ -72,8 +71,7 @@ def token_scores(model: GPT, rows: np.ndarray, known_ids: int) -> tuple[Tensor, 
     """Returns the loss of each of a batch's (B, T) targets, and whether it is not the likeliest. IGNORE gets zeros."""
 
     def loss_and_miss(log_probs: Tensor, targets: Tensor, _: Tensor) -> Tensor:
-        own = log_prob_of(log_probs, targets)
-        return torch.stack([-own, own != log_probs.amax(-1)], 1)
+        return torch.stack([-log_prob_of(log_probs, targets), log_probs.argmax(-1) != targets], 1)
 
     batch = runtime.on_device(rows, model.device)
     places = torch.arange(batch.targets.numel(), device=model.device).view_as(batch.targets)
@@ -164,17 +162,6 @@ def margins(model: GPT, batch: Batch, route: Route, pairs: int) -> tuple[Tensor,
     return found, every.new_zeros(pairs).index_add(0, every // 2, every % 2) > 0
 
 
-@torch.no_grad()
-def split_margins(model: GPT, rows: dataset.TextRows, batch_size: int, route: Route, ranks: Ranks) -> Tensor:
-    """The margins of all the data's pairs, which are 0 for those that are not in these rows."""
-    found = torch.zeros(sum(map(len, rows.data.ends.values())) // 2, device=model.device)
-    mine = rows.spread(len(rows))[ranks.rank :: ranks.size]
-    count = math.ceil(len(mine) / batch_size)
-    for stacked in tqdm(rows.in_batches(mine, batch_size), "scoring the pairs", count, leave=False, disable=None):
-        found += margins(model, runtime.on_device(stacked, found.device), route, len(found))[0]
-    return ranks.sum(found)
-
-
 def window_for(context: int, options: EvalOptions) -> int:
     """Returns how many tokens the model is given at once."""
     window = options.block_size or min(context, LONGEST_WINDOW)
@@ -204,26 +191,36 @@ def validation_loss(
     return batches_loss(model, sliding_batches(model, read, length, stride or window, window), length - 1, token_bytes)
 
 
+@torch.no_grad()
 def score_pairs(model: GPT, data: opening.Data, window: int) -> dict[str, Any]:
-    """In how many of the validation pairs the chosen reply is the likelier one."""
-    route = scoring_route(model, data.tokenizer.vocab_size)
-    margins = split_margins(model, data.rows("val", window), rows_at_a_time(model, window), route, Ranks())
+    """How far the chosen replies of the validation pairs are likelier than the rejected: how often, and by how much."""
+    route, rows = scoring_route(model, data.tokenizer.vocab_size), data.rows("val", window)
+    found, size = (
+        torch.zeros(sum(map(len, data.ends.values())) // 2, device=model.device),
+        rows_at_a_time(model, window),
+    )
+    batches = rows.in_batches(rows.spread(len(rows)), size)
+    for stacked in tqdm(batches, total=math.ceil(len(rows) / size), leave=False, disable=None):
+        found += margins(model, runtime.on_device(stacked, model.device), route, len(found))[0]
     pairs = len(data.ends["val"]) // 2 - dataset.pack(data, "val", window).skipped
-    return {"chosen_likelier": int((margins > 0).sum()) / pairs, "pairs": pairs}
+    return {"chosen_likelier": int((found > 0).sum()) / pairs, "margin": found.sum().item() / pairs, "pairs": pairs}
 
 
-def score_data(model: GPT, tokenizer: Tokenizer, window: int, options: EvalOptions, model_name: str) -> dict[str, Any]:
+def score_data(model: GPT, tokenizer: Tokenizer, options: EvalOptions, model_name: str) -> dict[str, Any]:
     path = opening.find_data(options.data or "")
     # Another trainer's ids are taken to be the model's, unless its meta.pkl says what they are.
-    data = opening.open_data(path, None if (path / "meta.pkl").exists() else tokenizer, options.token_dtype)
+    data = opening.open_data(path, None if (path / "meta.pkl").exists() else tokenizer, options.token_dtype, model_name)
     data.check_tokenizer(tokenizer, model_name)
     if not len(data.splits["val"]):
         raise UserError(f"{path} has no validation split to score; prepare it with --val, or a --val_fraction above 0")
     if data.is_pairs and options.limit:
         data.ends["val"] = data.ends["val"][: 2 * options.limit]
     if data.masks:  # rows need be no longer than holds each conversation whole
-        window = min(window, max(256, opening.context_for(data, 1.0)))
-        opening.say_what_was_cut(dataset.pack(data, "val", window), window)
+        needed, context = max(256, opening.context_for(data, ("val",))), model.config.block_size
+        window = min(needed, window_for(context, options) if options.block_size else context)
+        opening.say_what_was_cut(data, "val", window)
+    else:
+        window = window_for(model.config.block_size, options)
     if data.is_pairs:
         return score_pairs(model, data, window)
     return validation_loss(model, data, tokenizer.token_bytes, window, options.limit or 0, options.stride or 0)
@@ -234,11 +231,11 @@ def text_ids(tokenizer: Tokenizer, source: str, reading: Reading) -> Iterator[np
     skipped: Counter[str] = Counter()
     for _, first, rest in sources.documents(sources.find([source], reading, skipped), reading, skipped):
         yield np.array(tokenizer.prefix or ([] if tokenizer.eot is None else [tokenizer.eot]))
-        yield from map(tokenizer.encode_chunk, itertools.chain([first], rest))
+        yield from tokenizer.encode_chunks(itertools.chain([first], rest))
 
 
-def score_text(model: GPT, tokenizer: Tokenizer, window: int, options: EvalOptions, reading: Reading) -> dict[str, Any]:
-    parts, length = [], 0
+def score_text(model: GPT, tokenizer: Tokenizer, options: EvalOptions, reading: Reading) -> dict[str, Any]:
+    parts, length, window = [], 0, window_for(model.config.block_size, options)
     for part in text_ids(tokenizer, options.text or "", reading):
         parts.append(part.astype(np.int32))
         length += len(part)

@@ -16,8 +16,8 @@ from tqdm import tqdm
 from config import UserError
 from gptkiln.common import hub
 from gptkiln.common.messages import first_line, say
-from gptkiln.common.options import PrepareOptions, Reading, Sampling
-from gptkiln.corpus import chat, conversations, records, sources
+from gptkiln.common.options import Reading, Sampling
+from gptkiln.corpus import chat, chat_files, conversations, records, sources
 from gptkiln.corpus.tokenizer import Tokenizer
 from gptkiln.inference import generate, scoring
 from model import GPT
@@ -117,8 +117,8 @@ def evaluate(task: str, model: GPT, tokenizer: Tokenizer, examples: list[Example
 
 
 def read_questions(name: str, reading: Reading, limit: int | None) -> list[conversations.Conversation]:
-    options, skipped = PrepareOptions(**vars(reading), format="chat"), Counter[str]()
-    found = conversations.read_conversations(sources.find([name], reading, skipped), options, skipped)
+    skipped = Counter[str]()
+    found = chat_files.read_conversations(sources.find([name], reading, skipped), reading, skipped, is_quiz=True)
     questions = [conversation for _, conversation in itertools.islice(found, limit)]
     for line in sources.what_was_skipped(skipped):
         say(line)
@@ -150,6 +150,22 @@ def judged(answer: str, expected: str) -> dict[str, Any]:
     return {"answer": answer, "exact": said == wanted, "contains": contains}
 
 
+def judged_against_all(answer: str, question: conversations.Conversation) -> dict[str, Any]:
+    """Any accepted answer is right. Of choices, it must name the right one, by its label or its text, and no other."""
+    accepted = [text for text in (question.messages[-1]["content"], *question.accepted) if plain_words(text)]
+    verdicts = [judged(answer, expected) for expected in accepted]
+    exact, contains = (any(verdict[kind] for verdict in verdicts) for kind in ("exact", "contains"))
+    if question.choices and question.accepted:
+        label, right = question.accepted[:2]
+        said = f" {plain_words(answer)} ".replace(f" {plain_words(right)} ", "  ")  # "York" may be inside "New York"
+        wrong = {x: text for x, text in question.choices.items() if x != label and text != right}
+        opens_wrongly = any(re.match(rf"\W*{re.escape(x)}[.):]", without_thinking(answer)) for x in wrong)
+        names_another = any(judged(said, text)["contains"] for text in wrong.values() if plain_words(text))
+        names_a_longer = any(judged(answer, x)["contains"] and judged(x, right)["contains"] for x in wrong.values())
+        contains = exact or (contains and not (opens_wrongly or names_another or names_a_longer))
+    return {"answer": answer, "exact": exact, "contains": contains}
+
+
 def answer_questions(
     model: GPT, template: chat.Template, questions: list[conversations.Conversation]
 ) -> tuple[dict[str, float], list[dict[str, Any]]]:
@@ -170,7 +186,7 @@ def answer_questions(
     longest = max(int(example.is_target.sum()) for example in examples)
     sampling = Sampling(temperature=0, max_new_tokens=longest + SPARE_TOKENS)
     written = generate.completions(model, tokenizer, prompts, sampling, torch.Generator(model.device))
-    answers = [judged(text, x.messages[-1]["content"]) for text, x in zip(written, questions, strict=True)]
+    answers = [judged_against_all(text, question) for text, question in zip(written, questions, strict=True)]
     scores = {kind: sum(answer[kind] for answer in answers) / len(answers) for kind in ("exact", "contains")}
     batches = (batch for _, batch in scoring.padded_batches(model, examples))
     loss = scoring.batches_loss(model, batches, None, tokenizer.token_bytes)["loss"] or 0.0

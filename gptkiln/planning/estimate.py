@@ -81,7 +81,7 @@ def flops_per_token(model: GPT) -> int:
     return in_attention + in_vectors + counting.flops // ids.size(1)
 
 
-def activation_bytes(model: GPT, cfg: TrainingConfig, batch_size: int) -> int:
+def activation_bytes(model: GPT, cfg: TrainingConfig, batch_size: int, is_packed: bool = False) -> int:
     """The bytes of the activations that are kept for the backward pass. A compiled model keeps fewer."""
     config, name = model.config, runtime.device_for(cfg.device)
     device = torch.device(name if name == "mps" or runtime.is_available(name) else "cuda")
@@ -101,7 +101,8 @@ def activation_bytes(model: GPT, cfg: TrainingConfig, batch_size: int) -> int:
     logit_bytes = width if has_kernels and chunks.plain_head_weight(model) is not None else runtime.PLAIN_LOGIT_BYTES
     chunk = runtime.loss_rows(device, config.vocab_size, logit_bytes)
     logit_rows = min(tokens, (chunk if cfg.loss_chunk is None else cfg.loss_chunk) or tokens)
-    return tokens * blocks + logit_rows * config.vocab_size * logit_bytes
+    in_mask = (width + 4) * config.block_size if is_packed else 0  # with the tables of booleans that it is made from
+    return tokens * (blocks + in_mask) + logit_rows * config.vocab_size * logit_bytes
 
 
 def chinchilla_loss(parameters: int, tokens: int) -> float:

@@ -3,9 +3,11 @@
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import dataset
 from config import UserError
+from gptkiln import VERSION
 from gptkiln.common import flags
 from gptkiln.corpus import opening, shards
 from gptkiln.corpus.opening import Data
@@ -54,16 +56,24 @@ def open_dataset(path: Path, table: Table, start: checkpoint.Saved | None, resum
         tokenizer = from_size(table.shape.vocab_size)
     elif cfg.tokenizer:
         tokenizer = shards.known_tokenizer(cfg.tokenizer) or loading.load_tokenizer(cfg.tokenizer)
-    data = opening.open_data(path, tokenizer, cfg.token_dtype)
+    data = opening.open_data(path, tokenizer, cfg.token_dtype, cfg.init_from)
     if start and cfg.init_from and not resumed:
         data.check_tokenizer(start.tokenizer, cfg.init_from, may_grow=True)
     if cfg.memorize and (cfg.mix or data.is_pairs or not data.masks):
         raise UserError("--memorize is for one dataset of conversations, such as questions with their answers")
     if cfg.memorize:
-        data.join_splits()
+        data.memorize(bool(resumed and resumed.training.get("memorizes_given_validation", True)))
     data.validate_on_training_data_if_need_be()
     data.check_sample()
     return data
+
+
+def how_to_make_again(origin: Any, path: Path) -> str:
+    if not (isinstance(origin, dict) and origin):
+        return ""
+    version = origin.get("gptkiln") or "0.1"  # another may tokenize or split the same text differently
+    where = "" if version == VERSION else f" in gptkiln {version}, which is in the run's code/ if it trained the run"
+    return f"\nThe same text gives it again{where}, with: {opening.prepare_command(origin, out=f'{path}-old')}"
 
 
 def open_data(table: Table, start: checkpoint.Saved | None, resumed: Resumed | None, dry_run: bool) -> Data | None:
@@ -83,13 +93,9 @@ def open_data(table: Table, start: checkpoint.Saved | None, resumed: Resumed | N
     stored, was = resumed.training, resumed.settings
     is_same = data.fingerprint == stored.get("data_fingerprint") and data.checksum.matches(stored.get("data_checksum"))
     if not is_same and (value == was[name] or not table.is_users(name)):
-        again = opening.prepare_command(origin := stored.get("data_origin"), out=f"{data.path}-old")
-        is_repeatable = (
-            isinstance(origin, dict) and bool(origin) and not (data.chat_datasets and origin.get("gptkiln") == "0.2.0")
-        )
         raise UserError(
             f"{data.path} is not the data that this run trained on; to go on with other data, give it another path"
-            + f"\nThe same text gives it again, with: {again}" * is_repeatable  # 0.2 split conversations otherwise
+            + how_to_make_again(stored.get("data_origin"), data.path)
         )
     if not is_same:
         data.check_tokenizer(start.tokenizer, str(run_of(resumed.path)))
@@ -103,8 +109,11 @@ def open_watched(table: Table, data: Data | None) -> dict[str, Data]:
     for name in table.cfg.watch or [] if data else []:
         assert data
         path = opening.find_data(name if os.path.exists(name) or table.is_users("watch") else Path(name).name)
-        one = opening.open_data(path, None if shards.is_prepared(path) else data.tokenizer, table.cfg.token_dtype)
-        one.check_tokenizer(data.tokenizer, table.cfg.init_from or str(data.path))
+        model = table.cfg.init_from or str(data.path)
+        one = opening.open_data(
+            path, None if shards.is_prepared(path) else data.tokenizer, table.cfg.token_dtype, model
+        )
+        one.check_tokenizer(data.tokenizer, model)
         if one.is_pairs:
             raise UserError(f"--watch takes text or conversations, and {path} holds preference pairs")
         one.validate_on_training_data_if_need_be()

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from types import MappingProxyType
 
-import dataset
 from config import Settings, TrainingConfig, UserError
 from gptkiln.common.limits import check_shape
 from gptkiln.common.messages import say
@@ -11,9 +10,9 @@ from gptkiln.common.options import TrainOptions
 from gptkiln.corpus import opening
 from gptkiln.device import memory, runtime
 from gptkiln.device.ranks import Ranks
-from gptkiln.planning import estimate, inputs, request, rules
+from gptkiln.planning import estimate, inputs, provenance, request, rules
 from gptkiln.planning.rules import Plan, decided, micro_batches, trained_outline, with_micro_batch
-from gptkiln.planning.table import DERIVED, MACHINE, POSITIONS
+from gptkiln.planning.table import MACHINE, POSITIONS
 from gptkiln.weights import inheritance
 
 FEW_STEPS = 30
@@ -53,10 +52,10 @@ def announce(plan: Plan) -> None:
         if chosen := [f"{name}={shown(entry.value)}" for name, entry in plan.table.items() if entry.reason == reason]:
             say(f"{reason}: {', '.join(chosen)}")
     for chat_data in plan.data.chat_datasets if plan.data else []:
-        opening.say_what_was_cut(dataset.pack(chat_data, "train", shape.block_size), shape.block_size)
+        opening.say_what_was_cut(chat_data, "train", shape.block_size)
     if plan.resumed:
-        was = {name: x for name, x in plan.resumed.settings.items() if x is not None or name not in DERIVED}
-        names = [name for name in was if name not in ("out_dir", "eval_interval", *MACHINE) and was[name] != now[name]]
+        was, names = plan.resumed.settings, provenance.changed_settings(plan, plan.resumed)
+        names = [name for name in names if name not in ("out_dir", "eval_interval", *MACHINE)]
         if changes := [f"{name} {shown(was[name])} -> {shown(now[name])}" for name in names]:
             say(f"changed from the saved run: {', '.join(changes)}")
         if plan.resumed.is_new_task:
@@ -96,7 +95,9 @@ def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks) -> Plan:
     watched = inputs.open_watched(table, data)
     plan = Plan(table.shape, table.cfg, data, start, resumed, asked=asked, minutes=minutes, adapter=adapter)
     plan = decided(replace(plan, requested=table, ranks=ranks.size, watched=watched))
-    plan = replace(plan, inherited=inheritance.inherited(start, plan.shape, adapter))
+    inherited = inheritance.inherited(start, plan.shape, adapter, is_resumed=bool(resumed))
+    plan = replace(plan, inherited=inherited, stood_on=provenance.stood_on(plan))
+    provenance.check_repeat(options.config, flagged, plan)
     if not options.dry_run:
         check_memory(plan)
     if options.dry_run or not minutes:  # a timed run is announced once it has been timed

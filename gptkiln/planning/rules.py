@@ -24,15 +24,17 @@ from gptkiln.planning.table import BUDGETS, DERIVED, OPEN, REGULARISATION, USERS
 from gptkiln.weights import checkpoint, lora
 from model import GPT
 
-LONGEST_CHAT_CONTEXT = 2048  # unless --block_size asks for more
+ALWAYS_FITS = 512  # a row of conversations is never shortened below this to save memory
 FEWEST_CHAT_STEPS = 100
+FEW_CONVERSATIONS = 1000  # so few cover too little for a model to keep what it knows without an anchor
 MEMORIZING_EPOCHS = 40  # the most
 EVALUATIONS = 4  # the fewest in a run, unless eval_interval is given
 TO_GO_ON = "a larger --max_iters or --epochs, or --train_minutes, continues it"
 REPEATS = "for this many epochs, the regularisation is raised"
 FITS_CHATS = "to suit these conversations"
 FITS_MEMORY = "to fit the device's memory, with the same global batch"
-SAID_ALOUD = (FITS_CHATS, REPEATS, FITS_MEMORY)  # the reasons for choices that the user might not expect
+KEEPS_ANSWERS = "so that the model keeps what it knows"
+SAID_ALOUD = (FITS_CHATS, KEEPS_ANSWERS, REPEATS, FITS_MEMORY)  # the reasons for choices that the user might not expect
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Plan:
     speed: float | None = None  # FLOPs a second over all ranks, once they have been timed
     watched: dict[str, opening.Data] = field(default_factory=dict)
     inherited: dict[str, Any] = field(default_factory=dict)  # from the starting model, for every checkpoint to keep
+    stood_on: dict[str, Any] = field(default_factory=dict)  # see provenance.py
 
     @property
     def first_step(self) -> int:
@@ -116,14 +119,28 @@ def size_for_the_time(table: Table, plan: Plan) -> None:
         table.fill(reason, schedule="wsd", decay_fraction=0.7, min_lr=0.0)
 
 
+def longest_row_that_fits(table: Table, plan: Plan, wanted: int) -> int:
+    """Shortens a row until one fits in memory, with its activations recomputed if need be."""
+    name = runtime.device_for(table.cfg.device)
+    if not runtime.is_available(name):
+        return wanted
+    cfg, total = replace(table.cfg, recompute=True), memory.memory_for_training(runtime.pick_device(name))
+    while wanted > ALWAYS_FITS:
+        model = trained_outline(replace(table.shape, block_size=wanted), cfg, plan.adapter)
+        if estimate.state_bytes(model, cfg) + estimate.activation_bytes(model, cfg, 1, is_packed=True) <= total:
+            break
+        wanted = max(ALWAYS_FITS, wanted * 3 // 4 // 64 * 64)
+    return wanted
+
+
 def context(table: Table, plan: Plan) -> None:
-    """Conversations get a context that holds nearly all of them. Any data must have a row of that length."""
+    """Conversations get a context that holds every one of them, as far as the model and the memory allow."""
     if plan.data and plan.data.chat_datasets and not plan.resumed:
-        length = min(max(128, *(opening.context_for(x, 0.99) for x in plan.data.chat_datasets)), LONGEST_CHAT_CONTEXT)
+        length = max(128, *map(opening.context_for, plan.data.chat_datasets))
         if not plan.start:
-            length = max(length, table.shape.block_size)
+            length = max(longest_row_that_fits(table, plan, length), table.shape.block_size)
         elif table.shape.positions == "rope" or table.cfg.lora_rank:
-            length = min(length, plan.start.config.block_size)
+            length = longest_row_that_fits(table, plan, min(length, plan.start.config.block_size))
         else:  # a shorter context would cut off the rest of its position embeddings
             length = plan.start.config.block_size
         table.fill(FITS_CHATS, (*OPEN, "preset", "saved"), block_size=length)
@@ -151,12 +168,16 @@ def purpose(table: Table, plan: Plan) -> None:
         table.fill("for DPO", (*OPEN, "preset"), **presets.DPO_WITH_LORA if cfg.lora_rank else presets.DPO)
         if table.shape.dropout or table.shape.attention_drop_rate or table.shape.token_noise:
             raise UserError("DPO compares the model with itself, so leave out --dropout and --token_noise")
+    is_published = bool(plan.start and plan.start.precision)  # one that was trained here knows little to forget
+    if can_chat and is_published and plan.data and not (is_pairs or cfg.memorize):
+        conversations = sum(len(data.ends["train"]) for data in plan.data.chat_datasets)
+        table.fill(KEEPS_ANSWERS, anchor=0.5 if 0 < conversations <= FEW_CONVERSATIONS else 0.0)
     if cfg.memorize and plan.data:
-        rows = plan.rows_in_an_epoch(table)
+        rows, fewest = plan.rows_in_an_epoch(table), 2 if table.shape.block_size <= 256 else 1
         table.fill("to memorize", anchor=2.0 * can_chat, schedule="constant", eval_sequences=rows)
         if cfg.lora_rank and cfg.optimizer == "adamw":
             table.fill("to memorize", learning_rate=1e-3)
-        table.fill("to memorize", batch_size=min(cfg.batch_size, max(2, rows // 12)))
+        table.fill("to memorize", batch_size=min(cfg.batch_size, max(fewest, rows // 12)))
 
 
 def batch(table: Table, plan: Plan) -> None:
@@ -257,15 +278,18 @@ def evaluation(table: Table, plan: Plan) -> None:
 
 
 def room(table: Table, plan: Plan) -> None:
-    """Shrinks the micro-batch to fit a GPU by the estimate. If one sequence is too much, it recomputes activations."""
-    name = runtime.device_for(table.cfg.device)
-    if name == "cpu" or table.cfg.fit_batch or plan.resumed or not runtime.is_available(name):
+    """Shrinks the micro-batch to fit the memory by the estimate. If one row is too much, it recomputes activations.
+
+    On a CPU that is only for conversations, whose rows are as long as the data makes them.
+    """
+    name, is_packed = runtime.device_for(table.cfg.device), bool(plan.data and plan.data.chat_datasets)
+    if (name == "cpu" and not is_packed) or table.cfg.fit_batch or plan.resumed or not runtime.is_available(name):
         return
     model, device = trained_outline(table.shape, table.cfg, plan.adapter), runtime.pick_device(name)
     free = memory.memory_for_training(device) - estimate.state_bytes(model, table.cfg)
 
     def fits(size: int) -> bool:
-        return estimate.activation_bytes(model, replace(table.cfg, device=name), size) <= free
+        return estimate.activation_bytes(model, replace(table.cfg, device=name), size, is_packed) <= free
 
     if free > 0:
         table.fill(FITS_MEMORY, recompute=not fits(1))

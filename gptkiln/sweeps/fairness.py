@@ -11,6 +11,7 @@ from gptkiln.common.storage import read_json_if_there
 from gptkiln.corpus.opening import Data
 from gptkiln.device import runtime
 from gptkiln.inference import scoring
+from gptkiln.planning import provenance
 from gptkiln.sweeps import comparison
 from gptkiln.sweeps.trials import Trial, validation_sets
 from gptkiln.weights import loading
@@ -78,7 +79,7 @@ def scored_again(trial: Trial, weights: dict[tuple[int, int], float]) -> Setting
 
 
 def read_configs(trials: list[Trial]) -> list[Settings]:
-    """Returns each run's config.json, if it has begun. It must have trained on the data as that is now."""
+    """Returns each run's config.json, if it has begun. It must have stood on the data and the base as they are now."""
     configs = [read_json_if_there(trial.folder / "config.json") for trial in trials]
     for trial, config in zip(trials, configs, strict=True):
         data, about = trial.plan and trial.plan.data, config.get("about")
@@ -86,6 +87,11 @@ def read_configs(trials: list[Trial]) -> list[Settings]:
             raise UserError(
                 f"{data.path} has been prepared again since the sweep began, so {trial.folder} trained on other data.\n"
                 "Prepare the old text again, or choose another --out_dir."
+            )
+        if trial.plan and isinstance(about, dict) and provenance.has_other_base(about, trial.plan):
+            raise UserError(
+                f"{trial.plan.cfg.init_from} has changed since the sweep began, so {trial.folder} started from other "
+                "weights.\nPut the old model back, or choose another --out_dir."
             )
     return configs
 

@@ -4,20 +4,20 @@ import contextlib
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from config import UserError
 from dataset import Batch
 from gptkiln.common.messages import say
 from gptkiln.common.options import Sampling
-from gptkiln.corpus import chat, opening
+from gptkiln.corpus import chat
 from gptkiln.corpus.tokenizer import Tokenizer
 from gptkiln.device.chunks import Route
 from gptkiln.inference import generate, scoring
+from gptkiln.training.rehearsal import Exchange, Manner
 from model import GPT, IGNORE
 
-FEWEST_QUESTIONS, MOST_QUESTIONS = 96, 512  # in an anchor
-QUESTION_TOKENS = 20  # the longest that the model may write
 ANSWER_TOKENS = 16  # an answer's start is what a fine-tune changes most
 ANSWER_ROW = 160  # tokens in a row of questions and answers. A step's anchor is one row.
 LIKELIEST = 32  # the tokens whose probabilities are kept at each place; all the others count as one
@@ -44,8 +44,10 @@ def divergence(model: GPT, route: Route, rows: Tensor, ids: Tensor, probs: Tenso
 
 
 @torch.no_grad()
-def base_answers(model: GPT, template: chat.Template, prompts: list[list[int]], name: str) -> dict[str, Tensor]:
-    """Answers the prompts greedily, and keeps the likeliest tokens along each answer."""
+def base_answers(
+    model: GPT, template: chat.Template, prompts: list[list[int]], name: str, manner: Manner | None = None
+) -> dict[str, Tensor]:
+    """Answers the prompts greedily, and keeps the likeliest tokens along each answer, which may be put in a manner."""
     tokenizer, device = template.tokenizer, model.device
     prompts = sorted(ids for ids in prompts if len(ids) + ANSWER_TOKENS <= model.config.block_size)
     if not prompts:
@@ -57,7 +59,15 @@ def base_answers(model: GPT, template: chat.Template, prompts: list[list[int]], 
                 if not answers[number] or answers[number][-1] not in tokenizer.stops:
                     answers[number].append(i)
 
-    rows = answer_rows(prompts, answers)
+    exchanges = [
+        manner.applied(prompt, answer) if manner else Exchange(prompt, answer, range(len(answer)))
+        for prompt, answer in zip(prompts, answers, strict=True)
+    ]
+    if not (exchanges := [x for x in exchanges if x.own and len(x.prompt + x.answer) <= model.config.block_size]):
+        return {}
+    rows, is_own = (packed := answer_rows(exchanges))[:, :3].contiguous(), packed[:, 3].bool()
+    if name == "general":  # a change of manner is what was asked for, and so is no drift
+        rows[:, 1][~is_own] = IGNORE
     kept_ids = torch.zeros(
         len(rows), rows.size(2), min(LIKELIEST, tokenizer.vocab_size), dtype=torch.long, device=device
     )
@@ -66,60 +76,41 @@ def base_answers(model: GPT, template: chat.Template, prompts: list[list[int]], 
         places = (targets != IGNORE).nonzero()[:, 0].to(device)
         hidden = model.hidden(inputs[None].to(device), positions[None].to(device))[:, places]
         probs = model.logits(hidden)[0, :, : tokenizer.vocab_size].float().softmax(-1)
+        wanted, is_models = (x[targets != IGNORE].to(device) for x in (targets, is_own[number]))
+        probs = torch.where(is_models[:, None], probs, F.one_hot(wanted, probs.size(1)))  # the manner's are certain
         kept_probs[number, places], kept_ids[number, places] = probs.topk(kept_ids.size(2))
     return {f"{name} rows": rows.to(device), f"{name} ids": kept_ids, f"{name} probs": kept_probs}
 
 
-def answer_rows(prompts: list[list[int]], answers: list[list[int]]) -> Tensor:
-    """Packs them as (rows, 3, T) inputs, targets and positions. Neighbours share the start of their prompts."""
-    rows, before = [list[tuple[int, int, int]]()], list[int]()
-    for number in np.random.default_rng(0).permutation(len(prompts)).tolist():
-        ids, start = prompts[number] + answers[number], len(prompts[number]) - 1
-        tokens = [(ids[at], ids[at + 1] if at >= start else IGNORE, at) for at in range(len(ids) - 1)]
+def answer_rows(exchanges: list[Exchange]) -> Tensor:
+    """Packs them as (rows, 4, T): inputs, targets, positions, and whether each target is the model's own.
+
+    Neighbours share the start of their prompts.
+    """
+    rows, before = [list[tuple[int, int, int, int]]()], list[int]()
+    for number in np.random.default_rng(0).permutation(len(exchanges)).tolist():
+        exchange = exchanges[number]
+        ids, start = exchange.prompt + exchange.answer, len(exchange.prompt) - 1
+        tokens = [
+            (ids[at], ids[at + 1] if at >= start else IGNORE, at, int(at - start in exchange.own))
+            for at in range(len(ids) - 1)
+        ]
         shared = next(at for at in range(start + 1) if at == start or before[at : at + 1] != [ids[at]])
         if rows[-1] and len(rows[-1]) + len(tokens) - shared > ANSWER_ROW:
             rows, shared = [*rows, []], 0
         rows[-1], before = rows[-1] + tokens[shared:], ids[:start]
     longest = max(map(len, rows))
-    return torch.tensor([row + [(0, IGNORE, 0)] * (longest - len(row)) for row in rows]).mT.contiguous()
+    return torch.tensor([row + [(0, IGNORE, 0, 0)] * (longest - len(row)) for row in rows]).mT
 
 
-def general_answers(model: GPT, tokenizer: Tokenizer) -> dict[str, Tensor]:
+def general_answers(model: GPT, tokenizer: Tokenizer, manner: Manner | None) -> dict[str, Tensor]:
     prompts = []
     with contextlib.suppress(UserError):  # a tune on plain text must not fail because the template does
         template = chat.Template(chat.ready_for_chat(tokenizer))
         for question in GENERAL_QUESTIONS:
             with contextlib.suppress(UserError):  # a vocabulary of characters may lack some
                 prompts.append(template.prompt_ids([{"role": "user", "content": question}], may_think=False))
-    if answers := prompts and base_answers(model, template, prompts, "general"):
+    if answers := prompts and base_answers(model, template, prompts, "general", manner):
         return answers
     say("no general question suits this context and tokenizer, so the run cannot measure how its answers change")
     return {}
-
-
-def nearby_prompts(model: GPT, template: chat.Template, data: opening.Data, seed: int) -> list[list[int]]:
-    """Has the model write questions of its own, each from the first word of one of the data's, in that one's place."""
-    before, _, after = template.render([{"role": "user", "content": "THE QUESTION"}], True).partition("THE QUESTION")
-    header = before[max([0, *(found.start() for found in template.special_token_pattern.finditer(before))]) :]
-    starts, asked = [], set()
-    for chat_data in data.chat_datasets:
-        ends = [0, *chat_data.ends["train"].tolist()]
-        for number in np.random.default_rng(seed).permutation(len(ends) - 1)[:1000].tolist():
-            length = max(1, int(chat_data.masks["train"][ends[number] : ends[number + 1]].argmax()))
-            ids = chat_data.splits["train"].read(np.array([ends[number]]), length)[0].tolist()
-            text = b"".join(template.spellings[i] for i in ids).decode(errors="ignore").removesuffix(after)
-            question = text.rpartition(header)[2] if header else text
-            asked.add(text)
-            starts.append(
-                text.removesuffix(question) + (question.partition(" ")[0] if " " in question[:20] else question[:1])
-            )
-    starts = starts or [before + word for word in ("What", "Who", "How", "Why")]  # for plain text, which asks nothing
-    # More facts take more steps to learn, so the anchor grows too, and each of its questions is repeated less.
-    count = min(max(FEWEST_QUESTIONS, 3 * len(starts)), MOST_QUESTIONS)
-    starts = [starts[number % len(starts)] for number in range(count)]
-    sampling = Sampling(temperature=0.9, max_new_tokens=QUESTION_TOKENS, stop=["\n"])
-    generator = generate.seeded_generator(model.device, seed)
-    begun = [template.ids_of(text).tolist() for text in starts]
-    rests = generate.completions(model, template.tokenizer, begun, sampling, generator)
-    written = {x + template.escaped("".join(rest.partition("?")[:2])) for x, rest in zip(starts, rests, strict=True)}
-    return [template.ids_of(text + after + template.no_thinking).tolist() for text in written - asked]

@@ -10,6 +10,7 @@ import torch
 
 import dataset
 from gptkiln.common.options import Sampling
+from gptkiln.corpus import chat
 from gptkiln.device import memory, runtime
 from gptkiln.device.chunks import sum_in_chunks
 from gptkiln.inference.generate import Decoder, generate, prompt_ids
@@ -151,8 +152,9 @@ def sample(state: State) -> str | None:
     prompt = prompt_ids(tokenizer, "")
     if chats:  # the reply to the first question of the validation split
         prompt = chats[0].splits["val"].read(np.array([0]), max(1, int(chats[0].masks["val"].argmax())))[0].tolist()
+        tokenizer = chat.without_healing(tokenizer)
     graphed = runtime.has_graphs(state.device) and state.cfg.cuda_graphs is not False
     with runtime.evaluating(state.model):
         decoder = Decoder(state.model, 1, len(prompt) + sampling.max_new_tokens, graphed)
-        written = "".join(text for _, text in generate(decoder, tokenizer, prompt, sampling, generator))
+        written = "".join(text for _, text, _ in generate(decoder, tokenizer, prompt, sampling, generator))
     return tokenizer.decode(prompt) + written if chats else written

@@ -11,12 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from config import UserError
-from dataset import SPLITS, Batch
+from dataset import Batch
 from gptkiln.common.messages import say
 from gptkiln.corpus import chat
 from gptkiln.device.chunks import Route
-from gptkiln.inference.scoring import at_targets, margins, split_margins
-from gptkiln.training.anchor import base_answers, divergence, general_answers, nearby_prompts
+from gptkiln.inference.scoring import at_targets, margins
+from gptkiln.training import preferences, rehearsal
+from gptkiln.training.anchor import base_answers, divergence, general_answers
 from gptkiln.training.state import State
 from model import GPT, IGNORE
 
@@ -60,7 +61,7 @@ def chosen_objective(state: State) -> Objective:
             total, count = next_token_loss(model, batch, route)
         else:
             total, count = dpo_loss(model, batch, route, references["margins"], cfg.dpo_beta)
-        if cfg.anchor and model.training:
+        if cfg.anchor and model.training and "anchor rows" in references:
             row = torch.randint(len(references["anchor rows"]), (1,), device=count.device)  # seeded, as dropout is
             anchors = (references[f"anchor {part}"][row] for part in ("rows", "ids", "probs"))
             total = total + count * cfg.anchor * divergence(model, route, *anchors)
@@ -69,22 +70,33 @@ def chosen_objective(state: State) -> Objective:
     return objective
 
 
+def add_anchor(state: State) -> None:
+    """Has the model write the questions and answers that anchor it, and those that its drift is measured on."""
+    references, model, data, cfg = state.references, state.model, state.data, state.cfg
+    manner, problem = None, "the model wrote no new question that fits the context"
+    if cfg.anchor and not state.progress.step:
+        say("the model is writing the questions and answers that anchor it; --anchor 0 skips that")
+        try:
+            template = chat.Template(chat.ready_for_chat(data.tokenizer))
+            if cfg.memorize:
+                prompts = rehearsal.nearby_prompts(model, template, data, cfg.seed)
+            else:
+                manner = rehearsal.Manner(template, data, cfg.seed)
+                prompts = rehearsal.factual_prompts(model, template, cfg.steps, cfg.seed)
+            references |= base_answers(model, template, prompts, "anchor", manner)
+        except UserError as error:  # a vocabulary of characters may lack those of a question
+            problem = str(error)
+        if "anchor rows" not in references and (cfg.memorize or state.sources["anchor"] != "automatic"):
+            raise UserError(f"{problem}; raise --block_size, or pass --anchor 0")
+    if (start := state.plan.start) and start.tokenizer.chat_template and not state.progress.step:
+        references |= general_answers(model, data.tokenizer, manner)
+
+
 def add_references(state: State) -> None:
     """Computes what the objective needs of the model as it is now, unless a resumed run has that already."""
-    references, model, data, cfg = state.references, state.model, state.data, state.cfg
-    if data.is_pairs and "margins" not in references:
-        train, val = (split_margins(model, state.rows(x), cfg.batch_size, state.route, state.ranks) for x in SPLITS)
-        references["margins"] = train + val
-    if cfg.anchor and "anchor rows" not in references:
-        say("the model is writing the questions and answers that anchor it")
-        template = chat.Template(chat.ready_for_chat(data.tokenizer))
-        references |= base_answers(model, template, nearby_prompts(model, template, data, cfg.seed), "anchor")
-        if "anchor rows" not in references:
-            raise UserError(
-                "the model wrote no new question that fits the context; raise --block_size, or pass --anchor 0"
-            )
-    if (start := state.plan.start) and start.tokenizer.chat_template and not state.progress.step:
-        references |= general_answers(model, data.tokenizer)
+    if state.data.is_pairs:
+        preferences.add_margins(state)
+    add_anchor(state)
 
 
 class WithObjective(nn.Module):

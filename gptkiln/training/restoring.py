@@ -61,7 +61,7 @@ def restore(resumed: Resumed, state: State) -> None:
         raise UserError(f"{resumed.path} is damaged: its references make no sense")
     state.references.update({name: tensor.to(state.device, copy=True) for name, tensor in stored.items()})
     if resumed.is_new_task:
-        state.references.pop("margins", None)
+        state.references = {name: x for name, x in state.references.items() if name not in ("margins", "is scored")}
 
     was, progress, left = resumed.settings, replace(resumed.progress), resumed.training.get("seconds_left")
     state.progress, state.initial_val_loss = progress, None if resumed.is_new_task else initial

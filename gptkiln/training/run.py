@@ -136,7 +136,7 @@ class Run:
     def keep_to_budget(self) -> None:
         state = self.state
         if state.progress.step < state.last_step and (more := self.clock.steps_left(state.device, state.ranks)):
-            state.progress.last_step = state.progress.step + more
+            state.progress.last_step = min(state.progress.step + more, state.step_limit)
             if self.bar:
                 self.bar.total = state.last_step
 
@@ -171,6 +171,7 @@ class Run:
             "sources": state.sources,
             "derived": {name: state.settings[name] for name in state.plan.derived},
             "data_fingerprint": state.data.fingerprint,
+            "stood_on": state.plan.stood_on,
             "has_plain_loss": state.has_plain_loss,
             "ranks": state.ranks.size,
             "git": project.git_origin(),

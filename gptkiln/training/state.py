@@ -1,6 +1,7 @@
 """All that a run holds in memory: the model, the optimizer, the loss scaler and the progress. train.py builds it."""
 
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -44,6 +45,7 @@ class State:
         self.flops_per_token = estimate.flops_per_token(model)
         self.seconds_left = plan.minutes and 60.0 * plan.minutes  # of --train_minutes, when this process began
         self.step_seconds = 0.0  # as timed before training, for --train_minutes
+        self.step_limit = sys.maxsize  # for a timed run on pairs: the last step whose pairs have been scored
         self.data.checksum.start()
 
     def use_optimizer(self, optimizer: Any) -> None:
@@ -111,6 +113,8 @@ class State:
             f"{self.device.type}_loss_chunk": self.route.evaluation_rows,
             "data_fingerprint": self.data.fingerprint,
             "data_checksum": self.data.checksum.to_store(),
+            "memorizes_given_validation": self.data.memorizes_given_validation,
+            "stood_on": self.plan.stood_on,
             "data_origin": self.data.origin,
             "data_from_run": os.path.relpath(self.data.path, self.cfg.out_dir),
             "mix_from_run": {path: os.path.relpath(path, self.cfg.out_dir) for path in paths} or None,

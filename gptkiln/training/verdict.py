@@ -8,11 +8,11 @@ from typing import Literal
 import torch
 
 import dataset
+from gptkiln.planning.rules import FEW_CONVERSATIONS
 from gptkiln.training.state import State
 from gptkiln.training.trackers import Row
 
 FAR = 0.3  # a drift, in nats a token, at which simple questions begin to be answered wrongly
-FEW_CONVERSATIONS = 1000
 TO_MEMORIZE = "If these are facts that the model should recall, and not a manner to learn, train with --memorize."
 
 

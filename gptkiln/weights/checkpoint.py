@@ -28,6 +28,7 @@ from gptkiln.device import leaves, probes
 from gptkiln.device.outline import shapes_of, skeleton, stored_tensors
 from gptkiln.weights import families, old_formats
 from gptkiln.weights.lora import Adapter, Changes, trained_tensors
+from gptkiln.weights.precision import MOST_ERROR, Cast, rounding_error
 from model import GPT
 
 READABLE = "gptkiln reads its own checkpoints, nanoGPT's, and Hugging Face folders; export the model as one of those."
@@ -72,7 +73,6 @@ class Base:
     sha256: str | None = None  # of its weights, if that has been needed
     # If gptkiln wrote it, and so may write over it: its files, and when each was last modified
     own_files: dict[Path, int] = field(default_factory=dict)
-    kept: Path | None = None  # the copy that `keep_base` made
 
 
 @dataclass
@@ -93,12 +93,20 @@ class Saved:
     sampling: dict[str, Any] | None = None  # that model's generation_config.json
     base: Base | None = None
     changes: Changes = field(default_factory=dict)  # what adapters have done to the base, to give `weights`
+    before_tuning: dict[str, Tensor] = field(default_factory=dict)  # see precision.py
     code_differs: bool = False  # model.py computes something else than the code that trained it
 
     @property
     def dtype(self) -> torch.dtype:
-        """The type in which the weights are exported."""
+        """The type of the published model that this is or was tuned from, or else of its own weights."""
         return PRECISIONS[self.precision] if self.precision else self.weights["embed.weight"].dtype
+
+    def rounding_error(self, cast: Cast) -> float:
+        """What a cast does to the weights, as a multiple of what their tune did. It is 0 if there was no tune."""
+        return rounding_error(self.weights, self.before_tuning, self.dtype, cast)
+
+    def keeps_tune(self, dtype: torch.dtype) -> bool:
+        return dtype == torch.float32 or self.rounding_error(lambda weight: weight.to(dtype)) <= MOST_ERROR
 
     def model(self, device: torch.device, dtype: torch.dtype = torch.float32) -> GPT:
         """Builds a GPT around the weights, without copying them if they already have this device and dtype."""
@@ -277,6 +285,10 @@ def read_inherited(saved: Saved, content: dict[str, Any], path: Path) -> None:
         raise UserError(f"{path} is damaged: its sampling settings are not JSON") from None
     if saved.precision not in (None, *PRECISIONS) or not isinstance(saved.sampling, dict | None):
         raise UserError(f"{path} is damaged: its precision or its sampling settings make no sense")
+    before = content.get("before_tuning", {})
+    if not isinstance(before, dict) or not all(isinstance(sample, Tensor) for sample in before.values()):
+        raise UserError(f"{path} is damaged: its sample of the weights before tuning makes no sense")
+    saved.before_tuning = {name: sample.clone() for name, sample in before.items()}
     if (later := content.get("later_positions")) is not None:
         rows = max(0, (saved.context or 0) - saved.config.block_size)
         expected = torch.empty(min(rows, 2**31), saved.config.n_embed, device="meta")

@@ -17,12 +17,12 @@ from torch import Tensor
 from config import GPTConfig, UserError
 from gptkiln.common.messages import import_extra, say
 from gptkiln.common.options import Sampling
-from gptkiln.common.storage import replacing
+from gptkiln.common.storage import exporting_to, replacing
 from gptkiln.corpus import chat
 from gptkiln.corpus.tokenizer import Tokenizer
 from gptkiln.weights import families, tokenizer_export
 from gptkiln.weights.checkpoint import OnDemand, Saved
-from gptkiln.weights.export_hf import DTYPES, as_bytes, checked_weights, start_id
+from gptkiln.weights.export_hf import DTYPES, as_bytes, checked_weights, start_id, type_to_write
 from model import rope_frequencies
 
 # llama.cpp has a fixed list of pre-tokenizers. This maps the steps of a tokenizer.json's pre-tokenizer to its name.
@@ -43,6 +43,7 @@ SAMPLING_NAMES = {
     "min_p": ("min_p", "min_p"),
     "repetition_penalty": ("penalty_repeat", "repeat_penalty"),
 }
+LONGEST_OLLAMA_CONTEXT = 8192  # Ollama allocates the whole cache at once, so it chooses a longer one by the memory
 MODELFILE_MARK = "# Written by gptkiln, which replaces this file unless you have edited it: "  # and then its hash
 
 
@@ -138,6 +139,8 @@ def modelfile(saved: Saved, tokenizer: Tokenizer, template: str | None, gguf_nam
     lines = [f"FROM ./{gguf_name}"]
     # All are given, because Ollama's own defaults are others: it has a repetition penalty, even when it is greedy.
     lines += [f"PARAMETER {SAMPLING_NAMES[name][1]} {value}" for name, value in sampling_of(saved).items()]
+    if saved.config.block_size <= LONGEST_OLLAMA_CONTEXT:
+        lines.append(f"PARAMETER num_ctx {saved.config.block_size}")
     # A Modelfile has no escapes, so a name that would need one is left to the GGUF's own list of stop tokens.
     stops = [name for name, i in tokenizer.markers.items() if i in tokenizer.stops]
     lines += [f'PARAMETER stop "{name}"' for name in stops if name.isprintable() and '"' not in name]
@@ -173,6 +176,12 @@ def stored_bytes(weight: Tensor, kind: Any, gguf: Any) -> Any:
         return as_bytes(weight, dtype)
     # A few rows at a time, since they pass through float32.
     return np.concatenate([gguf.quants.quantize(rows.float().numpy(), kind) for rows in weight.detach().split(1024)])
+
+
+def read_back(weight: Tensor, quantize: str) -> Tensor:
+    gguf = import_extra("gguf")
+    kind = stored_kind("", weight.shape, quantize, gguf)
+    return torch.tensor(gguf.quants.dequantize(stored_bytes(weight, kind, gguf), kind))
 
 
 def gguf_weights(weights: OnDemand, config: GPTConfig, family: str) -> OnDemand:
@@ -224,7 +233,7 @@ def to_gguf(saved: Saved, out: Path, quantize: str | None = None) -> None:
     weights = gguf_weights(checked_weights(saved, families.config_for(config), transposed=False), config, family)
 
     # float16 holds a bfloat16 weight to within 3e-8. Given bfloat16, llama.cpp would round the activations to it too.
-    quantize = quantize or ("f16" if saved.dtype.itemsize == 2 else "f32")
+    quantize = type_to_write(saved, quantize, "f16" if saved.dtype.itemsize == 2 else "f32", read_back)
     writer, kinds, total = gguf.GGUFWriter(None, family), {}, 0
     for name in weights:
         shape = weights[name].shape
@@ -241,8 +250,7 @@ def to_gguf(saved: Saved, out: Path, quantize: str | None = None) -> None:
     writer.add_add_bos_token(adds_start)
     add_shape(writer, config)
     add_vocabulary(writer, tokenizer, content)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(out) as partial, contextlib.closing(writer):
+    with exporting_to(out), replacing(out) as partial, contextlib.closing(writer):
         writer.write_header_to_file(partial)
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
@@ -255,5 +263,5 @@ def to_gguf(saved: Saved, out: Path, quantize: str | None = None) -> None:
     if family == "qwen3" and split != "qwen2":
         say(
             "warning: Ollama 0.24 cuts a Qwen3's text into words as Qwen does, so numbers and punctuation may get "
-            "other ids there.\nllama.cpp is exact, and so is Ollama for a model that was trained with --qk_norm False."
+            "other ids there.\nllama.cpp is exact, and so is Ollama with the BPE that prepare.py now makes by default."
         )

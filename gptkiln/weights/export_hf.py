@@ -7,7 +7,7 @@ Weights are read, merged, checked and written one at a time.
 import hashlib
 import json
 import shlex
-import tempfile
+import shutil
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -23,11 +23,12 @@ from torch import Tensor
 from config import UserError
 from gptkiln.common.messages import program, say
 from gptkiln.common.options import Sampling
-from gptkiln.common.storage import read_json_if_there, sync, write_json
+from gptkiln.common.storage import PARTIAL, exporting_to, read_json_if_there, sync, write_json, writing
+from gptkiln.corpus import chat
 from gptkiln.corpus.tokenizer import Tokenizer
 from gptkiln.device import memory, probes
 from gptkiln.device.outline import shapes_of, skeleton
-from gptkiln.weights import families, lora, reference
+from gptkiln.weights import families, lora, precision, reference
 from gptkiln.weights.checkpoint import MANIFEST, Base, OnDemand, Saved
 from gptkiln.weights.tokenizer_export import token_names, tokenizer_json
 
@@ -143,7 +144,7 @@ def tokenizer_documents(saved: Saved) -> dict[str, Any]:
 
 def generation_settings(saved: Saved) -> dict[str, Any]:
     """Returns generation_config.json: the settings of the published model that this was tuned from, or sample.py's."""
-    tokenizer = saved.tokenizer
+    tokenizer = chat.with_every_stop(saved.tokenizer)
     ours = {"do_sample": True, "temperature": Sampling.temperature, "top_k": Sampling.top_k}
     sampling = {"pad_token_id": tokenizer.eot} | (ours if saved.sampling is None else saved.sampling)
     sampling.pop("_from_model_config", None)  # with it, transformers may make the settings anew from config.json
@@ -156,6 +157,20 @@ def as_bytes(weight: Tensor, dtype: torch.dtype) -> np.ndarray:
     if dtype == torch.float16 and any(extreme.isinf() for extreme in cast.aminmax()):
         raise UserError("a weight is too large for float16; pass --quantize bf16")
     return cast.view(torch.uint8).numpy()
+
+
+def type_to_write(saved: Saved, asked: str | None, smaller: str, cast: Callable[[Tensor, str], Tensor]) -> str:
+    """Returns what --quantize asked for, or else `smaller` if that keeps the tune, or else float32.
+
+    `cast` gives a matrix as it would be read back from the bytes that are written for a type.
+    """
+    name = asked or smaller
+    error = 0.0 if name == "f32" else saved.rounding_error(lambda weight: cast(weight, name))
+    if error <= precision.MOST_ERROR:
+        return name
+    rounding = f"in {name}, rounding would change the weights by {error:.0%} of what the tune did"
+    say(f"warning: {rounding}; without --quantize, all of it is kept" if asked else f"writing f32, since {rounding}")
+    return asked or "f32"
 
 
 def write_safetensors(path: Path, weights: Mapping[str, Tensor], dtype: torch.dtype, notes: dict[str, str]) -> None:
@@ -179,32 +194,39 @@ def write_folder(
     out: Path, documents: dict[str, Any], weights_name: str, write_weights: Callable[[Path], None]
 ) -> None:
     """Writes an export. It overwrites only files that an earlier export wrote and that nobody has edited since."""
-    names = [weights_name, *documents]
-    ours = read_json_if_there(out / MANIFEST)
-    for name in names:
-        if (out / name).exists() and digest(out / name) not in ours:
-            raise UserError(f"{out / name} was not written by an export, or was edited since; choose another --out")
-    if other := next((name for name in ours.values() if name not in names and (out / name).exists()), None):
-        raise UserError(f"{out} holds {other}, from an export of another kind; choose another --out")
-
-    out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".gptkiln-", dir=out) as name:
-        staging = Path(name)
-        for name, document in documents.items():
-            text = document if isinstance(document, str) else json.dumps(document, indent=1, ensure_ascii=False)
-            (staging / name).write_text(text, encoding="utf-8")
-        write_weights(staging / weights_name)
-        write_json(out / MANIFEST, ours | {digest(staging / name): name for name in names})
+    names, staging = [weights_name, *documents], out / PARTIAL
+    with exporting_to(out / MANIFEST, shown_as=out), writing(out):
+        ours = read_json_if_there(out / MANIFEST)
         for name in names:
-            sync(staging / name)
-            (staging / name).replace(out / name)
+            if (out / name).exists() and digest(out / name) not in ours:
+                raise UserError(f"{out / name} was not written by an export, or was edited since; choose another --out")
+        if other := next((name for name in ours.values() if name not in names and (out / name).exists()), None):
+            raise UserError(f"{out} holds {other}, from an export of another kind; choose another --out")
+
+        for left_by_a_kill in (path for path in out.glob(".gptkiln-*") if path.is_dir()):
+            shutil.rmtree(left_by_a_kill)
+        staging.mkdir()
+        try:
+            for name, document in documents.items():
+                text = document if isinstance(document, str) else json.dumps(document, indent=1, ensure_ascii=False)
+                (staging / name).write_text(text, encoding="utf-8")
+            write_weights(staging / weights_name)
+            write_json(out / MANIFEST, ours | {digest(staging / name): name for name in names})
+            for name in names:
+                sync(staging / name)
+                (staging / name).replace(out / name)
+        finally:
+            shutil.rmtree(staging)
 
 
 def to_hf(saved: Saved, out: Path, quantize: str | None = None) -> None:
     tokenizer, config = saved.tokenizer, families.config_for(saved.config)
     if config["model_type"] == "llama" and saved.config.n_embed % saved.config.n_head:
         raise UserError("transformers refuses a Llama whose n_embed is not a multiple of n_head; export it --to gguf")
-    dtype, generation = DTYPES[quantize] if quantize else saved.dtype, generation_settings(saved)
+    # transformers runs a model in the type of its weights, and float16 could overflow where bfloat16 did not.
+    published = next((name for name in DTYPES if DTYPES[name] == saved.dtype), "f32")
+    dtype = DTYPES[type_to_write(saved, quantize, published, lambda weight, name: weight.to(DTYPES[name]))]
+    generation = generation_settings(saved)
     ends = {name: generation[name] for name in ("bos_token_id", "eos_token_id")}
     # The padding id is left unset in the model, where it would keep that row of the embedding from learning.
     sizes = {"vocab_size": tokenizer.vocab_size, "dtype": str(dtype).removeprefix("torch."), "pad_token_id": None}
@@ -291,7 +313,7 @@ def to_peft(saved: Saved, out: Path) -> None:
     documents = tokenizer_documents(saved)
     documents |= {"adapter_config.json": settings, "generation_config.json": generation_settings(saved)}
     weights = {f"base_model.model.{name}": weight for name, weight in weights.items()}
-    notes = {"base_sha256": base.sha256} | ({"kept_base": str(base.kept)} if base.kept else {})
+    notes = {"base_sha256": base.sha256}
     write_folder(
         out, documents, "adapter_model.safetensors", lambda path: write_safetensors(path, weights, torch.float32, notes)
     )

@@ -134,7 +134,7 @@ def settings_from(hf: dict[str, Any], origin: object) -> Settings:
             "partial_rotary_factor": 1.0,
             "mlp_bias": hf.get("attention_bias", False),
         } | ({"layer_types": None} if family == "mistral" else {})  # with these, transformers loads a Ministral
-    for key, value in (needed | {"quantization_config": None, "auto_map": None}).items():
+    for key, value in (needed | {"quantization_config": None}).items():
         if hf.get(key, value) != value:
             raise UserError(f"{origin} has {key} = {hf[key]!r:.60}, which gptkiln cannot reproduce")
     activation = "gelu_new" if hf[activation_key] == "gelu_pytorch_tanh" else hf[activation_key]

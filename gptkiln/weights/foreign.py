@@ -107,6 +107,8 @@ def renamed(
             tensor = tensor.tensor_split(3)["qkv".index(part[1])]
         return tensor
 
+    if config.tie_embeddings and "lm_head.weight" in stored:  # a file may have the one tensor under either name
+        stored.setdefault(families.their_name("embed.weight", family).partition(".")[2], stored["lm_head.weight"])
     for name in shapes_of(config):
         if not families.has_name(name, family) or not (theirs := find(name)):
             continue
@@ -132,10 +134,21 @@ def open_safetensors(path: Path) -> Any:
         raise UserError(f"the weights in {path.parent} are cut short or damaged ({first_line(error)})") from None
 
 
+def weight_files(folder: Path) -> list[Path]:
+    """The one file, or else the shards that the index lists, as in transformers. Others may be from an earlier save."""
+    if (single := folder / "model.safetensors").exists():
+        return [single]
+    if not isinstance(listed := read_json_if_there(folder / "model.safetensors.index.json").get("weight_map"), dict):
+        return sorted(folder.glob("model-*.safetensors"))
+    files = sorted({folder / Path(str(name)).name for name in listed.values()})
+    if missing := next((file for file in files if not file.exists()), None):
+        raise UserError(f"{missing} is in the model's index, and is missing; get the model again")
+    return files
+
+
 def from_hf(folder: Path, may_lack: bool = False) -> Saved:
     config, family = hf_config(folder), read_json(folder / "config.json")["model_type"]
-    files = sorted(folder.glob("model.safetensors")) or sorted(folder.glob("model-*.safetensors"))
-    if not files:
+    if not (files := weight_files(folder)):
         raise UserError(
             f"{folder} has no model.safetensors; pickled weights are not read, so save it with transformers"
         )

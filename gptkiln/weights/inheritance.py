@@ -19,16 +19,17 @@ from gptkiln.corpus.tokenizer import Tokenizer
 from gptkiln.weights import lora
 from gptkiln.weights.checkpoint import OnDemand, Saved
 from gptkiln.weights.lora import Adapter, weights_hash
+from gptkiln.weights.precision import sample_before_tuning
 
 
-def inherited(start: Saved | None, config: GPTConfig, adapter: Adapter | None) -> dict[str, Any]:
+def inherited(start: Saved | None, config: GPTConfig, adapter: Adapter | None, is_resumed: bool) -> dict[str, Any]:
     """Returns what a run's checkpoints must carry over from the model that it tunes or resumes, as keywords for `save`.
 
     `config` is the run's own. Call this before `weights_for` empties `start`.
     """
     if not start:
         return {}
-    more: dict[str, Any] = {}
+    more: dict[str, Any] = {"before_tuning": start.before_tuning if is_resumed else sample_before_tuning(start.weights)}
     if start.precision:
         more["precision"] = start.precision
     if start.sampling is not None:
@@ -73,6 +74,14 @@ def new_adapter(cfg: TrainingConfig, start: Saved | None, data: Data | None) -> 
 
 def kept_base(run_folder: Path, sha256: str) -> Path:
     return run_folder / KEPT_BASES / sha256[:16]
+
+
+def kept_bases_near(folder: Path, sha256: str | None) -> list[str]:
+    """Where a run near this folder may keep that base. An exported adapter does not say, lest it give away a path."""
+    if not (sha256 and sha256.isalnum()):
+        return []
+    starts, kept = {Path.cwd(), folder.resolve().parent}, f"{KEPT_BASES}/{sha256[:16]}"
+    return sorted(str(found) for start in starts for runs in ("", "*/", "*/*/") for found in start.glob(runs + kept))
 
 
 def keep_base(start: Saved | None, adapter: Adapter | None, out_dir: str) -> None:

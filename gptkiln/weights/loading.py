@@ -17,7 +17,7 @@ from gptkiln.common.messages import first_line, say
 from gptkiln.common.storage import check_version, read_json, read_json_if_there
 from gptkiln.corpus.tokenizer import Tokenizer, from_spec
 from gptkiln.device.outline import shapes_of, skeleton
-from gptkiln.weights import checkpoint, foreign, inheritance, lora
+from gptkiln.weights import checkpoint, foreign, inheritance, lora, precision
 from gptkiln.weights.checkpoint import Base, OnDemand, Saved
 from gptkiln.weights.families import GPT2_SIZES
 from gptkiln.weights.foreign import chat_settings, from_hf, from_nanogpt, hf_config, hf_tokenizer, open_safetensors
@@ -26,6 +26,22 @@ from gptkiln.weights.inheritance import changed_weights
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"  # PEFT's files
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 SMALL_FILES = [ADAPTER_CONFIG, "config.json", "generation_config.json", *TOKENIZER_FILES]
+# An adapter is applied to the base that it names, never to weights beside it, which torchtune has merged it into.
+WHICH_WEIGHTS = (
+    "{folder} has whole weights, and an adapter that {why}. The weights may or may not include the adapter.\n"
+    f'If they do, move {ADAPTER_CONFIG} away. If they are its base, write "." as base_model_name_or_path there.'
+)
+
+
+def moved_aside(path: Path) -> Path | None:
+    """The model that a run's folder held before, if a new run there was killed before it saved one of its own."""
+    folder, names = (path.parent, [path.name]) if path.suffix == ".pt" else (path, ["ckpt.pt", "latest.pt"])
+    if (folder / "latest.pt").exists():
+        return None
+    earlier = sorted(folder.glob("previous/*"), reverse=True)
+    if found := next((run / name for run in earlier for name in names if (run / name).exists()), None):
+        say(f"the run in {folder} has saved nothing yet, so using the model that was there before: {found}")
+    return found
 
 
 def locate(name: str, with_weights: bool = True, revision: str | None = None) -> Path:
@@ -37,6 +53,8 @@ def locate(name: str, with_weights: bool = True, revision: str | None = None) ->
         return found
     if any(any(path.glob(file)) for file in ("tokenizer.json", ADAPTER_CONFIG, "*.safetensors", "pytorch_model*.bin")):
         return path
+    if found := moved_aside(path):
+        return found
     repo = f"openai-community/{name}" if name in GPT2_SIZES else name
     is_local = path.exists() or path.suffix == ".pt" or Path(repo).parent.exists()
     if is_local or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repo):
@@ -68,7 +86,7 @@ def unpack_whole(path: Path, content: dict[str, Any] | None, may_lack: bool) -> 
 
 def origin_of(name: str, path: Path) -> tuple[str, str | None]:
     """Returns the absolute path of a model on this machine, or else its hub id and its revision."""
-    return (os.path.abspath(path), None) if Path(name).expanduser().exists() else (name, path.name)
+    return (os.path.abspath(path), None) if path.is_file() or Path(name).expanduser().exists() else (name, path.name)
 
 
 def read_model(name: str, revision: str | None, in_parts: bool) -> tuple[Path, dict[str, Any] | None, dict[Path, int]]:
@@ -116,11 +134,8 @@ def load_base(adapter: lora.Adapter, path: Path) -> Saved:
     kept = [place for folder in folders if os.path.exists(place := inheritance.kept_base(folder, adapter.sha256))]
     # For a run that kept no copy: its base's own run may have been moved aside for a new one.
     files = [Path(place) for place in was if place.endswith(".pt")]
-    moved_aside = [found for file in files for found in sorted(file.parent.glob("previous/*/*.pt"))]
-    base = find_base([*was, *map(str, kept + moved_aside)], adapter.revision, adapter.sha256, path)
-    assert base.base
-    base.base.kept = next(iter(kept), None)
-    return base
+    aside = [found for file in files for found in sorted(file.parent.glob("previous/*/*.pt"))]
+    return find_base([*was, *map(str, kept + aside)], adapter.revision, adapter.sha256, path)
 
 
 def open_adapter(content: dict[str, Any], path: Path, merge: bool) -> Saved:
@@ -157,10 +172,12 @@ def peft_bases(folder: Path) -> tuple[list[str], str | None]:
     """Returns the places where the base of a PEFT adapter may be, and its revision on the hub."""
     settings = read_json(folder / ADAPTER_CONFIG)
     name, revision = settings.get("base_model_name_or_path"), settings.get("revision")
-    if (folder / "config.json").exists():  # the base is in the same folder
-        return [str(folder)], None
+    if not name and any(folder.glob("model*.safetensors")):
+        raise UserError(WHICH_WEIGHTS.format(folder=folder, why="names no base"))
     if not (name and isinstance(name, str) and isinstance(revision, str | None)):
         raise UserError(f"{folder / ADAPTER_CONFIG} names no base; write its path or hub id as base_model_name_or_path")
+    if Path(name) == Path():
+        return [str(folder)], None
     return [name, *(str(start / name) for start in (folder, *folder.resolve().parents[:2]))], revision
 
 
@@ -187,8 +204,16 @@ def from_peft(folder: Path) -> Saved:
     file = open_safetensors(folder / ADAPTER_WEIGHTS)
     tensors, notes = {name: file.get_tensor(name).clone() for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
     places, revision = peft_bases(folder)
-    places += [notes["kept_base"]] if "kept_base" in notes else []  # convert.py writes these notes
-    base = find_base(places, revision, notes.get("base_sha256"), folder)
+    sha256 = notes.get("base_sha256")  # convert.py writes this, and version 0.3 also wrote where the run kept its base
+    places += [notes["kept_base"]] if "kept_base" in notes else inheritance.kept_bases_near(folder, sha256)
+    try:
+        base = find_base(places, revision, sha256, folder)
+    except UserError:
+        if any(folder.glob("model*.safetensors")):
+            raise UserError(
+                WHICH_WEIGHTS.format(folder=folder, why=f"is for {places[0]}, which cannot be opened")
+            ) from None
+        raise
     tokenizer = peft_tokenizer(folder, base.tokenizer)
     try:
         changes = foreign.changes_from_peft(settings, tensors, base.config)
@@ -203,9 +228,8 @@ def from_peft(folder: Path) -> Saved:
     changes = lora.stacked(foreign.spare_rows(config, base.weights, spare_ids), changes)
     weights = changed_weights(base, config, tokenizer, changes)
     sampling = read_json_if_there(folder / "generation_config.json") or base.sampling
-    return Saved(
-        config, weights, tokenizer, precision=base.precision, sampling=sampling, base=base.base, changes=changes
-    )
+    saved = Saved(config, weights, tokenizer, precision=base.precision, sampling=sampling, base=base.base)
+    return replace(saved, changes=changes, before_tuning=precision.sample_before_tuning(base.weights))
 
 
 def open_model(name: str | Path, may_lack: bool = False, in_parts: bool = True) -> Saved:

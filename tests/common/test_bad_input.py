@@ -3,14 +3,18 @@
 import copy
 import json
 import random
+import resource
 import shlex
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support import TINY, call, message_of, stored, train, write
+from chat_support import animal_chats, write_chats
+from forked import fork
+from support import TINY, call, message_of, prose, stored, train, write
 
 from config import GPTConfig, TrainingConfig
 from gptkiln.common import flags, options
@@ -133,3 +137,31 @@ def test_any_value_of_any_flag_works_or_is_a_message(script, data, trained):
         extra = [word for _ in range(rng.choice([1, 1, 2])) for word in (f"--{rng.choice(names)}", rng.choice(WORDS))]
         outcomes.append(works_or_says_why(script, *base, *extra))
     assert_many_are_accepted_and_many_refused(outcomes)
+
+
+def small_disk():
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "prepare a.txt --out place",
+        "prepare a.jsonl --tokenizer char --out place",
+        "train --device cpu --n_layer 1 --max_iters 1 --data DATA --out_dir place",
+        "sweep --device cpu --vary n_layer=1,2 --data DATA --out_dir place",
+        "convert MODEL --to hf --out place",
+        "convert MODEL --to gguf --out place",
+        "plot MODEL --out place.png",
+    ],
+)
+def test_when_the_disk_is_full_the_message_names_the_file(line, data, trained):
+    write("a.txt", prose(300)), write_chats("a.jsonl", animal_chats(99))
+    words = [{"DATA": data, "MODEL": trained}.get(word, word) for word in line.split()]
+    assert "cannot write place" in message_of(fork(*words, before=small_disk))
+
+
+def test_results_that_find_the_disk_full_are_a_message(trained):
+    line = ["--model", trained, "--prompt", "x" * 3000, "--max_new_tokens", 1]
+    assert "cannot write to standard output" in message_of(fork("sample", *line, before=small_disk))

@@ -3,6 +3,8 @@
 import csv
 import io
 import json
+import re
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -196,7 +198,7 @@ def test_a_template_that_reaches_out_or_never_ends_is_a_message(source):
     saved_tokenizer("qwen 3")
     write("hf/chat_template.jinja", source)
     assert "chat template cannot be used" in refused("prepare", write_chats("c.jsonl", [LONG] * 2), "--tokenizer", "hf")
-    assert not Path("it-ran").exists() and sandbox.render_template("{{ 'é' | tojson }}{{ 2 * 3 }}", []) == '"é"6'
+    assert not Path("it-ran").exists() and sandbox.render_template("{{ 'é' | tojson }}{{ 2 * 3 }}", [], None) == '"é"6'
 
 
 def template_from(source, manner="qwen 3"):
@@ -409,7 +411,7 @@ def test_unusable_conversations_are_counted_and_long_ones_are_cut_at_a_reply():
         f"with {what}: 1" in summary for what in ("no reply", "an empty reply", "an empty question", "an unknown role")
     )
     assert (
-        "1 conversation(s) are cut after an earlier reply, and 1 are skipped"
+        "1 conversation(s) are cut after an earlier reply, and 1 conversation(s) are skipped"
         in train("a", "out", "--block_size", 40, "--max_iters", 1).stderr
     )
     data = opening.open_data(Path("data/a"))
@@ -446,7 +448,7 @@ def test_a_packed_conversation_has_the_logits_that_it_has_alone(architecture):
 
 
 def test_the_loss_and_gradient_are_the_mean_over_targets_however_the_batch_is_divided(chats):
-    line = ["--block_size", 100, "--target_batch", 4, "--init", "gpt2", "--max_iters", 4, "--optimizer", "adamw"]
+    line = ["--block_size", 120, "--target_batch", 4, "--init", "gpt2", "--max_iters", 4, "--optimizer", "adamw"]
     state = state_for(chats, *line)
     inputs, targets, positions = next(steps_of(state))
     total = 0
@@ -611,3 +613,46 @@ def test_llama_cpp_stops_at_either_of_two_stops(assistant, first):
         line, capture_output=True, stdin=subprocess.DEVNULL, text=True, check=True, timeout=100
     ).stdout
     assert text.strip() == "It says woof. [end of text]"
+
+
+def test_every_export_stops_at_the_end_of_a_reply_even_if_the_bases_config_does_not():
+    theirs = saved_tokenizer("qwen 3")
+    stale, end = theirs.convert_tokens_to_ids(["<|endoftext|>", "<|im_end|>"])
+    write("hf/generation_config.json", json.dumps({"eos_token_id": stale}))
+    random_checkpoint(loading.load_tokenizer("hf"))
+    run("convert", "model.pt", "--to", "hf", "--out", "x")
+    assert transformers.GenerationConfig.from_pretrained("x").eos_token_id == [stale, end]
+
+
+def test_data_keeps_the_date_that_its_template_wrote():
+    saved_tokenizer("llama 3")
+    line = [write_chats("c.jsonl", animal_chats(30)), "--tokenizer", "hf"]
+    run("prepare", *line, "--date", "1984-02-03")  # as if on that day
+    data = opening.open_data(Path("data/c"))
+    ids, again = ids_in("data/c", "train"), shlex.split(opening.prepare_command(data.origin, out="again"))[2:]
+    assert "Year: 1984" in data.tokenizer.decode(ids)
+    Path("c.jsonl").touch()
+    assert "replacing" in run("prepare", *line).stderr and ids_in("data/c", "train") == ids
+    run("prepare", *again)
+    assert ids_in("again", "train") == ids
+    run("prepare", *line, "--out", "today")
+    assert shards.read_meta(Path("today"))["flags"]["date"] >= "2025" and ids_in("today", "train") != ids
+    assert "YYYY-MM-DD" in refused("prepare", *line, "--date", "3/2/84")
+
+
+@pytest.mark.parametrize("is_pairs", [False, True])
+def test_the_longest_record_is_trained_on_if_the_model_and_the_memory_have_room(is_pairs, monkeypatch):
+    saved_tokenizer("qwen 3")
+    tokenizer = loading.load_tokenizer("hf")
+    checkpoint.save(Path("model.pt"), random_model(vocab_size=tokenizer.vocab_size, block_size=8192), tokenizer, {})
+    found = [{"prompt": f"Q{n}", "chosen": "A" * (2500 if n == 7 else 1), "rejected": "B" * 99} for n in range(200)]
+    path = write("c.jsonl", "".join(json.dumps(record) + "\n" for record in found))
+    run("prepare", path, "--tokenizer", "hf", "--val_fraction", 0, "--format", "preference" if is_pairs else "chat")
+    line = ["--init_from", "model.pt", "--device", "cpu", "--dry_run"]
+    notices = run("train", *line).stderr
+    assert 2500 < int(re.search(r"block_size=(\d+)", notices)[1]) < 2800 and "skipped" not in notices
+    monkeypatch.setattr("gptkiln.device.memory.memory_for_training", lambda device: 2e7)
+    reason = (
+        "pair(s) are skipped, since a row must hold the prompt and both" if is_pairs else "conversation(s) are skip"
+    )
+    assert f"1 {reason}" in run("train", *line).stderr

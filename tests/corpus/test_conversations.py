@@ -20,12 +20,13 @@ import dataset
 import prepare
 from gptkiln.common.options import PrepareOptions
 from gptkiln.common.project import ROOT
-from gptkiln.corpus import chat, conversations, encoding, opening, records, sandbox, shards, sources
+from gptkiln.corpus import chat, conversations, encoding, holdout, opening, records, sandbox, shards, sources
 
 USER, GOOD, BAD = (
     {"role": role, "content": text} for role, text in [("user", "Q"), ("assistant", "A"), ("assistant", "B")]
 )
 EARLIER = turns("q", "a")
+SIDES = [("chosen", "A"), ("rejected", "B")]
 
 
 def jsonl(*values):
@@ -113,7 +114,6 @@ def test_bare_lists_are_conversations_however_the_json_is_laid_out(block, monkey
         ({"messages": [USER | {"content": "<audio>What is it?"}, BAD], "audios": ["a.mp3"]}, "(it has audios)"),
         ({"title": "x"}, "not conversations"),
         ({"messages": [USER, BAD], "tools": json.loads('[{"a": ' * 300 + "1" + "}]" * 300)}, "skipped"),
-        ({}, "empty records"),
     ],
 )
 def test_a_bad_record_is_counted_with_its_line_and_a_file_of_them_leaves_the_old_data(record, words):
@@ -124,13 +124,13 @@ def test_a_bad_record_is_counted_with_its_line_and_a_file_of_them_leaves_the_old
 
 
 def test_whatever_is_not_used_is_named_once():
-    first = {"id": 1, "question": "Q", "choices": ["A", "B"], "answer": "A", "audios": ["a.mp3"], "note": None}
+    first = {"id": 1, "question": "Q", "tags": ["A", "B"], "answer": "A", "audios": ["a.mp3"], "note": None}
     examples, said = read(jsonl(first, first, [USER | {"name": "Ann"}, GOOD | {"weight": 0.5}, USER]))
     (line,) = [line for line in said.splitlines() if "not used" in line]
-    assert examples == [PLAIN] * 3 and "note" not in line and line.count("choices") == 1
+    assert examples == [PLAIN] * 3 and "note" not in line and line.count("tags") == 1
     assert all(name in line for name in ("id", "audios", "message's name", "weights", "turns after the last reply"))
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([first]), "b.parquet")
-    assert "not used: id; choices; audios" in read(Path("b.parquet").read_bytes(), name="b.parquet")[1]
+    assert "not used: id; tags; audios" in read(Path("b.parquet").read_bytes(), name="b.parquet")[1]
 
 
 def hh(reply):
@@ -224,7 +224,7 @@ def test_any_two_columns_can_be_named_and_the_advice_never_takes_the_questions_a
 
 def test_text_that_is_a_conversation_in_disguise_gets_one_line():
     rendered = [{"text": f"{chat.START}user\nQ{number}{chat.END}\n"} for number in range(9)]
-    assert run("prepare", write("a.jsonl", jsonl(*rendered))).stderr.count("as a list of `messages`") == 1
+    assert run("prepare", write("a.jsonl", jsonl(*rendered)), "--format", "text").stderr.count("only letters") == 1
     assert "messages in a list" in run("prepare", write("b.jsonl", jsonl(*turns(prose(9), prose(9, 1))))).stderr
 
 
@@ -288,7 +288,117 @@ def test_what_an_earlier_release_made_of_a_chat_file_is_neither_reused_nor_repla
     run("prepare", path, "--format", "text", "--tokenizer", "char")
     options = PrepareOptions(sources=["a.jsonl"], tokenizer="char")
     as_it_was = {"fingerprint": prepare.input_fingerprint([sources.local(path)], options, None, "text")}
-    meta = {key: value for key, value in shards.read_meta(Path("data/a")).items() if key != "format"} | as_it_was
+    meta = {key: value for key, value in shards.read_meta(Path("data/a")).items() if key != "format"}
+    meta |= as_it_was | {"gptkiln": "0.2.0"}
     write("data/a/meta.json", json.dumps(meta))
     assert "data/a-2: char" in run("prepare", path, "--tokenizer", "char").stdout
     assert "data/a-2 is up to date" in run("prepare", path, "--tokenizer", "char").stderr
+
+
+def pair(prompt, chosen="A", rejected="B"):
+    return {"prompt": prompt, "chosen": chosen, "rejected": rejected}
+
+
+def questions_in(folder, split):
+    return {example.partition("|")[0].casefold() for example in examples_in(folder, split)}
+
+
+@pytest.mark.parametrize("survey", [7, 10_000])
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda question, n: pair(question, rejected=f"B{n}"),
+        lambda question, n: {"question": question.upper() if n else question, "answer": f"A{n}"},
+    ],
+    ids=["pairs", "several answers"],
+)
+def test_records_that_ask_the_same_thing_are_in_one_split(record, survey, monkeypatch):
+    monkeypatch.setattr(holdout, "SURVEY_DOCUMENTS", survey)
+    found = [record(f"q{number}", n) for n in range(3) for number in range(60)]
+    run("prepare", write("a.jsonl", jsonl(*found)), "--tokenizer", "char")
+    training, validation = (questions_in("data/a", split) for split in dataset.SPLITS)
+    assert validation and not training & validation and len(training | validation) == 60
+
+
+@pytest.mark.parametrize("prompts", [["Write a poem"], ["Write a poem", "Tell a joke"]])
+def test_a_prompt_that_most_records_share_is_a_task_and_is_trained_on(prompts):
+    found = [{"question": prompts[number % len(prompts)], "answer": f"A{number}"} for number in range(100)]
+    run("prepare", write("a.jsonl", jsonl(*found)), "--tokenizer", "char")
+    assert (len(questions_in("data/a", "train")), len(examples_in("data/a", "val"))) == (len(prompts), 10)
+
+
+@pytest.mark.parametrize(
+    ("record", "rejected"),
+    [
+        ({"messages": [USER, GOOD], "rejected_response": "B"}, "B"),
+        ({"messages": [USER, GOOD], "rejected_response": ["B"]}, "B"),
+        ({"messages": [USER, GOOD], "rejected_response": ["B", "C"]}, "BC"),
+        ({"messages": [USER, GOOD], "rejected_messages": [USER, BAD]}, "B"),
+        ({"query": "Q", "response": "A", "rejected_response": "B"}, "B"),
+        ({"question": "Q", "response_chosen": "A", "response_rejected": "B"}, "B"),
+        (pair("<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n", "A<|im_end|>\n", "B<|im_end|>"), "B"),
+        ({side: f"<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n{x}<|im_end|>\n" for side, x in SIDES}, "B"),
+    ],
+)
+def test_other_shapes_of_pairs_are_pairs(record, rejected):
+    examples, said = read(jsonl(record))
+    assert examples == [x for worse in rejected for x in (PLAIN, f"user: Q|assistant: [{worse}]")] and "pair" in said
+
+
+def test_a_rejected_flag_does_not_make_a_pair():
+    assert read(jsonl({"messages": [USER, GOOD], "rejected": False}))[0] == [PLAIN]
+
+
+def test_chatml_is_read_as_the_conversation_that_it_is_and_another_template_is_a_message():
+    text = "".join(f"<|im_start|>{x['role']}\r\n{x['content']}<|im_end|>\r\n" for x in turns("Q", "A", system="S"))
+    assert read(jsonl({"text": text}))[0] == ["system: S|" + PLAIN]
+    for record in (
+        {"text": "<s>[INST] Q [/INST] A</s>"},
+        {"prompt": "<|begin_of_text|><|start_header_id|>user<|end_header_id|>\n\nQ<|eot_id|>", "completion": "A"},
+        {"messages": turns("<|im_start|>user\nQ<|im_end|>", "A")},
+    ):
+        assert "list of `messages`" in refused("prepare", write("b.jsonl", jsonl(record)), "--tokenizer", "char")
+
+
+@pytest.mark.parametrize(
+    ("record", "reply"),
+    [
+        ({"choices": ["x", "y"], "answer": 1}, "B. y"),
+        ({"options": {"A": "x", "B": "y"}, "answer": "y"}, "y"),
+        ({"choices": {"label": ["A", "B"], "text": ["x", "y"]}, "answerKey": "B"}, "B"),
+        ({"options": ["A) x", "B) y"], "answer": "B"}, "B"),
+        ({"A": "x", "B": "y", "answer": "1"}, "B. y"),
+    ],
+)
+def test_a_questions_choices_are_in_its_prompt(record, reply):
+    assert read(jsonl({"question": "Q"} | record))[0] == [f"user: Q\n\nA. x\nB. y|assistant: [{reply}]"]
+
+
+def test_records_under_one_key_are_read():
+    content = json.dumps({"name": "set", "tags": ["a"], "data": [{"question": "Q", "answer": "A"}] * 2})
+    assert read(content, name="a.json")[0] == [PLAIN] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags", "words"),
+    [
+        ("a.tsv", "How many legs has a cat?\t4\nAnd a bird?\t2\n", [], "first row seems to be data"),
+        ("a.csv", "cats,4\nbirds,2\n", ["--format", "chat"], "first row seems to be data"),
+        ("a.jsonl", "", ["--format", "chat"], "has no records"),
+        ("a.jsonl", "{}\n", ["--format", "chat"], "has no records"),
+        ("a.jsonl", jsonl([USER, GOOD], turns("Q", "x" * 3000)), [], "line 2: a record is over 2,000"),
+        ("a.csv", 'question,answer\nQ,A\nQ,"' + "x\n" * 1500 + '"', [], "a cell is over 2,000"),
+    ],
+    ids=["no header", "no header for chat", "empty", "blank", "large record", "large cell"],
+)
+def test_a_message_about_a_file_names_the_true_cause(name, content, flags, words, monkeypatch):
+    monkeypatch.setattr(records, "MAX_RECORD", 2000)
+    assert words in refused("prepare", write(name, content), "--tokenizer", "char", *flags)
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
+def test_an_empty_file_for_either_split_is_named(name):
+    full, empty = write(name, jsonl([USER, GOOD])), write(f"empty-{name}", "")
+    for training, validation in ((full, empty), (empty, full)):
+        message = refused("prepare", training, "--val", validation, "--tokenizer", "char")
+        assert str(empty) in message and "val_fraction" not in message

@@ -1,6 +1,7 @@
 """Text as people have it, and a validation split that can be believed."""
 
 import hashlib
+import itertools
 import json
 import os
 import random
@@ -192,11 +193,6 @@ def test_the_built_in_corpus_has_no_encoding_tables():
     assert not any("cp1252" in file.name for file in sources.in_stdlib())
 
 
-def test_a_set_from_version_0_1_is_made_again_by_its_own_rules():
-    command = opening.prepare_command({"sources": ["a.txt"], "flags": {}})
-    assert command == "python prepare.py a.txt --val_from end --vocab_size 4096"
-
-
 def test_a_printed_command_can_be_pasted_and_with_standard_error_closed_there_are_only_results(data):
     assert "python prepare.py 'my text.txt'" in refused("train", "--data", write("my text.txt", "words"))
     line = command_line("train", *TINY, "--data", data, "--max_iters", 2)
@@ -235,3 +231,59 @@ def test_a_folders_stray_tables_and_damaged_notebooks_are_skipped_and_counted():
     write("f/a.txt", prose(50)), write("f/m.tsv", 'note\n"two\nlines"\n'), write("f/b.ipynb", "<<<<<<< HEAD\n{}" * 9)
     write("f/c.csv", "text,answer,answer\nwords\n")
     assert re.search(r"skipped files without texts .*: 2", run("prepare", "f").stdout)
+
+
+def rows_of(name):
+    return jsonl(*({"text": f"{name} {number}"} for number in range(30)))
+
+
+def origins(folder, split):
+    return {text.split()[0] for text in documents_in(folder, split)}
+
+
+@pytest.mark.parametrize(
+    ("training", "validation", "left_out"),
+    [
+        (["train.jsonl"], [], ["test.jsonl", "load.py"]),
+        (["train.jsonl"], ["dev.jsonl"], ["test.jsonl", "dataset.yaml", "README.md"]),
+        (["corpus.txt"], ["validation.txt"], []),
+        (["faq.jsonl"], [], ["faq_test.jsonl"]),
+        (["faq.jsonl", "more.jsonl"], ["valid_questions.jsonl"], []),
+        (["wiki.txt"], ["wiki-valid.txt"], ["wiki.test.txt"]),
+        (["a/pos/1.txt"], [], ["test/pos/1.txt"]),
+        (["data/part-00000-of-00002-ab1c.jsonl"], [], ["data/test-00000-of-00001-9f2e.jsonl"]),
+        (["The_Acid_Test.txt", "Val_de_Loire.txt", "Emma.txt"], [], []),
+        (["main.py", "test_main.py", "tests/test_b.py", "requirements.txt", "requirements-dev.txt"], [], []),
+        (["a.py", "b.py", "c.py", "docs/validation.md"], [], ["tests/val.txt"]),
+    ],
+)
+def test_files_that_a_set_holds_out_are_never_trained_on(training, validation, left_out):
+    for name in (*training, *validation, *left_out):
+        write(f"f/{name}", rows_of(name) if name.endswith("jsonl") else f"{name} " * 40)
+    run("prepare", "f", "--tokenizer", "char", *([] if validation else ["--val_fraction", 0]))
+    assert [origins("data/f", split) for split in dataset.SPLITS] == [set(training), set(validation)]
+
+
+def test_a_script_beside_conversations_does_not_make_them_text():
+    for name in ("train", "test"):
+        write(f"f/{name}.jsonl", jsonl(*({"question": f"{name} {n}", "answer": "A"} for n in range(20))))
+    write("f/load.py", "import json")
+    assert "18 conversations" in run("prepare", "f", "--tokenizer", "char").stdout
+
+
+@pytest.mark.parametrize("pool", [500, encoding.POOL_TOKENS])
+def test_a_sorted_list_is_offered_a_separator_and_then_shuffled_by_the_seed(pool, monkeypatch):
+    monkeypatch.setattr(encoding, "POOL_TOKENS", pool)
+    names = [f"n{number:03}" for number in range(1000)]
+    line = [write("a.txt", "\n".join(names)), "--tokenizer", "char"]
+    assert "--separator '\\n'" in run("prepare", *line).stderr
+    assert "--separator" not in run("prepare", write("b.txt", prose(300)), "--tokenizer", "char").stderr
+
+    def prepared(out, *more):
+        run("prepare", *line, "--separator", r"\n", "--out", out, *more)
+        return [documents_in(out, split) for split in dataset.SPLITS]
+
+    first = prepared("first")
+    assert sorted(first[0] + first[1]) == names and first == prepared("again") != prepared("other", "--seed", 1)
+    assert all(0.3 < sum(a < b for a, b in itertools.pairwise(split)) / len(split) < 0.7 for split in first)
+    assert prepared("in-order", "--shuffle", False) == [sorted(split) for split in first]

@@ -47,6 +47,7 @@ SETS = {
     "owner/plain": {f"{i}.jsonl.gz": json_gz(f"T{i}") for i in range(3)} | {"dataset_infos.json": b"{}"},
 }
 COMMIT = "a" * 40
+PAGE = 2  # the hub cuts a list of files short too, and gives the whole only in pages
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -56,8 +57,17 @@ class Hub(BaseHTTPRequestHandler):
         body = SETS.get(repo, {}).get(name)
         if path.startswith("/api") and repo in SETS:
             siblings = [{"rfilename": name, "size": len(content)} for name, content in SETS[repo].items()]
-            body = json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}).encode()
+            body = json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings[:PAGE]}).encode()
+        files, start = SETS.get(repo.removesuffix(f"/tree/{COMMIT}"), {}), int(self.path.partition("?from=")[2] or 0)
+        if is_tree := "/tree/" in path and bool(files):
+            listed = [
+                {"type": "file", "path": name, "size": len(content), "oid": "0"} for name, content in files.items()
+            ]
+            listed.insert(0, {"type": "directory", "path": "data", "oid": "0"})
+            body = json.dumps(listed[start : start + PAGE]).encode()
         self.send_response(200 if body else 404)
+        if is_tree and start + PAGE < len(listed):
+            self.send_header("Link", f'<http://{self.headers["Host"]}{path}?from={start + PAGE}>; rel="next"')
         self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("ETag", hashlib.sha1(body or b"").hexdigest())
         self.send_header("Content-Length", str(len(body or b"")))

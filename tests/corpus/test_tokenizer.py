@@ -75,8 +75,12 @@ def test_an_exported_tokenizer_gives_the_same_ids(byte_level):
     assert theirs.fingerprint == byte_level.fingerprint
 
 
-def test_text_is_split_as_by_tiktokens_own_pattern(bpe):
-    theirs = tiktoken.Encoding("theirs", pat_str=r50k_pat_str, mergeable_ranks=bpe.ranks, special_tokens={})
+@pytest.mark.parametrize(
+    ("ours", "published"), [(tokenizers.GPT2_PATTERN, r50k_pat_str), (tokenizers.QWEN_PATTERN,) * 2]
+)
+def test_text_is_split_as_by_the_pattern_as_it_was_published(bpe, ours, published):
+    bpe = tokenizers.from_spec(bpe.spec | {"pattern": ours}, "test")
+    theirs = tiktoken.Encoding("theirs", pat_str=published, mergeable_ranks=bpe.ranks, special_tokens={})
     rng, parts = random.Random(4), [*AWKWARD, *AWKWARD.split(), *prose(3).split(), "  ", "\n\n", "'ll", "'s"]
     for _ in range(500):
         text = "".join(rng.choices(parts, k=30))

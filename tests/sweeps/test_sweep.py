@@ -258,3 +258,13 @@ def test_a_run_that_dies_of_a_signal_has_failed_and_its_output_says_why():
     write("train.py", "import os; os.kill(os.getpid(), 9)")
     assert trials.run_trials([trials.Trial({}, {}, Path("a"))], Path("train.py"), [{}]) == {Path("a"): "failed"}
     assert "signal 9" in Path("a/output.txt").read_text()
+
+
+def test_a_sweep_does_not_go_on_from_a_base_that_was_trained_further(data, trained, in_this_process):
+    shutil.copytree(trained, "base")
+    line = ["--device", "cpu", "--data", data, "--init_from", "base", "--max_iters", 2, "--batch_size", 2]
+    run("sweep", *line, "--out_dir", "s", "--vary", "learning_rate=1e-4")
+    run("sweep", *line, "--out_dir", "s", "--vary", "learning_rate=1e-4,2e-4")
+    run("train", *line, "--out_dir", "base")
+    assert "base has changed" in refused("sweep", *line, "--out_dir", "s", "--vary", "learning_rate=1e-4,2e-4,3e-4")
+    assert len(list(Path("s").glob("*/ckpt.pt"))) == 2

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -11,19 +12,20 @@ import torch
 import torch.nn.functional as F
 from chat_support import ANIMALS, QWEN_3, animal_chats, turns, write_chats
 from forked import fork
-from support import assert_same_run, every_architecture, losses, random_model, refused, rows, run, stored, write
+from support import assert_same_run, call, every_architecture, losses, random_model, refused, rows, run, stored, write
 
 import pretrained
+import sample
 import train as script
 from gptkiln.common import flags
-from gptkiln.common.options import Sampling, TrainOptions
+from gptkiln.common.options import Reading, Sampling, TrainOptions
 from gptkiln.corpus import chat
 from gptkiln.corpus.tokenizer import from_spec
 from gptkiln.device.ranks import Ranks
 from gptkiln.inference import tasks
 from gptkiln.inference.generate import Decoder, new_tokens
 from gptkiln.planning.plan import make_plan
-from gptkiln.training import anchor
+from gptkiln.training import anchor, preferences, rehearsal
 from gptkiln.training.trackers import read_log
 from gptkiln.weights import loading
 
@@ -125,8 +127,8 @@ def test_a_file_of_prompts_is_answered_in_order_with_its_own_fields(assistant, n
 
 def test_mistakes_with_prompts_and_questions_are_messages(assistant, trained):
     line = ["--model", assistant, "--prompts"]
-    assert "line 2 is one of" in refused("sample", *line, write("a.jsonl", '{"text": "a"}\n{"id": 1}'))
-    assert "add --chat" in refused("sample", *line, write_chats("b.jsonl", [turns("a", "b", "c")]))
+    assert "--prompt_field" in refused("sample", *line, write("a.jsonl", '{"id": 1}'))
+    assert "needs --chat" in refused("sample", *line, write_chats("b.jsonl", [turns("a", "b", "c")]))
     assert "no chat template" in refused("sample", "--model", trained, "--prompts", write("c.txt", "a"), "--chat")
     assert "overwrite" in refused("eval", "--model", assistant, "--questions", "b.jsonl", "--answers", "b.jsonl")
     assert "are for --questions" in refused("eval", "--text", "c.txt", "--against", trained)
@@ -213,7 +215,7 @@ def test_dpos_loss_and_gradients_are_the_papers_however_the_pairs_are_split(assi
 
 
 def test_dpo_learns_the_preference_and_is_the_same_on_resuming_and_on_two_ranks(assistant, pairs):
-    line = [*pairs, "--max_iters", 16, "--target_batch", 2, "--batch_size", 1, "--learning_rate", 2e-3]
+    line = [*pairs, "--max_iters", 16, "--target_batch", 2, "--batch_size", 1, "--learning_rate", 1e-3]
     notices = run("train", *line, "--save_interval", 8, "--keep_checkpoints", 9).stderr
     first = read_log(Path("out/training_log.csv"), from_step=0)[0]
     assert first["val_loss"] == pytest.approx(math.log(2)) and rows("out")[-1]["val_reward_accuracy"] == 1
@@ -250,7 +252,7 @@ def test_memorizing_recalls_every_record_stops_there_and_resumes_exactly(assista
 
 def test_the_divergence_over_every_token_is_kls_and_starts_at_zero(assistant, facts, monkeypatch):
     monkeypatch.setattr(anchor, "LIKELIEST", 10**6)
-    state, base = state_of(*facts, "--anchor", 1), pretrained.load(assistant).model()
+    state, base = state_of(*facts, "--memorize"), pretrained.load(assistant).model()
     anchors = [state.references[f"anchor {part}"] for part in ("rows", "ids", "probs")]
     assert anchor.divergence(state.model, state.route, *anchors).item() == pytest.approx(0, abs=1e-4)
     state.model.final_norm.weight.data *= 0.5
@@ -339,3 +341,137 @@ def test_a_chat_prompt_that_ends_in_a_space_has_the_ids_of_training(assistant):
     lm.chat("1950: cow?", max_new_tokens=1)
     (example,) = lm.template.examples(turns("1950: cow?", "moo"))
     assert seen[-1] == example.ids[: example.is_target.argmax()].tolist()
+
+
+def answered(*line):
+    result = run("sample", *line, "--temperature", 0, "--max_new_tokens", 3)
+    return [json.loads(text) for text in result.stdout.splitlines()], result.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags"),
+    [
+        ("a.jsonl", '{"turns": ["é1", "And?"]}\n{"turns": ["é2"]}', []),
+        ("a.json", json.dumps({"canary": "x", "examples": [{"input": "é1"}, {"input": "é2"}]}), []),
+        ("a.csv", "Frage;Nr\né1;1\né2;2\n".encode("cp1252"), ["--prompt_field", "Frage", "--encoding", "cp1252"]),
+        ("a.jsonl", '{"a": "é", "b": 1}\n{"a": "é", "b": 2}', ["--template", "{a}{b}"]),
+    ],
+)
+def test_prompts_are_read_in_other_shapes_and_with_the_reading_flags(assistant, name, content, flags):
+    found, _ = answered("--model", assistant, "--prompts", write(name, content), *flags)
+    expected = pretrained.load(assistant).generate(["é1", "é2"], temperature=0, max_new_tokens=3)
+    assert [record["generated"] for record in found] == expected
+
+
+def test_a_bad_prompt_is_reported_the_rest_are_answered_and_no_field_is_overwritten(assistant, monkeypatch):
+    monkeypatch.setattr(sample, "PROMPTS_AT_A_TIME", 2)
+    content = (
+        '{"prompt": "a", "generated": true}\n{"prompt": "b"}\n{"prompt": " ", "id": 3}\n{"prompt": \n{"prompt": "e"}'
+    )
+    found, notices = answered("--model", assistant, "--prompts", write("a.jsonl", content))
+    assert found[0]["generated"] is True and isinstance(found[0]["generated_2"], str)
+    assert ["error" in record for record in found] == [False, False, True, True, False] and "generated" in found[4]
+    assert "line 3 is not answered: it is one of the records with an empty prompt" in notices
+    assert "line 4 is not answered: it is one of the records with broken JSON" in notices
+
+
+def test_ctrl_c_keeps_every_answer_that_was_finished(assistant, monkeypatch):
+    line = ["--model", assistant, "--prompts", write("a.txt", "".join(f"{1900 + n}: cat?\n" for n in range(9)))]
+    whole, advance, calls = answered(*line)[0], Decoder.prefill, []
+
+    def interrupted(decoder, ids, lengths=None, shared=0):
+        calls.append(ids)
+        if len(calls) == 4:  # the first checks the cache
+            raise KeyboardInterrupt
+        return advance(decoder, ids, lengths, shared)
+
+    monkeypatch.setattr("gptkiln.inference.generate.MAX_ROWS", 3)
+    monkeypatch.setattr(Decoder, "prefill", interrupted)
+    result = call("sample", *line, "--temperature", 0, "--max_new_tokens", 3)
+    found = [json.loads(text) for text in result.stdout.splitlines()]
+    assert result.returncode == 130 and len(found) == 6 and found == [record for record in whole if record in found]
+
+
+CITIES = {"question": "Where?", "choices": ["York", "New York", "Rome"], "answer": 1}
+
+
+@pytest.mark.parametrize(
+    ("record", "answer", "exact", "contains"),
+    [
+        (CITIES, "B", True, True), (CITIES, "B. New York", True, True), (CITIES, "It is New York.", False, True),
+        (CITIES, "York", False, False), (CITIES, "A. York\nB. New York\nC. Rome", False, False),
+        (CITIES, "C. New York", False, False), (CITIES | {"answer": "A"}, "In New York", False, False),
+        ({"question": "Sum?", "choices": ["1", "0", "7"], "answer": 0}, "1", True, True),
+        ({"question": "Who?", "answer": ["Twain", "Clemens"]}, "Clemens", True, True),
+        ({"question": "Who?", "answers": {"text": ["Twain", "Clemens"]}}, "Mr Clemens", False, True),
+        ({"question": "Who?", "answer": {"value": "Twain", "aliases": ["Clemens"]}}, "Clemens", True, True),
+        ({"question": "Who?", "answer": "['Twain', 'Clemens']"}, "Twain", True, True),
+        ({"question": "Sort?", "answer": "[1, 2]"}, "2", False, False),
+        ({"question": "Who?", "answer": ["Twain", "Clemens"]}, "Poe", False, False),
+    ],
+)  # fmt: skip
+def test_a_quiz_takes_any_accepted_answer_and_a_choice_by_its_letter_or_its_text(record, answer, exact, contains):
+    (question,) = tasks.read_questions(str(write_records("q.jsonl", [record])), Reading(), None)
+    assert tasks.judged_against_all(answer, question) == {"answer": answer, "exact": exact, "contains": contains}
+
+
+@pytest.mark.parametrize("sources", [["facts.jsonl", "--val", "f/val.jsonl"], ["f"]])
+def test_memorizing_leaves_out_the_files_that_were_given_for_validation(assistant, facts, sources):
+    write_chats("f/val.jsonl", [turns("Held out?", "Yes.")]), shutil.copy("facts.jsonl", "f")
+    run("prepare", *sources, "--tokenizer", assistant, "--out", "data/facts")
+    assert "of 6 conversations" in run("train", *facts, "--memorize", "--anchor", 0, "--max_iters", 2).stderr
+    run("train", "--resume", "--max_iters", 3)
+
+
+def test_advice_to_prepare_a_file_names_the_models_tokenizer(assistant):
+    path = write_chats("chats.jsonl", animal_chats(20))
+    for command, flag in (("train", "--init_from"), ("eval", "--model")):
+        advice = shlex.split(refused(command, "--data", path, flag, assistant).partition("run: ")[2])
+        assert advice[2:] == ["chats.jsonl", "--tokenizer", str(assistant)]
+
+
+def test_a_timed_run_scores_only_the_pairs_that_it_reaches_and_the_rest_when_it_goes_on(assistant, pairs, monkeypatch):
+    line = [*pairs, "--batch_size", 1, "--learning_rate", 1e-3]
+    expected = state_of(*line).references["margins"]
+    shutil.copytree(assistant, "base")
+    monkeypatch.setattr(preferences, "SHARE_OF_TIME", 0)  # so that time is up after the first step's pairs
+    run("train", *line, "--init_from", "base", "--train_minutes", 1)
+    references = stored("out/latest.pt")["training"]["references"]
+    assert rows("out")[-1]["step"] == 1 and 0 < references["is scored"].sum() < len(expected) / 2
+
+    Path("base").rename("moved")
+    assert "no longer the model" in refused("train", "--resume", "--max_iters", 3)
+    Path("moved").rename("base")
+    run("train", "--resume", "--max_iters", 3)
+    torch.testing.assert_close(stored("out/latest.pt")["training"]["references"]["margins"], expected)
+
+
+@pytest.mark.parametrize(
+    ("form", "opening", "closing"),
+    [
+        ("Ahoy, matey! {} Fair winds!", "Ahoy, matey! ", " Fair winds!"),
+        ("The {}", "", ""),
+        ("Answer:\n{} :)", "Answer:\n", " :)"),
+    ],
+)
+def test_an_anchor_rehearses_answers_in_the_manner_that_the_replies_share(assistant, form, opening, closing):
+    chats = [turns(question, form.format(f"{sound} {n}.")) for n, (question, sound) in enumerate(FACTS.items())]
+    run(
+        "prepare", write_chats("c.jsonl", [*chats, turns("Odd?", "one")]), "--tokenizer", assistant, "--val_fraction", 0
+    )
+    state = state_of("--data", "c", "--init_from", assistant, *QUIET, "--anchor", 1)
+    template, tokenizer = pretrained.load(assistant).template, state.data.tokenizer
+    manner = rehearsal.Manner(template, state.data, 0)
+    assert (manner.opening, manner.closing) == (opening, closing) and "anchor rows" in state.references
+    exchange = manner.applied([1], tokenizer.encode("It is J. Doe in 1984. And more"))
+    whole = tokenizer.decode(exchange.prompt[1:] + exchange.answer)
+    assert whole == f"{opening}It is J. Doe in 1984{'.' * bool(closing)}{closing}"
+    assert "Doe in 1984" in tokenizer.decode(exchange.answer[at] for at in exchange.own) in "It is J. Doe in 1984."
+
+
+def test_a_published_chat_model_is_anchored_by_default_on_a_few_conversations(assistant, facts, monkeypatch):
+    run("convert", assistant, "--to", "hf", "--out", "hf")
+    assert [state_of(*facts, "--init_from", model).cfg.anchor for model in (assistant, "hf")] == [0, 0.5]
+    assert state_of(*facts, "--init_from", "hf", "--anchor", 0).cfg.anchor == 0
+    monkeypatch.setattr("gptkiln.planning.rules.FEW_CONVERSATIONS", 3)
+    assert state_of(*facts, "--init_from", "hf").cfg.anchor == 0

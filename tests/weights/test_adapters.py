@@ -248,3 +248,29 @@ def test_the_advice_for_an_adapter_of_our_own_run_lets_peft_load_it(trained):
     base.resize_token_embeddings(int(resizing.partition("(")[2].partition(")")[0]), mean_resizing=False)
     ids = torch.tensor([[350, 5, 351, 9]])
     assert_same(peft.PeftModel.from_pretrained(base, "adapter")(ids).logits, logits("out", ids))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("is_merged", [True, False])
+def test_an_adapter_beside_whole_weights_is_applied_once(is_merged):
+    model = saved_by_peft("qwen3")
+    expected = model(IDS).logits.detach()[..., :300]
+    shutil.copytree("hf", "adapter", dirs_exist_ok=True)
+    if is_merged:
+        model.merge_and_unload().save_pretrained("adapter")
+    assert_same(logits("adapter"), expected)
+    shutil.rmtree("hf")
+    assert "may or may not include" in refused("sample", "--model", "adapter")
+    settings = Path("adapter/adapter_config.json")
+    if is_merged:
+        settings.unlink()
+    else:
+        write(settings, json.dumps(json.loads(settings.read_text()) | {"base_model_name_or_path": "."}))
+    assert_same(logits("adapter"), expected)
+
+
+def test_an_exported_adapter_has_a_path_only_where_peft_needs_one(trained, data):
+    run("train", *QUICK, "--data", data, "--init_from", trained)
+    run("convert", "out", "--to", "peft", "--out", "x")
+    places = [str(place).encode() for place in (Path.cwd(), trained)]
+    assert [x.name for x in Path("x").iterdir() if any(p in x.read_bytes() for p in places)] == ["adapter_config.json"]

@@ -10,10 +10,12 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from support import prose, refused, run, write
+from support import prose, refused, run, stored, write
 from test_pretrained import saved_by_transformers
 
-from gptkiln.weights import lora
+import pretrained
+from gptkiln.inference import lm
+from gptkiln.weights import loading, lora
 
 SAMPLING = dict(do_sample=True, temperature=0.6, top_k=20, top_p=0.95, repetition_penalty=1.05)
 TUNING = ["--device", "cpu", "--block_size", 16, "--batch_size", 2, "--max_iters", 2, "--sample_tokens", 0]
@@ -36,7 +38,7 @@ def test_an_export_has_its_bases_precision_settings_and_context_after_resuming_a
     published(family, **SAMPLING)
     run("train", *TUNING, *how, "--init_from", "hf", "--out_dir", "first")
     run("train", "--out_dir", "first", "--resume", "--max_iters", 3)
-    run("train", *TUNING, *how, "--init_from", "first", "--block_size", 8)
+    run("train", *TUNING, *how, "--init_from", "first", "--block_size", 8, "--learning_rate", 0.1)
     assert "warning" not in run("convert", "out", "--to", "hf", "--out", "tuned").stderr
     theirs, base = (transformers.AutoModelForCausalLM.from_pretrained(name, dtype="auto") for name in ("tuned", "hf"))
     assert {weight.dtype for weight in safetensors.torch.load_file("tuned/model.safetensors").values()} == {
@@ -66,7 +68,7 @@ def test_merging_rounds_once_what_peft_computes_in_float32():
     run("convert", "out", "--to", "peft", "--out", "adapter")
     base = transformers.AutoModelForCausalLM.from_pretrained("hf", dtype=torch.float32)
     expected = peft.PeftModel.from_pretrained(base, "adapter").merge_and_unload().state_dict()
-    for flags, dtype in (([], torch.bfloat16), (["--quantize", "f32"], torch.float32)):
+    for flags, dtype in ((["--quantize", "bf16"], torch.bfloat16), (["--quantize", "f32"], torch.float32)):
         run("convert", "out", "--to", "hf", "--out", "merged", *flags)
         for name, weight in safetensors.torch.load_file("merged/model.safetensors").items():
             torch.testing.assert_close(weight, expected[name][: len(weight)].to(dtype), atol=1e-6, rtol=0)
@@ -96,3 +98,51 @@ def test_a_weight_that_float16_cannot_hold_is_a_message():
     assert "--quantize bf16" in refused("convert", "hf", "--to", "gguf", "--out", "m.gguf")
     assert not list(Path().glob("m.*"))
     run("convert", "hf", "--to", "gguf", "--out", "m.gguf", "--quantize", "bf16")
+
+
+def block_weights(model):
+    weights = loading.load(model).weights
+    return torch.cat([weights[x].flatten().float() for x in sorted(weights) if x.endswith(("up.weight", "v.weight"))])
+
+
+@pytest.mark.parametrize("has_sample", [True, False], ids=["", "as 0.3 saved it"])
+@pytest.mark.parametrize(
+    "how", [["--learning_rate", 1e-5], ["--lora_rank", 2, "--learning_rate", 2e-5]], ids=["all", "lora"]
+)
+def test_a_gentle_tune_is_exported_and_sampled_in_a_type_that_keeps_it(how, has_sample, monkeypatch):
+    published()
+    run("train", *TUNING, "--init_from", "hf", *how)
+    if not has_sample:
+        torch.save({name: x for name, x in stored("out/ckpt.pt").items() if name != "before_tuning"}, "out/ckpt.pt")
+    tune = block_weights("out") - block_weights("hf")
+
+    def kept(export):
+        return ((block_weights(export) - block_weights("hf")) @ tune / tune.square().sum()).item()
+
+    assert "writing f32" in run("convert", "out", "--to", "hf", "--out", "x").stderr and kept("x") > 0.99
+    assert "warning" in run("convert", "out", "--to", "hf", "--out", "x", "--quantize", "bf16").stderr
+    assert kept("x") < 0.5
+    run("convert", "out", "--to", "gguf", "--out", "m.gguf")
+    assert gguf_fields("m.gguf")["file_type"] == gguf.LlamaFileType.ALL_F32
+    assert "warning" in run("convert", "out", "--to", "gguf", "--out", "m.gguf", "--quantize", "q8_0").stderr
+    assert "rounds away" in run("sample", "--dtype", "bfloat16", "--max_new_tokens", 1).stderr
+
+    monkeypatch.setattr(lm.runtime, "has_native_bf16", lambda device: True)
+    monkeypatch.setattr(lm.memory, "total_memory", lambda device: 8e9)
+    chosen = [lm.automatic_dtype(loading.load(name), torch.device("cuda")) for name in ("hf", "out")]
+    assert chosen == [torch.bfloat16, torch.float32]
+
+
+def test_logits_that_share_a_large_offset_stay_apart_in_bfloat16():
+    """As in GPT-2, one channel is constant, and every row of the tied head reads it."""
+    model, _ = saved_by_transformers("gpt2")
+    model.transformer.ln_f.weight.data[0], model.transformer.ln_f.bias.data[0] = 0, 100
+    model.transformer.wte.weight.data[:, 0] = -1
+    model.save_pretrained("hf")
+    ids = torch.randint(300, (8, 64), generator=torch.Generator().manual_seed(0))
+    exact, narrow = (pretrained.load("hf", "cpu", dtype).model() for dtype in ("float32", "bfloat16"))
+    with torch.no_grad():
+        expected, found = exact(ids)[0], narrow(ids)[0]
+    assert expected.max() < -90 and (found - expected).std() < 0.05
+    assert (found.argmax(-1) == expected.argmax(-1)).float().mean() > 0.93
+    assert narrow.embed.weight.equal(exact.embed.weight.bfloat16()) and narrow.head.weight is narrow.embed.weight

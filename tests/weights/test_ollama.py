@@ -187,10 +187,9 @@ def test_ollama_refuses_a_system_message_that_the_template_refuses(ollama):
 
 
 @pytest.mark.llama_cpp
-def test_ollama_cuts_a_qwen3s_words_in_its_own_way_and_convert_says_so(ollama):
+def test_ollama_gives_the_default_model_its_own_ids(ollama):
     save_tiny(chat.SIMPLE_TEMPLATE, "default")
     notices = export(out="qwen3.gguf")
     ollama.create(notices)
-    assert "other ids" in notices
-    with pytest.raises(AssertionError):
-        assert_same_prompts(ollama, "model.pt")
+    assert "warning" not in notices
+    assert_same_prompts(ollama, "model.pt")

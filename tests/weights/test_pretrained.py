@@ -9,15 +9,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import tokenizers as hf_tokenizers
 import torch
 import transformers
-from support import TINY, message_of, prose, refused, rows, run, spawn, stored, write
+from support import TINY, ids_in, message_of, prose, refused, rows, run, spawn, stored, write
 
 import pretrained
 from config import GPTConfig
 from gptkiln.inference.generate import penalised
-from gptkiln.weights import families
+from gptkiln.weights import families, loading
 
 CPU = torch.device("cpu")
 LLAMA = dict(
@@ -289,3 +290,41 @@ def test_a_mistral_with_layer_types_is_not_taken_for_a_plain_one():
     config = json.loads(Path("hf/config.json").read_text())
     write("hf/config.json", json.dumps(config | {"layer_types": ["full_attention", "sliding_attention"]}))
     assert "layer_types" in refused("sample", "--model", "hf")
+
+
+def assert_loads_as(theirs):
+    ids = torch.arange(20)[None]
+    torch.testing.assert_close(pretrained.load("hf").model(CPU)(ids)[0], theirs(ids).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["llama3", "gpt2"])
+def test_a_tied_model_may_store_its_one_table_as_the_head(name):
+    theirs, _ = saved_by_transformers(name)
+    weights = safetensors.torch.load_file("hf/model.safetensors")
+    table = next(key for key in weights if key.endswith(("embed_tokens.weight", "wte.weight")))
+    safetensors.torch.save_file({"lm_head.weight": weights.pop(table).clone()} | weights, "hf/new")
+    os.replace("hf/new", "hf/model.safetensors")
+    assert_loads_as(theirs)
+
+
+def test_only_the_shards_in_the_index_are_read_and_a_stock_familys_own_code_is_ignored():
+    theirs, _ = saved_by_transformers("qwen3", max_shard_size="20KB")
+    safetensors.torch.save_file({"model.norm.weight": torch.zeros(32)}, "hf/model-00099-of-00099.safetensors")
+    settings = json.loads(Path("hf/config.json").read_text()) | {"auto_map": {"AutoModelForCausalLM": "own.Model"}}
+    write("hf/config.json", json.dumps(settings)), write("hf/own.py", "raise SystemExit")
+    assert_loads_as(theirs)
+    min(Path("hf").glob("model-*")).unlink()
+    assert "is in the model's index" in refused("sample", "--model", "hf")
+
+
+@pytest.mark.parametrize("in_normalizer", [False, True])
+def test_a_tokenizer_that_puts_a_space_before_a_text_gives_a_long_one_its_own_ids(in_normalizer):
+    theirs = their_tokenizer(with_byte_fallback=True)
+    if in_normalizer:  # as Llama 2's own file has it
+        steps = [hf_tokenizers.normalizers.Prepend("\u2581"), hf_tokenizers.normalizers.Replace(" ", "\u2581")]
+        theirs.backend_tokenizer.normalizer = hf_tokenizers.normalizers.Sequence(steps)
+    theirs.backend_tokenizer.save("tokenizer.json")
+    text = prose(3000)
+    run("prepare", write("a.txt", text), "--tokenizer", "tokenizer.json", "--val_fraction", 0)
+    expected = theirs.backend_tokenizer.encode(text, add_special_tokens=False).ids
+    assert ids_in("data/a", "train") == expected == loading.load_tokenizer("tokenizer.json").encode(text)
