@@ -95,7 +95,9 @@ def main() -> None:
     args = parser.parse_args()
     args.device = "cpu" if args.rehearsal else "cuda"
     args.out.mkdir(parents=True, exist_ok=True)
-    name = python("-c", f"import runtime as r; print(r.device_name(r.pick_device({args.device!r})))").output
+    name = python(
+        "-c", f"from gptkiln.device import runtime as r; print(r.device_name(r.pick_device({args.device!r})))"
+    ).output
     with tempfile.TemporaryDirectory() as folder:
         for part in args.parts:
             report = io.StringIO()

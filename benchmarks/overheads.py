@@ -15,7 +15,10 @@ from benchmarks.harness import ROOT, alternate, heading, mlflow_server, ours, py
 from gptkiln.training.trackers import read_log
 
 OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
-DEFAULT_DTYPE = "import torch, runtime; print(str(runtime.training_dtype('auto', torch.device('cpu'))).split('.')[1])"
+DEFAULT_DTYPE = (
+    "import torch; from gptkiln.device import runtime; "
+    "print(str(runtime.training_dtype('auto', torch.device('cpu'))).split('.')[1])"
+)
 MATMUL_PEAK = """
 import sys, timeit, torch, config
 from gptkiln.common import flags

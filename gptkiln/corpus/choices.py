@@ -52,7 +52,7 @@ def label_of(answer: Any, choices: Choices) -> str | None:
     """The choice that an answer names by its label, its text or its index from 0, or None if it is other words."""
     said = str(answer).strip()
     by_label = [label for label in choices if said.strip("().").upper() == label.upper()]
-    by_text = [label for label, text in choices.items() if said in (text, f"{label}. {text}")]
+    by_text = [label for label, text in choices.items() if said.lower() in (text.lower(), f"{label}. {text}".lower())]
     if not said.isdecimal() or by_label or (by_text and type(answer) is not int):
         return next(iter(by_label + by_text), None)
     if int(said) < len(choices):  # a number in JSON is an index, as in MMLU, even where the choices are numbers

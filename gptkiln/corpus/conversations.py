@@ -276,7 +276,8 @@ def history_in(record: Fields, unused: list[str], offered: Choices) -> list[Mess
         return turns_from(turns, unused)
     prompt = messages_from(record.take("prompt"), "user", unused, may_be_transcript=record.has("rejected"))
     if prompt and prompt[-1]["role"] == "user":
-        texts = [prompt[-1]["content"], *map(text_of, record.take_all("context")), choices.as_lines(offered)]
+        texts = [prompt[-1]["content"], *map(text_of, record.take_all("context"))]
+        texts += [choices.as_lines(offered)] if any(map(str.strip, texts)) else []
         prompt[-1]["content"] = "\n\n".join(text for text in texts if text.strip())
     return turns_from(record.take("history"), unused) + as_context(prompt)
 

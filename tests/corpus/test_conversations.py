@@ -109,6 +109,8 @@ def test_bare_lists_are_conversations_however_the_json_is_laid_out(block, monkey
         ({"prompt": "Q", "completion": "B", "label": False}, "label marks the reply as bad"),
         ({"instruction": "Q", "output": float("nan")}, "an empty reply"),
         ({"question": "Q", "answer": ["A", "B"]}, "several answers"),
+        ({"question": None, "choices": ["x", "y"], "answer": 0}, "an empty question"),
+        ({"question": "Q", "choices": ["x", "y"], "answer": 2}, "none of their choices"),
         ([{"role": "Narrator", "content": "x"}, USER, GOOD], "('Narrator')"),
         ([USER | {"content": [{"type": "image_url", "image_url": {}}]}, BAD], "('image_url')"),
         ({"messages": [USER | {"content": "<audio>What is it?"}, BAD], "audios": ["a.mp3"]}, "(it has audios)"),
