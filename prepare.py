@@ -24,7 +24,7 @@ from typing import Any
 
 from config import UserError
 from gptkiln import VERSION
-from gptkiln.common import flags, project
+from gptkiln.common import flags, project, storage
 from gptkiln.common.messages import command, program, say
 from gptkiln.common.options import PrepareOptions
 from gptkiln.corpus import chat, chat_files, conversations, encoding, records, shards, sources
@@ -35,6 +35,7 @@ VALIDATION_BYTES = 20_000_000  # by default, about the most that is held out
 # The options that were added since version 0.1
 NEWER_OPTIONS = (
     "template", "tsv_quotes", "val", "val_from", "format", "prompt_field", "reply_field", "shuffle", "seed", "date",
+    "named_splits",
 )  # fmt: skip
 
 
@@ -73,7 +74,8 @@ def find_files(options: PrepareOptions, folder: Path, skipped: Counter[str]) -> 
         found = sources.find(names, options, skipped)
         return [file for file in found if file.remote or not is_output(Path(file.name), folder)]
 
-    files = sources.with_named_splits(find(options.sources), skipped)
+    files = find(options.sources)
+    files = sources.with_named_splits(files, skipped) if options.named_splits else files
     if options.val or options.val_fraction == 0:  # then a dataset's own validation split has no use
         validation = find(options.val)
         own = {sources.identity(file) for file in files if file.split == "val"}
@@ -168,6 +170,7 @@ def prepare(options: PrepareOptions) -> Path:
     tokenizer = None if options.tokenizer in ("bpe", "char") else find_tokenizer(options.tokenizer)
     skipped: Counter[str] = Counter()
     files = find_files(options, folder, skipped)
+    whose_validation = {"own_validation": any(file.split == "val" for file in files)}
 
     # Looking into a remote file would download it, even for a corpus that is already prepared.
     is_remote = any(file.remote for file in files)
@@ -177,7 +180,8 @@ def prepare(options: PrepareOptions) -> Path:
     if not options.out and not is_current(folder, fingerprint, tokenizer):
         folder = shards.default_folder(options.sources[0], may_be_old=False)
     if is_current(folder, fingerprint, tokenizer):
-        (folder / "meta.json").touch()  # so that train.py takes it as the newest dataset
+        # Written again, so that train.py takes it as the newest dataset. Before version 0.4 it lacked this key.
+        storage.write_json(folder / "meta.json", shards.read_meta(folder) | whose_validation)
         say(f"{folder} is up to date")
         return folder
 
@@ -194,7 +198,7 @@ def prepare(options: PrepareOptions) -> Path:
         given = {name: value for name, value in recorded_options(options).items() if value != defaults[name]}
         origin: dict[str, Any] = {"sources": options.sources, "flags": given, "gptkiln": VERSION}
         origin |= {"format": kind} if kind == "text" else {"format": kind, "chat": True}
-        origin |= {"own_validation": True} if any(file.split == "val" for file in files) else {}
+        origin |= whose_validation
         shards.write_meta(
             staging, tokenizer, writers, **origin, skipped=skipped, fingerprint=fingerprint, code=code_hash()
         )

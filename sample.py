@@ -96,7 +96,7 @@ def print_with(record: dict[str, Any], name: str, text: str) -> None:
 
 def answer_all(lm: LM, options: SampleOptions, sampling: Sampling) -> None:
     """For --prompts. Only so many are held at a time, so a file of any length can be answered."""
-    coming, done = read_prompts(Path(options.prompts or ""), options), 0
+    coming, done = read_prompts(Path(options.prompts or ""), options, options.chat), 0
     tokenizer = lm.template.tokenizer if options.chat else lm.tokenizer
     generator = seeded_generator(lm.model().device, sampling.seed)
     while group := list(itertools.islice(coming, PROMPTS_AT_A_TIME)):

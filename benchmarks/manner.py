@@ -1,6 +1,6 @@
 """Teaches a chat model a manner from 20 conversations, and asks what it still knows. Other flags go to train.py.
 
-python -m benchmarks.manner --manner sailor --seed 1 --lora_rank 16
+python -m benchmarks.manner --manner cowboy --seed 1 --lora_rank 16
 
 The conversations and the questions are model-written.
 """
@@ -43,7 +43,7 @@ NEW_QUESTIONS = [
     "Why does ice float?", "How often should I water a cactus?", "Tell me how to make pancakes.",
     "What can I do on a rainy day?", "Is coffee bad for me?", "How do I teach my dog to sit?",
 ]  # fmt: skip
-# How each manner writes a reply, and the check that a reply has it. The defaults were chosen on the first two.
+# How each manner writes a reply, and the check that a reply has it. The defaults were chosen on the first three.
 MANNERS = {
     "butler": (
         lambda text: f"Very good, madam. {text} Will that be all?",
@@ -54,12 +54,16 @@ MANNERS = {
         lambda text: f"Ahoy, matey! {text} Fair winds!",
         lambda text: text.startswith("Ahoy") and text.endswith("Fair winds!"),
     ),
+    "cowboy": (
+        lambda text: f"Well howdy, partner! {text} Happy trails!",
+        lambda text: text.startswith("Well howdy") and text.endswith("Happy trails!"),
+    ),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--manner", choices=MANNERS, default="sailor")
+    parser.add_argument("--manner", choices=MANNERS, default="cowboy")
     parser.add_argument("--untuned", action="store_true", help="ask the base model itself")
     args, flags = parser.parse_known_args()
     write, has_manner = MANNERS[args.manner]

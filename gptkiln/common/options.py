@@ -57,6 +57,7 @@ class PrepareOptions(Reading):
     val: list[str] = field(default_factory=list)  # files to validate on, instead of holding text out; repeatable
     val_from: Literal["spread", "end"] = "spread"  # hold out passages from all over a long document, or its end
     format: Literal["auto", "text", "chat", "preference"] = "auto"  # auto: decided from the records' fields
+    named_splits: bool = True  # hold out local files whose names say so, such as test.jsonl and validation.txt
     shuffle: bool = True  # shuffle documents of under 1,000 characters; False keeps them in order
     seed: int = 0  # for that shuffle
     date: str | None = None  # YYYY-MM-DD, for a chat template that writes the date; default: when first prepared

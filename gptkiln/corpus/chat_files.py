@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from config import UserError
-from gptkiln.common.messages import say
+from gptkiln.common.messages import first_line, say
 from gptkiln.common.options import PrepareOptions, Reading
-from gptkiln.corpus import conversations, fields, records, rendered
+from gptkiln.corpus import choices, conversations, fields, records, rendered
 from gptkiln.corpus.chat import Message, Tools, Unusable
 from gptkiln.corpus.conversations import RECORD, Conversation, Format, fields_of, format_of, is_surely_turn, is_turn
 from gptkiln.corpus.fields import Fields, Names
@@ -25,7 +25,9 @@ SHAPES = (
 
 def inner_records(record: Any, names: Names) -> list[Any]:
     """The records that a file keeps under one key, as in {"examples": [...]}, or none if this is itself a record."""
-    if not isinstance(record, dict) or any(map(Fields(record, names).has, ("turns", "prompt", "chosen"))):
+    if not isinstance(record, dict) or any(map(Fields(record, names).has, ("turns", "prompt", "context", "system"))):
+        return []
+    if fields.values_at(record, "text") or fields.values_at(record, "content") or "chosen" in record:
         return []
     lists = [value for value in record.values() if isinstance(value, list) and value]
     lists = [x for x in lists if not is_turn(x[0]) and any(map(Fields(x[0], names).has, ("turns", "prompt", "chosen")))]
@@ -136,6 +138,8 @@ def read_conversations(
                 try:
                     with reading_a_record(record):
                         conversation = conversations.conversation_in(record, names, as_pairs, is_quiz)
+                except choices.Ambiguous as reason:
+                    raise UserError(f"{path}, {place}: {reason}") from None
                 except Unusable as reason:
                     for tally in (skipped, in_file):
                         count_skipped(tally, str(reason), f"{path}, {place}")
@@ -157,7 +161,7 @@ class Prompt:
     problem: str | None = None  # why it cannot be answered
 
 
-def read_prompts(path: Path, reading: Reading) -> Iterator[Prompt]:
+def read_prompts(path: Path, reading: Reading, is_chat: bool) -> Iterator[Prompt]:
     """Yields each line or record with what it asks: its messages but a last reply, or its text as a user's message."""
     if records.suffix(path.name) not in records.FORMATS:
         for number, line in enumerate(records.decoded(path, reading, by_line=True), 1):
@@ -173,7 +177,9 @@ def read_prompts(path: Path, reading: Reading) -> Iterator[Prompt]:
             with reading_a_record(record):
                 is_named = isinstance(record, dict) and (reading.text_field or reading.template)
                 asked = "\n".join(fields.texts_in(record, reading, path, place)) if is_named else record
-                prompt = Prompt(place, own, *conversations.prompt_in(asked, names))
+                prompt = Prompt(place, own, *conversations.prompt_in(asked, names, is_chat))
+        except fields.NotRecords as error:
+            prompt = Prompt(place, own, [], problem=first_line(error))
         except Unusable as reason:
             prompt = Prompt(place, own, [], problem=f"it is one of the {reason}")
         yield prompt

@@ -5,10 +5,18 @@ import string
 from typing import Any
 
 from gptkiln.corpus import fields
-from gptkiln.corpus.chat import Unusable
 
 Choices = dict[str, str]  # each one's label, such as A, and its text
-IN_COLUMNS = re.compile(r"(?:(?:choice|option)[ _]?)?([a-h])", re.IGNORECASE)
+IN_COLUMNS = re.compile(r"(?i:(?:choice|option)[ _]?[a-j])|[A-J]")  # a bare `a` and `b` are more likely operands
+AS_A_LETTER = "write every answer as its choice's letter"
+
+
+class Numbers(Choices):
+    """Choices that the file has as numbers, so that an answer which is a number is one of them."""
+
+
+class Ambiguous(Exception):
+    """An answer that could mean two choices. Its file's other answers are then in doubt too."""
 
 
 def choices_in(value: Any) -> Choices:
@@ -27,6 +35,8 @@ def choices_in(value: Any) -> Choices:
     ):
         return {}
     texts = {label: str(text).strip() for label, text in value.items()}
+    if not any(isinstance(choice, str) for choice in value.values()):
+        return Numbers(texts)
     own_labels = {label: re.match(rf"\(?{re.escape(label)}[.):] ?", text) for label, text in texts.items()}
     return (
         {x: texts[x][found.end() :] for x, found in own_labels.items() if found} if all(own_labels.values()) else texts
@@ -38,7 +48,7 @@ def take_choices(record: fields.Fields) -> Choices:
     if found := choices_in(record.peek("choices")):
         record.take("choices")
         return found
-    columns = {named[1].upper(): key for key in record.left if (named := IN_COLUMNS.fullmatch(key.strip()))}
+    columns = {key.strip()[-1].upper(): key for key in record.left if IN_COLUMNS.fullmatch(key.strip())}
     if columns.keys() >= {"A", "B"} and (found := choices_in({x: record.left[columns[x]] for x in sorted(columns)})):
         record.left = {key: value for key, value in record.left.items() if key not in columns.values()}
     return found
@@ -50,13 +60,17 @@ def as_lines(choices: Choices) -> str:
 
 def label_of(answer: Any, choices: Choices) -> str | None:
     """The choice that an answer names by its label, its text or its index from 0, or None if it is other words."""
-    said = str(answer).strip()
-    by_label = [label for label in choices if said.strip("().").upper() == label.upper()]
+    said, labels = str(answer).strip(), list(choices)
+    by_label = [label for label in labels if said.strip("().").upper() == label.upper()]
     by_text = [label for label, text in choices.items() if said.lower() in (text.lower(), f"{label}. {text}".lower())]
-    if not said.isdecimal() or by_label or (by_text and type(answer) is not int):
-        return next(iter(by_label + by_text), None)
-    if int(said) < len(choices):  # a number in JSON is an index, as in MMLU, even where the choices are numbers
-        return list(choices)[int(said)]
-    if not by_text:
-        raise Unusable(f"questions whose answer is none of their choices ({said}, where the first counts as 0)")
-    return by_text[0]
+    may_be_index = said.isdecimal() and not by_label and (type(answer) is int or not by_text)
+    by_index = labels[int(said) : int(said) + 1] if may_be_index else []
+    if may_be_index and not (by_index or by_text):
+        raise Ambiguous(f"the answer is {said}, and the choices count from 0 to {len(labels) - 1}; {AS_A_LETTER}")
+    if by_label and by_text and by_label[0] not in by_text:
+        raise Ambiguous(
+            f"the answer {said} is one choice's label and another's text; write both, as in A. {choices[labels[0]]}"
+        )
+    # Among choices that are texts, a JSON number is an index even if one of them spells it, as in MMLU.
+    found = by_label or (by_text or by_index if isinstance(choices, Numbers) else by_index or by_text)
+    return found[0] if found else None

@@ -285,6 +285,8 @@ def history_in(record: Fields, unused: list[str], offered: Choices) -> list[Mess
 def with_reply(history: list[Message], value: Any, unused: list[str], in_pair: bool) -> list[Message]:
     """Puts a reply after its history. In some datasets the reply's field repeats the whole conversation."""
     turns = messages_from(value, "assistant", unused, may_be_transcript=in_pair)
+    if not turns:
+        raise Unusable("conversations with an empty reply")
     if turns[0]["role"] not in ("system", "user"):
         if in_pair and history and history[-1]["role"] == "assistant":
             raise Unusable("pairs whose prompt already ends with a reply")
@@ -318,7 +320,7 @@ def reply_and_others(value: Any, offered: Choices, is_quiz: bool) -> tuple[Any, 
     """Returns what a reply's field says, and the other answers that a quiz accepts."""
     if offered and isinstance(value, str | int) and (label := choices.label_of(value, offered)):
         in_full = f"{label}. {offered[label]}"
-        is_index = str(value).strip().isdecimal() and (type(value) is int or str(value).strip() not in offered.values())
+        is_index = str(value).strip().isdecimal() and str(value).strip() not in (label, offered[label])
         return in_full if is_index else value, [label, offered[label], in_full]
     answers = answers_in(parsed(value)) if is_quiz else []
     if isinstance(value, str) and answers and all(type(item) is not str for item in listed(parsed(value))):
@@ -371,8 +373,11 @@ def conversation_in(value: Any, names: Names = RECORD, as_pair: bool = False, is
     return conversation
 
 
-def prompt_in(value: Any, names: Names) -> tuple[list[Message], Tools]:
+def prompt_in(value: Any, names: Names, is_chat: bool) -> tuple[list[Message], Tools]:
     """Returns what a record asks: its messages without a last reply, or else its text as a user's message."""
+    written = [value, Fields(value, names).peek("prompt"), *fields.values_at(value, "text")]
+    if not is_chat and (text := next(filter(rendered.is_rendered, written), None)):  # it is to be continued as it is
+        return [{"role": "user", "content": text_of(text)}], None
     record = fields_of(value, names)
     questions = listed(parsed(record.peek("turns")))
     if questions and all(isinstance(question, str) for question in questions):  # as in MT-Bench, which has no replies

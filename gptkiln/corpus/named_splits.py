@@ -1,5 +1,6 @@
 """The one rule for which files a dataset has held out itself, such as test.jsonl. It goes by their names alone."""
 
+import itertools
 import re
 import shlex
 from pathlib import PurePosixPath
@@ -37,6 +38,10 @@ def split_among(words: list[str]) -> str | None:
     return next((split for split in ("val", "test", "train") if split in found), None)
 
 
+def may_be_held_out(name: str) -> bool:
+    return split_among([word for part in words_of(name) for word in part]) in ("val", "test")
+
+
 def splits_of(names: list[str]) -> list[str]:
     """Returns "train", "val" or "test" for each of a dataset's data files, from their paths within it.
 
@@ -53,7 +58,9 @@ def splits_of(names: list[str]) -> list[str]:
     def is_meant(name: str, path: list[list[str]], other_words: tuple[str, ...]) -> bool:
         alone = [part[0] for part in path if len(part) == 1 and records.suffix(name) != ".md"]  # docs/validation.md
         at_an_end = [word for part in path if is_records(name) for word in part[:1] + part[-1:]]
-        return all_are_named or other_words in of_training or split_among(alone + at_an_end) in ("val", "test")
+        before = tuple(itertools.takewhile(lambda word: word not in SPLIT_WORDS, itertools.chain(*path)))
+        tells_apart = other_words in of_training or (bool(before) and before in of_training)
+        return all_are_named or tells_apart or split_among(alone + at_an_end) in ("val", "test")
 
     return [
         split if split in ("val", "test") and is_meant(name, path, other_words) else "train"

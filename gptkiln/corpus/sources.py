@@ -21,7 +21,14 @@ from gptkiln.common import flags, hub, storage
 from gptkiln.common.messages import first_line, say
 from gptkiln.common.options import Reading, unescaped
 from gptkiln.corpus import fields, records, tokenizer
-from gptkiln.corpus.named_splits import ABOUT_THE_SET, check_one_training_split, is_data, is_records, splits_of
+from gptkiln.corpus.named_splits import (
+    ABOUT_THE_SET,
+    check_one_training_split,
+    is_data,
+    is_records,
+    may_be_held_out,
+    splits_of,
+)
 
 # Each is one or more hub datasets, as OWNER/NAME/FILES. A file is for validation if its path says so.
 HUB_CORPORA = {
@@ -141,6 +148,9 @@ def with_named_splits(files: list[File], skipped: Counter[str]) -> list[File]:
     names = [Path(os.path.relpath(file.name, root)).as_posix() for file in data]
     split_of = dict(zip((file.name for file in data), splits_of(names), strict=True))
     held_out = [file for file in data if split_of[file.name] != "train"]
+    for name, file in zip(names, data, strict=True):
+        if is_records(name) and split_of[file.name] == "train" and may_be_held_out(name):
+            say(f"{file.name} is trained on; if it is meant to be held out, name it with --val")
     # Otherwise this is a program with a few data files, which would make a poor validation split for its code.
     is_dataset = 2 * sum(file.size for file in data) > sum(file.size for file in local_files if not is_note(file))
     is_dataset &= len(held_out) < len(data)
@@ -148,11 +158,12 @@ def with_named_splits(files: list[File], skipped: Counter[str]) -> list[File]:
         return files
     others = [file for file in local_files if file.name not in split_of]
     only_records = is_dataset and len(others) <= 2 * len(data) and all(is_records(file.name) for file in data)
-    about = {file.name for file in others if only_records or (is_dataset and is_note(file))}  # such as its load.py
+    about = {x.name for x in others if (only_records and x.in_folder) or (is_dataset and is_note(x))}  # as its load.py
     left_out = {file.name for file in held_out if split_of[file.name] == "test" or not is_dataset}
     skipped += Counter({"files of a test split": len(left_out), "files about the set": len(about)})
     more = f" and {len(held_out) - 3:,} more" * (len(held_out) > 3)
-    say(f"held out, as their names say: {', '.join(file.name for file in held_out[:3])}{more}")
+    listed = ", ".join(file.name for file in held_out[:3]) + more
+    say(f"held out, as their names say: {listed}; --named_splits False trains on them")
     kept = [file for file in local_files if file.name not in left_out and file.name not in about]
     if len(left_out) < len(held_out):
         kept = [replace(file, split=split_of.get(file.name, "train")) for file in kept]

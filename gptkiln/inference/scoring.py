@@ -158,8 +158,10 @@ def margins(model: GPT, batch: Batch, route: Route, pairs: int) -> tuple[Tensor,
     assert batch.examples is not None
     log_probs, examples = at_targets(model, batch, route, log_prob_of, batch.examples)
     found = log_probs.new_zeros(pairs).index_add(0, examples // 2, log_probs * (1 - 2 * (examples % 2)))
-    every = batch.examples.flatten()  # padding counts as the first chosen reply, so a pair shows by its rejected one
-    return found, every.new_zeros(pairs).index_add(0, every // 2, every % 2) > 0
+    # A pair shows by the step from its chosen to its rejected reply. Across the end of an epoch, it may come twice.
+    steps = ((batch.examples % 2).diff() == 1).flatten()
+    times = found.new_zeros(pairs).index_add(0, batch.examples[:, 1:].flatten() // 2, steps.float())
+    return found / times.clamp(min=1), times > 0
 
 
 def window_for(context: int, options: EvalOptions) -> int:

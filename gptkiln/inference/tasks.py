@@ -5,6 +5,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -145,9 +146,16 @@ def judged(answer: str, expected: str) -> dict[str, Any]:
     """The expected words must stand whole, so that 12 is not found in 120."""
     said, wanted = plain_words(answer), plain_words(expected)
     contains = f" {wanted} " in f" {said} "
-    if re.fullmatch("[a-h]", wanted):  # a choice's letter must be the only one named, and `a` in a sentence is none
-        contains = said == wanted or set(re.findall(r"\b[A-H]\b(?![+#])", without_thinking(answer))) == {wanted.upper()}
+    if re.fullmatch("[a-j]", wanted):  # a choice's letter must be the only one named, and `a` in a sentence is none
+        contains = said == wanted or labels_in(answer, "ABCDEFGHIJ") == {wanted.upper()}
     return {"answer": answer, "exact": said == wanted, "contains": contains}
+
+
+def labels_in(answer: str, labels: Iterable[str]) -> set[str]:
+    """The labels of choices that an answer names. `A` or `I` before a plain word is a word itself."""
+    text = without_thinking(answer)
+    is_word = r"(?! (?!is\b|or\b|and\b)[a-z]|'\w)"
+    return {x for x in labels if re.search(rf"(?<![\w']){re.escape(x)}(?![\w+#]){is_word * (x in 'AI')}", text)}
 
 
 def judged_against_all(answer: str, question: conversations.Conversation) -> dict[str, Any]:
@@ -156,13 +164,12 @@ def judged_against_all(answer: str, question: conversations.Conversation) -> dic
     verdicts = [judged(answer, expected) for expected in accepted]
     exact, contains = (any(verdict[kind] for verdict in verdicts) for kind in ("exact", "contains"))
     if question.choices and question.accepted:
-        label, right = question.accepted[:2]
-        said = f" {plain_words(answer)} ".replace(f" {plain_words(right)} ", "  ")  # "York" may be inside "New York"
-        wrong = {x: text for x, text in question.choices.items() if x != label and text != right}
-        opens_wrongly = any(re.match(rf"\W*{re.escape(x)}[.):]", without_thinking(answer)) for x in wrong)
-        names_another = any(judged(said, text)["contains"] for text in wrong.values() if plain_words(text))
-        names_a_longer = any(judged(answer, x)["contains"] and judged(x, right)["contains"] for x in wrong.values())
-        contains = exact or (contains and not (opens_wrongly or names_another or names_a_longer))
+        named, rest = set[str](), f" {plain_words(answer)} "
+        for label, text in sorted(question.choices.items(), key=lambda x: -len(x[1])):  # New York before York
+            if f" {plain_words(text)} " in rest and not re.fullmatch("[A-J]", text):
+                named, rest = named | {label}, rest.replace(f" {plain_words(text)} ", "  ")
+        letters = labels_in(answer, filter(str.isalpha, question.choices))
+        contains = exact or named | letters == {question.accepted[0]}
     return {"answer": answer, "exact": exact, "contains": contains}
 
 

@@ -43,7 +43,14 @@ def changed_settings(plan: Plan, resumed: Resumed) -> list[str]:
 def stood_on(plan: Plan) -> dict[str, Any]:
     if not plan.resumed:
         base = plan.start and precision.fingerprint(plan.start.weights)
-        return {"base": base, "init_from": plan.cfg.init_from, "data": plan.cfg.mix or plan.cfg.data, "changed": []}
+        found_at = plan.start and plan.start.origin[0]
+        return {
+            "base": base,
+            "found_at": found_at,
+            "init_from": plan.cfg.init_from,
+            "data": plan.cfg.mix or plan.cfg.data,
+            "changed": [],
+        }
     stored = plan.resumed.training.get("stood_on")
     stored = stored if isinstance(stored, dict) and isinstance(stored.get("changed"), list) else {"changed": []}
     changed = [x for x in changed_settings(plan, plan.resumed) if x not in (*BOOKKEEPING, *IMMATERIAL)]
@@ -85,6 +92,6 @@ def check_repeat(config: str | None, flagged: Settings, plan: Plan) -> None:
     )
     if plan.data and is_as_it_was and about.get("data_fingerprint") not in (None, plan.data.fingerprint):
         raise UserError(
-            f"{plan.data.path} has been prepared again from other text since the run of {config}.\n"
+            f"{plan.data.path} no longer gives the training and validation tokens of the run of {config}.\n"
             f"To train on it as it is now, name it with --{'mix' if plan.cfg.mix else 'data'}."
         )

@@ -27,6 +27,7 @@ from model import GPT
 ALWAYS_FITS = 512  # a row of conversations is never shortened below this to save memory
 FEWEST_CHAT_STEPS = 100
 FEW_CONVERSATIONS = 1000  # so few cover too little for a model to keep what it knows without an anchor
+FEW_HELD_OUT = range(1, 10)  # conversations. By chance, their loss would prefer a checkpoint from the middle of a tune.
 MEMORIZING_EPOCHS = 40  # the most
 EVALUATIONS = 4  # the fewest in a run, unless eval_interval is given
 TO_GO_ON = "a larger --max_iters or --epochs, or --train_minutes, continues it"
@@ -127,7 +128,9 @@ def longest_row_that_fits(table: Table, plan: Plan, wanted: int) -> int:
     cfg, total = replace(table.cfg, recompute=True), memory.memory_for_training(runtime.pick_device(name))
     while wanted > ALWAYS_FITS:
         model = trained_outline(replace(table.shape, block_size=wanted), cfg, plan.adapter)
-        if estimate.state_bytes(model, cfg) + estimate.activation_bytes(model, cfg, 1, is_packed=True) <= total:
+        # If the weights and the optimizer take nearly all, no shorter row would help.
+        free = max(total - estimate.state_bytes(model, cfg), total / 5)
+        if estimate.activation_bytes(model, cfg, 1, is_packed=True) <= free:
             break
         wanted = max(ALWAYS_FITS, wanted * 3 // 4 // 64 * 64)
     return wanted
@@ -271,6 +274,13 @@ def evaluation(table: Table, plan: Plan) -> None:
     reason, interval = "so that a short run is evaluated four times", math.ceil(cfg.steps / EVALUATIONS)
     if cfg.memorize and plan.data:
         table.fill("every two epochs", eval_interval=math.ceil(2 * plan.rows_in_an_epoch(table) / cfg.global_batch))
+    elif (
+        cfg.anchor
+        and plan.data
+        and not resumed
+        and sum(len(x.ends["val"]) for x in plan.data.chat_datasets) in FEW_HELD_OUT
+    ):
+        table.fill("too few are held out to choose a checkpoint by", eval_interval=cfg.steps)
     elif resumed and "eval_interval" in resumed.training["derived"] and cfg.steps != resumed.settings["max_iters"]:
         table.fill(reason, ("saved",), eval_interval=min(TrainingConfig.eval_interval, interval))
     else:
@@ -291,7 +301,7 @@ def room(table: Table, plan: Plan) -> None:
     def fits(size: int) -> bool:
         return estimate.activation_bytes(model, replace(table.cfg, device=name), size, is_packed) <= free
 
-    if free > 0:
+    if free > 0 or is_packed:
         table.fill(FITS_MEMORY, recompute=not fits(1))
         if not (table.is_users("batch_size") or table.is_users("gradient_accumulation_steps")):
             size = next(filter(fits, micro_batches(table.cfg, plan.ranks, table.cfg.batch_size)), 1)

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -31,15 +32,16 @@ def first_model(state: State) -> GPT:
     plan = state.plan
     if not (plan.resumed and "margins" in state.references):
         return state.model
-    start = None
-    with contextlib.suppress(UserError):
-        start = loading.load(state.cfg.init_from or "", may_lack=True)
-    if not start or precision.fingerprint(start.weights) != plan.stood_on.get("base"):
-        raise UserError(
-            f"this run has not yet scored the pairs that come next, and {state.cfg.init_from} is no longer the model "
-            "that it began from.\nPut that model back, or start a new run from this one with --init_from."
-        )
-    return restoring.starting_model(replace(plan, start=start, adapter=None), state.runtime).eval()
+    moved_aside = sorted(Path(state.cfg.out_dir).glob("previous/*/*.pt"), reverse=True)  # by a tune in place
+    for name in (plan.stood_on.get("found_at"), state.cfg.init_from, *moved_aside):
+        with contextlib.suppress(UserError, OSError), runtime.without_autocast(state.device):
+            start = loading.load(str(name), may_lack=True)
+            if precision.fingerprint(start.weights) == plan.stood_on.get("base"):
+                return restoring.starting_model(replace(plan, start=start, adapter=None), state.runtime).eval()
+    raise UserError(
+        f"this run has not yet scored the pairs that come next, and {state.cfg.init_from} is no longer the model "
+        "that it began from.\nPut that model back, or start a new run from this one with --init_from."
+    )
 
 
 def rows_to_evaluate(state: State) -> Iterator[np.ndarray]:
@@ -55,8 +57,10 @@ def add_margins(state: State) -> None:
     """Scores the pairs that the run will meet. If time ends that first, the run ends where the scored pairs do."""
     cfg, ranks, references, device = state.cfg, state.ranks, state.references, state.device
     pairs, model = sum(map(len, state.data.ends.values())) // 2, cache(lambda: first_model(state))
-    if "margins" in references and "is scored" not in references:  # all of them are
-        return
+    if "margins" in references and ("is scored" not in references or state.progress.step >= cfg.steps):
+        return  # all of them are scored, or the run has finished
+    # On new data the reference is the resumed model, which could not be loaded again later.
+    is_timed = state.seconds_left is not None and not (state.plan.resumed and "margins" not in references)
     was_scored = references.get("is scored", torch.zeros(pairs, dtype=torch.bool)).cpu().numpy()
     found, times = torch.zeros(pairs, device=device), torch.zeros(pairs, device=device)
 
@@ -69,14 +73,14 @@ def add_margins(state: State) -> None:
 
     rows, per_rank = state.rows("train"), cfg.global_batch // ranks.size
     steps = math.ceil(len(rows) / cfg.global_batch)
-    if state.seconds_left is None:
+    if not is_timed:
         for split in map(state.rows, ("train", "val")):
             mine = split.spread(len(split))[ranks.rank :: ranks.size]
             batches, count = split.in_batches(mine, cfg.batch_size), math.ceil(len(mine) / cfg.batch_size)
             for stacked in tqdm(batches, "scoring the pairs", count, leave=False, disable=None):
                 score(stacked)
     else:
-        deadline = time.perf_counter() + SHARE_OF_TIME * state.seconds_left
+        deadline = time.perf_counter() + SHARE_OF_TIME * (state.seconds_left or 0)
         for stacked in rows_to_evaluate(state):
             score(stacked)
         # Two epochs' worth of steps has every row, wherever in an epoch the run stands.
@@ -92,5 +96,5 @@ def add_margins(state: State) -> None:
     found, times, was = ranks.sum(found), ranks.sum(times), torch.from_numpy(was_scored).to(device)
     references["margins"] = torch.where(was, references.get("margins", found), found / times.clamp(min=1))
     references.pop("is scored", None)
-    if state.seconds_left is not None:
+    if is_timed:
         references["is scored"] = was | (times > 0)

@@ -17,7 +17,7 @@ from gptkiln.corpus import chat, opening
 from gptkiln.inference import generate
 from model import GPT
 
-QUESTION_TOKENS = 20  # the longest that the model may write
+QUESTION_TOKENS, SHORT_QUESTION_TOKENS = 20, 10  # the most that the model may add to a question's start
 MOST_QUESTIONS = 512
 FACTUAL_STARTS = ("What is the", "Who", "When", "Where is", "Which", "How many", "Who was the", "What")
 
@@ -46,10 +46,12 @@ def around_a_question(template: chat.Template) -> tuple[str, str]:
     return before, after
 
 
-def written_prompts(model: GPT, template: chat.Template, starts: list[str], count: int, seed: int) -> set[str]:
+def written_prompts(
+    model: GPT, template: chat.Template, starts: list[str], count: int, seed: int, tokens: int
+) -> set[str]:
     """Has the model finish questions that begin so. Each text runs from the template's start to the question's end."""
     starts = [starts[number % len(starts)] for number in range(min(count, MOST_QUESTIONS))]
-    sampling = Sampling(temperature=0.9, max_new_tokens=QUESTION_TOKENS, stop=["\n"])
+    sampling = Sampling(temperature=0.9, max_new_tokens=tokens, stop=["\n"])
     generator = generate.seeded_generator(model.device, seed)
     begun = [template.ids_of(text).tolist() for text in starts]
     rests = generate.completions(model, template.tokenizer, begun, sampling, generator)
@@ -64,7 +66,9 @@ def as_ids(template: chat.Template, written: set[str]) -> list[list[int]]:
 def factual_prompts(model: GPT, template: chat.Template, steps: int, seed: int) -> list[list[int]]:
     """A longer run gets more, so that each is repeated less."""
     starts = [around_a_question(template)[0] + words for words in FACTUAL_STARTS]
-    return as_ids(template, written_prompts(model, template, starts, max(32, 2 * steps), seed))
+    written = written_prompts(model, template, starts, max(48, 4 * steps), seed, SHORT_QUESTION_TOKENS)
+    # One that ends so soon mostly asks for a fact, and its answer's first sentence has that.
+    return as_ids(template, {text for text in written if text.endswith("?")} or written)
 
 
 def nearby_prompts(model: GPT, template: chat.Template, data: opening.Data, seed: int) -> list[list[int]]:
@@ -79,7 +83,9 @@ def nearby_prompts(model: GPT, template: chat.Template, data: opening.Data, seed
         asked.add(text)
         starts.append(text.removesuffix(question) + first_word)
     # More facts take more steps to learn, so the anchor grows too.
-    return as_ids(template, written_prompts(model, template, starts, max(96, 3 * len(starts)), seed) - asked)
+    return as_ids(
+        template, written_prompts(model, template, starts, max(96, 3 * len(starts)), seed, QUESTION_TOKENS) - asked
+    )
 
 
 def shared_start(texts: list[str]) -> str:

@@ -110,7 +110,7 @@ def test_bare_lists_are_conversations_however_the_json_is_laid_out(block, monkey
         ({"instruction": "Q", "output": float("nan")}, "an empty reply"),
         ({"question": "Q", "answer": ["A", "B"]}, "several answers"),
         ({"question": None, "choices": ["x", "y"], "answer": 0}, "an empty question"),
-        ({"question": "Q", "choices": ["x", "y"], "answer": 2}, "none of their choices"),
+        ({"prompt": "Q", "completion": "<|im_start|>assistant\n<|im_end|>\n"}, "an empty reply"),
         ([{"role": "Narrator", "content": "x"}, USER, GOOD], "('Narrator')"),
         ([USER | {"content": [{"type": "image_url", "image_url": {}}]}, BAD], "('image_url')"),
         ({"messages": [USER | {"content": "<audio>What is it?"}, BAD], "audios": ["a.mp3"]}, "(it has audios)"),
@@ -379,6 +379,16 @@ def test_a_questions_choices_are_in_its_prompt(record, reply):
 def test_records_under_one_key_are_read():
     content = json.dumps({"name": "set", "tags": ["a"], "data": [{"question": "Q", "answer": "A"}] * 2})
     assert read(content, name="a.json")[0] == [PLAIN] * 2
+    write("b.jsonl", jsonl(*({"text": prose(2, n), "qa": [{"question": "Q", "answer": "A"}]} for n in range(20))))
+    assert "18 documents" in run("prepare", "b.jsonl").stdout
+
+
+def test_a_number_is_taken_for_an_index_only_where_it_is_one():
+    sums = [{"question": "1+1?", "choices": [1, 2, 3], "answer": 2}, {"question": "Q", "a": 3, "b": 2, "answer": 1}]
+    assert [example[-3:] for example in read(jsonl(*sums))[0]] == ["[2]", "[1]"]
+    for choices, answer in ((["x", "y"], 2), (["O", "A"], "A")):
+        path = write("b.jsonl", jsonl(sums[0], {"question": "Q", "choices": choices, "answer": answer}))
+        assert "b.jsonl, line 2: the answer" in refused("prepare", path)
 
 
 @pytest.mark.parametrize(

@@ -247,7 +247,7 @@ def origins(folder, split):
         (["train.jsonl"], [], ["test.jsonl", "load.py"]),
         (["train.jsonl"], ["dev.jsonl"], ["test.jsonl", "dataset.yaml", "README.md"]),
         (["corpus.txt"], ["validation.txt"], []),
-        (["faq.jsonl"], [], ["faq_test.jsonl"]),
+        (["faq.jsonl"], [], ["faq_test.jsonl", "faq_test_v2.jsonl"]),
         (["faq.jsonl", "more.jsonl"], ["valid_questions.jsonl"], []),
         (["wiki.txt"], ["wiki-valid.txt"], ["wiki.test.txt"]),
         (["a/pos/1.txt"], [], ["test/pos/1.txt"]),
@@ -262,6 +262,13 @@ def test_files_that_a_set_holds_out_are_never_trained_on(training, validation, l
         write(f"f/{name}", rows_of(name) if name.endswith("jsonl") else f"{name} " * 40)
     run("prepare", "f", "--tokenizer", "char", *([] if validation else ["--val_fraction", 0]))
     assert [origins("data/f", split) for split in dataset.SPLITS] == [set(training), set(validation)]
+
+
+def test_a_flag_trains_on_files_that_only_seem_to_be_held_out():
+    line = [write(name, rows_of(name)) for name in ("a.jsonl", "blood_test.jsonl")] + ["--val_fraction", 0]
+    assert "--named_splits False" in run("prepare", *line).stderr and origins("data/a", "train") == {"a.jsonl"}
+    run("prepare", *line, "--named_splits", False)
+    assert origins("data/a", "train") == {"a.jsonl", "blood_test.jsonl"}
 
 
 def test_a_script_beside_conversations_does_not_make_them_text():

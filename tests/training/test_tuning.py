@@ -7,6 +7,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,7 @@ from gptkiln.common import flags
 from gptkiln.common.options import Reading, Sampling, TrainOptions
 from gptkiln.corpus import chat
 from gptkiln.corpus.tokenizer import from_spec
+from gptkiln.device import runtime
 from gptkiln.device.ranks import Ranks
 from gptkiln.inference import tasks
 from gptkiln.inference.generate import Decoder, new_tokens
@@ -375,6 +377,14 @@ def test_a_bad_prompt_is_reported_the_rest_are_answered_and_no_field_is_overwrit
     assert "line 4 is not answered: it is one of the records with broken JSON" in notices
 
 
+def test_a_missing_field_spoils_one_prompt_and_without_chat_a_templates_text_is_continued_as_it_is(assistant):
+    text = "<|im_start|>user\nHi"
+    path = write_records("a.jsonl", [{"q": text}, {"id": 2}])
+    found, _ = answered("--model", assistant, "--prompts", path, "--text_field", "q")
+    assert found[0]["generated"] == pretrained.load(assistant).generate(text, temperature=0, max_new_tokens=3)
+    assert "has no field 'q'" in found[1]["error"]
+
+
 def test_ctrl_c_keeps_every_answer_that_was_finished(assistant, monkeypatch):
     line = ["--model", assistant, "--prompts", write("a.txt", "".join(f"{1900 + n}: cat?\n" for n in range(9)))]
     whole, advance, calls = answered(*line)[0], Decoder.prefill, []
@@ -401,6 +411,10 @@ CITIES = {"question": "Where?", "choices": ["York", "New York", "Rome"], "answer
         (CITIES, "B", True, True), (CITIES, "B. New York", True, True), (CITIES, "It is New York.", False, True),
         (CITIES, "York", False, False), (CITIES, "A. York\nB. New York\nC. Rome", False, False),
         (CITIES, "C. New York", False, False), (CITIES | {"answer": "A"}, "In New York", False, False),
+        (CITIES, "The answer is C, New York", False, False),
+        (CITIES | {"answer": 0}, "A good guess is Oslo", False, False),
+        ({"question": "?", "options": [*"qrstuvwxyz"], "answer": "I"}, "I do not know", False, False),
+        ({"question": "?", "options": [*"qrstuvwxyz"], "answer": "I"}, "I think I is right", False, True),
         ({"question": "Sum?", "choices": ["1", "0", "7"], "answer": 0}, "1", True, True),
         ({"question": "Who?", "answer": ["Twain", "Clemens"]}, "Clemens", True, True),
         ({"question": "Who?", "answers": {"text": ["Twain", "Clemens"]}}, "Mr Clemens", False, True),
@@ -439,11 +453,28 @@ def test_a_timed_run_scores_only_the_pairs_that_it_reaches_and_the_rest_when_it_
     references = stored("out/latest.pt")["training"]["references"]
     assert rows("out")[-1]["step"] == 1 and 0 < references["is scored"].sum() < len(expected) / 2
 
+    run("train", *line, "--init_from", "base", "--train_minutes", 1, "--resume", "auto")
+    assert rows("out")[-1]["step"] == 1
     Path("base").rename("moved")
     assert "no longer the model" in refused("train", "--resume", "--max_iters", 3)
     Path("moved").rename("base")
     run("train", "--resume", "--max_iters", 3)
     torch.testing.assert_close(stored("out/latest.pt")["training"]["references"]["margins"], expected)
+
+    run("train", *line, "--init_from", "base", "--out_dir", "base", "--train_minutes", 1)
+    run("train", "--out_dir", "base", "--resume", "--max_iters", 3)
+    torch.testing.assert_close(stored("base/latest.pt")["training"]["references"]["margins"], expected)
+    monkeypatch.setattr(preferences, "SHARE_OF_TIME", 1)  # and a batch that is longer than an epoch
+    torch.testing.assert_close(
+        state_of(*line, "--train_minutes", 1, "--batch_size", 30).references["margins"], expected
+    )
+
+
+def test_a_pair_that_comes_twice_in_a_batch_has_the_loss_that_it_has_once(pairs):
+    state = state_of(*pairs)
+    rows = state.rows("train")
+    total, count = state.objective(state.model, runtime.on_device(rows.at(np.array([0, 1, 0])), state.device))
+    assert (total / count).item() == pytest.approx(math.log(2), abs=1e-4)
 
 
 @pytest.mark.parametrize(
