@@ -114,7 +114,7 @@ class TrainingConfig:
     tokenizer: str | None = None  # for other trainers' .bin files: gpt2, cl100k_base, a model's name, or none
     token_dtype: Literal["uint16", "uint32"] | None = None  # the type of the ids in a .bin file with no header
     memorize: bool = False  # train on every conversation until it is recalled, and anchor the rest of the model
-    anchor: float = auto(0.0)  # penalty on changing a chat model's other answers: 0.5 on little data, 2 to memorize
+    anchor: float = auto(0.0)  # penalty on changing a chat model's other answers: 1 on little data, 2 to memorize
     dpo_beta: float = 0.1  # for preference pairs: a higher value keeps the model nearer to where it began
     watch: list[str] | None = None  # also log the validation loss on this data, without training on it; repeatable
     lora_alpha: float | None = None  # LoRA's update is scaled by lora_alpha / lora_rank; default: twice the rank

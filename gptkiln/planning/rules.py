@@ -174,7 +174,7 @@ def purpose(table: Table, plan: Plan) -> None:
     is_published = bool(plan.start and plan.start.precision)  # one that was trained here knows little to forget
     if can_chat and is_published and plan.data and not (is_pairs or cfg.memorize):
         conversations = sum(len(data.ends["train"]) for data in plan.data.chat_datasets)
-        table.fill(KEEPS_ANSWERS, anchor=0.5 if 0 < conversations <= FEW_CONVERSATIONS else 0.0)
+        table.fill(KEEPS_ANSWERS, anchor=float(0 < conversations <= FEW_CONVERSATIONS))
     if cfg.memorize and plan.data:
         rows, fewest = plan.rows_in_an_epoch(table), 2 if table.shape.block_size <= 256 else 1
         table.fill("to memorize", anchor=2.0 * can_chat, schedule="constant", eval_sequences=rows)

@@ -502,7 +502,7 @@ def test_an_anchor_rehearses_answers_in_the_manner_that_the_replies_share(assist
 
 def test_a_published_chat_model_is_anchored_by_default_on_a_few_conversations(assistant, facts, monkeypatch):
     run("convert", assistant, "--to", "hf", "--out", "hf")
-    assert [state_of(*facts, "--init_from", model).cfg.anchor for model in (assistant, "hf")] == [0, 0.5]
+    assert [state_of(*facts, "--init_from", model).cfg.anchor for model in (assistant, "hf")] == [0, 1]
     assert state_of(*facts, "--init_from", "hf", "--anchor", 0).cfg.anchor == 0
     monkeypatch.setattr("gptkiln.planning.rules.FEW_CONVERSATIONS", 3)
     assert state_of(*facts, "--init_from", "hf").cfg.anchor == 0
