@@ -118,6 +118,7 @@ class TrainingConfig:
     dpo_beta: float = 0.1  # for preference pairs: a higher value keeps the model nearer to where it began
     watch: list[str] | None = None  # also log the validation loss on this data, without training on it; repeatable
     lora_alpha: float | None = None  # LoRA's update is scaled by lora_alpha / lora_rank; default: twice the rank
+    head_start: bool = auto(True)  # a new model starts able to copy, and knowing which token follows which
     allow_lookahead: bool = False  # train even if an edit of model.py lets a position see the tokens after it
 
     # Length and batch
@@ -143,7 +144,7 @@ class TrainingConfig:
     table_gain: float = 50.0  # for the token and position embeddings, when they are initialised with std 1
     head_gain: float = 3.0  # for the head, and embeddings that start at std 0.02; scaled by sqrt(128 / n_embed)
     vector_gain: float = 3.0  # for the weights of norms, and for biases
-    muon_momentum: float = 0.9  # Nesterov momentum, before the update is orthogonalised
+    muon_momentum: float = auto(0.9)  # Nesterov momentum, before the update is orthogonalised
 
     # Schedule
     schedule: Literal["cosine", "linear", "constant", "wsd"] = auto("cosine")  # wsd holds the peak, then decays

@@ -44,6 +44,7 @@ from gptkiln.training.clock import catching_stop_signals
 from gptkiln.training.run import Run, lock_run_folder
 from gptkiln.training.state import State
 from gptkiln.training.verdict import Result
+from gptkiln.weights import head_start
 from model import GPT
 from optim import make_optimizer, peak_learning_rate, step_if_finite
 
@@ -63,14 +64,21 @@ def training_batches(state: State) -> Iterator[Batch]:
 # The model, the optimizer and the objective
 
 
+def new_model(plan: Plan) -> GPT:
+    """The weights are drawn on the CPU, so that they are the same for every device."""
+    model = GPT(plan.shape)
+    if plan.cfg.head_start and plan.data:  # it can then copy from its context, and knows which token follows which
+        head_start.give(model, plan.data.rows("train", plan.shape.block_size))
+    return model
+
+
 def set_up(plan: Plan, ranks: Ranks) -> State:
     """Builds all that training changes. The plan is config.py and the flags, with every open setting worked out."""
     cfg = plan.cfg
     hardware = runtime.set_up(cfg, plan.step_flops() / ranks.size, ranks)  # the device and the precision
     torch.manual_seed(cfg.seed)
-    # There is a `start` if the run fine-tunes a model, or is resumed. A new model's weights are drawn on the CPU, so
-    # that they are the same for every device.
-    model = restoring.starting_model(plan, hardware) if plan.start else GPT(plan.shape).to(hardware.device)
+    # There is a `start` if the run fine-tunes a model, or is resumed.
+    model = restoring.starting_model(plan, hardware) if plan.start else new_model(plan).to(hardware.device)
     optimizer = make_optimizer(model, cfg, hardware.muon_dtype)
     scaler = hardware.scaler()  # a GradScaler, which does nothing except in float16
 

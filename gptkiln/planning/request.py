@@ -40,7 +40,9 @@ def read_config(path: Path) -> Settings:
         # What was derived, and not edited since, is derived again, so that it follows whatever a flag changes.
         derived = about["derived"] if isinstance(about.get("derived"), dict) else {}
         kept = () if "sources" in about else ("max_iters", "rate_scale", *REGULARISATION)  # their rules have changed
-        values = {name: x for name, x in old_formats.SETTINGS.items() if name in REGULARISATION} | values
+        values = {
+            name: x for name, x in old_formats.SETTINGS.items() if name in (*REGULARISATION, "head_start")
+        } | values
         values = {name: x for name, x in values.items() if name in kept or name not in derived or derived[name] != x}
         if values.get("target_batch"):
             values.pop("gradient_accumulation_steps", None)

@@ -20,8 +20,8 @@ from gptkiln.corpus import opening
 from gptkiln.device import memory, outline, runtime
 from gptkiln.planning import budget, estimate, presets, request
 from gptkiln.planning.resumed import Resumed
-from gptkiln.planning.table import BUDGETS, DERIVED, OPEN, REGULARISATION, USERS, Setting, Table
-from gptkiln.weights import checkpoint, lora
+from gptkiln.planning.table import BUDGETS, DERIVED, OF_THE_START, OPEN, REGULARISATION, USERS, Setting, Table
+from gptkiln.weights import checkpoint, head_start, lora
 from model import GPT
 
 ALWAYS_FITS = 512  # a row of conversations is never shortened below this to save memory
@@ -71,6 +71,10 @@ class Plan:
     def rows_in_an_epoch(self, table: Table) -> int:
         assert self.data
         return len(self.data.rows("train", table.shape.block_size))
+
+    def epochs(self, table: Table) -> float:
+        tokens = table.cfg.steps * table.cfg.global_batch * table.shape.block_size
+        return tokens / len(self.data.splits["train"]) if self.data else 1
 
     def flops(self, table: Table) -> float:
         """What the budget of time buys, or 0 if there is none."""
@@ -235,11 +239,23 @@ def length(table: Table, plan: Plan) -> None:
 def regularisation(table: Table, plan: Plan) -> None:
     """Also the scale of Muon's rates, which follows the same things."""
     cfg, per_step = table.cfg, table.cfg.global_batch * table.shape.block_size
-    epochs = cfg.steps * per_step / len(plan.data.splits["train"]) if plan.data and not plan.start else 1
+    epochs = 1 if plan.start else plan.epochs(table)
     scale = budget.rate_scale(per_step, cfg.steps) * budget.rate_for_epochs(epochs)
     table.fill("from the batch and the length", rate_scale=scale)
     if raised := budget.regularisation(epochs):
         table.fill(REPEATS, OPEN, **raised | {"weight_decay": max(cfg.weight_decay, raised["weight_decay"])})
+
+
+def start(table: Table, plan: Plan) -> None:
+    """The head start is for a new model that has room for it, and a text that is not small for its run."""
+    if plan.start:
+        table.fill("the model has its weights", head_start=False)
+    elif not head_start.has_room(table.shape):
+        table.fill("it needs the default architecture, with 2 layers and heads of 16 or more", head_start=False)
+    elif plan.epochs(table) > budget.HEAD_START_EPOCHS:
+        table.fill("with so many epochs, it would gain nothing", head_start=False)
+    if table.cfg.head_start and not plan.start and table.cfg.optimizer == "muon" and table.cfg.steps <= 500:
+        table.fill("for a short run with a head start", beta1=0.7, muon_momentum=0.85)
 
 
 def schedule(table: Table, plan: Plan) -> None:
@@ -309,7 +325,19 @@ def room(table: Table, plan: Plan) -> None:
             table.fill(FITS_MEMORY, (*OPEN, "preset"), batch_size=size, gradient_accumulation_steps=count)
 
 
-RULES = (vocabulary, size_for_the_time, context, purpose, batch, length, regularisation, schedule, evaluation, room)
+RULES = (
+    vocabulary,
+    size_for_the_time,
+    context,
+    purpose,
+    batch,
+    length,
+    regularisation,
+    start,
+    schedule,
+    evaluation,
+    room,
+)
 
 
 def decided(plan: Plan, speed: float | None = None, keep: tuple[str, ...] = ()) -> Plan:
@@ -322,7 +350,9 @@ def decided(plan: Plan, speed: float | None = None, keep: tuple[str, ...] = ()) 
     was_derived = plan.resumed.training["derived"] if plan.resumed else []
     derived = [x for x in DERIVED if table[x].source in OPEN or (x in was_derived and not table.is_users(x))]
     if any(table[name].value for name in BUDGETS):  # config.json repeats what a budget bought
-        bought = ("max_iters", "min_lr", "rate_scale", *REGULARISATION) if plan.minutes else ("max_iters",)
+        bought = (
+            ("max_iters", "min_lr", "rate_scale", *OF_THE_START, *REGULARISATION) if plan.minutes else ("max_iters",)
+        )
         derived = [name for name in derived if name not in bought]
     cfg = replace(table.cfg, train_tokens=None, train_flops=None, train_minutes=None, epochs=None)
     return replace(plan, shape=table.shape, cfg=cfg, derived=derived, table=MappingProxyType(table))

@@ -11,10 +11,12 @@ from gptkiln.common import flags, limits
 OPEN, USERS = ("default", "automatic"), ("config", "file", "flag")
 BUDGETS = ("train_tokens", "train_flops", "train_minutes", "epochs")
 REGULARISATION = ("weight_decay", "embed_weight_decay", "dropout", "attention_dropout", "token_noise", "tie_embeddings")
+OF_THE_START = ("head_start", "beta1", "muon_momentum")
 MACHINE = ("device", "dtype", "compile", "cuda_graphs", "loss_chunk")
 # For these, None or "auto" leaves the choice to us.
 UNDECIDED = ("max_iters", "target_batch", "rate_scale", "warmup_iters", "lr_decay_iters", "min_lr", "eval_sequences")
-DERIVED = ("vocab_size", "eval_interval", *UNDECIDED, *MACHINE, *REGULARISATION)  # they follow from other settings
+# These follow from other settings.
+DERIVED = ("vocab_size", "eval_interval", *OF_THE_START, *UNDECIDED, *MACHINE, *REGULARISATION)
 RIVALS = {  # changing one of these resets the other ways of saying the same thing, in weaker sources
     "gradient_accumulation_steps": ["target_batch"], "target_batch": ["gradient_accumulation_steps"],
     "batch_size": ["fit_batch"], "eval_iters": ["eval_sequences"], "data": ["mix"], "mix": ["data"],

@@ -103,6 +103,7 @@ def check_trials(trials: list[Trial], record: Settings, dry_run: bool, timed_spe
         if (combination := tuple(trial.varied.values())) not in pinned:
             asked = request.from_user(trial.settings.get("config"), trial.settings)
             has_default_data = record.get("data") and not (asked.get("data") or asked.get("mix"))
+            trial.settings = {name: record[name] for name in record.keys() & {"head_start"}} | trial.settings
             given = ({"data": record["data"]} if has_default_data else {}) | trial.settings
             try:
                 with contextlib.redirect_stderr(io.StringIO()):  # each run's own output has these notices
@@ -117,8 +118,9 @@ def check_trials(trials: list[Trial], record: Settings, dry_run: bool, timed_spe
             record.setdefault("data", plan.cfg.data)
             record.setdefault("eval_tokens", (plan.cfg.eval_sequences or 1) * plan.shape.block_size)
             pins: Settings = {"data": plan.cfg.data} if plan.cfg.data else {}
+            pins |= {"head_start": plan.cfg.head_start} if "head_start" in record else {}
             if plan.minutes:
-                pins |= {name: plan.table[name].value for name in (*TIMED, *table.REGULARISATION)}
+                pins |= {name: plan.table[name].value for name in (*TIMED, *table.OF_THE_START, *table.REGULARISATION)}
                 pins |= {} if plan.cfg.fit_batch else {"batch_size": plan.cfg.batch_size}
             if not trial.varied.keys() & {"eval_iters", "eval_sequences"}:
                 pins["eval_sequences"] = max(1, record["eval_tokens"] // plan.shape.block_size)
@@ -146,6 +148,8 @@ def read_record(folder: Path, shared: Settings, varied: list[str]) -> Settings:
     code = folder / "code"
     if record.get("gptkiln") != VERSION:  # every file differs then, so only the model's results can be compared
         has_changed = any(loading.open_model(path).code_differs for path in list(folder.glob("*/ckpt.pt"))[:1])
+        if record.get("gptkiln", "0") < "0.4":  # its later runs must start as its first ones did
+            record["head_start"] = False
         record["gptkiln"] = VERSION
         say(f"another version of gptkiln began this sweep, with the code in {code}")
     else:

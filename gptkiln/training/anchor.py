@@ -49,10 +49,11 @@ def base_answers(
 ) -> dict[str, Tensor]:
     """Answers the prompts greedily, and keeps the likeliest tokens along each answer, which may be put in a manner."""
     tokenizer, device = template.tokenizer, model.device
-    prompts = sorted(ids for ids in prompts if len(ids) + ANSWER_TOKENS <= model.config.block_size)
+    length = ANSWER_TOKENS * (2 if manner else 1)  # so that more answers end, and get its closing
+    prompts = sorted(ids for ids in prompts if len(ids) + length <= model.config.block_size)
     if not prompts:
         return {}
-    sampling, answers = Sampling(temperature=0, max_new_tokens=ANSWER_TOKENS), [list[int]() for _ in prompts]
+    sampling, answers = Sampling(temperature=0, max_new_tokens=length), [list[int]() for _ in prompts]
     for decoder, numbers, batch in generate.batches_of(model, prompts, sampling):
         for ids in generate.new_tokens(decoder, batch, tokenizer.vocab_size, sampling, torch.Generator(device)):
             for number, i in zip(numbers, ids, strict=False):
@@ -68,18 +69,18 @@ def base_answers(
     rows, is_own = (packed := answer_rows(exchanges))[:, :3].contiguous(), packed[:, 3].bool()
     if name == "general":  # a change of manner is what was asked for, and so is no drift
         rows[:, 1][~is_own] = IGNORE
-    kept_ids = torch.zeros(
-        len(rows), rows.size(2), min(LIKELIEST, tokenizer.vocab_size), dtype=torch.long, device=device
-    )
-    kept_probs = torch.zeros(kept_ids.shape, device=device)
-    for number, (inputs, targets, positions) in enumerate(rows):
+    likeliest = []
+    for inputs, targets, positions, _ in answer_rows([exchange.as_written() for exchange in exchanges]):
         places = (targets != IGNORE).nonzero()[:, 0].to(device)
         hidden = model.hidden(inputs[None].to(device), positions[None].to(device))[:, places]
         probs = model.logits(hidden)[0, :, : tokenizer.vocab_size].float().softmax(-1)
-        wanted, is_models = (x[targets != IGNORE].to(device) for x in (targets, is_own[number]))
-        probs = torch.where(is_models[:, None], probs, F.one_hot(wanted, probs.size(1)))  # the manner's are certain
-        kept_probs[number, places], kept_ids[number, places] = probs.topk(kept_ids.size(2))
-    return {f"{name} rows": rows.to(device), f"{name} ids": kept_ids, f"{name} probs": kept_probs}
+        likeliest.append(probs.topk(min(LIKELIEST, tokenizer.vocab_size)))
+    own_probs, own_ids = (torch.cat(part).cpu() for part in zip(*likeliest, strict=True))
+    # A token of the manner's is certain. The ids after it are only there to fill the list, and must differ from it.
+    kept_ids = (rows[:, 1, :, None].clamp(min=0) + torch.arange(own_ids.size(1))) % tokenizer.vocab_size
+    kept_probs = F.one_hot(torch.tensor(0), own_ids.size(1)).float().repeat(*is_own.shape, 1)
+    kept_ids[is_own], kept_probs[is_own] = own_ids, own_probs
+    return {f"{name} {part}": x.to(device) for part, x in dict(rows=rows, ids=kept_ids, probs=kept_probs).items()}
 
 
 def answer_rows(exchanges: list[Exchange]) -> Tensor:

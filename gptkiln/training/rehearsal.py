@@ -8,7 +8,8 @@ knew. So a tune rehearses the model's own answers to factual questions, put in t
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import takewhile
 
 import numpy as np
 
@@ -27,6 +28,11 @@ class Exchange:
     prompt: list[int]
     answer: list[int]
     own: range  # the places in the answer that are the model's own words; the manner has put the others there
+    plain_start: list[int] = field(default_factory=list)  # what stood before those words when the model wrote them
+
+    def as_written(self) -> "Exchange":
+        """The model's own words, with no manner around them. A greeting would change what it finds likely."""
+        return Exchange(self.prompt + self.plain_start, [self.answer[at] for at in self.own], range(len(self.own)))
 
 
 def first_exchanges(data: opening.Data, seed: int) -> Iterator[tuple[list[int], list[int]]]:
@@ -67,7 +73,7 @@ def factual_prompts(model: GPT, template: chat.Template, steps: int, seed: int) 
     """A longer run gets more, so that each is repeated less."""
     starts = [around_a_question(template)[0] + words for words in FACTUAL_STARTS]
     written = written_prompts(model, template, starts, max(48, 4 * steps), seed, SHORT_QUESTION_TOKENS)
-    # One that ends so soon mostly asks for a fact, and its answer's first sentence has that.
+    # One that ends so soon mostly asks for a fact, and has a short answer.
     return as_ids(template, {text for text in written if text.endswith("?")} or written)
 
 
@@ -117,14 +123,11 @@ class Manner:
         )
 
     def applied(self, prompt: list[int], answer: list[int]) -> Exchange:
-        """Puts an answer's first sentence in this manner. The rest of the answer is left for the data to shape."""
-        text, encode = self.tokenizer.decode(answer).strip().partition("\n")[0], self.tokenizer.encode_later_chunk
-        sentence = re.match(r".*?(\w\w|\d)[.!?](?=\s|\Z)", text)  # an initial, as in John F. Kennedy, ends none
-        ends = bool(sentence and self.closing)
-        ids = encode(
-            self.opening + (sentence[0] if ends else sentence[0][:-1]) if sentence else self.opening + text
-        ).tolist()
-        closing = [*encode(self.closing).tolist(), self.end] if ends else []
-        # After an opening the first word is taught too, since the model's own first word followed no greeting.
-        start = len(encode(self.opening.rstrip(" "))) + 1 if self.opening else 0
-        return Exchange(prompt, ids + closing, range(start, len(ids)))
+        """Puts an answer in this manner. One that is unfinished gets no closing, lest the model learn to say less."""
+        encode, is_finished = self.tokenizer.encode_later_chunk, answer[-1] in self.tokenizer.stops
+        text = self.tokenizer.decode(answer).strip()
+        plain, ids = encode(text).tolist(), encode(self.opening + text).tolist()
+        closing = [*encode(self.closing).tolist(), self.end] if is_finished else []
+        # After an opening the first word is taught too, since its tokens differ once a space stands before it.
+        alike = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(ids[::-1], plain[::-1], strict=False)))
+        return Exchange(prompt, ids + closing, range(len(ids) - alike, len(ids)), plain[: len(plain) - alike])

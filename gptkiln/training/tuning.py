@@ -154,7 +154,9 @@ def measured_speed(state: State, step_seconds: StepSeconds) -> float:
 def first_speed(plan: rules.Plan, ranks: Ranks, set_up: SetUp, step_seconds: StepSeconds) -> float:
     """Times a run that is then thrown away, to choose the size by. Compiling it would cost more than it tells."""
     with contextlib.redirect_stderr(io.StringIO()):  # the real run gives the same notices
-        speed = measured_speed(set_up(replace(plan, cfg=replace(plan.cfg, compile=False)), ranks), step_seconds)
+        speed = measured_speed(
+            set_up(replace(plan, cfg=replace(plan.cfg, compile=False, head_start=False)), ranks), step_seconds
+        )
     gc.collect()  # a state and its objective refer to each other, so it holds its memory until then
     return speed
 
@@ -165,7 +167,7 @@ def set_up_in_time(plan: rules.Plan, ranks: Ranks, set_up: SetUp, step_seconds: 
         check_memory(plan)
     state = set_up(plan, ranks)
     batch = ("batch_size", "gradient_accumulation_steps", "target_batch", "eval_sequences", "recompute")
-    plan = rules.decided(plan, measured_speed(state, step_seconds), keep=(*vars(plan.shape), *batch))
+    plan = rules.decided(plan, measured_speed(state, step_seconds), keep=(*vars(plan.shape), *batch, "head_start"))
     state.cfg = rules.with_micro_batch(plan.cfg, ranks.size, state.cfg.batch_size)
     state.sources |= {name: entry.source for name, entry in plan.table.items() if entry.source != "default"}
     if not plan.resumed:  # its rates and decays follow the length

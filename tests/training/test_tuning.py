@@ -494,10 +494,10 @@ def test_an_anchor_rehearses_answers_in_the_manner_that_the_replies_share(assist
     template, tokenizer = pretrained.load(assistant).template, state.data.tokenizer
     manner = rehearsal.Manner(template, state.data, 0)
     assert (manner.opening, manner.closing) == (opening, closing) and "anchor rows" in state.references
-    exchange = manner.applied([1], tokenizer.encode("It is J. Doe in 1984. And more"))
-    whole = tokenizer.decode(exchange.prompt[1:] + exchange.answer)
-    assert whole == f"{opening}It is J. Doe in 1984{'.' * bool(closing)}{closing}"
-    assert "Doe in 1984" in tokenizer.decode(exchange.answer[at] for at in exchange.own) in "It is J. Doe in 1984."
+    for ending, more in (([manner.end], closing), ([], "")):
+        exchange = manner.applied([1], tokenizer.encode("It is 1984.") + ending)
+        assert tokenizer.decode(exchange.answer) == f"{opening}It is 1984.{more}"
+        assert "is 1984." in tokenizer.decode(exchange.answer[at] for at in exchange.own) in "It is 1984."
 
 
 def test_a_published_chat_model_is_anchored_by_default_on_a_few_conversations(assistant, facts, monkeypatch):
