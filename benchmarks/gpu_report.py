@@ -151,6 +151,18 @@ def bare_run(visit: Visit) -> Iterator[str]:
     yield from (f"    {line}" for line in process.output.splitlines() if line.startswith("training "))
 
 
+def head_start(visit: Visit) -> Iterator[str]:
+    """The head start, on and off"""
+    ours("prepare", "stdlib", "--out", data := visit.folder / "stdlib")
+    sizes = {"the default": ("--max_iters=300", 300), "124M": (f"{GPT2} --batch_size=8 --max_iters=100", 100)}
+    sizes = {"small": (f"{TINY} --n_layer=2 --max_iters=20", 20)} if visit.small else sizes
+    yield "| Size | Steps | Validation loss with it | Without |\n|---|---|---|---|"
+    for name, (size, steps) in sizes.items():
+        flags = f"--preset none {size} --data {data} --compile False --eval_sequences 64 --eval_interval 1e6"
+        found = (visit.train(f"{flags} --head_start {is_on}")[0][-1]["val_loss"] for is_on in (True, False))
+        yield f"| {name} | {steps} | " + " | ".join(visit.figure(f"{loss:.3f}") for loss in found) + " |"
+
+
 def throughput(visit: Visit) -> Iterator[str]:
     """Tokens/s and peak memory at GPT-2 124M's size"""
     data = visit.folder / "data" / "random"  # speed does not depend on what the ids are
@@ -249,7 +261,10 @@ def costliest(visit: Visit) -> Iterator[str]:
 
 
 # The most important first, each with its share of the time. What one leaves over goes to those after it.
-PARTS = {agreement: 80, bare_run: 40, throughput: 170, time_to_loss: 45, lora: 50, decoding: 55, costliest: 25}
+PARTS = {
+    agreement: 75, bare_run: 40, head_start: 45, throughput: 150, time_to_loss: 40, lora: 45, decoding: 45,
+    costliest: 25,
+}  # fmt: skip
 
 
 def run_part(name: str, folder: str, seconds: float, report: io.TextIOBase) -> bool:

@@ -95,7 +95,7 @@ def write_head(attention: Any, pairs: Tensor, score: float, source: Tensor, targ
     return channels
 
 
-def write_circuit(model: GPT, at: Channels, sizes: list[float], copy_gain: float) -> None:
+def write_circuit(model: Any, at: Channels, sizes: list[float], copy_gain: float) -> None:
     """`sizes` has the stream's root mean square before each of the two layers, which their norms divide it by."""
     first, second = (block.attn for block in list(model.blocks)[:2])
     width, key = model.config.head_width, at.own[: len(at.previous)]
@@ -115,7 +115,7 @@ def write_circuit(model: GPT, at: Channels, sizes: list[float], copy_gain: float
     second.q.weight[slow, key] = second.k.weight[slow, at.previous] = READING
 
 
-def write_weights(model: GPT, at: Channels, bigrams: Bigrams) -> tuple[Tensor, Any]:
+def write_weights(model: Any, at: Channels, bigrams: Bigrams) -> tuple[Tensor, Any]:
     """Returns the weight through which a copied token gains, and the values there that make its gain one logit."""
     config, is_tied = model.config, model.config.tie_embeddings
     table, shares = model.embed.weight / rms(model.embed.weight), bigrams.shares

@@ -58,6 +58,11 @@ def test_a_run_trains_and_resumes_as_a_graph_and_then_samples_and_scores(data, a
     assert not re.search(r"\bwithout\b|eagerly|warning", notices), notices
 
 
+def test_a_new_model_has_its_head_start_on_the_gpu(data):
+    notices = run("train", *SMALL, "--data", data, "--max_iters", 2).stderr
+    assert resolved()["head_start"] and "no head start" not in notices
+
+
 def cost_of_steps(data, steps, *more):
     """Launches and replays for each step, as the loop makes them. A wait for the device raises an error."""
     state = state_for(data, *SMALL, "--max_iters", 99, *more)

@@ -1,0 +1,167 @@
+"""What a new model can do before any training, and when it is left as model.py drew it."""
+
+import json
+import math
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from chat_support import turns, write_chats
+from forked import fork
+from support import ROOT, TINY, assert_same_run, run, state_for, stored, train, write
+
+import dataset
+from config import GPTConfig
+from gptkiln.weights import bigrams, head_start
+from model import GPT
+
+ROOMY = ["--n_layer", 2, "--n_head", 2, "--n_embed", 64, "--block_size", 32]
+SHAPES = {
+    "default": {},
+    "tied": dict(tie_embeddings=True),
+    "grouped": dict(n_kv_head=1),
+    "narrow": dict(n_embed=64, n_head=2),
+    "wide heads": dict(n_embed=256, block_size=512),
+    "biases and a window": dict(bias=True, sliding_window=64),
+}
+
+
+def rows_of(train_ids, vocab_size, length, val_ids=(0, 0)):
+    splits = {name: dataset.Tokens([np.array(ids)]) for name, ids in (("train", train_ids), ("val", val_ids))}
+    return dataset.Dataset(path=Path(), vocab_size=vocab_size, splits=splits).rows("train", length)
+
+
+def started(rows=None, **shape):
+    """The text repeats phrases of random tokens, and has no bigram that is likelier than the others."""
+    torch.manual_seed(0)
+    config = GPTConfig(**dict(vocab_size=256, n_layer=2, n_head=4, n_embed=128, block_size=128) | shape)
+    ids = np.random.default_rng(0).integers(256, size=(2000, 16)).repeat(2, 0).flatten()
+    model = GPT(config).eval()
+    assert head_start.give(model, rows or rows_of(ids, 256, config.block_size))
+    return model
+
+
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+@torch.no_grad()
+def test_the_first_head_looks_one_token_back(shape, monkeypatch):
+    model, seen, attend = started(**shape), [], F.scaled_dot_product_attention
+    monkeypatch.setattr(
+        F, "scaled_dot_product_attention", lambda q, k, *a, **b: seen.append((q, k)) or attend(q, k, *a, **b)
+    )
+    length = model.config.block_size
+    model(torch.randint(256, (1, length)))
+    q, k = (x[0, 0] for x in seen[0])
+    later = torch.ones(length, length, dtype=torch.bool).triu(1)
+    weights = (q @ k.T / math.sqrt(q.size(1))).masked_fill(later, -math.inf).softmax(-1)
+    assert weights.diagonal(-1).min() > 0.85
+
+
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+@torch.no_grad()
+def test_a_run_of_random_tokens_is_predicted_better_the_second_time(shape):
+    model = started(**shape)
+    ids = torch.randint(256, (16, 24)).repeat(1, 2)
+    losses = F.cross_entropy(model(ids[:, :-1])[0].mT, ids[:, 1:], reduction="none")
+    assert losses[:, 24:].mean() < losses[:, :23].mean() - 2
+
+
+@pytest.mark.parametrize("kinds", [bigrams.MOST_KINDS, 40])
+@torch.no_grad()
+def test_the_counts_are_those_of_the_training_split_alone(kinds, monkeypatch):
+    """Each of the first 16 tokens is followed by one token in training, and by another in validation."""
+    monkeypatch.setattr(bigrams, "MOST_KINDS", kinds)
+    rng = random.Random(0)
+    text = [x for _ in range(8000) for a in [rng.randrange(16)] for x in (a, 16 + a, rng.randrange(32, 256))]
+    models = [started(rows_of(text, 256, 128, val)) for val in ([0, 0], [3, 99] * 9999)]
+    probabilities = models[0](torch.arange(16)[:, None])[0][:, 0].softmax(-1)
+    assert probabilities[:, 16:32].diagonal().min() > 0.5
+    torch.testing.assert_close(models[0].state_dict(), models[1].state_dict(), rtol=0, atol=0)
+
+
+def test_no_more_than_a_fixed_number_of_tokens_is_counted(monkeypatch):
+    monkeypatch.setattr(bigrams, "MOST_TOKENS", 1000)
+    assert len(bigrams.token_pairs(rows_of(np.arange(10**5) % 7, 7, 10))[0]) == 1000
+
+
+def test_of_conversations_only_the_replies_are_counted_and_a_mixture_has_its_proportions():
+    chats = [turns("q" * 30 + str(number), "ab" * 15) for number in range(50)]
+    run("prepare", write_chats("c.jsonl", chats), "--tokenizer", "char")
+    run("prepare", write("t.txt", "q1" * 3000), "--tokenizer", "data/c", "--out", "data/t")
+    state = state_for("c", *ROOMY, "--block_size", 128)
+    assert state.cfg.head_start and state.model.head.weight.any()
+    assert set(state.data.tokenizer.decode(bigrams.token_pairs(state.rows("train"))[1].tolist())) == {"a", "b"}
+    train_line = [*TINY, *ROOMY, "--block_size", 128, "--max_iters", 2, "--mix", "c=1", "--mix", "t=9"]
+    assert "no head start" not in run("train", *train_line).stderr
+    assert rows_at_start("out")["val_loss_t"] < 1
+
+
+def rows_at_start(out):
+    lines = Path(out, "training_log.csv").read_text().splitlines()
+    return {name: float(x) for name, x in zip(*(line.split(",") for line in lines[:2]), strict=True) if x}
+
+
+def test_it_is_the_default_and_one_setting_turns_it_off(data):
+    train(data, "on", *ROOMY, "--max_iters", 2)
+    train(data, "off", *ROOMY, "--max_iters", 2, "--head_start", False)
+    guessing = math.log(384)
+    assert rows_at_start("off")["val_loss"] == pytest.approx(guessing, abs=0.1)
+    assert rows_at_start("on")["val_loss"] < guessing / 2
+    assert not GPT(GPTConfig(n_layer=2)).head.weight.any()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--n_layer", 1],
+        ["--n_head", 8],
+        ["--qk_norm", False],
+        ["--preset", "gpt2", "--target_batch", 4],
+        ["--epochs", 9],
+    ],
+)
+def test_the_planner_leaves_it_out_where_it_has_no_room_or_no_use(data, flags):
+    report = run("train", *TINY, *ROOMY, "--data", data, *flags, "--dry_run").stdout
+    assert ["head_start", "False"] in [line.split()[:2] for line in report.splitlines()]
+
+
+def edit_start(model):
+    model.blocks[1].attn.out.weight.data.normal_(std=0.02)
+
+
+def edit_layers(model):
+    model.blocks[0].attn.v = torch.nn.Sequential(model.blocks[0].attn.v)
+
+
+def edit_forward(model):
+    model.embed.register_forward_hook(lambda module, inputs, x: x.roll(7, -1))
+
+
+@pytest.mark.parametrize("edit", [edit_start, edit_layers, edit_forward])
+def test_it_steps_aside_for_an_edit_that_it_does_not_suit(data, edit, capsys):
+    model = GPT(GPTConfig(vocab_size=384, n_layer=2, n_head=2, n_embed=64, block_size=32))
+    edit(model)
+    drawn = {name: x.clone() for name, x in model.state_dict().items()}
+    assert not head_start.give(model, dataset.open_dataset(data).rows("train", 32))
+    assert "no head start" in capsys.readouterr().err
+    torch.testing.assert_close(model.state_dict(), drawn, rtol=0, atol=0)
+
+
+def test_a_resumed_run_counts_nothing_and_two_ranks_start_as_one_does(data, monkeypatch):
+    line = [*TINY, *ROOMY, "--data", data, "--max_iters", 6, "--target_batch", 8]
+    run("train", *line, "--save_interval", 3, "--keep_checkpoints", 2)
+    assert fork("train", *line, "--out_dir", "ranks", ranks=2).returncode == 0
+    assert rows_at_start("ranks")["val_loss"] == pytest.approx(rows_at_start("out")["val_loss"], abs=1e-5)
+    monkeypatch.setattr(head_start, "give", None)
+    run("train", "--resume_from_checkpoint", "out/checkpoints/step_00000003.pt", "--out_dir", "again")
+    assert_same_run("again", "out")
+
+
+def test_a_stored_run_that_lacks_the_setting_has_it_off(data):
+    settings = json.loads((ROOT / "tests/stored/format_3/tied/config.json").read_text())
+    assert "head_start" not in settings
+    config = write("config.json", json.dumps(settings))
+    run("train", "--config", config, *ROOMY, "--data", data, "--max_iters", 1, "--vocab_size", 384, "--out_dir", "out")
+    assert stored("out/latest.pt")["training"]["settings"]["head_start"] is False
