@@ -68,9 +68,10 @@ def main(argv: list[str] | None = None) -> None:
         with storage.locked(folder, f"another sweep is running in {folder}; stop it, or choose another --out_dir"):
             storage.write_json(folder / "sweep.json", record)
             if not (code := folder / project.code_folder(folder)).exists():
-                project.write_copy(code)
+                with storage.writing(code):
+                    project.write_copy(code)
             # The runs use a private copy. Editing the scripts then spoils none, and nothing in the folder is ever run.
-            with tempfile.TemporaryDirectory() as private:
+            with tempfile.TemporaryDirectory() as private, storage.writing(folder):
                 project.write_copy(Path(private, "code"))
                 statuses = run_trials(trials, Path(private, "code", "train.py"), environments)
             weights = fairness.common_weights(trials)  # only now is it known whether model.py has another loss

@@ -28,7 +28,7 @@ def copy_project(folder: Path) -> None:
     try:
         project.write_files(folder)
     except OSError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: cannot write {folder}: {error.strerror or error}")
     print(f"copied the scripts to {folder}; edit config.py there, then run: python train.py")
 
 

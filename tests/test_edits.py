@@ -527,7 +527,7 @@ def test_data_is_prepared_again_after_an_edit_of_the_chat_template_or_of_the_cod
         ("gptkiln/corpus/chat.py", lambda source: source.replace("assistant\\\\n' }}", "assistant\\\\n' }}{# mine #}"))
     ):
         assert "up to date" not in run("prepare", *line).stderr
-    assert "{# mine #}" in Path("data/chats/tokenizer.json").read_text()
+    assert "{# mine #}" in Path("data/chats-2/tokenizer.json").read_text()  # an old version's data is not replaced
 
 
 def new_file(name, text):

@@ -13,8 +13,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gptkiln.common.storage import writing
-
 PACKAGE = Path(__file__).resolve().parents[1]
 ROOT = PACKAGE / "scripts" if (PACKAGE / "scripts").is_dir() else PACKAGE.parent  # a wheel has the scripts inside
 COMMANDS = ("prepare", "train", "sweep", "sample", "eval", "convert", "plot")
@@ -97,16 +95,14 @@ def git_origin() -> dict[str, Any]:
 
 def write_files(folder: Path) -> None:
     for name, content in CONTENTS.items():
-        with writing(folder / name):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).touch(MODES[name] | 0o600)  # a private file stays private
-            (folder / name).write_bytes(content)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch(MODES[name] | 0o600)  # a private file stays private
+        (folder / name).write_bytes(content)
 
 
 def write_copy(folder: Path) -> None:
     """Writes a copy with its commit. It is written under another name first, so a kill leaves no half of one."""
     staging = folder.with_name(f".{folder.name}-unfinished")
     write_files(staging)
-    with writing(folder):
-        (staging / ORIGIN_FILE).write_text(json.dumps(git_origin()), encoding="utf-8")
+    (staging / ORIGIN_FILE).write_text(json.dumps(git_origin()), encoding="utf-8")
     staging.rename(folder)

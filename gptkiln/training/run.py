@@ -155,7 +155,8 @@ class Run:
 
         resolved = self.write_config()
         if not (self.folder / self.code_folder).exists():
-            project.write_copy(self.folder / self.code_folder)
+            with storage.writing(self.folder / self.code_folder):
+                project.write_copy(self.folder / self.code_folder)
         self.trackers = trackers.open_trackers(cfg, resolved, state.progress.run_id, self.first_step, self.history)
         if sys.stderr.isatty():
             layout = "{n_fmt}/{total_fmt} {bar} {desc}, {remaining} left"

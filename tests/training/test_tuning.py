@@ -257,7 +257,7 @@ def test_the_divergence_over_every_token_is_kls_and_starts_at_zero(assistant, fa
     state, base = state_of(*facts, "--memorize"), pretrained.load(assistant).model()
     anchors = [state.references[f"anchor {part}"] for part in ("rows", "ids", "probs")]
     assert anchor.divergence(state.model, state.route, *anchors).item() == pytest.approx(0, abs=1e-4)
-    state.model.final_norm.weight.data *= 0.5
+    state.model.final_norm.weight.data *= 0.2
     inputs, targets, positions = anchors[0].unbind(1)
     ours, theirs = (
         x(inputs, positions=positions)[0][targets >= 0][:, :352].log_softmax(-1) for x in (state.model, base)
@@ -325,7 +325,7 @@ def test_a_finished_run_of_memorizing_has_nothing_to_do_when_its_command_is_repe
 def test_after_a_change_of_dpos_beta_the_best_loss_is_measured_again(pairs):
     run("train", *pairs, "--max_iters", 12, "--learning_rate", 3e-3, "--dpo_beta", 1)
     notices = run("train", "--resume", "--max_iters", 16, "--dpo_beta", 0.001).stderr
-    assert "with the new settings" in notices and stored("out/ckpt.pt")["figures"]["step"] > 12
+    assert "with the new settings" in notices and json.loads(Path("out/result.json").read_text())["best_val_loss"] > 0.6
     assert rows("out")[-1]["val_loss"] > 0.6 > 2 * next(row for row in rows("out") if row["step"] == 12)["val_loss"]
 
 
