@@ -102,7 +102,7 @@ class State:
         return {
             "settings": {name: x for name, x in self.settings.items() if name in vars(self.cfg)},
             "derived": self.plan.derived,
-            "progress": {name: x for name, x in vars(self.progress).items() if x and name != "last_step"},
+            "progress": {name: x for name, x in vars(self.progress).items() if name != "last_step"},
             "skipped_total": int(self.skipped_total),
             "initial_val_loss": self.initial_val_loss,
             "optimizer": self.optimizer.named_state() if is_ours else self.optimizer.state_dict(),

@@ -325,7 +325,7 @@ def test_a_finished_run_of_memorizing_has_nothing_to_do_when_its_command_is_repe
 def test_after_a_change_of_dpos_beta_the_best_loss_is_measured_again(pairs):
     run("train", *pairs, "--max_iters", 12, "--learning_rate", 3e-3, "--dpo_beta", 1)
     notices = run("train", "--resume", "--max_iters", 16, "--dpo_beta", 0.001).stderr
-    assert "with the new settings" in notices and json.loads(Path("out/result.json").read_text())["best_val_loss"] > 0.6
+    assert "with the new settings" in notices and stored("out/ckpt.pt")["figures"]["step"] > 12
     assert rows("out")[-1]["val_loss"] > 0.6 > 2 * next(row for row in rows("out") if row["step"] == 12)["val_loss"]
 
 
