@@ -14,7 +14,7 @@ from model import GPT
 MAX_PASSES = 4  # repeated text is about as good as new for this many epochs: Muennighoff et al., arXiv 2305.16264
 MAX_REGULARISED_EPOCHS = 24  # with matching weight decay and dropout, a short run gains from this many epochs
 MANY_EPOCHS = 24  # beyond these, a run is limited by its text and not by its time
-HEAD_START_EPOCHS = 8  # beyond these, a model has time to find by itself all that a head start gives it
+HEAD_START_EPOCHS = 6  # a run of 7.5 epochs on a small text ended a little worse with a head start
 SHORT_RUN_STEPS = 750
 TOKENS_PER_PARAMETER = 20  # the compute-optimal ratio of Hoffmann et al., arXiv 2203.15556
 # For --train_minutes. These count the parameters in the blocks alone.
