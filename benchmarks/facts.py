@@ -88,6 +88,14 @@ def write_pairs(path: Path, pairs: list[tuple[str, str]]) -> Path:
     return path
 
 
+def print_right_answers(model: str | Path, groups: dict[str, list[tuple[str, str]]], folder: Path) -> None:
+    quiz = write_pairs(folder / "quiz.jsonl", [pair for pairs in groups.values() for pair in pairs])
+    ours("eval", "--model", model, "--questions", quiz, "--answers", folder / "answers.jsonl")
+    answers = map(json.loads, (folder / "answers.jsonl").read_text(encoding="utf-8").splitlines())
+    for group, pairs in groups.items():
+        print(f"  {group}: {sum(next(answers)['contains'] for _ in pairs)} of {len(pairs)}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--facts", type=int, default=20, help="at most 105")
@@ -110,11 +118,7 @@ def main() -> None:
             process = ours("train", "--init_from", MODEL, "--data", folder / "data", "--out_dir", model, *flags)
             ending = process.output[process.output.rindex("best val loss") :].strip()
             print(f"  training took {process.seconds:.0f} s", *ending.splitlines(), sep="\n  ", flush=True)
-        quiz = write_pairs(folder / "quiz.jsonl", [pair for pairs in groups.values() for pair in pairs])
-        ours("eval", "--model", model, "--questions", quiz, "--answers", folder / "answers.jsonl")
-        answers = map(json.loads, (folder / "answers.jsonl").read_text(encoding="utf-8").splitlines())
-        for group, pairs in groups.items():
-            print(f"  {group}: {sum(next(answers)['contains'] for _ in pairs)} of {len(pairs)}", flush=True)
+        print_right_answers(model, groups, folder)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from benchmarks.facts import GENERAL, MODEL, UNSEEN_GENERAL, write_pairs
+from benchmarks.facts import GENERAL, MODEL, UNSEEN_GENERAL, print_right_answers, write_pairs
 from benchmarks.harness import heading, ours
 
 CONVERSATIONS = {
@@ -80,12 +80,7 @@ def main() -> None:
         output = ours("sample", "--model", model, "--prompts", folder / "new.txt", "--chat", "--seed", 1).output
         replies = [json.loads(line)["generated"].strip() for line in output.splitlines() if line.startswith("{")]
         print(f"  new replies in that manner: {sum(map(has_manner, replies))} of {len(replies)}", flush=True)
-        groups = {"general": GENERAL, "unseen general": UNSEEN_GENERAL}
-        quiz = write_pairs(folder / "quiz.jsonl", [pair for pairs in groups.values() for pair in pairs.items()])
-        ours("eval", "--model", model, "--questions", quiz, "--answers", folder / "answers.jsonl")
-        answers = map(json.loads, (folder / "answers.jsonl").read_text(encoding="utf-8").splitlines())
-        for group, pairs in groups.items():
-            print(f"  {group}: {sum(next(answers)['contains'] for _ in pairs)} of {len(pairs)}", flush=True)
+        print_right_answers(model, {"general": [*GENERAL.items()], "unseen general": [*UNSEEN_GENERAL.items()]}, folder)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ initial values, the model stays a stock Qwen3, and every weight then trains as u
 """
 
 import math
+import re
 from typing import Any
 
 import torch
@@ -154,7 +155,8 @@ def give(model: GPT, rows: TextRows) -> bool:
     if not (has_room(model.config) and is_as_drawn(model)):
         say("no head start, since model.py or the settings give this model other layers or initial weights")
         return False
-    at, drawn = Channels(model.config), {name: x.clone() for name, x in model.state_dict().items()}
+    at, later_block = Channels(model.config), re.compile(r"blocks\.(?![01]\.)")
+    drawn = {name: x.clone() for name, x in model.state_dict().items() if not later_block.match(name)}
     batch = Batch(*torch.from_numpy(rows.shuffled(0, 0, max(1, 1024 // rows.length)))[..., :1024])
 
     def loss(hidden: Tensor) -> float:
@@ -163,14 +165,16 @@ def give(model: GPT, rows: TextRows) -> bool:
 
     weight, one_logit = write_weights(model, at, count_bigrams(rows, model.config.vocab_size, len(at.counts)))
     with runtime.evaluating(model):
-        losses = {}
+        losses, hidden = {}, None
         for logits in COPY_LOGITS:
             weight[..., at.copied] = logits * one_logit
-            losses[logits] = loss(model.hidden(batch.inputs, batch.positions))
+            if hidden is None or weight is not model.head.weight:  # one pass serves, if only the head changes
+                hidden = model.hidden(batch.inputs, batch.positions)
+            losses[logits] = loss(hidden)
         best = min(losses, key=losses.__getitem__)
         weight[..., at.copied] = best * one_logit
     if not losses[best] < math.log(model.config.vocab_size):
         say("no head start, since this model predicts the text no better with one")
-        model.load_state_dict(drawn)
+        model.load_state_dict(drawn, strict=False)
         return False
     return True
