@@ -40,8 +40,8 @@ oldest: $(OLDEST)/.installed
 			$(wildcard tests/test_$(name).py tests/*/test_$(name).py))
 
 # Needs micromamba.
-llama-check: $(VENV)/.installed-dev .llama.cpp/bin/ollama
-	PATH="$(CURDIR)/.llama.cpp/bin:$$PATH" $(BIN)/python -m pytest --numprocesses 2 -m llama_cpp tests/test_convert.py tests/corpus/test_chat.py tests/weights/test_ollama.py
+llama-check: $(VENV)/.installed-dev .llama.cpp/ollama/bin/ollama
+	PATH="$(CURDIR)/.llama.cpp/ollama/bin:$(CURDIR)/.llama.cpp/llama/bin:$$PATH" $(BIN)/python -m pytest --numprocesses 2 -m llama_cpp tests/test_convert.py tests/corpus/test_chat.py tests/weights/test_ollama.py
 
 # make bench NANOGPT=its/checkout SHAKESPEARE=input.txt
 bench: $(VENV)/.installed-dev
@@ -84,5 +84,7 @@ $(OLDEST)/.installed: requirements.txt pyproject.toml
 	$(OLDEST)/bin/python -m pip install --quiet --requirement $(OLDEST)/lowest.txt pytest pytest-xdist flask flask-cors 'setuptools>=77'
 	touch $@
 
-.llama.cpp/bin/ollama:
-	micromamba create --yes --quiet --prefix "$(CURDIR)/.llama.cpp" --channel conda-forge llama.cpp 'ollama=0.24=cpu*'
+# Apart, since Ollama's own engine crashes if it finds llama.cpp's libraries beside its own.
+.llama.cpp/ollama/bin/ollama:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.llama.cpp/llama" --channel conda-forge llama.cpp
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.llama.cpp/ollama" --channel conda-forge 'ollama=0.24=cpu*'

@@ -81,7 +81,9 @@ def plot(folders: list[Path], path: Path) -> None:
                 for row in csv.DictReader(table.read_text(encoding="utf-8").splitlines()):
                     found[int(row["max_iters"])].append(float(row["val_loss"]))
             axes.plot(sorted(found), [statistics.mean(found[x]) for x in sorted(found)], "o-", label=label)
-        axes.set(title=folder.name, xlabel="steps in the run", ylabel="validation loss", xlim=(0, None))
+        axes.set(title=folder.name, xlabel="steps in the run", ylabel="validation loss", xscale="log")
+        axes.set_xticks([200, 300, 500, 1000], ["200", "300", "500", "1,000"])
+        axes.minorticks_off()
         axes.legend()
     figure.savefig(path, dpi=100)
 

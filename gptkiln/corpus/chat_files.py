@@ -25,7 +25,8 @@ SHAPES = (
 
 def inner_records(record: Any, names: Names) -> list[Any]:
     """The records that a file keeps under one key, as in {"examples": [...]}, or none if this is itself a record."""
-    if not isinstance(record, dict) or any(map(Fields(record, names).has, ("turns", "prompt", "context", "system"))):
+    keys = fields.keys_by_meaning(tuple(record), names) if isinstance(record, dict) else None
+    if not keys or keys["turns"] or keys["prompt"] or keys["context"] or keys["system"]:
         return []
     if fields.values_at(record, "text") or fields.values_at(record, "content") or "chosen" in record:
         return []

@@ -15,7 +15,7 @@ BY_ANOTHER_TEMPLATE = "conversations that a chat template has already written ou
 
 
 def is_rendered(value: Any) -> bool:
-    return isinstance(value, str) and bool(START_OF_ANY.match(value))
+    return isinstance(value, str) and value[:1] in "<[ \r\n\t" and bool(START_OF_ANY.match(value))
 
 
 def without_end_marker(reply: str) -> str:

@@ -9,6 +9,7 @@ from config import GPTConfig, Settings, TrainingConfig
 from gptkiln.corpus.opening import Data
 from gptkiln.device import memory, outline, runtime
 from gptkiln.planning import estimate
+from gptkiln.weights import head_start
 from model import GPT
 
 MAX_PASSES = 4  # repeated text is about as good as new for this many epochs: Muennighoff et al., arXiv 2305.16264
@@ -88,9 +89,12 @@ def batch_rows(shape: GPTConfig, flops: float) -> int:
     return 4 * max(1, round(1536 * (tokens / 1e6) ** 0.38 / shape.block_size / 4))
 
 
-def most_parameters(training_tokens: float, text_tokens: int) -> float:
-    """How large the blocks should be. Repeated text is worth less, which favours size, but by no more than twice."""
-    repeats = min(2, max(1, training_tokens / text_tokens))
+def most_parameters(training_tokens: float, text_tokens: int, has_head_start: bool = False) -> float:
+    """How large the blocks should be. Repeated text is worth less, which favours size, but by no more than twice.
+
+    So does a head start, which is worth about as much as twice the tokens.
+    """
+    repeats = 2 if has_head_start else min(2, max(1, training_tokens / text_tokens))
     return min(training_tokens * repeats / TIMED_TOKENS_PER_PARAMETER, PARAMETERS_PER_TOKEN * text_tokens)
 
 
@@ -106,7 +110,8 @@ def choose_shape(
     for wider in WIDTHS[1:]:
         model = outline.skeleton(replace(shape, **shape_of_width(wider), n_kv_head=None, head_size=None))
         tokens, parameters = flops / estimate.flops_per_token(model), sum(p.numel() for p in model.blocks.parameters())
-        if parameters > most_parameters(tokens, text["train"]) or 32 * model.parameter_count() > room:
+        most = most_parameters(tokens, text["train"], cfg.head_start and head_start.has_room(model.config))
+        if parameters > most or 32 * model.parameter_count() > room:
             break  # weights, gradients and moments take up to 16 bytes a parameter, and activations need as much
         width = wider
     pair = 2 * (given.get("n_head") or shape.n_kv_head or 1)  # RoPE needs heads of an even width

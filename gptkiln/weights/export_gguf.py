@@ -43,7 +43,8 @@ SAMPLING_NAMES = {
     "min_p": ("min_p", "min_p"),
     "repetition_penalty": ("penalty_repeat", "repeat_penalty"),
 }
-LONGEST_OLLAMA_CONTEXT = 8192  # Ollama allocates the whole cache at once, so it chooses a longer one by the memory
+# Ollama's own choice holds a shorter context. It allocates the whole cache at once, so a longer one is left to it.
+OLLAMA_CONTEXTS = range(4097, 8193)
 MODELFILE_MARK = "# Written by gptkiln, which replaces this file unless you have edited it: "  # and then its hash
 
 
@@ -139,7 +140,7 @@ def modelfile(saved: Saved, tokenizer: Tokenizer, template: str | None, gguf_nam
     lines = [f"FROM ./{gguf_name}"]
     # All are given, because Ollama's own defaults are others: it has a repetition penalty, even when it is greedy.
     lines += [f"PARAMETER {SAMPLING_NAMES[name][1]} {value}" for name, value in sampling_of(saved).items()]
-    if saved.config.block_size <= LONGEST_OLLAMA_CONTEXT:
+    if saved.config.block_size in OLLAMA_CONTEXTS:
         lines.append(f"PARAMETER num_ctx {saved.config.block_size}")
     # A Modelfile has no escapes, so a name that would need one is left to the GGUF's own list of stop tokens.
     stops = [name for name, i in tokenizer.markers.items() if i in tokenizer.stops]
