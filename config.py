@@ -173,7 +173,7 @@ class TrainingConfig:
     eval_iters: int = 20  # micro-batches in an evaluation
     eval_sequences: int | None = None  # sequences in an evaluation; default: eval_iters x batch_size
     eval_train: bool = False  # also report the loss on that many training sequences, without dropout
-    sample_tokens: int = 128  # length of the text written at each evaluation; 0 writes none
+    sample_tokens: int | None = None  # write this many at each evaluation; default: 40, once a minute and at the end
     log_interval: int = 10  # steps between log lines
     log_sharpness: bool = False  # at each evaluation, log each group's diagonal Fisher estimate
     wandb_log: bool = False  # log to Weights & Biases
@@ -195,6 +195,7 @@ class TrainingConfig:
     compile: bool | None = None  # use torch.compile; default: only if the run is long enough to repay the wait
     cuda_graphs: bool | None = None  # replay steps as CUDA graphs; default: on one GPU, where it saves time
     gpu_kernels: bool = True  # on CUDA, use our Triton kernels for the loss, RoPE and SwiGLU, once they pass a check
+    cpu_kernels: bool | None = None  # the same on a CPU, in C, for attention too; default: unless the run is tiny
     recompute: bool = auto(False)  # activation checkpointing: far less memory, a third more arithmetic
     loss_chunk: int | None = None  # compute the loss this many tokens at a time, to save memory; 0: all at once
 

@@ -167,7 +167,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def moments(self, p: Tensor, rule: str) -> dict[str, Tensor]:
         if not self.state[p]:
-            self.state[p] = {name: torch.zeros_like(p) for name in MOMENTS[rule]}
+            # For a model that is only being measured, zeros_like would take half a second to import its meta version.
+            self.state[p] = {name: p.new_empty(p.shape) if p.is_meta else torch.zeros_like(p) for name in MOMENTS[rule]}
             if rule == "adamw":
                 self.state[p]["count"] = torch.zeros((), device=p.device)
         return self.state[p]

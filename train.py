@@ -7,7 +7,6 @@ python train.py --init_from gpt2                 # fine-tune; add --lora_rank 16
 torchrun --nproc_per_node=8 train.py             # on several GPUs
 """
 
-import os
 import time
 
 from config import GPTConfig, Settings, TrainingConfig, UserError
@@ -19,10 +18,8 @@ FLAG_CLASSES = (TrainOptions, GPTConfig, TrainingConfig)
 IMPORTED_AT = time.perf_counter()
 if __name__ == "__main__":
     flags.answer_early(__doc__, *FLAG_CLASSES, epilog=presets.HELP)  # so that --help does not wait for torch
-    # Set before torch loads. Idle threads then soon give up their core, which matters when another program is busy.
-    # With a much lower count they also sleep between operations, and that slows a quiet machine.
-    os.environ.setdefault("GOMP_SPINCOUNT", "2500")
 
+import gc
 import math
 import signal
 import sys
@@ -34,8 +31,8 @@ from torch import Tensor
 
 import dataset
 from dataset import Batch
-from gptkiln.common.messages import STOPPED, command
-from gptkiln.device import cpu, memory, runtime
+from gptkiln.common.messages import STOPPED, command, said_if_slow
+from gptkiln.device import cpu, crowding, memory, runtime
 from gptkiln.device.ranks import Ranks, joined_ranks
 from gptkiln.planning.plan import dry_run_report, make_plan, memory_advice
 from gptkiln.planning.rules import Plan
@@ -208,12 +205,16 @@ def plan_and_train(given: Settings, on_second_ctrl_c: Any) -> Result | None:
     started = IMPORTED_AT if __name__ == "__main__" else time.perf_counter()  # time limits include the imports
     options = flags.build(TrainOptions, given)
     with joined_ranks() as ranks:
-        with ranks.leader_speaks():
+        with ranks.leader_speaks(), said_if_slow("opening the model and the data"):
             plan = make_plan(options, given, ranks)
         if options.dry_run:
             print(dry_run_report(plan))
             return None
-        with lock_run_folder(plan.cfg, ranks), memory.out_of_memory(lambda: memory_advice(plan.cfg, ranks.size)):
+        with (
+            lock_run_folder(plan.cfg, ranks),
+            memory.out_of_memory(lambda: memory_advice(plan.cfg, ranks.size)),
+            crowding.sharing_cores(plan.cfg.device),
+        ):
             state = tuning.set_up_in_time(plan, ranks, set_up, step_seconds) if plan.minutes else set_up(plan, ranks)
             run = Run(state, started)  # its logs, its checkpoints and its clock
             with catching_stop_signals(run.clock.ask_to_stop, on_second_ctrl_c), run:
@@ -245,4 +246,5 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or every collection of garbage, and the exit, would go through all that torch has imported
     main()

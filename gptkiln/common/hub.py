@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub  # which loads each of its parts on first use
 
@@ -43,5 +44,14 @@ def download(repo: str, name: str, revision: str | None = None, kind: str = "mod
 
 
 def download_model(repo: str, patterns: list[str], revision: str | None = None) -> Path:
+    from huggingface_hub.utils import tqdm
+
+    class LateBar(tqdm):
+        """Shows only after a second, and so not for files that are in the cache."""
+
+        def __init__(self, *arguments: Any, **named: Any) -> None:
+            super().__init__(*arguments, **named | {"delay": 1, "leave": False})
+
     with reaching(repo):
-        return Path(huggingface_hub.snapshot_download(repo, allow_patterns=patterns, revision=revision))
+        found = huggingface_hub.snapshot_download(repo, allow_patterns=patterns, revision=revision, tqdm_class=LateBar)
+        return Path(found)

@@ -8,9 +8,10 @@ import io
 import os
 import re
 import sys
+import threading
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, TextIO
 
 from config import UserError
 
@@ -19,6 +20,7 @@ MISTAKE = 1  # a UserError's own
 DIVERGED = 3
 STOPPED = 75  # EX_TEMPFAIL in sysexits.h: the run is saved and wants to be started again
 ABORTED = 130
+SLOW_SECONDS = 3
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -27,14 +29,26 @@ def without_password(value: Any) -> Any:
     return re.sub(r"(?<=://)[^/\s:]*:[^/\s]*@", "", value) if isinstance(value, str) else value
 
 
-def say(text: str) -> None:
+def say(text: str, stream: TextIO | None = None) -> None:
     from tqdm import tqdm  # here, so that --help does not wait for it
 
     with contextlib.suppress(OSError):  # a terminal that has hung up must not keep a run from saving
-        tqdm.write(without_password(text), file=sys.stderr)
+        tqdm.write(without_password(text), file=stream or sys.stderr)
 
 
 say_once = functools.cache(say)
+
+
+@contextlib.contextmanager
+def said_if_slow(what: str) -> Iterator[None]:
+    """Says what is going on, once it has taken a few seconds."""
+    timer = threading.Timer(SLOW_SECONDS, say, [f"{what}...", sys.stderr])
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def program(script: str) -> list[str]:

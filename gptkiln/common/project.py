@@ -35,7 +35,7 @@ def imported_names(source: bytes, package: tuple[str, ...]) -> Iterator[list[str
 def find_files(root: Path, package: Path) -> dict[str, Path]:
     """Returns the files of the project in `root`, by the path that each has in a copy."""
     files = {name: root / name for name in ("requirements.txt", *(f"{script}.py" for script in SCRIPTS))}
-    inside = (path for path in sorted(package.rglob("*.py")) if path.parent != root)
+    inside = (path for path in sorted([*package.rglob("*.py"), *package.rglob("*.c")]) if path.parent != root)
     files |= {path.relative_to(package.parent).as_posix(): path for path in inside}
     files = {name: path for name, path in files.items() if path.is_file()}
     # Parsing all of our files would slow every start, so only those that seem to import another are parsed.

@@ -1,7 +1,7 @@
 """Takes a model's loss a chunk of tokens at a time, so that the logits of a whole batch are never in memory.
 
 `GPT.forward` is called as it is written. A `Route` stands in for the `head_and_loss` that it calls, and calls the
-model's own for each chunk. On a GPU one kernel does that instead, whenever the head and the loss are seen to be the
+model's own for each chunk. One kernel does that instead, whenever the head and the loss are seen to be the
 plain ones.
 """
 
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from dataset import Batch
-from gptkiln.device import cpu, leaves, tracing
+from gptkiln.device import cpu, leaves, packing, tracing
 from gptkiln.device.runtime import autocast_dtype, without_autocast
 from model import GPT, IGNORE
 from optim import scaled
@@ -101,7 +101,7 @@ class Deferred(Tensor):
 
 
 def plain_head_and_loss(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """What gpu_kernels.head_loss computes. It is only ever traced, so any tensor will do for the weight."""
+    """What the kernels' `head_loss` computes. It is only ever traced, so any tensor will do for the weight."""
     logits = F.linear(hidden, torch.empty(0), None)
     losses = F.cross_entropy(logits.flatten(0, -2).float(), targets.flatten(), ignore_index=IGNORE, reduction="none")
     return logits, losses.sum()
@@ -132,12 +132,14 @@ class Route:
     evaluation_rows: int = 0  # the same for evaluation, which is eager even if training is compiled
     kernel: Callable[..., Tensor] | None = None  # stands in for a plain head and loss
     most_targets: int | None = None  # in any row of the data, where that lets the head skip the other tokens
+    most_examples: int | None = None  # in any row, where that lets attention do without the mask
     known_ids: int | None = None  # the rest are padding, and get no probability in evaluation
-    compiled: HeadAndLoss | None = None  # `GPT.head_and_loss` under torch.compile
+    compiled: Callable[..., Tensor] | None = None  # the sum that `GPT.head_and_loss` gives, under torch.compile
+    kernel_saving: int = 1  # how many times less memory the kernel's logits take than the plain ones
 
     def plain_rows(self, rows: int) -> int:
-        """The rows of a chunk that is taken without the kernel, whose logits need only an eighth of the memory."""
-        return math.ceil(rows / 8) if self.kernel else rows
+        """The rows of a chunk that is taken without the kernel."""
+        return math.ceil(rows / self.kernel_saving)
 
     def token_losses(self, model: GPT, own: Callable[..., Tensor], logits: Tensor, targets: Tensor) -> Tensor:
         if isinstance(logits, tracing.Symbol) or torch.compiler.is_compiling():
@@ -150,17 +152,18 @@ class Route:
         self, model: GPT, own: HeadAndLoss, targets_of_data: Tensor | None, hidden: Tensor, targets: Tensor
     ) -> tuple[Tensor, Tensor]:
         rows, known_ids = (self.rows, None) if model.training else (self.evaluation_rows, self.known_ids)
-        fast = partial(self.compiled, model) if self.compiled and model.training else own
+        is_compiled = self.compiled and model.training
+        summed = partial(self.compiled, model) if self.compiled and is_compiled else lambda *chunk: own(*chunk)[1]
         most = self.most_targets if targets is targets_of_data else None
-        if not (rows or most):
-            return fast(hidden, targets)
+        if not (rows or most or is_compiled):
+            return own(hidden, targets)
         x, y = targets_first(hidden, targets, most) if most else (hidden, targets)
         if not rows or any(p._backward_hooks for p in model.head.parameters()):  # in chunks, one would fire twice
-            total = fast(x, y)[1]
+            total = summed(x, y)
         elif self.kernel and (weight := plain_head_weight(model, own)) is not None:
             total = self.kernel(x, weight, y, rows, known_ids)
         else:
-            total = sum_in_chunks(lambda *chunk: fast(*chunk)[1], x, y, self.plain_rows(rows), model.parameters())
+            total = sum_in_chunks(summed, x, y, self.plain_rows(rows), model.parameters())
         return Deferred.of(lambda: own(hidden, targets)[0]), total
 
     def methods(self, model: GPT, targets_of_data: Tensor | None = None) -> dict[str, Callable[..., Any]]:
@@ -174,8 +177,10 @@ class Route:
         before = {name: vars(model)[name] for name in methods if name in vars(model)}
         vars(model).update(methods)
         try:
-            packed = {} if batch.positions is None else {"positions": batch.positions}
-            return model(batch.inputs, batch.targets, **packed)[1]
+            if batch.positions is None:
+                return model(batch.inputs, batch.targets)[1]
+            with packing.known(packing.Packing(batch.positions, self.most_examples) if self.most_examples else None):
+                return model(batch.inputs, batch.targets, positions=batch.positions)[1]
         finally:
             for name in methods:
                 del vars(model)[name]

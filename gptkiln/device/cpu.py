@@ -7,26 +7,31 @@ What is faster on one vendor's cores can be slower on another's: on an Intel Xeo
 import ctypes
 import platform
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 from model import IGNORE
 
 
-@cache
 def is_amd() -> bool:
     info = Path("/proc/cpuinfo")
-    return "AuthenticAMD" in (info.read_text("utf-8", "replace") if info.exists() else platform.processor())
+    if not info.exists():
+        return "AuthenticAMD" in platform.processor()
+    with info.open("rb") as file:
+        return b"AuthenticAMD" in file.read(1000)
 
 
 def has_slow_blas() -> bool:
     """On AMD's cores with AVX-512, MKL multiplies float32 matrices at about half of oneDNN's speed."""
     return is_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+IS_AMD, HAS_SLOW_BLAS = is_amd(), has_slow_blas()  # as constants, which the compiler can follow
 
 
 def is_eager(x: Tensor) -> bool:
@@ -43,18 +48,29 @@ def reuse_freed_memory() -> None:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    rows = x.numel() // x.size(-1)
-    if rows == 1 and not torch.is_grad_enabled() and is_amd():
+    if x.numel() == x.size(-1) and not torch.is_grad_enabled() and IS_AMD and is_eager(x):
         return one_row(x, weight, bias)
-    if rows >= 512 and x.dtype == torch.float32 and has_slow_blas():
-        return as_convolution(x, weight, bias)
-    return F.linear(x, weight, bias)
+    return as_convolution(x, weight, bias) if suits_convolution(x) else F.linear(x, weight, bias)
+
+
+def suits_convolution(x: Tensor) -> bool:
+    return x.shape[:-1].numel() >= 512 and x.dtype == torch.float32 and HAS_SLOW_BLAS
+
+
+def as_image(x: Tensor) -> Tensor:
+    return x.reshape(1, -1, 1, x.size(-1)).permute(0, 3, 1, 2)
 
 
 def as_convolution(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Computes the product as a 1 x 1 convolution, which PyTorch hands to oneDNN."""
-    image = x.reshape(1, -1, 1, x.size(-1)).permute(0, 3, 1, 2)
-    return F.conv2d(image, weight[:, :, None, None], bias).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+    return F.conv2d(as_image(x), weight[:, :, None, None], bias).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+
+
+def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    """The gradient of a linear layer's weight, from that of its (N, outputs) result and its (N, inputs) input."""
+    if not suits_convolution(x):
+        return grad.T @ x
+    return conv2d_weight(as_image(x), (grad.size(1), x.size(1), 1, 1), as_image(grad))[:, :, 0, 0]
 
 
 def one_row(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

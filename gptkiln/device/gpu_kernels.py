@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gptkiln.device import chunks, runtime
+from gptkiln.device import chunks, leaves, runtime
 from gptkiln.device.cpu import first_order
 
 ELEMENTS = 1024  # that one program of an element-wise kernel handles
@@ -61,24 +61,27 @@ def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, rows: int, vocab_
     are taken at once. So nothing of their size is copied, or kept for later.
     """
     hidden, targets = hidden.flatten(0, -2), targets.flatten().contiguous()
-    dtype, width = runtime.autocast_dtype(hidden.device) or weight.dtype, len(weight)
+    dtype = runtime.autocast_dtype(hidden.device) or weight.dtype
     learning = [t for t in (hidden, weight) if t.requires_grad and torch.is_grad_enabled()]
     with torch.no_grad(), runtime.without_autocast(hidden.device):
-        x, head = hidden.to(dtype), weight.to(dtype)
-        grads = {t: torch.empty_like(t, dtype=torch.float32 if t is weight else dtype) for t in learning}
+        x, head = hidden.to(dtype), leaves.aligned(weight.to(dtype))
+        width = len(head)
+        grads = {
+            t: head.new_empty(head.shape, dtype=torch.float32) if t is weight else torch.empty_like(x) for t in learning
+        }
         losses, buffer = x.new_empty(len(x), dtype=torch.float32), x.new_empty(min(rows, len(x)), width)
         for first in range(0, len(x), rows):
             chunk = slice(first, first + rows)
             logits = torch.mm(x[chunk], head.T, out=buffer[: len(x) - first])
             cross_entropy_kernel[(len(logits),)](
-                logits, targets[chunk], losses[chunk], width, vocab_size or width, bool(learning),
+                logits, targets[chunk], losses[chunk], width, vocab_size or len(weight), bool(learning),
                 min(4096, triton.next_power_of_2(width)), num_warps=8,
             )  # fmt: skip
             if hidden in grads:
                 torch.mm(logits, head, out=grads[hidden][chunk])
             if weight in grads:
                 add_product(grads[weight], logits.T, x[chunk], is_first=first == 0)
-    return chunks.WithKnownGradients.apply(losses.sum(), list(grads.values()), *grads)
+    return chunks.WithKnownGradients.apply(losses.sum(), [grad[: len(t)] for t, grad in grads.items()], *grads)
 
 
 @triton.jit(do_not_specialize=["table_rows", "is_backward"])  # so that one compilation serves every call

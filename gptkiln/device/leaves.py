@@ -5,6 +5,7 @@ the plain one does, within rounding. Whatever lies between the leaves is always 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 import model
-from gptkiln.device import cpu, runtime, tracing
+from gptkiln.device import cpu, packing, runtime, tracing
 
 
 def own(name: str) -> type:
@@ -25,19 +26,29 @@ def cast_once(x: Tensor, dtype: torch.dtype) -> Tensor:
     """`x.to(dtype)`. When several layers read one tensor, autocast would make and keep a copy of it for each."""
     if x.dtype == dtype or torch.compiler.is_compiling() or x.is_inference() or (x.is_leaf and x.requires_grad):
         return x.to(dtype)
-    key = (dtype, x._version, torch.is_grad_enabled())
+    key = (dtype, x._version, x.data_ptr(), x.requires_grad and torch.is_grad_enabled())
     if vars(x).get("cast_for") != key:
         vars(x).update(cast_for=key, cast=x.to(dtype))
     return vars(x)["cast"]
+
+
+def aligned(weight: Tensor) -> Tensor:
+    """Adds rows of zeros. A GPU's fast products need a multiple of 8 outputs, which GPT-2's 50,257 logits are not."""
+    return F.pad(weight, (0, 0, 0, -len(weight) % 64)) if len(weight) % 8 else weight
 
 
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(x, tracing.Symbol):
             return super().forward(x)
-        if dtype := runtime.autocast_dtype(x.device):
-            return super().forward(cast_once(x, dtype) if x.is_cuda else x)
-        return cpu.linear(x, self.weight, self.bias) if cpu.is_eager(x) else super().forward(x)
+        weight, dtype = self.weight, runtime.autocast_dtype(x.device)
+        if not dtype:
+            return cpu.linear(x, weight, self.bias) if x.is_cpu else F.linear(x, weight, self.bias)
+        if not weight.requires_grad:  # autocast keeps its copy of a weight that learns, but not of a frozen one
+            weight = cast_once(weight, dtype)
+        if x.is_cuda and len(weight) % 8 and self.bias is None and x.shape[:-1].numel() >= 256:
+            return F.linear(cast_once(x, dtype), aligned(weight.to(dtype)))[..., : len(weight)]
+        return F.linear(cast_once(x, dtype), weight, self.bias)
 
 
 class CentredHead(nn.Linear):
@@ -64,12 +75,20 @@ def centre_head(whole: model.GPT, exact: Tensor) -> None:
         head.mean_row = mean_row.to(head.weight.device)
 
 
+def suit_cpu_kernels(*tensors: Tensor) -> bool:
+    return all(cpu.is_eager(x) and x.dtype in runtime.CPU_KERNEL_DTYPES and x.numel() for x in tensors)
+
+
 class RMSNorm(nn.RMSNorm):
     """Computed in its input's dtype, and with a shorter backward pass on a CPU."""
 
+    kernel: Any = None  # routes.py sets this, once it has been checked
+
     def forward(self, x: Tensor) -> Tensor:
-        if self.weight is None or self.weight.dim() != 1 or self.eps is None:
+        if self.weight is None or self.weight.shape != x.shape[-1:] or self.eps is None:
             return super().forward(x)
+        if self.kernel and suit_cpu_kernels(x, self.weight):
+            return self.kernel.apply(x, self.weight, self.eps)
         weight = self.weight.to(x.dtype)
         with runtime.without_autocast(x.device):
             if x.requires_grad and cpu.is_eager(x):
@@ -78,14 +97,14 @@ class RMSNorm(nn.RMSNorm):
 
 
 def rotate_pairs(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """What gpu_kernels.Rotate computes."""
+    """What the kernels' Rotate computes."""
     first, second = x.chunk(2, -1)
     partners = torch.cat([second, first], -1)
     return torch.addcmul(x * cos.to(x.dtype), partners, sin.to(x.dtype))
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """What gpu_kernels.SwiGLU computes."""
+    """What the kernels' SwiGLU computes."""
     return F.silu(gate) * up
 
 
@@ -147,29 +166,53 @@ def fuses_shared_heads(q: Tensor, masked: bool) -> bool:
     )
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *more: Any, **named: Any) -> Tensor:
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
+    is_causal: bool = False, *, scale: float | None = None, enable_gqa: bool = False, kernel: Any = None,
+) -> Tensor:  # fmt: skip
     """`F.scaled_dot_product_attention`, with its inputs in the form for which this device has a fast kernel."""
     given = runtime.autocast_dtype(query.device) or query.dtype
+    if not dropout_p and scale is None and is_self_attention(query, key, value, enable_gqa):
+        if kernel and is_causal and attn_mask is None and suit_cpu_kernels(query, key, value):
+            return kernel.apply(query, key, value).to(given)
+        if not is_causal and (packed := packing.of(attn_mask, query)):
+            return packed.attend(query.to(given), key.to(given), value.to(given))
+
     dtype = attention_dtype(query.device, given)
     q, k, v = query.to(dtype), key.to(dtype), value.to(dtype)
     if attn_mask is not None and attn_mask.is_floating_point():
         attn_mask = cast_once(attn_mask, dtype)
-    if named.get("enable_gqa") and not fuses_shared_heads(q, masked=attn_mask is not None):
-        k, v = (t.repeat_interleave(q.size(1) // t.size(1), dim=1) for t in (k, v))
-        named["enable_gqa"] = False
+    shares_mask = attn_mask is not None and attn_mask.shape[-3:-1].numel() == 1 and not is_causal
+    if enable_gqa and shares_mask and q.size(-2) == 1:
+        # For one new token, the heads that share keys can be several queries of one head, and the cache is not copied.
+        q, enable_gqa = q.reshape(*k.shape[:-2], -1, q.size(-1)), False
+    elif enable_gqa and not fuses_shared_heads(q, masked=attn_mask is not None):
+        k, v = (t.repeat_interleave(q.size(-3) // t.size(-3), dim=-3) for t in (k, v))
+        enable_gqa = False
     with runtime.without_autocast(q.device):
-        return F.scaled_dot_product_attention(q, k, v, attn_mask, *more, **named).to(given)
+        y = F.scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    return y.to(given).reshape(*query.shape[:-1], -1)
+
+
+def is_self_attention(q: Tensor, k: Tensor, v: Tensor, may_share: bool) -> bool:
+    """Whether these are all (B, H, T, D), apart from keys and values that several heads share."""
+    if not (q.dim() == 4 and k.shape == v.shape == (len(q), k.size(1), *q.shape[2:])):
+        return False
+    return q.size(1) == k.size(1) or (may_share and q.size(1) % k.size(1) == 0)
 
 
 class Attention(own("Attention")):  # type: ignore[misc]
     """Runs model.py's own `forward`, and changes only how its call of fused attention is made, where that matters."""
 
+    kernel: Any = None  # for a CPU. routes.py sets this, once it has been checked.
+
     def forward(self, x: Tensor, *more: Any, **named: Any) -> Tensor:
         dtype = runtime.autocast_dtype(x.device) or x.dtype
         may_not_fuse = x.is_cuda and self.config.kv_heads < self.config.n_head
-        if dtype == attention_dtype(x.device, dtype) and not may_not_fuse:
+        has_kernel = not torch.compiler.is_compiling() and (self.kernel or packing.may_apply(*more, *named.values()))
+        if dtype == attention_dtype(x.device, dtype) and not (may_not_fuse or has_kernel):
             return super().forward(x, *more, **named)
-        with Replacing(F.scaled_dot_product_attention, attention):
+        with Replacing(F.scaled_dot_product_attention, partial(attention, kernel=self.kernel)):
             return super().forward(x, *more, **named)
 
 

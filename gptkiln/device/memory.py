@@ -21,6 +21,22 @@ def memory_for_training(device: torch.device) -> float:
     return total_memory(device) * (0.85 if device.type == "cuda" else 0.5)
 
 
+@contextlib.contextmanager
+def within_the_card(device: torch.device) -> Iterator[None]:
+    """Makes running out of a GPU's free memory an error. Under Windows and WSL, the driver would spill to the host."""
+    if device.type != "cuda":
+        yield
+        return
+    (free, total), before = torch.cuda.mem_get_info(device), torch.cuda.get_per_process_memory_fraction(device.index)
+    torch.cuda.set_per_process_memory_fraction(
+        min(before, (free + torch.cuda.memory_reserved(device)) / total), device.index
+    )
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before, device.index)
+
+
 def peak_memory(device: torch.device) -> int | None:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)

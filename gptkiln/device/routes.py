@@ -3,18 +3,16 @@
 import contextlib
 from collections.abc import Callable
 from functools import partial
-from types import MethodType
+from types import MethodType, ModuleType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from config import GPTConfig
 from dataset import Batch
-from gptkiln.common.messages import first_line, say
-from gptkiln.device import chunks, leaves, probes, runtime
+from gptkiln.common.messages import say
+from gptkiln.device import chunks, leaves, probes, proofs, runtime
 from gptkiln.device.chunks import Route
 from gptkiln.device.probes import differs
 from gptkiln.device.runtime import PLAIN_LOGIT_BYTES
@@ -43,20 +41,19 @@ def choose_route(
     device, kernel, is_plain = leaves.swap(model).device, None, chunks.plain_head_weight(model) is not None
     if (
         use_kernels
-        and runtime.has_kernels(device)
-        and (kernels := proven_kernels(model.config, known_ids, device, dtype))
+        and runtime.has_kernels(device, dtype)
+        and (kernels := proofs.kernels(model.config, known_ids, device, dtype))
     ):
-        for module in model.modules():
-            if isinstance(module, leaves.WithKernel):
-                module.kernel = kernels.Rotate if isinstance(module, leaves.RoPE) else kernels.SwiGLU
-                module.proven_for = (device.type, dtype)
+        give_kernels(model, kernels, dtype)
         kernel = kernels.head_loss if is_plain else None
     if rows is None:
         rows = runtime.loss_rows(device, model.config.vocab_size, dtype.itemsize if kernel else PLAIN_LOGIT_BYTES)
     if rows and not is_plain and not survives_chunks(model):
         say("model.py's loss is not a sum over the targets, so it has all the logits at once, which takes more memory")
         rows = 0
-    return chunks.Route(rows, rows, kernel, known_ids=known_ids)
+    return chunks.Route(
+        rows, rows, kernel, known_ids=known_ids, kernel_saving=8 if kernel and device.type == "cuda" else 1
+    )
 
 
 def survives_chunks(model: GPT) -> bool:
@@ -75,53 +72,22 @@ def survives_chunks(model: GPT) -> bool:
     )
 
 
-def kernel_results(kernels: Any, config: GPTConfig, known_ids: int, device: torch.device, dtype: torch.dtype) -> Any:
-    """Returns the values and gradients that the kernels give at the model's own widths. None is plain PyTorch."""
-    generator, results = torch.Generator().manual_seed(0), dict[str, Tensor]()
-
-    def random(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
-        return torch.randn(shape, generator=generator).to(device, dtype).requires_grad_()
-
-    def run(name: str, function: Callable[..., Tensor], *inputs: Tensor) -> None:
-        results[name] = function(*inputs)
-        grads = torch.autograd.grad(results[name], inputs, random(*results[name].shape, dtype=results[name].dtype))
-        results.update({f"gradient of {name}'s input {number}": grad for number, grad in enumerate(grads)})
-
-    def loss(hidden: Tensor, weight: Tensor, scored: int | None = None) -> Tensor:
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            if kernels:
-                return kernels.head_loss(hidden, weight, targets, 16, scored)
-            logits = F.linear(hidden, weight)[:, :scored].float()
-            return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="sum")
-
-    targets = torch.randint(known_ids, (40,), generator=generator).index_fill(0, torch.arange(3), IGNORE).to(device)
-    head = random(40, 16), random(config.vocab_size, 16, dtype=torch.float32)
-    run("the loss", loss, *head)
-    with torch.no_grad():
-        results["the validation loss"] = loss(*head, known_ids)
-    cos, sin = random(2, 8, 1, config.head_width // 2 * 2, dtype=torch.float32).detach()
-    rotate = kernels.Rotate.apply if kernels else leaves.rotate_pairs
-    for heads in {config.n_head, config.kv_heads}:
-        run(f"RoPE on {heads} heads", lambda x: rotate(x, cos, sin), random(2, 8, heads, cos.size(-1)))
-    run("SwiGLU", kernels.SwiGLU.apply if kernels else leaves.swiglu, random(1600), random(1600))
-    return results
+def give_kernels(model: GPT, kernels: ModuleType, dtype: torch.dtype) -> None:
+    """A GPU has no kernel of ours for RMSNorm or attention, since PyTorch's own are as fast."""
+    names = {
+        leaves.RoPE: "Rotate",
+        leaves.Activation: "SwiGLU",
+        leaves.RMSNorm: "RMSNorm",
+        leaves.Attention: "CausalAttention",
+    }
+    for module in model.modules():
+        if type(module) in names:
+            module.kernel = getattr(kernels, names[type(module)], None)  # type: ignore[assignment]
+            module.proven_for = (model.device.type, dtype)  # type: ignore[assignment]
 
 
-def proven_kernels(config: GPTConfig, known_ids: int, device: torch.device, dtype: torch.dtype) -> Any:
-    """Returns the module gpu_kernels if they compile, and give the results of plain PyTorch on this device."""
-    expected = kernel_results(None, config, known_ids, device, dtype)
-    try:
-        from gptkiln.device import gpu_kernels  # which needs Triton
-
-        found = kernel_results(gpu_kernels, config, known_ids, device, dtype)
-    except Exception as error:  # Triton raises many kinds, as when there is no C compiler
-        say(f"training without our GPU kernels, which is slower but gives the same model: {first_line(error)}")
-        return None
-    for name, value in found.items():
-        if differs(value.nan_to_num(1e30), expected[name], 0.02 if value.dim() else 1e-3):
-            say(f"training without our GPU kernels, since they and PyTorch disagree on {name}")
-            return None
-    return gpu_kernels
+def has_kernels(model: GPT) -> bool:
+    return any("proven_for" in vars(module) for module in model.modules())
 
 
 def wrap_blocks(model: GPT, compiled: bool, recompute: bool) -> None:
@@ -144,8 +110,15 @@ def wrap_blocks(model: GPT, compiled: bool, recompute: bool) -> None:
         wrap(block)
 
 
-def compile_head_and_loss(model: GPT) -> Callable[..., tuple[Tensor, Tensor]]:
+def summed_loss(model: GPT, hidden: Tensor, targets: Tensor) -> Tensor:
+    """If a compiled function returned the logits too, its backward pass would be handed zeros of their size."""
+    return type(model).head_and_loss(model, hidden, targets)[1]
+
+
+def compile_loss(model: GPT) -> Callable[..., Tensor]:
     # An edit may make each layer differ, and DDP needs no help to overlap its work with functions this small.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 8 * len(model.blocks))
     torch._dynamo.config.optimize_ddp = False
-    return torch.compile(type(model).head_and_loss, dynamic=False)
+    # Our backward pass runs outside of autocast. The compiler would assume that it runs inside, like the forward one.
+    torch._functorch.config.backward_pass_autocast = "off"
+    return torch.compile(summed_loss, dynamic=False)

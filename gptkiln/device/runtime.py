@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,9 +24,11 @@ PEAK_TFLOPS = {
     "NVIDIA B200": 2250, "NVIDIA H200": 989, "NVIDIA H100 80GB HBM3": 989, "NVIDIA H100 PCIe": 756,
     "NVIDIA A100-SXM4-40GB": 312, "NVIDIA A100-SXM4-80GB": 312, "NVIDIA A100-PCIE-40GB": 312,
     "NVIDIA A100 80GB PCIe": 312, "NVIDIA L40S": 362, "NVIDIA L4": 121, "Tesla T4": 65,
-    "NVIDIA GeForce RTX 4090": 165, "NVIDIA GeForce RTX 3090": 71,
+    "NVIDIA GeForce RTX 5090": 209.5, "NVIDIA GeForce RTX 4090": 165, "NVIDIA GeForce RTX 3090": 71,
 }  # fmt: skip
-CPU_COMPILE_FLOPS = 2e14  # a run of about ten minutes on two cores; a shorter one does not repay the compiler
+CPU_KERNEL_FLOPS = 2e11  # a run of about two seconds; a shorter one does not repay building our kernels
+CPU_COMPILE_FLOPS = 3e13  # a run of about five minutes, which repays torch.compile if our kernels are not in use
+CPU_KERNEL_DTYPES = (torch.float32, torch.bfloat16)
 GRAPH_STEPS = 50  # a shorter run does not repay recording and checking a CUDA graph
 GRAPH_FLOPS = 5e13  # in a larger micro-batch, launching the kernels takes a small share of the time
 PLAIN_LOGIT_BYTES = 14  # without our kernel: a 16-bit logit, and its float32 softmax and two gradients
@@ -72,7 +75,22 @@ def pick_device(name: str | None) -> torch.device:
     device = torch.device(name)
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)
+    if device.type == "cuda":
+        check_card(device)
     return device
+
+
+def check_card(device: torch.device) -> None:
+    """A card runs machine code for an earlier minor version of its own generation, or PTX for any earlier card."""
+    major, minor = torch.cuda.get_device_capability(device)
+    built = [
+        (kind, int(a), int(b)) for kind, a, b in re.findall(r"(sm|compute)_(\d+)(\d)", str(torch.cuda.get_arch_list()))
+    ]
+    if built and not any((a, b) <= (major, minor) and (a == major or kind == "compute") for kind, a, b in built):
+        raise UserError(
+            f"torch {torch.__version__} has no kernels for this {device_name(device)}, whose compute capability is "
+            f"{major}.{minor}.\nGet a build that has them at {TORCH_BUILDS}, or pass --device cpu."
+        )
 
 
 def has_native_bf16(device: torch.device) -> bool:
@@ -114,6 +132,17 @@ def full_float32() -> Iterator[None]:
         yield
     finally:
         matmul.allow_tf32 = True
+
+
+@contextlib.contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """cuDNN makes a new plan for each shape, which takes far longer than a short attention does."""
+    was_on = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_on)
 
 
 def loss_rows(device: torch.device, vocab_size: int, logit_bytes: int = PLAIN_LOGIT_BYTES) -> int:
@@ -162,8 +191,8 @@ def on_device(rows: np.ndarray, device: torch.device) -> Batch:
     return Batch(*to_device(torch.from_numpy(rows), device))
 
 
-def has_kernels(device: torch.device) -> bool:
-    return device.type == "cuda"
+def has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" or (device.type == "cpu" and dtype in CPU_KERNEL_DTYPES)
 
 
 def has_graphs(device: torch.device) -> bool:
@@ -177,19 +206,22 @@ class Runtime:
     compiled: bool
     cuda_graphs: bool
     ranks: Ranks
+    cpu_kernels: bool = False
     loss_chunk: int = 0
     has_unused_parameters: bool = False  # DDP would wait for their gradients unless it is told
 
     def __str__(self) -> str:
         extras = {f"{self.ranks.size} ranks": self.ranks.size > 1, "compiled": self.compiled}
-        extras["CUDA graphs"] = self.cuda_graphs
+        extras |= {"CUDA graphs": self.cuda_graphs, "with our kernels": self.cpu_kernels}
+        extras["with TF32 products"] = self.device.type == "cuda" and self.dtype == torch.float32
         return ", ".join([f"{device_name(self.device)} in {self.settings['dtype']}", *filter(extras.get, extras)])
 
     @property
     def settings(self) -> Settings:
         """The values that were chosen for the settings that the user may leave unset."""
         dtype = str(self.dtype).removeprefix("torch.")
-        return dict(dtype=dtype, compile=self.compiled, cuda_graphs=self.cuda_graphs, loss_chunk=self.loss_chunk)
+        routes = dict(compile=self.compiled, cuda_graphs=self.cuda_graphs, cpu_kernels=self.cpu_kernels)
+        return routes | dict(dtype=dtype, loss_chunk=self.loss_chunk)
 
     def autocast(self) -> contextlib.AbstractContextManager:
         return contextlib.nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)
@@ -222,14 +254,17 @@ def set_up(cfg: TrainingConfig, step_flops: float, ranks: Ranks) -> Runtime:
     device = pick_device(cfg.device)
     if device.type == "cuda":
         torch.backends.cuda.matmul.allow_tf32 = True
-    repays = device.type == "cpu" and step_flops * cfg.steps > CPU_COMPILE_FLOPS
+    dtype, flops = training_dtype(cfg.dtype, device), step_flops * cfg.steps
+    wants_kernels = flops > CPU_KERNEL_FLOPS if cfg.cpu_kernels is None else cfg.cpu_kernels
+    kernels = wants_kernels and device.type == "cpu" and has_kernels(device, dtype)
+    repays = device.type == "cpu" and not kernels and flops > CPU_COMPILE_FLOPS
     compiled = (repays if cfg.compile is None else cfg.compile) and can_compile(device)
     can_graph = has_graphs(device) and ranks.size == 1
     if cfg.cuda_graphs and not can_graph:
         say("--cuda_graphs needs CUDA and a single rank, so running without")
     graphs_repay = cfg.steps >= GRAPH_STEPS and step_flops / cfg.gradient_accumulation_steps < GRAPH_FLOPS
     graphs = can_graph and (graphs_repay if cfg.cuda_graphs is None else cfg.cuda_graphs)
-    return Runtime(device, training_dtype(cfg.dtype, device), compiled, graphs, ranks)
+    return Runtime(device, dtype, compiled, graphs, ranks, kernels)
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:

@@ -84,7 +84,7 @@ class Decoder:
         self.behind = torch.zeros_like(self.position)  # how much shorter each sequence is than the longest
         self.fixed_shapes, self.uses_cache = graphed or compiled, True
         self.fast_step: Callable[[], Tensor] | None = None
-        with torch.no_grad(), runtime.evaluating(model):
+        with torch.no_grad(), runtime.evaluating(model), runtime.without_cudnn_attention():
             if not self.matches_plain_model():
                 say_once("with a KV cache this model gives other logits, so decoding without one, which is slower")
                 self.uses_cache = False
@@ -123,14 +123,14 @@ class Decoder:
             if memory.is_out_of_memory(error):
                 raise
             return False
-        tolerance = (
-            0.005 if self.model.embed.weight.dtype == torch.float32 else 0.1
-        )  # what TF32 and 16-bit rounding can come to
+        dtype = runtime.autocast_dtype(ids.device) or self.model.embed.weight.dtype
+        tolerance = 0.005 if dtype == torch.float32 else 0.1  # what TF32 and 16-bit rounding can come to
         return not probes.differs(torch.stack(found), expected[own - 1 : own + steps], tolerance)
 
     def forward(self, ids: Tensor, positions: Tensor) -> Tensor:
         return self.model.logits(self.model.hidden(ids, positions, self.cache)[:, -1:])[:, 0]
 
+    @runtime.without_cudnn_attention()
     def prefill(self, ids: Tensor, lengths: list[int] | None = None, shared: int = 0) -> Tensor:
         """Returns the logits after each row. With `lengths`, the rest of a row is padding, to be overwritten.
 
@@ -149,6 +149,7 @@ class Decoder:
         hidden = self.model.hidden(self.ids[:, start:], positions, self.cache if self.uses_cache else None)
         return self.model.logits(hidden.take_along_dim((self.filled - 1 - start - self.behind).view(-1, 1, 1), 1))[:, 0]
 
+    @runtime.without_cudnn_attention()
     def advance(self, token: Tensor) -> Tensor:
         self.token.copy_(token[:, None])
         torch.sub(self.filled, self.behind, out=self.position)
@@ -305,6 +306,21 @@ def batches_of(
         for first in range(0, len(group), size):
             batch = group[first : first + size]
             yield decoder, batch, [prompts[number] for number in batch + batch[:1] * (size - len(batch))]
+
+
+def drawn_ids(
+    model: GPT, tokenizer: Tokenizer, prompts: list[list[int]], s: Sampling, generator: torch.Generator
+) -> list[list[int]]:
+    """Returns the ids that follow each prompt, with the token that ends them if one came in time."""
+    replies = [list[int]() for _ in prompts]
+    for decoder, batch, rows in batches_of(model, prompts, s):
+        going_on = dict(enumerate(batch))  # each unfinished row's prompt
+        for ids in new_tokens(decoder, rows, tokenizer.vocab_size, s, generator):
+            for row, number in going_on.items():
+                replies[number].append(ids[row])
+            if not (going_on := {row: number for row, number in going_on.items() if ids[row] not in tokenizer.stops}):
+                break
+    return replies
 
 
 def as_completed(

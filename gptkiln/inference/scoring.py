@@ -67,6 +67,7 @@ def scoring_route(model: GPT, known_ids: int) -> Route:
 
 
 @torch.no_grad()
+@runtime.without_cudnn_attention()
 def token_scores(model: GPT, rows: np.ndarray, known_ids: int) -> tuple[Tensor, Tensor]:
     """Returns the loss of each of a batch's (B, T) targets, and whether it is not the likeliest. IGNORE gets zeros."""
 

@@ -51,7 +51,7 @@ PRESETS = {
     "shakespeare-cpu": Preset(
         "nanoGPT's CPU loss of 1.88, in seconds", "shakespeare --tokenizer char",
         shape(2, 2, 64, block_size=64, batch_size=32, max_iters=150, warmup_iters=0, schedule="wsd",
-              decay_fraction=0.7, rate_scale=3.0, beta1=0.6, muon_momentum=0.85, eval_iters=4, sample_tokens=64),
+              decay_fraction=0.7, rate_scale=3.0, beta1=0.6, muon_momentum=0.85, eval_iters=4),
     ),
     "shakespeare": Preset(
         "for a GPU: aims at nanoGPT's loss of 1.4697", "shakespeare --tokenizer char",

@@ -29,7 +29,7 @@ FEWEST_CHAT_STEPS = 100
 FEW_CONVERSATIONS = 1000  # so few cover too little for a model to keep what it knows without an anchor
 FEW_HELD_OUT = range(1, 10)  # conversations. By chance, their loss would prefer a checkpoint from the middle of a tune.
 MEMORIZING_EPOCHS = 40  # the most
-EVALUATIONS = 4  # the fewest in a run, unless eval_interval is given
+EVALUATIONS = 4  # the fewest in a run that has the time, unless eval_interval is given
 TO_GO_ON = "a larger --max_iters or --epochs, or --train_minutes, continues it"
 REPEATS = "for this many epochs, the regularisation is raised"
 FITS_CHATS = "to suit these conversations"
@@ -117,6 +117,8 @@ def size_for_the_time(table: Table, plan: Plan) -> None:
     """The time and the text choose a width, and the rest of the size follows from the width."""
     if plan.minutes and not plan.data:
         raise UserError("--train_minutes plans for your data; prepare some first")
+    if plan.minutes and runtime.device_for(table.cfg.device) == "cpu":  # not by the steps, which follow a timing
+        table.fill("they take a second to build", cpu_kernels=plan.minutes > 0.1)
     if plan.minutes and plan.data and not plan.start:
         reason, text = f"for {plan.minutes:g} min", {split: len(tokens) for split, tokens in plan.data.splits.items()}
         given = table.of("preset", *USERS)
@@ -287,7 +289,10 @@ def schedule(table: Table, plan: Plan) -> None:
 
 def evaluation(table: Table, plan: Plan) -> None:
     cfg, resumed = table.cfg, plan.resumed
-    reason, interval = "so that a short run is evaluated four times", math.ceil(cfg.steps / EVALUATIONS)
+    # A row is evaluated in a third of the time that it is trained on, so evaluations take at most about a quarter.
+    scored = len(plan.data.rows("val", table.shape.block_size).spread(cfg.eval_sequences or 1)) if plan.data else 1
+    evaluations = max(1, min(EVALUATIONS, cfg.steps * cfg.global_batch // max(1, scored)))
+    reason, interval = "so that a short run is evaluated up to four times", math.ceil(cfg.steps / evaluations)
     if cfg.memorize and plan.data:
         table.fill("every two epochs", eval_interval=math.ceil(2 * plan.rows_in_an_epoch(table) / cfg.global_batch))
     elif (

@@ -12,7 +12,7 @@ OPEN, USERS = ("default", "automatic"), ("config", "file", "flag")
 BUDGETS = ("train_tokens", "train_flops", "train_minutes", "epochs")
 REGULARISATION = ("weight_decay", "embed_weight_decay", "dropout", "attention_dropout", "token_noise", "tie_embeddings")
 OF_THE_START = ("head_start", "beta1", "muon_momentum")
-MACHINE = ("device", "dtype", "compile", "cuda_graphs", "loss_chunk")
+MACHINE = ("device", "dtype", "compile", "cuda_graphs", "cpu_kernels", "loss_chunk")
 # For these, None or "auto" leaves the choice to us.
 UNDECIDED = ("max_iters", "target_batch", "rate_scale", "warmup_iters", "lr_decay_iters", "min_lr", "eval_sequences")
 # These follow from other settings.

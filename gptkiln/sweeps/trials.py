@@ -98,6 +98,19 @@ def check_trials(trials: list[Trial], record: Settings, dry_run: bool, timed_spe
     Left alone, each run would take the data that was prepared last when it starts, would evaluate on a number of
     tokens that follows its batch size, and would time the machine anew. `record` keeps the first run's choices for all.
     """
+    asked = [dict(trial.settings) for trial in trials]
+    pin_trials(trials, record, dry_run, timed_speed)
+    starts = {trial.plan.cfg.head_start for trial in trials if trial.plan}
+    is_open = not any(trial.plan and trial.plan.table["head_start"].source in table.USERS for trial in trials)
+    if len(starts) > 1 and is_open and not any(trial.folder.exists() for trial in trials):
+        say("some of these runs cannot have the head start, so none has it; --head_start True gives it where it fits")
+        record["head_start"] = False
+        for trial, settings in zip(trials, asked, strict=True):
+            trial.settings = settings
+        pin_trials(trials, record, dry_run, timed_speed)
+
+
+def pin_trials(trials: list[Trial], record: Settings, dry_run: bool, timed_speed: Callable[[Plan], float]) -> None:
     pinned: dict[tuple[str, ...], tuple[Settings, Plan]] = {}
     for trial in trials:
         if (combination := tuple(trial.varied.values())) not in pinned:

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from config import UserError
 from dataset import Batch
-from gptkiln.common.messages import say
 from gptkiln.common.options import Sampling
 from gptkiln.corpus import chat
 from gptkiln.corpus.tokenizer import Tokenizer
@@ -31,7 +30,7 @@ GENERAL_QUESTIONS = (
 
 
 def divergence(model: GPT, route: Route, rows: Tensor, ids: Tensor, probs: Tensor) -> Tensor:
-    """The mean KL divergence from the first model to this one, over the answers in rows that `base_answers` made."""
+    """The mean KL divergence from the first model to this one, over the answers that `likeliest_tokens` made."""
 
     def of_tokens(log_probs: Tensor, _: Tensor, ids: Tensor, probs: Tensor) -> Tensor:
         kept = log_probs.gather(1, ids)
@@ -43,31 +42,31 @@ def divergence(model: GPT, route: Route, rows: Tensor, ids: Tensor, probs: Tenso
     return scoring.at_targets(model, batch, route, of_tokens, ids, probs)[0].sum() / batch.count().clamp(min=1)
 
 
-@torch.no_grad()
-def base_answers(
-    model: GPT, template: chat.Template, prompts: list[list[int]], name: str, manner: Manner | None = None
-) -> dict[str, Tensor]:
-    """Answers the prompts greedily, and keeps the likeliest tokens along each answer, which may be put in a manner."""
-    tokenizer, device = template.tokenizer, model.device
+def answered(
+    model: GPT, tokenizer: Tokenizer, groups: list[list[list[int]]], manner: Manner | None
+) -> list[list[Exchange]]:
+    """Answers each group of prompts greedily, all in one go, and puts the answers in the manner if there is one."""
     length = ANSWER_TOKENS * (2 if manner else 1)  # so that more answers end, and get its closing
-    prompts = sorted(ids for ids in prompts if len(ids) + length <= model.config.block_size)
-    if not prompts:
-        return {}
-    sampling, answers = Sampling(temperature=0, max_new_tokens=length), [list[int]() for _ in prompts]
-    for decoder, numbers, batch in generate.batches_of(model, prompts, sampling):
-        for ids in generate.new_tokens(decoder, batch, tokenizer.vocab_size, sampling, torch.Generator(device)):
-            for number, i in zip(numbers, ids, strict=False):
-                if not answers[number] or answers[number][-1] not in tokenizer.stops:
-                    answers[number].append(i)
+    context = model.config.block_size
+    groups = [sorted(ids for ids in group if len(ids) + length <= context) for group in groups]
+    prompts, sampling = [ids for group in groups for ids in group], Sampling(temperature=0, max_new_tokens=length)
+    answers = iter(generate.drawn_ids(model, tokenizer, prompts, sampling, torch.Generator(model.device)))
 
-    exchanges = [
-        manner.applied(prompt, answer) if manner else Exchange(prompt, answer, range(len(answer)))
-        for prompt, answer in zip(prompts, answers, strict=True)
-    ]
-    if not (exchanges := [x for x in exchanges if x.own and len(x.prompt + x.answer) <= model.config.block_size]):
-        return {}
+    def exchange(prompt: list[int], answer: list[int]) -> Exchange:
+        return manner.applied(prompt, answer) if manner else Exchange(prompt, answer, range(len(answer)))
+
+    exchanges = [[exchange(prompt, next(answers)) for prompt in group] for group in groups]
+    return [[x for x in group if x.own and len(x.prompt + x.answer) <= context] for group in exchanges]
+
+
+@torch.no_grad()
+def likeliest_tokens(
+    model: GPT, tokenizer: Tokenizer, exchanges: list[Exchange], with_manner: bool
+) -> dict[str, Tensor]:
+    """Packs the exchanges into rows, with the likeliest tokens along each answer. The manner's may count as targets."""
     rows, is_own = (packed := answer_rows(exchanges))[:, :3].contiguous(), packed[:, 3].bool()
-    if name == "general":  # a change of manner is what was asked for, and so is no drift
+    device = model.device
+    if not with_manner:
         rows[:, 1][~is_own] = IGNORE
     likeliest = []
     for inputs, targets, positions, _ in answer_rows([exchange.as_written() for exchange in exchanges]):
@@ -80,7 +79,7 @@ def base_answers(
     kept_ids = (rows[:, 1, :, None].clamp(min=0) + torch.arange(own_ids.size(1))) % tokenizer.vocab_size
     kept_probs = F.one_hot(torch.tensor(0), own_ids.size(1)).float().repeat(*is_own.shape, 1)
     kept_ids[is_own], kept_probs[is_own] = own_ids, own_probs
-    return {f"{name} {part}": x.to(device) for part, x in dict(rows=rows, ids=kept_ids, probs=kept_probs).items()}
+    return {"rows": rows.to(device), "ids": kept_ids.to(device), "probs": kept_probs.to(device)}
 
 
 def answer_rows(exchanges: list[Exchange]) -> Tensor:
@@ -104,14 +103,11 @@ def answer_rows(exchanges: list[Exchange]) -> Tensor:
     return torch.tensor([row + [(0, IGNORE, 0, 0)] * (longest - len(row)) for row in rows]).mT
 
 
-def general_answers(model: GPT, tokenizer: Tokenizer, manner: Manner | None) -> dict[str, Tensor]:
+def general_prompts(tokenizer: Tokenizer) -> list[list[int]]:
     prompts = []
     with contextlib.suppress(UserError):  # a tune on plain text must not fail because the template does
         template = chat.Template(chat.ready_for_chat(tokenizer))
         for question in GENERAL_QUESTIONS:
             with contextlib.suppress(UserError):  # a vocabulary of characters may lack some
                 prompts.append(template.prompt_ids([{"role": "user", "content": question}], may_think=False))
-    if answers := prompts and base_answers(model, template, prompts, "general", manner):
-        return answers
-    say("no general question suits this context and tokenizer, so the run cannot measure how its answers change")
-    return {}
+    return prompts

@@ -21,6 +21,7 @@ from gptkiln.device.ranks import Ranks
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
 START_AND_EXIT = 2  # seconds of --max_minutes for what happens before and after this clock runs
 EXIT_SECONDS = 0.7  # of --train_minutes, for ending the process
+SAMPLE_SECONDS = 60  # between the samples of a run that did not ask for them
 DISK_SPEED = 100e6  # bytes a second: a slow disk, to allow for the last save
 
 
@@ -52,6 +53,7 @@ class Clock:
         self.cfg, self.signalled, self.started, self.budget = cfg, False, started, budget
         self.deadline = started + 60 * (cfg.max_minutes or math.inf) - START_AND_EXIT - save_bytes / DISK_SPEED
         self.last_save = self.last_tick = self.last_log = self.last_estimate = time.perf_counter()
+        self.last_sample, self.last_step_seconds, self.paused_seconds = self.last_tick, 0.0, 0.0
         self.slowest = 0.0  # of the iterations so far, with their evaluations and saves
         # The last three timings of each kind. Their median is not moved when the machine stalls in one of them.
         self.step_times = deque([step_seconds] * 2 * bool(step_seconds), maxlen=3)
@@ -64,10 +66,12 @@ class Clock:
     def start(self) -> None:
         """Called just before the first step, so that start-up does not count toward the speed."""
         self.last_tick = self.last_log = self.last_estimate = time.perf_counter()
+        self.paused_seconds = 0.0
 
     def tick(self, is_first: bool) -> float:
         """Called after each step. Returns the seconds since the last one."""
         was, self.last_tick = self.last_tick, time.perf_counter()
+        self.last_step_seconds, self.paused_seconds = self.last_tick - was - self.paused_seconds, 0.0
         self.unmeasured_steps += 1
         if not is_first:  # the first step is slow, since libraries warm up in it
             self.slowest = max(self.slowest, self.last_tick - was)
@@ -99,6 +103,17 @@ class Clock:
     def save_is_due(self) -> bool:
         return 0 < 60 * self.cfg.save_minutes <= time.perf_counter() - self.last_save
 
+    def sample_is_due(self) -> bool:
+        if is_due := time.perf_counter() - self.last_sample >= SAMPLE_SECONDS:
+            self.last_sample = time.perf_counter()
+        return is_due
+
+    def seconds_to_finish(self, step: int, last_step: int, step_seconds: float) -> float:
+        """With the evaluations that are still to come, each of which may bring a save."""
+        evaluations = math.ceil(last_step / self.cfg.eval_interval) - step // self.cfg.eval_interval
+        pauses = evaluations * (self.evaluation_times[-1] + self.save_times[-1])
+        return (last_step - step) * step_seconds + pauses if step < last_step else 0.0
+
     def lap(self) -> float:
         """Seconds of training since the last lap."""
         was, self.last_log = self.last_log, time.perf_counter()
@@ -110,5 +125,6 @@ class Clock:
         yield
         seconds = time.perf_counter() - before
         self.last_log, self.last_estimate = self.last_log + seconds, self.last_estimate + seconds
+        self.paused_seconds += seconds
         if times is not None:
             times.append(seconds)

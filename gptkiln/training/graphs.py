@@ -17,8 +17,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import model
+import optim
 from dataset import Batch
-from gptkiln.common.messages import first_line, say
+from gptkiln.common.messages import first_line, said_if_slow, say
 from gptkiln.device import recording, runtime
 from gptkiln.planning.resumed import Progress
 from gptkiln.training import metrics
@@ -28,8 +30,10 @@ from optim import Optimizer
 Update = Callable[[State, Batch], tuple[Tensor, Tensor]]  # train.update, which returns the loss and the gradient's norm
 Samples = dict[str, Tensor]  # for each kind of tensor, some of its elements
 RATE_FACTORS = (0.5, 0.125, 0.25, 0.75)  # one for each trial update, so that even a constant schedule's rates differ
+TRIAL_MICRO_BATCHES = 2  # in each trial update; more would only repeat the same code
 TOLERANCE = 0.05  # of how far the trial moved a tensor. A stale input or rate is wrong by about all of that distance.
 TIMED_SECONDS = 0.25  # how long updates are timed for, under --train_minutes
+MAY_CHANGE = ("lr", "gain", "learning_rate", "initial_val_loss")  # the rates reach a graph through a tensor
 SAMPLED_ELEMENTS = 4096  # of each tensor
 
 
@@ -42,7 +46,8 @@ def graphed(update: Update, set_learning_rates: Callable[[State], None], state: 
     if not state.runtime.cuda_graphs or state.progress.step >= state.last_step:
         return update
     try:
-        return proven_replay(update, set_learning_rates, state)
+        with said_if_slow("recording a step as a CUDA graph, and checking it"):
+            return proven_replay(update, set_learning_rates, state)
     except (UnsafeGraph, RuntimeError) as error:  # if it is the model's own error, the first real update raises it
         say(f"training without CUDA graphs, which is slower but gives the same model: {first_line(error)}")
     state.runtime.cuda_graphs = False
@@ -56,7 +61,7 @@ def graphed(update: Update, set_learning_rates: Callable[[State], None], state: 
 def step_seconds(update: Update, set_learning_rates: Callable[[State], None], state: State) -> float:
     """Times updates by the route that training will take, as a graph if it will be one, and restores the state."""
     fast_update, batch, times = graphed(update, set_learning_rates, state), state.trial_batch(), list[float]()
-    with restoring(state):
+    with restoring(state, update):
         state.progress.step += 1
         while state.ranks.any(len(times) < 2 or sum(times[1:]) < TIMED_SECONDS)[0]:  # the first is a warm-up
             start = time.perf_counter()
@@ -70,20 +75,23 @@ def proven_replay(update: Update, set_learning_rates: Callable[[State], None], s
     """Records the graph, compares it with eager updates, and restores the state. It may raise UnsafeGraph."""
     if not isinstance(state.optimizer, Optimizer):
         raise UnsafeGraph(f"a graph would keep the first learning rate of {type(state.optimizer).__name__}")
-    recorded_batch, *batches = (state.trial_batch(number) for number in range(1 + len(RATE_FACTORS)))
+    rows = min(state.cfg.global_batch, TRIAL_MICRO_BATCHES * state.cfg.batch_size)
+    recorded_batch, *batches = (state.trial_batch(number, rows) for number in range(1 + len(RATE_FACTORS)))
     torch.cuda.empty_cache()  # memory that the default stream has used is of no use to another
-    with restoring(state) as rewind, recording.side_stream(state.device):
-        start, python_state = sample_tensors(state), (python_values(state), random.getstate())
+    with restoring(state, update) as rewind, recording.side_stream(state.device):
+        start, python_state = sample_tensors(state), (python_values(state, update), random.getstate())
         eager = trial(update, state, batches, rewind)
-        if (python_values(state), random.getstate()) != python_state:
+        if (python_values(state, update), random.getstate()) != python_state:
             raise UnsafeGraph("the update changes Python values as it runs, and a replay would not")
         # An update that reads a value from the GPU, as `.item()` does, cannot be recorded.
         eager_again = trial(recording.forbidding_waits(state.device)(update), state, batches, rewind)
         replay = record(update, set_learning_rates, state, recorded_batch)
-        replayed = trial(replay, state, batches, rewind)
+        compare(start, eager, eager_again, trial(replay, state, batches, rewind))
+        if rows < state.cfg.global_batch:  # the same code is recorded with all its micro-batches, which runs none
+            del replay
+            replay = record(update, set_learning_rates, state, state.trial_batch())
         # The graph keeps its memory, so evaluation must fit in what is left.
         (metrics.at_evaluation if state.cfg.log_sharpness else metrics.is_sound)(state)
-    compare(start, eager, eager_again, replayed)
     return replay
 
 
@@ -100,11 +108,11 @@ def record(update: Update, set_learning_rates: Callable[[State], None], state: S
         graphs = [recording.record_graph(lambda: update(state, fixed_batch), state.device)]
     if read != read_for_rates:
         raise UnsafeGraph("the update depends on the step's number, and a replay would repeat one step for ever")
-    recorded_values = python_values(state)
+    recorded_values = python_values(state, update)
 
     def replay(state: State, batch: Batch) -> tuple[Tensor, Tensor]:
         send_learning_rates()
-        if graphs and python_values(state) != recorded_values:
+        if graphs and python_values(state, update) != recorded_values:
             say("going on without CUDA graphs, since a setting of the model or the optimizer has changed")
             graphs.clear()  # which frees the graph's memory
         if not graphs:
@@ -169,16 +177,26 @@ def sample_tensors(state: State) -> Samples:
     return {kind: torch.cat(tensors).cpu() for kind, tensors in parts.items()}
 
 
-def python_values(state: State) -> list[Any]:
-    """Returns the numbers that a graph holds fixed: the modules' attributes, and the optimizer's but its rates."""
-    holders = [*map(vars, state.model.modules()), *state.optimizer.param_groups]
-    named = (pair for holder in holders for pair in holder.items() if pair[0] not in ("lr", "gain"))
-    return [value for name, value in named if isinstance(value, int | float) or name == "betas"]
+def python_holders(state: State, update: Update) -> list[dict[str, Any]]:
+    """Where an edit keeps numbers: on the state or a module, in the optimizer's groups, or as a script's globals."""
+    scripts = [update.__globals__, vars(model), vars(optim)]
+    return [vars(state), *map(vars, state.model.modules()), *state.optimizer.param_groups, *scripts]
+
+
+def numbers_in(holder: dict[str, Any]) -> dict[str, Any]:
+    """A graph holds these fixed."""
+    numbers = {name: value for name, value in holder.items() if isinstance(value, int | float) or name == "betas"}
+    return {name: value for name, value in numbers.items() if name not in MAY_CHANGE}
+
+
+def python_values(state: State, update: Update) -> list[dict[str, Any]]:
+    return list(map(numbers_in, python_holders(state, update)))
 
 
 @contextlib.contextmanager
-def restoring(state: State) -> Iterator[Callable[[], None]]:
+def restoring(state: State, update: Update) -> Iterator[Callable[[], None]]:
     """Yields a function that puts the state back as it is now, and calls it at the end. The copy is on the CPU."""
+    numbers = [(holder, numbers_in(holder)) for holder in python_holders(state, update)]
     tensors = {name: tensor.to("cpu", copy=True) for name, tensor in changing_tensors(state).items()}
     scaling, step = state.scaler.state_dict(), state.progress.step
     groups = [dict(group) for group in state.optimizer.param_groups]
@@ -191,6 +209,8 @@ def restoring(state: State) -> Iterator[Callable[[], None]]:
             tensor.copy_(tensors[name])
         for group, as_it_was in zip(state.optimizer.param_groups, groups, strict=True):
             group.update(as_it_was)
+        for holder, as_they_were in numbers:
+            holder.update(as_they_were)
         state.scaler.load_state_dict(scaling)
         state.progress.step = step
         state.model.zero_grad()

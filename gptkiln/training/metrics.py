@@ -21,6 +21,8 @@ from gptkiln.training.trackers import Row
 from model import GPT, IGNORE
 from optim import parameter_roles
 
+SHORT_SAMPLE = 40  # tokens
+
 
 def trained_norm(model: GPT) -> float:
     return torch.nn.utils.get_total_norm([p for p in model.parameters() if p.requires_grad]).item()
@@ -67,7 +69,7 @@ def at_evaluation(state: State) -> Row:
 def validation(state: State) -> Row:
     """The validation loss, and whatever else this kind of run is judged by."""
     sequences, references, rows = state.cfg.eval_sequences or 1, state.references, state.rows("val")
-    row, route = split_loss(state, "val", sequences), replace(state.route, most_targets=None)
+    row, route = split_loss(state, "val", sequences), replace(state.route, most_targets=None, most_examples=None)
     if "margins" in references:
         measure = partial(objectives.reward_accuracy, route=route, reference=references["margins"])
         row = {"val_loss": row["val_loss"], "val_reward_accuracy": fixed_loss(state, rows, sequences, measure)[0]}
@@ -144,10 +146,10 @@ def sharpness(model: GPT, inputs: torch.Tensor, generator: torch.Generator) -> d
 
 def sample(state: State) -> str | None:
     """Generates the text that is logged at an evaluation, with a random generator of its own."""
-    if not state.cfg.sample_tokens or state.ranks.rank:
+    if state.cfg.sample_tokens == 0 or state.ranks.rank:
         return None
     chats, tokenizer = state.data.chat_datasets, state.data.tokenizer
-    sampling = Sampling(max_new_tokens=state.cfg.sample_tokens, stop_at_eot=bool(chats))
+    sampling = Sampling(max_new_tokens=state.cfg.sample_tokens or SHORT_SAMPLE, stop_at_eot=bool(chats))
     generator = torch.Generator(state.device).manual_seed(state.cfg.seed)
     prompt = prompt_ids(tokenizer, "")
     if chats:  # the reply to the first question of the validation split

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from config import UserError
 from dataset import Batch
-from gptkiln.common.messages import say
+from gptkiln.common.messages import said_if_slow, say
 from gptkiln.corpus import chat
 from gptkiln.device.chunks import Route
 from gptkiln.inference.scoring import at_targets, margins
-from gptkiln.training import preferences, rehearsal
-from gptkiln.training.anchor import base_answers, divergence, general_answers
+from gptkiln.training import anchor, preferences, rehearsal
 from gptkiln.training.state import State
+from gptkiln.weights import lora
 from model import GPT, IGNORE
 
 Objective = Callable[[GPT, Batch], tuple[Tensor, Tensor]]
@@ -64,7 +64,7 @@ def chosen_objective(state: State) -> Objective:
         if cfg.anchor and model.training and "anchor rows" in references:
             row = torch.randint(len(references["anchor rows"]), (1,), device=count.device)  # seeded, as dropout is
             anchors = (references[f"anchor {part}"][row] for part in ("rows", "ids", "probs"))
-            total = total + count * cfg.anchor * divergence(model, route, *anchors)
+            total = total + count * cfg.anchor * anchor.divergence(model, route, *anchors)
         return total, count
 
     return objective
@@ -72,9 +72,9 @@ def chosen_objective(state: State) -> Objective:
 
 def add_anchor(state: State) -> None:
     """Has the model write the questions and answers that anchor it, and those that its drift is measured on."""
-    references, model, data, cfg = state.references, state.model, state.data, state.cfg
-    manner, problem = None, "the model wrote no new question that fits the context"
-    if cfg.anchor and not state.progress.step:
+    model, data, cfg = state.model, state.data, state.cfg
+    manner, prompts, problem = None, [], "the model wrote no new question that fits the context"
+    if cfg.anchor:
         say("the model is writing the questions and answers that anchor it; --anchor 0 skips that")
         try:
             template = chat.Template(chat.ready_for_chat(data.tokenizer))
@@ -83,20 +83,29 @@ def add_anchor(state: State) -> None:
             else:
                 manner = rehearsal.Manner(template, data, cfg.seed)
                 prompts = rehearsal.factual_prompts(model, template, cfg.steps, cfg.seed)
-            references |= base_answers(model, template, prompts, "anchor", manner)
         except UserError as error:  # a vocabulary of characters may lack those of a question
             problem = str(error)
-        if "anchor rows" not in references and (cfg.memorize or state.sources["anchor"] != "automatic"):
-            raise UserError(f"{problem}; raise --block_size, or pass --anchor 0")
-    if (start := state.plan.start) and start.tokenizer.chat_template and not state.progress.step:
-        references |= general_answers(model, data.tokenizer, manner)
+    questions = anchor.general_prompts(data.tokenizer)
+    with said_if_slow("the model is answering general questions, to measure later how far it has moved"):
+        tokenizer = chat.ready_for_chat(data.tokenizer) if prompts or questions else data.tokenizer
+        anchors, general = anchor.answered(model, tokenizer, [prompts, questions], manner)
+        # A change of manner is what was asked for, and so is no drift.
+        for name, exchanges, with_manner in (("anchor", anchors, True), ("general", general, False)):
+            kept = anchor.likeliest_tokens(model, tokenizer, exchanges, with_manner) if exchanges else {}
+            state.references |= {f"{name} {part}": tensor for part, tensor in kept.items()}
+    if cfg.anchor and not anchors and (cfg.memorize or state.sources["anchor"] != "automatic"):
+        raise UserError(f"{problem}; raise --block_size, or pass --anchor 0")
+    if not general:
+        say("no general question suits this context and tokenizer, so the run cannot measure how its answers change")
 
 
 def add_references(state: State) -> None:
     """Computes what the objective needs of the model as it is now, unless a resumed run has that already."""
     if state.data.is_pairs:
         preferences.add_margins(state)
-    add_anchor(state)
+    if (start := state.plan.start) and start.tokenizer.chat_template and not state.progress.step:
+        with lora.switched_off(state.model):
+            add_anchor(state)
 
 
 class WithObjective(nn.Module):

@@ -72,7 +72,7 @@ def as_ids(template: chat.Template, written: set[str]) -> list[list[int]]:
 def factual_prompts(model: GPT, template: chat.Template, steps: int, seed: int) -> list[list[int]]:
     """A longer run gets more, so that each is repeated less."""
     starts = [around_a_question(template)[0] + words for words in FACTUAL_STARTS]
-    written = written_prompts(model, template, starts, max(48, 4 * steps), seed, SHORT_QUESTION_TOKENS)
+    written = written_prompts(model, template, starts, max(16, 4 * steps), seed, SHORT_QUESTION_TOKENS)
     # One that ends so soon mostly asks for a fact, and has a short answer.
     return as_ids(template, {text for text in written if text.endswith("?")} or written)
 

@@ -5,8 +5,6 @@ import math
 import os
 import platform
 import shlex
-import shutil
-import sys
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -15,17 +13,18 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from config import Settings, TrainingConfig, UserError
 from gptkiln import VERSION
 from gptkiln.common import project, storage
-from gptkiln.common.messages import DIVERGED, program, say, without_password
+from gptkiln.common.messages import DIVERGED, program, said_if_slow, say, without_password
 from gptkiln.device import memory, outline, runtime
 from gptkiln.device.ranks import Ranks
 from gptkiln.planning import estimate, request, rules
 from gptkiln.planning.resumed import Progress, run_of
 from gptkiln.training import clock, metrics, trackers, verdict
+from gptkiln.training.display import Display
+from gptkiln.training.saving import Saver
 from gptkiln.training.state import State
 from gptkiln.weights import checkpoint, lora
 
@@ -44,12 +43,14 @@ class Run:
         self.clock = clock.Clock(state.cfg, started, save_bytes, state.seconds_left, state.step_seconds)
         self.writes = state.ranks.rank == 0
         self.trackers: list[trackers.Guarded] = []
-        self.bar: tqdm | None = None
+        self.display = Display(state, self.clock) if self.writes else None
+        self.sample: str | None = None  # the latest that was written
         self.in_place = bool(resumed and resumed.continues_in(self.folder))
         self.first_step, self.logged_tokens = state.progress.step, state.tokens
         self.saved_step = self.first_step if self.in_place else 0
         self.has_begun = False
         self.code_folder = project.code_folder(self.folder) if self.in_place else Path("code")
+        self.saver = Saver(state, self.folder, self.code_folder)
         self.history = trackers.read_log(run_of(resumed.path) / "training_log.csv", from_step=0) if resumed else []
         self.history = [row for row in self.history if row["step"] <= self.first_step]
         self.best_bits_per_byte = resumed.training.get("best_bits_per_byte") if resumed and self.in_place else None
@@ -71,9 +72,7 @@ class Run:
         if self.resumed and self.in_place:
             if self.resumed.path.stat().st_mtime_ns != self.resumed.modified:
                 raise UserError(f"another process saved to {self.folder} while this one started; run the command again")
-            self.keep_numbered()
-            if self.state.progress.best_step == self.first_step:
-                self.write_checkpoint("ckpt.pt")
+            self.saver.finish_interrupted_save()
 
     def __enter__(self) -> "Run":
         if self.writes:
@@ -86,9 +85,12 @@ class Run:
         return self
 
     def __exit__(self, *error: object) -> None:
-        if self.bar:
-            self.bar.close()
-        self.tell_trackers("close")
+        if self.display:
+            self.display.close()
+        try:
+            self.saver.wait()
+        finally:
+            self.tell_trackers("close")
 
     def tell_trackers(self, method: str, *arguments: Any) -> None:
         for tracker in self.trackers:
@@ -98,10 +100,11 @@ class Run:
         """Evaluates the model that later losses are compared with: a new run's initial one, or a resumed run's best."""
         state = self.state
         if not self.resumed:
-            with self.clock.paused(self.clock.evaluation_times):
+            with self.clock.paused(self.clock.evaluation_times), self.waiting("evaluating"):
                 self.history = [{"step": 0, "tokens": 0, "seconds": 0.0} | metrics.validation(state)]
             state.initial_val_loss = self.history[0]["val_loss"]
-            self.say_validation(self.history[0])
+            if self.display:
+                self.display.validation(self.history[0])
         elif any(self.resumed.settings[name] != getattr(state.cfg, name) for name in ("eval_sequences", "dpo_beta")):
             state.initial_val_loss = None
             if state.progress.best_val_loss is not None:
@@ -128,17 +131,18 @@ class Run:
 
     def time_step(self) -> None:
         self.state.progress.seconds += self.clock.tick(is_first=not self.has_begun)
+        self.saver.check()
         if not self.has_begun:
             with self.clock.paused():
                 self.begin()
         self.keep_to_budget()
+        if self.display:
+            self.display.after_step(self.clock.last_step_seconds)
 
     def keep_to_budget(self) -> None:
         state = self.state
         if state.progress.step < state.last_step and (more := self.clock.steps_left(state.device, state.ranks)):
             state.progress.last_step = min(state.progress.step + more, state.step_limit)
-            if self.bar:
-                self.bar.total = state.last_step
 
     def begin(self) -> None:
         """Opens the logs after the first step, so that a run which cannot start leaves the old one in place."""
@@ -158,10 +162,8 @@ class Run:
             with storage.writing(self.folder / self.code_folder):
                 project.write_copy(self.folder / self.code_folder)
         self.trackers = trackers.open_trackers(cfg, resolved, state.progress.run_id, self.first_step, self.history)
-        if sys.stderr.isatty():
-            layout = "{n_fmt}/{total_fmt} {bar} {desc}, {remaining} left"
-            style: dict[str, Any] = dict(bar_format=layout, smoothing=0.05, dynamic_ncols=True)
-            self.bar = tqdm(total=state.last_step, initial=state.progress.step, **style)
+        if self.display:
+            self.display.open_bar()
 
     def write_config(self) -> Settings:
         state = self.state
@@ -192,11 +194,14 @@ class Run:
     def evaluate_and_log(self, loss: Tensor, norm: Tensor) -> float:
         """Logs the update together with an evaluation and a sample, and returns the validation loss."""
         row = self.measure(loss, norm)
-        with self.clock.paused(self.clock.evaluation_times):
+        with self.clock.paused(self.clock.evaluation_times), self.waiting("evaluating"):
             row |= metrics.at_evaluation(self.state)
             if not math.isfinite(row["val_loss"]):
                 raise self.diverged("the validation loss is not finite")
-            self.log(row, metrics.sample(self.state))
+            is_last = row["step"] == self.state.last_step or row.get("recalled") == 1
+            is_due = self.state.cfg.sample_tokens is not None or self.clock.sample_is_due() or is_last
+            self.sample = metrics.sample(self.state) if is_due else None
+            self.log(row, self.sample)
         if "recalled" in row:  # the latest model is the one to keep, and the run is over once it recalls everything
             self.state.progress.best_val_loss = None
             if row["recalled"] == 1:
@@ -211,69 +216,37 @@ class Run:
             self.tell_trackers("text", row["step"], sample)
         self.tell_trackers("log", row)
 
-        text = f"loss {row['loss']:.4f}, lr {row['lr']:.2e}, {row['tok_per_sec']:,.0f} tokens/s"
-        text += f", MFU {row['mfu']:.0%}" if "mfu" in row else ""
-        if self.bar:
-            self.bar.set_description_str(text, refresh=False)
-            self.bar.update(row["step"] - self.bar.n)
-        else:
-            left = row["tokens"] / row["step"] * (self.state.last_step - row["step"]) / row["tok_per_sec"]
-            say(f"step {row['step']}/{self.state.last_step}: {text}, {tqdm.format_interval(left)} left")
-        self.say_validation(row)
-
-    def say_validation(self, row: trackers.Row) -> None:
-        if self.writes and "val_loss" in row:
-            bits = f", {row['bits_per_byte']:.4f} bits per byte" if "bits_per_byte" in row else ""
-            bits += f", {row['recalled']:.0%} recalled" if "recalled" in row else ""
-            say(f"step {row['step']}: val loss {row['val_loss']:.4f}{bits}")
+        if self.display:
+            self.display.logged(row)
 
     def save(self) -> None:
-        is_best = self.state.progress.best_step == self.state.progress.step
-        runtime.synchronize(self.state.device)
-        with self.clock.paused(self.clock.save_times):
-            if not metrics.is_sound(self.state):
+        """Saves latest.pt, after the logs are flushed, and ckpt.pt too if this step is the best."""
+        state, latest = self.state, self.history[-1] if self.history else {}
+        is_evaluated = latest.get("step") == state.progress.step and "val_loss" in latest
+        runtime.synchronize(state.device)
+        with self.clock.paused(self.clock.save_times), self.waiting("saving"):
+            if not (math.isfinite(latest["param_norm"]) if is_evaluated else metrics.is_sound(state)):
                 raise self.diverged("the weights no longer give a finite loss")
-            if is_best:
-                self.best_bits_per_byte = self.history[-1].get("bits_per_byte")
-            self.save_latest(self.clock.seconds_left())
-            if is_best and self.writes:
-                self.write_checkpoint("ckpt.pt")
-        self.clock.last_save = time.perf_counter()
+            if state.progress.best_step == state.progress.step:
+                self.best_bits_per_byte = latest.get("bits_per_byte")
+            if self.writes:
+                self.tell_trackers("flush")
+                seconds_left = self.clock.seconds_left()
+                self.saver.save({"best_bits_per_byte": self.best_bits_per_byte, "seconds_left": seconds_left})
+                if seconds_left is not None:  # max_iters has moved
+                    self.write_config()
+        self.saved_step, self.clock.last_save = state.progress.step, time.perf_counter()
 
-    def write_checkpoint(self, name: str, **more: Any) -> None:
-        state, progress = self.state, self.state.progress
-        self.folder.mkdir(parents=True, exist_ok=True)  # it may have been deleted
-        val_loss = progress.best_val_loss if progress.best_step == progress.step else None
-        figures = {"step": progress.step, "tokens": state.tokens, "val_loss": val_loss}
-        recipe = {"optimizer": state.cfg.optimizer, "learning_rate": state.cfg.learning_rate}
-        more |= {"code": self.code_folder.as_posix(), "recipe": recipe}
-        more |= {"adapter": asdict(state.plan.adapter)} if state.plan.adapter else {}
-        more |= state.plan.inherited
-        checkpoint.save(self.folder / name, state.model, state.data.tokenizer, figures, **more)
+    def write_checkpoint(self, name: str) -> None:
+        """For an edit that keeps another model in the run's folder, such as an average of the weights."""
+        checkpoint.write(self.folder / name, self.saver.model_content())
 
-    def save_latest(self, seconds_left: float | None = None) -> None:
-        """Writes latest.pt, after the logs are flushed and before any file that can be made again from it."""
-        if self.writes:
-            self.tell_trackers("flush")
-            more = {"best_bits_per_byte": self.best_bits_per_byte, "seconds_left": seconds_left}
-            self.write_checkpoint("latest.pt", training=self.state.for_resuming() | more)
-            if seconds_left is not None:  # max_iters has moved
-                self.write_config()
-            self.keep_numbered()
-        self.saved_step = self.state.progress.step
-
-    def keep_numbered(self) -> None:
-        cfg, step = self.state.cfg, self.state.progress.step
-        if cfg.keep_checkpoints and (step % cfg.save_interval == 0 or step == self.state.last_step):
-            numbered = self.folder / "checkpoints"
-            numbered.mkdir(exist_ok=True)
-            with storage.replacing(numbered / f"step_{step:08d}.pt") as partial:
-                shutil.copyfile(self.folder / "latest.pt", partial)
-            for path in sorted(numbered.glob(f"step_{'[0-9]' * 8}.pt"))[: -cfg.keep_checkpoints]:
-                path.unlink()
+    def waiting(self, what: str) -> contextlib.AbstractContextManager:
+        return said_if_slow(what) if self.writes else contextlib.nullcontext()
 
     def result(self, status: Any, warnings: list[str]) -> verdict.Result:
         """Returns the run's result. If the run has ended, also writes result.json, which sweep.py looks for."""
+        self.saver.wait()
         state, progress = self.state, self.state.progress
         best = (progress.best_step, progress.best_val_loss, self.best_bits_per_byte, warnings)
         cost = (state.model.parameter_count(), state.tokens, float(state.tokens * state.flops_per_token))
@@ -291,8 +264,8 @@ class Run:
     def conclude(self) -> verdict.Result:
         """Prints the best loss and any warnings. If training collapsed, it raises an error."""
         state, progress = self.state, self.state.progress
-        if self.bar:
-            self.bar.close()
+        if self.display:
+            self.display.close()
         is_judged = progress.step >= state.last_step and self.history and "val_loss" in self.history[-1]
         collapse = verdict.collapse(state, self.history) if is_judged else None
         if collapse:
@@ -307,13 +280,14 @@ class Run:
             raise UserError(f"{result.warnings[0]}\nTry a lower --learning_rate or a longer --warmup_iters.", DIVERGED)
         if self.writes and result.status == "stopped":
             say(f"stopped and saved at step {progress.step:,}. To continue:\n{self.resume_command()}")
-        elif self.writes and progress.best_val_loss is not None:
+        elif self.display and progress.best_val_loss is not None:
             peak_bytes = memory.peak_memory(state.device)
             peak = f"; peak memory {peak_bytes / 1e9:.2f} GB" if peak_bytes else ""
             best = f"best val loss {progress.best_val_loss:.4f} at step {progress.best_step:,}"
             print(f"{best}, in {self.folder / 'ckpt.pt'}{peak}", flush=True)
             for line in verdict.summary(state, self.history) if is_judged else []:
                 say(line)
+            self.display.last_lines(self.sample)
             for warning in result.warnings:
                 say(f"warning: {warning}")
         return result

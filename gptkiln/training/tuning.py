@@ -3,16 +3,18 @@
 import contextlib
 import gc
 import io
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
+import dataset
 from config import UserError
 from dataset import SPLITS
-from gptkiln.common.messages import say
-from gptkiln.device import chunks, memory, probes, routes, runtime
+from gptkiln.common.messages import said_if_slow, say
+from gptkiln.device import chunks, memory, packing, probes, proofs, routes, runtime
 from gptkiln.device.ranks import Ranks
 from gptkiln.planning import estimate, rules
 from gptkiln.planning.plan import announce, check_memory
@@ -56,7 +58,8 @@ def fit_batch(state: State, at_most: int) -> None:
     if state.device.type != "cuda":  # without a GPU's own memory, too large a trial gets the process killed
         room = memory.memory_for_training(state.device) - state_bytes
         sizes = [size for size in sizes if size == 1 or estimate.activation_bytes(model, cfg, size) < room]
-    size = next(filter(fits, sizes), 1)
+    with memory.within_the_card(state.device), said_if_slow("trying which micro-batches fit"):
+        size = next(filter(fits, sizes), 1)
     torch.cuda.empty_cache()  # NCCL and Triton allocate outside of torch's cache
     state.cfg = with_micro_batch(cfg, state.ranks.size, state.ranks.minimum(size)[0])
 
@@ -93,7 +96,7 @@ def compile_now(state: State) -> None:
     if state.ranks.rank == 0:
         say("compiling the model, which takes about half a minute the first time; --compile False skips it")
     routes.wrap_blocks(state.model, compiled=True, recompute=cfg.recompute)
-    state.route = replace(state.route, compiled=routes.compile_head_and_loss(state.model))
+    state.route = replace(state.route, compiled=routes.compile_loss(state.model))
     if cfg.fit_batch:  # compiled, a sequence takes less memory, though no less than a third. Each size is compiled.
         fit_batch(state, at_most=3 * cfg.batch_size)
     trial_pass(state, state.cfg.batch_size)
@@ -104,13 +107,36 @@ def compile_now(state: State) -> None:
 def route_for(state: State) -> chunks.Route:
     """Decides how the head and the loss are run, and with that `loss_chunk`."""
     cfg, known_ids, earlier_rows = state.cfg, state.data.tokenizer.vocab_size, state.route.rows
-    route = routes.choose_route(state.model, state.runtime.dtype, known_ids, cfg.gpu_kernels, cfg.loss_chunk)
+    use_kernels = cfg.gpu_kernels if state.device.type == "cuda" else state.runtime.cpu_kernels
+    route = routes.choose_route(state.model, state.runtime.dtype, known_ids, use_kernels, cfg.loss_chunk)
+    state.runtime.cpu_kernels &= routes.has_kernels(state.model)
     # The size sets the order of the sums, so a resumed run keeps it, unless this device has far less memory.
     if cfg.loss_chunk is None and 0 < earlier_rows <= 4 * route.rows:
         route = replace(route, rows=earlier_rows, evaluation_rows=earlier_rows)
     most = max(state.rows(split).most_targets() for split in SPLITS)  # a CPU picks out each batch's targets exactly
     can_skip = route.rows and most < state.row_length and state.device.type != "cpu"
-    return replace(route, most_targets=most if can_skip else None)
+    return replace(route, most_targets=most if can_skip else None, most_examples=most_examples(state))
+
+
+def most_examples(state: State) -> int | None:
+    """The most conversations in a row, if variable-length attention can stand in for this model's mask."""
+    data, model, hardware = state.data, state.model, state.runtime
+    if not (
+        data.masks and not data.is_pairs and state.cfg.gpu_kernels and packing.has_kernel(state.device, hardware.dtype)
+    ):
+        return None
+    rows = [row for split in SPLITS for row in dataset.pack(data, split, state.row_length).rows]
+    if min(length for row in rows for _, length in row) < 3:  # one of a single input would look like padding
+        return None
+    # One row is a single conversation, which shows a sliding window, and the other has three.
+    slots = torch.arange(state.row_length)
+    positions = runtime.to_device(torch.stack([slots, slots % math.ceil(len(slots) / 3)]), state.device)
+    if not proofs.has_packed_attention(model.config, state.device, hardware.dtype):
+        return None
+    trial = packing.Packing(positions, most_examples=3, mismatches=[])
+    with torch.no_grad(), probes.trial(model), hardware.autocast(), packing.known(trial):
+        model.hidden(torch.zeros_like(positions), positions)
+    return max(map(len, rows)) if trial.mismatches and not any(trial.mismatches) else None
 
 
 def fit_to_device(state: State) -> None:
@@ -118,13 +144,16 @@ def fit_to_device(state: State) -> None:
     hardware, mine = state.runtime, [state.progress.step, int(state.data.fingerprint[:15], 16)]
     if state.ranks.minimum(*mine) != mine:
         raise UserError("the ranks see different data or checkpoints; every node needs the same data and out_dir")
-    state.has_plain_loss = probes.check_model(state.model, state.cfg.allow_lookahead)
+    if state.device.type == "cuda" and hardware.dtype != torch.float32:
+        proofs.check_cudnn_attention(state.model.config, bool(state.data.chat_datasets), state.device, hardware.dtype)
+    with said_if_slow("checking the model, and the speed-ups that suit it"):
+        state.has_plain_loss = probes.check_model(state.model, state.cfg.allow_lookahead)
+        state.route = route_for(state)
     if not state.has_plain_loss:
         say(
             "model.py changes the loss in evaluation too, so val_loss is not the cross-entropy of other runs. "
             "To compare them, put the change under `if self.training:`"
         )
-    state.route = route_for(state)
     routes.wrap_blocks(state.model, compiled=False, recompute=state.cfg.recompute)
     with runtime.evaluating(state.model), hardware.autocast(), state.ranks.leader_speaks():
         objectives.add_references(state)
@@ -153,7 +182,8 @@ def measured_speed(state: State, step_seconds: StepSeconds) -> float:
 
 def first_speed(plan: rules.Plan, ranks: Ranks, set_up: SetUp, step_seconds: StepSeconds) -> float:
     """Times a run that is then thrown away, to choose the size by. Compiling it would cost more than it tells."""
-    with contextlib.redirect_stderr(io.StringIO()):  # the real run gives the same notices
+    unheard = io.StringIO()  # the real run gives the same notices
+    with said_if_slow("timing this machine"), contextlib.redirect_stderr(unheard):
         speed = measured_speed(
             set_up(replace(plan, cfg=replace(plan.cfg, compile=False, head_start=False)), ranks), step_seconds
         )

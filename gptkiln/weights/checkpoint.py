@@ -133,19 +133,26 @@ class Saved:
         return model
 
 
-def save(path: Path, model: GPT, tokenizer: Tokenizer, figures: dict[str, Any], **more: Any) -> None:
-    """Writes a checkpoint. If `more` describes an `adapter`, its tensors are saved in place of the model's."""
-    content = {
+def content_of(model: GPT, tokenizer: Tokenizer, figures: dict[str, Any], **more: Any) -> dict[str, Any]:
+    """What a checkpoint holds. If `more` describes an `adapter`, its tensors stand in place of the model's."""
+    return {
         "format_version": FORMAT_VERSION,
         "model": trained_tensors(model) if "adapter" in more else stored_tensors(model),
         "config": dict(vars(model.config)),
         "tokenizer": json.dumps(tokenizer.spec),  # one string unpickles far faster than 50,000
         "figures": figures,
         "signature": probes.signature(model),
-    }
+    } | more
+
+
+def save(path: Path, model: GPT, tokenizer: Tokenizer, figures: dict[str, Any], **more: Any) -> None:
+    write(path, content_of(model, tokenizer, figures, **more))
+
+
+def write(path: Path, content: dict[str, Any]) -> None:
     with replacing(path) as unfinished, unfinished.open("wb") as file:
         try:
-            torch.save(content | more, file)
+            torch.save(content, file)
         except RuntimeError as error:  # torch reports a full disk as a fault in closing its archive
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 

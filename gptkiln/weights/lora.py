@@ -3,9 +3,10 @@
 A checkpoint holds only the adapter. Ours and PEFT's are put in one form, `Changes`, to be stacked and merged.
 """
 
+import contextlib
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,6 +54,8 @@ class TrainedRows(nn.Module):
 
 
 def add_update(layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    if not layer.lora_scale:
+        return output
     x = cast_once(inputs[0], output.dtype)
     return output + F.linear(F.linear(x, layer.lora_A.to(x.dtype)) * layer.lora_scale, layer.lora_B.to(x.dtype))
 
@@ -73,6 +76,19 @@ def adapt(model: GPT, adapter: Adapter) -> GPT:
         for table in (model.embed, model.head):
             parametrize.register_parametrization(table, "weight", rows[table.weight])
     return model
+
+
+@contextlib.contextmanager
+def switched_off(model: nn.Module) -> Iterator[None]:
+    """Leaves out the updates. While B is still zero that changes nothing, and saves time."""
+    scales: dict[Any, Any] = {layer: layer.lora_scale for layer in model.modules() if hasattr(layer, "lora_scale")}
+    try:
+        for layer in scales:
+            layer.lora_scale = 0.0
+        yield
+    finally:
+        for layer, scale in scales.items():
+            layer.lora_scale = scale
 
 
 def trained_tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -19,6 +19,7 @@ from gptkiln.common import project
 
 SCRIPTS = {path.stem: path for path in ROOT.glob("*.py")}
 PACKAGE = [path.relative_to(ROOT) for path in ROOT.glob("gptkiln/**/*.py")]
+C_FILES = [path.relative_to(ROOT) for path in ROOT.glob("gptkiln/**/*.c")]
 DEFINITIONS = ("config", "model", "dataset", "optim")
 FOLDERS = ("common", "device", "corpus", "weights", "inference", "planning", "training", "sweeps")
 
@@ -90,7 +91,7 @@ def test_the_installed_command_works_outside_the_checkout_and_leaks_nothing(data
     checked(*pip, "wheel", *offline, source)
     (wheel,) = Path().glob("*.whl")
     expected = {Path("gptkiln/scripts", x.name): x.read_bytes() for x in (ROOT / "requirements.txt", *SCRIPTS.values())}
-    expected |= {path: (ROOT / path).read_bytes() for path in PACKAGE}
+    expected |= {path: (ROOT / path).read_bytes() for path in PACKAGE + C_FILES}
     for prefix, package in {"from_git": f"git+{source.as_uri()}", "prefix": wheel}.items():
         checked(*pip, "install", *offline, "--ignore-installed", "--prefix", prefix, package)
         site = Path(sysconfig.get_path("purelib", vars={"base": os.path.abspath(prefix)}))

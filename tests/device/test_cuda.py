@@ -144,3 +144,11 @@ def test_dpo_and_the_anchor_as_a_graph_follow_the_eager_steps(data, more):
     run("train", *line, "--cuda_graphs", "False", "--gpu_kernels", "False", "--out_dir", "eager")
     assert "training without" not in run("train", *line, "--cuda_graphs").stderr
     assert dict(losses("out")) == pytest.approx(dict(losses("eager")), abs=0.03)
+
+
+@pytest.mark.parametrize("more", ["", "--n_kv_head 1 --recompute"])
+def test_packed_conversations_follow_the_masked_ones(data, more):
+    run("prepare", write_chats("chats.jsonl", animal_chats(200)), "--tokenizer", data)
+    line = [*SMALL, "--data", "chats", "--block_size", 256, "--max_iters", 12, "--cuda_graphs", *more.split()]
+    run("train", *line, "--gpu_kernels", "False", "--out_dir", "masked"), run("train", *line)
+    assert dict(losses("out")) == pytest.approx(dict(losses("masked")), rel=0.02)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from support import losses, random_model, run, state_for, steps_of
 
 import train as script
-from gptkiln.device import leaves, probes, routes, runtime
+from gptkiln.device import leaves, probes, proofs, routes, runtime
 from model import GPT, IGNORE, Activation, RoPE
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") else "cuda"
@@ -21,6 +21,7 @@ TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 every_dtype = pytest.mark.parametrize(
     "dtype", [x for x in TOLERANCE if x != torch.bfloat16 or DEVICE == "cpu" or torch.cuda.is_bf16_supported(False)]
 )
+PLAIN = ["--gpu_kernels", "False", "--cpu_kernels", "False"]
 STEP = []  # the last is the step that is being made
 RUN = ["--device", DEVICE, "--compile", "False", "--cuda_graphs", "False", "--block_size", 8, "--batch_size", 2]
 
@@ -30,7 +31,9 @@ def kernels_on_this_device(monkeypatch):
     with runtime.full_float32():
         if DEVICE == "cpu":  # which lacks the product of 16-bit matrices into a float32 one
             real = torch.addmm
-            monkeypatch.setattr(runtime, "has_kernels", lambda device: True)
+            monkeypatch.setattr(runtime, "has_kernels", lambda device, dtype: True)
+            monkeypatch.setattr(proofs, "kernel_module", lambda device: gpu_kernels)
+            monkeypatch.setattr(runtime, "CPU_KERNEL_FLOPS", 0)
             monkeypatch.setattr(
                 torch, "addmm", lambda total, a, b, out_dtype=None, **named: real(total, a.float(), b.float(), **named)
             )
@@ -123,11 +126,11 @@ def test_an_edit_that_starts_at_a_later_step_takes_effect_with_the_kernels_on(
             found.append(script.update(state, batch)[0].item())
         return found
 
-    stock = losses_of("--gpu_kernels", "False")
+    stock = losses_of(*PLAIN)
     monkeypatch.setattr(owner, method, from_step_3(getattr(owner, method), change))
     with_kernels = losses_of()
     assert len(fused_calls) == (2 if owner is GPT else 4)
-    assert with_kernels == pytest.approx(losses_of("--gpu_kernels", "False"), rel=1e-3)
+    assert with_kernels == pytest.approx(losses_of(*PLAIN), rel=1e-3)
     assert with_kernels[:2] == pytest.approx(stock[:2], rel=1e-3) and with_kernels[2] != pytest.approx(
         stock[2], rel=3e-3
     )
@@ -159,18 +162,18 @@ def fused_calls(monkeypatch):
 )
 def test_an_update_is_the_one_without_kernels(data, more, tolerance, fused_calls):
     line = ["--n_embed", 32, *more.split()]
-    expected = first_update(data, *line, "--gpu_kernels", "False")
+    expected = first_update(data, *line, *PLAIN)
     assert not fused_calls
     assert_agree(first_update(data, *line), expected, tolerance)
     assert fused_calls
 
 
 def test_with_a_soft_cap_edited_in_the_loss_takes_the_plain_route(data, fused_calls, monkeypatch):
-    stock = first_update(data, "--n_embed", 32, "--gpu_kernels", "False")
+    stock = first_update(data, "--n_embed", 32, *PLAIN)
     monkeypatch.setattr(GPT, "logits", lambda model, hidden: torch.tanh(F.linear(hidden, model.head.weight)))
     capped = first_update(data, "--n_embed", 32)
     assert not fused_calls and abs(capped[0] - stock[0]) > 0.05
-    assert_agree(capped, first_update(data, "--n_embed", 32, "--gpu_kernels", "False"), 2e-3)
+    assert_agree(capped, first_update(data, "--n_embed", 32, *PLAIN), 2e-3)
 
 
 @pytest.mark.parametrize("fault", ["a wrong gradient", "a wrong rotation", "no compiler"])
@@ -183,6 +186,6 @@ def test_a_kernel_that_fails_its_check_is_named_once_and_the_run_is_the_plain_on
     else:
         monkeypatch.setattr(gpu_kernels, "swiglu_kernel", {})
     line = ["--preset", "cpu", *RUN, "--data", data, "--max_iters", 3, "--eval_iters", 1, "--sample_tokens", 0]
-    assert run("train", *line, "--log_interval", 1).stderr.count("training without our GPU kernels") == 1
-    run("train", *line, "--log_interval", 1, "--gpu_kernels", "False", "--out_dir", "plain")
+    assert run("train", *line, "--log_interval", 1).stderr.count("training without our") == 1
+    run("train", *line, "--log_interval", 1, *PLAIN, "--out_dir", "plain")
     assert dict(losses("out")) == pytest.approx(dict(losses("plain")), rel=1e-4)

@@ -44,14 +44,14 @@ def test_the_short_rms_norm_has_the_stock_ones_values_and_gradients():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @torch.no_grad()
 def test_one_row_times_a_matrix_equals_the_stock_product(threads, dtype, monkeypatch):
-    monkeypatch.setattr(cpu, "is_amd", lambda: True)
+    monkeypatch.setattr(cpu, "IS_AMD", True)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     x, weight, bias = (torch.randint(-4, 5, shape).to(dtype) for shape in ((1, 1, 8), (10, 8), (10,)))
     torch.testing.assert_close(cpu.linear(x, weight, bias), F.linear(x, weight, bias))
 
 
 def test_a_product_run_as_a_convolution_has_the_same_values_and_gradients(monkeypatch):
-    monkeypatch.setattr(cpu, "has_slow_blas", lambda: True)
+    monkeypatch.setattr(cpu, "HAS_SLOW_BLAS", True)
     *inputs, grad = (
         torch.randint(-4, 5, shape).float().requires_grad_() for shape in ((2, 300, 8), (5, 8), (5,), (2, 300, 5))
     )
@@ -81,8 +81,8 @@ def test_repeating_shared_heads_equals_sharing_them(monkeypatch):
 def test_a_cpu_gets_only_the_routes_that_were_measured_to_win_on_its_kind(vendor, instructions, routes, monkeypatch):
     taken, info = [], write("cpuinfo", f"vendor_id\t: {vendor}\n")
     monkeypatch.setattr(cpu, "Path", lambda name: info)
-    monkeypatch.setattr(cpu, "is_amd", cpu.is_amd.__wrapped__)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instructions)
+    monkeypatch.setattr(cpu, "IS_AMD", cpu.is_amd()), monkeypatch.setattr(cpu, "HAS_SLOW_BLAS", cpu.has_slow_blas())
     for name in ("one_row", "as_convolution"):
         monkeypatch.setattr(cpu, name, lambda *_, name=name: taken.append(name))
     for rows in (1, 600):

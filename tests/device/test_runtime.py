@@ -53,7 +53,9 @@ def test_compiling_and_graphs_are_chosen_where_they_pay(monkeypatch):
     assert choices(CUDA, monkeypatch, step_flops=1e14, gradient_accumulation_steps=10, compile=True) == (True, True)
     assert not compile_repays(0.02, 762) and compile_repays(0.02, 10_000)
     assert choices(CPU, monkeypatch) == (False, False)
-    assert choices(CPU, monkeypatch, step_flops=1e13) == (True, False)
+    assert choices(CPU, monkeypatch, step_flops=1e13) == (False, False)
+    assert choices(CPU, monkeypatch, step_flops=1e13, cpu_kernels=False) == (True, False)
+    assert [set_up_on(CPU, monkeypatch, step_flops=x).cpu_kernels for x in (1e6, 1e9)] == [False, True]
 
 
 def test_with_no_compiler_it_trains_eagerly_and_says_so_once(data):

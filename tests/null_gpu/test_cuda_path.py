@@ -6,6 +6,7 @@ import re
 import string
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -14,19 +15,21 @@ from chat_support import animal_chats, turns, write_chats
 from counters import counts
 from support import ARCHITECTURES, ROOT, random_model, refused, rows, run, state_for, steps_of, write
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import train as script
 from benchmarks import step_bytes
 from config import GPTConfig
+from dataset import Batch
 from gptkiln.common import flags
 from gptkiln.corpus import chat
 from gptkiln.corpus.tokenizer import from_chars
-from gptkiln.device import leaves, recording
+from gptkiln.device import leaves, recording, routes
 from gptkiln.device.outline import shapes_of
 from gptkiln.inference.generate import Decoder
 from gptkiln.planning import estimate
 from gptkiln.training import graphs
-from gptkiln.weights import families
+from gptkiln.weights import checkpoint, families
 from model import GPT
 
 SHAPE = dict(device="cuda", n_layer=2, n_head=4, n_embed=64, block_size=32, batch_size=4, eval_iters=1, sample_tokens=4)
@@ -190,6 +193,7 @@ def test_the_bare_run_keeps_its_budgets(monkeypatch):
     totals, notices = on_a_card(81920, 90, monkeypatch=monkeypatch)
     assert totals["launches"] + totals["replays"] <= 120_000 and totals["peak_gb"] <= 4.5
     assert totals["replays"] > resolved()["max_iters"] > 500 and not resolved()["compile"], notices
+    assert resolved()["head_start"] and "no head start" not in notices
     on_a_card(8 * 10**9 // 2**20 - 500, 75, monkeypatch=monkeypatch)  # less what a real card's context takes
     assert (resolved()["cuda_graphs"], resolved()["batch_size"], resolved()["dtype"]) == (True, 32, "float16")
 
@@ -313,3 +317,50 @@ def test_prompts_of_unequal_length_are_decoded_by_one_graph(chat_model):
     for script_name, flag in (("sample", ["--max_new_tokens", 50, "--chat", "--prompts"]), ("eval", ["--questions"])):
         replays, result = counts()["replays"], run(script_name, "--model", "base", *flag, "chats.jsonl")
         assert counts()["replays"] > replays + 30 and not re.search("without|eagerly", result.stderr)
+
+
+class Products(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.widths = set()
+
+    def __torch_dispatch__(self, function, types, arguments=(), named=None):
+        if function.__name__.startswith(("mm", "addmm")):
+            self.widths |= {max(x.stride()) for x in arguments if isinstance(x, torch.Tensor) and x.dim() == 2}
+        return function(*arguments, **named or {})
+
+
+@pytest.mark.parametrize("use_kernels", [True, False])
+def test_a_vocabulary_of_50257_is_padded_for_the_products(use_kernels):
+    dtype, ids = torch.bfloat16 if HAS_BF16 else torch.float16, torch.zeros(16, 16, device="cuda").long()
+    model = random_model("gpt2", vocab_size=50257).cuda().train()
+    route = routes.choose_route(model, dtype, 50257, use_kernels)
+    with Products() as products, torch.autocast("cuda", dtype):
+        route.loss(model, Batch(ids, ids)).backward()
+    assert 50304 in products.widths and not any(width % 8 for width in products.widths)
+    assert model.embed.weight.grad.shape == (50257, 32)
+
+
+def test_packed_conversations_take_variable_length_attention_where_the_card_has_it(chat_model):
+    state = state_for("chats", *SMALL, *chat_model)
+    with step_bytes.Traffic() as traffic:
+        script.update(state, next(steps_of(state)))
+    kinds = {re.search("flash|efficient", name)[0] for name in traffic.calls if "attention" in name}
+    assert kinds == {"flash" if HAS_BF16 else "efficient"}
+
+
+def test_a_new_best_is_copied_from_the_gpu_once_and_written_on_another_thread(data, monkeypatch):
+    written, real = [], checkpoint.write
+    monkeypatch.setattr(checkpoint, "write", lambda *x: (written.append((threading.get_ident(), x[1])), real(*x)))
+    run("train", *SMALL, "--data", data, "--max_iters", 1)
+    (thread, latest), (_, best) = written
+    assert thread != threading.get_ident() and latest["model"] is best["model"] and best["model"]["embed.weight"].is_cpu
+
+
+def test_batch_size_auto_stays_within_the_card_even_if_the_driver_would_give_more(data, monkeypatch):
+    line = [*SMALL, "--n_embed", 512, "--block_size", 512, "--target_batch", 64, "--batch_size", "auto"]
+    assert state_for(data, *line).cfg.batch_size == 64
+    torch.cuda.empty_cache()
+    total = torch.cuda.mem_get_info()[1]
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (500 * 2**20, total))
+    assert 1 < state_for(data, *line).cfg.batch_size < 64 and torch.cuda.get_per_process_memory_fraction() == 1

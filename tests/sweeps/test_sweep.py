@@ -268,3 +268,9 @@ def test_a_sweep_does_not_go_on_from_a_base_that_was_trained_further(data, train
     run("train", *line, "--out_dir", "base")
     assert "base has changed" in refused("sweep", *line, "--out_dir", "s", "--vary", "learning_rate=1e-4,2e-4,3e-4")
     assert len(list(Path("s").glob("*/ckpt.pt"))) == 2
+
+
+def test_no_run_has_the_head_start_unless_all_can(data):
+    line = [*TINY, "--data", data, "--n_layer", 2, "--n_embed", 64, "--max_iters", 2, "--out_dir", "grid", "--dry_run"]
+    assert run("sweep", *line, "--vary", "positions=rope,learned").stdout.count("--head_start=False") == 2
+    assert "--head_start" not in run("sweep", *line, "--vary", "dropout=0,0.1").stdout

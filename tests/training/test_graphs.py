@@ -210,3 +210,26 @@ def test_a_graph_is_dropped_when_the_loop_changes_an_attribute_of_the_model(data
     train(data, "eager", *RUN, "--cuda_graphs", "False")
     assert train(data, "out", *RUN, "--cuda_graphs").stderr.count("without CUDA graphs") == 1
     assert_same_run("out", "eager")
+
+
+CALLS = 0
+
+
+def test_an_update_that_counts_in_a_global_variable_gives_the_eager_run(data, monkeypatch):
+    real = script.update
+
+    def update(state, batch):
+        global CALLS
+        if (CALLS := CALLS + 1) % 8 == 6:
+            state.model.embed.weight.data.mul_(0.5)
+        return real(state, batch)
+
+    monkeypatch.setattr(script, "update", update)
+    assert "changes Python values" in trains_as_eagerly(data)
+
+
+def test_the_check_runs_two_micro_batches_of_each_update_however_many_a_step_has(data, monkeypatch):
+    sizes, real = [], script.update
+    monkeypatch.setattr(script, "update", lambda s, batch: (sizes.append(len(batch.inputs) // 4), real(s, batch))[1])
+    assert "without" not in trains_as_eagerly(data, "--gradient_accumulation_steps", 5)
+    assert sizes[8:] == [2] * (2 * len(graphs.RATE_FACTORS) + 1) + [5]  # the last is only recorded

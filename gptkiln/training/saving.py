@@ -1,0 +1,83 @@
+"""Writes a run's checkpoints. On a GPU the state is copied to the host once, and written while training goes on."""
+
+import shutil
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from gptkiln.common import storage
+from gptkiln.device import memory
+from gptkiln.training.state import State
+from gptkiln.weights import checkpoint
+
+
+def writes_behind(device: torch.device, content: dict[str, Any]) -> bool:
+    """On a CPU the copy would be an extra one, and there is no idle core to write it."""
+    size = sum(leaf.nbytes for leaf in tree_leaves(content) if isinstance(leaf, Tensor))
+    return device.type == "cuda" and size < memory.memory_for_training(torch.device("cpu"))
+
+
+class Saver:
+    def __init__(self, state: State, folder: Path, code_folder: Path) -> None:
+        self.state, self.folder, self.code_folder = state, folder, code_folder
+        self.thread, self.under_way = ThreadPoolExecutor(1), list[Future]()
+
+    def model_content(self) -> dict[str, Any]:
+        state, progress = self.state, self.state.progress
+        val_loss = progress.best_val_loss if progress.best_step == progress.step else None
+        figures = {"step": progress.step, "tokens": state.tokens, "val_loss": val_loss}
+        recipe = {"optimizer": state.cfg.optimizer, "learning_rate": state.cfg.learning_rate}
+        more: dict[str, Any] = {"code": self.code_folder.as_posix(), "recipe": recipe} | state.plan.inherited
+        more |= {"adapter": asdict(state.plan.adapter)} if state.plan.adapter else {}
+        return checkpoint.content_of(state.model, state.data.tokenizer, figures, **more)
+
+    def save(self, for_resuming: dict[str, Any]) -> None:
+        self.wait()
+        content = self.model_content() | {"training": self.state.for_resuming() | for_resuming}
+        files = (self.numbered_path(), self.state.progress.best_step == self.state.progress.step)
+        if writes_behind(self.state.device, content):
+            on_host = tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), content)
+            self.under_way.append(self.thread.submit(self.write, on_host, *files))
+        else:
+            self.write(content, *files)
+
+    def write(self, content: dict[str, Any], numbered: Path | None, is_best: bool) -> None:
+        """latest.pt comes first, since after a kill the other files can be made again from it."""
+        self.folder.mkdir(parents=True, exist_ok=True)  # it may have been deleted
+        checkpoint.write(self.folder / "latest.pt", content)
+        self.keep_numbered(numbered)
+        if is_best:
+            checkpoint.write(self.folder / "ckpt.pt", {name: x for name, x in content.items() if name != "training"})
+
+    def wait(self) -> None:
+        """Returns once all is on the disk, or raises the error that writing met."""
+        while self.under_way:
+            self.under_way.pop().result()
+
+    def check(self) -> None:
+        """Raises that error as soon as there is one, and never waits."""
+        if all(writing.done() for writing in self.under_way):
+            self.wait()
+
+    def finish_interrupted_save(self) -> None:
+        self.keep_numbered(self.numbered_path())
+        if self.state.progress.best_step == self.state.progress.step:
+            checkpoint.write(self.folder / "ckpt.pt", self.model_content())
+
+    def numbered_path(self) -> Path | None:
+        cfg, step = self.state.cfg, self.state.progress.step
+        is_kept = cfg.keep_checkpoints and (step % cfg.save_interval == 0 or step == self.state.last_step)
+        return self.folder / "checkpoints" / f"step_{step:08d}.pt" if is_kept else None
+
+    def keep_numbered(self, path: Path | None) -> None:
+        if path:
+            path.parent.mkdir(exist_ok=True)
+            with storage.replacing(path) as partial:
+                shutil.copyfile(self.folder / "latest.pt", partial)
+            for old in sorted(path.parent.glob(f"step_{'[0-9]' * 8}.pt"))[: -self.state.cfg.keep_checkpoints]:
+                old.unlink()
