@@ -72,7 +72,7 @@ $(VENV)/.installed-dev: $(VENV)/.installed requirements-dev.txt
 
 $(NULL_GPU)/.installed: requirements.txt
 	$(PYTHON) -m venv $(NULL_GPU)
-	$(NULL_GPU)/bin/python -m pip install --quiet torch==2.14.1 --requirement requirements.txt safetensors pytest pytest-xdist
+	$(NULL_GPU)/bin/python -m pip install --quiet torch==2.14.1 --requirement requirements.txt safetensors transformers pytest pytest-xdist
 	touch $@
 
 $(NULL_GPU)/null-gpu/libcuda.so.1: $(NULL_GPU)/.installed tests/null_gpu/driver.c tests/null_gpu/build.sh

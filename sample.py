@@ -32,7 +32,15 @@ from gptkiln.corpus.chat_files import Prompt, read_prompts
 from gptkiln.corpus.fields import header_advice
 from gptkiln.corpus.tokenizer import Tokenizer, without_surrogates
 from gptkiln.device import memory, runtime
-from gptkiln.inference.generate import Decoder, as_completed, check_sampling, generate, prompt_ids, seeded_generator
+from gptkiln.inference.generate import (
+    Decoder,
+    as_completed,
+    check_sampling,
+    decoder_for,
+    generate,
+    prompt_ids,
+    seeded_generator,
+)
 from gptkiln.inference.lm import LM
 
 PROMPTS_AT_A_TIME = 2048
@@ -174,7 +182,7 @@ def main(argv: list[str] | None = None) -> None:
         compiled = sampling.compile and runtime.can_compile(device)
         if compiled:
             say("compiling the decoding step")
-        decoder = Decoder(model, sampling.num_samples, length, runtime.has_graphs(device), compiled)
+        decoder = decoder_for(model, sampling.num_samples, length, runtime.has_graphs(device), compiled)
         generator = seeded_generator(device, sampling.seed)
 
         def respond(text: str) -> None:

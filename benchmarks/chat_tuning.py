@@ -1,7 +1,7 @@
 """LoRA on conversations, beside transformers with PEFT: the same model, conversations, rank, precision and optimizer.
 
 Each side makes one pass, in batches of about the same number of conversation tokens. The peer pads each batch to its
-longest conversation, as transformers' collators do, and is also timed with its batches sorted by length.
+longest conversation, as transformers' collators do, and has its batches sorted by length.
 """
 
 import argparse
@@ -9,7 +9,6 @@ import json
 import math
 import random
 import tempfile
-from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import alternate, heading, ours, python
@@ -19,7 +18,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT, ROWS = 256, 2
 PEER = """
 import json, random, sys, time, peft, torch, transformers
-model_name, path, per_batch, order = sys.argv[1], sys.argv[2], int(sys.argv[3]), sys.argv[4]
+model_name, path, per_batch = sys.argv[1], sys.argv[2], int(sys.argv[3])
 tokenizer = transformers.AutoTokenizer.from_pretrained(model_name)
 model = transformers.AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
 model = peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")).train()
@@ -36,8 +35,7 @@ def example(messages):
     return torch.tensor(ids), torch.tensor(labels)
 
 examples = [example(json.loads(line)["messages"]) for line in open(path)]
-if order == "sorted":
-    examples.sort(key=lambda pair: len(pair[0]))
+examples.sort(key=lambda pair: len(pair[0]))
 batches = [examples[i : i + per_batch] for i in range(0, len(examples), per_batch)]
 random.Random(0).shuffle(batches)
 pad, seconds, tokens = torch.nn.utils.rnn.pad_sequence, 0, 0
@@ -84,20 +82,12 @@ def write_conversations(path: Path, count: int, seed: int = 0) -> None:
             print(json.dumps({"messages": messages}), file=file)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--conversations", type=int, default=40)
-    parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--write", type=Path, help="only write the conversations, to this file")
-    args = parser.parse_args()
-    if args.write:
-        write_conversations(args.write, args.conversations)
-        return
+def compare(model: str | Path, conversations: int, runs: int) -> None:
     with tempfile.TemporaryDirectory() as name:
         source, val, data, out = (Path(name, file) for file in ("train.jsonl", "val.jsonl", "data", "out"))
-        write_conversations(source, args.conversations)
+        write_conversations(source, conversations)
         write_conversations(val, 1, seed=1)
-        ours("prepare", source, "--val", val, "--tokenizer", MODEL, "--out", data)
+        ours("prepare", source, "--val", val, "--tokenizer", model, "--out", data)
         tokens = json.loads((data / "meta.json").read_text())["train"]["tokens"]
         counting = "import pathlib, sys, dataset; data = dataset.open_dataset(pathlib.Path(sys.argv[1]))"
         rows = int(python("-c", f"{counting}; print(len(dataset.pack(data, 'train', {CONTEXT}).rows))", data).output)
@@ -106,20 +96,29 @@ def main() -> None:
         def gptkiln(run: int) -> dict[str, float]:
             flags = f"--lora_rank 16 --block_size {CONTEXT} --batch_size {ROWS} --max_iters {steps} --dtype float32"
             flags += " --device cpu --log_interval 1 --eval_interval 1e6 --sample_tokens 0 --anchor 0"
-            process = ours("train", *flags.split(), "--init_from", MODEL, "--data", data, "--out_dir", out)
+            process = ours("train", *flags.split(), "--init_from", model, "--data", data, "--out_dir", out)
             seconds = [ROWS * CONTEXT / row["tok_per_sec"] for row in read_log(out / "training_log.csv")[1:]]
             return {"tokens/s": tokens / rows * ROWS * len(seconds) / sum(seconds), "peak MB": process.peak_mb}
 
-        def peer(order: str, run: int) -> dict[str, float]:
-            process = python("-c", PEER, MODEL, source, round(args.conversations / steps), order)
+        def peer(run: int) -> dict[str, float]:
+            process = python("-c", PEER, model, source, round(conversations / steps))
             return {"tokens/s": float(process.output.rpartition("tokens/s")[2]), "peak MB": process.peak_mb}
 
-        heading(f"{args.conversations} conversations, of {tokens:,} tokens; padding is not counted")
-        sides = {"gptkiln": gptkiln, "PEFT": partial(peer, "shuffled"), "PEFT, sorted": partial(peer, "sorted")}
-        medians = alternate(sides, args.runs)
-    for peer_name in ("PEFT", "PEFT, sorted"):
-        ratios = (f"{medians['gptkiln'][key] / value:.2f}x its {key}" for key, value in medians[peer_name].items())
-        print(f"  beside {peer_name}: {', '.join(ratios)}")
+        heading(f"{conversations} conversations, of {tokens:,} tokens; padding is not counted")
+        medians = alternate({"gptkiln": gptkiln, "PEFT": peer}, runs)
+    print("  " + ", ".join(f"{medians['gptkiln'][key] / x:.2f}x its {key}" for key, x in medians["PEFT"].items()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--conversations", type=int, default=40)
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--write", type=Path, help="only write the conversations, to this file")
+    args = parser.parse_args()
+    if args.write:
+        write_conversations(args.write, args.conversations)
+    else:
+        compare(MODEL, args.conversations, args.runs)
 
 
 if __name__ == "__main__":

@@ -41,7 +41,11 @@ def test_each_filter_keeps_the_right_tokens(more, kept):
 
 
 def test_tokens_are_drawn_by_their_probabilities():
-    drawn = draw(PROBABILITIES.log().expand(20_000, 4), plain(top_k=3), torch.Generator().manual_seed(0))
+    drawn = draw(
+        PROBABILITIES.log().expand(20_000, 4),
+        plain(top_k=3),
+        torch.rand(20_000, 1, generator=torch.Generator().manual_seed(0)),
+    )
     assert (drawn.bincount() / 20_000).tolist() == pytest.approx([0, 0.5 / 0.95, 0.15 / 0.95, 0.3 / 0.95], abs=0.01)
     assert drawn.min() == 1
 

@@ -1,7 +1,7 @@
 """Builds a model that has shapes but no memory for its weights, to measure it or to load weights into it."""
 
 import copy
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from config import GPTConfig
+from gptkiln.device.borrowed import Borrowed, BorrowedConfig
 from model import GPT
 
 
@@ -25,12 +26,15 @@ class WithoutStorage(TorchFunctionMode):
 def skeleton(config: GPTConfig) -> GPT:
     """Builds the model with no memory for its weights, in order to count its parameters or to load weights into it."""
     with WithoutStorage():
-        return GPT(config)
+        return cast(GPT, Borrowed(config)) if isinstance(config, BorrowedConfig) else GPT(config)
 
 
-def stored_tensors(model: GPT) -> dict[str, Tensor]:
+def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The tensors that a checkpoint holds: the model's `state_dict`, without a head that is the embedding."""
     tensors = model.state_dict(keep_vars=True)
+    if isinstance(model, Borrowed):  # most of its tensors have a second name, which is transformers'
+        first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
+        tensors = {name: tensor for name, tensor in tensors.items() if first_names[id(tensor)] == name}
     if tensors.get("head.weight") is tensors.get("embed.weight"):
         tensors.pop("head.weight", None)
     return {name: tensor.detach() for name, tensor in tensors.items()}

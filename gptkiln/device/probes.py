@@ -79,7 +79,7 @@ def with_random_weights(model: GPT) -> Iterator[None]:
             p.data = data
 
 
-def rounding(model: GPT) -> float:
+def rounding(model: torch.nn.Module) -> float:
     """The relative difference that rounding can come to. LoRA's frozen weights may have 16 bits."""
     return 1e-4 if all(p.dtype == torch.float32 for p in model.parameters()) else 0.02
 

@@ -6,7 +6,7 @@ import math
 import numbers
 import secrets
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
 
@@ -20,10 +20,12 @@ from gptkiln.common.messages import first_line, say, say_once
 from gptkiln.common.options import Sampling
 from gptkiln.corpus.tokenizer import Tokenizer
 from gptkiln.device import leaves, memory, probes, recording, runtime
+from gptkiln.device.borrowed import Borrowed
 from model import GPT, KVCache
 
 MAX_SAMPLES = 4096
 MAX_ROWS = 256  # of different prompts in one batch
+STILL_GOING = 0.75  # of a batch, at which the samples that have ended leave it. That copies the cache.
 
 
 def check_sampling(sampling: Sampling) -> None:
@@ -56,12 +58,13 @@ def filtered(logits: Tensor, s: Sampling) -> Tensor:
     return logits
 
 
-def draw(logits: Tensor, s: Sampling, generator: torch.Generator) -> Tensor:
+def draw(logits: Tensor, s: Sampling, chance: Tensor) -> Tensor:
+    """`chance` is (B, 1), and uniform from 0 to 1."""
     if s.temperature == 0:
         return logits.argmax(-1)
     # Inverse transform sampling takes one random number for each row, where multinomial takes one for each token.
     cumulative = filtered(logits.float(), s).softmax(-1).cumsum(-1)
-    point = (1 - torch.rand(len(logits), 1, generator=generator, device=logits.device)) * cumulative[:, -1:]
+    point = (1 - chance) * cumulative[:, -1:]
     return torch.searchsorted(cumulative, point)[:, 0].clamp(max=logits.size(-1) - 1)
 
 
@@ -75,13 +78,9 @@ class Decoder:
     def __init__(
         self, model: GPT, batch: int, length: int, graphed: bool = False, compiled: bool = False, ragged: bool = False
     ) -> None:
-        device, dtype = model.device, model.embed.weight.dtype
         self.model, self.length, self.filled = leaves.swap(model), min(length, model.config.block_size), 0
-        self.cache = KVCache(batch, self.length, leaves.attention_dtype(device, dtype))
-        # The step reads these two and nothing else changes, so it can be compiled and recorded once.
-        self.token = torch.zeros(batch, 1, dtype=torch.long, device=device)
-        self.position = torch.zeros((batch, 1) if ragged else 1, dtype=torch.long, device=device)
-        self.behind = torch.zeros_like(self.position)  # how much shorter each sequence is than the longest
+        self.batch, self.ragged = batch, ragged
+        self.make_room(batch)
         self.fixed_shapes, self.uses_cache = graphed or compiled, True
         self.fast_step: Callable[[], Tensor] | None = None
         with torch.no_grad(), runtime.evaluating(model), runtime.without_cudnn_attention():
@@ -90,6 +89,21 @@ class Decoder:
                 self.uses_cache = False
             elif graphed or compiled:
                 self.speed_up(graphed, compiled)
+
+    def make_room(self, rows: int) -> None:
+        device = self.model.device
+        self.cache = KVCache(rows, self.length, leaves.attention_dtype(device, self.model.embed.weight.dtype))
+        # The step reads these two and nothing else changes, so it can be compiled and recorded once.
+        self.token = torch.zeros(rows, 1, dtype=torch.long, device=device)
+        self.position = torch.zeros((rows, 1) if self.ragged else 1, dtype=torch.long, device=device)
+        self.behind = torch.zeros_like(self.position)  # how much shorter each sequence is than the longest
+
+    def select(self, rows: Tensor) -> None:
+        """Goes on with these rows only, of which some may repeat. It is not for a decoder with fixed shapes."""
+        self.cache.batch, self.cache.stores = len(rows), [[t[rows] for t in pair] for pair in self.cache.stores]
+        self.ids, self.token = self.ids[rows], self.token[rows]
+        if self.ragged:
+            self.position, self.behind = self.position[rows], self.behind[rows]
 
     def speed_up(self, graphed: bool, compiled: bool) -> None:
         self.cache.span = self.length
@@ -115,7 +129,7 @@ class Decoder:
         ids = probes.fixed_ids(self.model, min(self.length, 6))
         expected, start = self.model(ids)[0][0], max(1, ids.size(1) - 2)
         own = max(1, start - 1) if self.position.dim() == 2 else start  # the first row, which is checked, is shorter
-        rows, steps = len(self.token), ids.size(1) - start
+        rows, steps = self.batch if self.fixed_shapes else min(self.batch, 2), ids.size(1) - start
         try:
             found = [self.prefill(ids[:, :start].expand(rows, -1), [own] + [start] * (rows - 1), own // 2)[0]]
             found += [self.advance(token.expand(rows))[0].clone() for token in ids[0, own : own + steps]]
@@ -136,6 +150,8 @@ class Decoder:
 
         The first `shared` tokens, such as a system prompt, are the same in every row, and are computed once.
         """
+        if len(ids) != len(self.token):
+            self.make_room(len(ids))
         self.ids, self.filled, self.cache.span = ids, ids.size(1), ids.size(1)
         if self.position.dim() == 2:
             self.behind = self.filled - torch.tensor(lengths or [self.filled] * len(ids), device=ids.device)[:, None]
@@ -161,30 +177,94 @@ class Decoder:
         return self.step()
 
 
+class BorrowedDecoder(Decoder):
+    """For a model that runs in transformers, whose cache wants the padding on the left."""
+
+    model: Any
+    padding = 0
+
+    def select(self, rows: Tensor) -> None:
+        super().select(rows)
+        if self.uses_cache:
+            self.past.reorder_cache(rows)
+            self.is_real = self.is_real[rows]
+
+    def matches_plain_model(self) -> bool:
+        """What a layer such as a convolution lets through from the padding may be faint, so that is tried apart."""
+        ids, found = probes.fixed_ids(self.model, min(self.length, 6)).expand(2, -1), []
+        try:
+            for self.padding in (1, 0):
+                self.prefill(ids, [1 if self.ragged else ids.size(1), ids.size(1)])
+                self.select(torch.tensor([0, 0, 1], device=ids.device))
+                found.append(self.advance(ids[0, :1].expand(3)))
+        except Exception as error:  # a model with another kind of cache may raise anything
+            if memory.is_out_of_memory(error):
+                raise
+            return False
+        return not probes.differs(found[0], found[1], 1e-6) and super().matches_plain_model()
+
+    def last_logits(self, start: int) -> Tensor:
+        if not self.uses_cache:
+            return super().last_logits(start)
+        slots = torch.arange(self.filled, device=self.ids.device).expand_as(self.ids) - self.behind
+        self.is_real, positions = slots >= 0, slots.clamp(min=0)
+        ids = torch.where(self.is_real, self.ids.gather(1, positions), self.padding)
+        hidden, self.past = self.model.run(ids, True, attention_mask=self.is_real.long(), position_ids=positions)
+        return self.model.logits(hidden[:, -1:])[:, 0]
+
+    def forward(self, ids: Tensor, positions: Tensor) -> Tensor:
+        self.is_real = torch.cat([self.is_real, torch.ones_like(ids, dtype=torch.bool)], 1)
+        more = dict(
+            attention_mask=self.is_real.long(), position_ids=positions.expand_as(ids), past_key_values=self.past
+        )
+        return self.model.logits(self.model.run(ids, True, **more)[0])[:, 0]
+
+    def prefill(self, ids: Tensor, lengths: list[int] | None = None, shared: int = 0) -> Tensor:
+        return super().prefill(ids, lengths)
+
+
+def decoder_for(
+    model: GPT, batch: int, length: int, graphed: bool = False, compiled: bool = False, ragged: bool = False
+) -> Decoder:
+    """transformers' cache grows with each token, so a borrowed model's step cannot be recorded or compiled."""
+    if isinstance(model, Borrowed):
+        return BorrowedDecoder(model, batch, length, ragged=ragged)
+    return Decoder(model, batch, length, graphed, compiled, ragged)
+
+
 def penalised(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
     """The repetition penalty of Keskar et al. (arXiv 1909.05858), in the form that transformers has."""
     return torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
 
 
 def for_each_row(ids: list[Any], decoder: Decoder) -> list[Any]:
-    return [ids] * len(decoder.token) if isinstance(ids[0], numbers.Integral) else ids
+    return [ids] * decoder.batch if isinstance(ids[0], numbers.Integral) else ids
 
 
 @torch.no_grad()
 def new_tokens(
     decoder: Decoder, prompt: list[Any], vocab_size: int, s: Sampling, generator: torch.Generator,
-    first_from: list[Any] | None = None,
+    first_from: list[Any] | None = None, stops: Collection[int] = (),
 ) -> Iterator[list[int]]:  # fmt: skip
     """Yields the next id of every sample, step by step. Ids from `vocab_size` on are padding, and are never drawn.
 
-    With `first_from`, the first id is drawn from among those. It and the prompt are a list, or one for each row.
+    With `first_from`, the first id is drawn from among those. It and the prompt are a list, or one for each row. A
+    sample ends with one of the `stops`, and its later ids mean nothing.
     """
 
     def prefill() -> Tensor:
-        longest = max(map(len, rows))
-        padded = torch.tensor([row + [0] * (longest - len(row)) for row in rows], device=device)
-        alike = sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False)))
-        return decoder.prefill(padded, [len(row) for row in rows], min(alike, min(map(len, rows)) - 1))
+        """Equal prompts are computed once, unless the decoder's shapes are fixed."""
+        wanted = [tuple(rows[number]) for number in live]
+        distinct = wanted if decoder.fixed_shapes else list(dict.fromkeys(wanted))
+        lengths = [len(row) for row in distinct]
+        padded = torch.tensor([row + (0,) * (max(lengths) - len(row)) for row in distinct], device=device)
+        alike = sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, zip(*distinct, strict=False)))
+        logits = decoder.prefill(padded, lengths, min(alike, min(lengths) - 1))
+        if len(distinct) == len(wanted):
+            return logits
+        places = {row: place for place, row in enumerate(distinct)}
+        decoder.select(copies := torch.tensor([places[row] for row in wanted], device=device))
+        return logits[copies]
 
     def marked(ids_by_row: list[Any]) -> Tensor:
         marks = torch.zeros(logits.shape, dtype=torch.bool)
@@ -192,24 +272,31 @@ def new_tokens(
             row[ids or slice(None)] = True
         return marks.to(device)
 
-    device, prompts = decoder.token.device, for_each_row(prompt, decoder)
+    device, prompts = decoder.model.device, for_each_row(prompt, decoder)
     rows = [ids[-decoder.length :] for ids in prompts]
-    logits = prefill()
+    live, ended = list(range(len(rows))), set[int]()  # the samples that are in the batch, and those that are over
+    logits, numbers = prefill(), torch.arange(len(rows), device=device)
     if first_from and any(allowed := for_each_row(first_from, decoder)):
         logits = logits.masked_fill(~marked(allowed), -math.inf)
-    seen = marked(prompts)
+    seen = marked(prompts) if s.repetition_penalty != 1 else None
     for left in range(s.max_new_tokens, 0, -1):
-        if s.repetition_penalty == 1:
-            token = draw(logits[:, :vocab_size], s, generator)
+        chance = torch.rand(len(rows), 1, generator=generator, device=device)[numbers]
+        if seen is None:
+            token = draw(logits[:, :vocab_size], s, chance)
         else:
-            token = draw(penalised(logits.float(), seen, s.repetition_penalty)[:, :vocab_size], s, generator)
-            seen.scatter_(1, token[:, None], True)
-        ids = token.tolist()
-        yield ids
-        for row, i in zip(rows, ids, strict=True):
-            row.append(i)
-        if left == 1:
+            token = draw(penalised(logits.float(), seen[numbers], s.repetition_penalty)[:, :vocab_size], s, chance)
+            seen[numbers, token] = True
+        for number, i in zip(live, token.tolist(), strict=True):
+            rows[number].append(i)
+            if i in stops:
+                ended.add(number)
+        yield [row[-1] for row in rows]
+        going_on = [place for place, number in enumerate(live) if number not in ended]
+        if left == 1 or not going_on:
             return
+        if len(going_on) <= STILL_GOING * len(live) and not decoder.fixed_shapes:
+            decoder.select(kept := torch.tensor(going_on, device=device))
+            live, numbers, token = [live[place] for place in going_on], numbers[kept], token[kept]
         if decoder.filled < decoder.length:
             logits = decoder.advance(token)
         else:  # the context is full, so prefill its last half again; on average that doubles each token's work
@@ -278,7 +365,8 @@ def generate(
     texts = [Text(tokenizer, s) for _ in prompts]
     for text, allowed in zip(texts, first_from, strict=True):
         text.repeats_space = bool(allowed)
-    for step, ids in enumerate(new_tokens(decoder, prompts, tokenizer.vocab_size, s, generator, first_from), 1):
+    drawn = new_tokens(decoder, prompts, tokenizer.vocab_size, s, generator, first_from, texts[0].end_ids)
+    for step, ids in enumerate(drawn, 1):
         for number, (text, i) in enumerate(zip(texts, ids, strict=True)):
             if not text.ended:
                 yield number, text.add(i) + (text.end() if step == s.max_new_tokens else ""), text.ended
@@ -302,25 +390,35 @@ def batches_of(
         row_bytes = 4 * (length * (in_cache + 4 * config.mlp_width) + 6 * config.vocab_size)
         most = int(max(1, min(MAX_ROWS, memory.total_memory(device) / 8 // row_bytes)))
         size = math.ceil(len(group) / math.ceil(len(group) / most))  # even, so that the last is hardly padded
-        decoder = Decoder(model, size, length, runtime.has_graphs(device), compiled, ragged=size > 1)
+        decoder = decoder_for(model, size, length, runtime.has_graphs(device), compiled, ragged=size > 1)
         for first in range(0, len(group), size):
             batch = group[first : first + size]
             yield decoder, batch, [prompts[number] for number in batch + batch[:1] * (size - len(batch))]
 
 
+def ids_after(
+    decoder: Decoder, prompts: list[list[int]], vocab_size: int, stops: Collection[int], s: Sampling,
+    generator: torch.Generator,
+) -> list[list[int]]:  # fmt: skip
+    """Returns the ids that follow each prompt, with the stop that ends them if one came in time."""
+    replies = [list[int]() for _ in prompts]
+    for ids in new_tokens(decoder, prompts, vocab_size, s, generator, stops=stops):
+        for reply, i in zip(replies, ids, strict=True):
+            if not reply or reply[-1] not in stops:
+                reply.append(i)
+    return replies
+
+
 def drawn_ids(
     model: GPT, tokenizer: Tokenizer, prompts: list[list[int]], s: Sampling, generator: torch.Generator
 ) -> list[list[int]]:
-    """Returns the ids that follow each prompt, with the token that ends them if one came in time."""
-    replies = [list[int]() for _ in prompts]
+    """The same for any number of prompts."""
+    replies: dict[int, list[int]] = {}
     for decoder, batch, rows in batches_of(model, prompts, s):
-        going_on = dict(enumerate(batch))  # each unfinished row's prompt
-        for ids in new_tokens(decoder, rows, tokenizer.vocab_size, s, generator):
-            for row, number in going_on.items():
-                replies[number].append(ids[row])
-            if not (going_on := {row: number for row, number in going_on.items() if ids[row] not in tokenizer.stops}):
-                break
-    return replies
+        replies |= zip(
+            batch, ids_after(decoder, rows, tokenizer.vocab_size, tokenizer.stops, s, generator), strict=False
+        )
+    return [replies[number] for number in range(len(prompts))]
 
 
 def as_completed(

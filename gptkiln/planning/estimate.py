@@ -16,6 +16,7 @@ from config import TrainingConfig
 from gptkiln.common.messages import first_line, say_once
 from gptkiln.corpus.opening import Data
 from gptkiln.device import chunks, outline, runtime
+from gptkiln.device.borrowed import Borrowed
 from model import GPT
 from optim import make_optimizer
 
@@ -148,14 +149,15 @@ def report(model: GPT, cfg: TrainingConfig, data: Data | None) -> str:
     beyond = " (worse than a guess: this run is too small for it)" * (predicted > math.log(model.config.vocab_size))
     lines = [
         f"{'':24}{'shape':>16}{'parameters':>16}{'bytes':>18}",
-        *tree(model, "GPT"),
+        *(tree(model.whole, "transformers") if isinstance(model, Borrowed) else tree(model, "GPT")),
         *(["The head's weight is the embedding's, and is counted once."] if model.config.tie_embeddings else []),
         "",
         headline(model, cfg, data),
         f"batch: {cfg.target_batch} sequences, as {cfg.gradient_accumulation_steps} x {cfg.batch_size} on each rank",
         f"work: {tokens:,} tokens, {tokens * flops_per_token(model):.3g} FLOPs",
         f"memory: roughly {state + activations:.2f} GB, of which activations are {activations:.2f}",
-        f"loss by the Chinchilla fit: {predicted:.2f}{beyond}. "
-        "The fit holds only for its own corpus and tokenizer; use it to compare plans.",
     ]
+    if not cfg.init_from:  # the fit is for a model that starts from nothing
+        advice = "The fit holds only for its own corpus and tokenizer; use it to compare plans."
+        lines.append(f"loss by the Chinchilla fit: {predicted:.2f}{beyond}. {advice}")
     return "\n".join(lines)

@@ -72,6 +72,7 @@ def announce(plan: Plan) -> None:
 
 def dry_run_report(plan: Plan) -> str:
     changed = {name: entry for name, entry in plan.table.items() if entry.source not in ("default", "config")}
+    changed.pop("transformers", None)
     lines = [f"{name:28} {shown(x.value)!s:16} {x.source:10} {x.reason}".rstrip() for name, x in changed.items()]
     report = estimate.report(trained_outline(plan.shape, plan.cfg, plan.adapter), plan.cfg, plan.data)
     return "\n".join([f"{'setting':28} {'value':16} {'source':10} reason", *lines, "", report])

@@ -53,7 +53,7 @@ def from_user(config_file: str | None, flagged: Settings) -> Settings:
     return (read_config(Path(config_file)) if config_file else {}) | flagged
 
 
-def config_table() -> Table:
+def config_table(of_model: Settings | None = None) -> Table:
     """The settings as config.py has them. What it marks with auto() or None is open, and the rest is the user's."""
     table, plain = Table(), Settings()
     for field in (*fields(GPTConfig), *fields(TrainingConfig)):
@@ -66,13 +66,16 @@ def config_table() -> Table:
         table[field.name] = Setting(value)
         plain |= {} if value is None or field.metadata.get("auto") else {field.name: value}
     table.put(plain, "config", "")
+    if of_model and "transformers" in of_model:  # which no flag can set
+        table["transformers"] = Setting(of_model["transformers"], "saved")
     return table
 
 
 def say_what_outranks_config(table: Table) -> None:
     outranked = defaultdict(list)
     for name, value in config_table().of("config").items():
-        if (entry := table[name]).value != value and entry.source != "flag" and name != "out_dir":
+        is_unused = "transformers" in table and name in vars(table.shape)
+        if (entry := table[name]).value != value and entry.source != "flag" and name != "out_dir" and not is_unused:
             outranked[entry.reason].append(f"{name}={entry.value}")
     for reason, values in outranked.items():
         if reason:  # there is none if a flag has reset it
@@ -108,7 +111,10 @@ def tuning_defaults(wanted: Settings, base: GPTConfig, recipe: Settings) -> Sett
 
 def new_table(options: TrainOptions, file: Settings, flagged: Settings, base: Any, recipe: Settings) -> Table:
     """The settings of a new run. `base` is the config of a model to fine-tune, and `recipe` how it was trained."""
-    table, chosen = config_table(), [(f"--preset {name}", presets.find(name)) for name in options.preset]
+    table, chosen = (
+        config_table(base and vars(base)),
+        [(f"--preset {name}", presets.find(name)) for name in options.preset],
+    )
     layers = [table.of("config"), *(p.base for _, p in chosen), *(p.settings for _, p in chosen), file, flagged]
     wanted = {name: value for layer in layers for name, value in layer.items()}
     if runtime.device_for(wanted.get("device")) == "cpu" and not chosen and (base or not wanted.get("train_minutes")):
@@ -138,7 +144,7 @@ def new_table(options: TrainOptions, file: Settings, flagged: Settings, base: An
 
 def resumed_table(options: TrainOptions, file: Settings, flagged: Settings, resumed: Resumed) -> Table:
     """The settings of a resumed run. Those that cannot change during a run are refused."""
-    table, saved = config_table(), resumed.settings
+    table, saved = config_table(resumed.settings), resumed.settings
     table.put(saved, "saved", "the saved run")
     for name in [] if resumed.is_restart else options.preset:  # in a restart, the saved run has applied them already
         table.put(presets.find(name).settings, "preset", f"--preset {name}")

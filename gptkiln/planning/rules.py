@@ -35,7 +35,9 @@ REPEATS = "for this many epochs, the regularisation is raised"
 FITS_CHATS = "to suit these conversations"
 FITS_MEMORY = "to fit the device's memory, with the same global batch"
 KEEPS_ANSWERS = "so that the model keeps what it knows"
-SAID_ALOUD = (FITS_CHATS, KEEPS_ANSWERS, REPEATS, FITS_MEMORY)  # the reasons for choices that the user might not expect
+MAY_OVERFLOW = "this GPU has no bfloat16, and a model that was trained in it may overflow in float16"
+# The reasons for choices that the user might not expect
+SAID_ALOUD = (FITS_CHATS, KEEPS_ANSWERS, REPEATS, FITS_MEMORY, MAY_OVERFLOW)
 
 
 @dataclass(frozen=True)
@@ -189,6 +191,23 @@ def purpose(table: Table, plan: Plan) -> None:
         table.fill("to memorize", batch_size=min(cfg.batch_size, max(fewest, rows // 12)))
 
 
+def borrowed(table: Table, plan: Plan) -> None:
+    """A model that runs in transformers is as its own config has it."""
+    if "transformers" not in table or not plan.start:
+        return
+    for name in ("dropout", "attention_dropout", "token_noise", "rope_base", "rope_scaling"):
+        if (table[name].value or None) != (getattr(plan.start.config, name) or None):
+            raise UserError(f"{name} is a setting of model.py, and this model runs in transformers; leave it out")
+    if table.shape.block_size > (context := plan.start.context or plan.start.config.block_size):
+        raise UserError(f"--block_size must be at most this model's context, {context:,}")
+    name = runtime.device_for(table.cfg.device)
+    is_old_gpu = (
+        name.startswith("cuda") and runtime.is_available(name) and not runtime.has_native_bf16(torch.device(name))
+    )
+    if is_old_gpu and plan.start.precision == "bfloat16":
+        table.fill(MAY_OVERFLOW, dtype="float32")
+
+
 def batch(table: Table, plan: Plan) -> None:
     """The global batch is the micro-batch times the accumulation and the ranks. Any two give the third."""
     cfg, row, is_new_tune = table.cfg, table.shape.block_size, plan.start and not plan.resumed
@@ -335,6 +354,7 @@ RULES = (
     size_for_the_time,
     context,
     purpose,
+    borrowed,
     batch,
     length,
     regularisation,

@@ -13,7 +13,7 @@ from gptkiln.common.options import Sampling
 from gptkiln.corpus import chat
 from gptkiln.device import memory, runtime
 from gptkiln.device.chunks import sum_in_chunks
-from gptkiln.inference.generate import Decoder, generate, prompt_ids
+from gptkiln.inference.generate import decoder_for, generate, prompt_ids
 from gptkiln.training import anchor, objectives
 from gptkiln.training.objectives import Objective
 from gptkiln.training.state import State
@@ -157,6 +157,6 @@ def sample(state: State) -> str | None:
         tokenizer = chat.without_healing(tokenizer)
     graphed = runtime.has_graphs(state.device) and state.cfg.cuda_graphs is not False
     with runtime.evaluating(state.model):
-        decoder = Decoder(state.model, 1, len(prompt) + sampling.max_new_tokens, graphed)
+        decoder = decoder_for(state.model, 1, len(prompt) + sampling.max_new_tokens, graphed)
         written = "".join(text for _, text, _ in generate(decoder, tokenizer, prompt, sampling, generator))
     return tokenizer.decode(prompt) + written if chats else written

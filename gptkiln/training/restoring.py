@@ -95,6 +95,8 @@ def starting_model(plan: Plan, hardware: runtime.Runtime) -> GPT:
         weights[name] = weight.to(device, dtype if weight.is_floating_point() else None, copy=True)
     model = replace(plan.start, config=plan.shape, weights=weights).model(device, dtype).train()
     if plan.adapter:
+        if (left_out := lora.left_out(model)) and hardware.ranks.rank == 0:
+            say(f"LoRA leaves these as they are, since they are not linear layers of a block: {', '.join(left_out)}")
         lora.adapt(model, plan.adapter).load_state_dict(plan.start.adapter_weights, strict=False)
         plan.start.adapter_weights = {}
     return model

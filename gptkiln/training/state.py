@@ -80,7 +80,7 @@ class State:
         """Every setting as it is in effect."""
         ends = {"max_iters": self.last_step, "lr_decay_iters": self.decay_end, "warmup_iters": int(self.warmup())}
         settings = vars(self.model.config) | vars(self.cfg) | self.runtime.settings | ends
-        return {name: without_password(value) for name, value in settings.items()}
+        return {name: without_password(value) for name, value in settings.items() if name != "transformers"}
 
     def rows(self, split: str) -> dataset.TextRows:
         return self.data.rows(split, self.row_length)

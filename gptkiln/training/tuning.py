@@ -15,6 +15,7 @@ from config import UserError
 from dataset import SPLITS
 from gptkiln.common.messages import said_if_slow, say
 from gptkiln.device import chunks, memory, packing, probes, proofs, routes, runtime
+from gptkiln.device.borrowed import Borrowed
 from gptkiln.device.ranks import Ranks
 from gptkiln.planning import estimate, rules
 from gptkiln.planning.plan import announce, check_memory
@@ -79,10 +80,15 @@ def compile_repays(step_seconds: float, steps: int) -> bool:
     return step_seconds * steps * COMPILE_SAVING > COMPILE_SECONDS
 
 
+def has_changing_shapes(state: State) -> bool:
+    """Each new shape would be compiled again."""
+    return isinstance(state.model, Borrowed) and bool(state.data.chat_datasets)
+
+
 def compiling_repays(state: State) -> bool:
     """Whether torch.compile would save time on a GPU, judged from an eager micro-batch and the steps that are left."""
     cfg = state.cfg
-    if cfg.compile is not None or state.device.type != "cuda":
+    if cfg.compile is not None or state.device.type != "cuda" or has_changing_shapes(state):
         return False
     seconds = gpu_seconds(lambda: trial_pass(state, cfg.batch_size)) * cfg.gradient_accumulation_steps
     steps = cfg.steps - state.progress.step if state.seconds_left is None else int(state.seconds_left / seconds)
@@ -124,6 +130,8 @@ def most_examples(state: State) -> int | None:
     if not (
         data.masks and not data.is_pairs and state.cfg.gpu_kernels and packing.has_kernel(state.device, hardware.dtype)
     ):
+        return None
+    if isinstance(model, Borrowed):  # transformers makes its own masks
         return None
     rows = [row for split in SPLITS for row in dataset.pack(data, split, state.row_length).rows]
     if min(length for row in rows for _, length in row) < 3:  # one of a single input would look like padding

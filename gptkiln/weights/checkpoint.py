@@ -25,6 +25,7 @@ from gptkiln.common.messages import first_line, say
 from gptkiln.common.storage import check_version, replacing
 from gptkiln.corpus.tokenizer import Tokenizer, from_spec
 from gptkiln.device import leaves, probes
+from gptkiln.device.borrowed import Borrowed, BorrowedConfig
 from gptkiln.device.outline import shapes_of, skeleton, stored_tensors
 from gptkiln.weights import families, old_formats
 from gptkiln.weights.lora import Adapter, Changes, trained_tensors
@@ -116,12 +117,15 @@ class Saved:
             torch.utils.swap_tensors(p, nn.Parameter(weight, p.requires_grad))
         buffers = {name: self.weights[name] for name, _ in model.named_buffers() if name in self.weights}
         model.load_state_dict(buffers, strict=False, assign=True)
+        if isinstance(model, Borrowed):  # its buffers keep their types: RoPE's frequencies need float32
+            model.to(device).try_head()
+            return leaves.swap(model).eval()
         return leaves.swap(model.to(device, dtype)).eval()
 
     def checking_model(self) -> GPT:
         """Builds a float32 GPT on the CPU for a forward pass or two. It holds `OnDemand` weights one at a time."""
         cpu = torch.device("cpu")
-        if not isinstance(self.weights, OnDemand):
+        if not isinstance(self.weights, OnDemand) or isinstance(self.config, BorrowedConfig):
             return self.model(cpu)
         shapes = {name: p.shape for name, p in skeleton(self.config).named_parameters()}
         placeholders = {name: partial(torch.zeros(()).expand, shape) for name, shape in shapes.items()}
@@ -235,7 +239,8 @@ def checked(saved: Saved, origin: object, may_lack: bool = False) -> Saved:
 
 
 def checked_config(values: Any, origin: object) -> GPTConfig:
-    config = GPTConfig(**old_formats.MODEL_SETTINGS | flags.checked(values, str(origin), GPTConfig))
+    kind = BorrowedConfig if isinstance(values, dict) and "transformers" in values else GPTConfig
+    config = kind(**old_formats.MODEL_SETTINGS | flags.checked(values, str(origin), kind))
     try:
         check_shape(config)
     except UserError as error:
@@ -278,7 +283,10 @@ def unpack(content: dict[str, Any], path: Path, may_lack: bool = False) -> Saved
     if saved.code_differs:
         code = own_code(content, path)
         where = f"the run's own code is in {code}" if code else "its run's folder has the code that trained it"
-        say(f"warning: model.py now computes something else than when {path} was saved; {where}")
+        what, where = (
+            ("transformers", "it may be another version") if "transformers" in vars(config) else ("model.py", where)
+        )
+        say(f"warning: {what} now computes something else than when {path} was saved; {where}")
     read_inherited(saved, content, path)
     return saved
 

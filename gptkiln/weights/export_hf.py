@@ -27,8 +27,9 @@ from gptkiln.common.storage import PARTIAL, exporting_to, read_json_if_there, sy
 from gptkiln.corpus import chat
 from gptkiln.corpus.tokenizer import Tokenizer
 from gptkiln.device import memory, probes
+from gptkiln.device.borrowed import BorrowedConfig, their_model
 from gptkiln.device.outline import shapes_of, skeleton
-from gptkiln.weights import families, lora, precision, reference
+from gptkiln.weights import borrowing, families, foreign, lora, precision, reference
 from gptkiln.weights.checkpoint import MANIFEST, Base, OnDemand, Saved
 from gptkiln.weights.tokenizer_export import token_names, tokenizer_json
 
@@ -219,22 +220,30 @@ def write_folder(
             shutil.rmtree(staging)
 
 
+def model_documents(saved: Saved, config: dict[str, Any]) -> dict[str, Any]:
+    return tokenizer_documents(saved) | {
+        "README.md": model_card(saved, config["architectures"][0]),
+        "config.json": config,
+        "generation_config.json": generation_settings(saved),
+    }
+
+
 def to_hf(saved: Saved, out: Path, quantize: str | None = None) -> None:
-    tokenizer, config = saved.tokenizer, families.config_for(saved.config)
-    if config["model_type"] == "llama" and saved.config.n_embed % saved.config.n_head:
-        raise UserError("transformers refuses a Llama whose n_embed is not a multiple of n_head; export it --to gguf")
     # transformers runs a model in the type of its weights, and float16 could overflow where bfloat16 did not.
     published = next((name for name in DTYPES if DTYPES[name] == saved.dtype), "f32")
     dtype = DTYPES[type_to_write(saved, quantize, published, lambda weight, name: weight.to(DTYPES[name]))]
+    if isinstance(saved.config, BorrowedConfig):
+        config = borrowing.config_to_export(saved, dtype)
+        documents = model_documents(saved, config)
+        return write_folder(out, documents, "model.safetensors", partial(borrowing.write_weights, saved, dtype))
+    tokenizer, config = saved.tokenizer, families.config_for(saved.config)
+    if config["model_type"] == "llama" and saved.config.n_embed % saved.config.n_head:
+        raise UserError("transformers refuses a Llama whose n_embed is not a multiple of n_head; export it --to gguf")
     generation = generation_settings(saved)
     ends = {name: generation[name] for name in ("bos_token_id", "eos_token_id")}
     # The padding id is left unset in the model, where it would keep that row of the embedding from learning.
     sizes = {"vocab_size": tokenizer.vocab_size, "dtype": str(dtype).removeprefix("torch."), "pad_token_id": None}
-    documents: dict[str, Any] = tokenizer_documents(saved) | {
-        "README.md": model_card(saved, config["architectures"][0]),
-        "config.json": config | ends | sizes,
-        "generation_config.json": generation,
-    }
+    documents = model_documents(saved, config | ends | sizes)
     weights = checked_weights(saved, config, transposed=True)
     if config["model_type"] == "qwen2" and r"|\\p{N}|" not in json.dumps(documents["tokenizer.json"]["pre_tokenizer"]):
         say("warning: for a Qwen2, AutoTokenizer splits words as Qwen does; load this one as a PreTrainedTokenizerFast")
@@ -263,6 +272,8 @@ def say_how_to_load(saved: Saved, base: Base, out: Path) -> None:
             "PEFT cannot read this adapter's base, which is a checkpoint. Export the base too, load that, "
             f"and pass it to PeftModel.from_pretrained:\n{export}"
         )
+    if isinstance(saved.config, BorrowedConfig):
+        say(f"this adapter's layers are those of transformers' {their_model(saved.config)[0].__name__}")
     if saved.changes.keys() & TABLES:
         rows, stops = saved.config.vocab_size, saved.tokenizer.stops
         say(
@@ -272,15 +283,16 @@ def say_how_to_load(saved: Saved, base: Base, out: Path) -> None:
 
 
 def to_peft(saved: Saved, out: Path) -> None:
-    base, changes, config = saved.base, saved.changes, families.config_for(saved.config)
-    family, updated = config["model_type"], [name for name in changes if "A" in changes[name]]
+    base, changes, (names, transposed) = saved.base, saved.changes, foreign.their_names(saved.config)
+    updated, is_borrowed = [name for name in changes if "A" in changes[name]], isinstance(saved.config, BorrowedConfig)
     if not (base and base.sha256 and updated):
         raise UserError("--to peft writes the adapter of a run that was trained with --lora_rank; use --to hf")
     check_fits_peft(saved, base)
-    checked_weights(saved, config, transposed=False)
+    if not is_borrowed:
+        checked_weights(saved, families.config_for(saved.config), transposed=False)
 
     def their_layer(ours: str) -> str:
-        return families.their_name(ours, family).removesuffix(".weight")
+        return names[ours].removesuffix(".weight")
 
     # Stacked adapters are one whose rank is the sum of theirs. Where a layer's rank is lower, zeros fill it up.
     rank = max(len(changes[name]["A"]) for name in updated)
@@ -297,6 +309,7 @@ def to_peft(saved: Saved, out: Path) -> None:
     weights |= {f"{table}.token_adapter.trainable_tokens_delta": change["rows"] for table, change in tables.items()}
     token_ids = {table.rpartition(".")[2]: change["ids"].tolist() for table, change in tables.items()}
 
+    is_joined = any(len(parts) > 1 for parts in layers.values())
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -304,10 +317,11 @@ def to_peft(saved: Saved, out: Path) -> None:
         "revision": base.revision,
         "r": rank,
         "lora_alpha": scale * rank,
-        "target_modules": sorted({name.rpartition(".")[2] for name in layers}),
-        "fan_in_fan_out": family == "gpt2",
-        "rank_pattern": {"c_attn": 3 * rank} if family == "gpt2" else {},
-        "alpha_pattern": {"c_attn": 3 * scale * rank} if family == "gpt2" else {},
+        # A vision tower may have layers with the same last name as the text model's.
+        "target_modules": sorted(layers if is_borrowed else {name.rpartition(".")[2] for name in layers}),
+        "fan_in_fan_out": bool(transposed),
+        "rank_pattern": {"c_attn": 3 * rank} if is_joined else {},
+        "alpha_pattern": {"c_attn": 3 * scale * rank} if is_joined else {},
         "trainable_token_indices": token_ids or None,
     }
     documents = tokenizer_documents(saved)

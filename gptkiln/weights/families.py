@@ -73,6 +73,10 @@ IMPORTED: Settings = dict(
 )  # fmt: skip
 
 
+class NotOurs(Exception):
+    """model.py cannot express this model, so transformers must run it."""
+
+
 def is_stock_tensor(name: str) -> bool:
     """Whether the unedited model.py can have a tensor of this name."""
     in_block = r"blocks\.\d+\.(attn_norm|mlp_norm|attn\.(q|k|v|out|q_norm|k_norm)|mlp\.(gate|up|out))"
@@ -99,11 +103,11 @@ def layers_without_rope(hf: dict[str, Any]) -> tuple[int, ...]:
     return tuple(range(interval - 1, min(hf["num_hidden_layers"], 1000), interval))
 
 
-def settings_from(hf: dict[str, Any], origin: object) -> Settings:
-    """Converts a transformers config to our settings. It refuses any option that we could not reproduce."""
+def settings_from(hf: dict[str, Any]) -> Settings:
+    """Converts a transformers config to our settings, unless it has an option that model.py lacks."""
     family = hf.get("model_type")
     if not isinstance(family, str) or family not in ARCHITECTURES:
-        raise UserError(f"{origin} has model_type {family!r}; gptkiln reads {', '.join(ARCHITECTURES)}")
+        raise NotOurs(f"model_type {family!r}")
     if family == "gpt2":
         keys, activations, activation_key = GPT2_KEYS, GPT2_ACTIVATIONS, "activation_function"
         settings: Settings = {"norm": "layernorm", "positions": "learned", "qk_norm": False, "bias": True}
@@ -119,7 +123,7 @@ def settings_from(hf: dict[str, Any], origin: object) -> Settings:
         rope = hf.get("rope_scaling") or hf.get("rope_parameters") or {}
         rope_type = rope.get("rope_type", rope.get("type", "default")) if isinstance(rope, dict) else None
         if rope_type not in ("default", "llama3"):
-            raise UserError(f"{origin} has rope_scaling {rope!r:.80}, which gptkiln cannot reproduce")
+            raise NotOurs(f"rope_scaling {rope!r}")
         hf = {activation_key: "silu", "mlp_bias": False} | FAMILY_DEFAULTS.get(family, {}) | hf | rope
         if family in ("qwen2", "mistral"):  # these have no setting for their biases
             hf |= {"attention_bias": False, "mlp_bias": False}
@@ -136,10 +140,10 @@ def settings_from(hf: dict[str, Any], origin: object) -> Settings:
         } | ({"layer_types": None} if family == "mistral" else {})  # with these, transformers loads a Ministral
     for key, value in (needed | {"quantization_config": None}).items():
         if hf.get(key, value) != value:
-            raise UserError(f"{origin} has {key} = {hf[key]!r:.60}, which gptkiln cannot reproduce")
+            raise NotOurs(f"{key} {hf[key]!r}")
     activation = "gelu_new" if hf[activation_key] == "gelu_pytorch_tanh" else hf[activation_key]
     if not (mlp := next((ours for ours, theirs in activations.items() if theirs == activation), None)):
-        raise UserError(f"{origin} has {activation_key} = {activation!r:.60}, which gptkiln cannot reproduce")
+        raise NotOurs(f"{activation_key} {activation!r}")
     return settings | {"mlp": mlp} | IMPORTED | {ours: hf.get(*theirs) for ours, theirs in keys.items()}
 
 

@@ -1,8 +1,9 @@
 """Reads other people's models: a Hugging Face folder, a checkpoint of nanoGPT, or an adapter that PEFT saved."""
 
+import contextlib
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,8 +17,9 @@ from gptkiln.common.messages import first_line, import_extra
 from gptkiln.common.storage import read_json, read_json_if_there
 from gptkiln.corpus import opening
 from gptkiln.corpus.tokenizer import Tokenizer, from_spec, gpt2, with_listed_tokens
-from gptkiln.device.outline import shapes_of
-from gptkiln.weights import checkpoint, families
+from gptkiln.device.borrowed import Borrowed, BorrowedConfig
+from gptkiln.device.outline import shapes_of, skeleton
+from gptkiln.weights import borrowing, checkpoint, families
 from gptkiln.weights.checkpoint import OnDemand, Saved
 from gptkiln.weights.families import GPT2
 from gptkiln.weights.lora import Change, Changes, stacked
@@ -37,7 +39,10 @@ PEFT_PARTS = {
 
 def hf_config(folder: Path) -> GPTConfig:
     path = folder / "config.json"
-    return checkpoint.checked_config(families.settings_from(read_json(path), path), path)
+    try:
+        return checkpoint.checked_config(families.settings_from(read_json(path)), path)
+    except families.NotOurs:
+        return borrowing.config_from(read_json(path), path)
 
 
 def chat_settings(folder: Path) -> dict[str, Any]:
@@ -57,6 +62,16 @@ def chat_settings(folder: Path) -> dict[str, Any]:
     return {"named_tokens": named} | ({"chat_template": template} if template else {})
 
 
+def without_tokens_beyond(content: dict[str, Any], embeddings: Any) -> dict[str, Any]:
+    """A text model may share its tokenizer with a larger one, whose token for an image it has no embedding for."""
+    added = content.get("added_tokens")
+    if not (isinstance(embeddings, int) and isinstance(added, list)):
+        return content
+    with contextlib.suppress(LookupError, TypeError):  # a damaged file is named when it is used
+        return content | {"added_tokens": [token for token in added if token["id"] < embeddings]}
+    return content
+
+
 def hf_tokenizer(path: Path) -> Tokenizer:
     """Loads a tokenizer.json, with the stop tokens and chat template from the files beside it."""
     if not path.exists():
@@ -66,7 +81,11 @@ def hf_tokenizer(path: Path) -> Tokenizer:
         return from_spec(content, path)
     folder = path.parent
     content = with_listed_tokens(content, read_json_if_there(folder / "tokenizer_config.json"))
-    settings = read_json_if_there(folder / "config.json") | read_json_if_there(folder / "generation_config.json")
+    settings = read_json_if_there(folder / "config.json")
+    if isinstance(settings.get("text_config"), dict):  # a model with a vision tower
+        settings = settings["text_config"] | {key: value for key, value in settings.items() if value is not None}
+    content = without_tokens_beyond(content, settings.get("vocab_size"))
+    settings |= read_json_if_there(folder / "generation_config.json")
     ends = settings.get("eos_token_id")
     stops = ends if isinstance(ends, list) else [] if ends is None else [ends]
     spec: dict[str, Any] = {
@@ -116,9 +135,7 @@ def renamed(
         if family != "gpt2" and config.mlp == "relu2" and ".up." in name:
             gate = find(name.replace(".up.", ".gate."))
             if not gate or not torch.equal(read(gate), weights[name]):
-                raise UserError(
-                    f"{origin} has hidden_act = 'relu' with a gate of its own, which gptkiln cannot reproduce"
-                )
+                raise families.NotOurs("a gated ReLU")
     head = find("head.weight") if config.tie_embeddings else None
     if head and "embed.weight" in weights and not torch.equal(read(head), weights["embed.weight"]):
         raise UserError(f"{origin} says tie_word_embeddings, but its lm_head differs from its embedding")
@@ -158,7 +175,17 @@ def from_hf(folder: Path, may_lack: bool = False) -> Saved:
         # Opened anew for each tensor, so that the file's pages stay mapped only while that tensor is in use.
         return open_safetensors(file_of[name]).get_tensor(name)
 
-    weights = renamed(config, family, file_of, read, family == "gpt2", folder)
+    weights: MutableMapping[str, Tensor] = {}
+    if not isinstance(config, BorrowedConfig):
+        try:
+            weights = renamed(config, family, file_of, read, family == "gpt2", folder)
+        except families.NotOurs:
+            config = borrowing.config_from(read_json(folder / "config.json"), folder)
+    if isinstance(config, BorrowedConfig):
+        opened = {path: open_safetensors(path) for path in files}
+        config, weights = borrowing.read(
+            config, {name: opened[file_of[name]].get_tensor(name) for name in file_of}, folder
+        )
     saved = checkpoint.checked(Saved(config, weights, hf_tokenizer(folder / "tokenizer.json")), folder, may_lack)
     saved.precision = next((name for name, dtype in checkpoint.PRECISIONS.items() if dtype == saved.dtype), "float32")
     saved.sampling = read_json_if_there(folder / "generation_config.json")
@@ -225,32 +252,41 @@ def peft_change(settings: dict[str, Any], layer: str, parts: dict[str, Tensor], 
     return stacked(stacked({layer: replaced}, {layer: tokens}), {layer: update})[layer]
 
 
+def their_names(config: GPTConfig) -> tuple[dict[str, str], set[str]]:
+    """transformers' name for each of our tensors that it has a place for, and which of them it stores transposed."""
+    if isinstance(model := skeleton(config), Borrowed):
+        return model.their_names(), model.transposed_names()
+    family = families.family_of(config)
+    names = {x: families.their_name(x, family) for x in model.state_dict() if families.has_name(x, family)}
+    return names, {name for name in names if family == "gpt2" and name.startswith("blocks")}
+
+
 def changes_from_peft(settings: dict[str, Any], tensors: dict[str, Tensor], config: GPTConfig) -> Changes:
     """Converts a PEFT adapter for a base with this config. For a tied base, it gives the head's change separately."""
-    family, stored = families.family_of(config), dict[str, dict[str, Tensor]]()
+    (names, transposed), stored = their_names(config), dict[str, dict[str, Tensor]]()
     ending = re.compile(rf"(.+?)\.({'|'.join(PEFT_PARTS)})")
     for name, tensor in tensors.items():
         found = ending.fullmatch(re.sub(r"^base_model\.model\.|\.base_layer", "", name))
         theirs = f"{found[1]}.{'bias' if found[2] == 'bias' else 'weight'}" if found else name
         stored.setdefault(theirs, {})[PEFT_PARTS[found[2]] if found else "whole"] = tensor
 
-    table = families.their_name("embed.weight", family)
+    table, head = names["embed.weight"], names["head.weight"]
     if config.tie_embeddings and not any(f"{m}.weight" in table for m in settings.get("modules_to_save") or []):
         # New values for the embedding reach a tied head too. An update, or a copy in modules_to_save, does not.
         shared = {part: tensor for part, tensor in stored.get(table, {}).items() if part in ("whole", "tokens")}
         if shared:
-            stored["lm_head.weight"] = shared | stored.get("lm_head.weight", {})
+            stored[head] = shared | stored.get(head, {})
         if isinstance(ids := settings.get("trainable_token_indices"), dict):
             settings = settings | {"trainable_token_indices": next(iter(ids.values()))}
 
     changes, unused = Changes(), set(stored)
     for name in dict.fromkeys([*shapes_of(config), "head.weight"]):
-        if not families.has_name(name, family) or (theirs := families.their_name(name, family)) not in stored:
+        if (theirs := names.get(name, "")) not in stored:
             continue
         unused.discard(theirs)
-        is_transposed = family == "gpt2" and name.startswith("blocks")
+        is_transposed = name in transposed
         changes[name] = change = peft_change(settings, theirs.rpartition(".")[0], stored[theirs], is_transposed)
-        if family == "gpt2" and (third := re.search(r"attn\.([qkv])\.", name)):  # they are one layer there
+        if ".c_attn." in theirs and (third := re.search(r"attn\.([qkv])\.", name)):  # GPT-2's are one layer there
             change |= {part: change[part].chunk(3)["qkv".index(third[1])] for part in change.keys() & {"B", "rows"}}
             change |= {"ids": torch.arange(len(change["rows"]))} if "rows" in change else {}
     if unused:

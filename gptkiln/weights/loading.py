@@ -13,9 +13,10 @@ import torch
 
 from config import UserError
 from gptkiln.common import flags, hub
-from gptkiln.common.messages import first_line, say
+from gptkiln.common.messages import first_line, say, say_once
 from gptkiln.common.storage import check_version, read_json, read_json_if_there
 from gptkiln.corpus.tokenizer import Tokenizer, from_spec
+from gptkiln.device.borrowed import BorrowedConfig
 from gptkiln.device.outline import shapes_of, skeleton
 from gptkiln.weights import checkpoint, foreign, inheritance, lora, precision
 from gptkiln.weights.checkpoint import Base, OnDemand, Saved
@@ -62,7 +63,7 @@ def locate(name: str, with_weights: bool = True, revision: str | None = None) ->
     folder = hub.download_model(repo, SMALL_FILES, revision)
     if with_weights:
         if not (folder / ADAPTER_CONFIG).exists():
-            hf_config(folder)  # refuses an unknown architecture before its weights are downloaded
+            hf_config(folder)  # refuses a model that cannot be trained, before its weights are downloaded
         hub.download_model(repo, ["model*.safetensors", "model.safetensors.index.json", ADAPTER_WEIGHTS], folder.name)
     return folder
 
@@ -244,6 +245,8 @@ def open_model(name: str | Path, may_lack: bool = False, in_parts: bool = True) 
     else:
         saved = unpack_whole(path, content, may_lack)
     saved.origin = origin_of(str(name), path)
+    if isinstance(saved.config, BorrowedConfig):
+        say_once(f"{name} runs in transformers, so edits to model.py do not reach it")
     saved.base = saved.base or Base(*saved.origin, saved.config, own_files=own_files)
     return saved
 

@@ -6,6 +6,7 @@ A checkpoint holds only the adapter. Ours and PEFT's are put in one form, `Chang
 import contextlib
 import hashlib
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +17,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from config import GPTConfig, UserError
-from gptkiln.device.leaves import cast_once
+from gptkiln.device import leaves
+from gptkiln.device.borrowed import Borrowed
 from gptkiln.device.outline import shapes_of
 from model import GPT
 
@@ -56,15 +58,30 @@ class TrainedRows(nn.Module):
 def add_update(layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
     if not layer.lora_scale:
         return output
-    x = cast_once(inputs[0], output.dtype)
+    x = leaves.cast_once(inputs[0], output.dtype)
     return output + F.linear(F.linear(x, layer.lora_A.to(x.dtype)) * layer.lora_scale, layer.lora_B.to(x.dtype))
+
+
+def adapted_layers(model: GPT) -> list[nn.Linear]:
+    """The blocks' linear layers. In transformers a subclass may return something else, as an expert router does."""
+    layers = [module for module in model.blocks.modules() if isinstance(module, nn.Linear)]
+    is_plain = (nn.Linear.forward, leaves.Linear.forward)
+    return [x for x in layers if type(x).forward in is_plain] if isinstance(model, Borrowed) else layers
+
+
+def left_out(model: GPT) -> list[str]:
+    """Names each kind of matrix that would learn without LoRA and gets no update, apart from the token tables."""
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    covered = {id(module.weight) for module in (*adapted_layers(model), *tables, model.head)}
+    names = (name for name, p in model.named_parameters() if p.dim() > 1 and p.requires_grad and id(p) not in covered)
+    return list(dict.fromkeys(re.sub(r"^blocks\.\d+\.|^whole\.|\.weight$", "", name) for name in names))
 
 
 def adapt(model: GPT, adapter: Adapter) -> GPT:
     """Freezes the model and gives it the adapter's float32 parameters. B starts at zero, so nothing changes yet."""
     model.requires_grad_(False)
     layer: Any
-    for layer in [module for module in model.blocks.modules() if isinstance(module, nn.Linear)]:
+    for layer in adapted_layers(model):
         bound, device = 1 / math.sqrt(layer.in_features), layer.weight.device
         start = (2 * torch.rand(adapter.rank, layer.in_features) - 1) * bound  # drawn on the CPU, as all weights are
         layer.lora_A = nn.Parameter(start.to(device))

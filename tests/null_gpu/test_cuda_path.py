@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import shutil
 import string
 import subprocess
 import sys
@@ -11,9 +12,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
+from borrowed_support import chat_tokenizer, published
 from chat_support import animal_chats, turns, write_chats
 from counters import counts
-from support import ARCHITECTURES, ROOT, random_model, refused, rows, run, state_for, steps_of, write
+from support import ARCHITECTURES, ROOT, prose, random_model, refused, rows, run, state_for, steps_of, write
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -364,3 +367,31 @@ def test_batch_size_auto_stays_within_the_card_even_if_the_driver_would_give_mor
     total = torch.cuda.mem_get_info()[1]
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (500 * 2**20, total))
     assert 1 < state_for(data, *line).cfg.batch_size < 64 and torch.cuda.get_per_process_memory_fraction() == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "more"), [("gemma3 with a tower", "--lora_rank 4"), ("lfm2", ""), ("granite", "--recompute")]
+)
+def test_a_model_that_runs_in_transformers_trains_resumes_samples_and_scores(name, more):
+    published(name, "hf")
+    run("prepare", write_chats("chats.jsonl", animal_chats(50)), "--tokenizer", "hf")
+    run("train", "--init_from", "hf", "--max_iters", 2, "--cuda_graphs", "--sample_tokens", 4, *more.split())
+    run("train", "--resume", "--max_iters", 3), run("eval", "--data", "chats")
+    run("sample", "--chat", "--prompts", "chats.jsonl", "--max_new_tokens", 4)
+    assert rows("out")[-1]["step"] == 3 and resolved()["device"] == "cuda"
+
+
+@pytest.mark.one_capability
+def test_lora_on_the_shape_of_gemma_3_270m_fits_8_gb_at_a_context_of_2048(monkeypatch):
+    shape = dict(hidden_size=640, intermediate_size=2048, num_hidden_layers=18, num_attention_heads=4, head_dim=256)
+    config = transformers.Gemma3TextConfig(**shape, vocab_size=262_144, num_key_value_heads=1, sliding_window=512)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.to_empty(device="cpu").tie_weights()
+    model.save_pretrained("hf"), chat_tokenizer().save_pretrained("hf")
+    run("prepare", write("a.txt", prose(5000)), "--tokenizer", "hf")
+    line = ["--init_from", "hf", "--lora_rank", 16, "--block_size", 2048, "--max_iters", 2, "--sample_tokens", 4]
+    totals, notices = on_a_card(8 * 10**9 // 2**20 - 500, 86, *line, monkeypatch=monkeypatch)
+    shutil.rmtree("hf")
+    print(totals, notices)
+    assert rows("out")[-1]["step"] == 2 and resolved()["target_batch"] == 8

@@ -112,23 +112,35 @@ def test_each_family_gives_transformers_ids_logits_and_greedy_text(name):
 @pytest.mark.parametrize(
     ("name", "change", "words"),
     [
-        ("llama", {"model_type": "gemma3"}, "gemma3"),
+        ("llama", {"model_type": "gemma99"}, "gemma99"),
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "rope_scaling"),
-        ("llama", {"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
-        ("llama", {"hidden_act": "gelu"}, "hidden_act"),
-        ("llama", {"hidden_act": "relu"}, "gate of its own"),
-        ("llama", {"mlp_bias": True}, "mlp_bias"),
+        ("llama", {"mlp_bias": True}, "lacks tensor model.layers.0.mlp.down_proj.bias"),
         ("llama", {"tie_word_embeddings": True}, "tie_word_embeddings"),
         ("llama", {"num_hidden_layers": 1}, "unexpected tensor layers.1"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
-        ("qwen3", {"use_sliding_window": True}, "use_sliding_window"),
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
     ],
 )
 def test_what_cannot_be_reproduced_is_named(name, change, words):
     saved_by_transformers(name)
     write("hf/config.json", json.dumps(json.loads(Path("hf/config.json").read_text()) | change))
     assert words in refused("sample", "--model", "hf")
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 99.0}}),
+        ("llama", {"hidden_act": "gelu"}),
+        ("llama", {"hidden_act": "relu"}),
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 3, "layer_types": ["sliding_attention"] * 2}),
+    ],
+)
+def test_a_setting_that_model_py_lacks_sends_the_model_to_transformers(name, change, capsys):
+    before, ids = saved_by_transformers(name)[0], torch.arange(40)[None]
+    write("hf/config.json", json.dumps(json.loads(Path("hf/config.json").read_text()) | change))
+    expected = transformers.AutoModelForCausalLM.from_pretrained("hf")(ids).logits
+    torch.testing.assert_close(pretrained.load("hf").model()(ids)[0], expected)
+    assert not torch.allclose(before(ids).logits, expected, atol=1e-3)
 
 
 def test_truncated_weights_are_a_message():
@@ -200,7 +212,7 @@ def test_fine_tuning_a_run_starts_from_its_weights_and_leaves_it_alone(trained, 
 @pytest.mark.parametrize("family", families.ARCHITECTURES)
 def test_keys_that_a_config_leaves_out_have_transformers_defaults(family):
     theirs = transformers.AutoConfig.for_model(family).to_dict()
-    bare, whole = (GPTConfig(**families.settings_from(config, "test")) for config in ({"model_type": family}, theirs))
+    bare, whole = (GPTConfig(**families.settings_from(config)) for config in ({"model_type": family}, theirs))
     assert families.config_for(bare) == families.config_for(whole)
 
 
