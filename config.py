@@ -121,6 +121,13 @@ class TrainingConfig:
     head_start: bool = auto(True)  # a new model starts able to copy, and knowing which token follows which
     allow_lookahead: bool = False  # train even if an edit of model.py lets a position see the tokens after it
 
+    # Learning from a reward or a teacher
+    reward: list[str] | None = None  # train by GRPO on exact, contains, or FILE.py:FUNCTION; several are added up
+    samples_per_prompt: int = 8  # replies drawn for each prompt. With a reward, a batch is counted in prompts.
+    reply_tokens: int | None = None  # the most in a reply; default: twice the longest expected answer, or else 64
+    reply_temperature: float = 1.0  # at which the replies are drawn
+    teacher: str | None = None  # learn this model's probabilities, not the text's own tokens; it needs their tokenizer
+
     # Length and batch
     iters_cap: int | None = auto(gpu=None, cpu=400)  # an upper limit on the default value of max_iters
     train_tokens: int | None = None  # a budget of tokens, in place of max_iters
@@ -173,6 +180,7 @@ class TrainingConfig:
     eval_iters: int = 20  # micro-batches in an evaluation
     eval_sequences: int | None = None  # sequences in an evaluation; default: eval_iters x batch_size
     eval_train: bool = False  # also report the loss on that many training sequences, without dropout
+    questions: str | None = None  # also answer these at each evaluation, as eval.py does, and log how many are right
     sample_tokens: int | None = None  # write this many at each evaluation; default: 40, once a minute and at the end
     log_interval: int = 10  # steps between log lines
     log_sharpness: bool = False  # at each evaluation, log each group's diagonal Fisher estimate

@@ -11,7 +11,7 @@ import json
 import subprocess
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -37,12 +37,17 @@ class Batch:
     targets: Tensor  # the token after each input, or IGNORE
     positions: Tensor | None = None  # only where a row holds several examples: they restart at 0 with each
     examples: Tensor | None = None  # only for pairs: each token's example, even if chosen and odd if rejected
+    advantages: Tensor | None = None  # only under --reward: how much better each token's reply was than the others
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {x.name: tensor for x in fields(self) if (tensor := getattr(self, x.name)) is not None}
 
     def __iter__(self) -> Iterator[Tensor]:
-        return (tensor for tensor in (self.inputs, self.targets, self.positions, self.examples) if tensor is not None)
+        return iter(self.tensors().values())
 
     def split(self, rows: int) -> list["Batch"]:
-        return [Batch(*parts) for parts in zip(*(tensor.split(rows) for tensor in self), strict=True)]
+        parts = {name: tensor.split(rows) for name, tensor in self.tensors().items()}
+        return [Batch(**{name: parts[name][number] for name in parts}) for number in range(len(parts["inputs"]))]
 
     def count(self) -> Tensor:
         """How much it weighs in a mean loss: its number of targets, or of pairs."""

@@ -42,7 +42,7 @@ def ask_questions(options: EvalOptions, source: ModelOptions, reading: Reading) 
     results = []
     for name in names:
         lm = load(name, source)
-        results.append(tasks.answer_questions(lm.model(), lm.template, questions))
+        results.append(tasks.answer_questions(lm.model(), lm.tokenizer, questions))
         del lm  # one model at a time is in memory
     (score, answers), *others = results
     if options.answers:
@@ -55,7 +55,8 @@ def ask_questions(options: EvalOptions, source: ModelOptions, reading: Reading) 
     if options.json:
         print(json.dumps(score | ({"against": others[0][0]} if others else {})))
         return
-    table = [["", *names], *([key, *(f"{round(found[key], 4):,}" for found, _ in results)] for key in score)]
+    shared = [key for key in score if all(key in found for found, _ in results)]
+    table = [["", *names], *([key, *(f"{round(found[key], 4):,}" for found, _ in results)] for key in shared)]
     print("\n".join(f"{row[0]:14} {row[1]:{max(8, len(names[0]))}}  {''.join(row[2:])}".rstrip() for row in table))
 
 

@@ -26,6 +26,8 @@ SCALING_LABELS = {
 }  # fmt: skip
 PANELS = {
     "loss": "loss (faint: training, dots: validation)",
+    "val_exact": "share of --questions that are answered exactly",
+    "val_reward": "reward on held-out prompts",
     "lr": "learning rate",
     "norm": "gradient norm",
     "tok_per_sec": "tokens/s",
@@ -48,22 +50,27 @@ def add_legend(axes: Any, lines: list[Any], labels: Iterable[str], **style: Any)
 
 def draw(logs: dict[str, list[Row]], axis: str) -> Any:
     figure = new_figure(11, 6)
-    panels = figure.subplot_mosaic(
-        [["loss", name] for name in PANELS if name != "loss"], width_ratios=[3, 2], sharex=True
-    )
+    scores = [
+        name for name in ("val_exact", "val_reward") if any(name in row for rows in logs.values() for row in rows)
+    ]
+    left = ["loss", *(scores or ["loss"])]
+    layout = [[left[0], "lr"], [left[1], "norm"], [left[-1], "tok_per_sec"]]
+    panels = figure.subplot_mosaic(layout, width_ratios=[3, 2], sharex=True)
     (x, label), lines = AXES[axis], []
     for number, rows in enumerate(logs.values()):
         colour = f"C{number}"
-        lines += panels["loss"].plot(*curve(rows, x, "val_loss"), "o-", color=colour, markersize=4)
+        of_text = [row for row in rows if "reward" not in row]  # a rewarded run's losses say nothing
+        lines += panels["loss"].plot(*curve(of_text, x, "val_loss"), "o-", color=colour, markersize=4)
         for name, panel in panels.items():
-            panel.plot(*curve(rows, x, name), color=colour, linewidth=1, alpha=0.4 if name == "loss" else 1)
+            style = dict(marker="o", markersize=4) if name in scores else dict(alpha=0.4 if name == "loss" else 1)
+            panel.plot(*curve(of_text if name == "loss" else rows, x, name), color=colour, linewidth=1, **style)
     for name, panel in panels.items():
         panel.set_title(PANELS[name], loc="left", fontsize=10)
         panel.grid(alpha=0.25)
         panel.locator_params("x", integer=True)
-        if name != "loss":
+        if name not in ("loss", "val_reward"):
             panel.set_ylim(bottom=0)
-    for name in ("loss", "tok_per_sec"):
+    for name in layout[-1]:
         panels[name].set_xlabel(label)
     add_legend(panels["loss"], lines, logs)
     return figure

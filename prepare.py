@@ -60,6 +60,8 @@ def check(options: PrepareOptions) -> None:
     for_text = options.format == "text" or options.text_field or options.template or options.separator
     if for_text and (options.prompt_field or options.reply_field):
         raise UserError("--prompt_field and --reply_field are for conversations, so leave out the flags for plain text")
+    if options.format == "prompts" and options.tokenizer in ("bpe", "char"):
+        raise UserError("prompts are for a model that has been trained; name it with --tokenizer")
     if options.val and options.val_fraction is not None:
         raise UserError("--val names the validation text, so leave --val_fraction out")
     if options.max_tokens is not None and options.max_tokens < 4:
@@ -150,7 +152,7 @@ def is_current(folder: Path, fingerprint: str, tokenizer: Tokenizer | None) -> b
         template = opening.open_prepared(folder).tokenizer.chat_template or ""
     except (UserError, OSError):
         return False
-    has_ours = meta.get("chat") and not (tokenizer and tokenizer.chat_template)
+    has_ours = meta.get("chat") and meta.get("format") != "prompts" and not (tokenizer and tokenizer.chat_template)
     return not has_ours or template.removeprefix("{{ bos_token }}") == chat.SIMPLE_TEMPLATE
 
 
@@ -216,7 +218,8 @@ def summary(folder: Path) -> str:
     for split in shards.SPLITS:
         documents, tokens, size = (meta[split][key] for key in ("documents", "tokens", "bytes"))
         count = {0: "parts of the training documents", 1: "1 document"}.get(documents, f"{documents:,} documents")
-        unit = "pair" if meta.get("format") == "preference" else "conversation" if meta.get("chat") else "document"
+        unit = "conversation" if meta.get("chat") else "document"
+        unit = {"preference": "pair", "prompts": "prompt"}.get(meta.get("format", ""), unit)
         figures = f"{count.replace('document', unit)}, {tokens:,} tokens, {size / max(1, tokens):.2f} bytes per token"
         lines.append(f"  {split:5} {figures if tokens else 'nothing is held out'}")
     return "\n".join(lines + [f"  {line}" for line in what_was_skipped(meta["skipped"])])

@@ -18,7 +18,7 @@ import contextlib
 import itertools
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +27,12 @@ import torch
 import pretrained
 from config import UserError
 from gptkiln.common.messages import command, say, say_once
-from gptkiln.corpus import chat, records
+from gptkiln.corpus import chat, opening, records
 from gptkiln.corpus.chat_files import Prompt, read_prompts
 from gptkiln.corpus.fields import header_advice
 from gptkiln.corpus.tokenizer import Tokenizer, without_surrogates
 from gptkiln.device import memory, runtime
+from gptkiln.inference import novelty
 from gptkiln.inference.generate import (
     Decoder,
     as_completed,
@@ -49,8 +50,8 @@ BETWEEN_SAMPLES = "\n" + "-" * 40 + "\n"
 
 def write_samples(
     decoder: Decoder, tokenizer: Tokenizer, ids: list[int], shown: str, sampling: Sampling, generator: torch.Generator
-) -> str:
-    """Decodes the samples together, and prints each after `shown`. The first is streamed, and is returned."""
+) -> list[str]:
+    """Decodes the samples together, prints each after `shown`, and returns them. The first is streamed."""
     if len(ids) > decoder.model.config.block_size:
         say(f"the prompt has {len(ids):,} tokens; the model sees its last {decoder.length:,}")
     print(shown, end="", flush=True)
@@ -60,9 +61,11 @@ def write_samples(
         if number == 0:
             print(text, end="", flush=True)
     seconds, count = time.perf_counter() - start, sum(map(len, samples))
-    print("".join(BETWEEN_SAMPLES + shown + "".join(sample) for sample in samples[1:]), flush=True)
+    texts = ["".join(sample) for sample in samples]
+    between = BETWEEN_SAMPLES if any("\n" in shown + text for text in texts) else "\n"
+    print("".join(between + shown + text for text in texts[1:]), flush=True)
     say(f"{count:,} tokens, {count / seconds:,.1f} tokens/s")
-    return "".join(samples[0])
+    return texts
 
 
 class Conversation:
@@ -102,9 +105,10 @@ def print_with(record: dict[str, Any], name: str, text: str) -> None:
     print(json.dumps(record | {free: text}, ensure_ascii=False, default=str), flush=True)
 
 
-def answer_all(lm: LM, options: SampleOptions, sampling: Sampling) -> None:
-    """For --prompts. Only so many are held at a time, so a file of any length can be answered."""
-    coming, done = read_prompts(Path(options.prompts or ""), options, options.chat), 0
+def answer_all(lm: LM, options: SampleOptions, sampling: Sampling) -> Iterator[str]:
+    """For --prompts: prints and yields each answer. Only so many are held at a time, so the file may be any length."""
+    prompts, done = read_prompts(Path(options.prompts or ""), options, options.chat), 0
+    coming = (prompt for prompt in prompts for _ in range(sampling.num_samples))
     tokenizer = lm.template.tokenizer if options.chat else lm.tokenizer
     generator = seeded_generator(lm.model().device, sampling.seed)
     while group := list(itertools.islice(coming, PROMPTS_AT_A_TIME)):
@@ -126,25 +130,34 @@ def answer_all(lm: LM, options: SampleOptions, sampling: Sampling) -> None:
         finally:  # after Ctrl-C too
             for number in sorted(texts | problems):
                 if number in problems:
-                    say(problems[number])
+                    say_once(problems[number])
                 print_with(
                     group[number].record,
                     *("generated", texts[number]) if number in texts else ("error", problems[number]),
                 )
-        say(f"{(done := done + len(texts)):,} prompts are answered")
+        say(f"{(done := done + len(texts)) // sampling.num_samples:,} prompts are answered")
+        for number, text in texts.items():  # with the start of its first line
+            yield text if options.chat else group[number].messages[0]["content"].rpartition("\n")[2] + text
     if not done:
         raise UserError(f"{options.prompts} has no prompts")
 
 
-def converse(respond: Callable[[str], None]) -> None:
+def converse(respond: Callable[[str], None], conversation: Conversation | None) -> None:
     """The loop of --interactive."""
-    say("Type a prompt. Ctrl-C ends a reply, and Ctrl-D the program.")
+    say(
+        f"Type a prompt. Ctrl-C ends a reply, {'/reset the conversation, ' * bool(conversation)}and Ctrl-D the program."
+    )
     if sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives input() line editing and a history)
     while True:
         try:
-            respond(input("> " if sys.stdin.isatty() else ""))
+            text = input("> " if sys.stdin.isatty() else "")
+            if conversation and text.strip() == "/reset":
+                conversation.turns.clear()
+                say("the conversation is forgotten")
+            else:
+                respond(text)
         except KeyboardInterrupt:
             print(flush=True)
         except UserError as error:
@@ -163,17 +176,21 @@ def main(argv: list[str] | None = None) -> None:
         has_prompt = options.prompt or options.interactive or options.prompts
         if (options.system and not options.chat) or (options.chat and not has_prompt):
             raise UserError("--system needs --chat, and --chat needs --prompt, --prompts or --interactive")
-        if options.prompts and (options.prompt or options.interactive or sampling.num_samples > 1):
-            raise UserError("--prompts writes one sample for each; leave out --prompt, --interactive and --num_samples")
+        if options.prompts and (options.prompt or options.interactive):
+            raise UserError("--prompts takes its prompts from the file; leave out --prompt and --interactive")
         prompt = options.prompt
         if prompt.startswith("FILE:"):
             prompt = "".join(records.decoded(Path(prompt.removeprefix("FILE:")), options))
+        data = opening.open_data(opening.find_data(options.novelty)) if options.novelty else None
 
         device = runtime.pick_device(source.device)
         name = source.model if options.init_from in (None, "resume") else options.init_from
         lm = pretrained.load(name, device=str(device), dtype=source.dtype)
+        if lm.tokenizer.chat_template and has_prompt and not options.chat:
+            say("this model can chat; to have it reply, and not continue the text, add --chat")
         if options.prompts:
-            return answer_all(lm, options, sampling)
+            kept = [text for text in answer_all(lm, options, sampling) if data]
+            return say(novelty.report(data, kept)) if data else None
         model, tokenizer = lm.model(), lm.template.tokenizer if options.chat else lm.tokenizer
         conversation = Conversation(lm.template, options.system) if options.chat else None
         del lm  # its float32 weights, if the model has others
@@ -188,13 +205,17 @@ def main(argv: list[str] | None = None) -> None:
         def respond(text: str) -> None:
             if conversation:
                 ids = conversation.prompt_ids(text, decoder.length - min(sampling.max_new_tokens, decoder.length // 2))
-                conversation.remember(text, write_samples(decoder, tokenizer, ids, "", sampling, generator))
+                samples = write_samples(decoder, tokenizer, ids, "", sampling, generator)
+                conversation.remember(text, samples[0])
             else:
-                ids = prompt_ids(tokenizer, text)
-                write_samples(decoder, tokenizer, ids, without_surrogates(text), sampling, generator)
+                ids, shown = prompt_ids(tokenizer, text), without_surrogates(text)
+                samples = write_samples(decoder, tokenizer, ids, shown, sampling, generator)
+                samples = [shown.rpartition("\n")[2] + sample for sample in samples]  # which completes the first line
+            if data:
+                say(novelty.report(data, samples))
 
         if options.interactive:
-            converse(respond)
+            converse(respond, conversation)
         else:
             respond(prompt)
 

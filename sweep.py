@@ -2,6 +2,7 @@
 
 python sweep.py --vary learning_rate=1e-3,2e-3,4e-3 --seeds 3 --out_dir out/rates
 python sweep.py --vary preset=cpu,gpt2+cpu --vary dropout=0,0.1 --max_iters 200 --out_dir out/grid
+python sweep.py --arm "--dropout 0.1" --arm "--n_layer 6 --n_embed 96" --seeds 3 --out_dir out/ideas
 
 Every other flag goes to train.py. After a stop or a kill, the same command continues the sweep.
 """
@@ -49,7 +50,7 @@ def main(argv: list[str] | None = None) -> None:
     with command():
         given = flags.parse(argv, __doc__, *FLAG_CLASSES)
         options = flags.build(SweepOptions, given)
-        if not options.vary or "out_dir" not in given:
+        if not (options.vary or options.arm) or "out_dir" not in given:
             raise UserError("say what to vary and where to write, as in: --vary dropout=0,0.1 --out_dir out/dropout")
         if "resume_from_checkpoint" in given:
             raise UserError("a sweep's runs start anew; to start them all from one model, use --init_from")

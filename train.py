@@ -36,7 +36,7 @@ from gptkiln.device import cpu, crowding, memory, runtime
 from gptkiln.device.ranks import Ranks, joined_ranks
 from gptkiln.planning.plan import dry_run_report, make_plan, memory_advice
 from gptkiln.planning.rules import Plan
-from gptkiln.training import graphs, objectives, restoring, tuning
+from gptkiln.training import graphs, grpo, objectives, restoring, tuning
 from gptkiln.training.clock import catching_stop_signals
 from gptkiln.training.run import Run, lock_run_folder
 from gptkiln.training.state import State
@@ -51,6 +51,8 @@ from optim import make_optimizer, peak_learning_rate, step_if_finite
 def training_batches(state: State) -> Iterator[Batch]:
     """This rank's slice of each global batch, on the device, from wherever the run has got to in the data's order."""
     cfg, ranks = state.cfg, state.ranks
+    if cfg.reward:  # the model writes its own, by replying to the data's prompts
+        return grpo.batches(state)
     rows = state.data.rows("train", state.row_length)
     per_rank = cfg.global_batch // ranks.size
     first = state.progress.sequences + ranks.rank * per_rank
@@ -92,7 +94,7 @@ def make_objective(state: State) -> objectives.Objective:
 
     Training, validation, timing and the check of a CUDA graph all call it. `model.training` tells them apart.
     """
-    return objectives.chosen_objective(state)  # the loss of `model(inputs, targets)`, or DPO's on preference pairs
+    return objectives.chosen_objective(state)  # the loss of `model(inputs, targets)`, or DPO's, GRPO's or a teacher's
 
 
 def extra_state(model: GPT, cfg: TrainingConfig) -> dict[str, Tensor]:
@@ -197,6 +199,8 @@ def train(state: State, run: Run) -> None:
 
 def step_seconds(state: State) -> float:
     """For --train_minutes: times `update` on this machine, and leaves the state as it was."""
+    if state.cfg.reward:  # writing the batch takes most of the time
+        return graphs.step_seconds(lambda state, _: update(state, next(grpo.batches(state))), set_learning_rates, state)
     return graphs.step_seconds(update, set_learning_rates, state)
 
 
@@ -213,6 +217,7 @@ def plan_and_train(given: Settings, on_second_ctrl_c: Any) -> Result | None:
         with (
             lock_run_folder(plan.cfg, ranks),
             memory.out_of_memory(lambda: memory_advice(plan.cfg, ranks.size)),
+            memory.within_the_card(runtime.pick_device(plan.cfg.device), plan.cfg.fit_batch),
             crowding.sharing_cores(plan.cfg.device),
         ):
             state = tuning.set_up_in_time(plan, ranks, set_up, step_seconds) if plan.minutes else set_up(plan, ranks)

@@ -47,9 +47,7 @@ def agreement(folder: Path, runs: int) -> None:
         assert "runs in transformers" in python("-c", BORROWING, *line, folder / "borrowed").output
         mine, theirs = (read_log(folder / name / "training_log.csv") for name in ("ours", "borrowed"))
         gap = max(abs(a["loss"] - b["loss"]) for a, b in zip(mine, theirs, strict=True))
-        print(
-            f"  the losses differ by at most {gap:.1e}; val_loss {mine[-1]['val_loss']:.6f}, {theirs[-1]['val_loss']:.6f}"
-        )
+        print(f"  losses within {gap:.1e}; val_loss {mine[-1]['val_loss']:.6f}, {theirs[-1]['val_loss']:.6f}")
 
 
 def speed(folder: Path, runs: int) -> None:

@@ -343,9 +343,9 @@ PLACES = {
 }
 
 
-def worked_edit(heading):
+def worked_edit(heading, manual=None):
     """The edits in the diff under a heading of the manual."""
-    manual = (ROOT / "docs" / "experiments.md").read_text()
+    manual = manual or (ROOT / "docs" / "experiments.md").read_text()
     diff = re.search(rf"### {heading}\n.*?```diff\n(.*?)```", manual, re.DOTALL)[1]
     assert len(re.findall(r"^[-+]", diff, re.MULTILINE)) < 30
     for hunk in diff.split("@@ ")[1:]:
@@ -381,8 +381,38 @@ def test_the_manuals_average_of_the_weights_survives_a_resume(data):
     torch.testing.assert_close(stored("out/average.pt")["model"]["head.weight"], expected)
 
 
-def test_the_manuals_distillation_minimises_the_divergence_from_the_teacher_in_chunks(data, trained):
-    with edited(*worked_edit("Distillation from a teacher")):
+# From the last release's manual, with the imports that the changelog gives
+OWN_OBJECTIVE = """### Distillation
+```diff
+@@ config.py, as a field of TrainingConfig
++    teacher: str | None = None  # a model with the same tokenizer, to distil from
+@@ train.py, among the imports
++import pretrained
++from gptkiln.device.chunks import sum_in_chunks
++from model import IGNORE
+@@ train.py, at the start of make_objective
++    if state.cfg.teacher:
++        teacher = pretrained.load(state.cfg.teacher).model(state.device).requires_grad_(False)
++        known = state.data.tokenizer.vocab_size
++
++        def distil(model: GPT, batch: Batch) -> tuple[Tensor, Tensor]:
++            def divergence(hidden: Tensor, targets: Tensor, teachers: Tensor) -> Tensor:
++                ours = model.logits(hidden)[..., :known].float().log_softmax(-1)
++                theirs = teacher.logits(teachers)[..., :known].float().log_softmax(-1)
++                return ((theirs.exp() * (theirs - ours)).sum(-1) * (targets != IGNORE)).sum()
++
++            if not model.training:
++                return objectives.next_token_loss(model, batch, state.route)
++            hidden, teachers = (each.hidden(batch.inputs, batch.positions) for each in (model, teacher))
++            rows, params = state.route.rows, model.parameters()
++            return sum_in_chunks(divergence, hidden, batch.targets, rows, params, teachers), batch.count()
++
++        return distil
+```"""
+
+
+def test_an_objective_of_ones_own_is_minimised_in_chunks(data, trained):
+    with edited(*worked_edit("Distillation", OWN_OBJECTIVE)):
         assert_resumes_exactly(data, "--teacher", trained, "--loss_chunk", 24)
         train(data, "whole", "--config", "out/config.json", "--n_layer", 2, "--loss_chunk", 0)
     assert dict(losses("out")) == pytest.approx(dict(losses("whole")), rel=1e-4)

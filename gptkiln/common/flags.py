@@ -274,7 +274,9 @@ def parse(argv: Sequence[str] | None, description: str | None, *classes: type, e
     words: list[str] = []
     for word in given_words:
         flag, equals, value = word.partition("=")
-        if re.fullmatch(r"--[a-zA-Z][\w-]*", flag):
+        if words[-1:] == ["--arm"]:  # its value is flags
+            word = f"{words.pop()}={word}"
+        elif re.fullmatch(r"--[a-zA-Z][\w-]*", flag):
             word = "--" + flag[2:].replace("-", "_") + equals + value
         elif word.startswith("-") and word != "-h" and words and re.fullmatch(r"--\w+", words[-1]):
             word = f"{words.pop()}={word}"  # a value such as -1e-3 or ---, which argparse would take for a flag

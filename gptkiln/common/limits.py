@@ -8,13 +8,15 @@ POSITIVE = {
     *("gradient_accumulation_steps", "eval_interval", "eval_iters", "eval_sequences", "log_interval"),
     *("save_interval", "max_minutes", "iters_cap", "max_skipped", "decay_fraction", "train_minutes"),
     *("lora_rank", "lora_alpha", "sliding_window", "epochs", "dpo_beta"),
+    *("samples_per_prompt", "reply_tokens", "reply_temperature"),
 }
 BELOW_ONE = {"dropout", "token_noise", "attention_dropout", "beta1", "beta2", "muon_momentum"}
 AT_MOST = {"n_layer": 1000, "decay_fraction": 1, "mlp_ratio": 1000, "train_flops": 1e30}
 AT_MOST |= {"train_minutes": 525_600, "epochs": 10**6}  # those minutes are a year
 AT_MOST |= dict.fromkeys(("n_head", "n_embed", "n_kv_head", "head_size", "sample_tokens", "lora_rank"), 2**16)
 AT_MOST |= dict.fromkeys(("block_size", "vocab_size", "mlp_size", "batch_size", "target_batch"), 2**24)
-AT_MOST |= dict.fromkeys(("gradient_accumulation_steps", "eval_iters"), 2**24)
+AT_MOST |= dict.fromkeys(("gradient_accumulation_steps", "eval_iters", "reply_tokens"), 2**24)
+AT_MOST |= {"samples_per_prompt": 4096, "reply_temperature": 100}
 NOT_NEGATIVE = {
     *("learning_rate", "min_lr", "warmup_iters", "lr_decay_iters", "weight_decay", "embed_weight_decay", "grad_clip"),
     *("rate_scale", "matrix_gain", "table_gain", "head_gain", "vector_gain", "anchor", "seed", "loss_chunk"),

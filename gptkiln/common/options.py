@@ -27,6 +27,9 @@ class TrainOptions:
 class SweepOptions:
     # The sweep
     vary: list[str] = field(default_factory=list)  # FIELD=V1,V2,... or preset=A,B+C; repeat the flag for a grid
+    arm: list[str] = field(
+        default_factory=list
+    )  # "FLAGS" of one change, to compare with a baseline without; repeatable
     seeds: int = 1  # runs of each combination, with seeds that count up from --seed
     jobs: int | None = None  # runs at a time; default: one for each GPU, or one on a CPU
 
@@ -56,7 +59,7 @@ class PrepareOptions(Reading):
     workers: int | None = None  # threads or processes that encode; default: one for each core
     val: list[str] = field(default_factory=list)  # files to validate on, instead of holding text out; repeatable
     val_from: Literal["spread", "end"] = "spread"  # hold out passages from all over a long document, or its end
-    format: Literal["auto", "text", "chat", "preference"] = "auto"  # auto: decided from the records' fields
+    format: Literal["auto", "text", "chat", "preference", "prompts"] = "auto"  # auto: decided from the records' fields
     named_splits: bool = True  # hold out local files whose names say so, such as test.jsonl and validation.txt
     shuffle: bool = True  # shuffle documents of under 1,000 characters; False keeps them in order
     seed: int = 0  # for that shuffle
@@ -91,11 +94,12 @@ class Sampling:
 class SampleOptions(Reading):
     # What to write
     prompt: str = ""  # the text to continue; FILE:path reads it from a file
-    interactive: bool = False  # ask for prompts; Ctrl-C ends a reply, Ctrl-D the program
+    interactive: bool = False  # ask for prompts; Ctrl-C ends a reply, /reset a chat, Ctrl-D the program
     init_from: str | None = None  # accepted for nanoGPT's commands: `resume`, or another way to write --model
     chat: bool = False  # the prompt is a message to the model, which replies through its chat template
     system: str | None = None  # with --chat: a system message
     prompts: str | None = None  # a file of lines or of records: answer each, and print them as JSONL
+    novelty: str | None = None  # prepared data: say how much of what was written is copied from its training split
 
 
 @dataclass

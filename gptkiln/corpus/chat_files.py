@@ -39,6 +39,10 @@ def records_in(
     path: Path, reading: Reading, names: Names, wanted: list[str], turn_test: records.IsTurn = is_turn
 ) -> Iterator[tuple[str, Any]]:
     """Yields each record with its place in the file. A line of broken JSON yields its error."""
+    if records.suffix(path.name) not in records.FORMATS:  # a prompt on each line
+        lines = enumerate(records.decoded(path, reading, by_line=True), 1)
+        yield from ((f"line {number}", line.removesuffix("\n")) for number, line in lines if line.strip())
+        return
     for place, record in records.whole_records(path, reading, wanted, turn_test):
         if inner := inner_records(record, names):
             yield from ((f"record {number}", item) for number, item in enumerate(inner, 1))
@@ -128,7 +132,8 @@ def read_conversations(
     names = conversations.names_for(reading, as_pairs)
     for file in files:
         path, first, any_usable, in_file = file.fetch(), None, False, Counter[str]()
-        if records.suffix(path.name) not in records.FORMATS:
+        has_prompts = isinstance(reading, PrepareOptions) and reading.format == "prompts"
+        if records.suffix(path.name) not in records.FORMATS and (file.in_folder or not has_prompts):
             if not file.in_folder:
                 raise UserError(f"{path} has no records; conversations come in JSON, JSONL, CSV, TSV or Parquet")
             skipped["files without conversations"] += 1
@@ -138,7 +143,10 @@ def read_conversations(
             for record in with_one_rejected_reply(whole, names) if as_pairs else [whole]:
                 try:
                     with reading_a_record(record):
-                        conversation = conversations.conversation_in(record, names, as_pairs, is_quiz)
+                        if has_prompts:
+                            conversation = conversations.prompt_with_fields(record, names)
+                        else:
+                            conversation = conversations.conversation_in(record, names, as_pairs, is_quiz)
                 except choices.Ambiguous as reason:
                     raise UserError(f"{path}, {place}: {reason}") from None
                 except Unusable as reason:

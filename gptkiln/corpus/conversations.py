@@ -3,6 +3,7 @@
 To read another dataset, add its names to the tables below.
 """
 
+import contextlib
 import json
 import re
 from dataclasses import dataclass, field
@@ -59,7 +60,7 @@ PARTS = {
 SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")  # as in hh-rlhf, where a conversation is one string
 MAX_TURNS = 1000  # finding the targets renders a conversation again for each reply
 MAX_DEPTH = 50  # of the nesting in a tool's definition or arguments
-Format = Literal["text", "chat", "preference"]
+Format = Literal["text", "chat", "preference", "prompts"]
 
 
 @dataclass
@@ -71,6 +72,7 @@ class Conversation:
     place: str = ""  # its file and line
     choices: Choices = field(default_factory=dict)  # of a multiple-choice question
     accepted: list[str] = field(default_factory=list)  # for a quiz: the answers that are right besides the last reply
+    record: dict[str, Any] | None = None  # for --format prompts, whose last reply is empty: what a reward is given
 
     @cached_property
     def asks(self) -> str:
@@ -243,6 +245,11 @@ def as_context(messages: list[Message]) -> list[Message]:
     return [message | {"is_target": False} if message["role"] == "assistant" else message for message in messages]
 
 
+def as_plain_text(messages: list[Message]) -> str:
+    """For a model with no chat template."""
+    return "\n".join(message["content"] for message in messages)
+
+
 def fields_of(record: Any, names: Names) -> Fields:
     if isinstance(record, list):  # a bare list of messages, as in nanochat
         return Fields({"messages": record}, names)
@@ -400,6 +407,23 @@ def prompt_in(value: Any, names: Names, is_chat: bool) -> tuple[list[Message], T
     if record.peek("system") and messages[0]["role"] != "system":
         messages = messages_from(record.take("system"), "system", []) + messages
     return messages, tools_in(record.take("tools"))
+
+
+def prompt_with_fields(value: Any, names: Names) -> Conversation:
+    """For --format prompts. As in TRL, a reward gets the `prompt` in the record's own form, and its other fields."""
+    if fields.is_blank(value):
+        raise Unusable("empty records")
+    messages, tools = prompt_in(value, names, is_chat=True)
+    record = fields_of(value, names)
+    key = next((key for key in (*record.keys["turns"], *record.keys["prompt"]) if key in record.left), "text")
+    is_text = len(messages) == 1 and not isinstance(parsed(record.left.get(key)), list)
+    others = {name: x for name, x in value.items() if name not in (key, "prompt")} if isinstance(value, dict) else {}
+    conversation = Conversation([*as_context(messages), {"role": "assistant", "content": ""}], tools)
+    conversation.record = {"prompt": messages[0]["content"] if is_text else messages} | others
+    with contextlib.suppress(Unusable):  # it need have no reply
+        answered = conversation_in(value, names, is_quiz=True)
+        conversation.accepted = [answered.messages[-1]["content"], *answered.accepted]
+    return conversation
 
 
 def names_for(reading: Reading, as_pair: bool = False) -> Names:

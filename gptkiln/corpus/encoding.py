@@ -20,7 +20,8 @@ from tqdm import tqdm
 from config import UserError
 from gptkiln.common.messages import say, say_once
 from gptkiln.common.options import PrepareOptions
-from gptkiln.corpus import chat, records, rendered, sandbox, sources
+from gptkiln.corpus import chat, conversations, records, rendered, sandbox, sources
+from gptkiln.corpus.conversations import Conversation
 from gptkiln.corpus.holdout import WHOLE, Holdout, Piece, conversation_holdout, is_chat, plan_holdout
 from gptkiln.corpus.shards import ShardWriter
 from gptkiln.corpus.sources import File, what_was_skipped
@@ -181,6 +182,44 @@ class ChatEncoder:
             say_once(f"The first example. Its targets are what stands between [[ and ]]:\n{shown}")
 
 
+class PromptEncoder(ChatEncoder):
+    """For --format prompts. An example is a prompt and one token in place of a reply, and its record is kept too.
+
+    A model with no chat template is given the prompt as plain text.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, date: str | None, skipped: Counter[str]) -> None:
+        self.tokenizer, self.skipped, self.first, self.unused, self.refused = tokenizer, skipped, None, {}, []
+        if tokenizer.chat_template:
+            super().__init__(tokenizer, date, skipped)
+
+    def encode(self, job: list[Piece]) -> list[list[chat.Example] | chat.Unusable]:
+        return [self.example_of(piece.conversation) for piece in job if piece.conversation]
+
+    def example_of(self, conversation: Conversation) -> list[chat.Example] | chat.Unusable:
+        asked = conversation.messages[:-1]
+        try:
+            if self.tokenizer.chat_template:
+                ids = self.template.ids_of(self.template.render(asked, True, conversation.tools)).tolist()
+            else:
+                ids = self.tokenizer.prefix + self.tokenizer.encode(conversations.as_plain_text(asked))
+        except chat.Unusable as reason:
+            return reason
+        return [chat.Example(np.array([*ids, 0]), np.arange(len(ids) + 1) == len(ids))]
+
+    def append(self, writer: ShardWriter, piece: Piece, examples: list[chat.Example] | chat.Unusable) -> None:
+        super().append(writer, piece, examples)
+        if piece.conversation and not isinstance(examples, chat.Unusable):
+            writer.write_record({"record": piece.conversation.record, "answers": piece.conversation.accepted})
+
+    def finish(self, writers: dict[str, ShardWriter]) -> None:
+        if self.first and self.tokenizer.chat_template:
+            prompt = chat.Example(self.first.ids[:-1], self.first.is_target[:-1])
+            say_once(f"The first prompt:\n{self.template.shown(prompt)}")
+        elif self.first:
+            say_once("this tokenizer has no chat template, so the model will continue each prompt as plain text")
+
+
 def encoded(pieces: Iterable[Piece], encoder: TextEncoder | ChatEncoder, workers: int) -> Iterator[tuple[Piece, Any]]:
     """Yields each piece with what the encoder makes of it, in order."""
 
@@ -246,7 +285,8 @@ def write_splits(
     max_chars = (options.max_tokens or sys.maxsize) * CHARS_PER_TOKEN
     holdout = plan_holdout(files, options, fraction, max_chars, skipped, spread)
     tokenizer = tokenizer or learn_tokenizer(files, options, holdout)
-    encoder = ChatEncoder(tokenizer, options.date, skipped) if is_chat(options) else TextEncoder(tokenizer, options)
+    for_records = PromptEncoder if options.format == "prompts" else ChatEncoder
+    encoder = for_records(tokenizer, options.date, skipped) if is_chat(options) else TextEncoder(tokenizer, options)
 
     def write() -> dict[str, ShardWriter]:
         vocab_size = encoder.tokenizer.vocab_size

@@ -37,7 +37,7 @@ class Piece(NamedTuple):
 
 
 def is_chat(reading: Reading) -> bool:
-    return isinstance(reading, PrepareOptions) and reading.format in ("chat", "preference")
+    return isinstance(reading, PrepareOptions) and reading.format in ("chat", "preference", "prompts")
 
 
 def documents_in(

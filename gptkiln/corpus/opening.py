@@ -87,6 +87,10 @@ class Data(Dataset):
     def chat_datasets(self) -> list["Data"]:
         return [data for data, _ in self.parts.values() if data.masks]
 
+    @property
+    def is_prompts(self) -> bool:
+        return self.origin.get("format") == "prompts"
+
     def validate_on_training_data_if_need_be(self) -> None:
         if not len(self.splits["val"]):
             say_once(f"{self.path} has no validation split, so its val_loss is measured on the training data")
@@ -170,7 +174,7 @@ def open_prepared(folder: Path) -> Data:
         raise UserError(f"{folder / 'meta.json'} does not describe the tokenizer beside it; prepare the data again")
     tokens = dataset.open_dataset(folder)
     checksum = Checksum([folder / name for name in sorted(own_files(folder)) if not name.endswith(".json")])
-    origin = {key: meta.get(key) for key in ("sources", "flags", "gptkiln", "own_validation")}
+    origin = {key: meta.get(key) for key in ("sources", "flags", "gptkiln", "own_validation", "format")}
     return Data(**vars(tokens), tokenizer=tokenizer, origin=origin, checksum=checksum)
 
 
@@ -244,8 +248,9 @@ def find_data(name: str) -> Path:
 
 
 def open_data(
-    path: Path, tokenizer: Tokenizer | None = None, token_dtype: str | None = None, model: str | None = None
-) -> Data:
+    path: Path, tokenizer: Tokenizer | None = None, token_dtype: str | None = None, model: str | None = None,
+    may_be_prompts: bool = False,
+) -> Data:  # fmt: skip
     """Opens a prepared folder or .bin files, for the named model if there is one.
 
     `tokenizer` and `token_dtype` are for files that do not record theirs.
@@ -254,6 +259,8 @@ def open_data(
         command = prepare_command({"sources": [path]}, tokenizer=model)
         raise UserError(f"{path} holds no token shards. If it is text or conversations, run: {command}")
     data = open_prepared(path) if is_prepared(path) else open_foreign(path, tokenizer, token_dtype)
+    if data.is_prompts and not may_be_prompts:
+        raise UserError(f"{path} holds prompts with no replies, which are for train.py's --reward")
     for split, tokens in data.splits.items():
         is_left_out = split == "val" and not len(tokens) and is_prepared(path)  # by --val_fraction 0
         if len(tokens) < 2 and not is_left_out:

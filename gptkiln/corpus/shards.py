@@ -4,6 +4,7 @@ Nothing here imports torch, so that prepare.py starts quickly.
 """
 
 import contextlib
+import json
 import os
 import random
 import re
@@ -20,6 +21,7 @@ from gptkiln.common import flags, storage
 from gptkiln.corpus.tokenizer import Tokenizer, from_spec, named
 
 FORMAT_VERSION = 3
+PROMPTS_VERSION = 4  # only for --format prompts, which an earlier release would take for conversations
 SPLITS = ("train", "val")
 SHARD_TOKENS = 10**8
 HEADER_BYTES = 1024
@@ -71,10 +73,15 @@ class ShardWriter:
                 self.close_shard()
 
     def write_example(self, ids: np.ndarray, is_target: np.ndarray) -> None:
-        masks, ends = self.chat_files
+        masks, ends = self.chat_files[:2]
         self.write(ids)
         masks.write(is_target.tobytes())
         ends.write(self.tokens.to_bytes(8, "little"))
+
+    def write_record(self, record: dict[str, Any]) -> None:
+        if len(self.chat_files) == 2:
+            self.chat_files.append((self.folder / records_file(self.split)).open("wb"))
+        self.chat_files[2].write(json.dumps(record, default=str).encode() + b"\n")
 
     def close(self) -> None:
         self.close_shard()
@@ -95,7 +102,7 @@ class ShardWriter:
 def read_meta(folder: Path) -> dict[str, Any]:
     path = folder / "meta.json"
     meta = storage.read_json(path)
-    storage.check_version(path, meta.get("format_version"), FORMAT_VERSION)
+    storage.check_version(path, meta.get("format_version"), PROMPTS_VERSION)
     for split in SPLITS:
         shards = meta[split].get("shards") if isinstance(meta.get(split), dict) else None
         is_listed = isinstance(shards, dict) and all(re.fullmatch(rf"{split}_\d{{6}}\.bin", name) for name in shards)
@@ -109,11 +116,17 @@ def chat_files(split: str) -> tuple[str, str]:
     return f"{split}.mask", f"{split}.ends"
 
 
+def records_file(split: str) -> str:
+    """For --format prompts: a line of JSON for each example, with its record and the answers that are right."""
+    return f"{split}.records"
+
+
 def own_files(folder: Path) -> set[str]:
     if not (folder / "meta.json").exists():
         return set()
     meta = read_meta(folder)
     for_chat = [name for split in SPLITS for name in chat_files(split)] if meta.get("chat") else []
+    for_chat += [records_file(x) for x in SPLITS if meta.get("format") == "prompts" and meta[x]["shards"]]
     return {"meta.json", "tokenizer.json", *meta["train"]["shards"], *meta["val"]["shards"], *for_chat}
 
 
@@ -147,7 +160,7 @@ def building(folder: Path) -> Iterator[Path]:
         move_in(folder)
         ours = own_files(folder)
         for path in (path for path in folder.iterdir() if path.name not in ours):
-            if re.fullmatch(r"(train|val)(_\d{6}\.bin|\.mask|\.ends)|tokenizer\.json", path.name):
+            if re.fullmatch(r"(train|val)(_\d{6}\.bin|\.mask|\.ends|\.records)|tokenizer\.json", path.name):
                 raise UserError(f"{path} was not written by prepare.py, and is in the way; choose another --out")
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir()
@@ -166,6 +179,7 @@ def building(folder: Path) -> Iterator[Path]:
 def write_meta(folder: Path, tokenizer: Tokenizer, writers: dict[str, ShardWriter], **details: Any) -> None:
     storage.write_json(folder / "tokenizer.json", tokenizer.spec)
     meta = {"format_version": FORMAT_VERSION, "tokenizer": tokenizer.name, "vocab_size": tokenizer.vocab_size}
+    meta |= {"format_version": PROMPTS_VERSION} if details.get("format") == "prompts" else {}
     for split, writer in writers.items():
         meta[split] = {name: getattr(writer, name) for name in ("documents", "tokens", "bytes", "shards")}
     storage.write_json(folder / "meta.json", meta | details)

@@ -201,7 +201,7 @@ class Pretrained(Tokenizer):
         self.markers = {token.content: i for i, token in added.items() if token.special}
         self.tokens = tokens = [b""] * (max(vocab.values()) + 1)
         for token, i in vocab.items():
-            if i in added:
+            if i in added and (added[i].special or not spec.get("has_added_spaces")):
                 tokens[i] = b"" if added[i].special else token.encode()
             elif byte_level:
                 tokens[i] = bytes(BYTE_OF_CHAR[char] for char in token)

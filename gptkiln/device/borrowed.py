@@ -76,8 +76,9 @@ def their_model(config: BorrowedConfig) -> tuple[Any, Any]:
         raise UserError("the model's settings for transformers are damaged") from None
     cls, theirs = class_and_config(content, "the model")
     text = theirs.get_text_config()
-    text.vocab_size, text.tie_word_embeddings = config.vocab_size, config.tie_embeddings
-    theirs.tie_word_embeddings = config.tie_embeddings
+    sizes = [key for key, value in vars(text).items() if key.startswith("vocab_size") and value == text.vocab_size]
+    text.update(dict.fromkeys(sizes, config.vocab_size))  # a model may have a further table, for each layer
+    text.tie_word_embeddings = theirs.tie_word_embeddings = config.tie_embeddings
     return cls, theirs
 
 
@@ -87,7 +88,7 @@ def with_linear_layers(module: nn.Module) -> list[nn.Module]:
     for parent in list(module.modules()):
         for name, child in parent.named_children():
             if isinstance(child, library().pytorch_utils.Conv1D):
-                layers.append(linear := nn.Linear(*child.weight.shape, device="meta"))
+                layers.append(linear := nn.Linear(child.nx, child.nf, device="meta"))
                 linear.weight, linear.bias = nn.Parameter(child.weight.detach().T.contiguous()), child.bias
                 setattr(parent, name, linear)
     return layers
@@ -141,6 +142,7 @@ class Borrowed(nn.Module):
         for part in (decoder, self.head):
             part.requires_grad_(True)
         self.head_is = "plain"  # see try_head
+        self.cache_is_right: dict[tuple, bool] = {}  # what generate.py has found, for each kind of batch
 
     def forward(self, ids: Tensor, targets: Tensor | None = None, positions: Tensor | None = None) -> tuple[Any, Any]:
         hidden = self.hidden(ids, positions)
@@ -217,6 +219,11 @@ class Borrowed(nn.Module):
 
     def transposed_names(self) -> set[str]:
         return {f"{name}.weight" for name, module in self.named_modules() if module in self.transposed}
+
+    def token_tables(self) -> set[str]:
+        """The weights that have a row for each token."""
+        tables = (name for name, x in self.named_modules() if getattr(x, "num_embeddings", 0) == self.config.vocab_size)
+        return {f"{name}.weight" for name in tables}
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[Tensor]:

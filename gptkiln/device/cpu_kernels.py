@@ -76,7 +76,7 @@ def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, rows: int, vocab_
     dtype = runtime.autocast_dtype(hidden.device) or weight.dtype
     learning = [t for t in (hidden, weight) if t.requires_grad and torch.is_grad_enabled()]
     with torch.no_grad(), runtime.without_autocast(hidden.device):
-        x, head, targets = hidden.to(dtype), leaves.cast_once(weight, dtype), targets.contiguous()
+        x, head, targets = hidden.to(dtype), leaves.cast_if_constant(weight, dtype).to(dtype), targets.contiguous()
         losses, grads = torch.empty(len(x), dtype=torch.float32), {t: torch.zeros_like(t) for t in learning}
         for chunk in (slice(first, first + rows) for first in range(0, len(x), rows)):
             logits = cpu.linear(x[chunk], head, None).contiguous()

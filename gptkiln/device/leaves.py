@@ -32,6 +32,18 @@ def cast_once(x: Tensor, dtype: torch.dtype) -> Tensor:
     return vars(x)["cast"]
 
 
+def make_constant(whole: nn.Module) -> None:
+    """Freezes a model whose weights nothing will write to, as LoRA's base or a teacher."""
+    for p in whole.parameters():
+        vars(p.requires_grad_(False))["is_constant"] = True
+
+
+def cast_if_constant(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Autocast would cast a frozen weight at each use. On a GPU such a weight is held in 16 bits anyway."""
+    is_constant = not torch.compiler.is_compiling() and weight.is_cpu and "is_constant" in vars(weight)
+    return cast_once(weight, dtype) if is_constant else weight
+
+
 def aligned(weight: Tensor) -> Tensor:
     """Adds rows of zeros. A GPU's fast products need a multiple of 8 outputs, which GPT-2's 50,257 logits are not."""
     return F.pad(weight, (0, 0, 0, -len(weight) % 64)) if len(weight) % 8 else weight
@@ -44,8 +56,7 @@ class Linear(nn.Linear):
         weight, dtype = self.weight, runtime.autocast_dtype(x.device)
         if not dtype:
             return cpu.linear(x, weight, self.bias) if x.is_cpu else F.linear(x, weight, self.bias)
-        if not weight.requires_grad:  # autocast keeps its copy of a weight that learns, but not of a frozen one
-            weight = cast_once(weight, dtype)
+        weight = cast_if_constant(weight, dtype)
         if x.is_cuda and len(weight) % 8 and self.bias is None and x.shape[:-1].numel() >= 256:
             return F.linear(cast_once(x, dtype), aligned(weight.to(dtype)))[..., : len(weight)]
         return F.linear(cast_once(x, dtype), weight, self.bias)
@@ -60,8 +71,22 @@ class CentredHead(nn.Linear):
 
     centred: Tensor
     mean_row: Tensor
+    weight_state: tuple[int, int]  # when those two were made
+
+    def centre(self, exact: Tensor) -> None:
+        mean_row = exact.mean(0, dtype=torch.float32)
+        self.centred = torch.cat([(rows - mean_row).to(self.weight) for rows in exact.split(4096)])
+        self.mean_row, self.weight_state = (
+            mean_row.to(self.weight.device),
+            (self.weight._version, self.weight.data_ptr()),
+        )
 
     def forward(self, x: Tensor) -> Tensor:
+        if torch.is_grad_enabled() and self.weight.requires_grad:  # in a loop of your own, the weight learns
+            self.weight_state = (-1, 0)  # a fused optimizer would change it without a new version
+            return super().forward(x).float()
+        if not torch.compiler.is_compiling() and self.weight_state != (self.weight._version, self.weight.data_ptr()):
+            self.centre(self.weight.detach())
         return F.linear(x, self.centred, self.bias) + x.float() @ self.mean_row[:, None]
 
 
@@ -70,9 +95,7 @@ def centre_head(whole: model.GPT, exact: Tensor) -> None:
     head: Any = whole.head
     if type(head) is Linear and exact.shape == head.weight.shape:
         head.__class__ = CentredHead  # type: ignore[assignment]
-        mean_row = exact.mean(0, dtype=torch.float32)
-        head.centred = torch.cat([(rows - mean_row).to(head.weight) for rows in exact.split(4096)])
-        head.mean_row = mean_row.to(head.weight.device)
+        head.centre(exact)  # type: ignore[operator]
 
 
 def suit_cpu_kernels(*tensors: Tensor) -> bool:

@@ -22,9 +22,9 @@ def memory_for_training(device: torch.device) -> float:
 
 
 @contextlib.contextmanager
-def within_the_card(device: torch.device) -> Iterator[None]:
+def within_the_card(device: torch.device, is_wanted: bool) -> Iterator[None]:
     """Makes running out of a GPU's free memory an error. Under Windows and WSL, the driver would spill to the host."""
-    if device.type != "cuda":
+    if device.type != "cuda" or not is_wanted:
         yield
         return
     (free, total), before = torch.cuda.mem_get_info(device), torch.cuda.get_per_process_memory_fraction(device.index)

@@ -84,6 +84,8 @@ def of(mask: Tensor | None, query: Tensor) -> Packing | None:
     """The packing that stands for this mask. The mask keeps it, for the other layers and for --recompute."""
     if mask is None or torch.compiler.is_compiling() or mask.requires_grad or not mask.is_floating_point():
         return None
+    if mask.is_inference():  # which has no version
+        return None
     B, _, T, _ = query.shape
     if vars(mask).get("checked_version") != mask._version:
         if not (packing := CURRENT.get()) or packing.positions.shape != (B, T) or mask.shape != (B, 1, T, T):

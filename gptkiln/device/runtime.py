@@ -257,11 +257,11 @@ def set_up(cfg: TrainingConfig, step_flops: float, ranks: Ranks) -> Runtime:
     dtype, flops = training_dtype(cfg.dtype, device), step_flops * cfg.steps
     wants_kernels = flops > CPU_KERNEL_FLOPS if cfg.cpu_kernels is None else cfg.cpu_kernels
     kernels = wants_kernels and device.type == "cpu" and has_kernels(device, dtype)
-    repays = device.type == "cpu" and not kernels and flops > CPU_COMPILE_FLOPS
+    repays = device.type == "cpu" and not (kernels or cfg.reward) and flops > CPU_COMPILE_FLOPS
     compiled = (repays if cfg.compile is None else cfg.compile) and can_compile(device)
-    can_graph = has_graphs(device) and ranks.size == 1
+    can_graph = has_graphs(device) and ranks.size == 1 and not cfg.reward
     if cfg.cuda_graphs and not can_graph:
-        say("--cuda_graphs needs CUDA and a single rank, so running without")
+        say("--cuda_graphs needs CUDA, a single rank and batches of one shape, so running without")
     graphs_repay = cfg.steps >= GRAPH_STEPS and step_flops / cfg.gradient_accumulation_steps < GRAPH_FLOPS
     graphs = can_graph and (graphs_repay if cfg.cuda_graphs is None else cfg.cuda_graphs)
     return Runtime(device, dtype, compiled, graphs, ranks, kernels)

@@ -75,6 +75,8 @@ class Decoder:
     model has made it wrong. If it is `ragged`, the sequences may differ in length, and each has its own position.
     """
 
+    ids: Tensor  # the prompts, and without a cache all that has followed them
+
     def __init__(
         self, model: GPT, batch: int, length: int, graphed: bool = False, compiled: bool = False, ragged: bool = False
     ) -> None:
@@ -92,7 +94,8 @@ class Decoder:
 
     def make_room(self, rows: int) -> None:
         device = self.model.device
-        self.cache = KVCache(rows, self.length, leaves.attention_dtype(device, self.model.embed.weight.dtype))
+        self.dtype = runtime.autocast_dtype(device) or self.model.embed.weight.dtype  # of the products
+        self.cache = KVCache(rows, self.length, leaves.attention_dtype(device, self.dtype))
         # The step reads these two and nothing else changes, so it can be compiled and recorded once.
         self.token = torch.zeros(rows, 1, dtype=torch.long, device=device)
         self.position = torch.zeros((rows, 1) if self.ragged else 1, dtype=torch.long, device=device)
@@ -137,8 +140,7 @@ class Decoder:
             if memory.is_out_of_memory(error):
                 raise
             return False
-        dtype = runtime.autocast_dtype(ids.device) or self.model.embed.weight.dtype
-        tolerance = 0.005 if dtype == torch.float32 else 0.1  # what TF32 and 16-bit rounding can come to
+        tolerance = 0.005 if self.dtype == torch.float32 else 0.1  # what TF32 and 16-bit rounding can come to
         return not probes.differs(torch.stack(found), expected[own - 1 : own + steps], tolerance)
 
     def forward(self, ids: Tensor, positions: Tensor) -> Tensor:
@@ -181,6 +183,8 @@ class BorrowedDecoder(Decoder):
     """For a model that runs in transformers, whose cache wants the padding on the left."""
 
     model: Any
+    past: Any  # transformers' cache
+    is_real: Tensor  # for each slot of that, whether it is not padding
     padding = 0
 
     def select(self, rows: Tensor) -> None:
@@ -190,6 +194,11 @@ class BorrowedDecoder(Decoder):
             self.is_real = self.is_real[rows]
 
     def matches_plain_model(self) -> bool:
+        if (kind := (self.ragged, self.dtype, min(self.length, 6))) not in self.model.cache_is_right:
+            self.model.cache_is_right[kind] = self.ignores_padding() and super().matches_plain_model()
+        return self.model.cache_is_right[kind]
+
+    def ignores_padding(self) -> bool:
         """What a layer such as a convolution lets through from the padding may be faint, so that is tried apart."""
         ids, found = probes.fixed_ids(self.model, min(self.length, 6)).expand(2, -1), []
         try:
@@ -201,7 +210,7 @@ class BorrowedDecoder(Decoder):
             if memory.is_out_of_memory(error):
                 raise
             return False
-        return not probes.differs(found[0], found[1], 1e-6) and super().matches_plain_model()
+        return not probes.differs(found[0], found[1], 1e-6)
 
     def last_logits(self, start: int) -> Tensor:
         if not self.uses_cache:
@@ -396,29 +405,18 @@ def batches_of(
             yield decoder, batch, [prompts[number] for number in batch + batch[:1] * (size - len(batch))]
 
 
-def ids_after(
-    decoder: Decoder, prompts: list[list[int]], vocab_size: int, stops: Collection[int], s: Sampling,
-    generator: torch.Generator,
+def drawn_ids(
+    model: GPT, tokenizer: Tokenizer, prompts: list[list[int]], s: Sampling, generator: torch.Generator,
+    stops: Collection[int],
 ) -> list[list[int]]:  # fmt: skip
     """Returns the ids that follow each prompt, with the stop that ends them if one came in time."""
     replies = [list[int]() for _ in prompts]
-    for ids in new_tokens(decoder, prompts, vocab_size, s, generator, stops=stops):
-        for reply, i in zip(replies, ids, strict=True):
-            if not reply or reply[-1] not in stops:
-                reply.append(i)
-    return replies
-
-
-def drawn_ids(
-    model: GPT, tokenizer: Tokenizer, prompts: list[list[int]], s: Sampling, generator: torch.Generator
-) -> list[list[int]]:
-    """The same for any number of prompts."""
-    replies: dict[int, list[int]] = {}
     for decoder, batch, rows in batches_of(model, prompts, s):
-        replies |= zip(
-            batch, ids_after(decoder, rows, tokenizer.vocab_size, tokenizer.stops, s, generator), strict=False
-        )
-    return [replies[number] for number in range(len(prompts))]
+        for ids in new_tokens(decoder, rows, tokenizer.vocab_size, s, generator, stops=stops):
+            for number, i in zip(batch, ids, strict=False):
+                if not replies[number] or replies[number][-1] not in stops:
+                    replies[number].append(i)
+    return replies
 
 
 def as_completed(

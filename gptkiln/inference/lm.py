@@ -1,6 +1,8 @@
 """The `LM` that `pretrained.load` returns: a model and its tokenizer, ready to write and to score text."""
 
+from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,9 +13,10 @@ from gptkiln.common.messages import say
 from gptkiln.common.options import Sampling
 from gptkiln.corpus.chat import Message, Template, Tools, ready_for_chat
 from gptkiln.corpus.tokenizer import Tokenizer
-from gptkiln.device import leaves, memory, probes, runtime
+from gptkiln.device import leaves, memory, outline, probes, runtime
 from gptkiln.inference.generate import check_sampling, completions, prompt_ids, seeded_generator
 from gptkiln.inference.scoring import log_probabilities
+from gptkiln.weights import checkpoint, inheritance, precision
 from gptkiln.weights.checkpoint import Saved
 from model import GPT
 
@@ -35,6 +38,7 @@ class LM:
         """`device` and `dtype` say where and how it runs, as sample.py's flags do."""
         self.saved, self.config, self.tokenizer = saved, saved.config, saved.tokenizer
         self.device, self.dtype = device, dtype
+        self.before_tuning = saved.before_tuning or precision.sample_before_tuning(saved.weights)  # for `save`
 
     @cached_property
     def running(self) -> GPT:
@@ -90,8 +94,24 @@ class LM:
         replies = self.completed(self.template.tokenizer, prompts, options)
         return replies[0] if is_one else replies
 
-    def logprobs(self, text: str) -> list[float]:
-        """Returns the natural logarithm of each token's probability. The first is scored as a document's start."""
+    def save(self, path: str | Path) -> None:
+        """Writes the weights that it generates with, as they are now, as a checkpoint that every command opens."""
+        if Path(path).is_dir():
+            raise UserError(f"{path} is a folder; name a file, such as mine.pt")
+        stored, cpu = outline.stored_tensors(self.running), torch.device("cpu")
+        plain = replace(self.saved, weights=stored).model(cpu)  # in float32, and without any hook of yours
+        more = inheritance.inherited(self.saved, self.config, None, is_resumed=True)
+        more["before_tuning"] = self.before_tuning
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        checkpoint.save(Path(path), plain, self.tokenizer, {}, recipe=self.saved.recipe, **more)
+
+    def logprobs(self, text: str | list[str]) -> Any:
+        """Returns the natural logarithm of each token's probability, for a text or for each of a list.
+
+        The first token is scored as a document's start.
+        """
+        if not isinstance(text, str):
+            return [self.logprobs(each) for each in text]
         ids = self.tokenizer.encode(text)
         start = prompt_ids(self.tokenizer, "")[-1:]
         return log_probabilities(self.running, start + ids, self.tokenizer.vocab_size) if ids else []

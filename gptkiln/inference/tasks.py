@@ -125,6 +125,8 @@ def read_questions(name: str, reading: Reading, limit: int | None) -> list[conve
         say(line)
     if not questions:
         raise UserError(f"{name} has no questions with their answers")
+    if blank := next((x for x in questions if not plain_words(x.messages[-1]["content"])), None):
+        raise UserError(f"{blank.place} has no text to compare an answer with; remove it")
     return questions
 
 
@@ -173,28 +175,52 @@ def judged_against_all(answer: str, question: conversations.Conversation) -> dic
     return {"answer": answer, "exact": exact, "contains": contains}
 
 
-def answer_questions(
+def expected_replies(
     model: GPT, template: chat.Template, questions: list[conversations.Conversation]
-) -> tuple[dict[str, float], list[dict[str, Any]]]:
-    """Writes each last reply greedily. Returns the scores, with the expected replies' loss, and each answer."""
-    examples, prompts, tokenizer = [], [], template.tokenizer
+) -> list[chat.Example]:
+    examples = []
     for question in questions:
         *history, reply = question.messages
-        if not plain_words(reply["content"]):
-            raise UserError(f"{question.place} has no text to compare an answer with; remove it")
         try:
             examples.append(template.examples([*conversations.as_context(history), reply], question.tools)[-1])
         except chat.Unusable as reason:
             raise UserError(f"{question.place} is one of the {reason}; mend or remove it") from None
-        if len(examples[-1].ids) > model.config.block_size + 1:
-            raise UserError(f"{question.place} is longer than the context of {model.config.block_size:,}; remove it")
-        may_think = bool(chat.thinking_and_answer(reply)[0])
-        prompts.append(template.prompt_ids(history, question.tools, may_think))
-    longest = max(int(example.is_target.sum()) for example in examples)
-    sampling = Sampling(temperature=0, max_new_tokens=longest + SPARE_TOKENS)
+        check_length(model, question, len(examples[-1].ids))
+    return examples
+
+
+def check_length(model: GPT, question: conversations.Conversation, tokens: int) -> None:
+    if tokens > model.config.block_size + 1:
+        raise UserError(f"{question.place} is longer than the context of {model.config.block_size:,}; remove it")
+
+
+def answers_to(model: GPT, tokenizer: Tokenizer, questions: list[conversations.Conversation]) -> list[dict[str, Any]]:
+    """Writes each last reply greedily, and judges it. A model with no chat template continues the question as text."""
+    expected, stop = [question.messages[-1]["content"] for question in questions], []
+    if tokenizer.chat_template:
+        template = chat.Template(tokenizer := chat.ready_for_chat(tokenizer))
+        lengths = [int(example.is_target.sum()) for example in expected_replies(model, template, questions)]
+        thinks = [bool(chat.thinking_and_answer(question.messages[-1])[0]) for question in questions]
+        prompts = [template.prompt_ids(x.messages[:-1], x.tools, may) for x, may in zip(questions, thinks, strict=True)]
+    else:
+        lengths = [len(text.encode()) for text in expected]  # no token is shorter than a byte
+        prompts = [generate.prompt_ids(tokenizer, conversations.as_plain_text(x.messages[:-1])) for x in questions]
+        stop = [] if any("\n" in text.strip() for text in expected) else ["\n"]
+        for question, prompt in zip(questions, prompts, strict=True):
+            check_length(model, question, len(prompt) + 1)
+    sampling = Sampling(temperature=0, max_new_tokens=max(lengths, default=0) + SPARE_TOKENS, stop=stop)
     written = generate.completions(model, tokenizer, prompts, sampling, torch.Generator(model.device))
-    answers = [judged_against_all(text, question) for text, question in zip(written, questions, strict=True)]
+    return [judged_against_all(text, question) for text, question in zip(written, questions, strict=True)]
+
+
+def answer_questions(
+    model: GPT, tokenizer: Tokenizer, questions: list[conversations.Conversation]
+) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    """Returns the scores and each answer. For a chat model, the scores include the expected replies' loss."""
+    answers = answers_to(model, tokenizer, questions)
     scores = {kind: sum(answer[kind] for answer in answers) / len(answers) for kind in ("exact", "contains")}
-    batches = (batch for _, batch in scoring.padded_batches(model, examples))
-    loss = scoring.batches_loss(model, batches, None, tokenizer.token_bytes)["loss"] or 0.0
-    return scores | {"loss": loss, "questions": len(answers)}, answers
+    if tokenizer.chat_template:
+        examples = expected_replies(model, chat.Template(chat.ready_for_chat(tokenizer)), questions)
+        batches = (batch for _, batch in scoring.padded_batches(model, examples))
+        scores["loss"] = scoring.batches_loss(model, batches, None, tokenizer.token_bytes)["loss"] or 0.0
+    return scores | {"questions": len(answers)}, answers

@@ -132,11 +132,18 @@ def tree(module: nn.Module, name: str, depth: int = 0) -> Iterator[str]:
 
 def headline(model: GPT, cfg: TrainingConfig, data: Data | None) -> str:
     per_step = cfg.global_batch * model.config.block_size
-    text = f"{model.parameter_count():,} parameters, {cfg.steps:,} steps of {per_step:,} tokens"
+    text = f"{model.parameter_count():,} parameters, {cfg.steps:,} steps of "
+    replies = f"{cfg.global_batch:,} prompts, with {cfg.samples_per_prompt} replies of up to {cfg.reply_tokens} tokens"
+    text += replies if cfg.reward else f"{per_step:,} tokens"
     if (trained := sum(p.numel() for p in model.parameters() if p.requires_grad)) < model.parameter_count():
         text = text.replace(" parameters,", f" parameters, of which {trained:,} learn;")
     if not data:
         return f"{text}; no data yet, so a vocabulary of {model.config.vocab_size:,} is assumed"
+    if cfg.reward:
+        prompts = len(data.ends["train"])
+        return (
+            f"{text}: {cfg.steps * cfg.global_batch / prompts:.2f} epochs over the {prompts:,} prompts of {data.path}"
+        )
     # Rows are counted, as by --epochs, because a row of conversations also holds padding.
     epochs = cfg.steps * cfg.global_batch / len(data.rows("train", model.config.block_size))
     return f"{text}: {epochs:.2f} epochs over the {len(data.splits['train']):,} tokens of {data.path}"

@@ -56,7 +56,7 @@ def open_dataset(path: Path, table: Table, start: checkpoint.Saved | None, resum
         tokenizer = from_size(table.shape.vocab_size)
     elif cfg.tokenizer:
         tokenizer = shards.known_tokenizer(cfg.tokenizer) or loading.load_tokenizer(cfg.tokenizer)
-    data = opening.open_data(path, tokenizer, cfg.token_dtype, cfg.init_from)
+    data = opening.open_data(path, tokenizer, cfg.token_dtype, cfg.init_from, may_be_prompts=bool(cfg.reward))
     if start and cfg.init_from and not resumed:
         data.check_tokenizer(start.tokenizer, cfg.init_from, may_grow=True)
     if cfg.memorize and (cfg.mix or data.is_pairs or not data.masks):
@@ -88,6 +88,11 @@ def open_data(table: Table, start: checkpoint.Saved | None, resumed: Resumed | N
     table[name] = replace(table[name], value=value)
     if start and start.tokenizer.chat_template and not data.chat_datasets and start.tokenizer.extends(data.tokenizer):
         data.tokenizer = start.tokenizer  # so that the model keeps its chat template and special tokens
+    if start and data.is_prompts and not data.tokenizer.chat_template:
+        if start.tokenizer.chat_template:
+            again = opening.prepare_command(data.origin, tokenizer=table.cfg.init_from, out=f"{data.path}-chat")
+            raise UserError(f"this model has a chat template, and {data.path} was prepared without one. Run:\n{again}")
+        data.tokenizer = start.tokenizer  # which knows how the model's documents began
     if not (resumed and start):
         return data
     stored, was = resumed.training, resumed.settings

@@ -10,9 +10,9 @@ from gptkiln.common.options import TrainOptions
 from gptkiln.corpus import opening
 from gptkiln.device import memory, runtime
 from gptkiln.device.ranks import Ranks
-from gptkiln.planning import estimate, inputs, provenance, request, rules
+from gptkiln.planning import estimate, inputs, provenance, request, rewarded, rules
 from gptkiln.planning.rules import Plan, decided, micro_batches, trained_outline, with_micro_batch
-from gptkiln.planning.table import MACHINE, POSITIONS
+from gptkiln.planning.table import MACHINE, POSITIONS, Table
 from gptkiln.weights import inheritance
 
 FEW_STEPS = 30
@@ -52,7 +52,10 @@ def announce(plan: Plan) -> None:
         if chosen := [f"{name}={shown(entry.value)}" for name, entry in plan.table.items() if entry.reason == reason]:
             say(f"{reason}: {', '.join(chosen)}")
     for chat_data in plan.data.chat_datasets if plan.data else []:
-        opening.say_what_was_cut(chat_data, "train", shape.block_size)
+        if not cfg.reward:
+            opening.say_what_was_cut(chat_data, "train", shape.block_size)
+        elif skipped := rewarded.prompts_of(Table(plan.table), chat_data).skipped:
+            say(f"{skipped:,} prompt(s) are skipped, since they leave no room for {cfg.reply_tokens:,} tokens of reply")
     if plan.resumed:
         was, names = plan.resumed.settings, provenance.changed_settings(plan, plan.resumed)
         names = [name for name in names if name not in ("out_dir", "eval_interval", *MACHINE)]

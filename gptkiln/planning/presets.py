@@ -99,6 +99,10 @@ FINE_TUNING_WITH_MUON = dict(optimizer="muon", learning_rate=1e-3, eval_interval
 LORA = FINE_TUNING | dict(learning_rate=5e-4, weight_decay=0.0)
 DPO = dict(learning_rate=5e-6, dropout=0.0)
 DPO_WITH_LORA = DPO | dict(learning_rate=1e-4)
+# For --reward. A model that Muon trained is a small one of our own, so a step can afford more prompts.
+REWARD = dict(learning_rate=1e-5, weight_decay=0.0, schedule="wsd")
+REWARD_WITH_LORA = REWARD | dict(learning_rate=2e-4)
+REWARD_WITH_MUON = REWARD | dict(learning_rate=2e-4, batch_size=64)
 
 HELP = "presets:\n" + "\n".join(
     f"  {name:16} {p.about}\n{'':19}data: prepare.py {p.corpus}" for name, p in PRESETS.items()

@@ -19,7 +19,7 @@ from gptkiln.weights import precision
 BOOKKEEPING = (
     "out_dir", "watch", "eval_interval", "eval_iters", "eval_sequences", "eval_train", "sample_tokens", "log_interval",
     "log_sharpness", "wandb_log", "wandb_project", "wandb_run_name", "mlflow_tracking_uri", "mlflow_experiment",
-    "save_interval", "save_minutes", "keep_checkpoints", "max_minutes", "max_skipped",
+    "save_interval", "save_minutes", "keep_checkpoints", "max_minutes", "max_skipped", "questions",
 )  # fmt: skip
 # These change only the rounding, or say where the same data is.
 IMMATERIAL = (

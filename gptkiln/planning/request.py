@@ -1,6 +1,7 @@
 """Fills the table of settings from config.py, presets, a saved run, a --config file and flags, in rising rank."""
 
 import math
+import os
 import tomllib
 from collections import defaultdict
 from dataclasses import MISSING, fields, replace
@@ -167,6 +168,8 @@ def resumed_table(options: TrainOptions, file: Settings, flagged: Settings, resu
     for name in ("optimizer", "init_from", "lora_rank", "lora_alpha", "memorize"):
         if table[name].value != saved[name]:
             raise UserError(f"the saved run's {name} is {saved[name]}; to change it, start anew in another --out_dir")
+    if bool(table["reward"].value) != bool(saved["reward"]):
+        raise UserError("a run learns from a reward throughout or not at all; start a new one with --init_from")
     return table
 
 
@@ -192,4 +195,7 @@ def read_request(options: TrainOptions, flagged: Settings) -> tuple[Table, check
         table = new_table(options, file, flagged, start and start.config, start.recipe if start else {})
     table.fill("the best one here", device=best_device())
     say_what_outranks_config(table)
+    for name in ("teacher", "questions"):  # so that the run can be resumed from another folder
+        if (value := table[name].value) and Path(value).exists():
+            table[name] = replace(table[name], value=os.path.abspath(value))
     return table, start, resumed

@@ -28,6 +28,7 @@ class Progress:
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)  # lets a tracker continue its own run
     last_step: int = 0  # where --train_minutes now expects the run to end
     earlier_tokens: int = 0  # seen before the data or the context changed
+    drawn_tokens: int = 0  # of the replies, under --reward
     branch_step: int = 0  # where the run was given a new end
     branch_end: float = 0.0  # and where its decay was heading until then
 

@@ -18,7 +18,7 @@ from dataset import SPLITS
 from gptkiln.common.limits import check_ranges, check_shape
 from gptkiln.corpus import opening
 from gptkiln.device import memory, outline, runtime
-from gptkiln.planning import budget, estimate, presets, request
+from gptkiln.planning import budget, estimate, presets, request, rewarded
 from gptkiln.planning.resumed import Resumed
 from gptkiln.planning.table import BUDGETS, DERIVED, OF_THE_START, OPEN, REGULARISATION, USERS, Setting, Table
 from gptkiln.weights import checkpoint, head_start, lora
@@ -72,6 +72,8 @@ class Plan:
 
     def rows_in_an_epoch(self, table: Table) -> int:
         assert self.data
+        if table.cfg.reward:
+            return len(rewarded.prompts_of(table, self.data))
         return len(self.data.rows("train", table.shape.block_size))
 
     def epochs(self, table: Table) -> float:
@@ -128,6 +130,13 @@ def size_for_the_time(table: Table, plan: Plan) -> None:
         table.fill(reason, schedule="wsd", decay_fraction=0.7, min_lr=0.0)
 
 
+def reward(table: Table, plan: Plan) -> None:
+    if table.cfg.reward:
+        rewarded.check(table, plan.data, bool(plan.start))
+    if table.cfg.reward and plan.data and plan.start:
+        rewarded.fill(table, plan.data, plan.start.config.block_size)
+
+
 def longest_row_that_fits(table: Table, plan: Plan, wanted: int) -> int:
     """Shortens a row until one fits in memory, with its activations recomputed if need be."""
     name = runtime.device_for(table.cfg.device)
@@ -148,6 +157,8 @@ def context(table: Table, plan: Plan) -> None:
     """Conversations get a context that holds every one of them, as far as the model and the memory allow."""
     if plan.data and plan.data.chat_datasets and not plan.resumed:
         length = max(128, *map(opening.context_for, plan.data.chat_datasets))
+        if table.cfg.reward:
+            length = max(rewarded.SHARED_ROW, length + (table.cfg.reply_tokens or 0))
         if not plan.start:
             length = max(longest_row_that_fits(table, plan, length), table.shape.block_size)
         elif table.shape.positions == "rope" or table.cfg.lora_rank:
@@ -159,6 +170,8 @@ def context(table: Table, plan: Plan) -> None:
     for data in filter(None, (plan.data, *plan.watched.values())):
         data.check_length(table.shape.block_size, SPLITS if data is plan.data else ("val",))
         len(data.rows("val", table.shape.block_size))  # which refuses conversations that do not fit
+    if table.cfg.reward and plan.data and not all(len(rewarded.prompts_of(table, plan.data, x)) for x in SPLITS):
+        raise UserError(f"no prompt leaves room for a reply in {table.shape.block_size:,} tokens; lower --reply_tokens")
 
 
 def purpose(table: Table, plan: Plan) -> None:
@@ -175,12 +188,14 @@ def purpose(table: Table, plan: Plan) -> None:
         raise UserError("--anchor keeps the answers that a model had before it was tuned; start anew with --init_from")
     if cfg.dpo_beta != TrainingConfig.dpo_beta and not is_pairs:
         raise UserError("--dpo_beta is for preference pairs, and this data has none; leave it out")
+    if cfg.teacher and (is_pairs or cfg.memorize):
+        raise UserError("--teacher is for text or conversations, without --memorize")
     if is_pairs:
         table.fill("for DPO", (*OPEN, "preset"), **presets.DPO_WITH_LORA if cfg.lora_rank else presets.DPO)
         if table.shape.dropout or table.shape.attention_drop_rate or table.shape.token_noise:
             raise UserError("DPO compares the model with itself, so leave out --dropout and --token_noise")
     is_published = bool(plan.start and plan.start.precision)  # one that was trained here knows little to forget
-    if can_chat and is_published and plan.data and not (is_pairs or cfg.memorize):
+    if can_chat and is_published and plan.data and not (is_pairs or cfg.memorize or cfg.reward):
         conversations = sum(len(data.ends["train"]) for data in plan.data.chat_datasets)
         table.fill(KEEPS_ANSWERS, anchor=float(0 < conversations <= FEW_CONVERSATIONS))
     if cfg.memorize and plan.data:
@@ -214,7 +229,7 @@ def batch(table: Table, plan: Plan) -> None:
     if plan.minutes and not plan.start:
         rows = budget.batch_rows(table.shape, plan.flops(table))
         table.fill(f"for {plan.minutes:g} min", batch_size=math.ceil(rows / plan.ranks))
-    elif is_new_tune and plan.data and plan.data.chat_datasets and not (cfg.target_batch or cfg.memorize):
+    elif is_new_tune and plan.data and plan.data.chat_datasets and not (cfg.target_batch or cfg.memorize or cfg.reward):
         rows = budget.MAX_PASSES * len(plan.data.splits["train"]) // (row * FEWEST_CHAT_STEPS)
         table.fill(FITS_CHATS, (*OPEN, "preset"), batch_size=max(1, min(cfg.batch_size, rows)))
     size, count = table.cfg.batch_size, cfg.gradient_accumulation_steps
@@ -246,6 +261,8 @@ def length(table: Table, plan: Plan) -> None:
         raise UserError("--epochs counts passes over your data; prepare some first")
     elif cfg.memorize and plan.data and not (budgets or cfg.max_iters):  # it ends as soon as all is recalled
         steps = math.ceil(MEMORIZING_EPOCHS * plan.rows_in_an_epoch(table) / cfg.global_batch)
+    elif cfg.reward and not (budgets or cfg.max_iters):  # a prompt gives new replies each time, so no data is too small
+        steps = min(rewarded.STEPS, cfg.iters_cap or rewarded.STEPS)
     elif plan.minutes:
         steps = plan.first_step + budget.run_length(replace(cfg, train_flops=plan.flops(table)), model, None)
     else:
@@ -352,6 +369,7 @@ def room(table: Table, plan: Plan) -> None:
 RULES = (
     vocabulary,
     size_for_the_time,
+    reward,
     context,
     purpose,
     borrowed,

@@ -14,11 +14,13 @@ from typing import Any
 
 from config import UserError
 from gptkiln.common.storage import read_json_if_there, replacing
+from gptkiln.training.trackers import SCORES
 from gptkiln.weights import old_formats
 
 Result = dict[str, Any]  # one run: its varied fields, these columns, and the other settings that differ between runs
 COLUMNS = ("seed", "val_loss", "bits_per_byte", "seconds", "status")
 COSTS = ("parameters", "tokens", "flops")
+ARM, BASELINE = "arm", "baseline"  # the column for --arm, and its value where nothing is changed
 # Student's t at 95%, two-sided, by degrees of freedom. Between two entries, the more cautious one is used.
 T_95 = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 8: 2.31, 10: 2.23, 14: 2.14, 20: 2.09, 60: 2.00}
 
@@ -35,12 +37,16 @@ def folder_name(varied: dict[str, str], seed: int) -> str:
 def read_result(run: Path, status_without_one: str) -> Result:
     """Returns the figures that train.py left in a run's folder, which are those of its best checkpoint."""
     result = read_json_if_there(run / "result.json")
-    return {
-        "val_loss": result.get("best_val_loss"),
-        "bits_per_byte": result.get("bits_per_byte"),
-        "seconds": result.get("seconds"),
-        "status": result.get("status", status_without_one),
-    } | {name: result.get(name) for name in COSTS}
+    return (
+        {
+            "val_loss": result.get("best_val_loss"),
+            "bits_per_byte": result.get("bits_per_byte"),
+            "seconds": result.get("seconds"),
+            "status": result.get("status", status_without_one),
+        }
+        | {name: result.get(name) for name in COSTS}
+        | result.get("scores", {})
+    )
 
 
 def differing_settings(configs: list[dict[str, Any]], varied: Iterable[str]) -> list[dict[str, Any]]:
@@ -75,7 +81,7 @@ def read_results(path: Path) -> list[Result]:
         rows = list(csv.DictReader(file, restval=""))
     if not rows or not set(COLUMNS) <= rows[0].keys() or any(None in row for row in rows):
         raise UserError(f"{path} is not as sweep.py wrote it; the sweep's own command writes it again")
-    figures = ("val_loss", "bits_per_byte", "seconds", *COSTS)
+    figures = ("val_loss", "bits_per_byte", "seconds", *COSTS, *SCORES)
     return [{name: as_number(x) if name in figures else x.removeprefix("'") for name, x in row.items()} for row in rows]
 
 
@@ -90,8 +96,11 @@ class Setting:
     varied: dict[str, str]
     runs: list[Result]
 
+    def scored(self, column: str) -> list[Result]:
+        return [run for run in self.runs if run["status"] == "finished" and run.get(column) is not None]
+
     def values(self, column: str) -> list[float]:
-        return [run[column] for run in self.runs if run["status"] == "finished" and run.get(column) is not None]
+        return [run[column] for run in self.scored(column)]
 
     def mean(self, column: str) -> float:
         return statistics.mean(self.values(column) or [math.inf])
@@ -104,7 +113,7 @@ class Setting:
     def others(self) -> str:
         """The settings that differ from other rows' without having been varied. What follows a clock is a range."""
         found = []
-        for name in (name for name in self.runs[0] if name not in (*self.varied, *COLUMNS, *COSTS)):
+        for name in (name for name in self.runs[0] if name not in (*self.varied, *COLUMNS, *COSTS, *SCORES)):
             values = [run[name] for run in self.runs if run[name] is not None]
             if values and all(type(value) in (int, float) for value in values):
                 found.append(f"{name}=" + "..".join(f"{x:.6g}" for x in sorted({min(values), max(values)})))
@@ -136,9 +145,7 @@ def paired_gap(setting: Setting, best: Setting, column: str) -> tuple[float, flo
 
     A seed sets the order of the data, which moves every setting's loss alike. Pairing by seed takes that noise out.
     """
-    ours, theirs = (
-        {run["seed"]: run[column] for run in x.runs if run["status"] == "finished"} for x in (setting, best)
-    )
+    ours, theirs = ({run["seed"]: run[column] for run in x.scored(column)} for x in (setting, best))
     gaps = [ours[seed] - theirs[seed] for seed in ours.keys() & theirs.keys()]
     if len(gaps) < 2:
         return None
@@ -150,11 +157,13 @@ def remarks(setting: Setting, best: Setting, column: str) -> str:
     statuses = [run["status"] for run in setting.runs]
     found = [f"{statuses.count(status)} {status}" for status in sorted(set(statuses) - {"finished"})]
     if setting is best and best.values(column):
-        found.insert(0, "best")
+        found[:0] = [] if ARM in best.varied else ["best"]
     elif paired := paired_gap(setting, best, column):
         gap, margin = paired
         verdict = ", within the seeds' noise" if abs(gap) <= margin else ""
         found.insert(0, f"{gap:+.4f} ({gap - margin:+.4f} to {gap + margin:+.4f}){verdict}")
+    elif ARM in best.varied and setting.values(column) and best.values(column):
+        found.insert(0, f"{setting.mean(column) - best.mean(column):+.4f}")
     return "; ".join(found)
 
 
@@ -170,21 +179,28 @@ def edges(settings: list[Setting]) -> list[str]:
     return sentences
 
 
+def reference_for(setting: Setting, settings: list[Setting]) -> Setting:
+    """What a setting's gap is measured to: the baseline with the same varied fields if there are arms, or the best."""
+    return next((x for x in settings if x.varied == setting.varied | {ARM: BASELINE}), settings[0])
+
+
 def report(rows: list[Result]) -> str:
     settings, column = ranked(rows), ranking_column(rows)
-    best = settings[0]
-    table = [[*best.varied, "val_loss", "bits_per_byte", "seconds", "seeds", "", "also differs" * bool(best.others())]]
+    best, scores = settings[0], [name for name in SCORES if name in rows[0]]
+    column, losses = ("val_reward", []) if "val_reward" in scores else (column, ["val_loss", "bits_per_byte"])
+    table = [[*best.varied, *losses, *scores, "seconds", "seeds", "", "also differs" * bool(best.others())]]
     for setting in settings:
-        count = len(setting.values("val_loss"))
+        count, reference = len(setting.values("val_loss")), reference_for(setting, settings)
         seconds = f"{setting.mean('seconds'):,.0f}" if count else "-"
-        figures = [setting.shown("val_loss"), setting.shown("bits_per_byte"), seconds, str(count)]
-        table.append([*setting.varied.values(), *figures, remarks(setting, best, column), setting.others()])
+        figures = [*map(setting.shown, losses + scores), seconds, str(count)]
+        table.append([*setting.varied.values(), *figures, remarks(setting, reference, column), setting.others()])
     widths = [max(map(len, cells)) for cells in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
 
     if len(best.values(column)) > 1:
+        to = BASELINE if ARM in best.varied else "best"
         lines += ["", f"Ranked by {column}. Each figure is the mean ± the standard deviation over seeds."]
-        lines += ["A gap to the best is taken seed by seed, and has its 95% confidence interval in brackets."]
+        lines += [f"A gap to the {to} is taken seed by seed, and has its 95% confidence interval in brackets."]
     elif best.values(column):
         lines += ["", f"Ranked by {column}. One seed cannot tell a difference from noise; add --seeds 3."]
     return "\n".join(lines + (edges(settings) if best.values(column) else []))

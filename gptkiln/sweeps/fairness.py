@@ -44,6 +44,13 @@ def common_weights(trials: list[Trial]) -> dict[tuple[int, int], float]:
             sets = [(data.fingerprint, weight) for data, weight in validation_sets(plan)]
             sequences = trial.settings.get("eval_sequences", plan.cfg.eval_sequences)
             own.add((plan.shape.block_size, sequences, plan.cfg.dpo_beta, *sets))
+    if rewarded := [plan for plan in plans.values() if plan.cfg.reward]:
+        judged_by = {(repr(x.cfg.reward), x.data and x.data.fingerprint) for x in rewarded}
+        if len(rewarded) < len(plans) or len(judged_by) > 1 or len({sequences for _, sequences, *_ in own}) > 1:
+            raise UserError(
+                "runs compare only on the same --reward and prompts; compare these with eval.py --questions"
+            )
+        return {}
     has_pairs = any(plan.data and plan.data.is_pairs for plan in plans.values())
     is_plain = all(config.get("about", {}).get("has_plain_loss", True) for config in read_configs(trials))
     if len(own) == 1 and (has_pairs or is_plain):
@@ -93,13 +100,22 @@ def read_configs(trials: list[Trial]) -> list[Settings]:
                 f"{trial.plan.cfg.init_from} has changed since the sweep began, so {trial.folder} started from other "
                 "weights.\nPut the old model back, or choose another --out_dir."
             )
+    first_of: dict[str, object] = {}  # what the first run that named a teacher or a reward found there
+    for trial, config in zip(trials, configs, strict=True):
+        for flag, key in (("teacher", "teacher"), ("reward", "rewards")) if config else ():
+            found = config.get("about", {}).get(key)
+            if found and first_of.setdefault(repr(config.get(flag)), found) != found:
+                raise UserError(f"--{flag} changed during the sweep, before {trial.folder}; choose another --out_dir")
     return configs
 
 
 def results(trials: list[Trial], statuses: dict[Path, str], weights: dict[tuple[int, int], float]) -> list[Settings]:
-    rows, differing = [], comparison.differing_settings(read_configs(trials), trials[0].varied)
+    named = [*trials[0].varied, *(name for trial in trials for name in trial.in_arm)]
+    rows, differing = [], comparison.differing_settings(read_configs(trials), named)
     for trial, others in zip(trials, differing, strict=True):
         result = comparison.read_result(trial.folder, statuses.get(trial.folder, "stopped"))
         result |= scored_again(trial, weights) if weights and result["status"] == "finished" else {}
         rows.append(trial.varied | {"seed": trial.settings["seed"]} | result | others)
-    return rows
+    # Every row has every column, even that of a run which has not ended.
+    names = dict.fromkeys(name for row in sorted(rows, key=len, reverse=True) for name in row)
+    return [{name: row.get(name) for name in names} for row in rows]

@@ -41,6 +41,7 @@ class Trial:
     varied: dict[str, str]  # field -> its value, as typed
     settings: Settings  # all that train.py is given, with the seed
     folder: Path
+    in_arm: Settings  # what its --arm changes
     plan: Plan | None = None  # which its seeds share
 
     @property
@@ -74,9 +75,25 @@ def read_grid(varied: list[str]) -> dict[str, dict[str, Settings]]:
     return grid
 
 
+def read_arms(arms: list[str]) -> dict[str, Settings]:
+    """Returns the settings of the baseline, which changes nothing, and of each --arm by its flags."""
+    changes: dict[str, Settings] = {comparison.BASELINE: {}}
+    for arm in arms:
+        try:
+            change = flags.parse(shlex.split(arm), "", TrainOptions, GPTConfig, TrainingConfig)
+        except ValueError as error:  # a UserError, or an unclosed quotation
+            raise UserError(f"in --arm {arm!r}: {error}") from None
+        if own := change.keys() & {"seed", "out_dir", *vars(TrainOptions())} - {"preset", "config"}:
+            raise UserError(f"--arm cannot change {min(own)}")
+        if change in changes.values():
+            raise UserError(f"--arm {arm!r} is the same as the baseline or another arm")
+        changes[without_password(" ".join(arm.split()))] = change
+    return changes
+
+
 def list_trials(options: SweepOptions, shared: Settings, folder: Path) -> list[Trial]:
     """Lists the runs. Every combination's first seed comes first, so that an unfinished sweep still covers the grid."""
-    grid = read_grid(options.vary)
+    grid = read_grid(options.vary) | ({comparison.ARM: read_arms(options.arm)} if options.arm else {})
     combinations = list(itertools.islice(itertools.product(*grid.values()), MAX_RUNS + 1))
     if not 1 <= len(combinations) * options.seeds <= MAX_RUNS:
         raise UserError(f"a sweep has from 1 to {MAX_RUNS:,} runs; change --seeds, or the values in --vary")
@@ -85,10 +102,10 @@ def list_trials(options: SweepOptions, shared: Settings, folder: Path) -> list[T
     for seed, texts in itertools.product(range(first_seed, first_seed + options.seeds), combinations):
         varied, chosen = dict(zip(grid, texts, strict=True)), dict(shared)
         for name, text in varied.items():
-            chosen |= grid[name][text]
-        if "preset" in varied:  # it is stacked on any preset that all the runs share
-            chosen["preset"] = shared.get("preset", []) + chosen["preset"]
-        trials.append(Trial(varied, chosen | {"seed": seed}, folder / comparison.folder_name(varied, seed)))
+            presets = chosen.get("preset", []) + grid[name][text].get("preset", [])  # they stack
+            chosen |= grid[name][text] | ({"preset": presets} if presets else {})
+        in_arm = grid[comparison.ARM][varied[comparison.ARM]] if options.arm else {}
+        trials.append(Trial(varied, chosen | {"seed": seed}, folder / comparison.folder_name(varied, seed), in_arm))
     return trials
 
 
@@ -112,6 +129,7 @@ def check_trials(trials: list[Trial], record: Settings, dry_run: bool, timed_spe
 
 def pin_trials(trials: list[Trial], record: Settings, dry_run: bool, timed_speed: Callable[[Plan], float]) -> None:
     pinned: dict[tuple[str, ...], tuple[Settings, Plan]] = {}
+    asked_of_all = [dict(trial.settings) for trial in trials]
     for trial in trials:
         if (combination := tuple(trial.varied.values())) not in pinned:
             asked = request.from_user(trial.settings.get("config"), trial.settings)
@@ -129,14 +147,15 @@ def pin_trials(trials: list[Trial], record: Settings, dry_run: bool, timed_speed
             if any(data.splits["val"] is data.splits["train"] for data, _ in validation_sets(plan)):
                 raise UserError("a sweep compares runs on held-out data; prepare it with a --val_fraction above 0")
             record.setdefault("data", plan.cfg.data)
-            record.setdefault("eval_tokens", (plan.cfg.eval_sequences or 1) * plan.shape.block_size)
             pins: Settings = {"data": plan.cfg.data} if plan.cfg.data else {}
             pins |= {"head_start": plan.cfg.head_start} if "head_start" in record else {}
             if plan.minutes:
                 pins |= {name: plan.table[name].value for name in (*TIMED, *table.OF_THE_START, *table.REGULARISATION)}
                 pins |= {} if plan.cfg.fit_batch else {"batch_size": plan.cfg.batch_size}
-            if not trial.varied.keys() & {"eval_iters", "eval_sequences"}:
-                pins["eval_sequences"] = max(1, record["eval_tokens"] // plan.shape.block_size)
+            if not any(len({x.get(name) for x in asked_of_all}) > 1 for name in ("eval_iters", "eval_sequences")):
+                tokens_each = 1 if plan.cfg.reward else plan.shape.block_size  # with a reward, they are prompts
+                record.setdefault("eval_tokens", (plan.cfg.eval_sequences or 1) * tokens_each)
+                pins["eval_sequences"] = max(1, record["eval_tokens"] // tokens_each)
             pinned[combination] = pins, replace(plan, start=None)  # which frees a base model's weights
         pins, trial.plan = pinned[combination]
         trial.settings |= pins
@@ -217,7 +236,9 @@ def run_trials(trials: list[Trial], script: Path, environments: list[dict[str, s
                         with (trial.folder / "output.txt").open("a", encoding="utf-8") as output:
                             print(f"ended by signal {-status}: {signal.strsignal(-status)}", file=output)
                     row = comparison.read_result(trial.folder, statuses[trial.folder])
-                    outcome = f"val loss {row['val_loss']:.4f}" if row["status"] == "finished" else row["status"]
+                    column = "val_reward" if "val_reward" in row else "val_loss"
+                    is_finished = row["status"] == "finished"
+                    outcome = f"{column.replace('_', ' ')} {row[column]:.4f}" if is_finished else row["status"]
                     say(f"{trial.folder}: {outcome}")
             for worker in sorted({*range(len(environments))} - running.keys()):
                 if free := next((trial for trial in list(waiting) if not is_being_trained(trial)), None):

@@ -50,7 +50,9 @@ def answered(
     context = model.config.block_size
     groups = [sorted(ids for ids in group if len(ids) + length <= context) for group in groups]
     prompts, sampling = [ids for group in groups for ids in group], Sampling(temperature=0, max_new_tokens=length)
-    answers = iter(generate.drawn_ids(model, tokenizer, prompts, sampling, torch.Generator(model.device)))
+    answers = iter(
+        generate.drawn_ids(model, tokenizer, prompts, sampling, torch.Generator(model.device), tokenizer.stops)
+    )
 
     def exchange(prompt: list[int], answer: list[int]) -> Exchange:
         return manner.applied(prompt, answer) if manner else Exchange(prompt, answer, range(len(answer)))

@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from config import TrainingConfig
 from gptkiln.common.messages import program, say
+from gptkiln.training import verdict
 from gptkiln.training.clock import Clock
 from gptkiln.training.state import State
 from gptkiln.training.trackers import Row
@@ -39,7 +40,11 @@ class Display:
             self.progress([], seconds)
 
     def logged(self, row: Row) -> None:
-        figures = [f"loss {row['loss']:.4f}", f"lr {row['lr']:.2e}", f"{row['tok_per_sec']:,.0f} tokens/s"]
+        figures = [
+            f"reward {row['reward']:.4f}" if "reward" in row else f"loss {row['loss']:.4f}",
+            f"lr {row['lr']:.2e}",
+            f"{row['tok_per_sec']:,.0f} tokens/s",
+        ]
         figures += [f"MFU {row['mfu']:.0%}"] if "mfu" in row else []
         self.progress(figures, row["tokens"] / row["step"] / row["tok_per_sec"])
         self.validation(row)
@@ -58,7 +63,8 @@ class Display:
         if "val_loss" in row:
             more = f", {row['bits_per_byte']:.4f} bits per byte" if "bits_per_byte" in row else ""
             more += f", {row['recalled']:.0%} recalled" if "recalled" in row else ""
-            say(f"step {row['step']}: val loss {row['val_loss']:.4f}{more}")
+            more += f", {row['val_exact']:.1%} exact, {row['val_contains']:.1%} contains" if "val_exact" in row else ""
+            say(f"step {row['step']}: val {verdict.measure(self.state, row['val_loss'])}{more}")
             self.last_line = time.perf_counter()
 
     def last_lines(self, sample: str | None) -> None:
@@ -68,5 +74,9 @@ class Display:
             say(f"at the last step it wrote:\n{textwrap.indent(harmless, '  | ', lambda line: True)}")
         words, folder = program("sample"), self.state.cfg.out_dir
         words += [] if Path(folder) == Path(TrainingConfig.out_dir) else ["--model", folder]
-        words += ["--chat", "--interactive"] if self.state.data.chat_datasets else []
+        words += (
+            ["--chat", "--interactive"]
+            if self.state.data.chat_datasets and self.state.data.tokenizer.chat_template
+            else []
+        )
         say(f"done in {tqdm.format_interval(time.perf_counter() - self.clock.started)}. Next: {shlex.join(words)}")

@@ -7,6 +7,7 @@ if the update does not look at the step's number, and has matched eager updates 
 
 import contextlib
 import copy
+import pickle
 import random
 import re
 import time
@@ -14,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -79,9 +81,9 @@ def proven_replay(update: Update, set_learning_rates: Callable[[State], None], s
     recorded_batch, *batches = (state.trial_batch(number, rows) for number in range(1 + len(RATE_FACTORS)))
     torch.cuda.empty_cache()  # memory that the default stream has used is of no use to another
     with restoring(state, update) as rewind, recording.side_stream(state.device):
-        start, python_state = sample_tensors(state), (python_values(state, update), random.getstate())
+        start, python_state = sample_tensors(state), (python_values(state, update), host_randomness(state.device))
         eager = trial(update, state, batches, rewind)
-        if (python_values(state, update), random.getstate()) != python_state:
+        if (python_values(state, update), host_randomness(state.device)) != python_state:
             raise UnsafeGraph("the update changes Python values as it runs, and a replay would not")
         # An update that reads a value from the GPU, as `.item()` does, cannot be recorded.
         eager_again = trial(recording.forbidding_waits(state.device)(update), state, batches, rewind)
@@ -102,12 +104,12 @@ def record(update: Update, set_learning_rates: Callable[[State], None], state: S
         set_learning_rates(state)
         state.optimizer.send_learning_rates()
 
-    with watching(state.progress) as read_for_rates:
+    with watching(state) as read_for_rates:
         send_learning_rates()  # now the recorded update finds them unchanged, and records no copy of them
-    with watching(state.progress) as read:
+    with watching(state) as read:
         graphs = [recording.record_graph(lambda: update(state, fixed_batch), state.device)]
     if read != read_for_rates:
-        raise UnsafeGraph("the update depends on the step's number, and a replay would repeat one step for ever")
+        raise UnsafeGraph("the update depends on the step's number or its rate, and a replay would repeat one step")
     recorded_values = python_values(state, update)
 
     def replay(state: State, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -125,20 +127,39 @@ def record(update: Update, set_learning_rates: Callable[[State], None], state: S
 
 
 @contextlib.contextmanager
-def watching(progress: Progress) -> Iterator[list[str]]:
-    """Yields a list, which gets the name of each attribute of `progress` that is read, such as `step`."""
-    names = []
+def watching(state: State) -> Iterator[list[str]]:
+    """Yields a list, which gets a name for each reading of the progress, such as `step`, or of a learning rate."""
+    names, groups = [], state.optimizer.param_groups
 
-    class Watched(Progress):
+    class WatchedProgress(Progress):
         def __getattribute__(self, name: str) -> Any:
             names.append(name)
             return super().__getattribute__(name)
 
-    progress.__class__ = Watched
+    class WatchedState(State):
+        def __getattribute__(self, name: str) -> Any:
+            names.extend([name] * (name == "learning_rate"))
+            return super().__getattribute__(name)
+
+    class WatchedGroup(dict):
+        def __getitem__(self, name: str) -> Any:
+            names.extend([name] * (name == "lr"))
+            return super().__getitem__(name)
+
+    state.progress.__class__, state.__class__ = WatchedProgress, WatchedState
+    state.optimizer.param_groups = [WatchedGroup(group) for group in groups]
     try:
         yield names
     finally:
-        progress.__class__ = Progress
+        for group, watched in zip(groups, state.optimizer.param_groups, strict=True):
+            group.update(watched)
+        state.progress.__class__, state.__class__, state.optimizer.param_groups = Progress, State, groups
+
+
+def host_randomness(device: torch.device) -> list[Any]:
+    """The states of the random generators that a graph does not advance."""
+    of_torch = None if device.type == "cpu" else torch.get_rng_state().tolist()
+    return [random.getstate(), pickle.dumps(np.random.get_state()), of_torch]
 
 
 def trial(update: Update, state: State, batches: list[Batch], rewind: Callable[[], None]) -> Samples:
@@ -198,7 +219,7 @@ def restoring(state: State, update: Update) -> Iterator[Callable[[], None]]:
     """Yields a function that puts the state back as it is now, and calls it at the end. The copy is on the CPU."""
     numbers = [(holder, numbers_in(holder)) for holder in python_holders(state, update)]
     tensors = {name: tensor.to("cpu", copy=True) for name, tensor in changing_tensors(state).items()}
-    scaling, step = state.scaler.state_dict(), state.progress.step
+    scaling, progress = state.scaler.state_dict(), dict(vars(state.progress))
     groups = [dict(group) for group in state.optimizer.param_groups]
     own_optimizer = None if isinstance(state.optimizer, Optimizer) else copy.deepcopy(state.optimizer.state_dict())
 
@@ -212,7 +233,7 @@ def restoring(state: State, update: Update) -> Iterator[Callable[[], None]]:
         for holder, as_they_were in numbers:
             holder.update(as_they_were)
         state.scaler.load_state_dict(scaling)
-        state.progress.step = step
+        vars(state.progress).update(progress)
         state.model.zero_grad()
 
     try:

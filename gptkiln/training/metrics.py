@@ -13,8 +13,9 @@ from gptkiln.common.options import Sampling
 from gptkiln.corpus import chat
 from gptkiln.device import memory, runtime
 from gptkiln.device.chunks import sum_in_chunks
+from gptkiln.inference import tasks
 from gptkiln.inference.generate import decoder_for, generate, prompt_ids
-from gptkiln.training import anchor, objectives
+from gptkiln.training import anchor, grpo, objectives
 from gptkiln.training.objectives import Objective
 from gptkiln.training.state import State
 from gptkiln.training.trackers import Row
@@ -40,13 +41,13 @@ def at_log(state: State, loss: torch.Tensor, norm: torch.Tensor, tokens_per_seco
         "tokens": state.tokens,
         "seconds": state.progress.seconds,
         "param_norm": trained_norm(model),
-    }
+    } | state.logged
     for group in state.optimizer.param_groups:
         if group["lr_group"]:
             row.setdefault(f"lr_{group['lr_group']}", group["lr"])  # a block's weights come before its biases
         if not model.config.tie_embeddings and any(p is getattr(model.head, "weight", None) for p in group["params"]):
             row["lr_head"] = group["lr"]
-    if peak := runtime.peak_flops(runtime.device_name(state.device), state.runtime.dtype):
+    if not state.rewards and (peak := runtime.peak_flops(runtime.device_name(state.device), state.runtime.dtype)):
         row["mfu"] = tokens_per_second * state.flops_per_token / (peak * ranks.size)
     if peak_bytes := memory.peak_memory(state.device):
         row["peak_memory_gb"] = peak_bytes / 1e9
@@ -69,7 +70,8 @@ def at_evaluation(state: State) -> Row:
 def validation(state: State) -> Row:
     """The validation loss, and whatever else this kind of run is judged by."""
     sequences, references, rows = state.cfg.eval_sequences or 1, state.references, state.rows("val")
-    row, route = split_loss(state, "val", sequences), replace(state.route, most_targets=None, most_examples=None)
+    row = grpo.validation(state) if state.rewards else split_loss(state, "val", sequences)
+    route = replace(state.route, most_targets=None, most_examples=None)
     if "margins" in references:
         measure = partial(objectives.reward_accuracy, route=route, reference=references["margins"])
         row = {"val_loss": row["val_loss"], "val_reward_accuracy": fixed_loss(state, rows, sequences, measure)[0]}
@@ -82,7 +84,22 @@ def validation(state: State) -> Row:
         with torch.no_grad(), runtime.evaluating(state.model), state.runtime.autocast():
             answers = (references[f"general {part}"] for part in ("rows", "ids", "probs"))
             row["drift"] = anchor.divergence(state.model, route, *answers).item() if state.progress.step else 0.0
-    return row
+    return row | (quiz(state) if state.questions else {})
+
+
+def quiz(state: State) -> Row:
+    """The share of --questions that are answered rightly. The ranks divide them."""
+    mine, kinds = state.questions[state.ranks.rank :: state.ranks.size], ("exact", "contains")
+    model, config = state.model, state.model.config
+    if config.positions == "rope":  # the model's whole context, as in eval.py, however short the rows of this run
+        model.config = replace(config, block_size=state.plan.inherited.get("context", config.block_size))
+    try:
+        with runtime.evaluating(model), state.runtime.autocast():
+            answers = tasks.answers_to(model, state.data.tokenizer, mine)
+    finally:
+        model.config = config
+    right = state.ranks.sum(torch.tensor([sum(answer[kind] for answer in answers) for kind in kinds])).tolist()
+    return {f"val_{kind}": count / len(state.questions) for kind, count in zip(kinds, right, strict=True)}
 
 
 def split_loss(state: State, split: str, sequences: int) -> Row:
@@ -148,6 +165,8 @@ def sample(state: State) -> str | None:
     """Generates the text that is logged at an evaluation, with a random generator of its own."""
     if state.cfg.sample_tokens == 0 or state.ranks.rank:
         return None
+    if state.rewards:  # the evaluation has just judged some
+        return state.rewards.examples
     chats, tokenizer = state.data.chat_datasets, state.data.tokenizer
     sampling = Sampling(max_new_tokens=state.cfg.sample_tokens or SHORT_SAMPLE, stop_at_eot=bool(chats))
     generator = torch.Generator(state.device).manual_seed(state.cfg.seed)

@@ -16,8 +16,9 @@ from gptkiln.common.messages import said_if_slow, say
 from gptkiln.corpus import chat
 from gptkiln.device.chunks import Route
 from gptkiln.inference.scoring import at_targets, margins
-from gptkiln.training import anchor, preferences, rehearsal
+from gptkiln.training import anchor, grpo, preferences, rehearsal
 from gptkiln.training.state import State
+from gptkiln.training.teacher import distillation_loss, load_teacher
 from gptkiln.weights import lora
 from model import GPT, IGNORE
 
@@ -54,10 +55,15 @@ def recalled(model: GPT, batch: Batch, route: Route) -> tuple[Tensor, Tensor]:
 
 def chosen_objective(state: State) -> Objective:
     """The objective that the data and the settings call for."""
+    teacher = load_teacher(state) if state.cfg.teacher else None
 
     def objective(model: GPT, batch: Batch) -> tuple[Tensor, Tensor]:
         cfg, route, references = state.cfg, state.route, state.references
-        if batch.examples is None:
+        if batch.advantages is not None:
+            total, count = grpo.policy_loss(model, batch, route, cfg.reply_temperature)
+        elif teacher and model.training:  # validation keeps the plain loss, so that it compares with other runs'
+            total, count = distillation_loss(model, teacher, batch, route)
+        elif batch.examples is None:
             total, count = next_token_loss(model, batch, route)
         else:
             total, count = dpo_loss(model, batch, route, references["margins"], cfg.dpo_beta)

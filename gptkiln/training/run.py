@@ -21,9 +21,10 @@ from gptkiln.common.messages import DIVERGED, program, said_if_slow, say, withou
 from gptkiln.device import memory, outline, runtime
 from gptkiln.device.ranks import Ranks
 from gptkiln.planning import estimate, request, rules
-from gptkiln.planning.resumed import Progress, run_of
+from gptkiln.planning.resumed import Progress, Resumed, run_of
 from gptkiln.training import clock, metrics, trackers, verdict
 from gptkiln.training.display import Display
+from gptkiln.training.rewards import RewardFailed
 from gptkiln.training.saving import Saver
 from gptkiln.training.state import State
 from gptkiln.weights import checkpoint, lora
@@ -48,7 +49,7 @@ class Run:
         self.in_place = bool(resumed and resumed.continues_in(self.folder))
         self.first_step, self.logged_tokens = state.progress.step, state.tokens
         self.saved_step = self.first_step if self.in_place else 0
-        self.has_begun = False
+        self.has_begun, self.updated_step = False, self.first_step
         self.code_folder = project.code_folder(self.folder) if self.in_place else Path("code")
         self.saver = Saver(state, self.folder, self.code_folder)
         self.history = trackers.read_log(run_of(resumed.path) / "training_log.csv", from_step=0) if resumed else []
@@ -84,13 +85,27 @@ class Run:
             say(f"{f'resuming after step {self.first_step:,}' if self.resumed else 'training'} on {self.state.runtime}")
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self.display:
             self.display.close()
         try:
+            if isinstance(error, RewardFailed) and self.has_begun:
+                self.save_before(error)
             self.saver.wait()
         finally:
             self.tell_trackers("close")
+
+    def save_before(self, error: RewardFailed) -> None:
+        """Saves the run as it was after its last update, and adds that to the error's message."""
+        progress = self.state.progress
+        if progress.step > self.updated_step:  # the loop had counted a step whose batch then failed
+            progress.step, progress.sequences = self.updated_step, progress.sequences - self.state.cfg.global_batch
+        self.save()
+        self.saver.wait()
+        self.state.ranks.barrier()
+        error.args = (
+            f"{error}\nThe run is saved at step {progress.step:,}. Mend it, and run: {self.resume_command()}",
+        )
 
     def tell_trackers(self, method: str, *arguments: Any) -> None:
         for tracker in self.trackers:
@@ -105,11 +120,35 @@ class Run:
             state.initial_val_loss = self.history[0]["val_loss"]
             if self.display:
                 self.display.validation(self.history[0])
-        elif any(self.resumed.settings[name] != getattr(state.cfg, name) for name in ("eval_sequences", "dpo_beta")):
+        elif self.is_judged_otherwise(self.resumed):
             state.initial_val_loss = None
             if state.progress.best_val_loss is not None:
                 self.measure_best_again()
+        is_due = self.first_step % state.cfg.eval_interval == 0 or self.first_step == state.last_step
+        latest = self.history[-1] if self.history else {}
+        if (
+            state.rewards
+            and self.in_place
+            and is_due
+            and latest.get("step") == self.first_step
+            and "val_loss" not in latest
+        ):
+            self.evaluate_late()
         self.clock.start()
+
+    def evaluate_late(self) -> None:
+        """Makes the evaluation in which a reward failed."""
+        progress, row = self.state.progress, self.history.pop() | metrics.at_evaluation(self.state)
+        self.begin()
+        self.log(row)
+        if progress.best_val_loss is None or row["val_loss"] < progress.best_val_loss:
+            progress.best_val_loss, progress.best_step = row["val_loss"], progress.step
+        self.save()
+
+    def is_judged_otherwise(self, resumed: Resumed) -> bool:
+        names, rewards = ("eval_sequences", "dpo_beta", "reward", "reply_tokens"), self.state.rewards
+        is_edited = rewards and rewards.hashes != resumed.training.get("rewards")
+        return bool(is_edited) or any(resumed.settings[name] != getattr(self.state.cfg, name) for name in names)
 
     def measure_best_again(self) -> None:
         """Evaluates the best checkpoint again, since its old loss is not comparable after a change of the settings."""
@@ -127,10 +166,11 @@ class Run:
         model.load_state_dict(latest, strict=False)
         progress.best_val_loss, self.best_bits_per_byte = row["val_loss"], row.get("bits_per_byte")
         if self.writes:
-            say(f"with the new settings, the best model so far has a loss of {row['val_loss']:.4f}")
+            say(f"with the new settings, the best model so far has val {verdict.measure(self.state, row['val_loss'])}")
 
     def time_step(self) -> None:
         self.state.progress.seconds += self.clock.tick(is_first=not self.has_begun)
+        self.updated_step = self.state.progress.step
         self.saver.check()
         if not self.has_begun:
             with self.clock.paused():
@@ -161,6 +201,8 @@ class Run:
         if not (self.folder / self.code_folder).exists():
             with storage.writing(self.folder / self.code_folder):
                 project.write_copy(self.folder / self.code_folder)
+        if state.rewards:
+            state.rewards.keep_sources(self.folder / "code" / "rewards")
         self.trackers = trackers.open_trackers(cfg, resolved, state.progress.run_id, self.first_step, self.history)
         if self.display:
             self.display.open_bar()
@@ -177,6 +219,8 @@ class Run:
             "stood_on": state.plan.stood_on,
             "has_plain_loss": state.has_plain_loss,
             "ranks": state.ranks.size,
+            "rewards": state.rewards and state.rewards.hashes,
+            "teacher": state.teacher_fingerprint,
             "git": project.git_origin(),
             "versions": {"gptkiln": VERSION, "python": platform.python_version()} | libraries,
         }
@@ -195,7 +239,11 @@ class Run:
         """Logs the update together with an evaluation and a sample, and returns the validation loss."""
         row = self.measure(loss, norm)
         with self.clock.paused(self.clock.evaluation_times), self.waiting("evaluating"):
-            row |= metrics.at_evaluation(self.state)
+            try:
+                row |= metrics.at_evaluation(self.state)
+            except RewardFailed:
+                self.log(row)  # a resumed run adds the evaluation
+                raise
             if not math.isfinite(row["val_loss"]):
                 raise self.diverged("the validation loss is not finite")
             is_last = row["step"] == self.state.last_step or row.get("recalled") == 1
@@ -251,6 +299,9 @@ class Run:
         best = (progress.best_step, progress.best_val_loss, self.best_bits_per_byte, warnings)
         cost = (state.model.parameter_count(), state.tokens, float(state.tokens * state.flops_per_token))
         result = verdict.Result(status, str(self.folder), progress.step, round(progress.seconds, 2), *best, *cost)
+        result.scores = {
+            name: x for name, x in verdict.best_row(state, self.history).items() if name in trackers.SCORES
+        }
         if self.writes and status != "stopped":
             storage.write_json(self.folder / "result.json", asdict(result))
         return result
@@ -283,7 +334,7 @@ class Run:
         elif self.display and progress.best_val_loss is not None:
             peak_bytes = memory.peak_memory(state.device)
             peak = f"; peak memory {peak_bytes / 1e9:.2f} GB" if peak_bytes else ""
-            best = f"best val loss {progress.best_val_loss:.4f} at step {progress.best_step:,}"
+            best = f"best val {verdict.measure(state, progress.best_val_loss)} at step {progress.best_step:,}"
             print(f"{best}, in {self.folder / 'ckpt.pt'}{peak}", flush=True)
             for line in verdict.summary(state, self.history) if is_judged else []:
                 say(line)
@@ -297,7 +348,11 @@ class Run:
         if self.state.ranks.size > 1:
             script = ["-m", "gptkiln.launch", "train"] if words[0] == "gptkiln" else ["train.py"]
             words = ["torchrun", f"--nproc_per_node={os.environ.get('LOCAL_WORLD_SIZE', 1)}", *script]
-        return shlex.join([*words, "--out_dir", str(self.folder), "--resume"])
+        rewards = self.state.cfg.reward if self.state.rewards and self.state.rewards.sources else None
+        named = [
+            word for spec in rewards or [] for word in ("--reward", spec)
+        ]  # a file is never run unless it is named
+        return shlex.join([*words, "--out_dir", str(self.folder), "--resume", *named])
 
 
 def move_aside(folder: Path) -> None:

@@ -15,11 +15,13 @@ from gptkiln.device import memory
 from gptkiln.training.state import State
 from gptkiln.weights import checkpoint
 
+LARGEST_COPY = 4e9  # bytes. A job may be allowed far less of the host's memory than the machine has.
+
 
 def writes_behind(device: torch.device, content: dict[str, Any]) -> bool:
     """On a CPU the copy would be an extra one, and there is no idle core to write it."""
     size = sum(leaf.nbytes for leaf in tree_leaves(content) if isinstance(leaf, Tensor))
-    return device.type == "cuda" and size < memory.memory_for_training(torch.device("cpu"))
+    return device.type == "cuda" and size < min(LARGEST_COPY, memory.total_memory(torch.device("cpu")) / 4)
 
 
 class Saver:
@@ -29,7 +31,7 @@ class Saver:
 
     def model_content(self) -> dict[str, Any]:
         state, progress = self.state, self.state.progress
-        val_loss = progress.best_val_loss if progress.best_step == progress.step else None
+        val_loss = progress.best_val_loss if progress.best_step == progress.step and not state.rewards else None
         figures = {"step": progress.step, "tokens": state.tokens, "val_loss": val_loss}
         recipe = {"optimizer": state.cfg.optimizer, "learning_rate": state.cfg.learning_rate}
         more: dict[str, Any] = {"code": self.code_folder.as_posix(), "recipe": recipe} | state.plan.inherited
@@ -57,6 +59,7 @@ class Saver:
     def wait(self) -> None:
         """Returns once all is on the disk, or raises the error that writing met."""
         while self.under_way:
+            self.under_way[-1].exception()  # it stays listed if Ctrl-C ends this wait
             self.under_way.pop().result()
 
     def check(self) -> None:

@@ -12,9 +12,12 @@ import dataset
 from config import LR_GROUPS, Settings
 from dataset import Batch
 from gptkiln.common.messages import without_password
+from gptkiln.common.options import Reading
 from gptkiln.device import chunks, runtime
 from gptkiln.device.runtime import Runtime
+from gptkiln.inference import tasks
 from gptkiln.planning import estimate, resumed, rules
+from gptkiln.training.rewards import Rewards
 from model import GPT
 from optim import Optimizer
 
@@ -46,6 +49,10 @@ class State:
         self.seconds_left = plan.minutes and 60.0 * plan.minutes  # of --train_minutes, when this process began
         self.step_seconds = 0.0  # as timed before training, for --train_minutes
         self.step_limit = sys.maxsize  # for a timed run on pairs: the last step whose pairs have been scored
+        self.rewards = Rewards(self.cfg, self.data, self.row_length, self.ranks) if self.cfg.reward else None
+        self.logged: dict[str, float] = {}  # further numbers for the log, from the latest step
+        self.teacher_fingerprint: str | None = None
+        self.questions = tasks.read_questions(self.cfg.questions, Reading(), None) if self.cfg.questions else []
         self.data.checksum.start()
 
     def use_optimizer(self, optimizer: Any) -> None:
@@ -57,6 +64,8 @@ class State:
 
     @property
     def tokens(self) -> int:
+        if self.rewards:
+            return self.progress.drawn_tokens
         return self.progress.earlier_tokens + self.progress.sequences * self.row_length
 
     @property
@@ -110,6 +119,8 @@ class State:
             "scaler": self.scaler.state_dict(),
             "extra": self.extra,
             "references": self.references,
+            "rewards": self.rewards.hashes if self.rewards else None,
+            "teacher": self.teacher_fingerprint,
             f"{self.device.type}_loss_chunk": self.route.evaluation_rows,
             "data_fingerprint": self.data.fingerprint,
             "data_checksum": self.data.checksum.to_store(),

@@ -20,6 +20,7 @@ from gptkiln.common.storage import replacing, sync
 
 Row = dict[str, Any]  # metrics by name, with "step"
 COLUMNS = ["step", "loss", "norm", "lr", "tok_per_sec", "val_loss"]
+SCORES = ("val_reward", "val_exact", "val_contains")  # for these, higher is better
 PATIENCE = 15  # seconds that a run's end waits for a service to catch up
 
 

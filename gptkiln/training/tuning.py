@@ -59,7 +59,7 @@ def fit_batch(state: State, at_most: int) -> None:
     if state.device.type != "cuda":  # without a GPU's own memory, too large a trial gets the process killed
         room = memory.memory_for_training(state.device) - state_bytes
         sizes = [size for size in sizes if size == 1 or estimate.activation_bytes(model, cfg, size) < room]
-    with memory.within_the_card(state.device), said_if_slow("trying which micro-batches fit"):
+    with said_if_slow("trying which micro-batches fit"):
         size = next(filter(fits, sizes), 1)
     torch.cuda.empty_cache()  # NCCL and Triton allocate outside of torch's cache
     state.cfg = with_micro_batch(cfg, state.ranks.size, state.ranks.minimum(size)[0])
@@ -82,7 +82,7 @@ def compile_repays(step_seconds: float, steps: int) -> bool:
 
 def has_changing_shapes(state: State) -> bool:
     """Each new shape would be compiled again."""
-    return isinstance(state.model, Borrowed) and bool(state.data.chat_datasets)
+    return bool(state.rewards or (isinstance(state.model, Borrowed) and state.data.chat_datasets))
 
 
 def compiling_repays(state: State) -> bool:

@@ -10,7 +10,7 @@ import torch
 import dataset
 from gptkiln.planning.rules import FEW_CONVERSATIONS
 from gptkiln.training.state import State
-from gptkiln.training.trackers import Row
+from gptkiln.training.trackers import SCORES, Row
 
 FAR = 0.3  # a drift, in nats a token, at which simple questions begin to be answered wrongly
 TO_MEMORIZE = "If these are facts that the model should recall, and not a manner to learn, train with --memorize."
@@ -31,6 +31,11 @@ class Result:
     parameters: int = 0
     tokens: int = 0  # trained on
     flops: float = 0.0  # of training
+    scores: dict[str, float] = field(default_factory=dict)  # those of SCORES that the run logs
+
+
+def measure(state: State, val_loss: float) -> str:
+    return f"reward {0.0 - val_loss:.4f}" if state.rewards else f"loss {val_loss:.4f}"
 
 
 def training_loss_at(rows: list[Row], step: int) -> float:
@@ -41,6 +46,8 @@ def training_loss_at(rows: list[Row], step: int) -> float:
 
 def collapse(state: State, rows: list[Row]) -> str | None:
     """Describes any collapse. Unlike in overfitting, the training loss then rises with the validation loss."""
+    if state.rewards:  # its losses are not those of any text
+        return None
     progress, final = state.progress, rows[-1]["val_loss"]
     best, training = progress.best_val_loss or 0, training_loss_at(rows, progress.step)
     guessing = math.log(state.data.tokenizer.vocab_size)
@@ -54,7 +61,7 @@ def collapse(state: State, rows: list[Row]) -> str | None:
 def may_be_facts(state: State) -> bool:
     data = state.data
     is_few = bool(data.ends) and len(data.ends["train"]) <= FEW_CONVERSATIONS
-    return is_few and bool(state.cfg.init_from) and not (data.is_pairs or state.cfg.memorize)
+    return is_few and bool(state.cfg.init_from) and not (data.is_pairs or state.cfg.memorize or state.rewards)
 
 
 def overfitting(state: State, rows: list[Row]) -> str | None:
@@ -82,6 +89,13 @@ def worse_than_the_start(state: State, rows: list[Row]) -> str | None:
             f"fine-tuning made the model worse: the validation loss went from {start:.4f} to {final:.4f}. "
             "Lower --learning_rate or --max_iters."
         )
+    return None
+
+
+def no_more_reward(state: State, rows: list[Row]) -> str | None:
+    start, best = state.initial_val_loss, state.progress.best_val_loss
+    if start is not None and best is not None and best >= start:
+        return f"the held-out reward never rose above its first {0.0 - start:.4f}. Read the replies in samples/."
     return None
 
 
@@ -117,7 +131,8 @@ def unrecalled(state: State, rows: list[Row]) -> str | None:
 
 def find_warnings(state: State, rows: list[Row]) -> list[str]:
     """Returns the warnings for the end of a run. `rows` is its whole log, including the last evaluation."""
-    checks = (worse_than_the_start, overfitting, forgetting, unrecalled, skipped_updates)
+    of_the_loss = (no_more_reward,) if state.rewards else (worse_than_the_start, overfitting)
+    checks = (*of_the_loss, forgetting, unrecalled, skipped_updates)
     return [finding for check in checks if (finding := check(state, rows))]
 
 
@@ -130,6 +145,8 @@ def summary(state: State, rows: list[Row]) -> list[str]:
         lines.append(f"recalled {round(best['recalled'] * fitting):,} of {count:,} conversations, word for word")
     if "val_reward_accuracy" in best:
         lines.append(f"the chosen reply has gained in {best['val_reward_accuracy']:.0%} of the validation pairs")
+    for name in filter(best.__contains__, SCORES):
+        lines.append(f"{name} went from {next(row[name] for row in rows if name in row):.4g} to {best[name]:.4g}")
     if "drift" in best:
         lines.append(f"answers to general questions moved by {best['drift']:.2f} nats a token; over {FAR} is far")
     for name in state.plan.watched:

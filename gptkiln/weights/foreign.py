@@ -96,6 +96,15 @@ def hf_tokenizer(path: Path) -> Tokenizer:
         "stops": stops,
         "bos": settings.get("bos_token_id"),
     } | chat_settings(folder)
+    added = [token for token in content.get("added_tokens") or [] if isinstance(token, dict)]
+    decodes_spaces = "\u2581" in str(content.get("decoder"))
+    if decodes_spaces and any("\u2581" in str(x.get("content")) and not x.get("special") for x in added):
+        spec["has_added_spaces"] = (
+            True  # as Gemma's runs of spaces are. Data from before 0.4 spells them as they stand.
+        )
+    if spec.get("chat_template") and not (folder / "generation_config.json").exists():
+        named = [x.get("id") for x in added if x.get("content") == spec["named_tokens"].get("eos_token")]
+        spec["stops"] = list(dict.fromkeys(stops + named))  # config.json may know only the end of a document
     if content.get("decoder") == {"type": "Fuse"} and not content.get("pre_tokenizer"):  # as convert.py writes `char`
         vocab = content["model"]["vocab"]
         chars = [name for name in sorted(vocab, key=vocab.get) if len(name) == 1]

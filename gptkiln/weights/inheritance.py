@@ -16,6 +16,8 @@ from config import GPTConfig, TrainingConfig, UserError
 from gptkiln.common.storage import replacing
 from gptkiln.corpus.opening import Data, sample_of
 from gptkiln.corpus.tokenizer import Tokenizer
+from gptkiln.device.borrowed import BorrowedConfig
+from gptkiln.device.outline import skeleton
 from gptkiln.weights import lora
 from gptkiln.weights.checkpoint import OnDemand, Saved
 from gptkiln.weights.lora import Adapter, weights_hash
@@ -114,7 +116,10 @@ def resized(weights: Mapping[str, Tensor], config: GPTConfig, known_ids: int) ->
     weights = dict(weights)
     if "pe.weight" in weights:
         weights["pe.weight"] = weights["pe.weight"][: config.block_size]
-    for name in weights.keys() & {"embed.weight", "head.weight", "head.bias"} if known_ids < config.vocab_size else ():
+    tables = {"embed.weight", "head.weight", "head.bias"} if known_ids < config.vocab_size else set()
+    if tables and isinstance(config, BorrowedConfig) and any(len(x) >= known_ids for x in weights.values() if x.dim()):
+        tables |= skeleton(config).token_tables()  # type: ignore[operator]
+    for name in weights.keys() & tables:
         known = weights[name][:known_ids]
         mean = known.mean(0, dtype=torch.float32).to(known.dtype)
         weights[name] = torch.cat([known, mean.expand(config.vocab_size - known_ids, *mean.shape)])

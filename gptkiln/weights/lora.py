@@ -79,7 +79,7 @@ def left_out(model: GPT) -> list[str]:
 
 def adapt(model: GPT, adapter: Adapter) -> GPT:
     """Freezes the model and gives it the adapter's float32 parameters. B starts at zero, so nothing changes yet."""
-    model.requires_grad_(False)
+    leaves.make_constant(model)
     layer: Any
     for layer in adapted_layers(model):
         bound, device = 1 / math.sqrt(layer.in_features), layer.weight.device

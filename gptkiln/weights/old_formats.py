@@ -13,6 +13,7 @@ MODEL_SETTINGS: Settings = dict(
 TRAINING_SETTINGS: Settings = dict(
     mix=None, train_minutes=None, epochs=None, lora_rank=None, lora_alpha=None, embed_weight_decay=0.0,
     gpu_kernels=True, memorize=False, anchor=0.0, dpo_beta=0.1, watch=None, allow_lookahead=False,
-    head_start=False, cpu_kernels=False,
+    head_start=False, cpu_kernels=False, reward=None, samples_per_prompt=8, reply_tokens=None, reply_temperature=1.0,
+    teacher=None, questions=None,
 )  # fmt: skip
 SETTINGS = MODEL_SETTINGS | TRAINING_SETTINGS

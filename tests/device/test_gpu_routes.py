@@ -180,3 +180,13 @@ def test_a_compiled_backward_pass_keeps_float32_where_the_eager_one_does(monkeyp
     with torch.autocast("cpu", torch.bfloat16):
         found = [function(x) for function in (exact, torch.compile(exact, backend="aot_eager"))]
     torch.testing.assert_close(*(torch.autograd.grad(loss, x) for loss in found))
+
+
+def test_decoding_works_in_inference_mode_and_a_frozen_weight_that_is_written_to_is_read_anew():
+    gpt, ids = leaves.swap(random_model()).requires_grad_(False), torch.ones(1, 3, dtype=torch.long)
+    with torch.autocast("cpu", torch.bfloat16):
+        with torch.inference_mode():
+            assert Decoder(gpt, 1, 16).uses_cache
+        assert gpt(ids)[0].any()
+        gpt.head.weight.data.zero_()
+        assert not gpt(ids)[0].any()

@@ -1,5 +1,6 @@
 """Every command on the CUDA path, as far as it can be judged without values. `make null-gpu` runs these."""
 
+import gc
 import itertools
 import json
 import re
@@ -362,11 +363,15 @@ def test_a_new_best_is_copied_from_the_gpu_once_and_written_on_another_thread(da
 
 def test_batch_size_auto_stays_within_the_card_even_if_the_driver_would_give_more(data, monkeypatch):
     line = [*SMALL, "--n_embed", 512, "--block_size", 512, "--target_batch", 64, "--batch_size", "auto"]
-    assert state_for(data, *line).cfg.batch_size == 64
+    line += ["--data", data, "--max_iters", 2]
+    assert run("train", *line) and resolved()["batch_size"] == 64
+    gc.collect()
     torch.cuda.empty_cache()
     total = torch.cuda.mem_get_info()[1]
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (500 * 2**20, total))
-    assert 1 < state_for(data, *line).cfg.batch_size < 64 and torch.cuda.get_per_process_memory_fraction() == 1
+    assert (
+        run("train", *line) and 1 < resolved()["batch_size"] < 64 and torch.cuda.get_per_process_memory_fraction() == 1
+    )
 
 
 @pytest.mark.parametrize(
@@ -395,3 +400,14 @@ def test_lora_on_the_shape_of_gemma_3_270m_fits_8_gb_at_a_context_of_2048(monkey
     shutil.rmtree("hf")
     print(totals, notices)
     assert rows("out")[-1]["step"] == 2 and resolved()["target_batch"] == 8
+
+
+@pytest.mark.parametrize("lora", [[], ["--lora_rank", 4]], ids=["whole", "lora"])
+def test_a_reward_draws_its_replies_by_a_graph_and_a_teacher_is_part_of_one(chat_model, lora):
+    write("mine.py", "def place(completions):\n    return [number % 3 for number in range(len(completions))]")
+    line, replays = ["--reward", "mine.py:place", "--questions", "chats.jsonl"], counts()["replays"]
+    notices = run("train", *SMALL, *chat_model, *lora, *line, "--max_iters", 3, "--reply_tokens", 9).stderr
+    notices += run("train", "--resume", *line, "--max_iters", 4).stderr
+    assert counts()["replays"] > replays + 4 * 8 and not re.search("without|eagerly|same reward", notices), notices
+    assert rows("out")[-1]["step"] == 4 and 0.9 < rows("out")[-1]["reward"] < 1.1
+    assert cost_of_steps("chats", 10, *chat_model, *lora, "--teacher", "base") <= 20

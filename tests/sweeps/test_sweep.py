@@ -4,6 +4,7 @@ import json
 import shlex
 import shutil
 import signal
+import statistics
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -274,3 +275,18 @@ def test_no_run_has_the_head_start_unless_all_can(data):
     line = [*TINY, "--data", data, "--n_layer", 2, "--n_embed", 64, "--max_iters", 2, "--out_dir", "grid", "--dry_run"]
     assert run("sweep", *line, "--vary", "positions=rope,learned").stdout.count("--head_start=False") == 2
     assert "--head_start" not in run("sweep", *line, "--vary", "dropout=0,0.1").stdout
+
+
+def test_arms_are_measured_against_the_baseline_and_not_the_best(data, in_this_process):
+    line = [*TINY, "--data", data, "--max_iters", 6, "--seeds", 2, "--out_dir", "s", "--learning_rate", 5e-4]
+    arms = ["--arm", "--learning_rate 4e-3", "--arm", "--learning_rate=1e-5"]
+    table = {row.split("  ")[0]: row for row in run("sweep", *line, *arms).stdout.splitlines()}
+    means = {
+        x: statistics.mean(float(row["val_loss"]) for row in results() if row["arm"].lstrip("'") == x)
+        for x in [*table][1:4]
+    }
+    assert [*means] == ["--learning_rate 4e-3", "baseline", "--learning_rate=1e-5"] and "(" not in table["baseline"]
+    assert all(f"{means[arm] - means['baseline']:+.4f} (" in table[arm] for arm in arms[1::2])
+    run("plot", "s")
+    for arm, words in {"--seed 3": "cannot change seed", "--dropot 1": "--dropout", "": "same as the baseline"}.items():
+        assert words in refused("sweep", *line, "--arm", arm)

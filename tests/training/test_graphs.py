@@ -4,6 +4,7 @@ import json
 import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from support import assert_same_run, state_for, train
@@ -144,7 +145,10 @@ def test_in_float16_a_recording_that_fails_after_unscaling_leaves_a_scaler_that_
     assert "without CUDA graphs" in trains_as_eagerly(data, "--dtype", "float16")
 
 
-@pytest.mark.parametrize("change", [lambda model: setattr(model, "calls", model.calls + 1), lambda _: random.random()])
+@pytest.mark.parametrize(
+    "change",
+    [lambda model: setattr(model, "calls", model.calls + 1), lambda _: random.random(), lambda _: np.random.rand()],
+)
 def test_a_model_that_changes_python_values_is_not_recorded(data, change, monkeypatch, capsys):
     state, real = state_for(data, "--cuda_graphs"), GPT.hidden
     state.model.calls = 0
@@ -174,6 +178,21 @@ def schedule_the_decay(state):
 def shrink_the_embedding_once(state):
     if state.progress.step == 3:  # a step that no trial update has
         state.model.embed.weight.data.mul_(0.5)
+
+
+def decay_by_the_rate(state):
+    state.model.embed.weight.data.mul_(1 - state.learning_rate / 100)
+
+
+def decay_by_a_groups_rate(state):
+    state.model.embed.weight.data.mul_(1 - state.optimizer.param_groups[0]["lr"] / 1000)
+
+
+@pytest.mark.parametrize("edit", [decay_by_the_rate, decay_by_a_groups_rate])
+def test_an_update_that_uses_the_learning_rate_as_a_number_gives_the_eager_run(data, edit, monkeypatch):
+    real = script.update
+    monkeypatch.setattr(script, "update", lambda state, batch: (real(state, batch), edit(state))[0])
+    assert "or its rate" in trains_as_eagerly(data)
 
 
 def raise_a_beta_once(state):

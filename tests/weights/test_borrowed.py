@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import peft
 import pytest
+import tokenizers
 import torch
 import torch.nn.functional as F
 import transformers
@@ -26,7 +27,7 @@ from gptkiln.device import borrowed, probes
 from gptkiln.device.ranks import Ranks
 from gptkiln.planning.plan import make_plan
 from gptkiln.training.trackers import read_log
-from gptkiln.weights import families
+from gptkiln.weights import families, foreign
 
 RUN = ["--device", "cpu", "--dtype", "float32", "--batch_size", 2, "--log_interval", 1, "--sample_tokens", 2]
 TRAIN, VAL = animal_chats(24), animal_chats(7, seed=1)
@@ -248,8 +249,20 @@ def test_what_does_not_apply_gets_a_message(bases, monkeypatch):
     assert "pip install 'transformers" in refused("sample", "--model", base.path)
 
 
-def test_a_base_model_gains_chat_tokens_and_loses_a_token_that_it_has_no_embedding_for(bases):
-    shutil.copytree(bases("gemma3").path, "hf")
+def test_a_run_of_spaces_that_is_an_added_token_is_decoded_as_spaces():
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "\u2581": 1}, [], byte_fallback=True))
+    inner.normalizer, inner.decoder = (
+        tokenizers.normalizers.Replace(" ", "\u2581"),
+        tokenizers.decoders.Replace("\u2581", " "),
+    )
+    inner.add_tokens(["\u2581\u2581"])
+    ours = foreign.hf_tokenizer(write("hf/tokenizer.json", inner.to_str()))
+    assert ours.decode([0, 2, 0]) == inner.decode([0, 2, 0]) == "a  a"
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4"])
+def test_a_base_model_gains_chat_tokens_and_loses_a_token_that_it_has_no_embedding_for(bases, name):
+    shutil.copytree(bases(name).path, "hf")
     tokenizer = chat_tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": ["<image_soft_token>"]})
     tokenizer.save_pretrained("hf")
