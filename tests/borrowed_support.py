@@ -48,6 +48,13 @@ FAMILIES = {
             scale_attn_by_inverse_layer_idx=True,
         ),
     ),
+    # These were added after the code was written, to see that it holds for families that it was not written for.
+    "unseen: olmo3": ("olmo3", GEMMA),
+    "unseen: cohere2": ("cohere2", GEMMA),
+    "unseen: falcon_h1": (
+        "falcon_h1",
+        TEXT | dict(mamba_d_ssm=32, mamba_n_heads=4, mamba_d_state=8, mamba_chunk_size=16, lm_head_multiplier=0.5),
+    ),
 }  # fmt: skip
 
 

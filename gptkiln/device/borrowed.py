@@ -38,6 +38,8 @@ def library() -> Any:
 
 
 def cleaned(value: Any) -> Any:
+    if isinstance(value, dict) and value.get("__float__") in ("Infinity", "-Infinity", "NaN"):  # as transformers writes
+        return float(value["__float__"])
     if isinstance(value, dict):
         return {key: cleaned(item) for key, item in value.items() if not NAMES_CODE.search(key)}
     return [cleaned(item) for item in value] if isinstance(value, list) else value
@@ -155,7 +157,7 @@ class Borrowed(nn.Module):
         """Returns what `logits` takes, and transformers' cache."""
         module = self.whole if self.head_is == "inseparable" else self.whole.get_decoder()
         output = module(input_ids=ids, use_cache=use_cache, **more)
-        return output[0], output.get("past_key_values")
+        return output[0], output.get("cache")
 
     def hidden(self, ids: Tensor, positions: Tensor | None = None, cache: None = None) -> Tensor:
         if positions is None or positions.dim() == 1:

@@ -18,6 +18,8 @@ from gptkiln.device.probes import differs
 from gptkiln.device.runtime import PLAIN_LOGIT_BYTES
 from model import GPT, IGNORE
 
+KEEP_LAYOUTS: dict[str, Any] = {"layout_optimization": False}  # or a product that is run as a convolution gets copies
+
 
 def speed_up(model: GPT, dtype: torch.dtype = torch.float32) -> GPT:
     """Gives a model, once it is on its device, the routes that train.py takes. `dtype` is that of your autocast.
@@ -98,7 +100,7 @@ def wrap_blocks(model: GPT, compiled: bool, recompute: bool) -> None:
 
     def wrap(block: nn.Module) -> None:
         plain = type(block).forward
-        fast = torch.compile(plain, dynamic=False) if compiled else plain
+        fast = torch.compile(plain, dynamic=False, options=KEEP_LAYOUTS) if compiled else plain
         in_training = partial(checkpoint, fast, use_reentrant=False) if recompute else fast
 
         def forward(self: nn.Module, *arguments: Any, **named: Any) -> Tensor:

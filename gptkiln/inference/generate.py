@@ -223,9 +223,7 @@ class BorrowedDecoder(Decoder):
 
     def forward(self, ids: Tensor, positions: Tensor) -> Tensor:
         self.is_real = torch.cat([self.is_real, torch.ones_like(ids, dtype=torch.bool)], 1)
-        more = dict(
-            attention_mask=self.is_real.long(), position_ids=positions.expand_as(ids), past_key_values=self.past
-        )
+        more = dict(attention_mask=self.is_real.long(), position_ids=positions.expand_as(ids), cache=self.past)
         return self.model.logits(self.model.run(ids, True, **more)[0])[:, 0]
 
     def prefill(self, ids: Tensor, lengths: list[int] | None = None, shared: int = 0) -> Tensor:

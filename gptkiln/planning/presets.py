@@ -102,7 +102,7 @@ DPO_WITH_LORA = DPO | dict(learning_rate=1e-4)
 # For --reward. A model that Muon trained is a small one of our own, so a step can afford more prompts.
 REWARD = dict(learning_rate=1e-5, weight_decay=0.0, schedule="wsd")
 REWARD_WITH_LORA = REWARD | dict(learning_rate=2e-4)
-REWARD_WITH_MUON = REWARD | dict(learning_rate=2e-4, batch_size=64)
+REWARD_WITH_MUON = REWARD | dict(learning_rate=1e-4, batch_size=64)
 
 HELP = "presets:\n" + "\n".join(
     f"  {name:16} {p.about}\n{'':19}data: prepare.py {p.corpus}" for name, p in PRESETS.items()

@@ -1,9 +1,9 @@
 """Learning from a reward, by GRPO (Shao et al., arXiv 2402.03300).
 
 Each step draws several replies to each of some prompts, and scores them. A reply's advantage is how far its reward lies
-from the mean of its group, in standard deviations. The loss is the advantage times the reply's negative
-log-probability, averaged over all the replies' tokens. Each batch is used for one update, so there is no ratio to clip
-and no reference model to hold.
+from the mean of its group, in standard deviations. The update raises each token's log-probability in proportion to its
+reply's advantage, averaged over all the replies' tokens. Each batch is used for one update, so there is no ratio to
+clip and no reference model to hold.
 """
 
 from collections.abc import Iterator
@@ -99,7 +99,8 @@ def packed(groups: list[tuple[list[int], list[list[int]], Tensor]], limit: int, 
 def policy_loss(model: GPT, batch: Batch, route: Route, temperature: float) -> tuple[Tensor, Tensor]:
     def weighted(log_probs: Tensor, targets: Tensor, advantages: Tensor) -> Tensor:
         tempered = log_probs if temperature == 1 else (log_probs / temperature).log_softmax(-1)
-        return -advantages * scoring.log_prob_of(tempered, targets)
+        log_prob = scoring.log_prob_of(tempered, targets)
+        return -advantages * (log_prob - log_prob.detach()).exp()  # a ratio of 1, with the gradient of `log_prob`
 
     assert batch.advantages is not None
     return scoring.at_targets(model, batch, route, weighted, batch.advantages)[0].sum(), batch.count()

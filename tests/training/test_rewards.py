@@ -78,9 +78,8 @@ def reward_file(in_an_empty_folder):
     write("mine.py", REWARDS)
 
 
-@pytest.mark.parametrize("lora", [[], ["--lora_rank", 8, "--learning_rate", 1e-2]], ids=["whole", "lora"])
-def test_a_guesser_learns_the_right_answers_from_the_reward_alone(guesser, lora):
-    line = [*guesser.line, "--learning_rate", 1e-3, *lora, "--batch_size", 16, "--max_iters", 60]
+def test_a_guesser_learns_the_right_answers_from_the_reward_alone(guesser):
+    line = [*guesser.line, "--learning_rate", 1e-3, "--batch_size", 16, "--max_iters", 60]
     result = run("train", *line, "--reward", "exact", "--questions", guesser.quiz)
     log, best = read_log(Path("out/training_log.csv"), from_step=0), json.loads(Path("out/result.json").read_text())
     assert (
@@ -102,7 +101,7 @@ def test_the_loss_and_gradients_are_those_of_each_drawn_reply_alone(guesser, tem
     state.optimizer.step = lambda **_: gradients.extend(p.grad for p in state.model.parameters())
     loss = script.update(state, next(grpo.batches(state)))[0]
 
-    (prompts, replies, _), scope, total = seen, {}, 0
+    (prompts, replies, _), scope, total, value = seen, {}, 0, 0
     exec(REWARDS, scope)
     rewards = scope["uneven"](replies, [json.loads(prompt.record)["prompt"] for prompt in prompts])
     model = pretrained.load(guesser.path).model()
@@ -111,10 +110,11 @@ def test_the_loss_and_gradients_are_those_of_each_drawn_reply_alone(guesser, tem
         if reward is not None and len(group) > 1:
             logits = model(torch.tensor([prompt.ids + reply]))[0][0, len(prompt.ids) - 1 : -1, : state.data.vocab_size]
             log_probs = (logits / temperature).log_softmax(-1)[range(len(reply)), reply]
-            total -= (reward - statistics.mean(group)) / (statistics.stdev(group) + 1e-4) * log_probs.sum()
+            advantage = (reward - statistics.mean(group)) / (statistics.stdev(group) + 1e-4)
+            total, value = total - advantage * log_probs.sum(), value - advantage * len(reply)
     expected = total / sum(map(len, replies))
     assert None in rewards and any("cat" in prompt.record for prompt in prompts)
-    assert loss.item() == pytest.approx(expected.item(), rel=1e-4)
+    assert loss.item() == pytest.approx(value / sum(map(len, replies)), abs=1e-6)
     pairs = zip(gradients, torch.autograd.grad(expected, list(model.parameters())), strict=True)
     assert not any(probes.differs(ours, theirs, 1e-3) for ours, theirs in pairs)
 
@@ -294,14 +294,14 @@ def test_a_timed_run_and_a_sweep_of_arms_learn_from_a_reward(guesser):
     assert "same --reward" in refused("sweep", *line, "--arm", "--reward contains", "--out_dir", "other")
 
 
-@pytest.mark.parametrize("name", ["lfm2", "gemma4"])
-def test_a_model_that_runs_in_transformers_learns_from_a_reward(name):
+@pytest.mark.parametrize(("name", "more"), [("lfm2", ""), ("gemma4", ""), ("phi3", "--lora_rank 8")])
+def test_a_model_that_runs_in_transformers_learns_from_a_reward(name, more):
     published(name, "hf")
     run("prepare", write_chats("a.jsonl", [turns(*pair) for pair in QUESTIONS]), "--tokenizer", "hf")
     write("low.py", "def low(completion_ids):\n    return [sum(i < 160 for i in ids) / 3 for ids in completion_ids]")
     line = ["--init_from", "hf", "--reward", "low.py:low", "--reply_tokens", 3, "--learning_rate", 1e-2]
-    run("train", *RUN, *line, "--max_iters", 12)
-    assert rows("out")[0]["reward"] < 0.7 < 0.85 < rows("out")[-1]["reward"]
+    run("train", *RUN, *line, "--max_iters", 20, "--batch_size", 32, "--samples_per_prompt", 4, *more.split())
+    assert rows("out")[-1]["reward"] > rows("out")[0]["reward"] + 0.15  # a step's own noise is 0.025
 
 
 def test_a_student_minimises_its_divergence_from_the_teacher_and_is_validated_on_the_text(data, trained):

@@ -30,6 +30,7 @@ from gptkiln.training.trackers import read_log
 from gptkiln.weights import families, foreign
 
 RUN = ["--device", "cpu", "--dtype", "float32", "--batch_size", 2, "--log_interval", 1, "--sample_tokens", 2]
+REFUSED_BY_PEFT = ["unseen: falcon_h1"]  # which takes no adapter on the output of a Mamba layer
 TRAIN, VAL = animal_chats(24), animal_chats(7, seed=1)
 IDS = torch.randint(3, VOCABULARY, (2, 20), generator=torch.Generator().manual_seed(0))
 
@@ -90,8 +91,10 @@ def test_the_validation_loss_is_that_of_each_conversation_alone_and_both_exports
     run("convert", "lora", "--to", "peft", "--out", "adapter"), run("convert", "lora", "--to", "hf", "--out", "merged")
     trained = pretrained.load("lora").model()(IDS)[0]
     assert probes.differs(base.theirs(input_ids=IDS).logits, trained, 0.01)
-    for theirs in (loaded("merged"), peft.PeftModel.from_pretrained(loaded(base.path), "adapter")):
-        assert not probes.differs(theirs(input_ids=IDS).logits, trained, 1e-5)
+    assert not probes.differs(loaded("merged")(input_ids=IDS).logits, trained, 1e-5)
+    if base.name not in REFUSED_BY_PEFT:
+        adapted = peft.PeftModel.from_pretrained(loaded(base.path), "adapter")
+        assert not probes.differs(adapted(input_ids=IDS).logits, trained, 1e-5)
     assert not probes.differs(pretrained.load("adapter").model()(IDS)[0], trained, 1e-5)
 
 
@@ -101,6 +104,7 @@ def state_of(*line):
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize("base", [name for name in FAMILIES if name not in REFUSED_BY_PEFT], indirect=True)
 def test_loras_gradients_are_pefts(base):
     state = state_of(*base.line, "--lora_rank", 3, "--block_size", 256, "--loss_chunk", 16, "--recompute")
     model, names = state.model, state.model.their_names()
@@ -133,7 +137,7 @@ def test_greedy_text_is_generates_alone_and_in_a_batch(base, capsys):
     together = lm.generate(prompts, temperature=0, max_new_tokens=12)
     alone = [lm.generate(prompt, temperature=0, max_new_tokens=12) for prompt in prompts]
     assert [text.rstrip("\ufffd") for text in together + alone] == expected * 2
-    assert "without one" not in capsys.readouterr().err or base.name.startswith("unseen")
+    assert "without one" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("lora", [[], ["--lora_rank", 2]], ids=["whole", "lora"])
