@@ -243,7 +243,7 @@ def test_compiling_is_announced_and_is_over_before_the_clock_starts(data, monkey
     events, real = [], torch.compile
     torch.compiler.reset()
 
-    def backend(graph, inputs):
+    def backend(graph, inputs, options=None):
         events.append("compile")
         return graph
 

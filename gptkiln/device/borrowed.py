@@ -7,9 +7,11 @@ classes that transformers itself ships are built, so no code from a model's fold
 import contextlib
 import json
 import re
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -38,8 +40,6 @@ def library() -> Any:
 
 
 def cleaned(value: Any) -> Any:
-    if isinstance(value, dict) and value.get("__float__") in ("Infinity", "-Infinity", "NaN"):  # as transformers writes
-        return float(value["__float__"])
     if isinstance(value, dict):
         return {key: cleaned(item) for key, item in value.items() if not NAMES_CODE.search(key)}
     return [cleaned(item) for item in value] if isinstance(value, list) else value
@@ -54,7 +54,10 @@ def class_and_config(content: dict[str, Any], origin: object) -> tuple[Any, Any]
             "Try pip install --upgrade transformers. Code in a model's folder is never run."
         )
     try:
-        theirs = transformers.CONFIG_MAPPING[family].from_dict(cleaned(content))
+        with tempfile.TemporaryDirectory() as folder:  # only from a file does it apply all of its rules
+            Path(folder, "config.json").write_text(json.dumps(cleaned(content)), encoding="utf-8")
+            theirs = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        theirs.name_or_path = ""
     except Exception as error:  # its checks raise many kinds
         raise UserError(f"transformers cannot read {origin} ({first_line(error)})") from None
     kind, text = type(theirs), theirs.get_text_config()

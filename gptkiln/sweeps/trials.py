@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -41,7 +41,7 @@ class Trial:
     varied: dict[str, str]  # field -> its value, as typed
     settings: Settings  # all that train.py is given, with the seed
     folder: Path
-    in_arm: Settings  # what its --arm changes
+    in_arm: Settings = field(default_factory=dict)  # what its --arm changes
     plan: Plan | None = None  # which its seeds share
 
     @property

@@ -102,7 +102,7 @@ def hf_tokenizer(path: Path) -> Tokenizer:
         spec["has_added_spaces"] = (
             True  # as Gemma's runs of spaces are. Data from before 0.4 spells them as they stand.
         )
-    if spec.get("chat_template") and not (folder / "generation_config.json").exists():
+    if stops and spec.get("chat_template") and not (folder / "generation_config.json").exists():
         named = [x.get("id") for x in added if x.get("content") == spec["named_tokens"].get("eos_token")]
         spec["stops"] = list(dict.fromkeys(stops + named))  # config.json may know only the end of a document
     if content.get("decoder") == {"type": "Fuse"} and not content.get("pre_tokenizer"):  # as convert.py writes `char`

@@ -294,7 +294,7 @@ def test_a_timed_run_and_a_sweep_of_arms_learn_from_a_reward(guesser):
     assert "same --reward" in refused("sweep", *line, "--arm", "--reward contains", "--out_dir", "other")
 
 
-@pytest.mark.parametrize(("name", "more"), [("lfm2", ""), ("gemma4", ""), ("phi3", "--lora_rank 8")])
+@pytest.mark.parametrize(("name", "more"), [("lfm2", ""), ("gemma4", ""), ("phi3", "--lora_rank 8 --max_iters 40")])
 def test_a_model_that_runs_in_transformers_learns_from_a_reward(name, more):
     published(name, "hf")
     run("prepare", write_chats("a.jsonl", [turns(*pair) for pair in QUESTIONS]), "--tokenizer", "hf")

@@ -300,8 +300,14 @@ def test_special_tokens_that_only_the_older_file_names_are_in_a_chat_prompt():
 def test_a_mistral_with_layer_types_is_not_taken_for_a_plain_one():
     saved_by_transformers("mistral")
     config = json.loads(Path("hf/config.json").read_text())
-    write("hf/config.json", json.dumps(config | {"layer_types": ["full_attention", "sliding_attention"]}))
-    assert "layer_types" in refused("sample", "--model", "hf")
+    write(
+        "hf/config.json",
+        json.dumps(
+            config | {"layer_types": ["full_attention", "sliding_attention"], "head_dim": 8, "sliding_window": 4}
+        ),
+    )
+    assert "runs in transformers" in run("sample", "--model", "hf", "--max_new_tokens", 1).stderr
+    assert type(pretrained.load("hf").model().whole) is type(transformers.AutoModelForCausalLM.from_pretrained("hf"))
 
 
 def assert_loads_as(theirs):
