@@ -96,6 +96,8 @@ def activation_bytes(model: GPT, cfg: TrainingConfig, batch_size: int, is_packed
     in_block = width * ((10 if config.qk_norm else 8) * config.n_embed + in_mlp * config.mlp_width)
     if not is_float32 and (lacks_bf16 or not config.bf16_stream):
         in_block += (4 if is_cuda else 7) * config.n_embed  # a float32 residual stream, and its 16-bit copies
+    if isinstance(model, Borrowed):  # transformers' norms and activations are not fused, and keep float32 copies
+        in_block *= 2
     if on_mps:  # it has no fused attention for training, so each head stores its scores for the whole context
         in_block += width * config.n_head * config.block_size
     blocks = in_block + 4 * config.n_embed * config.n_layer if cfg.recompute else in_block * config.n_layer
