@@ -59,7 +59,8 @@ def draw(logs: dict[str, list[Row]], axis: str) -> Any:
     (x, label), lines = AXES[axis], []
     for number, rows in enumerate(logs.values()):
         colour = f"C{number}"
-        of_text = [row for row in rows if "reward" not in row]  # a rewarded run's losses say nothing
+        # A loss before the first step would flatten the others, and a rewarded run's losses say nothing.
+        of_text = [row for row in rows if row["step"] and "reward" not in row]
         lines += panels["loss"].plot(*curve(of_text, x, "val_loss"), "o-", color=colour, markersize=4)
         for name, panel in panels.items():
             style = dict(marker="o", markersize=4) if name in scores else dict(alpha=0.4 if name == "loss" else 1)
@@ -150,9 +151,9 @@ def draw_folder(runs: list[str], axis: str) -> Any:
 
 
 def read_logs(runs: list[str]) -> dict[str, list[Row]]:
-    logs = {run: read_log(Path(run) / "training_log.csv") for run in runs}
+    logs = {run: read_log(Path(run) / "training_log.csv", from_step=0) for run in runs}
     for run, rows in logs.items():
-        if not rows:
+        if not any(row["step"] for row in rows):
             raise UserError(
                 f"{run} has no training_log.csv with rows of comma-separated numbers; "
                 "name a run that has reached its first log line, or one sweep that has written its results.csv"

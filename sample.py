@@ -33,15 +33,8 @@ from gptkiln.corpus.fields import header_advice
 from gptkiln.corpus.tokenizer import Tokenizer, without_surrogates
 from gptkiln.device import memory, runtime
 from gptkiln.inference import novelty
-from gptkiln.inference.generate import (
-    Decoder,
-    as_completed,
-    check_sampling,
-    decoder_for,
-    generate,
-    prompt_ids,
-    seeded_generator,
-)
+from gptkiln.inference.decoder import Decoder, decoder_for
+from gptkiln.inference.generate import as_completed, check_sampling, generate, prompt_ids, seeded_generator
 from gptkiln.inference.lm import LM
 
 PROMPTS_AT_A_TIME = 2048

@@ -11,7 +11,8 @@ from benchmarks.harness import alternate, heading
 from config import GPTConfig
 from gptkiln.common.options import Sampling
 from gptkiln.device import runtime
-from gptkiln.inference.generate import Decoder, new_tokens
+from gptkiln.inference.decoder import Decoder
+from gptkiln.inference.generate import new_tokens
 from gptkiln.planning.presets import shape
 from gptkiln.weights.families import GPT2
 from model import GPT

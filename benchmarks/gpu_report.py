@@ -38,7 +38,7 @@ from gptkiln.common.messages import command
 from gptkiln.corpus import chat
 from gptkiln.corpus.tokenizer import from_chars
 from gptkiln.device import runtime
-from gptkiln.inference.generate import Decoder
+from gptkiln.inference.decoder import Decoder
 from gptkiln.training.trackers import read_log
 from gptkiln.weights import checkpoint, families
 from model import GPT

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from support import every_architecture, random_model, some_ids
 
 from gptkiln.common.project import ROOT
-from gptkiln.inference.generate import Decoder
+from gptkiln.inference.decoder import Decoder
 from model import attention_mask, rope_angles, rope_frequencies
 
 

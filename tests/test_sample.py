@@ -10,7 +10,8 @@ from support import command_line, prose, random_model, refused, run, running, st
 
 from gptkiln.common.options import Sampling
 from gptkiln.corpus import tokenizer as tokenizers
-from gptkiln.inference.generate import Decoder, Text, draw, filtered, generate, new_tokens
+from gptkiln.inference.decoder import Decoder
+from gptkiln.inference.generate import Text, draw, filtered, generate, new_tokens
 
 PROBABILITIES = torch.tensor([[0.05, 0.5, 0.15, 0.3]])
 BYTES = tokenizers.train_bpe(["ab"], 257)

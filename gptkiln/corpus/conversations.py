@@ -423,6 +423,7 @@ def prompt_with_fields(value: Any, names: Names) -> Conversation:
     with contextlib.suppress(Unusable):  # it need have no reply
         answered = conversation_in(value, names, is_quiz=True)
         conversation.accepted = [answered.messages[-1]["content"], *answered.accepted]
+        conversation.choices = answered.choices
     return conversation
 
 

@@ -210,7 +210,8 @@ class PromptEncoder(ChatEncoder):
     def append(self, writer: ShardWriter, piece: Piece, examples: list[chat.Example] | chat.Unusable) -> None:
         super().append(writer, piece, examples)
         if piece.conversation and not isinstance(examples, chat.Unusable):
-            writer.write_record({"record": piece.conversation.record, "answers": piece.conversation.accepted})
+            asked = piece.conversation
+            writer.write_record({"record": asked.record, "answers": asked.accepted, "choices": asked.choices})
 
     def finish(self, writers: dict[str, ShardWriter]) -> None:
         if self.first and self.tokenizer.chat_template:

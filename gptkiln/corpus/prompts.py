@@ -10,6 +10,7 @@ import numpy as np
 
 from config import UserError
 from gptkiln.corpus import chat, opening, shards
+from gptkiln.corpus.conversations import Conversation
 from gptkiln.corpus.tokenizer import Tokenizer
 
 BUILT_IN_REWARDS = ("exact", "contains")
@@ -24,7 +25,7 @@ def last_replies(data: opening.Data, split: str) -> tuple[np.ndarray, np.ndarray
     return ends - np.diff(ends, prepend=0), edges[::2][last], edges[1::2][last]
 
 
-@dataclass
+@dataclass(eq=False)
 class Prompt:
     source: "Prompts"
     number: int  # of its example in the split
@@ -44,6 +45,14 @@ class Prompt:
             return json.loads(self.source.stored[self.number])["answers"]
         reply = self.source.data.tokenizer.decode(self.tokens(self.source.reply_starts, self.source.reply_ends))
         return [reply.rpartition(chat.END_THINK)[2].strip()]
+
+    @cached_property
+    def expected(self) -> Conversation:
+        """The answers, in the form in which a quiz has them."""
+        choices = json.loads(self.source.stored[self.number])["choices"] if self.source.stored else {}
+        return Conversation(
+            [{"role": "assistant", "content": self.answers[0]}], choices=choices, accepted=self.answers[1:]
+        )
 
     @cached_property
     def record(self) -> str:

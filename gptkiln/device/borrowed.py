@@ -147,7 +147,7 @@ class Borrowed(nn.Module):
         for part in (decoder, self.head):
             part.requires_grad_(True)
         self.head_is = "plain"  # see try_head
-        self.cache_is_right: dict[tuple, bool] = {}  # what generate.py has found, for each kind of batch
+        self.cache_is_right: dict[tuple, bool] = {}  # what decoder.py has found, for each kind of batch
 
     def forward(self, ids: Tensor, targets: Tensor | None = None, positions: Tensor | None = None) -> tuple[Any, Any]:
         hidden = self.hidden(ids, positions)

@@ -75,7 +75,7 @@ def survives_chunks(model: GPT) -> bool:
 
 
 def give_kernels(model: GPT, kernels: ModuleType, dtype: torch.dtype) -> None:
-    """A GPU has no kernel of ours for RMSNorm or attention, since PyTorch's own are as fast."""
+    """A GPU has no kernel of ours for RMSNorm or attention, since PyTorch has fused ones."""
     names = {
         leaves.RoPE: "Rotate",
         leaves.Activation: "SwiGLU",

@@ -14,7 +14,8 @@ from gptkiln.corpus import chat
 from gptkiln.device import memory, runtime
 from gptkiln.device.chunks import sum_in_chunks
 from gptkiln.inference import tasks
-from gptkiln.inference.generate import decoder_for, generate, prompt_ids
+from gptkiln.inference.decoder import decoder_for
+from gptkiln.inference.generate import generate, prompt_ids
 from gptkiln.training import anchor, grpo, objectives
 from gptkiln.training.objectives import Objective
 from gptkiln.training.state import State

@@ -25,11 +25,15 @@ from gptkiln.device.ranks import Ranks
 from gptkiln.inference import tasks
 
 SHOWN_REPLIES = 4
-judged = lru_cache(2**12)(tasks.judged)  # the replies of a group are often the same
 
 
 class RewardFailed(UserError):
     """The run is saved, so that it can go on once the function is mended."""
+
+
+@lru_cache(64)  # the replies of a group are often the same
+def built_in_score(name: str, prompt: Prompt, text: str) -> float:
+    return float(tasks.judged_against_all(text, prompt.expected)[name]) if prompt.answers else math.nan
 
 
 def failure(path: Path, error: BaseException) -> str:
@@ -111,10 +115,7 @@ class Rewards:
         self, name: str, prompts: list[Prompt], replies: list[list[int]], texts: list[str], step: int
     ) -> list[float]:
         if not (named := self.functions[name]):
-            pairs = zip(texts, (prompt.answers for prompt in prompts), strict=True)
-            return [
-                float(any(judged(text, x)[name] for x in answers)) if answers else math.nan for text, answers in pairs
-            ]
+            return [built_in_score(name, prompt, text) for prompt, text in zip(prompts, texts, strict=True)]
         records = [json.loads(prompt.record) for prompt in prompts]  # anew, since the function may change them
         columns = {key: [record.get(key) for record in records] for key in self.prompts["train"].columns}
         asked = columns.pop("prompt")

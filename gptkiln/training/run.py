@@ -124,20 +124,18 @@ class Run:
             state.initial_val_loss = None
             if state.progress.best_val_loss is not None:
                 self.measure_best_again()
-        is_due = self.first_step % state.cfg.eval_interval == 0 or self.first_step == state.last_step
-        latest = self.history[-1] if self.history else {}
-        if (
-            state.rewards
-            and self.in_place
-            and is_due
-            and latest.get("step") == self.first_step
-            and "val_loss" not in latest
-        ):
+        if self.lacks_evaluation():
             self.evaluate_late()
         self.clock.start()
 
+    def lacks_evaluation(self) -> bool:
+        """Whether the run was saved because a reward failed in the evaluation of this step."""
+        if not (self.state.rewards and self.in_place and self.history):
+            return False
+        is_due = self.first_step % self.state.cfg.eval_interval == 0 or self.first_step == self.state.last_step
+        return is_due and self.history[-1]["step"] == self.first_step and "val_loss" not in self.history[-1]
+
     def evaluate_late(self) -> None:
-        """Makes the evaluation in which a reward failed."""
         progress, row = self.state.progress, self.history.pop() | metrics.at_evaluation(self.state)
         self.begin()
         self.log(row)

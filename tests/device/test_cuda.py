@@ -27,7 +27,8 @@ from support import (
 import train as script
 from gptkiln.common.options import Sampling
 from gptkiln.device import recording, runtime
-from gptkiln.inference.generate import Decoder, new_tokens
+from gptkiln.inference.decoder import Decoder
+from gptkiln.inference.generate import new_tokens
 
 DEVICE = os.environ.get("GPU_CHECK_DEVICE", "cuda")
 SMALL = f"--preset none --device {DEVICE} --n_layer 2 --n_head 2 --n_embed 128 --block_size 64".split()

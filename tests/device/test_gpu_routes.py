@@ -17,7 +17,8 @@ import train as script
 from config import GPTConfig, UserError
 from gptkiln.common.options import Sampling
 from gptkiln.device import leaves, packing, proofs, routes, runtime
-from gptkiln.inference.generate import Decoder, new_tokens
+from gptkiln.inference.decoder import Decoder
+from gptkiln.inference.generate import new_tokens
 from gptkiln.training import saving
 from gptkiln.weights import checkpoint
 

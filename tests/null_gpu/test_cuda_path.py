@@ -30,7 +30,7 @@ from gptkiln.corpus import chat
 from gptkiln.corpus.tokenizer import from_chars
 from gptkiln.device import leaves, recording, routes
 from gptkiln.device.outline import shapes_of
-from gptkiln.inference.generate import Decoder
+from gptkiln.inference.decoder import Decoder
 from gptkiln.planning import estimate
 from gptkiln.training import graphs
 from gptkiln.weights import checkpoint, families

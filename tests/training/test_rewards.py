@@ -34,6 +34,7 @@ from gptkiln.corpus import opening
 from gptkiln.corpus.prompts import Prompts
 from gptkiln.device import probes
 from gptkiln.training import grpo
+from gptkiln.training.rewards import built_in_score
 from gptkiln.training.trackers import read_log
 
 QUESTIONS = [(f"{number} {animal}?", sound) for number in range(30) for animal, sound in ANIMALS.items()]
@@ -179,6 +180,13 @@ def test_prepared_conversations_give_a_function_their_messages_and_their_last_re
     prompts = Prompts(opening.open_data(Path("data/a")), "train", 999, 1)
     found = [json.loads(prompts[number].record) for number in range(2)]
     assert found == [{"prompt": messages[:-1], "answer": messages[-1]["content"]} for messages in chats]
+
+
+def test_a_reply_that_names_every_choice_gets_no_reward(guesser):
+    source = write_records("a.jsonl", [{"question": "cat?", "choices": ["moo", "meow"], "answer": 1}])
+    run("prepare", source, "--format", "prompts", "--tokenizer", guesser.path, "--val_fraction", 0)
+    prompt = Prompts(opening.open_data(Path("data/a"), may_be_prompts=True), "train", 99)[0]
+    assert [built_in_score("contains", prompt, x) for x in ("It is meow", "B", "moo", "moo or meow")] == [1, 1, 0, 0]
 
 
 def test_a_model_with_no_template_continues_plain_prompts_and_questions(trained):

@@ -25,7 +25,8 @@ from gptkiln.corpus.tokenizer import from_spec
 from gptkiln.device import runtime
 from gptkiln.device.ranks import Ranks
 from gptkiln.inference import tasks
-from gptkiln.inference.generate import Decoder, new_tokens
+from gptkiln.inference.decoder import Decoder
+from gptkiln.inference.generate import new_tokens
 from gptkiln.planning.plan import make_plan
 from gptkiln.training import anchor, preferences, rehearsal
 from gptkiln.training.trackers import read_log
