@@ -13,9 +13,11 @@ from gptkiln.common.messages import first_line, say
 from gptkiln.common.options import PrepareOptions, Reading
 from gptkiln.corpus import choices, conversations, fields, records, rendered
 from gptkiln.corpus.chat import Message, Tools, Unusable
-from gptkiln.corpus.conversations import RECORD, Conversation, Format, fields_of, format_of, is_surely_turn, is_turn
+from gptkiln.corpus.chat_names import RECORD
+from gptkiln.corpus.conversations import Conversation, Format, fields_of, format_of
 from gptkiln.corpus.fields import Fields, Names
 from gptkiln.corpus.sources import File, count_skipped, is_note, what_was_skipped
+from gptkiln.corpus.turns import answers_in, is_surely_turn, is_turn
 
 RECORDS_TO_DECIDE = 100  # so many empty or odd records may stand before the one that shows what a file holds
 SHAPES = (
@@ -64,7 +66,7 @@ def reading_a_record(record: Any) -> Iterator[None]:
 def with_one_rejected_reply(record: Any, names: Names) -> list[Any]:
     """A record that lists several rejected replies stands for a pair with each."""
     keys = Fields(record, names).keys["rejected"]
-    worse = conversations.answers_in(record[keys[0]]) if keys and isinstance(record[keys[0]], list) else []
+    worse = answers_in(record[keys[0]]) if keys and isinstance(record[keys[0]], list) else []
     return [record | {keys[0]: reply} for reply in worse] or [record]
 
 

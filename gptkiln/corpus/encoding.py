@@ -20,7 +20,7 @@ from tqdm import tqdm
 from config import UserError
 from gptkiln.common.messages import say, say_once
 from gptkiln.common.options import PrepareOptions
-from gptkiln.corpus import chat, conversations, records, rendered, sandbox, sources
+from gptkiln.corpus import chat, records, rendered, sandbox, sources, turns
 from gptkiln.corpus.conversations import Conversation
 from gptkiln.corpus.holdout import WHOLE, Holdout, Piece, conversation_holdout, is_chat, plan_holdout
 from gptkiln.corpus.shards import ShardWriter
@@ -202,7 +202,7 @@ class PromptEncoder(ChatEncoder):
             if self.tokenizer.chat_template:
                 ids = self.template.ids_of(self.template.render(asked, True, conversation.tools)).tolist()
             else:
-                ids = self.tokenizer.prefix + self.tokenizer.encode(conversations.as_plain_text(asked))
+                ids = self.tokenizer.prefix + self.tokenizer.encode(turns.as_plain_text(asked))
         except chat.Unusable as reason:
             return reason
         return [chat.Example(np.array([*ids, 0]), np.arange(len(ids) + 1) == len(ids))]

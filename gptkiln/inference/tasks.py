@@ -18,7 +18,7 @@ from config import UserError
 from gptkiln.common import hub
 from gptkiln.common.messages import first_line, say
 from gptkiln.common.options import Reading, Sampling
-from gptkiln.corpus import chat, chat_files, conversations, records, sources
+from gptkiln.corpus import chat, chat_files, conversations, records, sources, turns
 from gptkiln.corpus.tokenizer import Tokenizer
 from gptkiln.inference import generate, scoring
 from model import GPT
@@ -182,7 +182,7 @@ def expected_replies(
     for question in questions:
         *history, reply = question.messages
         try:
-            examples.append(template.examples([*conversations.as_context(history), reply], question.tools)[-1])
+            examples.append(template.examples([*turns.as_context(history), reply], question.tools)[-1])
         except chat.Unusable as reason:
             raise UserError(f"{question.place} is one of the {reason}; mend or remove it") from None
         check_length(model, question, len(examples[-1].ids))
@@ -204,7 +204,7 @@ def answers_to(model: GPT, tokenizer: Tokenizer, questions: list[conversations.C
         prompts = [template.prompt_ids(x.messages[:-1], x.tools, may) for x, may in zip(questions, thinks, strict=True)]
     else:
         lengths = [len(text.encode()) for text in expected]  # no token is shorter than a byte
-        prompts = [generate.prompt_ids(tokenizer, conversations.as_plain_text(x.messages[:-1])) for x in questions]
+        prompts = [generate.prompt_ids(tokenizer, turns.as_plain_text(x.messages[:-1])) for x in questions]
         stop = [] if any("\n" in text.strip() for text in expected) else ["\n"]
         for question, prompt in zip(questions, prompts, strict=True):
             check_length(model, question, len(prompt) + 1)
