@@ -19,13 +19,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import model
-import optim
 from dataset import Batch
 from gptkiln.common.messages import first_line, said_if_slow, say
 from gptkiln.device import recording, runtime
 from gptkiln.planning.resumed import Progress
-from gptkiln.training import metrics
+from gptkiln.training import metrics, python_values
 from gptkiln.training.state import State
 from optim import Optimizer
 
@@ -35,7 +33,6 @@ RATE_FACTORS = (0.5, 0.125, 0.25, 0.75)  # one for each trial update, so that ev
 TRIAL_MICRO_BATCHES = 2  # in each trial update; more would only repeat the same code
 TOLERANCE = 0.05  # of how far the trial moved a tensor. A stale input or rate is wrong by about all of that distance.
 TIMED_SECONDS = 0.25  # how long updates are timed for, under --train_minutes
-MAY_CHANGE = ("lr", "gain", "learning_rate", "initial_val_loss")  # the rates reach a graph through a tensor
 SAMPLED_ELEMENTS = 4096  # of each tensor
 
 
@@ -81,9 +78,10 @@ def proven_replay(update: Update, set_learning_rates: Callable[[State], None], s
     recorded_batch, *batches = (state.trial_batch(number, rows) for number in range(1 + len(RATE_FACTORS)))
     torch.cuda.empty_cache()  # memory that the default stream has used is of no use to another
     with restoring(state, update) as rewind, recording.side_stream(state.device):
-        start, python_state = sample_tensors(state), (python_values(state, update), host_randomness(state.device))
+        start = sample_tensors(state)
+        python_state = python_values.current(state, update), host_randomness(state.device)
         eager = trial(update, state, batches, rewind)
-        if (python_values(state, update), host_randomness(state.device)) != python_state:
+        if (python_values.current(state, update), host_randomness(state.device)) != python_state:
             raise UnsafeGraph("the update changes Python values as it runs, and a replay would not")
         # An update that reads a value from the GPU, as `.item()` does, cannot be recorded.
         eager_again = trial(recording.forbidding_waits(state.device)(update), state, batches, rewind)
@@ -110,11 +108,11 @@ def record(update: Update, set_learning_rates: Callable[[State], None], state: S
         graphs = [recording.record_graph(lambda: update(state, fixed_batch), state.device)]
     if read != read_for_rates:
         raise UnsafeGraph("the update depends on the step's number or its rate, and a replay would repeat one step")
-    recorded_values = python_values(state, update)
+    recorded_values = python_values.current(state, update)
 
     def replay(state: State, batch: Batch) -> tuple[Tensor, Tensor]:
         send_learning_rates()
-        if graphs and python_values(state, update) != recorded_values:
+        if graphs and python_values.current(state, update) != recorded_values:
             say("going on without CUDA graphs, since a setting of the model or the optimizer has changed")
             graphs.clear()  # which frees the graph's memory
         if not graphs:
@@ -198,26 +196,10 @@ def sample_tensors(state: State) -> Samples:
     return {kind: torch.cat(tensors).cpu() for kind, tensors in parts.items()}
 
 
-def python_holders(state: State, update: Update) -> list[dict[str, Any]]:
-    """Where an edit keeps numbers: on the state or a module, in the optimizer's groups, or as a script's globals."""
-    scripts = [update.__globals__, vars(model), vars(optim)]
-    return [vars(state), *map(vars, state.model.modules()), *state.optimizer.param_groups, *scripts]
-
-
-def numbers_in(holder: dict[str, Any]) -> dict[str, Any]:
-    """A graph holds these fixed."""
-    numbers = {name: value for name, value in holder.items() if isinstance(value, int | float) or name == "betas"}
-    return {name: value for name, value in numbers.items() if name not in MAY_CHANGE}
-
-
-def python_values(state: State, update: Update) -> list[dict[str, Any]]:
-    return list(map(numbers_in, python_holders(state, update)))
-
-
 @contextlib.contextmanager
 def restoring(state: State, update: Update) -> Iterator[Callable[[], None]]:
     """Yields a function that puts the state back as it is now, and calls it at the end. The copy is on the CPU."""
-    numbers = [(holder, numbers_in(holder)) for holder in python_holders(state, update)]
+    put_numbers_back = python_values.keep(state, update)
     tensors = {name: tensor.to("cpu", copy=True) for name, tensor in changing_tensors(state).items()}
     scaling, progress = state.scaler.state_dict(), dict(vars(state.progress))
     groups = [dict(group) for group in state.optimizer.param_groups]
@@ -230,8 +212,7 @@ def restoring(state: State, update: Update) -> Iterator[Callable[[], None]]:
             tensor.copy_(tensors[name])
         for group, as_it_was in zip(state.optimizer.param_groups, groups, strict=True):
             group.update(as_it_was)
-        for holder, as_they_were in numbers:
-            holder.update(as_they_were)
+        put_numbers_back()
         state.scaler.load_state_dict(scaling)
         vars(state.progress).update(progress)
         state.model.zero_grad()

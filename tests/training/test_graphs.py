@@ -247,6 +247,53 @@ def test_an_update_that_counts_in_a_global_variable_gives_the_eager_run(data, mo
     assert "changes Python values" in trains_as_eagerly(data)
 
 
+class Tally:
+    def __init__(self):
+        self.calls = 0
+
+
+def count_in_a_list(kept):
+    kept["history"].append(None)
+    return len(kept["history"])
+
+
+def count_in_an_object(kept):
+    kept["tally"].calls += 1
+    return kept["tally"].calls
+
+
+def count_under_a_new_key(kept):
+    kept["calls"] = kept.get("calls", 0) + 1
+    return kept["calls"]
+
+
+KEPT = {"history": [], "tally": Tally()}
+
+
+@pytest.mark.parametrize("count", [count_in_a_list, count_in_an_object, count_under_a_new_key])
+def test_an_update_that_counts_inside_a_container_gives_the_eager_run(data, count, monkeypatch):
+    real = script.update
+
+    def update(state, batch):
+        if count(KEPT) % 8 == 6:
+            state.model.embed.weight.data.mul_(0.5)
+        return real(state, batch)
+
+    monkeypatch.setattr(script, "update", update)
+    assert "changes Python values" in trains_as_eagerly(data)
+
+
+def test_an_optimizer_that_counts_its_steps_in_python_gives_the_eager_run(data, monkeypatch):
+    real = Optimizer.step
+
+    def step(self, **named):
+        self.steps = getattr(self, "steps", 0) + 1
+        return None if self.steps == 6 else real(self, **named)
+
+    monkeypatch.setattr(Optimizer, "step", step)
+    assert "changes Python values" in trains_as_eagerly(data)
+
+
 def test_the_check_runs_two_micro_batches_of_each_update_however_many_a_step_has(data, monkeypatch):
     sizes, real = [], script.update
     monkeypatch.setattr(script, "update", lambda s, batch: (sizes.append(len(batch.inputs) // 4), real(s, batch))[1])
