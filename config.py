@@ -133,7 +133,7 @@ class TrainingConfig:
     train_tokens: int | None = None  # a budget of tokens, in place of max_iters
     train_flops: float | None = None  # a budget of FLOPs, in place of max_iters
     target_batch: int | None = None  # the global batch, in sequences; sets gradient_accumulation_steps to match
-    fit_batch: bool = False  # use the largest micro-batch that fits in memory, and keep the global batch
+    fit_batch: bool = auto(False)  # use the largest micro-batch that fits in memory, and keep the global batch
 
     # Optimizer
     optimizer: Literal["muon", "adamw", "lion"] = auto("muon")  # muon: for the blocks' matrices; AdamW for the rest

@@ -411,3 +411,14 @@ def test_a_reward_draws_its_replies_by_a_graph_and_a_teacher_is_part_of_one(chat
     assert counts()["replays"] > replays + 4 * 8 and not re.search("without|eagerly|same reward", notices), notices
     assert rows("out")[-1]["step"] == 4 and 0.9 < rows("out")[-1]["reward"] < 1.1
     assert cost_of_steps("chats", 10, *chat_model, *lora, "--teacher", "base") <= 20
+
+
+@pytest.mark.one_capability
+def test_the_micro_batch_leaves_room_for_a_teacher(data, monkeypatch):
+    run("train", *SMALL, "--data", data, "--n_embed", 2048, "--block_size", 1024, "--max_iters", 1, "--out_dir", "big")
+    line, sizes = ["--data", data, "--n_layer", 2, "--n_embed", 128, "--block_size", 1024, "--max_iters", 2], []
+    for more in ([], ["--teacher", "big"]):
+        on_a_card(2000, 86, *line, *more, monkeypatch=monkeypatch)
+        sizes.append((resolved()["batch_size"], resolved()["target_batch"]))
+    shutil.rmtree("big")
+    assert sizes[1][0] < sizes[0][0] and sizes[1][1] == sizes[0][1]
