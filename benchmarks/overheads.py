@@ -1,4 +1,4 @@
-"""A step's share of the CPU's peak; the cost of trackers, a busy core, saving and SwiGLU; and a long run's memory."""
+"""The cost of trackers, a busy core, saving and SwiGLU; and a long run's memory."""
 
 import argparse
 import re
@@ -15,21 +15,6 @@ from benchmarks.harness import ROOT, alternate, heading, mlflow_server, ours, py
 from gptkiln.training.trackers import read_log
 
 OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
-DEFAULT_DTYPE = (
-    "import torch; from gptkiln.device import runtime; "
-    "print(str(runtime.training_dtype('auto', torch.device('cpu'))).split('.')[1])"
-)
-MATMUL_PEAK = """
-import sys, timeit, torch, config
-from gptkiln.common import flags
-from gptkiln.device import cpu, outline
-from gptkiln.planning import estimate, presets
-x = torch.randn(2048, 2048).to(getattr(torch, sys.argv[1]))
-products = (lambda: x @ x, lambda: cpu.as_convolution(x, x, None))  # MKL's or oneDNN's, whichever is faster here
-seconds = min(min(timeit.repeat(product, number=1, repeat=8)) for product in products)
-shape = flags.build(config.GPTConfig, presets.PRESETS["cpu"].settings)
-print(estimate.flops_per_token(outline.skeleton(shape)), 2 * 2048**3 / seconds)
-"""
 TIMED_SAVES = """
 import sys, time, train
 save, spent = train.Run.save, []
@@ -53,17 +38,6 @@ def speed(folder: Path, flags: list[str], run: int) -> dict[str, float]:
 def relu2(folder: Path, runs: int) -> None:
     heading("The cpu preset with each MLP")
     alternate({name: partial(speed, folder, ["--mlp", name]) for name in ("swiglu", "relu2")}, runs)
-
-
-def share_of_peak(folder: Path, runs: int) -> None:
-    def measure(dtype: str, run: int) -> dict[str, float]:
-        flops_per_token, peak = map(float, python("-c", MATMUL_PEAK, dtype).output.split())
-        flops = flops_per_token * speed(folder, ["--dtype", dtype, "--max_iters", "50"], run)["tokens/s"]
-        return {"GFLOP/s": flops / 1e9, "peak GFLOP/s": peak / 1e9, "share": flops / peak}
-
-    heading("The cpu preset's step, against the fastest large matrix product in the same precision")
-    dtypes = dict.fromkeys(["float32", python("-c", DEFAULT_DTYPE).output.strip()])
-    alternate({dtype: partial(measure, dtype) for dtype in dtypes}, runs)
 
 
 def trackers(folder: Path, runs: int) -> None:
@@ -120,12 +94,11 @@ def memory(folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", default=["peak", "trackers", "relu2", "busy", "saving", "memory"])
+    parser.add_argument("--parts", nargs="+", default=["trackers", "relu2", "busy", "saving", "memory"])
     parser.add_argument("--other", type=Path, help="for busy: another checkout to measure as well")
     parser.add_argument("--runs", type=int, default=3)
     args = parser.parse_args()
     parts = {
-        "peak": partial(share_of_peak, runs=args.runs),
         "trackers": partial(trackers, runs=args.runs),
         "relu2": partial(relu2, runs=args.runs),
         "busy": partial(busy_core, runs=args.runs, other=args.other),

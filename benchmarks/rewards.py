@@ -163,26 +163,8 @@ def speed(folder: Path, runs: int) -> None:
 
 
 def json_format(folder: Path, runs: int) -> None:
-    things = [
-        "grass",
-        "snow",
-        "coal",
-        "blood",
-        "bananas",
-        "lemons",
-        "the",
-        "sky",
-        "the",
-        "sea",
-        "milk",
-        "gold",
-        "carrots",
-        "frogs",
-        "crows",
-        "roses",
-        "chalk",
-        "limes",
-    ]
+    things = ["grass", "snow", "coal", "blood", "bananas", "lemons", "the sky", "the sea"]
+    things += ["milk", "gold", "carrots", "frogs", "crows", "roses", "chalk", "limes"]
     forms = ("What colour is {}?", "Name something as bright as {}.", "Where would I find {}?", "Is {} heavy?")
     questions = [form.format(x) for form in forms for x in things]
     questions += [f"What is {a} plus {b}?" for a in range(2, 14) for b in range(2, 10)]

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.grad import conv2d_weight
 
 from model import IGNORE
 
@@ -28,7 +27,7 @@ def is_amd() -> bool:
 
 def has_slow_blas() -> bool:
     """On AMD's cores with AVX-512, MKL multiplies float32 matrices at about half of oneDNN's speed."""
-    return is_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
 
 
 IS_AMD, HAS_SLOW_BLAS = is_amd(), has_slow_blas()  # as constants, which the compiler can follow
@@ -50,27 +49,34 @@ def reuse_freed_memory() -> None:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.numel() == x.size(-1) and not torch.is_grad_enabled() and IS_AMD and is_eager(x):
         return one_row(x, weight, bias)
-    return as_convolution(x, weight, bias) if suits_convolution(x) else F.linear(x, weight, bias)
+    return OneDNNLinear.apply(x, weight, bias) if suits_onednn(x) else F.linear(x, weight, bias)
 
 
-def suits_convolution(x: Tensor) -> bool:
+def suits_onednn(x: Tensor) -> bool:
     return x.shape[:-1].numel() >= 512 and x.dtype == torch.float32 and HAS_SLOW_BLAS
 
 
-def as_image(x: Tensor) -> Tensor:
-    return x.reshape(1, -1, 1, x.size(-1)).permute(0, 3, 1, 2)
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """oneDNN's `F.linear`, with no gradient. A transposed weight is taken as it lies, and a transposed x is copied."""
+    if torch.compiler.is_compiling():  # the compiler knows this operation only for constant weights
+        return opaque_linear(x, weight, bias)
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-def as_convolution(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Computes the product as a 1 x 1 convolution, which PyTorch hands to oneDNN."""
-    return F.conv2d(as_image(x), weight[:, :, None, None], bias).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+@torch.library.custom_op("gptkiln::linear", mutates_args=())
+def opaque_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+opaque_linear.register_fake(lambda x, weight, bias: x.new_empty(*x.shape[:-1], len(weight)))
 
 
 def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     """The gradient of a linear layer's weight, from that of its (N, outputs) result and its (N, inputs) input."""
-    if not suits_convolution(x):
+    if not suits_onednn(x):
         return grad.T @ x
-    return conv2d_weight(as_image(x), (grad.size(1), x.size(1), 1, 1), as_image(grad))[:, :, 0, 0]
+    grad, x = grad.contiguous(), x.contiguous()
+    return onednn_linear(grad.T, x.T) if grad.size(1) <= x.size(1) else onednn_linear(x.T, grad.T).T
 
 
 def one_row(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -96,6 +102,24 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
         return backward(*arguments)
 
     return checked
+
+
+class OneDNNLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        return onednn_linear(x, weight, bias)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        by_token = grad.flatten(0, -2)
+        return (
+            onednn_linear(grad, weight.T) if for_x else None,
+            weight_gradient(by_token, x.flatten(0, -2)) if for_weight else None,
+            by_token.sum(0) if for_bias else None,
+        )
 
 
 class ShortRMSNorm(torch.autograd.Function):

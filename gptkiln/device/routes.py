@@ -1,7 +1,8 @@
 """Puts the fast routes into a plain model from outside: its leaves, our kernels, a chunked loss, and compilation."""
 
 import contextlib
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Mapping
 from functools import partial
 from types import MethodType, ModuleType
 from typing import Any
@@ -17,8 +18,6 @@ from gptkiln.device.chunks import Route
 from gptkiln.device.probes import differs
 from gptkiln.device.runtime import PLAIN_LOGIT_BYTES
 from model import GPT, IGNORE
-
-KEEP_LAYOUTS: dict[str, Any] = {"layout_optimization": False}  # or a product that is run as a convolution gets copies
 
 
 def speed_up(model: GPT, dtype: torch.dtype = torch.float32) -> GPT:
@@ -92,6 +91,23 @@ def has_kernels(model: GPT) -> bool:
     return any("proven_for" in vars(module) for module in model.modules())
 
 
+def recomputed(forward: Callable[..., Tensor], block: nn.Module, *arguments: Any, **named: Any) -> Tensor:
+    """Activation checkpointing. The second run finds the buffers as the first did, and changes only copies of them."""
+
+    def copied(buffers: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
+        return {name: buffer.clone() for name, buffer in buffers.items() if buffer is not None}
+
+    def run(*arguments: Any, **named: Any) -> Tensor:
+        with contextlib.ExitStack() as on_leaving:
+            for buffers, as_they_were in before if next(runs) else ():
+                on_leaving.callback(buffers.update, dict(buffers))
+                buffers.update(copied(as_they_were))
+            return forward(block, *arguments, **named)
+
+    before, runs = [(x._buffers, copied(x._buffers)) for x in block.modules() if x._buffers], itertools.count()
+    return checkpoint(run, *arguments, use_reentrant=False, **named)
+
+
 def wrap_blocks(model: GPT, compiled: bool, recompute: bool) -> None:
     """Compiles the blocks, or has them run again in the backward pass, or both. Evaluation and sampling stay plain.
 
@@ -100,8 +116,8 @@ def wrap_blocks(model: GPT, compiled: bool, recompute: bool) -> None:
 
     def wrap(block: nn.Module) -> None:
         plain = type(block).forward
-        fast = torch.compile(plain, dynamic=False, options=KEEP_LAYOUTS) if compiled else plain
-        in_training = partial(checkpoint, fast, use_reentrant=False) if recompute else fast
+        fast = torch.compile(plain, dynamic=False) if compiled else plain
+        in_training = partial(recomputed, fast) if recompute else fast
 
         def forward(self: nn.Module, *arguments: Any, **named: Any) -> Tensor:
             return (in_training if self.training else plain)(self, *arguments, **named)

@@ -34,6 +34,27 @@ def test_saving_memory_changes_neither_loss_nor_gradients(architecture, chunk, r
     torch.testing.assert_close(with_gradients(lambda x, y: mean_loss(model, x, y, chunk)), expected)
 
 
+class RunningScale(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.ones(()))
+
+    def forward(self, x):
+        return x * self.scale.add_(x.detach().abs().mean()).clone()
+
+
+def test_recomputing_updates_a_buffer_once_and_keeps_the_gradients():
+    found, ids = [], some_ids(3, 17)
+    for recompute in (False, True):
+        torch.manual_seed(0)
+        model = random_model("default").train()
+        model.blocks[0].mlp = torch.nn.Sequential(RunningScale(), model.blocks[0].mlp)
+        routes.wrap_blocks(model, compiled=False, recompute=recompute)
+        gradients = torch.autograd.grad(model(ids[:, :-1], ids[:, 1:])[1], list(model.parameters()))
+        found.append((gradients, model.blocks[0].mlp[0].scale))
+    torch.testing.assert_close(*found)
+
+
 def test_the_short_rms_norm_has_the_stock_ones_values_and_gradients():
     x, weight, grad = torch.randn(2, 3, 8, requires_grad=True), torch.randn(8, requires_grad=True), torch.randn(2, 3, 8)
     ours, stock = cpu.ShortRMSNorm.apply(x, weight, 0.1), F.rms_norm(x, (8,), weight, 0.1)
@@ -50,14 +71,19 @@ def test_one_row_times_a_matrix_equals_the_stock_product(threads, dtype, monkeyp
     torch.testing.assert_close(cpu.linear(x, weight, bias), F.linear(x, weight, bias))
 
 
-def test_a_product_run_as_a_convolution_has_the_same_values_and_gradients(monkeypatch):
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("outputs", [1, 5, 12])
+@pytest.mark.parametrize(
+    "laid_out", [torch.clone, lambda t: t.mT.contiguous().mT, lambda t: t.repeat_interleave(2, -1)[..., ::2]]
+)
+def test_onednns_product_has_the_same_values_and_gradients(outputs, laid_out, monkeypatch):
     monkeypatch.setattr(cpu, "HAS_SLOW_BLAS", True)
-    *inputs, grad = (
-        torch.randint(-4, 5, shape).float().requires_grad_() for shape in ((2, 300, 8), (5, 8), (5,), (2, 300, 5))
-    )
-    torch.testing.assert_close(
-        *([y := f(*inputs), *torch.autograd.grad(y, inputs, grad)] for f in (cpu.linear, F.linear))
-    )
+    shapes = ((2, 300, 8), (outputs, 8), (2, 300, outputs))
+    x, weight, grad = (laid_out(torch.randint(-4, 5, shape).float()).requires_grad_() for shape in shapes)
+    inputs = x, weight, torch.arange(float(outputs), requires_grad=True)
+    for upstream in (grad, torch.ones(()).expand_as(grad)):
+        found = ([y := f(*inputs), *torch.autograd.grad(y, inputs, upstream)] for f in (cpu.linear, F.linear))
+        torch.testing.assert_close(*found)
 
 
 def test_repeating_shared_heads_equals_sharing_them(monkeypatch):
@@ -74,7 +100,7 @@ def test_repeating_shared_heads_equals_sharing_them(monkeypatch):
     [
         ("GenuineIntel", "AVX512", []),
         ("AuthenticAMD", "AVX2", ["one_row"]),
-        ("AuthenticAMD", "AVX512", ["one_row", "as_convolution"]),
+        ("AuthenticAMD", "AVX512", ["one_row", "onednn_linear"]),
     ],
 )
 @torch.no_grad()
@@ -83,8 +109,8 @@ def test_a_cpu_gets_only_the_routes_that_were_measured_to_win_on_its_kind(vendor
     monkeypatch.setattr(cpu, "Path", lambda name: info)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instructions)
     monkeypatch.setattr(cpu, "IS_AMD", cpu.is_amd()), monkeypatch.setattr(cpu, "HAS_SLOW_BLAS", cpu.has_slow_blas())
-    for name in ("one_row", "as_convolution"):
-        monkeypatch.setattr(cpu, name, lambda *_, name=name: taken.append(name))
+    for name in ("one_row", "onednn_linear"):
+        monkeypatch.setattr(cpu, name, lambda x, *_, name=name: taken.append(name) or x + 0)
     for rows in (1, 600):
         cpu.linear(torch.ones(rows, 4), torch.ones(3, 4), None)
     assert taken == routes
