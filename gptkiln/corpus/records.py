@@ -306,7 +306,9 @@ def whole_records(path: Path, reading: Reading, wanted: list[str], is_turn: IsTu
     if kind == "parquet":
         return ((place, as_json(row)) for place, row in parquet_records(path, reading, wanted, whole=True))
     rows = csv_records(path, reading, wanted, may_trim=True)
-    return ((place, {name: from_cell(cell) for name, cell in row.items()}) for place, row in rows)
+    return (
+        (place, {name.strip(): from_cell(x) for name, x in row.items() if name.strip() or x}) for place, row in rows
+    )
 
 
 def as_json(row: dict[str, Any]) -> dict[str, Any]:

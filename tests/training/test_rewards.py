@@ -182,6 +182,13 @@ def test_prepared_conversations_give_a_function_their_messages_and_their_last_re
     assert found == [{"prompt": messages[:-1], "answer": messages[-1]["content"]} for messages in chats]
 
 
+def test_a_tables_columns_reach_a_reward_without_the_spaces_of_its_header(guesser):
+    source = write("a.csv", "question, answer, level , \ncat?, meow, easy, \n")
+    run("prepare", source, "--format", "prompts", "--tokenizer", guesser.path, "--val_fraction", 0)
+    prompt = Prompts(opening.open_data(Path("data/a"), may_be_prompts=True), "train", 99)[0]
+    assert json.loads(prompt.record) == {"prompt": "cat?", "answer": "meow", "level": "easy"}
+
+
 def test_a_reply_that_names_every_choice_gets_no_reward(guesser):
     source = write_records("a.jsonl", [{"question": "cat?", "choices": ["moo", "meow"], "answer": 1}])
     run("prepare", source, "--format", "prompts", "--tokenizer", guesser.path, "--val_fraction", 0)
