@@ -23,7 +23,8 @@ from gptkiln.common.messages import first_line, import_extra
 from gptkiln.device import memory, probes, runtime
 from model import IGNORE
 
-NAMES_CODE = re.compile(r"^_|implementation$|^auto_map$|^transformers_weights$")  # keys that could name a hub kernel
+# Keys of a config that could name a kernel on the hub. `__float__` is how transformers writes an infinity.
+NAMES_CODE = re.compile(r"^_(?!_float__$)|implementation$|^auto_map$|^transformers_weights$")
 RANDOMNESS = re.compile(r"dropout|pdrop|jitter|layerdrop")  # keys of a config; a tune has none of it, as with ours
 LEAST_FILLED = 0.75  # of a padded batch's width, by its shortest sequence
 
