@@ -49,7 +49,10 @@ def reuse_freed_memory() -> None:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.numel() == x.size(-1) and not torch.is_grad_enabled() and IS_AMD and is_eager(x):
         return one_row(x, weight, bias)
-    return OneDNNLinear.apply(x, weight, bias) if suits_onednn(x) else F.linear(x, weight, bias)
+    if not suits_onednn(x):
+        return F.linear(x, weight, bias)
+    # It is reshaped out here, since a view that a Function has made may not be changed in place.
+    return OneDNNLinear.apply(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
 
 
 def suits_onednn(x: Tensor) -> bool:
@@ -105,20 +108,21 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class OneDNNLinear(torch.autograd.Function):
+    """`F.linear` for an x of (N, inputs)."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return onednn_linear(x, weight, bias)
+        return onednn_linear(x, weight, None if bias is None else bias.contiguous())
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
-        by_token = grad.flatten(0, -2)
         return (
             onednn_linear(grad, weight.T) if for_x else None,
-            weight_gradient(by_token, x.flatten(0, -2)) if for_weight else None,
-            by_token.sum(0) if for_bias else None,
+            weight_gradient(grad, x) if for_weight else None,
+            grad.sum(0) if for_bias else None,
         )
 
 

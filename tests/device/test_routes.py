@@ -80,9 +80,9 @@ def test_onednns_product_has_the_same_values_and_gradients(outputs, laid_out, mo
     monkeypatch.setattr(cpu, "HAS_SLOW_BLAS", True)
     shapes = ((2, 300, 8), (outputs, 8), (2, 300, outputs))
     x, weight, grad = (laid_out(torch.randint(-4, 5, shape).float()).requires_grad_() for shape in shapes)
-    inputs = x, weight, torch.arange(float(outputs), requires_grad=True)
+    inputs = x, weight, torch.arange(2.0 * outputs)[::2].requires_grad_()
     for upstream in (grad, torch.ones(()).expand_as(grad)):
-        found = ([y := f(*inputs), *torch.autograd.grad(y, inputs, upstream)] for f in (cpu.linear, F.linear))
+        found = ([y := f(*inputs).mul_(2), *torch.autograd.grad(y, inputs, upstream)] for f in (cpu.linear, F.linear))
         torch.testing.assert_close(*found)
 
 
