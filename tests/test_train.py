@@ -267,3 +267,10 @@ def test_the_first_step_trains_on_the_first_rows_of_the_order(data, monkeypatch)
     train(data, "out", "--max_iters", 2)
     expected = dataset.open_dataset(data).rows("train", 16).shuffled(1337, 0, 8)[0]
     assert torch.cat(seen).tolist() == expected.tolist()
+
+
+def test_a_config_repeats_the_validation_of_a_run_whose_micro_batch_was_fitted(data):
+    train(data, "first", "--batch_size", "auto", "--target_batch", 32, "--max_iters", 2)
+    run("train", "--config", "first/config.json", "--out_dir", "again")
+    first, again = (json.loads(Path(out, "config.json").read_text()) for out in ("first", "again"))
+    assert first["eval_sequences"] == again["eval_sequences"] != first["eval_iters"] * first["batch_size"]

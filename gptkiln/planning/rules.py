@@ -364,7 +364,9 @@ def room(table: Table, plan: Plan) -> None:
             size = next(filter(fits, micro_batches(table.cfg, plan.ranks, table.cfg.batch_size)), 1)
             count = table.cfg.global_batch // plan.ranks // size
             table.fill(FITS_MEMORY, (*OPEN, "preset"), batch_size=size, gradient_accumulation_steps=count)
-            table.fill("the estimate leaves out the teacher", fit_batch=bool(table.cfg.teacher) and name == "cuda")
+            table.fill(
+                "the estimate leaves out the teacher", fit_batch=bool(table.cfg.teacher) and device.type == "cuda"
+            )
 
 
 RULES = (

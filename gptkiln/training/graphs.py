@@ -108,11 +108,11 @@ def record(update: Update, set_learning_rates: Callable[[State], None], state: S
         graphs = [recording.record_graph(lambda: update(state, fixed_batch), state.device)]
     if read != read_for_rates:
         raise UnsafeGraph("the update depends on the step's number or its rate, and a replay would repeat one step")
-    recorded_values = python_values.current(state, update)
+    has_changed = python_values.watch(state, update)
 
     def replay(state: State, batch: Batch) -> tuple[Tensor, Tensor]:
         send_learning_rates()
-        if graphs and python_values.current(state, update) != recorded_values:
+        if graphs and has_changed():
             say("going on without CUDA graphs, since a setting of the model or the optimizer has changed")
             graphs.clear()  # which frees the graph's memory
         if not graphs:

@@ -208,11 +208,14 @@ class Run:
     def write_config(self) -> Settings:
         state = self.state
         resolved, libraries = state.settings, {module.__name__: module.__version__ for module in (torch, numpy)}
+        derived = {name: state.settings[name] for name in state.plan.derived}
+        if state.cfg.eval_sequences != state.cfg.eval_iters * state.cfg.batch_size:  # the micro-batch has been fitted
+            derived.pop("eval_sequences", None)
         about = {
             "format_version": request.FORMAT_VERSION,
             "asked": {name: without_password(value) for name, value in state.plan.asked.items()},
             "sources": state.sources,
-            "derived": {name: state.settings[name] for name in state.plan.derived},
+            "derived": derived,
             "data_fingerprint": state.data.fingerprint,
             "stood_on": state.plan.stood_on,
             "has_plain_loss": state.has_plain_loss,

@@ -1,5 +1,6 @@
 """The check that a recorded update must pass, on a CPU, with a recorder that replays operations as a graph does."""
 
+import dataclasses
 import json
 import random
 from pathlib import Path
@@ -229,6 +230,41 @@ def test_a_graph_is_dropped_when_the_loop_changes_an_attribute_of_the_model(data
     train(data, "eager", *RUN, "--cuda_graphs", "False")
     assert train(data, "out", *RUN, "--cuda_graphs").stderr.count("without CUDA graphs") == 1
     assert_same_run("out", "eager")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda state: setattr(state.cfg, "grad_clip", 0.01),
+        lambda state: setattr(state, "cfg", dataclasses.replace(state.cfg, grad_clip=0.01)),
+        lambda state: setattr(state.model.config, "token_noise", 0.5),
+    ],
+)
+def test_a_graph_is_dropped_when_the_loop_changes_a_config(data, change, monkeypatch):
+    real = script.training_batches
+
+    def batches(state):
+        for batch in real(state):
+            if state.progress.step == 3:
+                change(state)
+            yield batch
+
+    monkeypatch.setattr(script, "training_batches", batches)
+    train(data, "eager", *RUN, "--cuda_graphs", "False")
+    assert train(data, "out", *RUN, "--cuda_graphs").stderr.count("without CUDA graphs") == 1
+    assert_same_run("out", "eager")
+
+
+def test_samples_and_a_warning_between_the_steps_leave_the_graph_in_use(data, monkeypatch):
+    real = script.training_batches
+
+    def batches(state):
+        for batch in real(state):
+            exec("import warnings; warnings.warn('an ignored one', ResourceWarning)", vars(script))
+            yield batch
+
+    monkeypatch.setattr(script, "training_batches", batches)
+    assert "without" not in train(data, "out", *RUN, "--cuda_graphs", "--eval_interval", 2, "--sample_tokens", 4).stderr
 
 
 CALLS = 0
