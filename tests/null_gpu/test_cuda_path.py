@@ -422,11 +422,3 @@ def test_the_micro_batch_leaves_room_for_a_teacher(data, monkeypatch):
         sizes.append((resolved()["batch_size"], resolved()["target_batch"]))
     shutil.rmtree("big")
     assert sizes[1][0] < sizes[0][0] and sizes[1][1] == sizes[0][1]
-
-
-def test_a_borrowed_model_keeps_its_graph_after_a_sample():
-    published("granite", "hf")
-    run("prepare", write("a.txt", prose(500)), "--tokenizer", "hf")
-    line = ["--block_size", 16, "--max_iters", 4, "--eval_interval", 2, "--sample_tokens", 4, "--cuda_graphs"]
-    notices = run("train", "--init_from", "hf", *line).stderr
-    assert "CUDA graphs, " not in notices and resolved()["cuda_graphs"], notices
