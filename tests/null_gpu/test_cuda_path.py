@@ -377,7 +377,8 @@ def test_batch_size_auto_stays_within_the_card_even_if_the_driver_would_give_mor
 @pytest.mark.parametrize(
     ("name", "more"), [("gemma3 with a tower", "--lora_rank 4"), ("lfm2", ""), ("granite", "--recompute")]
 )
-def test_a_model_that_runs_in_transformers_trains_resumes_samples_and_scores(name, more):
+def test_a_model_that_runs_in_transformers_trains_resumes_samples_and_scores(name, more, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # the stub has none, and LFM2 has convolutions
     published(name, "hf")
     run("prepare", write_chats("chats.jsonl", animal_chats(50)), "--tokenizer", "hf")
     run("train", "--init_from", "hf", "--max_iters", 2, "--cuda_graphs", "--sample_tokens", 4, *more.split())
