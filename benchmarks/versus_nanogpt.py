@@ -175,7 +175,7 @@ def compare_speed(b: Bench, shape: str, our_flags: list[str], steps: int, data: 
 def equal(b: Bench) -> None:
     on_cpu, larger = b.device == "cpu", f"{MEDIUM} --batch_size=8 --gradient_accumulation_steps=1"
     flags = [f"--preset gpt2 --dtype float32 --cpu_kernels {x}" for x in (True, False)] if on_cpu else ["--preset gpt2"]
-    for shape, steps in [(TINY, 4)] if b.rehearsal else [(SMALL, 75), (larger, 6)]:
+    for shape, steps in [(TINY, 4)] if b.rehearsal else [(SMALL, 300), (larger, 6)]:
         compare_speed(b, shape, flags, steps)
         if on_cpu and not b.rehearsal:
             compare_speed(replace(b, keeps_cache=True), f"{shape} --compile=True", flags[:1], steps)
