@@ -156,7 +156,7 @@ class Optimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.sent_rates: list[float] = []
-        self.device_rates = torch.zeros(0)
+        self.device_rates = torch.zeros(0, device=self.param_groups[0]["params"][0].device)
 
     def named_state(self) -> dict[str, Tensor]:
         """Returns the moments by parameter name, so that a checkpoint does not depend on how they are grouped."""

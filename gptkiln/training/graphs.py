@@ -74,6 +74,8 @@ def proven_replay(update: Update, set_learning_rates: Callable[[State], None], s
     """Records the graph, compares it with eager updates, and restores the state. It may raise UnsafeGraph."""
     if not isinstance(state.optimizer, Optimizer):
         raise UnsafeGraph(f"a graph would keep the first learning rate of {type(state.optimizer).__name__}")
+    if held := python_values.unwatchable(state, update):
+        raise UnsafeGraph(f"your code holds {held}, and a replay would not see it change")
     rows = min(state.cfg.global_batch, TRIAL_MICRO_BATCHES * state.cfg.batch_size)
     recorded_batch, *batches = (state.trial_batch(number, rows) for number in range(1 + len(RATE_FACTORS)))
     torch.cuda.empty_cache()  # memory that the default stream has used is of no use to another
@@ -104,16 +106,17 @@ def record(update: Update, set_learning_rates: Callable[[State], None], state: S
 
     with watching(state) as read_for_rates:
         send_learning_rates()  # now the recorded update finds them unchanged, and records no copy of them
+    addresses = python_values.tensor_addresses(state, update)
     with watching(state) as read:
         graphs = [recording.record_graph(lambda: update(state, fixed_batch), state.device)]
     if read != read_for_rates:
         raise UnsafeGraph("the update depends on the step's number or its rate, and a replay would repeat one step")
-    has_changed = python_values.watch(state, update)
+    has_changed = python_values.watch(state, update, addresses)
 
     def replay(state: State, batch: Batch) -> tuple[Tensor, Tensor]:
         send_learning_rates()
         if graphs and has_changed():
-            say("going on without CUDA graphs, since a setting of the model or the optimizer has changed")
+            say("going on without CUDA graphs, since a setting has changed or a tensor has been replaced")
             graphs.clear()  # which frees the graph's memory
         if not graphs:
             return update(state, batch)
@@ -199,7 +202,7 @@ def sample_tensors(state: State) -> Samples:
 @contextlib.contextmanager
 def restoring(state: State, update: Update) -> Iterator[Callable[[], None]]:
     """Yields a function that puts the state back as it is now, and calls it at the end. The copy is on the CPU."""
-    put_numbers_back = python_values.keep(state, update)
+    put_values_back = python_values.keep(state, update)
     tensors = {name: tensor.to("cpu", copy=True) for name, tensor in changing_tensors(state).items()}
     scaling, progress = state.scaler.state_dict(), dict(vars(state.progress))
     groups = [dict(group) for group in state.optimizer.param_groups]
@@ -212,7 +215,7 @@ def restoring(state: State, update: Update) -> Iterator[Callable[[], None]]:
             tensor.copy_(tensors[name])
         for group, as_it_was in zip(state.optimizer.param_groups, groups, strict=True):
             group.update(as_it_was)
-        put_numbers_back()
+        put_values_back()
         state.scaler.load_state_dict(scaling)
         vars(state.progress).update(progress)
         state.model.zero_grad()

@@ -103,6 +103,13 @@ def test_an_eager_step_does_not_wait_either(data, dtype):
     assert cost_of_steps(data, 2, "--cuda_graphs", "False", "--dtype", dtype) > 100
 
 
+def test_a_model_that_counts_in_a_tensor_on_the_cpu_trains_eagerly_and_names_it(data, monkeypatch):
+    real, calls = GPT.hidden, torch.zeros(())
+    monkeypatch.setattr(GPT, "hidden", lambda model, *more: (calls.add_(model.training), real(model, *more))[1])
+    notices = run("train", *SMALL, "--data", data, "--max_iters", 3, "--cuda_graphs").stderr
+    assert "type Tensor on the CPU, in a closure" in notices and not resolved()["cuda_graphs"]
+
+
 @pytest.mark.parametrize("when", ["always", "while recording"])
 def test_a_model_that_reads_a_value_back_trains_and_samples_eagerly_and_says_so_once(data, when, monkeypatch):
     real = GPT.logits

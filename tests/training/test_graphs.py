@@ -1,9 +1,12 @@
 """The check that a recorded update must pass, on a CPU, with a recorder that replays operations as a graph does."""
 
 import dataclasses
+import importlib.util
 import json
 import random
+import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -71,10 +74,10 @@ def trains_as_eagerly(data, *more):
 
 @pytest.mark.parametrize("more", ["", "--preset gpt2", "--optimizer lion --recompute --dropout 0", "--loss_chunk 24"])
 def test_replays_give_the_eager_run_and_the_check_leaves_no_trace(data, more, monkeypatch):
-    calls, real = [], script.update
-    monkeypatch.setattr(script, "update", lambda *arguments: (calls.append(1), real(*arguments))[1])
+    real = Mock(wraps=script.update)  # a list of our own would be taken for an edit's counter
+    monkeypatch.setattr(script, "update", lambda *arguments: real(*arguments))
     assert "without" not in trains_as_eagerly(data, *more.split())
-    assert len(calls) == 8 + 2 * len(graphs.RATE_FACTORS) + 1  # the eager run, two trials and the recording
+    assert real.call_count == 8 + 2 * len(graphs.RATE_FACTORS) + 1  # the eager run, two trials and the recording
 
 
 def test_a_resumed_run_replays_the_same_dropout(data):
@@ -255,6 +258,58 @@ def test_a_graph_is_dropped_when_the_loop_changes_a_config(data, change, monkeyp
     assert_same_run("out", "eager")
 
 
+@pytest.mark.parametrize("kind", ["attribute", "buffer", "word"])
+def test_a_graph_is_dropped_when_the_loop_replaces_a_tensor_or_a_word(data, kind, monkeypatch):
+    real_model, real_hidden, real_batches = script.new_model, GPT.hidden, script.training_batches
+
+    def new_model(plan):
+        model = real_model(plan)
+        model.mode = "whole"
+        if kind == "buffer":
+            model.register_buffer("factor", torch.ones(()), persistent=False)
+        model.factor = torch.ones(())
+        return model
+
+    def hidden(model, *more):
+        return real_hidden(model, *more) * getattr(model, "factor", 1) / len(getattr(model, "mode", "none"))
+
+    def batches(state):
+        for batch in real_batches(state):
+            if state.progress.step == 3:
+                setattr(state.model, *(("mode", "half") if kind == "word" else ("factor", torch.tensor(0.5))))
+            yield batch
+
+    monkeypatch.setattr(script, "new_model", new_model)
+    monkeypatch.setattr(GPT, "hidden", hidden)
+    monkeypatch.setattr(script, "training_batches", batches)
+    train(data, "eager", *RUN, "--cuda_graphs", "False")
+    assert train(data, "out", *RUN, "--cuda_graphs").stderr.count("going on without CUDA graphs") == 1
+    assert_same_run("out", "eager")
+
+
+def test_a_tensor_that_each_forward_pass_sets_aside_leaves_the_graph_in_use(data, monkeypatch):
+    real = GPT.hidden
+
+    def hidden(model, *more):
+        states = real(model, *more)
+        model.size_of_states = states.detach().square().mean(-1, keepdim=True)
+        return states / model.size_of_states
+
+    monkeypatch.setattr(GPT, "hidden", hidden)
+    assert "without" not in trains_as_eagerly(data, "--eval_interval", 2)
+
+
+def test_a_count_that_starts_as_none_is_none_again_after_the_check(data):
+    def update(state, batch):
+        state.model.calls = (state.model.calls or 0) + 1
+        return script.update(state, batch)
+
+    state = state_for(data, "--cuda_graphs")
+    state.model.calls = None
+    assert graphs.graphed(update, script.set_learning_rates, state) is update
+    assert state.model.calls is None
+
+
 def test_samples_and_a_warning_between_the_steps_leave_the_graph_in_use(data, monkeypatch):
     real = script.training_batches
 
@@ -319,6 +374,63 @@ def test_an_update_that_counts_inside_a_container_gives_the_eager_run(data, coun
     assert "changes Python values" in trains_as_eagerly(data)
 
 
+COUNTERS = {
+    "global": "calls = 0\ndef count():\n    global calls\n    calls += 1\n    return calls",
+    "new global": "def count():\n    global n\n    n = globals().get('n', 0) + 1\n    return n",
+    "closure": "def new(n):\n    def count():\n        nonlocal n\n        n += 1\n        return n\n    return count\n"
+    "count = new(0)",
+    "class": "class Tally:\n    n = 0\ndef count():\n    Tally.n += 1\n    return Tally.n",
+    "function": "def count():\n    count.n = getattr(count, 'n', 0) + 1\n    return count.n",
+    "default": "def count(seen=[]):\n    seen.append(None)\n    return len(seen)",
+    "slots": "class Tally:\n    __slots__ = ('n',)\n    def add(self):\n        self.n += 1\n        return self.n\n"
+    "tally = Tally()\ntally.n = 0\ncount = tally.add",
+    "decorated": "n = np.int64(0)\n@torch.no_grad()\ndef count():\n    global n\n    n += 1\n    return n",
+    "partial": "count = functools.partial(lambda seen: (seen.append(0), len(seen))[1], [])",
+    "iterator": "calls = itertools.count(1)\ndef count():\n    return next(calls)",
+    "array": "calls = np.zeros(1)\ndef count():\n    calls[0] += 1\n    return calls[0]",
+}
+
+
+def imported(source, monkeypatch):
+    """A file of the user's own, beside the scripts."""
+    Path("my_edit.py").write_text(f"import functools, itertools, numpy as np, torch\n{source}\n")
+    spec = importlib.util.spec_from_file_location("my_edit", Path("my_edit.py").resolve())
+    monkeypatch.setitem(sys.modules, "my_edit", module := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.mark.parametrize("place", COUNTERS)
+def test_an_update_that_counts_in_another_file_gives_the_eager_run_wherever_it_keeps_the_count(
+    data, place, monkeypatch
+):
+    real, count = script.update, imported(COUNTERS[place], monkeypatch).count
+
+    def update(state, batch):
+        if count() % 8 == 6:
+            state.model.embed.weight.data.mul_(0.5)
+        return real(state, batch)
+
+    monkeypatch.setattr(script, "update", update)
+    assert trains_as_eagerly(data).count("training without CUDA graphs") == 1
+
+
+def test_a_hook_that_counts_is_not_recorded_and_its_count_is_put_back(data, monkeypatch, capsys):
+    state, edit = state_for(data, "--cuda_graphs"), imported(COUNTERS["closure"], monkeypatch)
+    state.model.blocks[0].register_forward_hook(lambda module, inputs, output: output * (edit.count() < 100))
+    assert graphs.graphed(script.update, script.set_learning_rates, state) is script.update
+    assert "changes Python values" in capsys.readouterr().err and edit.count() == 1
+
+
+def test_constants_and_an_open_file_in_another_file_leave_the_graph_in_use(data, monkeypatch):
+    source = "import enum\nclass Kind(enum.IntEnum):\n    A = 1\nunused = np.zeros(3)\nlog = open('log', 'w')\n"
+    edit = imported(source + "def factor():\n    log.flush()\n    return float(Kind.A)", monkeypatch)
+    real, factor = GPT.hidden, edit.factor
+    monkeypatch.setattr(GPT, "hidden", lambda model, *more: real(model, *more) * factor())
+    with edit.log:
+        assert "without" not in trains_as_eagerly(data)
+
+
 def test_an_optimizer_that_counts_its_steps_in_python_gives_the_eager_run(data, monkeypatch):
     real = Optimizer.step
 
@@ -331,7 +443,8 @@ def test_an_optimizer_that_counts_its_steps_in_python_gives_the_eager_run(data, 
 
 
 def test_the_check_runs_two_micro_batches_of_each_update_however_many_a_step_has(data, monkeypatch):
-    sizes, real = [], script.update
-    monkeypatch.setattr(script, "update", lambda s, batch: (sizes.append(len(batch.inputs) // 4), real(s, batch))[1])
+    real = Mock(wraps=script.update)
+    monkeypatch.setattr(script, "update", lambda state, batch: real(state, batch))
     assert "without" not in trains_as_eagerly(data, "--gradient_accumulation_steps", 5)
+    sizes = [len(call.args[1].inputs) // 4 for call in real.call_args_list]
     assert sizes[8:] == [2] * (2 * len(graphs.RATE_FACTORS) + 1) + [5]  # the last is only recorded

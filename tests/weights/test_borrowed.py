@@ -170,7 +170,7 @@ def test_what_a_model_allows_is_found_by_trying_it(bases, name, head, packs):
 
 def test_a_sample_changes_nothing_that_a_cuda_graph_holds(bases):
     state = state_of(*bases("granite").line)
-    has_changed = python_values.watch(state, script.update)
+    has_changed = python_values.watch(state, script.update, python_values.tensor_addresses(state, script.update))
     assert decoder_for(state.model, 1, 9).uses_cache and not has_changed()
 
 
