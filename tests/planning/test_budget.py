@@ -7,6 +7,7 @@ import signal
 import time
 from collections import Counter
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -45,8 +46,14 @@ class Machine:
     def __init__(self, monkeypatch, step_seconds):
         self.now, real = 0.0, script.update
 
-        def update(state, batch):
+        def advance():
             self.now += step_seconds(self.now)
+
+        # Behind a library's object, the time is not taken for an edit's count, which a timing would put back.
+        pass_time = Mock(wraps=advance)
+
+        def update(state, batch):
+            pass_time()
             return real(state, batch)
 
         monkeypatch.setattr(time, "perf_counter", lambda: self.now)
