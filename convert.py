@@ -15,7 +15,7 @@ from pathlib import Path
 
 from config import UserError
 from gptkiln.common.messages import command
-from gptkiln.device.borrowed import BorrowedConfig
+from gptkiln.device.hf_model import HFConfig
 from gptkiln.weights import export_gguf, export_hf, loading
 
 
@@ -27,7 +27,7 @@ def main(argv: list[str] | None = None) -> None:
         if options.quantize and (options.to == "peft" or (options.to, options.quantize) == ("hf", "q8_0")):
             raise UserError(f"--quantize {options.quantize} is for --to gguf")
         saved, out = loading.open_model(options.model), Path(options.out)
-        if options.to == "gguf" and isinstance(saved.config, BorrowedConfig):
+        if options.to == "gguf" and isinstance(saved.config, HFConfig):
             raise UserError("for this model, export it --to hf, and run llama.cpp's convert_hf_to_gguf.py on that")
         if options.to == "peft":
             export_hf.to_peft(saved, out)

@@ -27,7 +27,7 @@ from gptkiln import VERSION
 from gptkiln.common import flags, project, storage
 from gptkiln.common.messages import command, program, say
 from gptkiln.common.options import PrepareOptions
-from gptkiln.corpus import chat, chat_files, conversations, encoding, records, shards, sources
+from gptkiln.corpus import chat, chat_files, conversations, records, shards, sources, tokenize
 from gptkiln.corpus.sources import File, what_was_skipped
 from gptkiln.corpus.tokenizer import MAX_VOCAB, Tokenizer
 
@@ -124,7 +124,7 @@ def input_fingerprint(files: list[File], options: PrepareOptions, tokenizer: Tok
     """A hash of the files' names, sizes and times, the options and the tokenizer. It changes if the output could."""
     inputs = [[file.name if file.remote else os.path.abspath(file.name), file.size, file.modified] for file in files]
     described: list[Any] = [inputs, recorded_options(options), tokenizer and tokenizer.fingerprint]
-    if tokenizer and (tokenizer.chat_template or encoding.has_own_start(tokenizer)):
+    if tokenizer and (tokenizer.chat_template or tokenize.has_own_start(tokenizer)):
         described += [tokenizer.chat_template, tokenizer.named_tokens, tokenizer.stops, tokenizer.prefix]
     described += [] if kind == "text" else [kind]
     return hashlib.sha256(json.dumps(described).encode()).hexdigest()
@@ -147,9 +147,9 @@ def is_current(folder: Path, fingerprint: str, tokenizer: Tokenizer | None) -> b
             meta.get("gptkiln") == VERSION and meta.get("code") != code_hash()
         ):
             return False
-        from gptkiln.corpus import opening  # this too brings torch
+        from gptkiln.corpus import load  # this too brings torch
 
-        template = opening.open_prepared(folder).tokenizer.chat_template or ""
+        template = load.open_prepared(folder).tokenizer.chat_template or ""
     except (UserError, OSError):
         return False
     has_ours = meta.get("chat") and meta.get("format") != "prompts" and not (tokenizer and tokenizer.chat_template)
@@ -159,7 +159,7 @@ def is_current(folder: Path, fingerprint: str, tokenizer: Tokenizer | None) -> b
 def split_sizes(files: list[File], options: PrepareOptions) -> tuple[float, dict[str, int]]:
     """Returns the fraction to hold out, and the most tokens that each split may have."""
     max_tokens = options.max_tokens or sys.maxsize
-    size = min(sum(file.size for file in files), max_tokens * encoding.CHARS_PER_TOKEN)
+    size = min(sum(file.size for file in files), max_tokens * tokenize.CHARS_PER_TOKEN)
     fraction = min(0.1, VALIDATION_BYTES / max(size, 1)) if options.val_fraction is None else options.val_fraction
     val_limit = min(max(2, round(max_tokens * fraction)), max_tokens - 2) if fraction else 0
     return fraction, {"train": max_tokens - val_limit, "val": val_limit}
@@ -193,7 +193,7 @@ def prepare(options: PrepareOptions) -> Path:
         if kind != "text" and tokenizer and "strftime_now" in (tokenizer.chat_template or ""):
             options = replace(options, date=template_date(options, folder))
         reading, (fraction, limits) = replace(options, format=kind), split_sizes(files, options)
-        tokenizer, writers = encoding.write_splits(files, reading, tokenizer, fraction, limits, staging, skipped)
+        tokenizer, writers = tokenize.write_splits(files, reading, tokenizer, fraction, limits, staging, skipped)
         if writers["train"].full and kind == "text" and not any(file.remote for file in files):
             say_share_read(files, options, sum(writer.bytes for writer in writers.values()))
         defaults = vars(PrepareOptions())

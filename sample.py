@@ -27,7 +27,7 @@ import torch
 import pretrained
 from config import UserError
 from gptkiln.common.messages import command, say, say_once
-from gptkiln.corpus import chat, opening, records
+from gptkiln.corpus import chat, load, records
 from gptkiln.corpus.chat_files import Prompt, read_prompts
 from gptkiln.corpus.fields import header_advice
 from gptkiln.corpus.tokenizer import Tokenizer, without_surrogates
@@ -174,7 +174,7 @@ def main(argv: list[str] | None = None) -> None:
         prompt = options.prompt
         if prompt.startswith("FILE:"):
             prompt = "".join(records.decoded(Path(prompt.removeprefix("FILE:")), options))
-        data = opening.open_data(opening.find_data(options.novelty)) if options.novelty else None
+        data = load.open_data(load.find_data(options.novelty)) if options.novelty else None
 
         device = runtime.pick_device(source.device)
         name = source.model if options.init_from in (None, "resume") else options.init_from

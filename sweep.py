@@ -26,11 +26,11 @@ import torch
 import train
 from gptkiln.common import project, storage
 from gptkiln.common.messages import MISTAKE, STOPPED, command, program, say
-from gptkiln.device.ranks import Ranks
+from gptkiln.device.distributed import Ranks
 from gptkiln.planning.rules import Plan
 from gptkiln.sweeps import comparison, fairness
 from gptkiln.sweeps.trials import check_trials, list_trials, read_record, run_trials, worker_environments
-from gptkiln.training import tuning
+from gptkiln.training import autotune
 
 
 def timed_speed(plan: Plan, jobs: int | None) -> float:
@@ -40,7 +40,7 @@ def timed_speed(plan: Plan, jobs: int | None) -> float:
     try:
         with tempfile.TemporaryDirectory() as folder:
             plan = replace(plan, cfg=replace(plan.cfg, out_dir=folder))
-            return tuning.first_speed(plan, Ranks(), train.set_up, train.step_seconds)
+            return autotune.first_speed(plan, Ranks(), train.set_up, train.step_seconds)
     finally:
         torch.set_num_threads(threads)
         torch.cuda.empty_cache()

@@ -32,11 +32,11 @@ from torch import Tensor
 import dataset
 from dataset import Batch
 from gptkiln.common.messages import STOPPED, command, said_if_slow
-from gptkiln.device import cpu, crowding, memory, runtime
-from gptkiln.device.ranks import Ranks, joined_ranks
+from gptkiln.device import cpu, cpu_threads, memory, runtime
+from gptkiln.device.distributed import Ranks, joined_ranks
 from gptkiln.planning.plan import dry_run_report, make_plan, memory_advice
 from gptkiln.planning.rules import Plan
-from gptkiln.training import graphs, grpo, objectives, restoring, tuning
+from gptkiln.training import autotune, graphs, grpo, objectives, restoring
 from gptkiln.training.clock import catching_stop_signals
 from gptkiln.training.run import Run, lock_run_folder
 from gptkiln.training.state import State
@@ -85,7 +85,7 @@ def set_up(plan: Plan, ranks: Ranks) -> State:
     if plan.resumed:
         restoring.restore(plan.resumed, state)
     state.objective = make_objective(state)
-    tuning.fit_to_device(state)  # checks the model, and adds whichever speed-ups suit it, and DDP
+    autotune.fit_to_device(state)  # checks the model, and adds whichever speed-ups suit it, and DDP
     return state
 
 
@@ -218,9 +218,9 @@ def plan_and_train(given: Settings, on_second_ctrl_c: Any) -> Result | None:
             lock_run_folder(plan.cfg, ranks),
             memory.out_of_memory(lambda: memory_advice(plan.cfg, ranks.size)),
             memory.within_the_card(runtime.pick_device(plan.cfg.device), plan.cfg.fit_batch),
-            crowding.sharing_cores(plan.cfg.device),
+            cpu_threads.sharing_cores(plan.cfg.device),
         ):
-            state = tuning.set_up_in_time(plan, ranks, set_up, step_seconds) if plan.minutes else set_up(plan, ranks)
+            state = autotune.set_up_in_time(plan, ranks, set_up, step_seconds) if plan.minutes else set_up(plan, ranks)
             run = Run(state, started)  # its logs, its checkpoints and its clock
             with catching_stop_signals(run.clock.ask_to_stop, on_second_ctrl_c), run:
                 train(state, run)

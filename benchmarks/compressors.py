@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import alternate, evaluated, heading, ours
-from gptkiln.corpus import opening
+from gptkiln.corpus import load
 
 COMPRESSORS = {  # each is given the best of these settings
     "PPMd": [f"7zz a -m0=PPMd:o={order}:mem=256m packed.7z text" for order in (3, 4, 5, 6, 8, 12, 16, 32)],
@@ -38,7 +38,7 @@ def main() -> None:
         data, out = Path(folder, "data"), Path(folder, "out")
         preparing = ours("prepare", args.text.resolve(), "--out", data).seconds
         heading(f"{args.text.name}, with --train_minutes {args.minutes:g}; preparing took {preparing:.1f} s")
-        opened = opening.open_data(data)
+        opened = load.open_data(data)
         train, val = (opened.tokenizer.decode(np.concatenate(opened.splits[s].parts)).encode() for s in opened.splits)
         # The margin is for what zpaq adds to the text before it chooses a size.
         if len(train).bit_length() != (len(train + val) + 4096).bit_length():

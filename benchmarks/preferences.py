@@ -51,7 +51,7 @@ print("seconds", time.perf_counter() - start)
 AGREEMENT = """
 import numpy, train
 from gptkiln.common import options
-from gptkiln.device import ranks
+from gptkiln.device import distributed
 from gptkiln.planning import plan
 from gptkiln.weights import families
 name, data, path, out = sys.argv[1:]
@@ -62,7 +62,7 @@ for p in theirs.values():
     p.data += 0.01 * torch.randn_like(p)
 for size in (1, 2, 4):
     given = dict(init_from=name, data=data, device="cpu", dtype="float32", batch_size=size, target_batch=4, grad_clip=0)
-    run = train.set_up(plan.make_plan(options.TrainOptions(), given, ranks.Ranks()), ranks.Ranks())
+    run = train.set_up(plan.make_plan(options.TrainOptions(), given, distributed.Ranks()), distributed.Ranks())
     named = {families.their_name(key, "llama"): p for key, p in run.model.named_parameters()}
     for key, p in named.items():
         p.data.copy_(theirs[key])

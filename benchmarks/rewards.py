@@ -53,7 +53,7 @@ def uneven(completions, answer, **_):
 AGREEMENT = """
 import train
 from gptkiln.common import options
-from gptkiln.device import ranks
+from gptkiln.device import distributed
 from gptkiln.planning import plan
 from gptkiln.training import grpo
 from gptkiln.weights import families
@@ -62,7 +62,7 @@ exec(open(reward).read())
 for temperature, size in ((1.0, 8), (1.6, 2)):
     given = dict(init_from=name, data=data, device="cpu", dtype="float32", batch_size=size, target_batch=8, grad_clip=0)
     given |= dict(reward=[reward + ":uneven"], reply_tokens=4, reply_temperature=temperature)
-    run = train.set_up(plan.make_plan(options.TrainOptions(), given, ranks.Ranks()), ranks.Ranks())
+    run = train.set_up(plan.make_plan(options.TrainOptions(), given, distributed.Ranks()), distributed.Ranks())
     seen, judge, gradients, run.progress.step = [], run.rewards.judge, {}, 1
     run.rewards.judge = lambda *inputs: (seen.extend(inputs), judge(*inputs))[1]
     named = {families.their_name(key, "qwen3"): p for key, p in run.model.named_parameters()}

@@ -24,7 +24,7 @@ import train
 from gptkiln.common import flags
 from gptkiln.common.options import TrainOptions
 from gptkiln.device import runtime
-from gptkiln.device.ranks import Ranks
+from gptkiln.device.distributed import Ranks
 from gptkiln.planning.plan import make_plan
 from gptkiln.training.state import State
 

@@ -19,8 +19,8 @@ import train as script
 from config import GPTConfig, TrainingConfig
 from gptkiln.common import flags
 from gptkiln.common.options import TrainOptions
-from gptkiln.corpus import opening
-from gptkiln.device.ranks import Ranks
+from gptkiln.corpus import load
+from gptkiln.device.distributed import Ranks
 from gptkiln.planning.plan import make_plan
 from gptkiln.training.trackers import read_log
 from model import GPT
@@ -159,11 +159,11 @@ def assert_same_run(a, b):
 
 
 def ids_in(folder, split):
-    return np.concatenate(opening.open_data(Path(folder)).splits[split].parts).tolist()
+    return np.concatenate(load.open_data(Path(folder)).splits[split].parts).tolist()
 
 
 def documents_in(folder, split):
-    tokenizer = opening.open_data(Path(folder)).tokenizer
+    tokenizer = load.open_data(Path(folder)).tokenizer
     ids = np.array(ids_in(folder, split))
     return [tokenizer.decode(part) for part in np.split(ids, np.flatnonzero(ids == tokenizer.eot)) if len(part)]
 

@@ -12,7 +12,7 @@ from support import ROOT, TINY, losses, prose, refused, rows, run, train, write
 from config import GPTConfig, TrainingConfig
 from gptkiln.common import flags
 from gptkiln.common.options import TrainOptions
-from gptkiln.device.ranks import Ranks
+from gptkiln.device.distributed import Ranks
 from gptkiln.planning import presets
 from gptkiln.planning.plan import make_plan
 

@@ -12,7 +12,7 @@ from support import TINY, ids_in, prose, refused, run, train, write
 
 import dataset
 from config import GPTConfig, TrainingConfig, UserError
-from gptkiln.corpus import opening
+from gptkiln.corpus import load
 from model import GPT
 
 
@@ -112,7 +112,7 @@ def test_unusable_data_is_a_message_before_training(data):
 
 
 def test_a_bad_id_that_the_sample_missed_is_caught_on_the_host(data):
-    opened = opening.open_data(data)
+    opened = load.open_data(data)
     opened.splits["train"] = dataset.Tokens([np.full(100, 9999)])
     with pytest.raises(UserError, match="id 9,999"):
         next(dataset.batches(opened.rows("train", 8), 0, 2))
@@ -155,7 +155,7 @@ def test_llm_c_shards_are_split_by_name_and_taken_for_gpt2(gpt2):
         header = np.array([20240520, 1, 100] + [0] * 253, "<i4")
         write(f"d/{name}.bin", header.tobytes() + np.arange(first, first + 100, dtype="<u2").tobytes())
     assert (ids_in("d", "train"), ids_in("d", "val")) == (list(range(100, 300)), list(range(100)))
-    assert opening.open_data(Path("d")).tokenizer.fingerprint == gpt2.fingerprint
+    assert load.open_data(Path("d")).tokenizer.fingerprint == gpt2.fingerprint
 
 
 def test_bare_shards_ask_for_each_flag_that_they_need():

@@ -19,7 +19,7 @@ import zstandard
 from support import command_line, documents_in, ids_in, prose, refused, run, running, spawn, train, wait_for, write
 
 import dataset
-from gptkiln.corpus import encoding, holdout, opening, records, shards, sources
+from gptkiln.corpus import holdout, load, records, shards, sources, tokenize
 
 TEXT = prose(200)
 DOCUMENTS = [prose(3, seed) + 'She said, "no; never".' for seed in range(30)]
@@ -272,15 +272,15 @@ def test_both_splits_have_documents_and_share_none(texts, survey, monkeypatch):
 
 
 def test_the_vocabulary_comes_from_across_the_training_split_alone(monkeypatch):
-    monkeypatch.setattr(encoding, "SAMPLE_CHARS", 100_000)
+    monkeypatch.setattr(tokenize, "SAMPLE_CHARS", 100_000)
     run("prepare", write("a.txt", " early" * 60_000 + " later" * 60_000 + " zzzzz" * 9000), "--val_from", "end")
-    tokens = opening.open_data(Path("data/a")).tokenizer.tokens
+    tokens = load.open_data(Path("data/a")).tokenizer.tokens
     assert b" early" in tokens and b" later" in tokens and b"zz" not in tokens
 
 
 @pytest.mark.parametrize("limit", [[], ["--max_tokens", "3e3"]])
 def test_the_result_does_not_depend_on_the_workers(limit, monkeypatch):
-    monkeypatch.setattr(encoding, "JOB_CHARS", 500)
+    monkeypatch.setattr(tokenize, "JOB_CHARS", 500)
     monkeypatch.setattr(holdout, "SURVEY_DOCUMENTS", 20)
     path = write("a.json", json.dumps([prose(4, seed) for seed in range(400)]))
     for workers in (1, 5):
@@ -297,7 +297,7 @@ def test_max_tokens_on_one_file_fills_both_splits():
 def test_a_tokenizer_is_reused_from_a_prepared_folder_or_a_run(data, trained):
     for source in (data, trained):
         run("prepare", write("a.txt", TEXT), "--tokenizer", source, "--out", out := next(folders))
-        assert opening.open_data(Path(out)).tokenizer.spec == opening.open_data(data).tokenizer.spec
+        assert load.open_data(Path(out)).tokenizer.spec == load.open_data(data).tokenizer.spec
 
 
 def test_the_built_in_corpus_is_the_standard_library_without_its_tests():
@@ -321,7 +321,7 @@ def test_text_may_share_a_folder_with_its_shards():
     run("prepare", "p/corpus", "--out", "p/corpus")
     assert "up to date" in run("prepare", "p/corpus", "--out", "p/corpus").stderr
     assert sum(map(len, all_of("p"))) == len(TEXT)
-    assert opening.open_data(Path("p/corpus/train_000000.bin")).tokenizer.name == "bpe"
+    assert load.open_data(Path("p/corpus/train_000000.bin")).tokenizer.name == "bpe"
 
 
 @pytest.mark.parametrize("kind", ["zip", "gztar", "tar"])

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from config import UserError
-from gptkiln.corpus import chat, opening, shards
+from gptkiln.corpus import chat, load, shards
 from gptkiln.corpus.conversations import Conversation
 from gptkiln.corpus.tokenizer import Tokenizer
 
@@ -18,7 +18,7 @@ ROOM_TO_THINK = 256  # tokens. A shorter reply would be cut off before its answe
 HOLE = "\ue000"  # stands for a message's text. It is a private-use character, which no template has.
 
 
-def last_replies(data: opening.Data, split: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def last_replies(data: load.Data, split: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Where each example starts, and where its last run of targets starts and ends."""
     ends, edges = data.ends[split], np.flatnonzero(np.diff(data.masks[split], prepend=False, append=False))
     last = np.searchsorted(edges[::2], ends) - 1
@@ -72,7 +72,7 @@ class Prompt:
 class Prompts:
     """Those of a split that leave room in the context for a reply."""
 
-    def __init__(self, data: opening.Data, split: str, context: int = 0, reply_tokens: int = 0) -> None:
+    def __init__(self, data: load.Data, split: str, context: int = 0, reply_tokens: int = 0) -> None:
         split = "train" if data.splits[split] is data.splits["train"] else split
         self.data, self.split = data, split
         self.starts, self.reply_starts, self.reply_ends = last_replies(data, split)
@@ -131,5 +131,5 @@ class Prompts:
                     messages = [{"role": role, "content": x} for role, x in zip(roles, found.groups(), strict=False)]
                     if template.prompt_ids(messages) == ids:
                         return messages
-        again = opening.prepare_command(self.data.origin, format="prompts", out=f"{self.data.path}-prompts")
+        again = load.prepare_command(self.data.origin, format="prompts", out=f"{self.data.path}-prompts")
         raise UserError(f"a reward function needs the messages, which {self.data.path} has not kept. Run:\n{again}")

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from dataset import Batch
-from gptkiln.device import cpu, leaves, packing, tracing
+from gptkiln.device import cpu, fused_ops, packing, tracing
 from gptkiln.device.runtime import autocast_dtype, without_autocast
 from model import GPT, IGNORE
 from optim import scaled
@@ -145,7 +145,7 @@ class Route:
         if isinstance(logits, tracing.Symbol) or torch.compiler.is_compiling():
             return own(logits, targets)
         is_short = logits.requires_grad and logits.is_cpu
-        with leaves.Replacing(F.cross_entropy, short_cross_entropy) if is_short else contextlib.nullcontext():
+        with fused_ops.Replacing(F.cross_entropy, short_cross_entropy) if is_short else contextlib.nullcontext():
             return own(logits if model.training else logits[:, : self.known_ids], targets)
 
     def head_and_loss(

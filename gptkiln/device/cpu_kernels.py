@@ -1,7 +1,8 @@
 """Builds cpu_kernels.c, and makes its functions differentiable: the loss, RMSNorm, RoPE, SwiGLU and attention.
 
-Each computes what a plain function in leaves.py or chunks.py does. routes.py compares the two as a run starts, and only
-then uses these. The build takes under a second, where torch.compile takes most of a minute for a slower step.
+Each computes what a plain function in fused_ops.py or chunks.py does. kernel_checks.py compares the two as a run
+starts, and only then are these used. The build takes under a second, where torch.compile takes most of a minute for a
+slower step.
 """
 
 import ctypes
@@ -18,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gptkiln.device import chunks, cpu, leaves, runtime
+from gptkiln.device import chunks, cpu, fused_ops, runtime
 from gptkiln.device.cpu import first_order
 from model import IGNORE
 
@@ -76,7 +77,7 @@ def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, rows: int, vocab_
     dtype = runtime.autocast_dtype(hidden.device) or weight.dtype
     learning = [t for t in (hidden, weight) if t.requires_grad and torch.is_grad_enabled()]
     with torch.no_grad(), runtime.without_autocast(hidden.device):
-        x, head, targets = hidden.to(dtype), leaves.cast_if_constant(weight, dtype).to(dtype), targets.contiguous()
+        x, head, targets = hidden.to(dtype), fused_ops.cast_if_constant(weight, dtype).to(dtype), targets.contiguous()
         losses, grads = torch.empty(len(x), dtype=torch.float32), {t: torch.zeros_like(t) for t in learning}
         for chunk in (slice(first, first + rows) for first in range(0, len(x), rows)):
             logits = cpu.linear(x[chunk], head, None).contiguous()
@@ -115,7 +116,7 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, is_backward: bool) -> Tensor:
 
 
 class Rotate(torch.autograd.Function):
-    """`leaves.rotate_pairs` for (B, T, H, D) inputs, with constant tables of (T, 1, D) or (B, T, 1, D)."""
+    """`fused_ops.rotate_pairs` for (B, T, H, D) inputs, with constant tables of (T, 1, D) or (B, T, 1, D)."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Triton kernels for the three parts of an eager training step that move the most memory: the loss, RoPE and SwiGLU.
 
-Each computes what a plain function in leaves.py or chunks.py does, in one pass where that takes several. routes.py
+Each computes what a plain function in fused_ops.py or chunks.py does, in one pass where that takes several. routes.py
 compares the two on your GPU as a run starts, and only then uses these. They compute in float32.
 """
 
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gptkiln.device import chunks, leaves, runtime
+from gptkiln.device import chunks, fused_ops, runtime
 from gptkiln.device.cpu import first_order
 
 ELEMENTS = 1024  # that one program of an element-wise kernel handles
@@ -64,7 +64,7 @@ def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, rows: int, vocab_
     dtype = runtime.autocast_dtype(hidden.device) or weight.dtype
     learning = [t for t in (hidden, weight) if t.requires_grad and torch.is_grad_enabled()]
     with torch.no_grad(), runtime.without_autocast(hidden.device):
-        x, head = hidden.to(dtype), leaves.aligned(weight.to(dtype))
+        x, head = hidden.to(dtype), fused_ops.aligned(weight.to(dtype))
         width = len(head)
         grads = {
             t: head.new_empty(head.shape, dtype=torch.float32) if t is weight else torch.empty_like(x) for t in learning
@@ -110,7 +110,7 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, is_backward: bool) -> Tensor:
 
 
 class Rotate(torch.autograd.Function):
-    """`leaves.rotate_pairs` for (B, T, H, D) inputs, with constant tables of (T, 1, D) or (B, T, 1, D)."""
+    """`fused_ops.rotate_pairs` for (B, T, H, D) inputs, with constant tables of (T, 1, D) or (B, T, 1, D)."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -13,9 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 from dataset import Batch
 from gptkiln.common.messages import say
-from gptkiln.device import chunks, leaves, probes, proofs, runtime
+from gptkiln.device import chunks, fused_ops, kernel_checks, model_checks, runtime
 from gptkiln.device.chunks import Route
-from gptkiln.device.probes import differs
+from gptkiln.device.model_checks import differs
 from gptkiln.device.runtime import PLAIN_LOGIT_BYTES
 from model import GPT, IGNORE
 
@@ -39,11 +39,11 @@ def choose_route(
     model: GPT, dtype: torch.dtype, known_ids: int, use_kernels: bool = True, rows: int | None = None
 ) -> chunks.Route:
     """Swaps the leaves, and decides how the head and the loss are run. `rows` sets the size of a chunk."""
-    device, kernel, is_plain = leaves.swap(model).device, None, chunks.plain_head_weight(model) is not None
+    device, kernel, is_plain = fused_ops.swap(model).device, None, chunks.plain_head_weight(model) is not None
     if (
         use_kernels
         and runtime.has_kernels(device, dtype)
-        and (kernels := proofs.kernels(model.config, known_ids, device, dtype))
+        and (kernels := kernel_checks.kernels(model.config, known_ids, device, dtype))
     ):
         give_kernels(model, kernels, dtype)
         kernel = kernels.head_loss if is_plain else None
@@ -59,15 +59,15 @@ def choose_route(
 
 def survives_chunks(model: GPT) -> bool:
     """Whether an edited head and loss give the same loss and gradient in chunks, with some targets ignored."""
-    ids = probes.fixed_ids(model, 32).expand(2, -1).cumsum(0) % model.config.vocab_size
+    ids = model_checks.fixed_ids(model, 32).expand(2, -1).cumsum(0) % model.config.vocab_size
     batch = Batch(ids, torch.where(ids % 5 == 0, IGNORE, ids.flip(1)))
     last, found = [p for p in model.blocks.parameters() if p.requires_grad][-1:], []
-    with probes.with_random_weights(model), torch.enable_grad(), contextlib.suppress(RuntimeError, IndexError):
+    with model_checks.with_random_weights(model), torch.enable_grad(), contextlib.suppress(RuntimeError, IndexError):
         for rows in (0, 7):
-            with probes.trial(model):
+            with model_checks.trial(model):
                 loss = Route(rows, rows).loss(model, batch)
                 found.append([loss, *(torch.autograd.grad(loss, last, materialize_grads=True) if last else ())])
-    tolerance = probes.rounding(model)
+    tolerance = model_checks.rounding(model)
     return len(found) == 2 and all(
         x.cpu().isfinite().all() and not differs(x, y, tolerance) for x, y in zip(*found, strict=True)
     )
@@ -76,10 +76,10 @@ def survives_chunks(model: GPT) -> bool:
 def give_kernels(model: GPT, kernels: ModuleType, dtype: torch.dtype) -> None:
     """A GPU has no kernel of ours for RMSNorm or attention, since PyTorch has fused ones."""
     names = {
-        leaves.RoPE: "Rotate",
-        leaves.Activation: "SwiGLU",
-        leaves.RMSNorm: "RMSNorm",
-        leaves.Attention: "CausalAttention",
+        fused_ops.RoPE: "Rotate",
+        fused_ops.Activation: "SwiGLU",
+        fused_ops.RMSNorm: "RMSNorm",
+        fused_ops.Attention: "CausalAttention",
     }
     for module in model.modules():
         if type(module) in names:

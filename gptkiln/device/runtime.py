@@ -17,7 +17,7 @@ from config import Settings, TrainingConfig, UserError, best_device
 from dataset import Batch
 from gptkiln.common.messages import first_line, say
 from gptkiln.device import memory
-from gptkiln.device.ranks import Ranks
+from gptkiln.device.distributed import Ranks
 
 # Dense 16-bit TFLOP/s with float32 sums, from NVIDIA's data sheets, by the name that the driver reports.
 PEAK_TFLOPS = {

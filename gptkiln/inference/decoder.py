@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from gptkiln.common.messages import first_line, say_once
-from gptkiln.device import leaves, memory, probes, recording, runtime
-from gptkiln.device.borrowed import Borrowed
+from gptkiln.device import cuda_graph, fused_ops, memory, model_checks, runtime
+from gptkiln.device.hf_model import HFModel
 from model import GPT, KVCache
 
 
@@ -25,7 +25,7 @@ class Decoder:
     def __init__(
         self, model: GPT, batch: int, length: int, graphed: bool = False, compiled: bool = False, ragged: bool = False
     ) -> None:
-        self.model, self.length, self.filled = leaves.swap(model), min(length, model.config.block_size), 0
+        self.model, self.length, self.filled = fused_ops.swap(model), min(length, model.config.block_size), 0
         self.batch, self.ragged = batch, ragged
         self.make_room(batch)
         self.fixed_shapes, self.uses_cache = graphed or compiled, True
@@ -40,7 +40,7 @@ class Decoder:
     def make_room(self, rows: int) -> None:
         device = self.model.device
         self.dtype = runtime.autocast_dtype(device) or self.model.embed.weight.dtype  # of the products
-        self.cache = KVCache(rows, self.length, leaves.attention_dtype(device, self.dtype))
+        self.cache = KVCache(rows, self.length, fused_ops.attention_dtype(device, self.dtype))
         # The step reads these two and nothing else changes, so it can be compiled and recorded once.
         self.token = torch.zeros(rows, 1, dtype=torch.long, device=device)
         self.position = torch.zeros((rows, 1) if self.ragged else 1, dtype=torch.long, device=device)
@@ -59,7 +59,7 @@ class Decoder:
             self.fast_step = partial(torch.compile(self.forward, dynamic=False), self.token, self.position)
         try:
             if graphed:
-                self.fast_step = recording.replayable(self.fast_step or self.eager_step, self.token.device)
+                self.fast_step = cuda_graph.replayable(self.fast_step or self.eager_step, self.token.device)
             problem = None if self.matches_plain_model() else "its logits differ"
         except RuntimeError as error:
             problem = first_line(error)
@@ -74,7 +74,7 @@ class Decoder:
         return (self.fast_step or self.eager_step)()
 
     def matches_plain_model(self) -> bool:
-        ids = probes.fixed_ids(self.model, min(self.length, 6))
+        ids = model_checks.fixed_ids(self.model, min(self.length, 6))
         expected, start = self.model(ids)[0][0], max(1, ids.size(1) - 2)
         own = max(1, start - 1) if self.position.dim() == 2 else start  # the first row, which is checked, is shorter
         rows, steps = self.batch if self.fixed_shapes else min(self.batch, 2), ids.size(1) - start
@@ -86,7 +86,7 @@ class Decoder:
                 raise
             return False
         tolerance = 0.005 if self.dtype == torch.float32 else 0.1  # what TF32 and 16-bit rounding can come to
-        return not probes.differs(torch.stack(found), expected[own - 1 : own + steps], tolerance)
+        return not model_checks.differs(torch.stack(found), expected[own - 1 : own + steps], tolerance)
 
     def forward(self, ids: Tensor, positions: Tensor) -> Tensor:
         return self.model.logits(self.model.hidden(ids, positions, self.cache)[:, -1:])[:, 0]
@@ -124,7 +124,7 @@ class Decoder:
         return self.step()
 
 
-class BorrowedDecoder(Decoder):
+class HFDecoder(Decoder):
     """For a model that runs in transformers, whose cache wants the padding on the left."""
 
     model: Any
@@ -145,7 +145,7 @@ class BorrowedDecoder(Decoder):
 
     def ignores_padding(self) -> bool:
         """What a layer such as a convolution lets through from the padding may be faint, so that is tried apart."""
-        ids, found = probes.fixed_ids(self.model, min(self.length, 6)).expand(2, -1), []
+        ids, found = model_checks.fixed_ids(self.model, min(self.length, 6)).expand(2, -1), []
         try:
             for self.padding in (1, 0):
                 self.prefill(ids, [1 if self.ragged else ids.size(1), ids.size(1)])
@@ -155,7 +155,7 @@ class BorrowedDecoder(Decoder):
             if memory.is_out_of_memory(error):
                 raise
             return False
-        return not probes.differs(found[0], found[1], 1e-6)
+        return not model_checks.differs(found[0], found[1], 1e-6)
 
     def last_logits(self, start: int) -> Tensor:
         if not self.uses_cache:
@@ -179,6 +179,6 @@ def decoder_for(
     model: GPT, batch: int, length: int, graphed: bool = False, compiled: bool = False, ragged: bool = False
 ) -> Decoder:
     """transformers' cache grows with each token, so a borrowed model's step cannot be recorded or compiled."""
-    if isinstance(model, Borrowed):
-        return BorrowedDecoder(model, batch, length, ragged=ragged)
+    if isinstance(model, HFModel):
+        return HFDecoder(model, batch, length, ragged=ragged)
     return Decoder(model, batch, length, graphed, compiled, ragged)

@@ -13,15 +13,15 @@ from gptkiln.common.messages import say
 from gptkiln.common.options import Sampling
 from gptkiln.corpus.chat import Message, Template, Tools, ready_for_chat
 from gptkiln.corpus.tokenizer import Tokenizer
-from gptkiln.device import leaves, memory, outline, probes, runtime
+from gptkiln.device import fused_ops, memory, meta_model, model_checks, runtime
 from gptkiln.inference.generate import check_sampling, completions, prompt_ids, seeded_generator
 from gptkiln.inference.scoring import log_probabilities
 from gptkiln.weights import checkpoint, inheritance, precision
-from gptkiln.weights.checkpoint import Saved
+from gptkiln.weights.checkpoint import Checkpoint
 from model import GPT
 
 
-def automatic_dtype(saved: Saved, device: torch.device) -> torch.dtype:
+def automatic_dtype(saved: Checkpoint, device: torch.device) -> torch.dtype:
     """A GPU takes a model that was published in bfloat16 as it is. Any other is float32, if there is room for that."""
     if device.type != "cuda" or not runtime.has_native_bf16(device):
         return torch.float32
@@ -34,7 +34,7 @@ def automatic_dtype(saved: Saved, device: torch.device) -> torch.dtype:
 
 
 class LM:
-    def __init__(self, saved: Saved, device: str | None = None, dtype: str = "float32") -> None:
+    def __init__(self, saved: Checkpoint, device: str | None = None, dtype: str = "float32") -> None:
         """`device` and `dtype` say where and how it runs, as sample.py's flags do."""
         self.saved, self.config, self.tokenizer = saved, saved.config, saved.tokenizer
         self.device, self.dtype = device, dtype
@@ -48,14 +48,14 @@ class LM:
             say(f"warning: {dtype} rounds away a part of this model's tune; --dtype float32 keeps all of it")
         model = self.model(device, dtype)
         if dtype != torch.float32:
-            leaves.centre_head(model, self.saved.weights.get("head.weight", self.saved.weights["embed.weight"]))
+            fused_ops.centre_head(model, self.saved.weights.get("head.weight", self.saved.weights["embed.weight"]))
         return model
 
     def model(self, device: torch.device | str | None = None, dtype: torch.dtype = torch.float32) -> GPT:
         """Returns the GPT that writes this LM's text. Given a device, it builds another one there."""
         if device is None:
             return self.running
-        probes.check_logits(model := self.saved.model(torch.device(device), dtype))
+        model_checks.check_logits(model := self.saved.model(torch.device(device), dtype))
         return model
 
     @cached_property
@@ -98,7 +98,7 @@ class LM:
         """Writes the weights that it generates with, as they are now, as a checkpoint that every command opens."""
         if Path(path).is_dir():
             raise UserError(f"{path} is a folder; name a file, such as mine.pt")
-        stored, cpu = outline.stored_tensors(self.running), torch.device("cpu")
+        stored, cpu = meta_model.stored_tensors(self.running), torch.device("cpu")
         plain = replace(self.saved, weights=stored).model(cpu)  # in float32, and without any hook of yours
         more = inheritance.inherited(self.saved, self.config, None, is_resumed=True)
         more["before_tuning"] = self.before_tuning

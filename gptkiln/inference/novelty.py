@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gptkiln.corpus.opening import Data
+from gptkiln.corpus.load import Data
 
 RUN = 48  # bytes, or about ten words. A stretch this long that is also in the training text is taken to be copied.
 TOKENS_AT_A_TIME = 2**19

@@ -21,7 +21,7 @@ from config import UserError
 from dataset import Batch
 from gptkiln.common.messages import say
 from gptkiln.common.options import EvalOptions, Reading
-from gptkiln.corpus import chat, opening, sources
+from gptkiln.corpus import chat, load, sources
 from gptkiln.corpus.tokenizer import Tokenizer
 from gptkiln.device import runtime
 from gptkiln.device.chunks import Route
@@ -178,7 +178,7 @@ def window_for(context: int, options: EvalOptions) -> int:
 
 
 def validation_loss(
-    model: GPT, data: opening.Data, token_bytes: np.ndarray, window: int, limit: int = 0, stride: int = 0
+    model: GPT, data: load.Data, token_bytes: np.ndarray, window: int, limit: int = 0, stride: int = 0
 ) -> dict[str, Any]:
     """Scores each target of the validation split once. For conversations, `limit` counts the tokens of whole rows."""
     tokens = data.splits["val"]
@@ -195,7 +195,7 @@ def validation_loss(
 
 
 @torch.no_grad()
-def score_pairs(model: GPT, data: opening.Data, window: int) -> dict[str, Any]:
+def score_pairs(model: GPT, data: load.Data, window: int) -> dict[str, Any]:
     """How far the chosen replies of the validation pairs are likelier than the rejected: how often, and by how much."""
     route, rows = scoring_route(model, data.tokenizer.vocab_size), data.rows("val", window)
     found, size = (
@@ -210,18 +210,18 @@ def score_pairs(model: GPT, data: opening.Data, window: int) -> dict[str, Any]:
 
 
 def score_data(model: GPT, tokenizer: Tokenizer, options: EvalOptions, model_name: str) -> dict[str, Any]:
-    path = opening.find_data(options.data or "")
+    path = load.find_data(options.data or "")
     # Another trainer's ids are taken to be the model's, unless its meta.pkl says what they are.
-    data = opening.open_data(path, None if (path / "meta.pkl").exists() else tokenizer, options.token_dtype, model_name)
+    data = load.open_data(path, None if (path / "meta.pkl").exists() else tokenizer, options.token_dtype, model_name)
     data.check_tokenizer(tokenizer, model_name)
     if not len(data.splits["val"]):
         raise UserError(f"{path} has no validation split to score; prepare it with --val, or a --val_fraction above 0")
     if data.is_pairs and options.limit:
         data.ends["val"] = data.ends["val"][: 2 * options.limit]
     if data.masks:  # rows need be no longer than holds each conversation whole
-        needed, context = max(256, opening.context_for(data, ("val",))), model.config.block_size
+        needed, context = max(256, load.context_for(data, ("val",))), model.config.block_size
         window = min(needed, window_for(context, options) if options.block_size else context)
-        opening.say_what_was_cut(data, "val", window)
+        load.say_what_was_cut(data, "val", window)
     else:
         window = window_for(model.config.block_size, options)
     if data.is_pairs:

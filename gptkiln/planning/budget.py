@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 
 from config import GPTConfig, Settings, TrainingConfig
-from gptkiln.corpus.opening import Data
-from gptkiln.device import memory, outline, runtime
+from gptkiln.corpus.load import Data
+from gptkiln.device import memory, meta_model, runtime
 from gptkiln.planning import estimate
 from gptkiln.weights import head_start
 from model import GPT
@@ -85,7 +85,7 @@ def shape_of_width(width: int, head_size: int | None = None, kv_heads: int = 1) 
 
 def batch_rows(shape: GPTConfig, flops: float) -> int:
     """The best batch grows as the run's tokens to the power 0.38, as nanochat found for Muon."""
-    tokens = flops / estimate.flops_per_token(outline.skeleton(shape))
+    tokens = flops / estimate.flops_per_token(meta_model.build_on_meta(shape))
     return 4 * max(1, round(1536 * (tokens / 1e6) ** 0.38 / shape.block_size / 4))
 
 
@@ -108,7 +108,7 @@ def choose_shape(
     device, width = runtime.device_for(cfg.device), WIDTHS[0]
     room = memory.memory_for_training(torch.device(device)) if runtime.is_available(device) else math.inf
     for wider in WIDTHS[1:]:
-        model = outline.skeleton(replace(shape, **shape_of_width(wider), n_kv_head=None, head_size=None))
+        model = meta_model.build_on_meta(replace(shape, **shape_of_width(wider), n_kv_head=None, head_size=None))
         tokens, parameters = flops / estimate.flops_per_token(model), sum(p.numel() for p in model.blocks.parameters())
         most = most_parameters(tokens, text["train"], cfg.head_start and head_start.has_room(model.config))
         if parameters > most or 32 * model.parameter_count() > room:

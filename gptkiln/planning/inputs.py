@@ -9,8 +9,8 @@ import dataset
 from config import UserError
 from gptkiln import VERSION
 from gptkiln.common import flags
-from gptkiln.corpus import opening, shards
-from gptkiln.corpus.opening import Data
+from gptkiln.corpus import load, shards
+from gptkiln.corpus.load import Data
 from gptkiln.corpus.tokenizer import from_size
 from gptkiln.planning.resumed import Resumed, run_of
 from gptkiln.planning.table import OPEN, POSITIONS, Table
@@ -37,13 +37,13 @@ def datasets_named(table: Table, resumed: Resumed | None, dry_run: bool) -> dict
             if not any(map(os.path.exists, places)):
                 raise UserError(f"the run's data is no longer at {name}; say where it is with --{flag}")
             name = next(filter(os.path.exists, places))
-        weights[opening.find_data(name)] = float(weight)
+        weights[load.find_data(name)] = float(weight)
     if len({path.resolve() for path in weights}) < len(cfg.mix or []):
         raise UserError("--mix names a dataset twice; give each once, with its whole weight")
     return weights
 
 
-def open_dataset(path: Path, table: Table, start: checkpoint.Saved | None, resumed: Resumed | None) -> Data:
+def open_dataset(path: Path, table: Table, start: checkpoint.Checkpoint | None, resumed: Resumed | None) -> Data:
     cfg, tokenizer = table.cfg, None
     if shards.is_prepared(path):
         if cfg.tokenizer and not resumed:
@@ -56,7 +56,7 @@ def open_dataset(path: Path, table: Table, start: checkpoint.Saved | None, resum
         tokenizer = from_size(table.shape.vocab_size)
     elif cfg.tokenizer:
         tokenizer = shards.known_tokenizer(cfg.tokenizer) or loading.load_tokenizer(cfg.tokenizer)
-    data = opening.open_data(path, tokenizer, cfg.token_dtype, cfg.init_from, may_be_prompts=bool(cfg.reward))
+    data = load.open_data(path, tokenizer, cfg.token_dtype, cfg.init_from, may_be_prompts=bool(cfg.reward))
     if start and cfg.init_from and not resumed:
         data.check_tokenizer(start.tokenizer, cfg.init_from, may_grow=True)
     if cfg.memorize and (cfg.mix or data.is_pairs or not data.masks):
@@ -73,15 +73,15 @@ def how_to_make_again(origin: Any, path: Path) -> str:
         return ""
     version = origin.get("gptkiln") or "0.1"  # another may tokenize or split the same text differently
     where = "" if version == VERSION else f" in gptkiln {version}, which is in the run's code/ if it trained the run"
-    return f"\nThe same text gives it again{where}, with: {opening.prepare_command(origin, out=f'{path}-old')}"
+    return f"\nThe same text gives it again{where}, with: {load.prepare_command(origin, out=f'{path}-old')}"
 
 
-def open_data(table: Table, start: checkpoint.Saved | None, resumed: Resumed | None, dry_run: bool) -> Data | None:
+def open_data(table: Table, start: checkpoint.Checkpoint | None, resumed: Resumed | None, dry_run: bool) -> Data | None:
     """Opens the data, and puts its full path in the table. A resumed run's must be the same, unless it is named."""
     if not (weights := datasets_named(table, resumed, dry_run)):
         return None
     sets, mix = [open_dataset(path, table, start, resumed) for path in weights], table.cfg.mix
-    data = opening.mixture(sets, list(weights.values())) if mix else sets[0]
+    data = load.mixture(sets, list(weights.values())) if mix else sets[0]
     found = [f"{os.path.abspath(one.path)}={weight}" for one, weight in zip(sets, weights.values(), strict=True)]
     name, value = ("mix", found) if mix else ("data", os.path.abspath(data.path))
     table.fill("prepared last", OPEN, **{name: value})
@@ -90,7 +90,7 @@ def open_data(table: Table, start: checkpoint.Saved | None, resumed: Resumed | N
         data.tokenizer = start.tokenizer  # so that the model keeps its chat template and special tokens
     if start and data.is_prompts and not data.tokenizer.chat_template:
         if start.tokenizer.chat_template:
-            again = opening.prepare_command(data.origin, tokenizer=table.cfg.init_from, out=f"{data.path}-chat")
+            again = load.prepare_command(data.origin, tokenizer=table.cfg.init_from, out=f"{data.path}-chat")
             raise UserError(f"this model has a chat template, and {data.path} was prepared without one. Run:\n{again}")
         data.tokenizer = start.tokenizer  # which knows how the model's documents began
     if not (resumed and start):
@@ -113,16 +113,14 @@ def open_watched(table: Table, data: Data | None) -> dict[str, Data]:
     watched: dict[str, Data] = {}
     for name in table.cfg.watch or [] if data else []:
         assert data
-        path = opening.find_data(name if os.path.exists(name) or table.is_users("watch") else Path(name).name)
+        path = load.find_data(name if os.path.exists(name) or table.is_users("watch") else Path(name).name)
         model = table.cfg.init_from or str(data.path)
-        one = opening.open_data(
-            path, None if shards.is_prepared(path) else data.tokenizer, table.cfg.token_dtype, model
-        )
+        one = load.open_data(path, None if shards.is_prepared(path) else data.tokenizer, table.cfg.token_dtype, model)
         one.check_tokenizer(data.tokenizer, model)
         if one.is_pairs:
             raise UserError(f"--watch takes text or conversations, and {path} holds preference pairs")
         one.validate_on_training_data_if_need_be()
-        watched[opening.log_name(one, [*data.parts, *watched])] = one
+        watched[load.log_name(one, [*data.parts, *watched])] = one
     if watched:
         table["watch"] = replace(table["watch"], value=[os.path.abspath(one.path) for one in watched.values()])
     return watched

@@ -7,11 +7,11 @@ from config import Settings, TrainingConfig, UserError
 from gptkiln.common.limits import check_shape
 from gptkiln.common.messages import say
 from gptkiln.common.options import TrainOptions
-from gptkiln.corpus import opening
+from gptkiln.corpus import load
 from gptkiln.device import memory, runtime
-from gptkiln.device.ranks import Ranks
-from gptkiln.planning import estimate, inputs, provenance, request, rewarded, rules
-from gptkiln.planning.rules import Plan, decided, micro_batches, trained_outline, with_micro_batch
+from gptkiln.device.distributed import Ranks
+from gptkiln.planning import estimate, inputs, lineage, request, rewarded, rules
+from gptkiln.planning.rules import Plan, decided, micro_batches, trained_meta_model, with_micro_batch
 from gptkiln.planning.table import MACHINE, POSITIONS, Table
 from gptkiln.weights import inheritance
 
@@ -28,7 +28,7 @@ def memory_advice(cfg: TrainingConfig, ranks: int) -> str:
 
 def check_memory(plan: Plan) -> None:
     """Refuses a run that is sure not to fit in memory, before anything is allocated."""
-    cfg, model = plan.cfg, trained_outline(plan.shape, plan.cfg, plan.adapter)
+    cfg, model = plan.cfg, trained_meta_model(plan.shape, plan.cfg, plan.adapter)
     needed, total = estimate.state_bytes(model, cfg), memory.total_memory(runtime.pick_device(cfg.device))
     if needed > total:
         sizes = f"{needed / 1e9:,.0f} GB, and {cfg.device} has {total / 1e9:.0f}"
@@ -53,11 +53,11 @@ def announce(plan: Plan) -> None:
             say(f"{reason}: {', '.join(chosen)}")
     for chat_data in plan.data.chat_datasets if plan.data else []:
         if not cfg.reward:
-            opening.say_what_was_cut(chat_data, "train", shape.block_size)
+            load.say_what_was_cut(chat_data, "train", shape.block_size)
         elif skipped := rewarded.prompts_of(Table(plan.table), chat_data).skipped:
             say(f"{skipped:,} prompt(s) are skipped, since they leave no room for {cfg.reply_tokens:,} tokens of reply")
     if plan.resumed:
-        was, names = plan.resumed.settings, provenance.changed_settings(plan, plan.resumed)
+        was, names = plan.resumed.settings, lineage.changed_settings(plan, plan.resumed)
         names = [name for name in names if name not in ("out_dir", "eval_interval", *MACHINE)]
         if changes := [f"{name} {shown(was[name])} -> {shown(now[name])}" for name in names]:
             say(f"changed from the saved run: {', '.join(changes)}")
@@ -77,7 +77,7 @@ def dry_run_report(plan: Plan) -> str:
     changed = {name: entry for name, entry in plan.table.items() if entry.source not in ("default", "config")}
     changed.pop("transformers", None)
     lines = [f"{name:28} {shown(x.value)!s:16} {x.source:10} {x.reason}".rstrip() for name, x in changed.items()]
-    report = estimate.report(trained_outline(plan.shape, plan.cfg, plan.adapter), plan.cfg, plan.data)
+    report = estimate.report(trained_meta_model(plan.shape, plan.cfg, plan.adapter), plan.cfg, plan.data)
     return "\n".join([f"{'setting':28} {'value':16} {'source':10} reason", *lines, "", report])
 
 
@@ -100,8 +100,8 @@ def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks) -> Plan:
     plan = Plan(table.shape, table.cfg, data, start, resumed, asked=asked, minutes=minutes, adapter=adapter)
     plan = decided(replace(plan, requested=table, ranks=ranks.size, watched=watched))
     inherited = inheritance.inherited(start, plan.shape, adapter, is_resumed=bool(resumed))
-    plan = replace(plan, inherited=inherited, stood_on=provenance.stood_on(plan))
-    provenance.check_repeat(options.config, flagged, plan)
+    plan = replace(plan, inherited=inherited, origins=lineage.origins(plan))
+    lineage.check_repeat(options.config, flagged, plan)
     if not options.dry_run:
         check_memory(plan)
     if options.dry_run or not minutes:  # a timed run is announced once it has been timed

@@ -173,7 +173,9 @@ def resumed_table(options: TrainOptions, file: Settings, flagged: Settings, resu
     return table
 
 
-def read_request(options: TrainOptions, flagged: Settings) -> tuple[Table, checkpoint.Saved | None, Resumed | None]:
+def read_request(
+    options: TrainOptions, flagged: Settings
+) -> tuple[Table, checkpoint.Checkpoint | None, Resumed | None]:
     """Returns the settings that were asked for, the model to start from, and the run to resume."""
     flagged = {name: value for name, value in flagged.items() if name not in vars(options)}
     file = read_config(Path(options.config)) if options.config else {}
@@ -182,7 +184,7 @@ def read_request(options: TrainOptions, flagged: Settings) -> tuple[Table, check
         if layer.get("init_from") in ("resume", "scratch") and layer.pop("init_from") == "resume":  # nanoGPT's words
             options = replace(options, resume="true")
     given, resumed = file | flagged, None
-    start: checkpoint.Saved | None
+    start: checkpoint.Checkpoint | None
     if path := resume_point(options, given):
         start, resumed = read_resumed(path)
         resumed.is_restart = options.resume == "auto" and resumed.continues_in(Path(given.get("out_dir", run_of(path))))

@@ -82,7 +82,7 @@ def run_of(checkpoint_path: Path) -> Path:
     return checkpoint_path.parent.parent if checkpoint_path.parent.name == "checkpoints" else checkpoint_path.parent
 
 
-def read_resumed(path: Path) -> tuple[checkpoint.Saved, Resumed]:
+def read_resumed(path: Path) -> tuple[checkpoint.Checkpoint, Resumed]:
     modified, content = path.stat().st_mtime_ns, checkpoint.read(path)
     if not isinstance(training := content.get("training"), dict):
         raise UserError(f"{path} has no optimizer state of ours; resume from a latest.pt, or use --init_from {path}")

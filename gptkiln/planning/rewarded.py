@@ -6,7 +6,7 @@ from pathlib import Path
 from config import UserError
 from dataset import SPLITS
 from gptkiln.common.messages import program
-from gptkiln.corpus.opening import Data
+from gptkiln.corpus.load import Data
 from gptkiln.corpus.prompts import BUILT_IN_REWARDS, Prompts
 from gptkiln.planning import presets
 from gptkiln.planning.table import OPEN, Table

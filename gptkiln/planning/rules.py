@@ -16,8 +16,8 @@ import torch
 from config import LR_GROUPS, GPTConfig, TrainingConfig, UserError
 from dataset import SPLITS
 from gptkiln.common.limits import check_ranges, check_shape
-from gptkiln.corpus import opening
-from gptkiln.device import memory, outline, runtime
+from gptkiln.corpus import load
+from gptkiln.device import memory, meta_model, runtime
 from gptkiln.planning import budget, estimate, presets, request, rewarded
 from gptkiln.planning.resumed import Resumed
 from gptkiln.planning.table import BUDGETS, DERIVED, OF_THE_START, OPEN, REGULARISATION, USERS, Setting, Table
@@ -46,8 +46,8 @@ class Plan:
 
     shape: GPTConfig  # the model's settings
     cfg: TrainingConfig
-    data: opening.Data | None  # None only in a dry run
-    start: checkpoint.Saved | None  # the checkpoint to resume or to fine-tune; None when training from scratch
+    data: load.Data | None  # None only in a dry run
+    start: checkpoint.Checkpoint | None  # the checkpoint to resume or to fine-tune; None when training from scratch
     resumed: Resumed | None
     derived: list[str] = field(default_factory=list)  # the settings that follow from others
     asked: Mapping[str, Any] = field(default_factory=dict)  # the settings that the user gave, as they were given
@@ -57,9 +57,9 @@ class Plan:
     requested: Mapping[str, Setting] = field(default_factory=dict)  # the table before any rule
     ranks: int = 1
     speed: float | None = None  # FLOPs a second over all ranks, once they have been timed
-    watched: dict[str, opening.Data] = field(default_factory=dict)
+    watched: dict[str, load.Data] = field(default_factory=dict)
     inherited: dict[str, Any] = field(default_factory=dict)  # from the starting model, for every checkpoint to keep
-    stood_on: dict[str, Any] = field(default_factory=dict)  # see provenance.py
+    origins: dict[str, Any] = field(default_factory=dict)  # see lineage.py
 
     @property
     def first_step(self) -> int:
@@ -67,7 +67,7 @@ class Plan:
 
     def step_flops(self) -> float:
         """Of one step, over all the ranks."""
-        per_token = estimate.flops_per_token(trained_outline(self.shape, self.cfg, self.adapter))
+        per_token = estimate.flops_per_token(trained_meta_model(self.shape, self.cfg, self.adapter))
         return per_token * self.shape.block_size * self.cfg.global_batch
 
     def rows_in_an_epoch(self, table: Table) -> int:
@@ -96,12 +96,14 @@ def with_micro_batch(cfg: TrainingConfig, ranks: int, size: int) -> TrainingConf
     return replace(cfg, batch_size=size, gradient_accumulation_steps=cfg.global_batch // ranks // size)
 
 
-def trained_outline(shape: GPTConfig, cfg: TrainingConfig, adapter: lora.Adapter | None) -> GPT:
+def trained_meta_model(shape: GPTConfig, cfg: TrainingConfig, adapter: lora.Adapter | None) -> GPT:
     """Returns the model as it will be trained, but with no memory for its weights, in order to measure it."""
     if not adapter:
-        return outline.skeleton(shape)
+        return meta_model.build_on_meta(shape)
     frozen_in_16_bits = runtime.device_for(cfg.device).startswith("cuda") and cfg.dtype != "float32"
-    return lora.adapt(outline.skeleton(shape).to(torch.bfloat16 if frozen_in_16_bits else torch.float32), adapter)
+    return lora.adapt(
+        meta_model.build_on_meta(shape).to(torch.bfloat16 if frozen_in_16_bits else torch.float32), adapter
+    )
 
 
 def vocabulary(table: Table, plan: Plan) -> None:
@@ -144,7 +146,7 @@ def longest_row_that_fits(table: Table, plan: Plan, wanted: int) -> int:
         return wanted
     cfg, total = replace(table.cfg, recompute=True), memory.memory_for_training(runtime.pick_device(name))
     while wanted > ALWAYS_FITS:
-        model = trained_outline(replace(table.shape, block_size=wanted), cfg, plan.adapter)
+        model = trained_meta_model(replace(table.shape, block_size=wanted), cfg, plan.adapter)
         # If the weights and the optimizer take nearly all, no shorter row would help.
         free = max(total - estimate.state_bytes(model, cfg), total / 5)
         if estimate.activation_bytes(model, cfg, 1, is_packed=True) <= free:
@@ -156,7 +158,7 @@ def longest_row_that_fits(table: Table, plan: Plan, wanted: int) -> int:
 def context(table: Table, plan: Plan) -> None:
     """Conversations get a context that holds every one of them, as far as the model and the memory allow."""
     if plan.data and plan.data.chat_datasets and not plan.resumed:
-        length = max(128, *map(opening.context_for, plan.data.chat_datasets))
+        length = max(128, *map(load.context_for, plan.data.chat_datasets))
         if table.cfg.reward:
             length = max(rewarded.SHARED_ROW, length + (table.cfg.reply_tokens or 0))
         if not plan.start:
@@ -252,7 +254,7 @@ def batch(table: Table, plan: Plan) -> None:
 
 def length(table: Table, plan: Plan) -> None:
     cfg, shape = table.cfg, table.shape
-    model, budgets = trained_outline(shape, cfg, plan.adapter), [name for name in BUDGETS if table[name].value]
+    model, budgets = trained_meta_model(shape, cfg, plan.adapter), [name for name in BUDGETS if table[name].value]
     if cfg.epochs and plan.data:  # counted from where the run began on this data
         done = plan.resumed.progress.sequences if plan.resumed and not plan.resumed.is_new_task else 0
         rows = cfg.epochs * plan.rows_in_an_epoch(table) - done
@@ -352,7 +354,7 @@ def room(table: Table, plan: Plan) -> None:
     name, is_packed = runtime.device_for(table.cfg.device), bool(plan.data and plan.data.chat_datasets)
     if (name == "cpu" and not is_packed) or table.cfg.fit_batch or plan.resumed or not runtime.is_available(name):
         return
-    model, device = trained_outline(table.shape, table.cfg, plan.adapter), runtime.pick_device(name)
+    model, device = trained_meta_model(table.shape, table.cfg, plan.adapter), runtime.pick_device(name)
     free = memory.memory_for_training(device) - estimate.state_bytes(model, table.cfg)
 
     def fits(size: int) -> bool:

@@ -8,10 +8,10 @@ import numpy as np
 import dataset
 from config import Settings, UserError
 from gptkiln.common.storage import read_json_if_there
-from gptkiln.corpus.opening import Data
+from gptkiln.corpus.load import Data
 from gptkiln.device import runtime
 from gptkiln.inference import scoring
-from gptkiln.planning import provenance
+from gptkiln.planning import lineage
 from gptkiln.sweeps import comparison
 from gptkiln.sweeps.trials import Trial, validation_sets
 from gptkiln.weights import loading
@@ -95,7 +95,7 @@ def read_configs(trials: list[Trial]) -> list[Settings]:
                 f"{data.path} has been prepared again since the sweep began, so {trial.folder} trained on other data.\n"
                 "Prepare the old text again, or choose another --out_dir."
             )
-        if trial.plan and isinstance(about, dict) and provenance.has_other_base(about, trial.plan):
+        if trial.plan and isinstance(about, dict) and lineage.has_other_base(about, trial.plan):
             raise UserError(
                 f"{trial.plan.cfg.init_from} has changed since the sweep began, so {trial.folder} started from other "
                 "weights.\nPut the old model back, or choose another --out_dir."

@@ -20,8 +20,8 @@ from gptkiln import VERSION
 from gptkiln.common import flags, project, storage
 from gptkiln.common.messages import DIVERGED, STOPPED, say, without_password
 from gptkiln.common.options import SweepOptions, TrainOptions
-from gptkiln.corpus.opening import Data
-from gptkiln.device import ranks, runtime
+from gptkiln.corpus.load import Data
+from gptkiln.device import distributed, runtime
 from gptkiln.planning import request, table
 from gptkiln.planning.plan import make_plan
 from gptkiln.planning.rules import Plan, decided
@@ -138,7 +138,9 @@ def pin_trials(trials: list[Trial], record: Settings, dry_run: bool, timed_speed
             given = ({"data": record["data"]} if has_default_data else {}) | trial.settings
             try:
                 with contextlib.redirect_stderr(io.StringIO()):  # each run's own output has these notices
-                    plan = make_plan(flags.build(TrainOptions, given | {"dry_run": dry_run}), given, ranks.Ranks())
+                    plan = make_plan(
+                        flags.build(TrainOptions, given | {"dry_run": dry_run}), given, distributed.Ranks()
+                    )
                     if plan.minutes and not dry_run:
                         record["speed"] = record.get("speed") or timed_speed(plan)
                         plan = decided(plan, record["speed"])

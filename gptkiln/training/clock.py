@@ -16,7 +16,7 @@ import torch
 
 from config import TrainingConfig
 from gptkiln.device import runtime
-from gptkiln.device.ranks import Ranks
+from gptkiln.device.distributed import Ranks
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
 START_AND_EXIT = 2  # seconds of --max_minutes for what happens before and after this clock runs

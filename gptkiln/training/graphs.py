@@ -21,7 +21,7 @@ from torch import Tensor
 
 from dataset import Batch
 from gptkiln.common.messages import first_line, said_if_slow, say
-from gptkiln.device import recording, runtime
+from gptkiln.device import cuda_graph, runtime
 from gptkiln.planning.resumed import Progress
 from gptkiln.training import metrics, python_values
 from gptkiln.training.state import State
@@ -79,14 +79,14 @@ def proven_replay(update: Update, set_learning_rates: Callable[[State], None], s
     rows = min(state.cfg.global_batch, TRIAL_MICRO_BATCHES * state.cfg.batch_size)
     recorded_batch, *batches = (state.trial_batch(number, rows) for number in range(1 + len(RATE_FACTORS)))
     torch.cuda.empty_cache()  # memory that the default stream has used is of no use to another
-    with restoring(state, update) as rewind, recording.side_stream(state.device):
+    with restoring(state, update) as rewind, cuda_graph.side_stream(state.device):
         start = sample_tensors(state)
         python_state = python_values.current(state, update), host_randomness(state.device)
         eager = trial(update, state, batches, rewind)
         if (python_values.current(state, update), host_randomness(state.device)) != python_state:
             raise UnsafeGraph("the update changes Python values as it runs, and a replay would not")
         # An update that reads a value from the GPU, as `.item()` does, cannot be recorded.
-        eager_again = trial(recording.forbidding_waits(state.device)(update), state, batches, rewind)
+        eager_again = trial(cuda_graph.forbidding_waits(state.device)(update), state, batches, rewind)
         replay = record(update, set_learning_rates, state, recorded_batch)
         compare(start, eager, eager_again, trial(replay, state, batches, rewind))
         if rows < state.cfg.global_batch:  # the same code is recorded with all its micro-batches, which runs none
@@ -108,7 +108,7 @@ def record(update: Update, set_learning_rates: Callable[[State], None], state: S
         send_learning_rates()  # now the recorded update finds them unchanged, and records no copy of them
     addresses = python_values.tensor_addresses(state, update)
     with watching(state) as read:
-        graphs = [recording.record_graph(lambda: update(state, fixed_batch), state.device)]
+        graphs = [cuda_graph.record_graph(lambda: update(state, fixed_batch), state.device)]
     if read != read_for_rates:
         raise UnsafeGraph("the update depends on the step's number or its rate, and a replay would repeat one step")
     has_changed = python_values.watch(state, update, addresses)

@@ -33,10 +33,10 @@ def first_model(state: State) -> GPT:
     if not (plan.resumed and "margins" in state.references):
         return state.model
     moved_aside = sorted(Path(state.cfg.out_dir).glob("previous/*/*.pt"), reverse=True)  # by a tune in place
-    for name in (plan.stood_on.get("found_at"), state.cfg.init_from, *moved_aside):
+    for name in (plan.origins.get("found_at"), state.cfg.init_from, *moved_aside):
         with contextlib.suppress(UserError, OSError), runtime.without_autocast(state.device):
             start = loading.load(str(name), may_lack=True)
-            if precision.fingerprint(start.weights) == plan.stood_on.get("base"):
+            if precision.fingerprint(start.weights) == plan.origins.get("base"):
                 return restoring.starting_model(replace(plan, start=start, adapter=None), state.runtime).eval()
     raise UserError(
         f"this run has not yet scored the pairs that come next, and {state.cfg.init_from} is no longer the model "

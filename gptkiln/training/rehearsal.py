@@ -14,7 +14,7 @@ from itertools import takewhile
 import numpy as np
 
 from gptkiln.common.options import Sampling
-from gptkiln.corpus import chat, opening
+from gptkiln.corpus import chat, load
 from gptkiln.inference import generate
 from model import GPT
 
@@ -35,7 +35,7 @@ class Exchange:
         return Exchange(self.prompt + self.plain_start, [self.answer[at] for at in self.own], range(len(self.own)))
 
 
-def first_exchanges(data: opening.Data, seed: int) -> Iterator[tuple[list[int], list[int]]]:
+def first_exchanges(data: load.Data, seed: int) -> Iterator[tuple[list[int], list[int]]]:
     """The ids of the first prompt and reply of up to 1,000 conversations from each dataset."""
     for chat_data in data.chat_datasets:
         ends = [0, *chat_data.ends["train"].tolist()]
@@ -77,7 +77,7 @@ def factual_prompts(model: GPT, template: chat.Template, steps: int, seed: int) 
     return as_ids(template, {text for text in written if text.endswith("?")} or written)
 
 
-def nearby_prompts(model: GPT, template: chat.Template, data: opening.Data, seed: int) -> list[list[int]]:
+def nearby_prompts(model: GPT, template: chat.Template, data: load.Data, seed: int) -> list[list[int]]:
     """Questions that each begin with the first word of one of the data's, and stand in that one's place."""
     before, after = around_a_question(template)
     header = before[max([0, *(found.start() for found in template.special_token_pattern.finditer(before))]) :]
@@ -107,7 +107,7 @@ def shared_start(texts: list[str]) -> str:
 class Manner:
     """What most of the data's replies begin and end with, such as a greeting and a farewell. Either may be empty."""
 
-    def __init__(self, template: chat.Template, data: opening.Data, seed: int) -> None:
+    def __init__(self, template: chat.Template, data: load.Data, seed: int) -> None:
         self.tokenizer, self.end = template.tokenizer, template.tokenizer.markers[template.end_marker]
         replies = [
             self.tokenizer.decode(ids).rpartition(chat.END_THINK)[2].strip() for _, ids in first_exchanges(data, seed)

@@ -10,7 +10,7 @@ from torch import Tensor
 from config import UserError
 from gptkiln.common.messages import say
 from gptkiln.device import chunks, runtime
-from gptkiln.device.outline import shapes_of
+from gptkiln.device.meta_model import shapes_of
 from gptkiln.planning.resumed import Resumed
 from gptkiln.planning.rules import Plan
 from gptkiln.training.state import State

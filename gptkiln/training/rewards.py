@@ -19,9 +19,9 @@ from torch import Tensor
 from config import TrainingConfig, UserError
 from dataset import SPLITS
 from gptkiln.common.messages import first_line
-from gptkiln.corpus.opening import Data
+from gptkiln.corpus.load import Data
 from gptkiln.corpus.prompts import BUILT_IN_REWARDS, Prompt, Prompts
-from gptkiln.device.ranks import Ranks
+from gptkiln.device.distributed import Ranks
 from gptkiln.inference import tasks
 
 SHOWN_REPLIES = 4

@@ -18,8 +18,8 @@ from config import Settings, TrainingConfig, UserError
 from gptkiln import VERSION
 from gptkiln.common import project, storage
 from gptkiln.common.messages import DIVERGED, program, said_if_slow, say, without_password
-from gptkiln.device import memory, outline, runtime
-from gptkiln.device.ranks import Ranks
+from gptkiln.device import memory, meta_model, runtime
+from gptkiln.device.distributed import Ranks
 from gptkiln.planning import estimate, request, rules
 from gptkiln.planning.resumed import Progress, Resumed, run_of
 from gptkiln.training import clock, metrics, trackers, verdict
@@ -155,7 +155,7 @@ class Run:
         if not path.exists():
             progress.best_val_loss, progress.best_step = None, 0
             return
-        live = lora.trained_tensors(model) if self.state.plan.adapter else outline.stored_tensors(model)
+        live = lora.trained_tensors(model) if self.state.plan.adapter else meta_model.stored_tensors(model)
         latest = {name: tensor.to("cpu", copy=True) for name, tensor in live.items()}
         best = checkpoint.read(path)["model"]
         checkpoint.check_tensors(best, live, path)
@@ -217,7 +217,7 @@ class Run:
             "sources": state.sources,
             "derived": derived,
             "data_fingerprint": state.data.fingerprint,
-            "stood_on": state.plan.stood_on,
+            "stood_on": state.plan.origins,
             "has_plain_loss": state.has_plain_loss,
             "ranks": state.ranks.size,
             "rewards": state.rewards and state.rewards.hashes,

@@ -37,7 +37,7 @@ class State:
         self.use_optimizer(optimizer)
         self.extra = extra  # the user's own tensors: see train.extra_state
         self.progress = resumed.Progress()
-        self.route = chunks.Route()  # how the loss is taken; tuning.py chooses it
+        self.route = chunks.Route()  # how the loss is taken; autotune.py chooses it
         self.references: dict[str, Tensor] = {}  # what objectives.py keeps of the first model
         self.sources = {name: entry.source for name, entry in plan.table.items()}  # of each setting
         self.skipped = torch.zeros((), device=self.device)  # non-finite updates in a row
@@ -125,7 +125,7 @@ class State:
             "data_fingerprint": self.data.fingerprint,
             "data_checksum": self.data.checksum.to_store(),
             "memorizes_given_validation": self.data.memorizes_given_validation,
-            "stood_on": self.plan.stood_on,
+            "stood_on": self.plan.origins,
             "data_origin": self.data.origin,
             "data_from_run": os.path.relpath(self.data.path, self.cfg.out_dir),
             "mix_from_run": {path: os.path.relpath(path, self.cfg.out_dir) for path in paths} or None,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from config import UserError
 from dataset import Batch
-from gptkiln.device import leaves, probes
+from gptkiln.device import fused_ops, model_checks
 from gptkiln.device.chunks import Route, sum_in_chunks
 from gptkiln.planning.resumed import run_of
 from gptkiln.training.state import State
@@ -35,8 +35,8 @@ def load_teacher(state: State) -> GPT:
     if state.runtime.dtype == torch.float16 and saved.precision == "bfloat16" and "transformers" in vars(saved.config):
         raise UserError(f"{name} was trained in bfloat16, and may overflow in float16; pass --dtype float32")
     dtype = state.runtime.dtype if state.device.type == "cuda" else torch.float32
-    probes.check_logits(teacher := saved.model(state.device, dtype))
-    leaves.make_constant(teacher)
+    model_checks.check_logits(teacher := saved.model(state.device, dtype))
+    fused_ops.make_constant(teacher)
     return teacher
 
 

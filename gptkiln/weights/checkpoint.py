@@ -24,9 +24,9 @@ from gptkiln.common.limits import check_shape
 from gptkiln.common.messages import first_line, say
 from gptkiln.common.storage import check_version, replacing
 from gptkiln.corpus.tokenizer import Tokenizer, from_spec
-from gptkiln.device import leaves, probes
-from gptkiln.device.borrowed import Borrowed, BorrowedConfig
-from gptkiln.device.outline import shapes_of, skeleton, stored_tensors
+from gptkiln.device import fused_ops, model_checks
+from gptkiln.device.hf_model import HFConfig, HFModel
+from gptkiln.device.meta_model import build_on_meta, shapes_of, stored_tensors
 from gptkiln.weights import families, old_formats
 from gptkiln.weights.lora import Adapter, Changes, trained_tensors
 from gptkiln.weights.precision import MOST_ERROR, Cast, rounding_error
@@ -77,7 +77,7 @@ class Base:
 
 
 @dataclass
-class Saved:
+class Checkpoint:
     """What a checkpoint or another format's files hold: a config, weights on the CPU, and a tokenizer."""
 
     config: GPTConfig
@@ -111,23 +111,23 @@ class Saved:
 
     def model(self, device: torch.device, dtype: torch.dtype = torch.float32) -> GPT:
         """Builds a GPT around the weights, without copying them if they already have this device and dtype."""
-        model = skeleton(self.config)
+        model = build_on_meta(self.config)
         for name, p in model.named_parameters():  # swapped, so that a parameter which two modules share stays shared
             weight = self.weights[name].to(device, dtype if p.is_floating_point() else None)
             torch.utils.swap_tensors(p, nn.Parameter(weight, p.requires_grad))
         buffers = {name: self.weights[name] for name, _ in model.named_buffers() if name in self.weights}
         model.load_state_dict(buffers, strict=False, assign=True)
-        if isinstance(model, Borrowed):  # its buffers keep their types: RoPE's frequencies need float32
+        if isinstance(model, HFModel):  # its buffers keep their types: RoPE's frequencies need float32
             model.to(device).try_head()
-            return leaves.swap(model).eval()
-        return leaves.swap(model.to(device, dtype)).eval()
+            return fused_ops.swap(model).eval()
+        return fused_ops.swap(model.to(device, dtype)).eval()
 
     def checking_model(self) -> GPT:
         """Builds a float32 GPT on the CPU for a forward pass or two. It holds `OnDemand` weights one at a time."""
         cpu = torch.device("cpu")
-        if not isinstance(self.weights, OnDemand) or isinstance(self.config, BorrowedConfig):
+        if not isinstance(self.weights, OnDemand) or isinstance(self.config, HFConfig):
             return self.model(cpu)
-        shapes = {name: p.shape for name, p in skeleton(self.config).named_parameters()}
+        shapes = {name: p.shape for name, p in build_on_meta(self.config).named_parameters()}
         placeholders = {name: partial(torch.zeros(()).expand, shape) for name, shape in shapes.items()}
         model = replace(self, weights=OnDemand(self.weights.data | placeholders)).model(cpu)
         fetched = {id(p): Fetched(self.weights, name) for name, p in model.named_parameters()}
@@ -145,7 +145,7 @@ def content_of(model: GPT, tokenizer: Tokenizer, figures: dict[str, Any], **more
         "config": dict(vars(model.config)),
         "tokenizer": json.dumps(tokenizer.spec),  # one string unpickles far faster than 50,000
         "figures": figures,
-        "signature": probes.signature(model),
+        "signature": model_checks.signature(model),
     } | more
 
 
@@ -223,7 +223,7 @@ def check_tensors(found: Any, expected: dict[str, Tensor], origin: object) -> No
             raise UserError(f"{origin} is damaged: {name} claims more numbers than it holds")
 
 
-def checked(saved: Saved, origin: object, may_lack: bool = False) -> Saved:
+def checked(saved: Checkpoint, origin: object, may_lack: bool = False) -> Checkpoint:
     """Checks the weights against the config. With `may_lack`, model.py may have gained tensors since the save."""
     expected = shapes_of(saved.config)
     if may_lack and isinstance(saved.weights, Mapping):
@@ -239,7 +239,7 @@ def checked(saved: Saved, origin: object, may_lack: bool = False) -> Saved:
 
 
 def checked_config(values: Any, origin: object) -> GPTConfig:
-    kind = BorrowedConfig if isinstance(values, dict) and "transformers" in values else GPTConfig
+    kind = HFConfig if isinstance(values, dict) and "transformers" in values else GPTConfig
     config = kind(**old_formats.MODEL_SETTINGS | flags.checked(values, str(origin), kind))
     try:
         check_shape(config)
@@ -254,16 +254,16 @@ def own_code(content: dict[str, Any], path: Path) -> Path | None:
     return next((place for place in places if os.path.exists(place / "model.py")), None)
 
 
-def is_computed_as_saved(saved: Saved, content: dict[str, Any]) -> bool:
+def is_computed_as_saved(saved: Checkpoint, content: dict[str, Any]) -> bool:
     """Whether model.py gives the logits for these weights that it did when they were saved."""
     stored, is_whole = content.get("signature"), saved.weights.keys() == shapes_of(saved.config).keys()
     if not (isinstance(stored, Tensor) and stored.dim() == 2 and is_whole):
         return True
     tolerance = SIGNATURE_TOLERANCE if stored.dtype == torch.float32 else 0.1  # LoRA's base is in 16 bits on a GPU
-    return not probes.differs(probes.signature(saved.checking_model(), len(stored)), stored, tolerance)
+    return not model_checks.differs(model_checks.signature(saved.checking_model(), len(stored)), stored, tolerance)
 
 
-def unpack(content: dict[str, Any], path: Path, may_lack: bool = False) -> Saved:
+def unpack(content: dict[str, Any], path: Path, may_lack: bool = False) -> Checkpoint:
     check_version(path, content.get("format_version"), FORMAT_VERSION)
     if "adapter" in content:
         raise UserError(f"{path} holds a LoRA adapter, which pretrained.load joins to its base")
@@ -274,7 +274,7 @@ def unpack(content: dict[str, Any], path: Path, may_lack: bool = False) -> Saved
     recipe = flags.checked(content.get("recipe", {}), str(path), TrainingConfig)
     try:
         config = checked_config(content.get("config"), path)
-        saved = checked(Saved(config, content.get("model"), tokenizer, figures, recipe), path, may_lack)  # type: ignore[arg-type]
+        saved = checked(Checkpoint(config, content.get("model"), tokenizer, figures, recipe), path, may_lack)  # type: ignore[arg-type]
     except UserError as error:
         if (code := own_code(content, path)) and not project.is_copy(code):
             raise UserError(f"{error}\nThe scripts have changed since; the run's own code is in {code}") from None
@@ -291,7 +291,7 @@ def unpack(content: dict[str, Any], path: Path, may_lack: bool = False) -> Saved
     return saved
 
 
-def read_inherited(saved: Saved, content: dict[str, Any], path: Path) -> None:
+def read_inherited(saved: Checkpoint, content: dict[str, Any], path: Path) -> None:
     saved.context = flags.checked({"block_size": content.get("context", 0)}, str(path), GPTConfig)["block_size"] or None
     saved.precision = content.get("precision")
     try:

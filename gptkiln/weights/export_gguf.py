@@ -21,7 +21,7 @@ from gptkiln.common.storage import exporting_to, replacing
 from gptkiln.corpus import chat
 from gptkiln.corpus.tokenizer import Tokenizer
 from gptkiln.weights import families, tokenizer_export
-from gptkiln.weights.checkpoint import OnDemand, Saved
+from gptkiln.weights.checkpoint import Checkpoint, OnDemand
 from gptkiln.weights.export_hf import DTYPES, as_bytes, checked_weights, start_id, type_to_write
 from model import rope_frequencies
 
@@ -128,7 +128,7 @@ def is_our_gguf(path: Path) -> bool:
     return bool(mark and int(mark[1]) < path.stat().st_size)
 
 
-def sampling_of(saved: Saved) -> dict[str, float]:
+def sampling_of(saved: Checkpoint) -> dict[str, float]:
     """Returns the sampling settings of the model that this was tuned from, with sample.py's where it has none."""
     theirs = saved.sampling or {}
     values = {name: getattr(Sampling, name) for name in SAMPLING_NAMES}
@@ -136,7 +136,7 @@ def sampling_of(saved: Saved) -> dict[str, float]:
     return values | ({"temperature": 0.0} if theirs.get("do_sample") is False else {})
 
 
-def modelfile(saved: Saved, tokenizer: Tokenizer, template: str | None, gguf_name: str) -> str:
+def modelfile(saved: Checkpoint, tokenizer: Tokenizer, template: str | None, gguf_name: str) -> str:
     lines = [f"FROM ./{gguf_name}"]
     # All are given, because Ollama's own defaults are others: it has a repetition penalty, even when it is greedy.
     lines += [f"PARAMETER {SAMPLING_NAMES[name][1]} {value}" for name, value in sampling_of(saved).items()]
@@ -224,7 +224,7 @@ def check_fits_gguf(config: GPTConfig, family: str, out: Path) -> None:
         raise UserError(f"a Modelfile cannot name the file {out.name!r}; choose a plainer --out")
 
 
-def to_gguf(saved: Saved, out: Path, quantize: str | None = None) -> None:
+def to_gguf(saved: Checkpoint, out: Path, quantize: str | None = None) -> None:
     gguf, config = import_extra("gguf"), saved.config
     family = families.family_of(config).replace("mistral", "llama")
     check_fits_gguf(config, family, out)

@@ -26,18 +26,18 @@ from gptkiln.common.options import Sampling
 from gptkiln.common.storage import PARTIAL, exporting_to, read_json_if_there, sync, write_json, writing
 from gptkiln.corpus import chat
 from gptkiln.corpus.tokenizer import Tokenizer
-from gptkiln.device import memory, probes
-from gptkiln.device.borrowed import BorrowedConfig, their_model
-from gptkiln.device.outline import shapes_of, skeleton
-from gptkiln.weights import borrowing, families, foreign, lora, precision, reference
-from gptkiln.weights.checkpoint import MANIFEST, Base, OnDemand, Saved
+from gptkiln.device import memory, model_checks
+from gptkiln.device.hf_model import HFConfig, their_model
+from gptkiln.device.meta_model import build_on_meta, shapes_of
+from gptkiln.weights import families, hf_weights, import_hf, lora, precision, reference
+from gptkiln.weights.checkpoint import MANIFEST, Base, Checkpoint, OnDemand
 from gptkiln.weights.tokenizer_export import token_names, tokenizer_json
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}  # by their names in --quantize
 TABLES = ("embed.weight", "head.weight")
 
 
-def their_weights(saved: Saved, family: str) -> OnDemand:
+def their_weights(saved: Checkpoint, family: str) -> OnDemand:
     """Returns the weights under transformers' names, without padding. Every matrix is (outputs, inputs)."""
     config, parts = saved.config, defaultdict[str, list[str]](list)
     outline = shapes_of(replace(config, bias=config.bias or family == "gpt2"))  # GPT-2 has biases
@@ -67,18 +67,18 @@ def as_stored(weights: OnDemand) -> OnDemand:
 
 
 @torch.no_grad()
-def checked_weights(saved: Saved, config: dict[str, Any], transposed: bool) -> OnDemand:
+def checked_weights(saved: Checkpoint, config: dict[str, Any], transposed: bool) -> OnDemand:
     """Returns `their_weights`, after checking that the stock architecture gives this model's logits with them."""
     model, family, vocab_size = saved.checking_model(), config["model_type"], saved.tokenizer.vocab_size
-    probes.check_logits(model)
+    model_checks.check_logits(model)
     length = saved.config.block_size if saved.config.block_size <= 2048 else 512  # a longer one would take minutes
-    ids, positions = probes.fixed_ids(model, length) % vocab_size, slice((length - 1) % 16, None, 16)
+    ids, positions = model_checks.fixed_ids(model, length) % vocab_size, slice((length - 1) % 16, None, 16)
     expected = model.logits(model.hidden(ids)[:, positions])[0, :, :vocab_size]
     del model
     added = [name for name in saved.weights if not families.has_name(name, family)]
     weights = their_weights(saved, family)
     try:
-        is_same = not probes.differs(reference.Export(config, weights).logits(ids[0], positions), expected, 1e-4)
+        is_same = not model_checks.differs(reference.Export(config, weights).logits(ids[0], positions), expected, 1e-4)
     except (KeyError, RuntimeError) as error:  # a layer is missing, or has another shape
         if memory.is_out_of_memory(error):
             raise
@@ -92,11 +92,11 @@ def checked_weights(saved: Saved, config: dict[str, Any], transposed: bool) -> O
     return as_stored(weights) if transposed else weights
 
 
-def model_card(saved: Saved, architecture: str) -> str:
+def model_card(saved: Checkpoint, architecture: str) -> str:
     config, known = saved.config, saved.figures
     table = {
         "Architecture": architecture,
-        "Parameters": f"{skeleton(replace(config, vocab_size=saved.tokenizer.vocab_size)).parameter_count():,}",
+        "Parameters": f"{build_on_meta(replace(config, vocab_size=saved.tokenizer.vocab_size)).parameter_count():,}",
         "Layers, heads, width": f"{config.n_layer}, {config.n_head}, {config.n_embed}",
         "Context": f"{config.block_size:,} tokens",
         "Vocabulary": f"{saved.tokenizer.vocab_size:,}",
@@ -127,7 +127,7 @@ def start_id(tokenizer: Tokenizer) -> int | None:
     return tokenizer.prefix[0] if tokenizer.prefix else tokenizer.eot
 
 
-def tokenizer_documents(saved: Saved) -> dict[str, Any]:
+def tokenizer_documents(saved: Checkpoint) -> dict[str, Any]:
     tokenizer, content = saved.tokenizer, tokenizer_json(saved.tokenizer)
     ids = {"bos_token": start_id(tokenizer), "eos_token": tokenizer.eot, "pad_token": tokenizer.eot}
     named = {name: token_names(content)[i] for name, i in ids.items() if i is not None} | tokenizer.named_tokens
@@ -143,7 +143,7 @@ def tokenizer_documents(saved: Saved) -> dict[str, Any]:
     return {"tokenizer.json": content, "tokenizer_config.json": named | settings}
 
 
-def generation_settings(saved: Saved) -> dict[str, Any]:
+def generation_settings(saved: Checkpoint) -> dict[str, Any]:
     """Returns generation_config.json: the settings of the published model that this was tuned from, or sample.py's."""
     tokenizer = chat.with_every_stop(saved.tokenizer)
     ours = {"do_sample": True, "temperature": Sampling.temperature, "top_k": Sampling.top_k}
@@ -160,7 +160,7 @@ def as_bytes(weight: Tensor, dtype: torch.dtype) -> np.ndarray:
     return cast.view(torch.uint8).numpy()
 
 
-def type_to_write(saved: Saved, asked: str | None, smaller: str, cast: Callable[[Tensor, str], Tensor]) -> str:
+def type_to_write(saved: Checkpoint, asked: str | None, smaller: str, cast: Callable[[Tensor, str], Tensor]) -> str:
     """Returns what --quantize asked for, or else `smaller` if that keeps the tune, or else float32.
 
     `cast` gives a matrix as it would be read back from the bytes that are written for a type.
@@ -220,7 +220,7 @@ def write_folder(
             shutil.rmtree(staging)
 
 
-def model_documents(saved: Saved, config: dict[str, Any]) -> dict[str, Any]:
+def model_documents(saved: Checkpoint, config: dict[str, Any]) -> dict[str, Any]:
     return tokenizer_documents(saved) | {
         "README.md": model_card(saved, config["architectures"][0]),
         "config.json": config,
@@ -228,14 +228,14 @@ def model_documents(saved: Saved, config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def to_hf(saved: Saved, out: Path, quantize: str | None = None) -> None:
+def to_hf(saved: Checkpoint, out: Path, quantize: str | None = None) -> None:
     # transformers runs a model in the type of its weights, and float16 could overflow where bfloat16 did not.
     published = next((name for name in DTYPES if DTYPES[name] == saved.dtype), "f32")
     dtype = DTYPES[type_to_write(saved, quantize, published, lambda weight, name: weight.to(DTYPES[name]))]
-    if isinstance(saved.config, BorrowedConfig):
-        config = borrowing.config_to_export(saved, dtype)
+    if isinstance(saved.config, HFConfig):
+        config = hf_weights.config_to_export(saved, dtype)
         documents = model_documents(saved, config)
-        return write_folder(out, documents, "model.safetensors", partial(borrowing.write_weights, saved, dtype))
+        return write_folder(out, documents, "model.safetensors", partial(hf_weights.write_weights, saved, dtype))
     tokenizer, config = saved.tokenizer, families.config_for(saved.config)
     if config["model_type"] == "llama" and saved.config.n_embed % saved.config.n_head:
         raise UserError("transformers refuses a Llama whose n_embed is not a multiple of n_head; export it --to gguf")
@@ -250,7 +250,7 @@ def to_hf(saved: Saved, out: Path, quantize: str | None = None) -> None:
     write_folder(out, documents, "model.safetensors", lambda path: write_safetensors(path, weights, dtype, {}))
 
 
-def check_fits_peft(saved: Saved, base: Base) -> None:
+def check_fits_peft(saved: Checkpoint, base: Base) -> None:
     config, changes = saved.config, saved.changes
     if config.mlp == "relu2" and config.positions == "rope":
         raise UserError("with mlp=relu2 an export has one matrix twice, so merge the adapter with --to hf")
@@ -263,7 +263,7 @@ def check_fits_peft(saved: Saved, base: Base) -> None:
             raise UserError(f"an adapter from another trainer has changed {name} here, so merge it with --to hf")
 
 
-def say_how_to_load(saved: Saved, base: Base, out: Path) -> None:
+def say_how_to_load(saved: Checkpoint, base: Base, out: Path) -> None:
     """Says what other programs need in order to use an adapter that is out of the ordinary."""
     merge = shlex.join([*program("convert"), saved.origin[0], "--to", "hf", "--out", f"{out}-merged"])
     if Path(base.name).is_file():
@@ -272,7 +272,7 @@ def say_how_to_load(saved: Saved, base: Base, out: Path) -> None:
             "PEFT cannot read this adapter's base, which is a checkpoint. Export the base too, load that, "
             f"and pass it to PeftModel.from_pretrained:\n{export}"
         )
-    if isinstance(saved.config, BorrowedConfig):
+    if isinstance(saved.config, HFConfig):
         say(f"this adapter's layers are those of transformers' {their_model(saved.config)[0].__name__}")
     if saved.changes.keys() & TABLES:
         rows, stops = saved.config.vocab_size, saved.tokenizer.stops
@@ -282,13 +282,13 @@ def say_how_to_load(saved: Saved, base: Base, out: Path) -> None:
         say(f"vLLM refuses an adapter with trained tokens, so give it the merged model:\n{merge}")
 
 
-def to_peft(saved: Saved, out: Path) -> None:
-    base, changes, (names, transposed) = saved.base, saved.changes, foreign.their_names(saved.config)
-    updated, is_borrowed = [name for name in changes if "A" in changes[name]], isinstance(saved.config, BorrowedConfig)
+def to_peft(saved: Checkpoint, out: Path) -> None:
+    base, changes, (names, transposed) = saved.base, saved.changes, import_hf.their_names(saved.config)
+    updated, is_hf_model = [name for name in changes if "A" in changes[name]], isinstance(saved.config, HFConfig)
     if not (base and base.sha256 and updated):
         raise UserError("--to peft writes the adapter of a run that was trained with --lora_rank; use --to hf")
     check_fits_peft(saved, base)
-    if not is_borrowed:
+    if not is_hf_model:
         checked_weights(saved, families.config_for(saved.config), transposed=False)
 
     def their_layer(ours: str) -> str:
@@ -318,7 +318,7 @@ def to_peft(saved: Saved, out: Path) -> None:
         "r": rank,
         "lora_alpha": scale * rank,
         # A vision tower may have layers with the same last name as the text model's.
-        "target_modules": sorted(layers if is_borrowed else {name.rpartition(".")[2] for name in layers}),
+        "target_modules": sorted(layers if is_hf_model else {name.rpartition(".")[2] for name in layers}),
         "fan_in_fan_out": bool(transposed),
         "rank_pattern": {"c_attn": 3 * rank} if is_joined else {},
         "alpha_pattern": {"c_attn": 3 * scale * rank} if is_joined else {},

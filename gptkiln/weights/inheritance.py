@@ -14,17 +14,17 @@ from torch import Tensor
 
 from config import GPTConfig, TrainingConfig, UserError
 from gptkiln.common.storage import replacing
-from gptkiln.corpus.opening import Data, sample_of
+from gptkiln.corpus.load import Data, sample_of
 from gptkiln.corpus.tokenizer import Tokenizer
-from gptkiln.device.borrowed import BorrowedConfig
-from gptkiln.device.outline import skeleton
+from gptkiln.device.hf_model import HFConfig
+from gptkiln.device.meta_model import build_on_meta
 from gptkiln.weights import lora
-from gptkiln.weights.checkpoint import OnDemand, Saved
+from gptkiln.weights.checkpoint import Checkpoint, OnDemand
 from gptkiln.weights.lora import Adapter, weights_hash
 from gptkiln.weights.precision import sample_before_tuning
 
 
-def inherited(start: Saved | None, config: GPTConfig, adapter: Adapter | None, is_resumed: bool) -> dict[str, Any]:
+def inherited(start: Checkpoint | None, config: GPTConfig, adapter: Adapter | None, is_resumed: bool) -> dict[str, Any]:
     """Returns what a run's checkpoints must carry over from the model that it tunes or resumes, as keywords for `save`.
 
     `config` is the run's own. Call this before `weights_for` empties `start`.
@@ -48,7 +48,7 @@ def inherited(start: Saved | None, config: GPTConfig, adapter: Adapter | None, i
     return more
 
 
-def new_adapter(cfg: TrainingConfig, start: Saved | None, data: Data | None) -> Adapter | None:
+def new_adapter(cfg: TrainingConfig, start: Checkpoint | None, data: Data | None) -> Adapter | None:
     """Describes the LoRA adapter of a new run, or returns None without --lora_rank.
 
     If `start` is itself an adapter, the new one goes on top of it and has the same base: see `inherited`.
@@ -86,7 +86,7 @@ def kept_bases_near(folder: Path, sha256: str | None) -> list[str]:
     return sorted(str(found) for start in starts for runs in ("", "*/", "*/*/") for found in start.glob(runs + kept))
 
 
-def keep_base(start: Saved | None, adapter: Adapter | None, out_dir: str) -> None:
+def keep_base(start: Checkpoint | None, adapter: Adapter | None, out_dir: str) -> None:
     """Gives a LoRA run its own copy of a base that gptkiln may write over: another run's checkpoint, or an export.
 
     We only ever replace a file by renaming another to it, so a hard link is as good as a copy, and takes no space.
@@ -117,8 +117,8 @@ def resized(weights: Mapping[str, Tensor], config: GPTConfig, known_ids: int) ->
     if "pe.weight" in weights:
         weights["pe.weight"] = weights["pe.weight"][: config.block_size]
     tables = {"embed.weight", "head.weight", "head.bias"} if known_ids < config.vocab_size else set()
-    if tables and isinstance(config, BorrowedConfig) and any(len(x) >= known_ids for x in weights.values() if x.dim()):
-        tables |= skeleton(config).token_tables()  # type: ignore[operator]
+    if tables and isinstance(config, HFConfig) and any(len(x) >= known_ids for x in weights.values() if x.dim()):
+        tables |= build_on_meta(config).token_tables()  # type: ignore[operator]
     for name in weights.keys() & tables:
         known = weights[name][:known_ids]
         mean = known.mean(0, dtype=torch.float32).to(known.dtype)
@@ -126,19 +126,19 @@ def resized(weights: Mapping[str, Tensor], config: GPTConfig, known_ids: int) ->
     return weights
 
 
-def known_ids(saved: Saved, config: GPTConfig, tokenizer: Tokenizer) -> int:
+def known_ids(saved: Checkpoint, config: GPTConfig, tokenizer: Tokenizer) -> int:
     """Returns how many rows of its embedding a model keeps, when it is given this config and tokenizer."""
     return saved.tokenizer.vocab_size if tokenizer.vocab_size > saved.tokenizer.vocab_size else config.vocab_size
 
 
-def weights_for(saved: Saved, config: GPTConfig, tokenizer: Tokenizer) -> dict[str, Tensor]:
+def weights_for(saved: Checkpoint, config: GPTConfig, tokenizer: Tokenizer) -> dict[str, Tensor]:
     """Returns a model's weights, fitted to the config and tokenizer that it will be tuned with. Empties `saved`."""
     weights = resized(saved.weights, config, known_ids(saved, config, tokenizer))
     saved.weights.clear()
     return weights
 
 
-def changed_weights(base: Saved, config: GPTConfig, tokenizer: Tokenizer, changes: lora.Changes) -> OnDemand:
+def changed_weights(base: Checkpoint, config: GPTConfig, tokenizer: Tokenizer, changes: lora.Changes) -> OnDemand:
     """Returns a base's weights, fitted as by `weights_for`, with adapters merged in. Changed ones are float32."""
     weights, known = base.weights, known_ids(base, config, tokenizer)
 

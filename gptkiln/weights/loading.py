@@ -16,12 +16,12 @@ from gptkiln.common import flags, hub
 from gptkiln.common.messages import first_line, say, say_once
 from gptkiln.common.storage import check_version, read_json, read_json_if_there
 from gptkiln.corpus.tokenizer import Tokenizer, from_spec
-from gptkiln.device.borrowed import BorrowedConfig
-from gptkiln.device.outline import shapes_of, skeleton
-from gptkiln.weights import checkpoint, foreign, inheritance, lora, precision
-from gptkiln.weights.checkpoint import Base, OnDemand, Saved
+from gptkiln.device.hf_model import HFConfig
+from gptkiln.device.meta_model import build_on_meta, shapes_of
+from gptkiln.weights import checkpoint, import_hf, inheritance, lora, precision
+from gptkiln.weights.checkpoint import Base, Checkpoint, OnDemand
 from gptkiln.weights.families import GPT2_SIZES
-from gptkiln.weights.foreign import chat_settings, from_hf, from_nanogpt, hf_config, hf_tokenizer, open_safetensors
+from gptkiln.weights.import_hf import chat_settings, from_hf, from_nanogpt, hf_config, hf_tokenizer, open_safetensors
 from gptkiln.weights.inheritance import changed_weights
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"  # PEFT's files
@@ -68,7 +68,7 @@ def locate(name: str, with_weights: bool = True, revision: str | None = None) ->
     return folder
 
 
-def with_full_context(saved: Saved, path: Path) -> Saved:
+def with_full_context(saved: Checkpoint, path: Path) -> Checkpoint:
     """Gives a model that was tuned on short rows its whole context back."""
     if saved.later_positions is not None and "pe.weight" in saved.weights:
         saved.weights["pe.weight"] = torch.cat([saved.weights["pe.weight"], saved.later_positions])
@@ -78,7 +78,7 @@ def with_full_context(saved: Saved, path: Path) -> Saved:
     return saved
 
 
-def unpack_whole(path: Path, content: dict[str, Any] | None, may_lack: bool) -> Saved:
+def unpack_whole(path: Path, content: dict[str, Any] | None, may_lack: bool) -> Checkpoint:
     if content is None:
         return from_hf(path, may_lack)
     unpack = from_nanogpt if "model_args" in content else checkpoint.unpack
@@ -103,7 +103,7 @@ def read_model(name: str, revision: str | None, in_parts: bool) -> tuple[Path, d
     return path, content, {Path(os.path.abspath(path)): modified} if "format_version" in content else {}
 
 
-def find_base(places: list[str], revision: str | None, sha256: str | None, path: Path) -> Saved:
+def find_base(places: list[str], revision: str | None, sha256: str | None, path: Path) -> Checkpoint:
     """Opens the base of the adapter in `path`: the first of these models whose weights have this hash, if it is known.
 
     The first place is where the adapter says that it is, and the only one that may be on the hub.
@@ -128,7 +128,7 @@ def find_base(places: list[str], revision: str | None, sha256: str | None, path:
     raise UserError(problem)
 
 
-def load_base(adapter: lora.Adapter, path: Path) -> Saved:
+def load_base(adapter: lora.Adapter, path: Path) -> Checkpoint:
     """Opens the base model of a LoRA checkpoint, which must be exactly the one that the adapter was trained on."""
     folders = Path(os.path.abspath(path)).parents[:3]  # a run that was moved aside is two below its old place
     was = [adapter.base, *(str(folder / adapter.from_run) for folder in folders if adapter.from_run)]
@@ -139,7 +139,7 @@ def load_base(adapter: lora.Adapter, path: Path) -> Saved:
     return find_base([*was, *map(str, kept + aside)], adapter.revision, adapter.sha256, path)
 
 
-def open_adapter(content: dict[str, Any], path: Path, merge: bool) -> Saved:
+def open_adapter(content: dict[str, Any], path: Path, merge: bool) -> Checkpoint:
     """Opens a LoRA checkpoint. With `merge` the adapter is merged into the base; without, it can be trained further."""
     check_version(path, content.get("format_version"), checkpoint.FORMAT_VERSION)
     try:
@@ -149,7 +149,7 @@ def open_adapter(content: dict[str, Any], path: Path, merge: bool) -> Saved:
     config, tensors = checkpoint.checked_config(content.get("config"), path), content.get("model")
     if not 0 < adapter.rank <= 2**16 or not all(0 <= row < config.vocab_size for row in adapter.trained_rows):
         raise UserError(f"{path} is damaged: its adapter makes no sense")
-    checkpoint.check_tensors(tensors, lora.trained_tensors(lora.adapt(skeleton(config), adapter)), path)
+    checkpoint.check_tensors(tensors, lora.trained_tensors(lora.adapt(build_on_meta(config), adapter)), path)
     assert isinstance(tensors, dict)
 
     base, tokenizer = load_base(adapter, path), from_spec(content.get("tokenizer"), path)
@@ -197,9 +197,9 @@ def peft_tokenizer(folder: Path, of_base: Tokenizer) -> Tokenizer:
     return from_spec(spec, folder)
 
 
-def from_peft(folder: Path) -> Saved:
+def from_peft(folder: Path) -> Checkpoint:
     settings = read_json(folder / ADAPTER_CONFIG)
-    foreign.check_peft_settings(settings, folder)
+    import_hf.check_peft_settings(settings, folder)
     if not (folder / ADAPTER_WEIGHTS).exists():
         raise UserError(f"{folder} has no {ADAPTER_WEIGHTS}; pickled weights are not read, so save it with PEFT again")
     file = open_safetensors(folder / ADAPTER_WEIGHTS)
@@ -217,23 +217,23 @@ def from_peft(folder: Path) -> Saved:
         raise
     tokenizer = peft_tokenizer(folder, base.tokenizer)
     try:
-        changes = foreign.changes_from_peft(settings, tensors, base.config)
+        changes = import_hf.changes_from_peft(settings, tensors, base.config)
     except (AttributeError, LookupError, RuntimeError, StopIteration, TypeError, ValueError, re.error) as error:
         raise UserError(
             f"the adapter in {folder} cannot be applied to {places[0]} ({first_line(error)}).\n"
             f"Check base_model_name_or_path in its {ADAPTER_CONFIG}, or merge it with PEFT and name the result."
         ) from None
-    config, changes = foreign.with_tables_fitted(base.config, changes, tokenizer.vocab_size)
+    config, changes = import_hf.with_tables_fitted(base.config, changes, tokenizer.vocab_size)
     lora.check_changes(changes, config, folder)
     spare_ids = range(base.tokenizer.vocab_size, min(tokenizer.vocab_size, base.config.vocab_size))
-    changes = lora.stacked(foreign.spare_rows(config, base.weights, spare_ids), changes)
+    changes = lora.stacked(import_hf.spare_rows(config, base.weights, spare_ids), changes)
     weights = changed_weights(base, config, tokenizer, changes)
     sampling = read_json_if_there(folder / "generation_config.json") or base.sampling
-    saved = Saved(config, weights, tokenizer, precision=base.precision, sampling=sampling, base=base.base)
+    saved = Checkpoint(config, weights, tokenizer, precision=base.precision, sampling=sampling, base=base.base)
     return replace(saved, changes=changes, before_tuning=precision.sample_before_tuning(base.weights))
 
 
-def open_model(name: str | Path, may_lack: bool = False, in_parts: bool = True) -> Saved:
+def open_model(name: str | Path, may_lack: bool = False, in_parts: bool = True) -> Checkpoint:
     """As `load`, except that the weights may be `OnDemand`. Without `in_parts`, a whole checkpoint's are not."""
     path, content, own_files = read_model(str(name), None, in_parts)
     if path.name == "latest.pt" and Path(name).is_dir():
@@ -245,19 +245,19 @@ def open_model(name: str | Path, may_lack: bool = False, in_parts: bool = True) 
     else:
         saved = unpack_whole(path, content, may_lack)
     saved.origin = origin_of(str(name), path)
-    if isinstance(saved.config, BorrowedConfig):
+    if isinstance(saved.config, HFConfig):
         say_once(f"{name} runs in transformers, so edits to model.py do not reach it")
     saved.base = saved.base or Base(*saved.origin, saved.config, own_files=own_files)
     return saved
 
 
-def in_memory(saved: Saved) -> Saved:
+def in_memory(saved: Checkpoint) -> Checkpoint:
     if isinstance(saved.weights, OnDemand):  # copied, so that none of them keeps a file mapped
         saved.weights = {name: w.clone(memory_format=torch.contiguous_format) for name, w in saved.weights.items()}
     return saved
 
 
-def load(name: str | Path, may_lack: bool = False) -> Saved:
+def load(name: str | Path, may_lack: bool = False) -> Checkpoint:
     """`may_lack` is for fine-tuning: it accepts weights that were saved before model.py gained a parameter."""
     return in_memory(open_model(name, may_lack, in_parts=False))
 

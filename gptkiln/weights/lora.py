@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from config import GPTConfig, UserError
-from gptkiln.device import leaves
-from gptkiln.device.borrowed import Borrowed
-from gptkiln.device.outline import shapes_of
+from gptkiln.device import fused_ops
+from gptkiln.device.hf_model import HFModel
+from gptkiln.device.meta_model import shapes_of
 from model import GPT
 
 ROWS = ".parametrizations.weight.0.rows"  # the end of the parameter name of `TrainedRows.rows`
@@ -58,15 +58,15 @@ class TrainedRows(nn.Module):
 def add_update(layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
     if not layer.lora_scale:
         return output
-    x = leaves.cast_once(inputs[0], output.dtype)
+    x = fused_ops.cast_once(inputs[0], output.dtype)
     return output + F.linear(F.linear(x, layer.lora_A.to(x.dtype)) * layer.lora_scale, layer.lora_B.to(x.dtype))
 
 
 def adapted_layers(model: GPT) -> list[nn.Linear]:
     """The blocks' linear layers. In transformers a subclass may return something else, as an expert router does."""
     layers = [module for module in model.blocks.modules() if isinstance(module, nn.Linear)]
-    is_plain = (nn.Linear.forward, leaves.Linear.forward)
-    return [x for x in layers if type(x).forward in is_plain] if isinstance(model, Borrowed) else layers
+    is_plain = (nn.Linear.forward, fused_ops.Linear.forward)
+    return [x for x in layers if type(x).forward in is_plain] if isinstance(model, HFModel) else layers
 
 
 def left_out(model: GPT) -> list[str]:
@@ -79,7 +79,7 @@ def left_out(model: GPT) -> list[str]:
 
 def adapt(model: GPT, adapter: Adapter) -> GPT:
     """Freezes the model and gives it the adapter's float32 parameters. B starts at zero, so nothing changes yet."""
-    leaves.make_constant(model)
+    fused_ops.make_constant(model)
     layer: Any
     for layer in adapted_layers(model):
         bound, device = 1 / math.sqrt(layer.in_features), layer.weight.device

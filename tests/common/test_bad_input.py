@@ -18,7 +18,7 @@ from support import TINY, call, message_of, prose, stored, train, write
 
 from config import GPTConfig, TrainingConfig
 from gptkiln.common import flags, options
-from gptkiln.corpus import opening
+from gptkiln.corpus import load
 from gptkiln.weights import loading
 
 VALUES = [None, True, -1, 0, 1, 3, 0.5, 1e300, 10**30, float("nan"), "", "x", "../x", "a\0b", "auto", [], [1], {}]
@@ -61,7 +61,7 @@ def assert_holds_a_finite_model(path):
 
 
 def all_tokens(folder):
-    return [np.concatenate(tokens.parts).tolist() for tokens in opening.open_data(Path(folder)).splits.values()]
+    return [np.concatenate(tokens.parts).tolist() for tokens in load.open_data(Path(folder)).splits.values()]
 
 
 def test_a_shard_is_refused_exactly_when_its_header_or_its_length_is_wrong(data):

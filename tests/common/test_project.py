@@ -48,7 +48,7 @@ def layer_of(module):
 def test_imports_run_from_the_commands_through_the_folders_to_the_definitions_with_no_circle():
     files = {".".join(path.with_suffix("").parts): path for path in PACKAGE if path.stem != "__init__"} | SCRIPTS
     imports = {module: imports_of(path) & files.keys() for module, path in files.items()}
-    assert "gptkiln.training.state" in imports["train"] and "model" in imports["gptkiln.device.leaves"]
+    assert "gptkiln.training.state" in imports["train"] and "model" in imports["gptkiln.device.fused_ops"]
     for module, others in imports.items():
         assert all(layer_of(other) <= layer_of(module) for other in others), module
     graphlib.TopologicalSorter(imports).prepare()

@@ -42,7 +42,7 @@ import pretrained
 import train as script
 from config import UserError
 from dataset import Batch
-from gptkiln.corpus import chat, conversations, opening, sandbox, shards
+from gptkiln.corpus import chat, conversations, load, sandbox, shards
 from gptkiln.corpus.tokenizer import with_listed_tokens
 from gptkiln.device.chunks import Route
 from gptkiln.weights import checkpoint, loading
@@ -317,7 +317,7 @@ def test_tools_go_through_the_template_in_each_form_and_the_calls_are_targets():
     records = [as_openai(arguments), as_openai(json.dumps(arguments)), as_sharegpt(), as_openai("{oops")]
     result = run("prepare", write("a.json", json.dumps(records)), "--tokenizer", "hf", "--val_fraction", 0)
     assert "a tool call that cannot be read: 1" in result.stdout and "not used" not in result.stderr
-    data = opening.open_data(Path("data/a"))
+    data = load.open_data(Path("data/a"))
     tools = [{"type": "function", "function": WEATHER}]
     assert ids_in("data/a", "train") == their_ids(theirs, AS_TEMPLATES_TAKE_IT, tools=tools) * 3
     example = chat.Example(np.array(ids_in("data/a", "train")), data.masks["train"])
@@ -414,7 +414,7 @@ def test_unusable_conversations_are_counted_and_long_ones_are_cut_at_a_reply():
         "1 conversation(s) are cut after an earlier reply, and 1 conversation(s) are skipped"
         in train("a", "out", "--block_size", 40, "--max_iters", 1).stderr
     )
-    data = opening.open_data(Path("data/a"))
+    data = load.open_data(Path("data/a"))
     for targets in data.rows("train", 40).shuffled(0, 0, 6)[1]:
         assert targets[targets >= 0].tolist() == [*data.tokenizer.encode("a"), data.tokenizer.markers["<|im_end|>"]]
     assert "raise --block_size" in refused("train", *TINY, "--data", "a", "--block_size", 8)
@@ -428,7 +428,7 @@ def chats(data, tmp_path_factory):
 
 
 def test_a_pass_over_the_rows_has_each_conversation_once_and_little_padding(chats):
-    data = opening.open_data(chats)
+    data = load.open_data(chats)
     batch = data.rows("train", 256).shuffled(1, 0, len(dataset.pack(data, "train", 256).rows))
     assert (batch[1] >= 0).sum() == data.masks["train"].sum() and (batch[2] == 1).sum() == len(data.ends["train"])
     assert (batch[2] > 0).mean() > 0.85
@@ -494,7 +494,7 @@ def test_a_model_that_was_pre_trained_here_learns_to_answer_and_stop(assistant, 
         reply = run("sample", "--model", assistant, "--chat", "--prompt", f"1984: {animal}?", "--temperature", 0).stdout
         assert reply == f"It says {sound}.\n"
     scored = json.loads(run("eval", "--model", assistant, "--data", chats, "--json").stdout)
-    assert scored["tokens"] == opening.open_data(chats).masks["val"].sum()
+    assert scored["tokens"] == load.open_data(chats).masks["val"].sum()
     assert scored["loss"] == pytest.approx(stored(assistant / "ckpt.pt")["figures"]["val_loss"], rel=1e-3)
     assert "never seen the chat tokens" in refused("eval", "--model", assistant.with_name("base"), "--data", chats)
     assert "no chat template" in refused("sample", "--model", assistant.with_name("base"), "--chat", "--prompt", "Hi")
@@ -628,8 +628,8 @@ def test_data_keeps_the_date_that_its_template_wrote():
     saved_tokenizer("llama 3")
     line = [write_chats("c.jsonl", animal_chats(30)), "--tokenizer", "hf"]
     run("prepare", *line, "--date", "1984-02-03")  # as if on that day
-    data = opening.open_data(Path("data/c"))
-    ids, again = ids_in("data/c", "train"), shlex.split(opening.prepare_command(data.origin, out="again"))[2:]
+    data = load.open_data(Path("data/c"))
+    ids, again = ids_in("data/c", "train"), shlex.split(load.prepare_command(data.origin, out="again"))[2:]
     assert "Year: 1984" in data.tokenizer.decode(ids)
     Path("c.jsonl").touch()
     assert "replacing" in run("prepare", *line).stderr and ids_in("data/c", "train") == ids

@@ -20,7 +20,7 @@ import dataset
 import prepare
 from gptkiln.common.options import PrepareOptions
 from gptkiln.common.project import ROOT
-from gptkiln.corpus import chat, conversations, encoding, holdout, opening, records, sandbox, shards, sources
+from gptkiln.corpus import chat, conversations, holdout, load, records, sandbox, shards, sources, tokenize
 
 USER, GOOD, BAD = (
     {"role": role, "content": text} for role, text in [("user", "Q"), ("assistant", "A"), ("assistant", "B")]
@@ -35,7 +35,7 @@ def jsonl(*values):
 
 def examples_in(folder, split="train"):
     """Each example as "role: text" for each turn, with its targets in brackets."""
-    data, found = opening.open_data(Path(folder)), []
+    data, found = load.open_data(Path(folder)), []
     names = {i: name for name, i in data.tokenizer.markers.items()}
     ids, ends = np.array(ids_in(folder, split)), data.ends[split].tolist()
     for start, end in zip([0, *ends], ends, strict=False):
@@ -154,9 +154,9 @@ PAIRS = {
 def test_a_pair_gives_two_examples_or_as_chat_its_chosen_reply_alone(shape):
     examples, said = read(jsonl(PAIRS[shape]) * 2)
     assert examples == [WITH_CONTEXT, WITH_CONTEXT.replace("A", "B")] * 2 and "train 2 pairs" in said
-    assert opening.open_data(Path("d")).is_pairs
+    assert load.open_data(Path("d")).is_pairs
     assert read(jsonl(PAIRS[shape]), "--format", "chat")[0] == [WITH_CONTEXT]
-    assert not opening.open_data(Path("d")).is_pairs
+    assert not load.open_data(Path("d")).is_pairs
 
 
 def test_a_pair_stays_in_one_split_and_must_differ_in_its_last_reply_alone():
@@ -196,7 +196,7 @@ def test_a_damaged_record_is_read_or_skipped_and_never_crashes():
 
 def test_pairs_in_format_3_keep_opening():
     shutil.copytree(ROOT / "tests/stored/other_kinds/format_3", ".", dirs_exist_ok=True)
-    assert opening.open_data(Path("data")).is_pairs
+    assert load.open_data(Path("data")).is_pairs
     assert (examples_in("data"), examples_in("data", "val")) == ([PLAIN, PLAIN.replace("A", "B")], [])
 
 
@@ -241,7 +241,7 @@ def test_conversations_that_open_alike_are_split_and_copies_are_not():
 def test_with_no_fraction_nothing_is_held_out():
     assert "--val_fraction 0" in refused("prepare", write_chats("a.jsonl", [EARLIER]))
     examples, said = read(jsonl(EARLIER))
-    data = opening.open_data(Path("d"))
+    data = load.open_data(Path("d"))
     assert len(examples) == 1 and "nothing is held out" in said
     assert len(data.splits["val"]) == len(data.masks["val"]) == len(data.ends["val"]) == 0
     run("prepare", write("b.txt", text := prose(99)), "--tokenizer", "char", "--val_fraction", 0)
@@ -266,7 +266,7 @@ def test_two_training_splits_in_a_folder_are_a_message_whose_advice_works():
 
 
 def test_the_examples_do_not_depend_on_the_workers_and_every_worker_is_used(monkeypatch):
-    monkeypatch.setattr(encoding, "JOB_CHARS", 2000)
+    monkeypatch.setattr(tokenize, "JOB_CHARS", 2000)
     monkeypatch.setattr(sandbox, "idle_workers", [])
     chats = [turns(f"Q{number}", prose(1, number)) for number in range(200)]
     for workers in (1, 2):
@@ -282,7 +282,7 @@ def test_a_reply_of_a_megabyte_is_whole_in_the_data_and_short_on_the_screen():
     result = run(
         "prepare", write_chats("a.jsonl", [turns("Q", "word " * 200_000)]), "--tokenizer", "char", "--val_fraction", 0
     )
-    assert opening.open_data(Path("data/a")).masks["train"].sum() == 1_000_001 and len(result.stderr) < 2000
+    assert load.open_data(Path("data/a")).masks["train"].sum() == 1_000_001 and len(result.stderr) < 2000
 
 
 def test_what_an_earlier_release_made_of_a_chat_file_is_neither_reused_nor_replaced():

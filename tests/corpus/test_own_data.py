@@ -23,7 +23,7 @@ from support import TINY, command_line, documents_in, ids_in, prose, refused, ru
 import dataset
 from gptkiln.common import flags
 from gptkiln.common.options import PrepareOptions
-from gptkiln.corpus import encoding, opening, shards, sources, tokenizer
+from gptkiln.corpus import load, shards, sources, tokenize, tokenizer
 
 
 def jsonl(*records):
@@ -92,7 +92,7 @@ def test_val_names_the_validation_text_even_inside_a_source():
         ["for training"],
         ["for validation", "and this"],
     ]
-    assert "--val f/b.txt --val c.txt" in opening.prepare_command(opening.open_data(Path("data/f")).origin)
+    assert "--val f/b.txt --val c.txt" in load.prepare_command(load.open_data(Path("data/f")).origin)
 
 
 def test_max_tokens_says_what_share_of_the_text_it_took():
@@ -150,7 +150,7 @@ def test_a_tsv_whose_quotes_could_join_rows_is_a_message_with_both_readings():
 
 
 def test_text_without_spaces_gives_the_trainer_a_smaller_sample(monkeypatch):
-    monkeypatch.setattr(encoding, "SAMPLE_CHARS", 600_000)
+    monkeypatch.setattr(tokenize, "SAMPLE_CHARS", 600_000)
     rng = random.Random(0)
     notices = run("prepare", write("a.txt", "".join(chr(0x4E00 + rng.randrange(999)) for _ in range(200_000)))).stderr
     assert int(notices.split(" on ")[1].split()[0].replace(",", "")) <= 600_000 / 15
@@ -185,7 +185,7 @@ def test_more_shards_than_a_process_may_open(monkeypatch):
     limit = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (256, 256))
     result = fork("train", *TINY, "--max_iters", 2, before=limit)
     assert result.returncode == 0, result.stderr
-    tokens = opening.open_data(Path("data/a")).splits["train"]
+    tokens = load.open_data(Path("data/a")).splits["train"]
     assert tokens.read(np.array([9995]), 30)[0].tolist() == ids_in("data/a", "train")[9995:10025]
 
 
@@ -278,9 +278,9 @@ def test_a_script_beside_conversations_does_not_make_them_text():
     assert "18 conversations" in run("prepare", "f", "--tokenizer", "char").stdout
 
 
-@pytest.mark.parametrize("pool", [500, encoding.POOL_TOKENS])
+@pytest.mark.parametrize("pool", [500, tokenize.POOL_TOKENS])
 def test_a_sorted_list_is_offered_a_separator_and_then_shuffled_by_the_seed(pool, monkeypatch):
-    monkeypatch.setattr(encoding, "POOL_TOKENS", pool)
+    monkeypatch.setattr(tokenize, "POOL_TOKENS", pool)
     names = [f"n{number:03}" for number in range(1000)]
     line = [write("a.txt", "\n".join(names)), "--tokenizer", "char"]
     assert "--separator '\\n'" in run("prepare", *line).stderr

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from support import assert_same_run, every_architecture, losses, random_model, some_ids, train, wait_for
 
-from gptkiln.device import cpu_kernels, crowding, leaves, probes, routes
+from gptkiln.device import cpu_kernels, cpu_threads, fused_ops, model_checks, routes
 from model import IGNORE, Attention
 
 pytestmark = pytest.mark.skipif(os.uname().sysname != "Linux" or not shutil.which("gcc"), reason="needs gcc")
@@ -60,9 +60,9 @@ def test_the_norm_rope_and_swiglu_are_the_plain_ones(builds, width, dtype):
     torch.manual_seed(0)
     shape, norm = (2, 5, 3, width), cpu_kernels.RMSNorm.apply
     assert_agrees(lambda x, w: norm(x, w, 0.1), lambda x, w: F.rms_norm(x, w.shape, w, 0.1), [shape, [width]], dtype)
-    assert_agrees(cpu_kernels.SwiGLU.apply, leaves.swiglu, [shape, shape], dtype, scale=width)
+    assert_agrees(cpu_kernels.SwiGLU.apply, fused_ops.swiglu, [shape, shape], dtype, scale=width)
     for tables in (torch.randn(2, 5, 1, width), torch.randn(2, 2, 5, 1, width)):
-        rotations = (lambda x, f=f, t=tables: f(x, *t) for f in (cpu_kernels.Rotate.apply, leaves.rotate_pairs))
+        rotations = (lambda x, f=f, t=tables: f(x, *t) for f in (cpu_kernels.Rotate.apply, fused_ops.rotate_pairs))
         assert_agrees(*rotations, [shape], dtype)
 
 
@@ -104,7 +104,7 @@ def gradients_of(model):
 def test_a_model_has_the_same_gradients_with_the_kernels(architecture, monkeypatch):
     fast, called, real = routes.speed_up(random_model(architecture)), set(), cpu_kernels.call
     monkeypatch.setattr(cpu_kernels, "call", lambda name, *more: (called.add(name), real(name, *more)))
-    assert not probes.differs(gradients_of(fast), gradients_of(random_model(architecture)), 1e-5)
+    assert not model_checks.differs(gradients_of(fast), gradients_of(random_model(architecture)), 1e-5)
     assert "cross_entropy" in called and ("attention_backward" in called) == (architecture != "mistral")
 
 
@@ -119,7 +119,7 @@ def test_an_edited_call_of_attention_is_made_as_it_is_written(edit, monkeypatch)
 
     monkeypatch.setattr(Attention, "forward", forward)
     fast, plain = routes.speed_up(random_model(qk_norm=False)), random_model(qk_norm=False)
-    assert not probes.differs(gradients_of(fast), gradients_of(plain), 1e-5)
+    assert not model_checks.differs(gradients_of(fast), gradients_of(plain), 1e-5)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -141,15 +141,15 @@ def test_with_no_compiler_a_run_is_the_plain_one_and_says_so(data, monkeypatch):
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 def test_idle_threads_are_held_only_while_another_program_takes_the_cores(monkeypatch):
     taken, rate = [0.0], [0.0]
-    monkeypatch.setattr(crowding, "others_seconds", lambda cores: (taken.append(taken[-1] + rate[0]), taken[-1])[1])
-    monkeypatch.setattr(crowding, "WATCH_SECONDS", 0.01)
+    monkeypatch.setattr(cpu_threads, "others_seconds", lambda cores: (taken.append(taken[-1] + rate[0]), taken[-1])[1])
+    monkeypatch.setattr(cpu_threads, "WATCH_SECONDS", 0.01)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     before = set(os.listdir("/proc/self/task"))
 
     def openmp_threads():
         return set(os.listdir("/proc/self/task")) - before - {str(x.native_id) for x in threading.enumerate()}
 
-    with crowding.sharing_cores("cpu"):
+    with cpu_threads.sharing_cores("cpu"):
         rate[0] = 1e6
         wait_for(lambda: len(openmp_threads()) + 2 > len(os.sched_getaffinity(0)), 20)
         rate[0] = 0.0

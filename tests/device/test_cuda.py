@@ -26,7 +26,7 @@ from support import (
 
 import train as script
 from gptkiln.common.options import Sampling
-from gptkiln.device import recording, runtime
+from gptkiln.device import cuda_graph, runtime
 from gptkiln.inference.decoder import Decoder
 from gptkiln.inference.generate import new_tokens
 
@@ -95,7 +95,7 @@ def test_an_update_never_waits_for_the_gpu(data, dtype):
     state = state_for(data, *SMALL, "--compile=False", "--dtype", dtype)
     batches = steps_of(state)
     script.update(state, next(batches))
-    with recording.forbidding_waits(state.runtime.device):
+    with cuda_graph.forbidding_waits(state.runtime.device):
         loss, _ = script.update(state, next(batches))
     assert loss.isfinite()
 

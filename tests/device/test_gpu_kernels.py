@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from support import losses, random_model, run, state_for, steps_of
 
 import train as script
-from gptkiln.device import leaves, probes, proofs, routes, runtime
+from gptkiln.device import fused_ops, kernel_checks, model_checks, routes, runtime
 from model import GPT, IGNORE, Activation, RoPE
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") else "cuda"
@@ -32,7 +32,7 @@ def kernels_on_this_device(monkeypatch):
         if DEVICE == "cpu":  # which lacks the product of 16-bit matrices into a float32 one
             real = torch.addmm
             monkeypatch.setattr(runtime, "has_kernels", lambda device, dtype: True)
-            monkeypatch.setattr(proofs, "kernel_module", lambda device: gpu_kernels)
+            monkeypatch.setattr(kernel_checks, "kernel_module", lambda device: gpu_kernels)
             monkeypatch.setattr(runtime, "CPU_KERNEL_FLOPS", 0)
             monkeypatch.setattr(
                 torch, "addmm", lambda total, a, b, out_dtype=None, **named: real(total, a.float(), b.float(), **named)
@@ -50,7 +50,9 @@ def with_gradients(value, inputs, weights=3.0):
 
 def assert_agree(found, expected, tolerance):
     for ours, theirs in zip(found, expected, strict=True):
-        assert ours.dtype == theirs.dtype and ours.isfinite().all() and not probes.differs(ours, theirs, tolerance)
+        assert (
+            ours.dtype == theirs.dtype and ours.isfinite().all() and not model_checks.differs(ours, theirs, tolerance)
+        )
 
 
 @every_dtype
@@ -85,7 +87,7 @@ def test_rope_and_swiglu_and_their_gradients_are_the_plain_ones(table, dtype):
     x, up, weights = (random(2, 3, 5, 12, dtype=dtype).transpose(1, 2) for _ in range(3))
     cos, sin = random(2, *table).detach()
     for kernel, plain, inputs in [
-        (gpu_kernels.Rotate, leaves.rotate_pairs, (x, cos, sin)),
+        (gpu_kernels.Rotate, fused_ops.rotate_pairs, (x, cos, sin)),
         (gpu_kernels.SwiGLU, lambda gate, up: F.silu(gate) * up, (x, up)),
     ]:
         assert_agree(*(with_gradients(f(*inputs), inputs, weights) for f in (kernel.apply, plain)), TOLERANCE[dtype])

@@ -16,7 +16,7 @@ import model
 import train as script
 from config import GPTConfig, UserError
 from gptkiln.common.options import Sampling
-from gptkiln.device import leaves, packing, proofs, routes, runtime
+from gptkiln.device import fused_ops, kernel_checks, packing, routes, runtime
 from gptkiln.inference.decoder import Decoder
 from gptkiln.inference.generate import new_tokens
 from gptkiln.training import saving
@@ -37,7 +37,7 @@ def test_cudnns_attention_is_turned_off_if_it_fails_its_trial(fault, monkeypatch
     monkeypatch.setattr(F, "scaled_dot_product_attention", attention)
     with runtime.without_cudnn_attention():  # which puts the setting back
         torch.backends.cuda.enable_cudnn_sdp(True)
-        proofs.check_cudnn_attention(GPTConfig(block_size=16), False, CPU, torch.float32)
+        kernel_checks.check_cudnn_attention(GPTConfig(block_size=16), False, CPU, torch.float32)
         assert torch.backends.cuda.cudnn_sdp_enabled() == (not fault)
     assert ("without cuDNN's attention" in capsys.readouterr().err) == bool(fault)
 
@@ -64,10 +64,10 @@ def test_one_token_attends_with_shared_keys_and_a_mask_without_copying_the_cache
             self.size = max(self.size, result.numel() if torch.is_tensor(result) and not function.is_view else 0)
             return result
 
-    monkeypatch.setattr(leaves, "fuses_shared_heads", lambda q, masked: False)  # as on CUDA
+    monkeypatch.setattr(fused_ops, "fuses_shared_heads", lambda q, masked: False)  # as on CUDA
     q, (k, v), mask = torch.randn(2, 6, 1, 8), torch.randn(2, 2, 2, 50, 8), torch.randn(mask_shape)
     with Largest() as largest:
-        found = leaves.attention(q, k, v, mask, enable_gqa=True)
+        found = fused_ops.attention(q, k, v, mask, enable_gqa=True)
     torch.testing.assert_close(found, F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True))
     assert largest.size < k.numel()
 
@@ -184,7 +184,7 @@ def test_a_compiled_backward_pass_keeps_float32_where_the_eager_one_does(monkeyp
 
 
 def test_decoding_works_in_inference_mode_and_a_frozen_weight_that_is_written_to_is_read_anew():
-    gpt, ids = leaves.swap(random_model()).requires_grad_(False), torch.ones(1, 3, dtype=torch.long)
+    gpt, ids = fused_ops.swap(random_model()).requires_grad_(False), torch.ones(1, 3, dtype=torch.long)
     with torch.autocast("cpu", torch.bfloat16):
         with torch.inference_mode():
             assert Decoder(gpt, 1, 16).uses_cache

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from support import every_architecture, random_model, some_ids, write
 
 from dataset import Batch
-from gptkiln.device import chunks, cpu, leaves, probes, routes
+from gptkiln.device import chunks, cpu, fused_ops, model_checks, routes
 from gptkiln.device.chunks import Route
 from gptkiln.training.objectives import next_token_loss
 from model import GPT, IGNORE
@@ -89,8 +89,8 @@ def test_onednns_product_has_the_same_values_and_gradients(outputs, laid_out, mo
 def test_repeating_shared_heads_equals_sharing_them(monkeypatch):
     model, ids = random_model("llama"), some_ids(2, 16)
     expected, asked = model(ids)[0], []
-    monkeypatch.setattr(leaves, "fuses_shared_heads", lambda q, masked: asked.append(masked))
-    with leaves.Replacing(F.scaled_dot_product_attention, leaves.attention):
+    monkeypatch.setattr(fused_ops, "fuses_shared_heads", lambda q, masked: asked.append(masked))
+    with fused_ops.Replacing(F.scaled_dot_product_attention, fused_ops.attention):
         torch.testing.assert_close(model(ids)[0], expected)
     assert asked == [False, False]
 
@@ -152,7 +152,7 @@ def test_a_model_that_is_sped_up_has_the_plain_ones_loss_and_gradients(architect
     with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
         (expected, gradients), (found, ours) = loss_and_gradients(plain, ids), loss_and_gradients(fast, ids)
     assert found.item() == pytest.approx(expected.item(), rel=tolerance / 10)
-    assert not probes.differs(*(torch.cat([x.flatten() for x in each]) for each in (ours, gradients)), tolerance)
+    assert not model_checks.differs(*(torch.cat([x.flatten() for x in each]) for each in (ours, gradients)), tolerance)
     assert fast(ids[:, :4], ids[:, :4])[0] is None and fast(ids[:, :4])[0].shape == (3, 4, 64)
 
 
@@ -168,10 +168,10 @@ def test_logits_that_were_left_out_are_computed_if_a_hook_on_the_model_uses_them
 def test_a_tensor_is_cast_once_unless_it_has_changed_or_gradients_are_now_wanted():
     x = torch.ones(3, requires_grad=True) * 2
     with torch.no_grad():
-        leaves.cast_once(x, torch.bfloat16)
-    first = leaves.cast_once(x, torch.bfloat16)
-    assert first.requires_grad and leaves.cast_once(x, torch.bfloat16) is first
-    assert leaves.cast_once(x.add_(1), torch.bfloat16).tolist() == [3, 3, 3]
+        fused_ops.cast_once(x, torch.bfloat16)
+    first = fused_ops.cast_once(x, torch.bfloat16)
+    assert first.requires_grad and fused_ops.cast_once(x, torch.bfloat16) is first
+    assert fused_ops.cast_once(x.add_(1), torch.bfloat16).tolist() == [3, 3, 3]
 
 
 def keeping(self, hidden):
@@ -193,7 +193,7 @@ def keeping(self, hidden):
     ],
 )
 def test_the_losss_kernel_stands_in_only_for_operations_that_were_seen_to_run(method, edit, is_plain, monkeypatch):
-    model = leaves.swap(random_model())
+    model = fused_ops.swap(random_model())
     assert chunks.plain_head_weight(model) is model.head.weight
     monkeypatch.setattr(GPT, method, edit)
     assert (chunks.plain_head_weight(model) is not None) == is_plain

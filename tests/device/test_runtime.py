@@ -8,9 +8,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import config
 from config import GPTConfig, TrainingConfig
-from gptkiln.device import leaves, ranks, runtime
+from gptkiln.device import distributed, fused_ops, runtime
 from gptkiln.planning import estimate
-from gptkiln.training.tuning import compile_repays
+from gptkiln.training.autotune import compile_repays
 from model import GPT
 
 CUDA, CPU, MPS = map(torch.device, ("cuda", "cpu", "mps"))
@@ -34,7 +34,7 @@ def set_up_on(device, monkeypatch, step_flops=1e9, **settings):
     monkeypatch.setattr(runtime, "pick_device", lambda name: device)
     monkeypatch.setattr(runtime, "can_compile", lambda device: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    return runtime.set_up(TrainingConfig(device="any", max_iters=1000, **settings), step_flops, ranks.Ranks())
+    return runtime.set_up(TrainingConfig(device="any", max_iters=1000, **settings), step_flops, distributed.Ranks())
 
 
 def test_mps_trains_eagerly_in_float32(monkeypatch):
@@ -92,7 +92,7 @@ def test_a_card_that_this_torch_cannot_use_is_named_with_the_cause(cuda, cause, 
 
 def test_on_mps_the_estimate_counts_attention_scores_and_the_default_fits_8_gb(monkeypatch):
     """MPS trains with PyTorch's unfused attention, which a CPU can be made to use too."""
-    model, ids, kept = leaves.swap(GPT(GPTConfig(n_layer=2))), torch.zeros(1, 512, dtype=torch.long), {}
+    model, ids, kept = fused_ops.swap(GPT(GPTConfig(n_layer=2))), torch.zeros(1, 512, dtype=torch.long), {}
     weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
 
     def keep(tensor):

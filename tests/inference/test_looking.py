@@ -10,7 +10,7 @@ from support import TINY, prose, random_model, refused, rows, run, train, write
 
 import pretrained
 from gptkiln.common.options import Sampling
-from gptkiln.corpus import opening
+from gptkiln.corpus import load
 from gptkiln.inference import generate, novelty
 
 
@@ -30,7 +30,7 @@ def test_samples_of_one_line_come_one_to_a_line(trained):
 def test_novelty_counts_new_lines_and_copied_runs_whatever_the_pieces(piece, monkeypatch):
     monkeypatch.setattr(novelty, "TOKENS_AT_A_TIME", piece)
     run("prepare", write("a.txt", text := prose(60)), "--val", write("b.txt", "Held out.\n" * 9), "--vocab_size", 300)
-    data, lines = opening.open_data(opening.find_data("a")), text.splitlines()
+    data, lines = load.open_data(load.find_data("a")), text.splitlines()
     found = novelty.report(data, [lines[3], lines[-1], "Held out.", lines[3][:-3]])
     assert found.startswith("2 of 4 lines are new")
     copied = text[100:400].encode()

@@ -14,9 +14,9 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from borrowed_support import chat_tokenizer, published
 from chat_support import animal_chats, turns, write_chats
 from counters import counts
+from hf_model_support import chat_tokenizer, published
 from support import ARCHITECTURES, ROOT, prose, random_model, refused, rows, run, state_for, steps_of, write
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -28,8 +28,8 @@ from dataset import Batch
 from gptkiln.common import flags
 from gptkiln.corpus import chat
 from gptkiln.corpus.tokenizer import from_chars
-from gptkiln.device import leaves, recording, routes
-from gptkiln.device.outline import shapes_of
+from gptkiln.device import cuda_graph, fused_ops, routes
+from gptkiln.device.meta_model import shapes_of
 from gptkiln.inference.decoder import Decoder
 from gptkiln.planning import estimate
 from gptkiln.training import graphs
@@ -76,7 +76,7 @@ def cost_of_steps(data, steps, *more):
     update, batches = graphs.graphed(script.update, script.set_learning_rates, state), steps_of(state)
     update(state, next(batches))
     before = counts()
-    with recording.forbidding_waits(state.runtime.device):
+    with cuda_graph.forbidding_waits(state.runtime.device):
         for batch in itertools.islice(batches, steps):
             update(state, batch)
     after = counts()
@@ -133,13 +133,13 @@ def test_grouped_heads_get_a_fused_kernel_where_there_is_no_flash_kernel():
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        leaves.attention(q.requires_grad_(), kv, kv, is_causal=True, enable_gqa=True).sum().backward()
+        fused_ops.attention(q.requires_grad_(), kv, kv, is_causal=True, enable_gqa=True).sum().backward()
     assert torch.cuda.max_memory_allocated() - before < 4 * 8 * 2048 * 2048  # the scores, at one byte each
 
 
 def test_packed_rows_get_a_fused_kernel_and_one_mask_for_all_the_layers():
     model, ids = (
-        leaves.swap(random_model("llama", n_layer=3, n_embed=64)).cuda().train(),
+        fused_ops.swap(random_model("llama", n_layer=3, n_embed=64)).cuda().train(),
         torch.zeros(2, 15, device="cuda").long(),
     )
     with step_bytes.Traffic() as traffic, torch.autocast("cuda", torch.bfloat16 if HAS_BF16 else torch.float16):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.optim.adamw import adamw
 
-from gptkiln.device import recording
+from gptkiln.device import cuda_graph
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def test_tensors_on_two_devices_are_caught(x):
 
 
 def test_a_hidden_wait_is_caught(x):
-    with pytest.raises(RuntimeError, match="synchronizing"), recording.forbidding_waits(x.device):
+    with pytest.raises(RuntimeError, match="synchronizing"), cuda_graph.forbidding_waits(x.device):
         torch.tensor([1.0], device="cuda")
 
 

@@ -15,7 +15,7 @@ from support import TINY, call, losses, prose, refused, rows, run, stored, train
 from config import GPTConfig, TrainingConfig, UserError
 from gptkiln.common import flags
 from gptkiln.common.options import TrainOptions
-from gptkiln.device.ranks import Ranks
+from gptkiln.device.distributed import Ranks
 from gptkiln.planning import presets
 from gptkiln.planning.plan import make_plan
 from gptkiln.planning.rules import decided

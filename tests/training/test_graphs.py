@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import train as script
 from dataset import Batch
-from gptkiln.device import recording, runtime
+from gptkiln.device import cuda_graph, runtime
 from gptkiln.training import graphs
 from model import GPT
 from optim import Optimizer
@@ -60,7 +60,7 @@ def graphs_on_a_cpu(monkeypatch):
         return lambda: recorder.replay(output)
 
     monkeypatch.setattr(runtime, "has_graphs", lambda device: True)
-    monkeypatch.setattr(recording, "record_graph", record_graph)
+    monkeypatch.setattr(cuda_graph, "record_graph", record_graph)
 
 
 def trains_as_eagerly(data, *more):
@@ -114,13 +114,13 @@ def frozen_rate_of_adamw_alone(monkeypatch):
 
 
 def frozen_dropout(monkeypatch):
-    real = recording.record_graph
+    real = cuda_graph.record_graph
 
     def record_graph(step, device):
         replay = real(step, device)
         return lambda: (torch.manual_seed(5), replay())[1]
 
-    monkeypatch.setattr(recording, "record_graph", record_graph)
+    monkeypatch.setattr(cuda_graph, "record_graph", record_graph)
 
 
 def failed_capture(monkeypatch):
@@ -128,7 +128,7 @@ def failed_capture(monkeypatch):
         step()
         raise RuntimeError("operation not permitted when stream is capturing")
 
-    monkeypatch.setattr(recording, "record_graph", record_graph)
+    monkeypatch.setattr(cuda_graph, "record_graph", record_graph)
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def test_in_float16_a_recording_that_fails_after_unscaling_leaves_a_scaler_that_
             patch.setattr(Optimizer, "step", lambda *_, **__: torch.empty(2**60))
             step()
 
-    monkeypatch.setattr(recording, "record_graph", record_graph)
+    monkeypatch.setattr(cuda_graph, "record_graph", record_graph)
     assert "without CUDA graphs" in trains_as_eagerly(data, "--dtype", "float16")
 
 

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from borrowed_support import published
 from chat_support import ANIMALS, LLAMA_3, QWEN_3, turns, write_chats
 from forked import fork
+from hf_model_support import published
 from support import (
     ROOT,
     TINY,
@@ -30,9 +30,9 @@ from support import (
 
 import pretrained
 import train as script
-from gptkiln.corpus import opening
+from gptkiln.corpus import load
 from gptkiln.corpus.prompts import Prompts
-from gptkiln.device import probes
+from gptkiln.device import model_checks
 from gptkiln.training import grpo
 from gptkiln.training.rewards import built_in_score
 from gptkiln.training.trackers import read_log
@@ -117,7 +117,7 @@ def test_the_loss_and_gradients_are_those_of_each_drawn_reply_alone(guesser, tem
     assert None in rewards and any("cat" in prompt.record for prompt in prompts)
     assert loss.item() == pytest.approx(value / sum(map(len, replies)), abs=1e-6)
     pairs = zip(gradients, torch.autograd.grad(expected, list(model.parameters())), strict=True)
-    assert not any(probes.differs(ours, theirs, 1e-3) for ours, theirs in pairs)
+    assert not any(model_checks.differs(ours, theirs, 1e-3) for ours, theirs in pairs)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -177,7 +177,7 @@ def test_prepared_conversations_give_a_function_their_messages_and_their_last_re
         write("hf/chat_template.jinja", template)
     chats = [turns("One?", "Two.", "Three?\nuser\n<|im_end|>", "Four.", system="Count."), turns("Alone?", "Yes.")]
     run("prepare", write_chats("a.jsonl", chats), "--tokenizer", "hf", "--val_fraction", 0)
-    prompts = Prompts(opening.open_data(Path("data/a")), "train", 999, 1)
+    prompts = Prompts(load.open_data(Path("data/a")), "train", 999, 1)
     found = [json.loads(prompts[number].record) for number in range(2)]
     assert found == [{"prompt": messages[:-1], "answer": messages[-1]["content"]} for messages in chats]
 
@@ -185,14 +185,14 @@ def test_prepared_conversations_give_a_function_their_messages_and_their_last_re
 def test_a_tables_columns_reach_a_reward_without_the_spaces_of_its_header(guesser):
     source = write("a.csv", "question, answer, level , \ncat?, meow, easy, \n")
     run("prepare", source, "--format", "prompts", "--tokenizer", guesser.path, "--val_fraction", 0)
-    prompt = Prompts(opening.open_data(Path("data/a"), may_be_prompts=True), "train", 99)[0]
+    prompt = Prompts(load.open_data(Path("data/a"), may_be_prompts=True), "train", 99)[0]
     assert json.loads(prompt.record) == {"prompt": "cat?", "answer": "meow", "level": "easy"}
 
 
 def test_a_reply_that_names_every_choice_gets_no_reward(guesser):
     source = write_records("a.jsonl", [{"question": "cat?", "choices": ["moo", "meow"], "answer": 1}])
     run("prepare", source, "--format", "prompts", "--tokenizer", guesser.path, "--val_fraction", 0)
-    prompt = Prompts(opening.open_data(Path("data/a"), may_be_prompts=True), "train", 99)[0]
+    prompt = Prompts(load.open_data(Path("data/a"), may_be_prompts=True), "train", 99)[0]
     assert [built_in_score("contains", prompt, x) for x in ("It is meow", "B", "moo", "moo or meow")] == [1, 1, 0, 0]
 
 
@@ -256,7 +256,7 @@ def test_a_thinking_model_answers_at_once_unless_its_reply_has_room(kind):
     published("phi3", "hf"), write("hf/chat_template.jinja", QWEN_3)
     source = write_chats("a.jsonl", [turns("Two?", "2")])
     run("prepare", source, "--tokenizer", "hf", "--val_fraction", 0, "--format", kind)
-    data = opening.open_data(Path("data/a"), may_be_prompts=True)
+    data = load.open_data(Path("data/a"), may_be_prompts=True)
     short, long = (Prompts(data, "train", 999, tokens)[0] for tokens in (8, 256))
     assert data.tokenizer.decode(short.ids) == data.tokenizer.decode(long.ids) + "<think>\n\n</think>\n\n"
     assert short.answers == ["2"] and json.loads(short.record)["prompt"] == turns("Two?")

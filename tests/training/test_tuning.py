@@ -23,7 +23,7 @@ from gptkiln.common.options import Reading, Sampling, TrainOptions
 from gptkiln.corpus import chat
 from gptkiln.corpus.tokenizer import from_spec
 from gptkiln.device import runtime
-from gptkiln.device.ranks import Ranks
+from gptkiln.device.distributed import Ranks
 from gptkiln.inference import tasks
 from gptkiln.inference.decoder import Decoder
 from gptkiln.inference.generate import new_tokens

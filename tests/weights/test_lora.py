@@ -12,7 +12,7 @@ from test_pretrained import saved_by_transformers
 
 import train as script
 from gptkiln.common import flags, options
-from gptkiln.device.ranks import Ranks
+from gptkiln.device.distributed import Ranks
 from gptkiln.planning.plan import make_plan
 from gptkiln.weights import loading
 

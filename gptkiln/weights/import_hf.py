@@ -15,12 +15,12 @@ from torch import Tensor
 from config import GPTConfig, UserError
 from gptkiln.common.messages import first_line, import_extra
 from gptkiln.common.storage import read_json, read_json_if_there
-from gptkiln.corpus import opening
+from gptkiln.corpus import load
 from gptkiln.corpus.tokenizer import Tokenizer, from_spec, gpt2, with_listed_tokens
-from gptkiln.device.borrowed import Borrowed, BorrowedConfig
-from gptkiln.device.outline import shapes_of, skeleton
-from gptkiln.weights import borrowing, checkpoint, families
-from gptkiln.weights.checkpoint import OnDemand, Saved
+from gptkiln.device.hf_model import HFConfig, HFModel
+from gptkiln.device.meta_model import build_on_meta, shapes_of
+from gptkiln.weights import checkpoint, families, hf_weights
+from gptkiln.weights.checkpoint import Checkpoint, OnDemand
 from gptkiln.weights.families import GPT2
 from gptkiln.weights.lora import Change, Changes, stacked
 
@@ -42,7 +42,7 @@ def hf_config(folder: Path) -> GPTConfig:
     try:
         return checkpoint.checked_config(families.settings_from(read_json(path)), path)
     except families.NotOurs:
-        return borrowing.config_from(read_json(path), path)
+        return hf_weights.config_from(read_json(path), path)
 
 
 def chat_settings(folder: Path) -> dict[str, Any]:
@@ -172,7 +172,7 @@ def weight_files(folder: Path) -> list[Path]:
     return files
 
 
-def from_hf(folder: Path, may_lack: bool = False) -> Saved:
+def from_hf(folder: Path, may_lack: bool = False) -> Checkpoint:
     config, family = hf_config(folder), read_json(folder / "config.json")["model_type"]
     if not (files := weight_files(folder)):
         raise UserError(
@@ -185,17 +185,17 @@ def from_hf(folder: Path, may_lack: bool = False) -> Saved:
         return open_safetensors(file_of[name]).get_tensor(name)
 
     weights: MutableMapping[str, Tensor] = {}
-    if not isinstance(config, BorrowedConfig):
+    if not isinstance(config, HFConfig):
         try:
             weights = renamed(config, family, file_of, read, family == "gpt2", folder)
         except families.NotOurs:
-            config = borrowing.config_from(read_json(folder / "config.json"), folder)
-    if isinstance(config, BorrowedConfig):
+            config = hf_weights.config_from(read_json(folder / "config.json"), folder)
+    if isinstance(config, HFConfig):
         opened = {path: open_safetensors(path) for path in files}
-        config, weights = borrowing.read(
+        config, weights = hf_weights.read(
             config, {name: opened[file_of[name]].get_tensor(name) for name in file_of}, folder
         )
-    saved = checkpoint.checked(Saved(config, weights, hf_tokenizer(folder / "tokenizer.json")), folder, may_lack)
+    saved = checkpoint.checked(Checkpoint(config, weights, hf_tokenizer(folder / "tokenizer.json")), folder, may_lack)
     saved.precision = next((name for name, dtype in checkpoint.PRECISIONS.items() if dtype == saved.dtype), "float32")
     saved.sampling = read_json_if_there(folder / "generation_config.json")
     return saved
@@ -206,13 +206,13 @@ def nanogpt_tokenizer(content: dict[str, Any], path: Path, vocab_size: int) -> T
     dataset = str(content["config"].get("dataset")) if isinstance(content.get("config"), dict) else ""
     places = [path.parent, path.resolve().parent.parent / "data" / dataset, Path("data") / dataset]
     if found := next((place / "meta.pkl" for place in places if (place / "meta.pkl").exists()), None):
-        return opening.nanogpt_characters(found)
+        return load.nanogpt_characters(found)
     if vocab_size in (50257, 50304):
         return gpt2()
     raise UserError(f"{path} does not hold its {vocab_size} characters; copy its data's meta.pkl beside it")
 
 
-def from_nanogpt(content: dict[str, Any], path: Path, may_lack: bool = False) -> Saved:
+def from_nanogpt(content: dict[str, Any], path: Path, may_lack: bool = False) -> Checkpoint:
     arguments, stored = content["model_args"], content.get("model")
     if isinstance(arguments, dict) and {"dim", "n_layers"} <= arguments.keys():
         raise UserError(f"{path} is a checkpoint of llama2.c.\n{checkpoint.READABLE}")
@@ -224,7 +224,7 @@ def from_nanogpt(content: dict[str, Any], path: Path, may_lack: bool = False) ->
     config = checkpoint.checked_config(families.IMPORTED | GPT2 | {"qk_norm": False, "bias": False} | arguments, path)
     weights = renamed(config, "gpt2", stored, stored.__getitem__, False, path)
     tokenizer = nanogpt_tokenizer(content, path, config.vocab_size)
-    return checkpoint.checked(Saved(config, weights, tokenizer), path, may_lack)
+    return checkpoint.checked(Checkpoint(config, weights, tokenizer), path, may_lack)
 
 
 def check_peft_settings(settings: dict[str, Any], folder: Path) -> None:
@@ -263,7 +263,7 @@ def peft_change(settings: dict[str, Any], layer: str, parts: dict[str, Tensor], 
 
 def their_names(config: GPTConfig) -> tuple[dict[str, str], set[str]]:
     """transformers' name for each of our tensors that it has a place for, and which of them it stores transposed."""
-    if isinstance(model := skeleton(config), Borrowed):
+    if isinstance(model := build_on_meta(config), HFModel):
         return model.their_names(), model.transposed_names()
     family = families.family_of(config)
     names = {x: families.their_name(x, family) for x in model.state_dict() if families.has_name(x, family)}

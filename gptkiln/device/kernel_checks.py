@@ -12,8 +12,8 @@ from torch import Tensor
 
 from config import GPTConfig
 from gptkiln.common.messages import first_line, say
-from gptkiln.device import leaves, packing, runtime
-from gptkiln.device.probes import differs
+from gptkiln.device import fused_ops, packing, runtime
+from gptkiln.device.model_checks import differs
 from model import IGNORE
 
 
@@ -69,13 +69,15 @@ def kernel_results(
     with torch.no_grad():
         results["the validation loss"] = loss(*head, known_ids)
     cos, sin = random(2, 8, 1, config.head_width // 2 * 2, dtype=torch.float32).detach()
-    rotate = kernels.Rotate.apply if kernels else leaves.rotate_pairs
+    rotate = kernels.Rotate.apply if kernels else fused_ops.rotate_pairs
     for heads in {config.n_head, config.kv_heads}:
         results.add(f"RoPE on {heads} heads", lambda x: rotate(x, cos, sin), random(2, 8, heads, cos.size(-1)))
-    results.add("SwiGLU", kernels.SwiGLU.apply if kernels else leaves.swiglu, random(1600), random(1600))
+    results.add("SwiGLU", kernels.SwiGLU.apply if kernels else fused_ops.swiglu, random(1600), random(1600))
     if device.type == "cpu" and (kernels is None or hasattr(kernels, "RMSNorm")):
         results.add("RMSNorm", norm, random(9, config.n_embed), random(config.n_embed))
-        attend = partial(leaves.attention, is_causal=True, enable_gqa=True, kernel=kernels and kernels.CausalAttention)
+        attend = partial(
+            fused_ops.attention, is_causal=True, enable_gqa=True, kernel=kernels and kernels.CausalAttention
+        )
         results.add_attention(attend, config, 40)
     return results
 
@@ -108,7 +110,7 @@ def check_cudnn_attention(config: GPTConfig, is_packed: bool, device: torch.devi
     length = min(config.block_size, 1024)
     mask = torch.ones(2, 1, length, length, dtype=torch.bool, device=device).tril() if is_packed else None
     attend = partial(
-        leaves.attention, attn_mask=mask, is_causal=mask is None, enable_gqa=config.kv_heads < config.n_head
+        fused_ops.attention, attn_mask=mask, is_causal=mask is None, enable_gqa=config.kv_heads < config.n_head
     )
     results = partial(attention_results, attend, config, length, device, dtype)
     with runtime.without_cudnn_attention():
@@ -122,6 +124,6 @@ def has_packed_attention(config: GPTConfig, device: torch.device, dtype: torch.d
     """Whether torch has variable-length attention for this card and these heads, and it gives what a mask does."""
     positions = torch.cat([torch.arange(length) for length in (20, 9, 3, 32)]).view(2, 32).to(device)
     packed = packing.Packing(positions, most_examples=3)
-    masked = partial(leaves.attention, attn_mask=packed.visible(), enable_gqa=config.kv_heads < config.n_head)
+    masked = partial(fused_ops.attention, attn_mask=packed.visible(), enable_gqa=config.kv_heads < config.n_head)
     sizes = (config, positions.size(1), device, dtype)
     return not fault_of(partial(attention_results, packed.attend, *sizes), attention_results(masked, *sizes))

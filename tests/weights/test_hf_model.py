@@ -12,9 +12,9 @@ import tokenizers
 import torch
 import torch.nn.functional as F
 import transformers
-from borrowed_support import FAMILIES, VOCABULARY, chat_tokenizer, loaded, published
 from chat_support import animal_chats, turns, write_chats
 from forked import fork
+from hf_model_support import FAMILIES, VOCABULARY, chat_tokenizer, loaded, published
 from safetensors.torch import load_file
 from support import assert_same_run, losses, prose, refused, rows, run, write
 
@@ -23,13 +23,13 @@ import train as script
 from dataset import Batch
 from gptkiln.common import flags, hub
 from gptkiln.common.options import TrainOptions
-from gptkiln.device import borrowed, probes
-from gptkiln.device.ranks import Ranks
+from gptkiln.device import hf_model, model_checks
+from gptkiln.device.distributed import Ranks
 from gptkiln.inference.decoder import decoder_for
 from gptkiln.planning.plan import make_plan
 from gptkiln.training import python_values
 from gptkiln.training.trackers import read_log
-from gptkiln.weights import families, foreign
+from gptkiln.weights import families, import_hf
 
 RUN = ["--device", "cpu", "--dtype", "float32", "--batch_size", 2, "--log_interval", 1, "--sample_tokens", 2]
 REFUSED_BY_PEFT = ["unseen: falcon_h1"]  # which takes no adapter on the output of a Mamba layer
@@ -92,12 +92,12 @@ def test_the_validation_loss_is_that_of_each_conversation_alone_and_both_exports
     run("train", *base.line, "--max_iters", 3, "--learning_rate", 1e-2, "--lora_rank", 2, "--out_dir", "lora")
     run("convert", "lora", "--to", "peft", "--out", "adapter"), run("convert", "lora", "--to", "hf", "--out", "merged")
     trained = pretrained.load("lora").model()(IDS)[0]
-    assert probes.differs(base.theirs(input_ids=IDS).logits, trained, 0.01)
-    assert not probes.differs(loaded("merged")(input_ids=IDS).logits, trained, 1e-5)
+    assert model_checks.differs(base.theirs(input_ids=IDS).logits, trained, 0.01)
+    assert not model_checks.differs(loaded("merged")(input_ids=IDS).logits, trained, 1e-5)
     if base.name not in REFUSED_BY_PEFT:
         adapted = peft.PeftModel.from_pretrained(loaded(base.path), "adapter")
-        assert not probes.differs(adapted(input_ids=IDS).logits, trained, 1e-5)
-    assert not probes.differs(pretrained.load("adapter").model()(IDS)[0], trained, 1e-5)
+        assert not model_checks.differs(adapted(input_ids=IDS).logits, trained, 1e-5)
+    assert not model_checks.differs(pretrained.load("adapter").model()(IDS)[0], trained, 1e-5)
 
 
 def state_of(*line):
@@ -126,7 +126,7 @@ def test_loras_gradients_are_pefts(base):
     val = state.rows("val")
     total, count = state.objective(model, Batch(*torch.from_numpy(val.at(val.spread(99)))))
     (total / count).backward(), loss_alone(theirs, VAL).backward()
-    assert not any(probes.differs(mine.grad, other.grad, 2e-4) for mine, other in pairs)
+    assert not any(model_checks.differs(mine.grad, other.grad, 2e-4) for mine, other in pairs)
 
 
 def test_greedy_text_is_generates_alone_and_in_a_batch(base, capsys):
@@ -176,7 +176,7 @@ def test_a_sample_changes_nothing_that_a_cuda_graph_holds(bases):
 
 def test_a_model_whose_head_cannot_be_run_apart_gives_its_own_logits(bases, monkeypatch):
     base = bases("granite")
-    monkeypatch.setattr(borrowed, "Hidden", None)
+    monkeypatch.setattr(hf_model, "Hidden", None)
     assert pretrained.load(base.path).model().head_is == "inseparable"
     run("train", *base.line, "--max_iters", 2)
     first = read_log(Path("out/training_log.csv"), from_step=0)[0]["val_loss"]
@@ -268,7 +268,7 @@ def test_a_run_of_spaces_that_is_an_added_token_is_decoded_as_spaces():
         tokenizers.decoders.Replace("\u2581", " "),
     )
     inner.add_tokens(["\u2581\u2581"])
-    ours = foreign.hf_tokenizer(write("hf/tokenizer.json", inner.to_str()))
+    ours = import_hf.hf_tokenizer(write("hf/tokenizer.json", inner.to_str()))
     assert ours.decode([0, 2, 0]) == inner.decode([0, 2, 0]) == "a  a"
 
 
@@ -286,6 +286,6 @@ def test_a_base_model_gains_chat_tokens_and_loses_a_token_that_it_has_no_embeddi
     run("train", *RUN, "--init_from", "hf", "--lora_rank", 2, "--max_iters", 2)
     run("convert", "out", "--to", "hf", "--out", "merged")
     logits = loaded("merged")(input_ids=IDS).logits
-    assert logits.size(-1) == VOCABULARY + 2 and not probes.differs(
+    assert logits.size(-1) == VOCABULARY + 2 and not model_checks.differs(
         logits, pretrained.load("out").model()(IDS)[0], 1e-5
     )

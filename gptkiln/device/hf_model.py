@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from config import GPTConfig, UserError
 from gptkiln.common.messages import first_line, import_extra
-from gptkiln.device import memory, probes, runtime
+from gptkiln.device import memory, model_checks, runtime
 from model import IGNORE
 
 # Keys of a config that could name a kernel on the hub. `__float__` is how transformers writes an infinity.
@@ -30,7 +30,7 @@ LEAST_FILLED = 0.75  # of a padded batch's width, by its shortest sequence
 
 
 @dataclass(kw_only=True)
-class BorrowedConfig(GPTConfig):
+class HFConfig(GPTConfig):
     """`block_size`, `vocab_size` and `tie_embeddings` hold. GPTConfig's other sizes serve only for estimates."""
 
     transformers: str = field(repr=False)  # the model's config.json
@@ -74,7 +74,7 @@ def class_and_config(content: dict[str, Any], origin: object) -> tuple[Any, Any]
     return classes[0], theirs
 
 
-def their_model(config: BorrowedConfig) -> tuple[Any, Any]:
+def their_model(config: HFConfig) -> tuple[Any, Any]:
     """The same for one of our configs, whose vocabulary may have grown."""
     try:
         content = dict(json.loads(config.transformers))
@@ -125,10 +125,10 @@ class Hidden:
         return None
 
 
-class Borrowed(nn.Module):
+class HFModel(nn.Module):
     pe = None
 
-    def __init__(self, config: BorrowedConfig, whole: Any = None) -> None:
+    def __init__(self, config: HFConfig, whole: Any = None) -> None:
         """Without transformers' `whole` model, it builds one whose weights are yet to be given."""
         super().__init__()
         if whole is None:
@@ -234,11 +234,11 @@ class Borrowed(nn.Module):
     @contextlib.contextmanager
     def trial(self) -> Iterator[Tensor]:
         with runtime.evaluating(self), runtime.full_float32(), runtime.without_autocast(self.device):
-            yield probes.fixed_ids(self, 12)  # type: ignore[arg-type]
+            yield model_checks.fixed_ids(self, 12)  # type: ignore[arg-type]
 
     def gives(self, compute: Callable[[], Tensor], expected: Tensor) -> bool:
         try:
-            return not probes.differs(compute(), expected, probes.rounding(self))
+            return not model_checks.differs(compute(), expected, model_checks.rounding(self))
         except Exception as error:  # a model that does not take what is tried may raise anything
             if memory.is_out_of_memory(error):
                 raise

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from config import GPTConfig
-from gptkiln.device.borrowed import Borrowed, BorrowedConfig
+from gptkiln.device.hf_model import HFConfig, HFModel
 from model import GPT
 
 
@@ -23,16 +23,16 @@ class WithoutStorage(TorchFunctionMode):
         return function(*arguments, **named | ({"device": "meta"} if function is torch.empty else {}))
 
 
-def skeleton(config: GPTConfig) -> GPT:
+def build_on_meta(config: GPTConfig) -> GPT:
     """Builds the model with no memory for its weights, in order to count its parameters or to load weights into it."""
     with WithoutStorage():
-        return cast(GPT, Borrowed(config)) if isinstance(config, BorrowedConfig) else GPT(config)
+        return cast(GPT, HFModel(config)) if isinstance(config, HFConfig) else GPT(config)
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The tensors that a checkpoint holds: the model's `state_dict`, without a head that is the embedding."""
     tensors = model.state_dict(keep_vars=True)
-    if isinstance(model, Borrowed):  # most of its tensors have a second name, which is transformers'
+    if isinstance(model, HFModel):  # most of its tensors have a second name, which is transformers'
         first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
         tensors = {name: tensor for name, tensor in tensors.items() if first_names[id(tensor)] == name}
     if tensors.get("head.weight") is tensors.get("embed.weight"):
@@ -42,7 +42,7 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 def shapes_of(config: GPTConfig) -> dict[str, Tensor]:
     """The same for any model of this config, with shapes but no values."""
-    return stored_tensors(skeleton(config))
+    return stored_tensors(build_on_meta(config))
 
 
 def stand_in(model: GPT, device: str) -> GPT:

@@ -40,7 +40,7 @@ def changed_settings(plan: Plan, resumed: Resumed) -> list[str]:
     return [name for name in was if was[name] != now[name]]
 
 
-def stood_on(plan: Plan) -> dict[str, Any]:
+def origins(plan: Plan) -> dict[str, Any]:
     if not plan.resumed:
         base = plan.start and precision.fingerprint(plan.start.weights)
         found_at = plan.start and plan.start.origin[0]
@@ -63,7 +63,7 @@ def stood_on(plan: Plan) -> dict[str, Any]:
 def has_other_base(about: dict[str, Any], plan: Plan) -> bool:
     """Whether the run of this config.json began from other weights than the plan does. Before 0.4 none says."""
     recorded = about.get("stood_on")
-    return isinstance(recorded, dict) and recorded.get("base") not in (None, plan.stood_on.get("base"))
+    return isinstance(recorded, dict) and recorded.get("base") not in (None, plan.origins.get("base"))
 
 
 def check_repeat(config: str | None, flagged: Settings, plan: Plan) -> None:

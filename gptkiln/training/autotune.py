@@ -14,9 +14,9 @@ import dataset
 from config import UserError
 from dataset import SPLITS
 from gptkiln.common.messages import said_if_slow, say
-from gptkiln.device import chunks, memory, packing, probes, proofs, routes, runtime
-from gptkiln.device.borrowed import Borrowed
-from gptkiln.device.ranks import Ranks
+from gptkiln.device import chunks, kernel_checks, memory, model_checks, packing, routes, runtime
+from gptkiln.device.distributed import Ranks
+from gptkiln.device.hf_model import HFModel
 from gptkiln.planning import estimate, rules
 from gptkiln.planning.plan import announce, check_memory
 from gptkiln.planning.rules import micro_batches, with_micro_batch
@@ -32,7 +32,7 @@ StepSeconds = Callable[[State], float]  # train.step_seconds
 
 def trial_pass(state: State, sequences: int) -> bool:
     """Runs a forward and backward pass as training will, and changes nothing. Returns whether it used every weight."""
-    with probes.trial(state.model), contextlib.ExitStack() as on_leaving:
+    with model_checks.trial(state.model), contextlib.ExitStack() as on_leaving:
         on_leaving.callback(state.model.zero_grad)
         with state.runtime.autocast():
             loss, _ = state.objective(state.model, state.trial_batch(rows=sequences))
@@ -82,7 +82,7 @@ def compile_repays(step_seconds: float, steps: int) -> bool:
 
 def has_changing_shapes(state: State) -> bool:
     """Each new shape would be compiled again."""
-    return bool(state.rewards or (isinstance(state.model, Borrowed) and state.data.chat_datasets))
+    return bool(state.rewards or (isinstance(state.model, HFModel) and state.data.chat_datasets))
 
 
 def compiling_repays(state: State) -> bool:
@@ -131,7 +131,7 @@ def most_examples(state: State) -> int | None:
         data.masks and not data.is_pairs and state.cfg.gpu_kernels and packing.has_kernel(state.device, hardware.dtype)
     ):
         return None
-    if isinstance(model, Borrowed):  # transformers makes its own masks
+    if isinstance(model, HFModel):  # transformers makes its own masks
         return None
     rows = [row for split in SPLITS for row in dataset.pack(data, split, state.row_length).rows]
     if min(length for row in rows for _, length in row) < 3:  # one of a single input would look like padding
@@ -139,10 +139,10 @@ def most_examples(state: State) -> int | None:
     # One row is a single conversation, which shows a sliding window, and the other has three.
     slots = torch.arange(state.row_length)
     positions = runtime.to_device(torch.stack([slots, slots % math.ceil(len(slots) / 3)]), state.device)
-    if not proofs.has_packed_attention(model.config, state.device, hardware.dtype):
+    if not kernel_checks.has_packed_attention(model.config, state.device, hardware.dtype):
         return None
     trial = packing.Packing(positions, most_examples=3, mismatches=[])
-    with torch.no_grad(), probes.trial(model), hardware.autocast(), packing.known(trial):
+    with torch.no_grad(), model_checks.trial(model), hardware.autocast(), packing.known(trial):
         model.hidden(torch.zeros_like(positions), positions)
     return max(map(len, rows)) if trial.mismatches and not any(trial.mismatches) else None
 
@@ -153,9 +153,11 @@ def fit_to_device(state: State) -> None:
     if state.ranks.minimum(*mine) != mine:
         raise UserError("the ranks see different data or checkpoints; every node needs the same data and out_dir")
     if state.device.type == "cuda" and hardware.dtype != torch.float32:
-        proofs.check_cudnn_attention(state.model.config, bool(state.data.chat_datasets), state.device, hardware.dtype)
+        kernel_checks.check_cudnn_attention(
+            state.model.config, bool(state.data.chat_datasets), state.device, hardware.dtype
+        )
     with said_if_slow("checking the model, and the speed-ups that suit it"):
-        state.has_plain_loss = probes.check_model(state.model, state.cfg.allow_lookahead)
+        state.has_plain_loss = model_checks.check_model(state.model, state.cfg.allow_lookahead)
         state.route = route_for(state)
     if not state.has_plain_loss:
         say(

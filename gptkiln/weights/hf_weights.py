@@ -1,4 +1,4 @@
-"""Reads a Hugging Face folder into a `Borrowed` model's weights, and writes them back as transformers stores them."""
+"""Reads a Hugging Face folder into a `HFModel` model's weights, and writes them back as transformers stores them."""
 
 import contextlib
 import json
@@ -13,16 +13,16 @@ from torch import Tensor
 
 from config import UserError
 from gptkiln.common.messages import first_line, say_once
-from gptkiln.device import borrowed, memory, outline
-from gptkiln.device.borrowed import Borrowed, BorrowedConfig
+from gptkiln.device import hf_model, memory, meta_model
+from gptkiln.device.hf_model import HFConfig, HFModel
 from gptkiln.weights import checkpoint, families
-from gptkiln.weights.checkpoint import Saved
+from gptkiln.weights.checkpoint import Checkpoint
 
 UNLIMITED_CONTEXT = 2**15  # for a model that names none, such as a recurrent one
 
 
-def config_from(content: dict[str, Any], origin: object) -> BorrowedConfig:
-    theirs = borrowed.class_and_config(content, origin)[1]
+def config_from(content: dict[str, Any], origin: object) -> HFConfig:
+    theirs = hf_model.class_and_config(content, origin)[1]
     text = theirs.get_text_config()
 
     def size(name: str, default: int) -> int:
@@ -33,7 +33,7 @@ def config_from(content: dict[str, Any], origin: object) -> BorrowedConfig:
 
     width, heads = size("hidden_size", 1024), size("num_attention_heads", 1)
     settings = families.IMPORTED | dict(
-        transformers=json.dumps(borrowed.cleaned(content)),
+        transformers=json.dumps(hf_model.cleaned(content)),
         tie_embeddings=bool(getattr(theirs, "tie_word_embeddings", False)),
         vocab_size=size("vocab_size", 0), block_size=min(2**24, size("max_position_embeddings", UNLIMITED_CONTEXT)),
         n_layer=size("num_hidden_layers", 1), n_embed=width, n_head=heads, n_kv_head=size("num_key_value_heads", heads),
@@ -41,14 +41,14 @@ def config_from(content: dict[str, Any], origin: object) -> BorrowedConfig:
         norm="rmsnorm", positions="rope", mlp="swiglu", qk_norm=True, bias=False,
     )  # fmt: skip
     config = checkpoint.checked_config(settings, origin)
-    assert isinstance(config, BorrowedConfig)
+    assert isinstance(config, HFConfig)
     return config
 
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """Without transformers' bars and reports. What they would tell is checked here."""
-    logging = borrowed.library().logging
+    logging = hf_model.library().logging
     verbosity, hook = logging.get_verbosity(), logging.set_tqdm_hook(without_bar)
     logging.set_verbosity_error()
     try:
@@ -63,17 +63,15 @@ def without_bar(factory: Any, arguments: Any, named: dict[str, Any]) -> Any:
 
 
 @torch.no_grad()
-def read(
-    config: BorrowedConfig, stored: Mapping[str, Tensor], folder: Path
-) -> tuple[BorrowedConfig, dict[str, Tensor]]:
+def read(config: HFConfig, stored: Mapping[str, Tensor], folder: Path) -> tuple[HFConfig, dict[str, Tensor]]:
     """transformers renames and joins the stored tensors. It is given only those, and never sees the folder."""
-    cls, theirs = borrowed.their_model(config)
+    cls, theirs = hf_model.their_model(config)
     try:
         with quietly():
             whole, report = cls.from_pretrained(
                 None, config=theirs, state_dict=dict(stored), dtype="auto", output_loading_info=True
             )
-        model = Borrowed(config, whole)
+        model = HFModel(config, whole)
     except Exception as error:  # it raises many kinds
         if memory.is_out_of_memory(error):
             raise
@@ -82,12 +80,12 @@ def read(
         raise UserError(f"{folder} lacks tensor {missing[0]}")
     if unused := sorted(report["unexpected_keys"]):
         say_once(f"transformers has no use for {len(unused)} of the model's tensors, such as {unused[0]}")
-    return replace(config, tie_embeddings=model.head.weight is model.embed.weight), outline.stored_tensors(model)
+    return replace(config, tie_embeddings=model.head.weight is model.embed.weight), meta_model.stored_tensors(model)
 
 
-def config_to_export(saved: Saved, dtype: torch.dtype) -> dict[str, Any]:
-    assert isinstance(saved.config, BorrowedConfig)
-    cls, theirs = borrowed.their_model(saved.config)
+def config_to_export(saved: Checkpoint, dtype: torch.dtype) -> dict[str, Any]:
+    assert isinstance(saved.config, HFConfig)
+    cls, theirs = hf_model.their_model(saved.config)
     theirs.architectures = [cls.__name__]
     for part in (theirs, *(getattr(theirs, name) for name in theirs.sub_configs)):
         if part is not None:
@@ -95,9 +93,9 @@ def config_to_export(saved: Saved, dtype: torch.dtype) -> dict[str, Any]:
     return json.loads(theirs.to_json_string())
 
 
-def write_weights(saved: Saved, dtype: torch.dtype, path: Path) -> None:
+def write_weights(saved: Checkpoint, dtype: torch.dtype, path: Path) -> None:
     """Under the names and in the layout of the published files, which other programs expect."""
-    model: Any = outline.skeleton(saved.config)
+    model: Any = meta_model.build_on_meta(saved.config)
     names, transposed, tensors = model.their_names(), model.transposed_names(), {}
     for name, weight in saved.weights.items():
         weight = weight.to(dtype) if weight.is_floating_point() else weight
