@@ -76,7 +76,7 @@ class Data(Dataset):
     tokenizer: Tokenizer
     origin: dict[str, Any] = field(default_factory=dict)  # the sources and flags that prepare.py was given
     checksum: Checksum = field(default_factory=lambda: Checksum([]))
-    memorizes_given_validation: bool = False  # only in a run that began before version 0.4
+    trains_on_given_validation: bool = False  # only in a run that began before version 0.4
 
     @property
     def parts(self) -> dict[str, tuple["Data", float]]:
@@ -100,12 +100,12 @@ class Data(Dataset):
         for by_split in filter(None, (self.splits, self.masks, self.ends)):
             by_split["val"] = by_split["train"]  # type: ignore[index]
 
-    def memorize(self, with_given_validation: bool) -> None:
+    def train_and_validate_on_all(self, with_given_validation: bool) -> None:
         """Has every conversation both trained on and checked, apart from any that the user gave for validation."""
-        given, self.memorizes_given_validation = self.origin.get("flags"), with_given_validation
+        given, self.trains_on_given_validation = self.origin.get("flags"), with_given_validation
         is_given = self.origin.get("own_validation") or (isinstance(given, dict) and given.get("val"))
         if is_given and not with_given_validation:
-            say(f"the validation files of {self.path} are not memorized; eval.py --data scores the model on them")
+            say(f"the validation files of {self.path} are not trained on; eval.py --data scores the model on them")
             return self.validate_on_training_data()
         ends = np.concatenate([self.ends["train"], self.ends["val"] + len(self.splits["train"])])
         masks = np.concatenate([self.masks[split] for split in SPLITS])

@@ -62,7 +62,7 @@ def open_dataset(path: Path, table: Table, start: checkpoint.Checkpoint | None, 
     if cfg.memorize and (cfg.mix or data.is_pairs or not data.masks):
         raise UserError("--memorize is for one dataset of conversations, such as questions with their answers")
     if cfg.memorize:
-        data.memorize(bool(resumed and resumed.training.get("memorizes_given_validation", True)))
+        data.train_and_validate_on_all(bool(resumed and resumed.training.get("memorizes_given_validation", True)))
     data.validate_on_training_data_if_need_be()
     data.check_sample()
     return data

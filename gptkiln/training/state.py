@@ -124,7 +124,7 @@ class State:
             f"{self.device.type}_loss_chunk": self.route.evaluation_rows,
             "data_fingerprint": self.data.fingerprint,
             "data_checksum": self.data.checksum.to_store(),
-            "memorizes_given_validation": self.data.memorizes_given_validation,
+            "memorizes_given_validation": self.data.trains_on_given_validation,
             "stood_on": self.plan.origins,
             "data_origin": self.data.origin,
             "data_from_run": os.path.relpath(self.data.path, self.cfg.out_dir),
