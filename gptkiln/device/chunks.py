@@ -1,14 +1,13 @@
 """Takes a model's loss a chunk of tokens at a time, so that the logits of a whole batch are never in memory.
 
-`GPT.forward` is called as it is written. A `Route` stands in for the `head_and_loss` that it calls, and calls the
-model's own for each chunk. One kernel does that instead, whenever the head and the loss are seen to be the
-plain ones.
+`GPT.forward` runs as it is written. A `ChunkedLoss` replaces the `head_and_loss` method that it calls with one that
+calls the original on each chunk. If the head and the loss are the plain ones, a fused kernel does that work instead.
 """
 
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -124,9 +123,18 @@ def short_cross_entropy(logits: Tensor, target: Tensor, **named: Any) -> Tensor:
     return F.cross_entropy(logits, target, **named)
 
 
+class Replacement(partial):
+    """A method of ChunkedLoss that is set on a model. Its first two arguments are the model and the original method."""
+
+
+def original_method(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns the model's own method, even if it has been replaced already, so that no chunk is split again."""
+    return method.args[1] if isinstance(method, Replacement) else method
+
+
 @dataclass(frozen=True)
-class Route:
-    """How the head and the loss are run. routes.py chooses it for the model and the device; the result is the same."""
+class ChunkedLoss:
+    """How the head and the loss are computed. routes.py chooses it for the device; the result is the same."""
 
     rows: int = 0  # tokens whose logits are in memory at a time; 0 means all
     evaluation_rows: int = 0  # the same for evaluation, which is eager even if training is compiled
@@ -167,21 +175,38 @@ class Route:
         return Deferred.of(lambda: own(hidden, targets)[0]), total
 
     def methods(self, model: GPT, targets_of_data: Tensor | None = None) -> dict[str, Callable[..., Any]]:
-        """Returns what stands in for two of the model's methods. Each calls the model's `own`."""
-        head_and_loss = partial(self.head_and_loss, model, model.head_and_loss, targets_of_data)
-        return {"head_and_loss": head_and_loss, "token_losses": partial(self.token_losses, model, model.token_losses)}
+        """Returns the replacements for two of the model's methods, by name. Each calls the original."""
+        head_and_loss = original_method(model.head_and_loss)
+        token_losses = original_method(model.token_losses)
+        return {
+            "head_and_loss": Replacement(self.head_and_loss, model, head_and_loss, targets_of_data),
+            "token_losses": Replacement(self.token_losses, model, token_losses),
+        }
 
-    def loss(self, model: GPT, batch: Batch) -> Tensor:
-        """Returns the loss of `model(inputs, targets)`, taken by this route. The model is left as it was."""
+    @contextlib.contextmanager
+    def applied(self, model: GPT, batch: Batch) -> Iterator[None]:
+        """Inside this block, `model(batch.inputs, batch.targets, batch.positions)` computes its loss in chunks.
+
+        The logits that it returns are computed only if they are used. Blocks may be nested, and the innermost counts.
+        """
         methods = self.methods(model, batch.targets)
-        before = {name: vars(model)[name] for name in methods if name in vars(model)}
+        previous = {name: vars(model)[name] for name in methods if name in vars(model)}
+        layout = None
+        if batch.positions is not None and self.most_examples:
+            layout = packing.Packing(batch.positions, self.most_examples)
+
         vars(model).update(methods)
         try:
-            if batch.positions is None:
-                return model(batch.inputs, batch.targets)[1]
-            with packing.known(packing.Packing(batch.positions, self.most_examples) if self.most_examples else None):
-                return model(batch.inputs, batch.targets, positions=batch.positions)[1]
+            with packing.known(layout):
+                yield
         finally:
             for name in methods:
                 del vars(model)[name]
-            vars(model).update(before)
+            vars(model).update(previous)
+
+    def loss(self, model: GPT, batch: Batch) -> Tensor:
+        """Returns the mean loss of `model(inputs, targets)`, computed in chunks."""
+        with self.applied(model, batch):
+            if batch.positions is None:  # an edited `forward` need not take positions
+                return model(batch.inputs, batch.targets)[1]
+            return model(batch.inputs, batch.targets, positions=batch.positions)[1]

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from dataset import Batch
 from gptkiln.common.messages import say
 from gptkiln.device import chunks, fused_ops, kernel_checks, model_checks, runtime
-from gptkiln.device.chunks import Route
+from gptkiln.device.chunks import ChunkedLoss
 from gptkiln.device.model_checks import differs
 from gptkiln.device.runtime import PLAIN_LOGIT_BYTES
 from model import GPT, IGNORE
@@ -37,7 +37,7 @@ def without_logits(model: GPT, inputs: Any, output: Any) -> Any:
 
 def choose_route(
     model: GPT, dtype: torch.dtype, known_ids: int, use_kernels: bool = True, rows: int | None = None
-) -> chunks.Route:
+) -> chunks.ChunkedLoss:
     """Swaps the leaves, and decides how the head and the loss are run. `rows` sets the size of a chunk."""
     device, kernel, is_plain = fused_ops.swap(model).device, None, chunks.plain_head_weight(model) is not None
     if (
@@ -52,7 +52,7 @@ def choose_route(
     if rows and not is_plain and not survives_chunks(model):
         say("model.py's loss is not a sum over the targets, so it has all the logits at once, which takes more memory")
         rows = 0
-    return chunks.Route(
+    return chunks.ChunkedLoss(
         rows, rows, kernel, known_ids=known_ids, kernel_saving=8 if kernel and device.type == "cuda" else 1
     )
 
@@ -65,7 +65,7 @@ def survives_chunks(model: GPT) -> bool:
     with model_checks.with_random_weights(model), torch.enable_grad(), contextlib.suppress(RuntimeError, IndexError):
         for rows in (0, 7):
             with model_checks.trial(model):
-                loss = Route(rows, rows).loss(model, batch)
+                loss = ChunkedLoss(rows, rows).loss(model, batch)
                 found.append([loss, *(torch.autograd.grad(loss, last, materialize_grads=True) if last else ())])
     tolerance = model_checks.rounding(model)
     return len(found) == 2 and all(

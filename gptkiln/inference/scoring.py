@@ -24,14 +24,14 @@ from gptkiln.common.options import EvalOptions, Reading
 from gptkiln.corpus import chat, load, sources
 from gptkiln.corpus.tokenizer import Tokenizer
 from gptkiln.device import runtime
-from gptkiln.device.chunks import Route
+from gptkiln.device.chunks import ChunkedLoss
 from model import GPT, IGNORE
 
 LONGEST_WINDOW = 4096  # unless --block_size asks for more: a context of 131,072 fits in few machines' memory
 
 
 def at_targets(
-    model: GPT, batch: Batch, route: Route, function: Callable[..., Tensor], *more: Tensor
+    model: GPT, batch: Batch, route: ChunkedLoss, function: Callable[..., Tensor], *more: Tensor
 ) -> tuple[Tensor, ...]:
     """Applies `function(log_probs, targets, *more)` a chunk of tokens at a time, skipping what tokens it can.
 
@@ -61,9 +61,9 @@ def log_prob_of(log_probs: Tensor, targets: Tensor, *_: Tensor) -> Tensor:
     return log_probs.gather(1, targets[:, None])[:, 0]
 
 
-def scoring_route(model: GPT, known_ids: int) -> Route:
+def scoring_route(model: GPT, known_ids: int) -> ChunkedLoss:
     """Ids from `known_ids` on are padding. They get no probability, as in sampling and in an export."""
-    return Route(evaluation_rows=runtime.loss_rows(model.device, model.config.vocab_size), known_ids=known_ids)
+    return ChunkedLoss(evaluation_rows=runtime.loss_rows(model.device, model.config.vocab_size), known_ids=known_ids)
 
 
 @torch.no_grad()
@@ -154,7 +154,7 @@ def log_probabilities(model: GPT, ids: list[int], vocab_size: int) -> list[float
     return found
 
 
-def margins(model: GPT, batch: Batch, route: Route, pairs: int) -> tuple[Tensor, Tensor]:
+def margins(model: GPT, batch: Batch, route: ChunkedLoss, pairs: int) -> tuple[Tensor, Tensor]:
     """For each of the data's pairs: the chosen reply's log-probability less the rejected one's, and if it is here."""
     assert batch.examples is not None
     log_probs, examples = at_targets(model, batch, route, log_prob_of, batch.examples)

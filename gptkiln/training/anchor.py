@@ -12,7 +12,7 @@ from dataset import Batch
 from gptkiln.common.options import Sampling
 from gptkiln.corpus import chat
 from gptkiln.corpus.tokenizer import Tokenizer
-from gptkiln.device.chunks import Route
+from gptkiln.device.chunks import ChunkedLoss
 from gptkiln.inference import generate, scoring
 from gptkiln.training.rehearsal import Exchange, Manner
 from model import GPT, IGNORE
@@ -29,7 +29,7 @@ GENERAL_QUESTIONS = (
 )  # fmt: skip
 
 
-def divergence(model: GPT, route: Route, rows: Tensor, ids: Tensor, probs: Tensor) -> Tensor:
+def divergence(model: GPT, route: ChunkedLoss, rows: Tensor, ids: Tensor, probs: Tensor) -> Tensor:
     """The mean KL divergence from the first model to this one, over the answers that `likeliest_tokens` made."""
 
     def of_tokens(log_probs: Tensor, _: Tensor, ids: Tensor, probs: Tensor) -> Tensor:

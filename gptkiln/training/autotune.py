@@ -110,7 +110,7 @@ def compile_now(state: State) -> None:
         say(f"compiled in {time.perf_counter() - start:.0f} s")
 
 
-def route_for(state: State) -> chunks.Route:
+def route_for(state: State) -> chunks.ChunkedLoss:
     """Decides how the head and the loss are run, and with that `loss_chunk`."""
     cfg, known_ids, earlier_rows = state.cfg, state.data.tokenizer.vocab_size, state.route.rows
     use_kernels = cfg.gpu_kernels if state.device.type == "cuda" else state.runtime.cpu_kernels

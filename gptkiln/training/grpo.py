@@ -18,7 +18,7 @@ from gptkiln.common.messages import say
 from gptkiln.common.options import Sampling
 from gptkiln.corpus.prompts import Prompt
 from gptkiln.device import runtime
-from gptkiln.device.chunks import Route
+from gptkiln.device.chunks import ChunkedLoss
 from gptkiln.device.hf_model import HFModel
 from gptkiln.inference import generate, scoring
 from gptkiln.planning.rewarded import SHARED_ROW
@@ -96,7 +96,7 @@ def packed(groups: list[tuple[list[int], list[list[int]], Tensor]], limit: int, 
     return Batch(ids, targets, positions, advantages=runtime.to_device(table[..., 3].float(), device))
 
 
-def policy_loss(model: GPT, batch: Batch, route: Route, temperature: float) -> tuple[Tensor, Tensor]:
+def policy_loss(model: GPT, batch: Batch, route: ChunkedLoss, temperature: float) -> tuple[Tensor, Tensor]:
     def weighted(log_probs: Tensor, targets: Tensor, advantages: Tensor) -> Tensor:
         tempered = log_probs if temperature == 1 else (log_probs / temperature).log_softmax(-1)
         log_prob = scoring.log_prob_of(tempered, targets)

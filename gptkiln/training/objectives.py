@@ -14,7 +14,7 @@ from config import UserError
 from dataset import Batch
 from gptkiln.common.messages import said_if_slow, say
 from gptkiln.corpus import chat
-from gptkiln.device.chunks import Route
+from gptkiln.device.chunks import ChunkedLoss
 from gptkiln.inference.scoring import at_targets, margins
 from gptkiln.training import anchor, grpo, preferences, rehearsal
 from gptkiln.training.state import State
@@ -25,25 +25,25 @@ from model import GPT, IGNORE
 Objective = Callable[[GPT, Batch], tuple[Tensor, Tensor]]
 
 
-def next_token_loss(model: GPT, batch: Batch, route: Route) -> tuple[Tensor, Tensor]:
+def next_token_loss(model: GPT, batch: Batch, route: ChunkedLoss) -> tuple[Tensor, Tensor]:
     """The loss that `GPT.forward` gives, as a sum, without holding all the logits at once."""
     count = batch.count()
     return route.loss(model, batch) * count, count
 
 
-def dpo_loss(model: GPT, batch: Batch, route: Route, reference: Tensor, beta: float) -> tuple[Tensor, Tensor]:
+def dpo_loss(model: GPT, batch: Batch, route: ChunkedLoss, reference: Tensor, beta: float) -> tuple[Tensor, Tensor]:
     """Direct preference optimisation (Rafailov et al., arXiv 2305.18290). `reference` has the first model's margins."""
     found, is_here = margins(model, batch, route, len(reference))
     return torch.where(is_here, -F.logsigmoid(beta * (found - reference)), 0).sum(), is_here.sum()
 
 
-def reward_accuracy(model: GPT, batch: Batch, route: Route, reference: Tensor) -> tuple[Tensor, Tensor]:
+def reward_accuracy(model: GPT, batch: Batch, route: ChunkedLoss, reference: Tensor) -> tuple[Tensor, Tensor]:
     """Counts the pairs in which the chosen reply has gained on the rejected one."""
     found, is_here = margins(model, batch, route, len(reference))
     return (is_here & (found > reference)).sum(), is_here.sum()
 
 
-def recalled(model: GPT, batch: Batch, route: Route) -> tuple[Tensor, Tensor]:
+def recalled(model: GPT, batch: Batch, route: ChunkedLoss) -> tuple[Tensor, Tensor]:
     """Counts the conversations whose every target is the likeliest token, so that greedy decoding writes them."""
     assert batch.positions is not None
     numbers = (batch.positions == 0).flatten().cumsum(0).view_as(batch.positions) - 1

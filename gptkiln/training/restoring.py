@@ -46,7 +46,7 @@ def restore(resumed: Resumed, state: State) -> None:
             raise UserError(f"{resumed.path} is damaged: its loss scale makes no sense")
         state.scaler.load_state_dict(scaling)
     skipped, initial = resumed.training.get("skipped_total", 0), resumed.training.get("initial_val_loss")
-    state.route = chunks.Route(rows := resumed.training.get(f"{state.device.type}_loss_chunk", 0))
+    state.route = chunks.ChunkedLoss(rows := resumed.training.get(f"{state.device.type}_loss_chunk", 0))
     if not (type(skipped) is type(rows) is int and 0 <= skipped < 2**62 and isinstance(initial, float | None)):
         raise UserError(f"{resumed.path} is damaged: its progress makes no sense")
     state.skipped_total.fill_(skipped)

@@ -37,7 +37,7 @@ class State:
         self.use_optimizer(optimizer)
         self.extra = extra  # the user's own tensors: see train.extra_state
         self.progress = resumed.Progress()
-        self.route = chunks.Route()  # how the loss is taken; autotune.py chooses it
+        self.route = chunks.ChunkedLoss()  # how the loss is taken; autotune.py chooses it
         self.references: dict[str, Tensor] = {}  # what objectives.py keeps of the first model
         self.sources = {name: entry.source for name, entry in plan.table.items()}  # of each setting
         self.skipped = torch.zeros((), device=self.device)  # non-finite updates in a row

@@ -8,7 +8,7 @@ from torch import Tensor
 from config import UserError
 from dataset import Batch
 from gptkiln.device import fused_ops, model_checks
-from gptkiln.device.chunks import Route, sum_in_chunks
+from gptkiln.device.chunks import ChunkedLoss, sum_in_chunks
 from gptkiln.planning.resumed import run_of
 from gptkiln.training.state import State
 from gptkiln.weights import loading, precision
@@ -40,7 +40,7 @@ def load_teacher(state: State) -> GPT:
     return teacher
 
 
-def distillation_loss(model: GPT, teacher: GPT, batch: Batch, route: Route) -> tuple[Tensor, Tensor]:
+def distillation_loss(model: GPT, teacher: GPT, batch: Batch, route: ChunkedLoss) -> tuple[Tensor, Tensor]:
     """The KL divergence from the teacher, summed over the targets. One chunk's logits are in memory at a time."""
 
     def divergence(hidden: Tensor, targets: Tensor, teachers: Tensor) -> Tensor:

@@ -44,7 +44,7 @@ from config import UserError
 from dataset import Batch
 from gptkiln.corpus import chat, conversations, load, sandbox, shards
 from gptkiln.corpus.tokenizer import with_listed_tokens
-from gptkiln.device.chunks import Route
+from gptkiln.device.chunks import ChunkedLoss
 from gptkiln.weights import checkpoint, loading
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -472,7 +472,7 @@ def test_the_loss_and_gradient_are_the_mean_over_targets_however_the_batch_is_di
     for out in ("4", "2", "1", "ranks"):
         assert [rows(out)[0]["loss"], rows(out)[0]["norm"]] == pytest.approx(expected, rel=1e-4)
         assert dict(losses(out)) == pytest.approx(dict(losses("4")), rel=1e-4)
-    state.route = Route(most_targets=int((targets >= 0).sum(1).max()))  # as on a GPU
+    state.route = ChunkedLoss(most_targets=int((targets >= 0).sum(1).max()))  # as on a GPU
     assert [x.item() for x in script.update(state, Batch(inputs, targets, positions))] == pytest.approx(
         expected, rel=1e-4
     )

@@ -10,13 +10,13 @@ from support import every_architecture, random_model, some_ids, write
 
 from dataset import Batch
 from gptkiln.device import chunks, cpu, fused_ops, model_checks, routes
-from gptkiln.device.chunks import Route
+from gptkiln.device.chunks import ChunkedLoss
 from gptkiln.training.objectives import next_token_loss
 from model import GPT, IGNORE
 
 
 def mean_loss(model, x, y, chunk):
-    total, count = next_token_loss(model, Batch(x, y), Route(chunk, chunk))
+    total, count = next_token_loss(model, Batch(x, y), ChunkedLoss(chunk, chunk))
     return total / count.clamp(min=1)
 
 
@@ -163,6 +163,22 @@ def test_logits_that_were_left_out_are_computed_if_a_hook_on_the_model_uses_them
     loss = mean_loss(model, ids[:, :-1], ids[:, 1:], 7)
     torch.testing.assert_close((loss, torch.autograd.grad(loss, list(model.parameters()))), expected)
     assert "head_and_loss" not in vars(model)
+
+
+def test_a_plain_call_takes_the_innermost_chunked_loss_and_the_model_is_left_as_it_was():
+    model = random_model().train()
+    ids = some_ids(3, 17)
+    expected = loss_and_gradients(model, ids)
+    batch = Batch(ids[:, :-1], ids[:, 1:])
+    chunk_sizes = []
+    model.head.register_forward_hook(lambda _, inputs, logits: chunk_sizes.append(logits.shape[:-1].numel()))
+
+    with ChunkedLoss(rows=7).applied(model, batch):
+        with ChunkedLoss(rows=20).applied(model, batch):
+            torch.testing.assert_close(loss_and_gradients(model, ids), expected)
+        torch.testing.assert_close(loss_and_gradients(model, ids), expected)
+    model(batch.inputs, batch.targets)
+    assert chunk_sizes == [20, 20, 8, *[7] * 6, 6, 48]
 
 
 def test_a_tensor_is_cast_once_unless_it_has_changed_or_gradients_are_now_wanted():
