@@ -22,7 +22,7 @@ from gptkiln.common.messages import command
 from gptkiln.common.storage import replacing
 from gptkiln.corpus import records
 from gptkiln.device import memory, runtime
-from gptkiln.inference import scoring, tasks
+from gptkiln.inference import questions, scoring, tasks
 from gptkiln.inference.lm import LM
 from gptkiln.weights import loading
 
@@ -33,7 +33,7 @@ def load(name: str, source: ModelOptions) -> LM:
 
 
 def ask_questions(options: EvalOptions, source: ModelOptions, reading: Reading) -> None:
-    questions = tasks.read_questions(options.questions or "", reading, options.limit)
+    quiz = questions.read_questions(options.questions or "", reading, options.limit)
     if options.answers and os.path.realpath(options.answers) == os.path.realpath(options.questions or ""):
         raise UserError("--answers would overwrite the questions; name another file")
     names = [source.model, *filter(None, [options.against])]
@@ -42,13 +42,13 @@ def ask_questions(options: EvalOptions, source: ModelOptions, reading: Reading) 
     results = []
     for name in names:
         lm = load(name, source)
-        results.append(tasks.answer_questions(lm.model(), lm.tokenizer, questions))
+        results.append(questions.answer_questions(lm.model(), lm.tokenizer, quiz))
         del lm  # one model at a time is in memory
     (score, answers), *others = results
     if options.answers:
         for _, theirs in others:
             answers = [x | {"against": y} for x, y in zip(answers, theirs, strict=True)]
-        asked = [{"question": x.messages[-2]["content"], "expected": x.messages[-1]["content"]} for x in questions]
+        asked = [{"question": x.messages[-2]["content"], "expected": x.messages[-1]["content"]} for x in quiz]
         with replacing(Path(options.answers)) as partial:
             lines = (json.dumps(x | y, ensure_ascii=False) + "\n" for x, y in zip(asked, answers, strict=True))
             partial.write_text("".join(lines), encoding="utf-8")

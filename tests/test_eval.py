@@ -98,7 +98,7 @@ def test_each_prediction_agrees_with_lm_eval(trained, loaded, task):
     run("convert", trained, "--to", "hf", "--out", "hf")
     examples = tasks.read_examples(task, path, Reading(), None)
     ours = [
-        tasks.judge(task, *pair)
+        tasks.example_metrics(task, *pair)
         for pair in zip(examples, tasks.score_endings(*loaded, examples, loaded[0].config.block_size), strict=True)
     ]
     theirs = their_judgements("hf", task, path, 40, batch_size=8)

@@ -1,7 +1,7 @@
-"""Scores a model on tokens, text or prepared data. `at_targets` is the one loop over a batch's logits.
+"""Computes a model's loss on tokens, text or prepared data. `at_targets` is the one loop over a batch's logits.
 
-A score is always the plain cross-entropy of the model's logits, whatever terms an edit has added to the loss that
-training uses. A sequence that is longer than the window is scored through a sliding one.
+The loss here is always the plain cross-entropy of the model's logits, whatever terms an edit has added to the loss that
+training uses. A sequence that is longer than the window is scored with a sliding window.
 """
 
 import itertools
@@ -31,74 +31,96 @@ LONGEST_WINDOW = 4096  # unless --block_size asks for more: a context of 131,072
 
 
 def at_targets(
-    model: GPT, batch: Batch, route: ChunkedLoss, function: Callable[..., Tensor], *more: Tensor
+    model: GPT, batch: Batch, chunking: ChunkedLoss, function: Callable[..., Tensor], *extras: Tensor
 ) -> tuple[Tensor, ...]:
-    """Applies `function(log_probs, targets, *more)` a chunk of tokens at a time, skipping what tokens it can.
+    """Applies `function(log_probs, targets, *extras)` to a chunk of tokens at a time, so that few logits are in memory.
 
-    Returns its result for each of the N tokens, which is 0 unless it is a target, and those N rows of `more`.
+    Each of `extras` has a value for each of the batch's (B, T) tokens. Tokens that are not targets are dropped where
+    that is cheap. Returns the function's result for the N tokens that remain, which is 0 for any that is not a target,
+    and then each of `extras` at those N tokens.
     """
 
-    def on_chunk(hidden: Tensor, targets: Tensor, *rest: Tensor) -> Tensor:
-        log_probs = model.logits(hidden[None])[0, :, : route.known_ids].float().log_softmax(-1)
-        result = function(log_probs, targets.clamp(min=0), *rest)
-        return torch.where((targets != IGNORE).view(-1, *[1] * (result.dim() - 1)), result, 0)
+    def on_chunk(hidden: Tensor, targets: Tensor, *chunk_extras: Tensor) -> Tensor:
+        logits = model.logits(hidden[None])[0, :, : chunking.known_ids]
+        result = function(logits.float().log_softmax(-1), targets.clamp(min=0), *chunk_extras)
+        is_target = (targets != IGNORE).view(-1, *[1] * (result.dim() - 1))
+        return torch.where(is_target, result, 0)
 
-    by_token = [model.hidden(batch.inputs, batch.positions), batch.targets, *more]
-    if batch.targets.is_cpu or not torch.is_grad_enabled():  # this waits for a GPU, which a training step must not
-        by_token = [t[batch.targets != IGNORE] for t in by_token]
-    else:
-        by_token = [t.flatten(0, 1) for t in by_token]
-    rows = route.plain_rows(route.evaluation_rows)
-    chunks = list(zip(*(t.split(rows or batch.targets.numel()) for t in by_token), strict=True))
-    if len(chunks) > 1 and torch.is_grad_enabled():  # their logits are computed again, rather than all kept
+    per_token = [model.hidden(batch.inputs, batch.positions), batch.targets, *extras]
+    if batch.targets.is_cpu or not torch.is_grad_enabled():
+        per_token = [tensor[batch.targets != IGNORE] for tensor in per_token]
+    else:  # indexing by a mask would sync with the GPU, which a training step must not do
+        per_token = [tensor.flatten(0, 1) for tensor in per_token]
+
+    chunk_size = chunking.plain_rows(chunking.evaluation_rows) or batch.targets.numel()
+    chunks = list(zip(*(tensor.split(chunk_size) for tensor in per_token), strict=True))
+    if len(chunks) > 1 and torch.is_grad_enabled():  # the backward pass recomputes the logits, so they are not all kept
         results = [checkpoint(on_chunk, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
     else:
         results = [on_chunk(*chunk) for chunk in chunks]
-    return torch.cat(results), *by_token[2:]
+    return torch.cat(results), *per_token[2:]
 
 
 def log_prob_of(log_probs: Tensor, targets: Tensor, *_: Tensor) -> Tensor:
+    """Picks each of the (N,) targets' entries from (N, V) log-probabilities."""
     return log_probs.gather(1, targets[:, None])[:, 0]
 
 
-def scoring_route(model: GPT, known_ids: int) -> ChunkedLoss:
-    """Ids from `known_ids` on are padding. They get no probability, as in sampling and in an export."""
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700))  # a larger exponent would overflow
+
+
+def chunking_for(model: GPT, known_ids: int) -> ChunkedLoss:
+    """Returns the chunk size to score with. Ids from `known_ids` on are padding, and get no probability."""
     return ChunkedLoss(evaluation_rows=runtime.loss_rows(model.device, model.config.vocab_size), known_ids=known_ids)
 
 
 @torch.no_grad()
 @runtime.without_cudnn_attention()
-def token_scores(model: GPT, rows: np.ndarray, known_ids: int) -> tuple[Tensor, Tensor]:
-    """Returns the loss of each of a batch's (B, T) targets, and whether it is not the likeliest. IGNORE gets zeros."""
+def token_scores(model: GPT, stacked: np.ndarray, known_ids: int) -> tuple[Tensor, Tensor]:
+    """Scores (2, B, T) inputs and targets. Returns each target's loss, and 1 where it is not the likeliest token.
+
+    Both are (B, T), with zeros where the target is IGNORE.
+    """
 
     def loss_and_miss(log_probs: Tensor, targets: Tensor, _: Tensor) -> Tensor:
         return torch.stack([-log_prob_of(log_probs, targets), log_probs.argmax(-1) != targets], 1)
 
-    batch = runtime.on_device(rows, model.device)
-    places = torch.arange(batch.targets.numel(), device=model.device).view_as(batch.targets)
-    found, at = at_targets(model, batch, scoring_route(model, known_ids), loss_and_miss, places)
-    losses, misses = found.new_zeros(places.numel(), 2).index_copy(0, at, found).view(*places.shape, 2).unbind(-1)
+    batch = runtime.on_device(stacked, model.device)
+    indices = torch.arange(batch.targets.numel(), device=model.device).view_as(batch.targets)
+    scores, scored_indices = at_targets(model, batch, chunking_for(model, known_ids), loss_and_miss, indices)
+    all_scores = scores.new_zeros(indices.numel(), 2).index_copy(0, scored_indices, scores)
+    losses, misses = all_scores.view(*indices.shape, 2).unbind(-1)
     return losses, misses
 
 
-def rows_at_a_time(model: GPT, length: int) -> int:
+def batch_size_for(model: GPT, length: int) -> int:
+    """Returns how many sequences of this length to score at once."""
     tokens = 2048 if model.device.type == "cpu" else 32768  # a CPU is fastest when they fit its cache
     return max(1, tokens // max(1, length))
 
 
+def empty_batch(*shape: int) -> np.ndarray:
+    """Returns stacked inputs and targets, (2, *shape), that are all padding."""
+    return np.stack([np.zeros(shape, np.int64), np.full(shape, IGNORE)])
+
+
 def padded_batches(model: GPT, examples: list[chat.Example]) -> Iterator[tuple[list[int], np.ndarray]]:
-    """Yields the numbers of some examples, and their (2, B, T) inputs and targets. Like lengths go together."""
-    waiting = sorted(range(len(examples)), key=lambda number: -len(examples[number].ids))
+    """Batches examples of similar length. Yields each batch's indices, and its (2, B, T) inputs and targets."""
+    waiting = sorted(range(len(examples)), key=lambda index: -len(examples[index].ids))
     while waiting:
         length = len(examples[waiting[0]].ids) - 1
-        size = rows_at_a_time(model, length)
-        numbers, waiting = waiting[:size], waiting[size:]
-        batch = np.stack([np.zeros((len(numbers), length), np.int64), np.full((len(numbers), length), IGNORE)])
-        for inputs, targets, number in zip(*batch, numbers, strict=True):
-            ids, is_target = examples[number].ids.astype(np.int64), examples[number].is_target
+        batch_size = batch_size_for(model, length)
+        indices = waiting[:batch_size]
+        waiting = waiting[batch_size:]
+
+        batch = empty_batch(len(indices), length)
+        for inputs, targets, index in zip(*batch, indices, strict=True):
+            example = examples[index]
+            ids = example.ids.astype(np.int64)
             inputs[: len(ids) - 1] = ids[:-1]
-            targets[: len(ids) - 1] = np.where(is_target[1:], ids[1:], IGNORE)
-        yield numbers, batch
+            targets[: len(ids) - 1] = np.where(example.is_target[1:], ids[1:], IGNORE)
+        yield indices, batch
 
 
 def sliding_batches(
@@ -112,16 +134,18 @@ def sliding_batches(
     window = min(window, length - 1)
 
     def windows() -> Iterator[np.ndarray]:
-        done = 0  # targets scored so far
+        scored = 0  # targets so far
         for start in range(0, length - 1 - window + stride, stride):
             ids = read(start, min(window + 1, length - start))
-            pair = np.stack([np.zeros(window, np.int64), np.full(window, IGNORE)])
-            pair[0, : len(ids) - 1], pair[1, done - start : len(ids) - 1] = ids[:-1], ids[done - start + 1 :]
-            done = start + len(ids) - 1
+            first_new = scored - start
+            pair = empty_batch(window)
+            pair[0, : len(ids) - 1] = ids[:-1]
+            pair[1, first_new : len(ids) - 1] = ids[first_new + 1 :]
+            scored = start + len(ids) - 1
             yield pair
 
-    coming = windows()
-    while group := list(itertools.islice(coming, rows_at_a_time(model, window))):
+    remaining = windows()
+    while group := list(itertools.islice(remaining, batch_size_for(model, window))):
         yield np.stack(group, 1)
 
 
@@ -129,40 +153,52 @@ def batches_loss(
     model: GPT, batches: Iterable[np.ndarray], target_count: int | None, token_bytes: np.ndarray
 ) -> dict[str, float | None]:
     """Returns the mean loss over all the targets of these batches. `target_count` is for the progress bar."""
-    total, tokens, size = 0.0, 0, 0
+    total_loss = 0.0
+    token_count = 0
+    byte_count = 0
     with tqdm(total=target_count, unit=" tokens", unit_scale=True, leave=False, disable=None) as bar:
         for batch in batches:
-            total += token_scores(model, batch, len(token_bytes))[0].sum().item()
-            scored = batch[1][batch[1] != IGNORE]
-            tokens, size = tokens + len(scored), size + int(token_bytes[scored].sum())
-            bar.update(len(scored))
+            losses, _ = token_scores(model, batch, len(token_bytes))
+            targets = batch[1][batch[1] != IGNORE]
+            total_loss += losses.sum().item()
+            token_count += len(targets)
+            byte_count += int(token_bytes[targets].sum())
+            bar.update(len(targets))
     return {
-        "loss": total / tokens,
-        "perplexity": math.exp(min(total / tokens, 700)),
-        "bits_per_byte": total / math.log(2) / size if size else None,
-        "tokens": tokens,
+        "loss": total_loss / token_count,
+        "perplexity": perplexity(total_loss / token_count),
+        "bits_per_byte": total_loss / math.log(2) / byte_count if byte_count else None,
+        "tokens": token_count,
     }
 
 
 def log_probabilities(model: GPT, ids: list[int], vocab_size: int) -> list[float]:
     """Returns the log-probability of each id after the first. Beyond the context, the window moves by half of it."""
-    sequence, window, found = np.array(ids), model.config.block_size, list[float]()
-    for batch in sliding_batches(
-        model, lambda at, count: sequence[at : at + count], len(ids), max(1, window // 2), window
-    ):
-        found += (-token_scores(model, batch, vocab_size)[0].cpu().numpy()[batch[1] != IGNORE]).tolist()
-    return found
+    sequence = np.array(ids)
+    window = model.config.block_size
+    stride = max(1, window // 2)
+    log_probs: list[float] = []
+    for batch in sliding_batches(model, lambda start, count: sequence[start : start + count], len(ids), stride, window):
+        losses, _ = token_scores(model, batch, vocab_size)
+        log_probs += (-losses.cpu().numpy()[batch[1] != IGNORE]).tolist()
+    return log_probs
 
 
-def margins(model: GPT, batch: Batch, route: ChunkedLoss, pairs: int) -> tuple[Tensor, Tensor]:
-    """For each of the data's pairs: the chosen reply's log-probability less the rejected one's, and if it is here."""
+def margins(model: GPT, batch: Batch, chunking: ChunkedLoss, pairs: int) -> tuple[Tensor, Tensor]:
+    """Returns each preference pair's margin, and whether the pair is in this batch. Both have the shape (pairs,).
+
+    The margin is the chosen reply's log-probability minus the rejected one's. Pair n is made of example 2n, which is
+    chosen, and example 2n + 1, which is rejected.
+    """
     assert batch.examples is not None
-    log_probs, examples = at_targets(model, batch, route, log_prob_of, batch.examples)
-    found = log_probs.new_zeros(pairs).index_add(0, examples // 2, log_probs * (1 - 2 * (examples % 2)))
-    # A pair shows by the step from its chosen to its rejected reply. Across the end of an epoch, it may come twice.
-    steps = ((batch.examples % 2).diff() == 1).flatten()
-    times = found.new_zeros(pairs).index_add(0, batch.examples[:, 1:].flatten() // 2, steps.float())
-    return found / times.clamp(min=1), times > 0
+    log_probs, examples = at_targets(model, batch, chunking, log_prob_of, batch.examples)
+    signs = 1 - 2 * (examples % 2)
+    sums = log_probs.new_zeros(pairs).index_add(0, examples // 2, log_probs * signs)
+
+    # A batch that spans the end of an epoch may hold a pair twice, so count the starts of its rejected reply.
+    starts_rejected = ((batch.examples % 2).diff() == 1).flatten()
+    counts = sums.new_zeros(pairs).index_add(0, batch.examples[:, 1:].flatten() // 2, starts_rejected.float())
+    return sums / counts.clamp(min=1), counts > 0
 
 
 def window_for(context: int, options: EvalOptions) -> int:
@@ -180,12 +216,14 @@ def window_for(context: int, options: EvalOptions) -> int:
 def validation_loss(
     model: GPT, data: load.Data, token_bytes: np.ndarray, window: int, limit: int = 0, stride: int = 0
 ) -> dict[str, Any]:
-    """Scores each target of the validation split once. For conversations, `limit` counts the tokens of whole rows."""
-    tokens = data.splits["val"]
+    """Scores each target of the validation split once. For conversations, `limit` is rounded up to whole sequences."""
     if data.masks:
-        rows = data.rows("val", window)
-        places = rows.spread(math.ceil(limit / window) if limit else len(rows))
-        return batches_loss(model, rows.in_batches(places, rows_at_a_time(model, window)), None, token_bytes)
+        sequences = data.rows("val", window)
+        count = math.ceil(limit / window) if limit else len(sequences)
+        batches = sequences.in_batches(sequences.spread(count), batch_size_for(model, window))
+        return batches_loss(model, batches, None, token_bytes)
+
+    tokens = data.splits["val"]
 
     def read(start: int, count: int) -> np.ndarray:
         return data.check_ids(tokens.read(np.array([start]), count)[0])
@@ -196,34 +234,46 @@ def validation_loss(
 
 @torch.no_grad()
 def score_pairs(model: GPT, data: load.Data, window: int) -> dict[str, Any]:
-    """How far the chosen replies of the validation pairs are likelier than the rejected: how often, and by how much."""
-    route, rows = scoring_route(model, data.tokenizer.vocab_size), data.rows("val", window)
-    found, size = (
-        torch.zeros(sum(map(len, data.ends.values())) // 2, device=model.device),
-        rows_at_a_time(model, window),
-    )
-    batches = rows.in_batches(rows.spread(len(rows)), size)
-    for stacked in tqdm(batches, total=math.ceil(len(rows) / size), leave=False, disable=None):
-        found += margins(model, runtime.on_device(stacked, model.device), route, len(found))[0]
-    pairs = len(data.ends["val"]) // 2 - dataset.pack(data, "val", window).skipped
-    return {"chosen_likelier": int((found > 0).sum()) / pairs, "margin": found.sum().item() / pairs, "pairs": pairs}
+    """Returns how often a validation pair's chosen reply is likelier than its rejected one, and the mean margin."""
+    chunking = chunking_for(model, data.tokenizer.vocab_size)
+    sequences = data.rows("val", window)
+    batch_size = batch_size_for(model, window)
+    batches = sequences.in_batches(sequences.spread(len(sequences)), batch_size)
+
+    pairs_in_all_splits = sum(map(len, data.ends.values())) // 2
+    all_margins = torch.zeros(pairs_in_all_splits, device=model.device)
+    for stacked in tqdm(batches, total=math.ceil(len(sequences) / batch_size), leave=False, disable=None):
+        all_margins += margins(model, runtime.on_device(stacked, model.device), chunking, pairs_in_all_splits)[0]
+
+    scored_pairs = len(data.ends["val"]) // 2 - dataset.pack(data, "val", window).skipped
+    return {
+        "chosen_likelier": int((all_margins > 0).sum()) / scored_pairs,
+        "margin": all_margins.sum().item() / scored_pairs,
+        "pairs": scored_pairs,
+    }
 
 
 def score_data(model: GPT, tokenizer: Tokenizer, options: EvalOptions, model_name: str) -> dict[str, Any]:
+    """Scores the validation split of the prepared data that eval.py's --data names."""
     path = load.find_data(options.data or "")
     # Another trainer's ids are taken to be the model's, unless its meta.pkl says what they are.
-    data = load.open_data(path, None if (path / "meta.pkl").exists() else tokenizer, options.token_dtype, model_name)
+    assumed_tokenizer = None if (path / "meta.pkl").exists() else tokenizer
+    data = load.open_data(path, assumed_tokenizer, options.token_dtype, model_name)
     data.check_tokenizer(tokenizer, model_name)
     if not len(data.splits["val"]):
         raise UserError(f"{path} has no validation split to score; prepare it with --val, or a --val_fraction above 0")
     if data.is_pairs and options.limit:
         data.ends["val"] = data.ends["val"][: 2 * options.limit]
-    if data.masks:  # rows need be no longer than holds each conversation whole
-        needed, context = max(256, load.context_for(data, ("val",))), model.config.block_size
-        window = min(needed, window_for(context, options) if options.block_size else context)
+
+    context = model.config.block_size
+    if data.masks:  # the window need only hold the longest conversation
+        needed = max(256, load.context_for(data, ("val",)))
+        allowed = window_for(context, options) if options.block_size else context
+        window = min(needed, allowed)
         load.say_what_was_cut(data, "val", window)
     else:
-        window = window_for(model.config.block_size, options)
+        window = window_for(context, options)
+
     if data.is_pairs:
         return score_pairs(model, data, window)
     return validation_loss(model, data, tokenizer.token_bytes, window, options.limit or 0, options.stride or 0)
@@ -231,14 +281,18 @@ def score_data(model: GPT, tokenizer: Tokenizer, options: EvalOptions, model_nam
 
 def text_ids(tokenizer: Tokenizer, source: str, reading: Reading) -> Iterator[np.ndarray]:
     """Yields each document's ids after a start token, so that its own first token is scored too."""
+    end_of_text = [] if tokenizer.eot is None else [tokenizer.eot]
     skipped: Counter[str] = Counter()
     for _, first, rest in sources.documents(sources.find([source], reading, skipped), reading, skipped):
-        yield np.array(tokenizer.prefix or ([] if tokenizer.eot is None else [tokenizer.eot]))
+        yield np.array(tokenizer.prefix or end_of_text)
         yield from tokenizer.encode_chunks(itertools.chain([first], rest))
 
 
 def score_text(model: GPT, tokenizer: Tokenizer, options: EvalOptions, reading: Reading) -> dict[str, Any]:
-    parts, length, window = [], 0, window_for(model.config.block_size, options)
+    """Scores the file or folder that eval.py's --text names, with a sliding window."""
+    window = window_for(model.config.block_size, options)
+    parts = []
+    length = 0
     for part in text_ids(tokenizer, options.text or "", reading):
         parts.append(part.astype(np.int32))
         length += len(part)
@@ -247,6 +301,8 @@ def score_text(model: GPT, tokenizer: Tokenizer, options: EvalOptions, reading: 
             break
     if length < 2:
         raise UserError(f"{options.text} has too little text to score")
-    ids, stride = np.concatenate(parts), options.stride or max(1, window // 2)
+
+    ids = np.concatenate(parts)
+    stride = options.stride or max(1, window // 2)
     batches = sliding_batches(model, lambda start, count: ids[start : start + count], length, stride, window)
     return batches_loss(model, batches, length - 1, tokenizer.token_bytes)

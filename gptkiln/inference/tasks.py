@@ -1,69 +1,71 @@
-"""What eval.py asks a model: the user's own questions, and LAMBADA and HellaSwag as lm-evaluation-harness has them."""
+"""The LAMBADA and HellaSwag benchmarks, scored as lm-evaluation-harness scores them."""
 
 import itertools
 import math
 import re
-import unicodedata
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from tqdm import tqdm
 
 from config import UserError
 from gptkiln.common import hub
-from gptkiln.common.messages import first_line, say
-from gptkiln.common.options import Reading, Sampling
-from gptkiln.corpus import chat, chat_files, conversations, records, sources, turns
+from gptkiln.common.messages import first_line
+from gptkiln.common.options import Reading
+from gptkiln.corpus import chat, records
 from gptkiln.corpus.tokenizer import Tokenizer
 from gptkiln.inference import generate, scoring
 from model import GPT
 
-UNSPACED = "\u0e00-\u0eff\u3040-\u9fff"  # Thai, Lao, Japanese and Chinese, where each character counts as a word
-# Spellings of one number: .5 is 0.5, 18.00 is 18, and 1,200 is 1200
-PLAIN_NUMBERS = [(r"(?<![\w.])\.(?=\d)", "0."), (r"(?<![\d.])(\d+)\.0+(?!\.?\d)", r"\1"), (r"(?<=\d),(?=\d{3}\b)", "")]
-SPARE_TOKENS = 48  # that an answer may have beyond the longest expected one
-ON_HUB = {
+HUB_FILES = {
     "lambada": ("EleutherAI/lambada_openai", "data/lambada_test.jsonl"),
     "hellaswag": ("Rowan/hellaswag", "data/validation-00000-of-00001.parquet"),
 }
+EndingScore = tuple[float, bool]  # an ending's summed loss, and whether greedy decoding would write it
 
 
 @dataclass
 class Example:
     context: str
     endings: list[str]  # each follows the context after a space
-    answer: int = 0
+    answer: int = 0  # the index of the right ending
 
 
-def lambada(record: dict[str, Any]) -> Example:
-    context, _, word = record["text"].rpartition(" ")
-    return Example(context, [word])
+def lambada_example(record: dict[str, Any]) -> Example:
+    context, _, last_word = record["text"].rpartition(" ")
+    return Example(context, [last_word])
 
 
-def hellaswag(record: dict[str, Any]) -> Example:
-    def tidy(text: str) -> str:  # of WikiHow's [header] and [step] marks
-        return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
+def without_wikihow_tags(text: str) -> str:
+    """Removes tags such as [header] and [step], which HellaSwag kept from WikiHow."""
+    text = text.strip().replace(" [title]", ". ")
+    return re.sub(r"\[.*?\]", "", text).replace("  ", " ")
 
-    context = tidy(f"{record['activity_label']}: {record['ctx_a']} {record['ctx_b'].capitalize()}")
-    endings, answer = [tidy(ending) for ending in record["endings"]], int(record["label"])
+
+def hellaswag_example(record: dict[str, Any]) -> Example:
+    context = without_wikihow_tags(f"{record['activity_label']}: {record['ctx_a']} {record['ctx_b'].capitalize()}")
+    endings = [without_wikihow_tags(ending) for ending in record["endings"]]
+    answer = int(record["label"])
     if not 0 <= answer < len(endings):
         raise ValueError(f"no ending {answer}")
     return Example(context, endings, answer)
 
 
 def read_examples(task: str, file: str | None, reading: Reading, limit: int | None) -> list[Example]:
-    path = Path(file) if file else hub.download(*ON_HUB[task], kind="dataset")
-    is_parquet = path.suffix == ".parquet"
-    found = records.parquet_records(path, reading, []) if is_parquet else records.json_values(path, reading)
+    """Reads a benchmark's examples from a file, or from the hub if there is none."""
+    path = Path(file) if file else hub.download(*HUB_FILES[task], kind="dataset")
+    if path.suffix == ".parquet":
+        placed_records = records.parquet_records(path, reading, [])
+    else:
+        placed_records = records.json_values(path, reading)
+    make_example = lambada_example if task == "lambada" else hellaswag_example
+
     examples = []
-    for place, record in itertools.islice(found, limit):
+    for place, record in itertools.islice(placed_records, limit):
         try:
-            examples.append({"lambada": lambada, "hellaswag": hellaswag}[task](record))
+            examples.append(make_example(record))
         except (KeyError, TypeError, AttributeError, ValueError, OverflowError) as error:
             problem = f"it has no field {error}" if isinstance(error, KeyError) else first_line(error)
             raise UserError(f"{path}, {place} is not a labelled {task} example ({problem})") from None
@@ -72,155 +74,63 @@ def read_examples(task: str, file: str | None, reading: Reading, limit: int | No
     return examples
 
 
-def score_endings(
-    model: GPT, tokenizer: Tokenizer, examples: list[Example], window: int
-) -> list[list[tuple[float, bool]]]:
-    """Returns, for each ending of each example, its loss and whether greedy decoding would write it."""
-    rows = []
+def tokenize_endings(tokenizer: Tokenizer, examples: list[Example], window: int) -> list[chat.Example]:
+    """Returns a sequence for each ending of each example: the context, and then the ending as its targets."""
+    sequences = []
     for number, example in enumerate(examples, 1):
-        context = generate.prompt_ids(tokenizer, example.context.rstrip())
-        own = len(tokenizer.encode(example.context.rstrip()))
+        context_ids = generate.prompt_ids(tokenizer, example.context.rstrip())
+        context_length = len(tokenizer.encode(example.context.rstrip()))  # without a start token
         for ending in example.endings:
-            ids = tokenizer.encode(f"{example.context} {ending}")[own:]  # encoded together, as the model would see them
-            if len(ids) > window:
-                raise UserError(f"an ending of example {number} has {len(ids)} tokens, more than the window holds")
-            row = np.array((context + ids)[-window - 1 :])
-            rows.append(chat.Example(row, is_target=np.arange(len(row)) >= len(row) - len(ids)))
-
-    scores = [(0.0, False)] * len(rows)
-    with tqdm(total=len(rows), unit=" endings", leave=False, disable=None) as bar:
-        for numbers, batch in scoring.padded_batches(model, rows):
-            losses, misses = scoring.token_scores(model, batch, tokenizer.vocab_size)
-            for number, loss, hit in zip(numbers, losses.sum(1).tolist(), (misses.sum(1) == 0).tolist(), strict=True):
-                scores[number] = (loss, hit)
-            bar.update(len(numbers))
-    in_order = iter(scores)
-    return [[next(in_order) for _ in example.endings] for example in examples]
+            # The two are encoded together, as the model would see them.
+            ending_ids = tokenizer.encode(f"{example.context} {ending}")[context_length:]
+            if len(ending_ids) > window:
+                raise UserError(
+                    f"an ending of example {number} has {len(ending_ids)} tokens, more than the window holds"
+                )
+            ids = np.array((context_ids + ending_ids)[-window - 1 :])
+            is_target = np.arange(len(ids)) >= len(ids) - len(ending_ids)
+            sequences.append(chat.Example(ids, is_target))
+    return sequences
 
 
-def judge(task: str, example: Example, scores: list[tuple[float, bool]]) -> dict[str, float]:
+def score_endings(model: GPT, tokenizer: Tokenizer, examples: list[Example], window: int) -> list[list[EndingScore]]:
+    """Returns the score of each ending of each example."""
+    sequences = tokenize_endings(tokenizer, examples, window)
+    scores = [(0.0, False)] * len(sequences)
+    with tqdm(total=len(sequences), unit=" endings", leave=False, disable=None) as bar:
+        for indices, batch in scoring.padded_batches(model, sequences):
+            token_losses, token_misses = scoring.token_scores(model, batch, tokenizer.vocab_size)
+            losses = token_losses.sum(1).tolist()
+            misses = token_misses.sum(1).tolist()
+            for index, loss, miss_count in zip(indices, losses, misses, strict=True):
+                scores[index] = (loss, miss_count == 0)
+            bar.update(len(indices))
+
+    remaining = iter(scores)
+    return [list(itertools.islice(remaining, len(example.endings))) for example in examples]
+
+
+def example_metrics(task: str, example: Example, scores: list[EndingScore]) -> dict[str, float]:
+    """Returns one example's metrics, under the names that lm-evaluation-harness gives them."""
     if task == "lambada":
-        return {"acc": scores[0][1], "loss": scores[0][0]}
+        loss, is_greedy = scores[0]
+        return {"acc": is_greedy, "loss": loss}
+
     losses = [loss for loss, _ in scores]
-    per_char = [
-        loss / len(ending) if ending else math.inf for loss, ending in zip(losses, example.endings, strict=True)
-    ]
-    return {name: x.index(min(x)) == example.answer for name, x in (("acc", losses), ("acc_norm", per_char))}
+    losses_per_char = []
+    for loss, ending in zip(losses, example.endings, strict=True):
+        losses_per_char.append(loss / len(ending) if ending else math.inf)
+    return {
+        "acc": losses.index(min(losses)) == example.answer,
+        "acc_norm": losses_per_char.index(min(losses_per_char)) == example.answer,
+    }
 
 
 def evaluate(task: str, model: GPT, tokenizer: Tokenizer, examples: list[Example], window: int) -> dict[str, Any]:
-    scores = score_endings(model, tokenizer, examples, window)
-    judged = [judge(task, *pair) for pair in zip(examples, scores, strict=True)]
-    result = {name: sum(scores[name] for scores in judged) / len(judged) for name in judged[0]}
+    """Returns the mean of each of the benchmark's metrics, and the number of examples."""
+    all_scores = score_endings(model, tokenizer, examples, window)
+    rows = [example_metrics(task, example, scores) for example, scores in zip(examples, all_scores, strict=True)]
+    result = {name: sum(row[name] for row in rows) / len(rows) for name in rows[0]}
     if "loss" in result:
-        result["perplexity"] = math.exp(min(result.pop("loss"), 700))
+        result["perplexity"] = scoring.perplexity(result.pop("loss"))
     return result | {"examples": len(examples)}
-
-
-def read_questions(name: str, reading: Reading, limit: int | None) -> list[conversations.Conversation]:
-    skipped = Counter[str]()
-    found = chat_files.read_conversations(sources.find([name], reading, skipped), reading, skipped, is_quiz=True)
-    questions = [conversation for _, conversation in itertools.islice(found, limit)]
-    for line in sources.what_was_skipped(skipped):
-        say(line)
-    if not questions:
-        raise UserError(f"{name} has no questions with their answers")
-    if blank := next((x for x in questions if not plain_words(x.messages[-1]["content"])), None):
-        raise UserError(f"{blank.place} has no text to compare an answer with; remove it")
-    return questions
-
-
-def without_thinking(text: str) -> str:
-    return text.rpartition(chat.END_THINK)[2].partition(chat.THINK)[0]  # thinking that never ended is no answer
-
-
-def plain_words(text: str) -> str:
-    """An answer's words, without letter case or punctuation. A number keeps its sign, and `C++` or `O-` its ending."""
-    answer = unicodedata.normalize("NFKC", without_thinking(text)).casefold()
-    for pattern, plain in PLAIN_NUMBERS:
-        answer = re.sub(pattern, plain, answer)
-    marks = "".join({char for char in answer if unicodedata.category(char).startswith("M")})  # such as Hindi's vowels
-    word = rf"(?:(?<!\w)-)?\d+(?:[.,]\d+)*|[{UNSPACED}]|(?:[^\W\d{UNSPACED}]|[\0{marks}])+(?:[+#]+|-(?![\w-]))?"
-    return " ".join(re.findall(word, answer)) or answer.strip()
-
-
-def judged(answer: str, expected: str) -> dict[str, Any]:
-    """The expected words must stand whole, so that 12 is not found in 120."""
-    said, wanted = plain_words(answer), plain_words(expected)
-    contains = f" {wanted} " in f" {said} "
-    if re.fullmatch("[a-j]", wanted):  # a choice's letter must be the only one named, and `a` in a sentence is none
-        contains = said == wanted or labels_in(answer, "ABCDEFGHIJ") == {wanted.upper()}
-    return {"answer": answer, "exact": said == wanted, "contains": contains}
-
-
-def labels_in(answer: str, labels: Iterable[str]) -> set[str]:
-    """The labels of choices that an answer names. `A` or `I` before a plain word is a word itself."""
-    text = without_thinking(answer)
-    is_word = r"(?! (?!is\b|or\b|and\b)[a-z]|'\w)"
-    return {x for x in labels if re.search(rf"(?<![\w']){re.escape(x)}(?![\w+#]){is_word * (x in 'AI')}", text)}
-
-
-def judged_against_all(answer: str, question: conversations.Conversation) -> dict[str, Any]:
-    """Any accepted answer is right. Of choices, it must name the right one, by its label or its text, and no other."""
-    accepted = [text for text in (question.messages[-1]["content"], *question.accepted) if plain_words(text)]
-    verdicts = [judged(answer, expected) for expected in accepted]
-    exact, contains = (any(verdict[kind] for verdict in verdicts) for kind in ("exact", "contains"))
-    if question.choices and question.accepted:
-        named, rest = set[str](), f" {plain_words(answer)} "
-        for label, text in sorted(question.choices.items(), key=lambda x: -len(x[1])):  # New York before York
-            if f" {plain_words(text)} " in rest and not re.fullmatch("[A-J]", text):
-                named, rest = named | {label}, rest.replace(f" {plain_words(text)} ", "  ")
-        letters = labels_in(answer, filter(str.isalpha, question.choices))
-        contains = exact or named | letters == {question.accepted[0]}
-    return {"answer": answer, "exact": exact, "contains": contains}
-
-
-def expected_replies(
-    model: GPT, template: chat.Template, questions: list[conversations.Conversation]
-) -> list[chat.Example]:
-    examples = []
-    for question in questions:
-        *history, reply = question.messages
-        try:
-            examples.append(template.examples([*turns.as_context(history), reply], question.tools)[-1])
-        except chat.Unusable as reason:
-            raise UserError(f"{question.place} is one of the {reason}; mend or remove it") from None
-        check_length(model, question, len(examples[-1].ids))
-    return examples
-
-
-def check_length(model: GPT, question: conversations.Conversation, tokens: int) -> None:
-    if tokens > model.config.block_size + 1:
-        raise UserError(f"{question.place} is longer than the context of {model.config.block_size:,}; remove it")
-
-
-def answers_to(model: GPT, tokenizer: Tokenizer, questions: list[conversations.Conversation]) -> list[dict[str, Any]]:
-    """Writes each last reply greedily, and judges it. A model with no chat template continues the question as text."""
-    expected, stop = [question.messages[-1]["content"] for question in questions], []
-    if tokenizer.chat_template:
-        template = chat.Template(tokenizer := chat.ready_for_chat(tokenizer))
-        lengths = [int(example.is_target.sum()) for example in expected_replies(model, template, questions)]
-        thinks = [bool(chat.thinking_and_answer(question.messages[-1])[0]) for question in questions]
-        prompts = [template.prompt_ids(x.messages[:-1], x.tools, may) for x, may in zip(questions, thinks, strict=True)]
-    else:
-        lengths = [len(text.encode()) for text in expected]  # no token is shorter than a byte
-        prompts = [generate.prompt_ids(tokenizer, turns.as_plain_text(x.messages[:-1])) for x in questions]
-        stop = [] if any("\n" in text.strip() for text in expected) else ["\n"]
-        for question, prompt in zip(questions, prompts, strict=True):
-            check_length(model, question, len(prompt) + 1)
-    sampling = Sampling(temperature=0, max_new_tokens=max(lengths, default=0) + SPARE_TOKENS, stop=stop)
-    written = generate.completions(model, tokenizer, prompts, sampling, torch.Generator(model.device))
-    return [judged_against_all(text, question) for text, question in zip(written, questions, strict=True)]
-
-
-def answer_questions(
-    model: GPT, tokenizer: Tokenizer, questions: list[conversations.Conversation]
-) -> tuple[dict[str, float], list[dict[str, Any]]]:
-    """Returns the scores and each answer. For a chat model, the scores include the expected replies' loss."""
-    answers = answers_to(model, tokenizer, questions)
-    scores = {kind: sum(answer[kind] for answer in answers) / len(answers) for kind in ("exact", "contains")}
-    if tokenizer.chat_template:
-        examples = expected_replies(model, chat.Template(chat.ready_for_chat(tokenizer)), questions)
-        batches = (batch for _, batch in scoring.padded_batches(model, examples))
-        scores["loss"] = scoring.batches_loss(model, batches, None, tokenizer.token_bytes)["loss"] or 0.0
-    return scores | {"questions": len(answers)}, answers

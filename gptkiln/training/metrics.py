@@ -13,7 +13,7 @@ from gptkiln.common.options import Sampling
 from gptkiln.corpus import chat
 from gptkiln.device import memory, runtime
 from gptkiln.device.chunks import sum_in_chunks
-from gptkiln.inference import tasks
+from gptkiln.inference import questions
 from gptkiln.inference.decoder import decoder_for
 from gptkiln.inference.generate import generate, prompt_ids
 from gptkiln.training import anchor, grpo, objectives
@@ -96,7 +96,7 @@ def quiz(state: State) -> Row:
         model.config = replace(config, block_size=state.plan.inherited.get("context", config.block_size))
     try:
         with runtime.evaluating(model), state.runtime.autocast():
-            answers = tasks.answers_to(model, state.data.tokenizer, mine)
+            answers = questions.answers_to(model, state.data.tokenizer, mine)
     finally:
         model.config = config
     right = state.ranks.sum(torch.tensor([sum(answer[kind] for answer in answers) for kind in kinds])).tolist()

@@ -22,7 +22,7 @@ from gptkiln.common.messages import first_line
 from gptkiln.corpus.load import Data
 from gptkiln.corpus.prompts import BUILT_IN_REWARDS, Prompt, Prompts
 from gptkiln.device.distributed import Ranks
-from gptkiln.inference import tasks
+from gptkiln.inference import questions
 
 SHOWN_REPLIES = 4
 
@@ -33,7 +33,7 @@ class RewardFailed(UserError):
 
 @lru_cache(64)  # the replies of a group are often the same
 def built_in_score(name: str, prompt: Prompt, text: str) -> float:
-    return float(tasks.judged_against_all(text, prompt.expected)[name]) if prompt.answers else math.nan
+    return float(questions.judged_against_all(text, prompt.expected)[name]) if prompt.answers else math.nan
 
 
 def failure(path: Path, error: BaseException) -> str:

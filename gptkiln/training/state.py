@@ -15,7 +15,7 @@ from gptkiln.common.messages import without_password
 from gptkiln.common.options import Reading
 from gptkiln.device import chunks, runtime
 from gptkiln.device.runtime import Runtime
-from gptkiln.inference import tasks
+from gptkiln.inference import questions
 from gptkiln.planning import estimate, resumed, rules
 from gptkiln.training.rewards import Rewards
 from model import GPT
@@ -52,7 +52,7 @@ class State:
         self.rewards = Rewards(self.cfg, self.data, self.row_length, self.ranks) if self.cfg.reward else None
         self.logged: dict[str, float] = {}  # further numbers for the log, from the latest step
         self.teacher_fingerprint: str | None = None
-        self.questions = tasks.read_questions(self.cfg.questions, Reading(), None) if self.cfg.questions else []
+        self.questions = questions.read_questions(self.cfg.questions, Reading(), None) if self.cfg.questions else []
         self.data.checksum.start()
 
     def use_optimizer(self, optimizer: Any) -> None:

@@ -24,7 +24,7 @@ from gptkiln.corpus import chat
 from gptkiln.corpus.tokenizer import from_spec
 from gptkiln.device import runtime
 from gptkiln.device.distributed import Ranks
-from gptkiln.inference import tasks
+from gptkiln.inference import questions
 from gptkiln.inference.decoder import Decoder
 from gptkiln.inference.generate import new_tokens
 from gptkiln.planning.plan import make_plan
@@ -155,7 +155,7 @@ def test_mistakes_with_prompts_and_questions_are_messages(assistant, trained):
     ],
 )  # fmt: skip
 def test_an_answer_is_judged_by_its_whole_words(answer, expected, exact, contains):
-    assert tasks.judged(answer, expected) == {"answer": answer, "exact": exact, "contains": contains}
+    assert questions.judged(answer, expected) == {"answer": answer, "exact": exact, "contains": contains}
 
 
 def reply_log_prob(model, template, question, reply):
@@ -426,8 +426,8 @@ CITIES = {"question": "Where?", "choices": ["York", "New York", "Rome"], "answer
     ],
 )  # fmt: skip
 def test_a_quiz_takes_any_accepted_answer_and_a_choice_by_its_letter_or_its_text(record, answer, exact, contains):
-    (question,) = tasks.read_questions(str(write_records("q.jsonl", [record])), Reading(), None)
-    assert tasks.judged_against_all(answer, question) == {"answer": answer, "exact": exact, "contains": contains}
+    (question,) = questions.read_questions(str(write_records("q.jsonl", [record])), Reading(), None)
+    assert questions.judged_against_all(answer, question) == {"answer": answer, "exact": exact, "contains": contains}
 
 
 @pytest.mark.parametrize("sources", [["facts.jsonl", "--val", "f/val.jsonl"], ["f"]])
