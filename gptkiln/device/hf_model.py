@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from config import GPTConfig, UserError
 from gptkiln.common.messages import first_line, import_extra
 from gptkiln.device import memory, model_checks, runtime
+from gptkiln.device.interface import Capabilities
 from model import IGNORE
 
 # Keys of a config that could name a kernel on the hub. `__float__` is how transformers writes an infinity.
@@ -34,6 +35,14 @@ class HFConfig(GPTConfig):
     """`block_size`, `vocab_size` and `tie_embeddings` hold. GPTConfig's other sizes serve only for estimates."""
 
     transformers: str = field(repr=False)  # the model's config.json
+
+    capabilities = Capabilities(
+        follows_config=False,
+        masks_packed_sequences=False,
+        takes_kv_cache=False,
+        has_float32_residual=False,
+        has_fused_blocks=False,
+    )
 
 
 def library() -> Any:
@@ -211,6 +220,10 @@ class HFModel(nn.Module):
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    @property
+    def wrapped_module(self) -> nn.Module:
+        return self.whole
 
     def parameter_count(self) -> int:
         return sum(p.numel() for p in self.parameters())

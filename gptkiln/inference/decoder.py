@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gptkiln.common.messages import first_line, say_once
 from gptkiln.device import cuda_graph, fused_ops, memory, model_checks, runtime
-from gptkiln.device.hf_model import HFModel
+from gptkiln.device.interface import capabilities
 from model import GPT, KVCache
 
 
@@ -124,7 +124,7 @@ class Decoder:
         return self.step()
 
 
-class HFDecoder(Decoder):
+class GrowingCacheDecoder(Decoder):
     """For a model that runs in transformers, whose cache wants the padding on the left."""
 
     model: Any
@@ -179,6 +179,6 @@ def decoder_for(
     model: GPT, batch: int, length: int, graphed: bool = False, compiled: bool = False, ragged: bool = False
 ) -> Decoder:
     """transformers' cache grows with each token, so a borrowed model's step cannot be recorded or compiled."""
-    if isinstance(model, HFModel):
-        return HFDecoder(model, batch, length, ragged=ragged)
+    if not capabilities(model.config).takes_kv_cache:
+        return GrowingCacheDecoder(model, batch, length, ragged=ragged)
     return Decoder(model, batch, length, graphed, compiled, ragged)

@@ -16,7 +16,7 @@ from config import TrainingConfig
 from gptkiln.common.messages import first_line, say_once
 from gptkiln.corpus.load import Data
 from gptkiln.device import chunks, meta_model, runtime
-from gptkiln.device.hf_model import HFModel
+from gptkiln.device.interface import capabilities, unwrapped
 from model import GPT
 from optim import make_optimizer
 
@@ -25,7 +25,7 @@ OTHER_PRODUCTS = re.compile(r"mm_?$|matmul|einsum|tensordot|conv\w*\dd|linear$")
 
 def state_bytes(model: GPT, cfg: TrainingConfig) -> int:
     """The bytes of the weights, the gradients, and whatever state the user's optimizer keeps."""
-    model = meta_model.stand_in(model, "meta")
+    model = meta_model.weightless_copy(model, "meta")
     optimizer, trained = make_optimizer(model, cfg, torch.float32), [p for p in model.parameters() if p.requires_grad]
     kept = tree_leaves(dict(optimizer.state))
     if not kept:  # PyTorch's optimizers make their state in the first step
@@ -73,7 +73,7 @@ def flops_per_token(model: GPT) -> int:
     in_attention = 12 * config.n_layer * config.n_head * config.head_width * config.block_size
     in_vectors = sum(cost_of(p) for block in model.blocks for p in block.parameters() if p.dim() <= 1)
     try:
-        empty = meta_model.stand_in(model, "cpu").cpu().eval()
+        empty = meta_model.weightless_copy(model, "cpu").cpu().eval()
         with torch.enable_grad(), Counting() as counting:
             empty.logits(empty.hidden(ids))
     except Exception as error:  # as for a kernel that needs a GPU
@@ -96,7 +96,7 @@ def activation_bytes(model: GPT, cfg: TrainingConfig, batch_size: int, is_packed
     in_block = width * ((10 if config.qk_norm else 8) * config.n_embed + in_mlp * config.mlp_width)
     if not is_float32 and (lacks_bf16 or not config.bf16_stream):
         in_block += (4 if is_cuda else 7) * config.n_embed  # a float32 residual stream, and its 16-bit copies
-    if isinstance(model, HFModel):  # transformers' norms and activations are not fused, and keep float32 copies
+    if not capabilities(config).has_fused_blocks:
         in_block *= 2
     if on_mps:  # it has no fused attention for training, so each head stores its scores for the whole context
         in_block += width * config.n_head * config.block_size
@@ -158,7 +158,7 @@ def report(model: GPT, cfg: TrainingConfig, data: Data | None) -> str:
     beyond = " (worse than a guess: this run is too small for it)" * (predicted > math.log(model.config.vocab_size))
     lines = [
         f"{'':24}{'shape':>16}{'parameters':>16}{'bytes':>18}",
-        *(tree(model.whole, "transformers") if isinstance(model, HFModel) else tree(model, "GPT")),
+        *tree(unwrapped(model), type(unwrapped(model)).__name__),
         *(["The head's weight is the embedding's, and is counted once."] if model.config.tie_embeddings else []),
         "",
         headline(model, cfg, data),

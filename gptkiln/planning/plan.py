@@ -8,7 +8,7 @@ from gptkiln.common.limits import check_shape
 from gptkiln.common.messages import say
 from gptkiln.common.options import TrainOptions
 from gptkiln.corpus import load
-from gptkiln.device import memory, runtime
+from gptkiln.device import memory, meta_model, runtime
 from gptkiln.device.distributed import Ranks
 from gptkiln.planning import estimate, inputs, lineage, request, rewarded, rules
 from gptkiln.planning.rules import Plan, decided, micro_batches, trained_meta_model, with_micro_batch
@@ -75,7 +75,8 @@ def announce(plan: Plan) -> None:
 
 def dry_run_report(plan: Plan) -> str:
     changed = {name: entry for name, entry in plan.table.items() if entry.source not in ("default", "config")}
-    changed.pop("transformers", None)
+    for name in meta_model.internal_settings(plan.table):
+        changed.pop(name, None)
     lines = [f"{name:28} {shown(x.value)!s:16} {x.source:10} {x.reason}".rstrip() for name, x in changed.items()]
     report = estimate.report(trained_meta_model(plan.shape, plan.cfg, plan.adapter), plan.cfg, plan.data)
     return "\n".join([f"{'setting':28} {'value':16} {'source':10} reason", *lines, "", report])

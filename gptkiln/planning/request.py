@@ -13,7 +13,8 @@ from gptkiln.common import flags
 from gptkiln.common.messages import first_line, say
 from gptkiln.common.options import TrainOptions
 from gptkiln.common.storage import check_version, read_json
-from gptkiln.device import runtime
+from gptkiln.device import meta_model, runtime
+from gptkiln.device.interface import capabilities
 from gptkiln.planning import presets
 from gptkiln.planning.resumed import Resumed, read_resumed, resume_point, run_of
 from gptkiln.planning.table import OPEN, POSITIONS, REGULARISATION, RIVALS, Setting, Table
@@ -67,15 +68,17 @@ def config_table(of_model: Settings | None = None) -> Table:
         table[field.name] = Setting(value)
         plain |= {} if value is None or field.metadata.get("auto") else {field.name: value}
     table.put(plain, "config", "")
-    if of_model and "transformers" in of_model:  # which no flag can set
-        table["transformers"] = Setting(of_model["transformers"], "saved")
+    if of_model:
+        for name in meta_model.internal_settings(of_model):
+            table[name] = Setting(of_model[name], "saved")
     return table
 
 
 def say_what_outranks_config(table: Table) -> None:
     outranked = defaultdict(list)
+    unused = {} if capabilities(table.shape).follows_config else vars(table.shape)
     for name, value in config_table().of("config").items():
-        is_unused = "transformers" in table and name in vars(table.shape)
+        is_unused = name in unused
         if (entry := table[name]).value != value and entry.source != "flag" and name != "out_dir" and not is_unused:
             outranked[entry.reason].append(f"{name}={entry.value}")
     for reason, values in outranked.items():

@@ -18,6 +18,7 @@ from dataset import SPLITS
 from gptkiln.common.limits import check_ranges, check_shape
 from gptkiln.corpus import load
 from gptkiln.device import memory, meta_model, runtime
+from gptkiln.device.interface import capabilities
 from gptkiln.planning import budget, estimate, presets, request, rewarded
 from gptkiln.planning.resumed import Resumed
 from gptkiln.planning.table import BUDGETS, DERIVED, OF_THE_START, OPEN, REGULARISATION, USERS, Setting, Table
@@ -64,6 +65,11 @@ class Plan:
     @property
     def first_step(self) -> int:
         return self.resumed.progress.step if self.resumed else 0
+
+    @property
+    def has_static_shapes(self) -> bool:
+        """Whether every batch has the same shape, as compilation and a CUDA graph need."""
+        return not self.cfg.reward
 
     def step_flops(self) -> float:
         """Of one step, over all the ranks."""
@@ -208,15 +214,21 @@ def purpose(table: Table, plan: Plan) -> None:
         table.fill("to memorize", batch_size=min(cfg.batch_size, max(fewest, rows // 12)))
 
 
-def borrowed(table: Table, plan: Plan) -> None:
-    """A model that runs in transformers is as its own config has it."""
-    if "transformers" not in table or not plan.start:
+def fixed_architecture(table: Table, plan: Plan) -> None:
+    """Refuses the settings that would have no effect on a model that is not built from GPTConfig's fields."""
+    if not plan.start or capabilities(plan.start.config).follows_config:
         return
     for name in ("dropout", "attention_dropout", "token_noise", "rope_base", "rope_scaling"):
         if (table[name].value or None) != (getattr(plan.start.config, name) or None):
             raise UserError(f"{name} is a setting of model.py, and this model runs in transformers; leave it out")
     if table.shape.block_size > (context := plan.start.context or plan.start.config.block_size):
         raise UserError(f"--block_size must be at most this model's context, {context:,}")
+
+
+def float16_overflow(table: Table, plan: Plan) -> None:
+    """A GPU without bfloat16 would use float16, in which a model that was trained in bfloat16 may overflow."""
+    if not plan.start or capabilities(plan.start.config).has_float32_residual:
+        return
     name = runtime.device_for(table.cfg.device)
     is_old_gpu = (
         name.startswith("cuda") and runtime.is_available(name) and not runtime.has_native_bf16(torch.device(name))
@@ -377,7 +389,8 @@ RULES = (
     reward,
     context,
     purpose,
-    borrowed,
+    fixed_architecture,
+    float16_overflow,
     batch,
     length,
     regularisation,

@@ -5,7 +5,7 @@ from typing import Any
 
 from config import GPTConfig, Settings, TrainingConfig
 from gptkiln.common import flags, limits
-from gptkiln.device.hf_model import HFConfig
+from gptkiln.device import meta_model
 
 # The sources. A rule replaces only an open value: one that config.py marks with auto() or None, or another rule's.
 # It may adapt one from a "preset" or a "saved" run. The user's own are flags, files and config.py's plain values.
@@ -42,7 +42,7 @@ class Table(dict[str, Setting]):
 
     @property
     def shape(self) -> GPTConfig:
-        return flags.build(HFConfig if "transformers" in self else GPTConfig, self.of())
+        return flags.build(meta_model.config_class(self), self.of())
 
     @property
     def cfg(self) -> TrainingConfig:

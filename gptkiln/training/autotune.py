@@ -16,7 +16,7 @@ from dataset import SPLITS
 from gptkiln.common.messages import said_if_slow, say
 from gptkiln.device import chunks, kernel_checks, memory, model_checks, packing, routes, runtime
 from gptkiln.device.distributed import Ranks
-from gptkiln.device.hf_model import HFModel
+from gptkiln.device.interface import capabilities
 from gptkiln.planning import estimate, rules
 from gptkiln.planning.plan import announce, check_memory
 from gptkiln.planning.rules import micro_batches, with_micro_batch
@@ -82,7 +82,8 @@ def compile_repays(step_seconds: float, steps: int) -> bool:
 
 def has_changing_shapes(state: State) -> bool:
     """Each new shape would be compiled again."""
-    return bool(state.rewards or (isinstance(state.model, HFModel) and state.data.chat_datasets))
+    is_unpacked = state.data.chat_datasets and not capabilities(state.model.config).masks_packed_sequences
+    return bool(is_unpacked) or not state.plan.has_static_shapes
 
 
 def compiling_repays(state: State) -> bool:
@@ -131,7 +132,7 @@ def most_examples(state: State) -> int | None:
         data.masks and not data.is_pairs and state.cfg.gpu_kernels and packing.has_kernel(state.device, hardware.dtype)
     ):
         return None
-    if isinstance(model, HFModel):  # transformers makes its own masks
+    if not capabilities(model.config).masks_packed_sequences:
         return None
     rows = [row for split in SPLITS for row in dataset.pack(data, split, state.row_length).rows]
     if min(length for row in rows for _, length in row) < 3:  # one of a single input would look like padding

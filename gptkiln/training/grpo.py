@@ -19,7 +19,7 @@ from gptkiln.common.options import Sampling
 from gptkiln.corpus.prompts import Prompt
 from gptkiln.device import runtime
 from gptkiln.device.chunks import ChunkedLoss
-from gptkiln.device.hf_model import HFModel
+from gptkiln.device.interface import capabilities
 from gptkiln.inference import generate, scoring
 from gptkiln.planning.rewarded import SHARED_ROW
 from gptkiln.training.state import State
@@ -57,7 +57,7 @@ def batches(state: State) -> Iterator[Batch]:
         groups = [
             (asked[n].ids, replies[n * size : (n + 1) * size], advantages[n] * kept_tokens / tokens) for n in kept
         ]
-        can_share = not isinstance(state.model, HFModel)  # which would run each reply with a copy of its prompt
+        can_share = capabilities(state.model.config).masks_packed_sequences  # or each reply gets a copy of its prompt
         yield packed(groups, max(SHARED_ROW, state.row_length) * can_share, state.device)
 
 

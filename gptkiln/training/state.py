@@ -13,7 +13,7 @@ from config import LR_GROUPS, Settings
 from dataset import Batch
 from gptkiln.common.messages import without_password
 from gptkiln.common.options import Reading
-from gptkiln.device import chunks, runtime
+from gptkiln.device import chunks, meta_model, runtime
 from gptkiln.device.runtime import Runtime
 from gptkiln.inference import questions
 from gptkiln.planning import estimate, resumed, rules
@@ -89,7 +89,8 @@ class State:
         """Every setting as it is in effect."""
         ends = {"max_iters": self.last_step, "lr_decay_iters": self.decay_end, "warmup_iters": int(self.warmup())}
         settings = vars(self.model.config) | vars(self.cfg) | self.runtime.settings | ends
-        return {name: without_password(value) for name, value in settings.items() if name != "transformers"}
+        internal = meta_model.internal_settings(settings)
+        return {name: without_password(value) for name, value in settings.items() if name not in internal}
 
     def rows(self, split: str) -> dataset.TextRows:
         return self.data.rows(split, self.row_length)

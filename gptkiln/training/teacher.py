@@ -9,6 +9,7 @@ from config import UserError
 from dataset import Batch
 from gptkiln.device import fused_ops, model_checks
 from gptkiln.device.chunks import ChunkedLoss, sum_in_chunks
+from gptkiln.device.interface import capabilities
 from gptkiln.planning.resumed import run_of
 from gptkiln.training.state import State
 from gptkiln.weights import loading, precision
@@ -32,7 +33,8 @@ def load_teacher(state: State) -> GPT:
     )
     if was not in (None, state.teacher_fingerprint):
         raise UserError(f"{name} has changed since it taught this run; to go on with it, pass --resume and --teacher")
-    if state.runtime.dtype == torch.float16 and saved.precision == "bfloat16" and "transformers" in vars(saved.config):
+    may_overflow = saved.precision == "bfloat16" and not capabilities(saved.config).has_float32_residual
+    if state.runtime.dtype == torch.float16 and may_overflow:
         raise UserError(f"{name} was trained in bfloat16, and may overflow in float16; pass --dtype float32")
     dtype = state.runtime.dtype if state.device.type == "cuda" else torch.float32
     model_checks.check_logits(teacher := saved.model(state.device, dtype))
