@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 SCRIPTS := $(wildcard *.py)
 
-.PHONY: train test lint null-gpu newcomer oldest llama-check bench gpu-check gpu-report gpu-bench
+.PHONY: train test lint checksums null-gpu newcomer oldest llama-check bench gpu-check gpu-report gpu-bench
 
 train: $(VENV)/.installed
 	$(BIN)/python train.py $(ARGS)
@@ -19,6 +19,10 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy $(SCRIPTS) gptkiln
+
+# After a change to train.py, model.py or optim.py that is meant for release: see gptkiln/device/shipped.py.
+checksums:
+	$(PYTHON) -m gptkiln.device.shipped
 
 # Our kernels in Triton's interpreter, and the CUDA path with no GPU, as an H100, an RTX 30 and a T4.
 # Needs Linux on x86-64, gcc and 6 GB of disk.

@@ -201,7 +201,7 @@ class TrainingConfig:
     device: str = field(default_factory=best_device)  # cuda, cuda:1, mps or cpu; default: the best one here
     dtype: Precision = "auto"  # for mixed precision; trained weights stay float32. auto: the fastest on this device
     compile: bool | None = None  # use torch.compile; default: only if the run is long enough to repay the wait
-    cuda_graphs: bool | None = None  # replay steps as CUDA graphs; default: on one GPU, where it saves time
+    cuda_graphs: bool | None = None  # replay steps as CUDA graphs; default: on one GPU, if the scripts are unedited
     gpu_kernels: bool = True  # on CUDA, use our Triton kernels for the loss, RoPE and SwiGLU, once they pass a check
     cpu_kernels: bool | None = None  # the same on a CPU, in C, for attention too; default: unless the run is tiny
     recompute: bool = auto(False)  # activation checkpointing: far less memory, a third more arithmetic

@@ -74,7 +74,9 @@ def new_model(plan: Plan) -> GPT:
 def set_up(plan: Plan, ranks: Ranks) -> State:
     """Builds all that training changes. The plan is config.py and the flags, with every open setting worked out."""
     cfg = plan.cfg
-    hardware = runtime.set_up(cfg, plan.step_flops() / ranks.size, ranks)  # the device and the precision
+    hardware = runtime.set_up(
+        cfg, plan.step_flops() / ranks.size, ranks, plan.has_static_shapes
+    )  # device and precision
     torch.manual_seed(cfg.seed)
     # There is a `start` if the run fine-tunes a model, or is resumed.
     model = restoring.starting_model(plan, hardware) if plan.start else new_model(plan).to(hardware.device)

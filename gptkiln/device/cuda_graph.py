@@ -33,7 +33,7 @@ def side_stream(device: torch.device) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def forbidding_waits(device: torch.device) -> Iterator[None]:
+def forbidding_syncs(device: torch.device) -> Iterator[None]:
     """Raises a RuntimeError wherever the CPU would synchronise with the GPU."""
     if device.type != "cuda":
         yield
@@ -78,6 +78,6 @@ def replayable(step: Callable[[], Tensor], device: torch.device) -> Callable[[],
         return step
     with side_stream(device):
         step()  # libraries set themselves up on first use, which must not be recorded
-        with forbidding_waits(device):  # a wait cannot be recorded
+        with forbidding_syncs(device):  # a wait cannot be recorded
             step()
         return record_graph(step, device)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from config import Settings, TrainingConfig, UserError, best_device
 from dataset import Batch
 from gptkiln.common.messages import first_line, say
-from gptkiln.device import memory
+from gptkiln.device import memory, shipped
 from gptkiln.device.distributed import Ranks
 
 # Dense 16-bit TFLOP/s with float32 sums, from NVIDIA's data sheets, by the name that the driver reports.
@@ -246,25 +246,52 @@ class Runtime:
         return model.no_sync() if self.ranks.size > 1 and not is_last else contextlib.nullcontext()
 
 
-def set_up(cfg: TrainingConfig, step_flops: float, ranks: Ranks) -> Runtime:
-    """The choices that need no model. On a GPU, compilation may still be turned on after a timing.
+def uses_cpu_kernels(cfg: TrainingConfig, device: torch.device, dtype: torch.dtype, run_flops: float) -> bool:
+    if device.type != "cpu" or not has_kernels(device, dtype):
+        return False
+    return run_flops > CPU_KERNEL_FLOPS if cfg.cpu_kernels is None else cfg.cpu_kernels
 
-    On a CPU that depends on FLOPs and not on a timing, so that the same command always gives the same bits.
+
+def uses_cuda_graphs(cfg: TrainingConfig, step_flops: float, is_possible: bool) -> bool:
+    """Whether to record the update as a CUDA graph. graphs.py may still fall back to eager steps after its check."""
+    if cfg.cuda_graphs is not None:
+        if cfg.cuda_graphs and not is_possible:
+            say("--cuda_graphs needs CUDA, a single rank and batches of one shape, so running without")
+        return cfg.cuda_graphs and is_possible
+
+    saves_time = cfg.steps >= GRAPH_STEPS and step_flops / cfg.gradient_accumulation_steps < GRAPH_FLOPS
+    if not (is_possible and saves_time):
+        return False
+    reason = shipped.why_code_may_differ()
+    if reason:
+        say(
+            f"training without CUDA graphs, since {reason}. --cuda_graphs True may be faster, "
+            "and is right if every step runs the same operations with the same Python values; see docs/training.md"
+        )
+    return not reason
+
+
+def set_up(cfg: TrainingConfig, step_flops: float, ranks: Ranks, static_shapes: bool = True) -> Runtime:
+    """Makes the choices that need no model. `static_shapes` says whether every batch has the same shape.
+
+    On a GPU, autotune.py may still turn compilation on after timing a step. On a CPU the choice depends on FLOPs and
+    not on a timing, so that the same command always gives the same bits.
     """
     device = pick_device(cfg.device)
     if device.type == "cuda":
         torch.backends.cuda.matmul.allow_tf32 = True
-    dtype, flops = training_dtype(cfg.dtype, device), step_flops * cfg.steps
-    wants_kernels = flops > CPU_KERNEL_FLOPS if cfg.cpu_kernels is None else cfg.cpu_kernels
-    kernels = wants_kernels and device.type == "cpu" and has_kernels(device, dtype)
-    repays = device.type == "cpu" and not (kernels or cfg.reward) and flops > CPU_COMPILE_FLOPS
-    compiled = (repays if cfg.compile is None else cfg.compile) and can_compile(device)
-    can_graph = has_graphs(device) and ranks.size == 1 and not cfg.reward
-    if cfg.cuda_graphs and not can_graph:
-        say("--cuda_graphs needs CUDA, a single rank and batches of one shape, so running without")
-    graphs_repay = cfg.steps >= GRAPH_STEPS and step_flops / cfg.gradient_accumulation_steps < GRAPH_FLOPS
-    graphs = can_graph and (graphs_repay if cfg.cuda_graphs is None else cfg.cuda_graphs)
-    return Runtime(device, dtype, compiled, graphs, ranks, kernels)
+    dtype = training_dtype(cfg.dtype, device)
+    run_flops = step_flops * cfg.steps
+    cpu_kernels = uses_cpu_kernels(cfg, device, dtype, run_flops)
+
+    wants_compile = cfg.compile
+    if wants_compile is None:
+        wants_compile = device.type == "cpu" and static_shapes and not cpu_kernels and run_flops > CPU_COMPILE_FLOPS
+    compiled = wants_compile and can_compile(device)
+
+    can_record = has_graphs(device) and ranks.size == 1 and static_shapes
+    cuda_graphs = uses_cuda_graphs(cfg, step_flops, can_record)
+    return Runtime(device, dtype, compiled, cuda_graphs, ranks, cpu_kernels)
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:

@@ -26,7 +26,7 @@ from support import (
 
 import train as script
 from gptkiln.common.options import Sampling
-from gptkiln.device import cuda_graph, runtime
+from gptkiln.device import cuda_graph, runtime, shipped
 from gptkiln.inference.decoder import Decoder
 from gptkiln.inference.generate import new_tokens
 
@@ -34,6 +34,12 @@ DEVICE = os.environ.get("GPU_CHECK_DEVICE", "cuda")
 SMALL = f"--preset none --device {DEVICE} --n_layer 2 --n_head 2 --n_embed 128 --block_size 64".split()
 SMALL += ["--batch_size", "8", "--log_interval", "1"]
 pytestmark = pytest.mark.skipif(not runtime.is_available(DEVICE), reason="needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def as_the_shipped_command(monkeypatch):
+    """A command that runs inside pytest then gets a CUDA graph by default, as it does for a user."""
+    monkeypatch.setattr(shipped, "why_code_may_differ", lambda: None)
 
 
 @every_architecture
@@ -95,7 +101,7 @@ def test_an_update_never_waits_for_the_gpu(data, dtype):
     state = state_for(data, *SMALL, "--compile=False", "--dtype", dtype)
     batches = steps_of(state)
     script.update(state, next(batches))
-    with cuda_graph.forbidding_waits(state.runtime.device):
+    with cuda_graph.forbidding_syncs(state.runtime.device):
         loss, _ = script.update(state, next(batches))
     assert loss.isfinite()
 

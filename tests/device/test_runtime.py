@@ -33,6 +33,7 @@ def test_a_gpu_without_native_bf16_gets_float16(monkeypatch, capability, asked, 
 def set_up_on(device, monkeypatch, step_flops=1e9, **settings):
     monkeypatch.setattr(runtime, "pick_device", lambda name: device)
     monkeypatch.setattr(runtime, "can_compile", lambda device: True)
+    monkeypatch.setattr(runtime.shipped, "why_code_may_differ", lambda: None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     return runtime.set_up(TrainingConfig(device="any", max_iters=1000, **settings), step_flops, distributed.Ranks())
 

@@ -17,7 +17,7 @@ import transformers
 from chat_support import animal_chats, turns, write_chats
 from counters import counts
 from hf_model_support import chat_tokenizer, published
-from support import ARCHITECTURES, ROOT, prose, random_model, refused, rows, run, state_for, steps_of, write
+from support import ARCHITECTURES, prose, random_model, refused, rows, run, state_for, steps_of, write
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -25,10 +25,10 @@ import train as script
 from benchmarks import step_bytes
 from config import GPTConfig
 from dataset import Batch
-from gptkiln.common import flags
+from gptkiln.common import flags, project
 from gptkiln.corpus import chat
 from gptkiln.corpus.tokenizer import from_chars
-from gptkiln.device import cuda_graph, fused_ops, routes
+from gptkiln.device import cuda_graph, fused_ops, routes, shipped
 from gptkiln.device.meta_model import shapes_of
 from gptkiln.inference.decoder import Decoder
 from gptkiln.planning import estimate
@@ -45,6 +45,12 @@ CASES = [
     (architecture, OPTIMIZERS[(row + column) % 3], dtype)
     for (row, architecture), (column, dtype) in itertools.product(enumerate(ARCHITECTURES), enumerate(PRECISIONS))
 ]
+
+
+@pytest.fixture(autouse=True)
+def as_the_shipped_command(monkeypatch):
+    """A command that runs inside pytest then gets a CUDA graph by default, as it does for a user."""
+    monkeypatch.setattr(shipped, "why_code_may_differ", lambda: None)
 
 
 def resolved(out="out"):
@@ -76,7 +82,7 @@ def cost_of_steps(data, steps, *more):
     update, batches = graphs.graphed(script.update, script.set_learning_rates, state), steps_of(state)
     update(state, next(batches))
     before = counts()
-    with cuda_graph.forbidding_waits(state.runtime.device):
+    with cuda_graph.forbidding_syncs(state.runtime.device):
         for batch in itertools.islice(batches, steps):
             update(state, batch)
     after = counts()
@@ -101,13 +107,6 @@ def test_a_step_is_a_few_launches_and_no_wait(data, more, budget):
 @pytest.mark.parametrize("dtype", ["auto", "float16"])
 def test_an_eager_step_does_not_wait_either(data, dtype):
     assert cost_of_steps(data, 2, "--cuda_graphs", "False", "--dtype", dtype) > 100
-
-
-def test_a_model_that_counts_in_a_tensor_on_the_cpu_trains_eagerly_and_names_it(data, monkeypatch):
-    real, calls = GPT.hidden, torch.zeros(())
-    monkeypatch.setattr(GPT, "hidden", lambda model, *more: (calls.add_(model.training), real(model, *more))[1])
-    notices = run("train", *SMALL, "--data", data, "--max_iters", 3, "--cuda_graphs").stderr
-    assert "type Tensor on the CPU, in a closure" in notices and not resolved()["cuda_graphs"]
 
 
 @pytest.mark.parametrize("when", ["always", "while recording"])
@@ -193,7 +192,16 @@ def test_compiled_decoding_writes_one_position_and_does_not_copy_the_cache():
 
 def on_a_card(mib, capability, *arguments, monkeypatch):
     monkeypatch.setenv("NULL_MIB", str(mib)), monkeypatch.setenv("NULL_SM", str(capability))
-    line = [sys.executable, Path(__file__).with_name("counters.py"), ROOT / "train.py", *map(str, arguments)]
+    project.write_files(
+        Path("copy")
+    )  # with fresh checksums, so that it counts as shipped even while it is being edited
+    subprocess.run([sys.executable, "-m", shipped.__name__], cwd="copy", check=True)
+    line = [
+        sys.executable,
+        Path(__file__).with_name("counters.py"),
+        Path("copy/train.py").resolve(),
+        *map(str, arguments),
+    ]
     result = subprocess.run(line, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout.splitlines()[-1]), result.stderr

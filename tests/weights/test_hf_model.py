@@ -25,9 +25,7 @@ from gptkiln.common import flags, hub
 from gptkiln.common.options import TrainOptions
 from gptkiln.device import hf_model, model_checks
 from gptkiln.device.distributed import Ranks
-from gptkiln.inference.decoder import decoder_for
 from gptkiln.planning.plan import make_plan
-from gptkiln.training import python_values
 from gptkiln.training.trackers import read_log
 from gptkiln.weights import families, import_hf
 
@@ -166,12 +164,6 @@ def test_a_run_that_dies_resumes_to_the_bit(base, lora, monkeypatch):
 def test_what_a_model_allows_is_found_by_trying_it(bases, name, head, packs):
     model = pretrained.load(bases(name).path).model()
     assert (model.head_is, model.keeps_packed_apart) == (head, packs)
-
-
-def test_a_sample_changes_nothing_that_a_cuda_graph_holds(bases):
-    state = state_of(*bases("granite").line)
-    has_changed = python_values.watch(state, script.update, python_values.tensor_addresses(state, script.update))
-    assert decoder_for(state.model, 1, 9).uses_cache and not has_changed()
 
 
 def test_a_model_whose_head_cannot_be_run_apart_gives_its_own_logits(bases, monkeypatch):
