@@ -16,25 +16,30 @@ from config import TrainingConfig, UserError
 from gptkiln.common import flags, storage
 from gptkiln.common.messages import command, import_extra
 from gptkiln.common.options import PlotOptions
-from gptkiln.sweeps import comparison
+from gptkiln.sweeps import comparison, results
+from gptkiln.sweeps.comparison import Combination
 from gptkiln.training.trackers import Row, read_log
 
-AXES = {"steps": ("step", "step"), "tokens": ("tokens", "tokens"), "time": ("seconds", "seconds")}  # column, label
+X_COLUMNS = {"steps": "step", "tokens": "tokens", "time": "seconds"}  # the log's column for each value of --x
 SCALING_LABELS = {
-    "parameters": "parameters", "tokens": "training tokens", "flops": "training FLOPs",
-    "val_loss": "validation loss", "bits_per_byte": "bits per byte",
-}  # fmt: skip
-PANELS = {
+    "parameters": "parameters",
+    "tokens": "training tokens",
+    "flops": "training FLOPs",
+    "val_loss": "validation loss",
+    "bits_per_byte": "bits per byte",
+}
+PANEL_TITLES = {  # any other panel has its column's name for a title
     "loss": "loss (faint: training, dots: validation)",
     "val_exact": "share of --questions that are answered exactly",
-    "val_reward": "reward on held-out prompts",
     "lr": "learning rate",
     "norm": "gradient norm",
     "tok_per_sec": "tokens/s",
 }
+NEVER_NEGATIVE = ("val_exact", "lr", "norm", "tok_per_sec")
 
 
 def curve(rows: list[Row], x: str, y: str) -> tuple[list[float], list[float]]:
+    """Returns two columns of a log, from the rows that have both."""
     rows = [row for row in rows if x in row and math.isfinite(row.get(y, math.nan))]
     return [row[x] for row in rows], [row[y] for row in rows]
 
@@ -45,109 +50,150 @@ def new_figure(width: float, height: float) -> Any:
 
 def add_legend(axes: Any, lines: list[Any], labels: Iterable[str], **style: Any) -> None:
     for text in axes.legend(lines, labels, **style).get_texts():
-        text.set_parse_math(False)  # a $ in a folder's name is no formula
+        text.set_parse_math(False)  # a $ in a folder's name does not begin a formula
+
+
+def scores_to_draw(logs: Iterable[list[Row]]) -> list[str]:
+    """Returns the scores that get a panel below the loss: `val_exact`, and any that a run was trained to raise."""
+    names = set()
+    for rows in logs:
+        if any("val_exact" in row for row in rows):
+            names.add("val_exact")
+        if maximized := results.maximized_score(rows):
+            names.add(maximized)
+    return sorted(names)
 
 
 def draw(logs: dict[str, list[Row]], axis: str) -> Any:
+    """Draws runs' logs, with the loss and any scores on the left, and the optimizer and the speed on the right."""
+    scores = scores_to_draw(logs.values())
+    below_loss = scores or ["loss"]  # a panel that is named in several rows spans them
+    layout = [["loss", "lr"], [below_loss[0], "norm"], [below_loss[-1], "tok_per_sec"]]
     figure = new_figure(11, 6)
-    scores = [
-        name for name in ("val_exact", "val_reward") if any(name in row for rows in logs.values() for row in rows)
-    ]
-    left = ["loss", *(scores or ["loss"])]
-    layout = [[left[0], "lr"], [left[1], "norm"], [left[-1], "tok_per_sec"]]
     panels = figure.subplot_mosaic(layout, width_ratios=[3, 2], sharex=True)
-    (x, label), lines = AXES[axis], []
+
+    x = X_COLUMNS[axis]
+    legend_lines = []
     for number, rows in enumerate(logs.values()):
         colour = f"C{number}"
-        # A loss before the first step would flatten the others, and a rewarded run's losses say nothing.
-        of_text = [row for row in rows if row["step"] and "reward" not in row]
-        lines += panels["loss"].plot(*curve(of_text, x, "val_loss"), "o-", color=colour, markersize=4)
+        loss_rows = [row for row in rows if row["step"]]  # the loss before the first step would flatten the others
+        if results.maximized_score(rows):  # such a run has no loss on any text
+            loss_rows = []
+        legend_lines += panels["loss"].plot(*curve(loss_rows, x, "val_loss"), "o-", color=colour, markersize=4)
         for name, panel in panels.items():
-            style = dict(marker="o", markersize=4) if name in scores else dict(alpha=0.4 if name == "loss" else 1)
-            panel.plot(*curve(of_text if name == "loss" else rows, x, name), color=colour, linewidth=1, **style)
+            if name == "loss":
+                panel.plot(*curve(loss_rows, x, name), color=colour, linewidth=1, alpha=0.4)
+            else:
+                marker = "o" if name in scores else None
+                panel.plot(*curve(rows, x, name), color=colour, linewidth=1, marker=marker, markersize=4)
+
     for name, panel in panels.items():
-        panel.set_title(PANELS[name], loc="left", fontsize=10)
+        panel.set_title(PANEL_TITLES.get(name, name), loc="left", fontsize=10)
         panel.grid(alpha=0.25)
         panel.locator_params("x", integer=True)
-        if name not in ("loss", "val_reward"):
+        if name in NEVER_NEGATIVE:
             panel.set_ylim(bottom=0)
     for name in layout[-1]:
-        panels[name].set_xlabel(label)
-    add_legend(panels["loss"], lines, logs)
+        panels[name].set_xlabel(x)
+    add_legend(panels["loss"], legend_lines, logs)
     return figure
 
 
 def draw_sweep(folder: Path, axis: str) -> Any:
-    """On the left, every run's validation curve. On the right, each seed's result, with the best setting at the top."""
-    results = comparison.read_results(folder / "results.csv")
-    settings, column = comparison.ranked(results), comparison.ranking_column(results)
-    figure = new_figure(12, min(max(4.5, 0.3 * len(settings)), 40))
+    """Draws every run's validation curve on the left, and each seed's result on the right, with the best at the top."""
+    rows = results.read_csv(folder / "results.csv")
+    combinations = comparison.ranked(rows)
+    column = comparison.ranking_column(rows)
+    height = min(max(4.5, 0.3 * len(combinations)), 40)
+    figure = new_figure(12, height)
     curves, ranking = figure.subplots(1, 2, width_ratios=[3, 2])
-    x, x_label = AXES[axis]
-    for number, setting in enumerate(settings):
-        colour, values = f"C{number}", setting.values(column)
-        for run in setting.runs:
+
+    x = X_COLUMNS[axis]
+    labels = []
+    for number, combination in enumerate(combinations):
+        colour = f"C{number}"
+        for run in combination.runs:
             if run["status"] != "diverged":  # its losses would flatten all the others
-                log = read_log(folder / comparison.folder_name(setting.varied, run["seed"]) / "training_log.csv")
+                log = read_log(folder / results.folder_name(combination.varied, run["seed"]) / "training_log.csv")
                 curves.plot(*curve(log, x, column), "o-", color=colour, markersize=3, linewidth=1)
+        values = combination.values(column)
         ranking.plot(values, [number] * len(values), "o", color=colour, alpha=0.7)
-    labels = [
-        comparison.label(setting.varied) + ("" if setting.values(column) else f" ({setting.runs[0]['status']})")
-        for setting in settings
-    ]
-    ranking.set_yticks(range(len(settings)), labels, parse_math=False)
-    ranking.set(xlabel=f"best {column} of each seed", ylim=(len(settings) - 0.5, -0.5))
-    curves.set(xlabel=x_label, ylabel=column)
+        status = "" if values else f" ({combination.runs[0]['status']})"
+        labels.append(comparison.label(combination.varied) + status)
+
+    ranking.set_yticks(range(len(combinations)), labels, parse_math=False)
+    ranking.set(xlabel=f"best {column} of each seed", ylim=(len(combinations) - 0.5, -0.5))
+    curves.set(xlabel=x, ylabel=column)
     add_legend(curves, ranking.lines[:10], labels[:10], fontsize="small")  # after ten, the colours repeat
     for panel in (curves, ranking):
-        panel.locator_params("x", nbins=5)  # more would run together
+        panel.locator_params("x", nbins=5)  # more labels would overlap
         panel.grid(alpha=0.25)
     return figure
 
 
-def scaling_lines(settings: list[comparison.Setting], cost: str) -> dict[str, list[comparison.Setting]]:
-    """Groups the settings into lines, which run along the varied field that moves the cost the most."""
-    widest, span = {}, 1.05  # runs with the same budget differ by less, through rounding to whole steps
-    for along in settings[0].varied if settings else ():
-        lines: dict[str, list[comparison.Setting]] = {}
-        for setting in sorted(settings, key=lambda setting: setting.mean(cost)):
-            others = {name: text for name, text in setting.varied.items() if name != along}
-            lines.setdefault(comparison.label(others) or f"varying {along}", []).append(setting)
-        if (ratio := max(line[-1].mean(cost) / line[0].mean(cost) for line in lines.values())) > span:
-            widest, span = lines, ratio
-    return widest
+def lines_along(field: str, combinations: list[Combination], cost: str) -> dict[str, list[Combination]]:
+    """Groups the combinations that differ only in this field into lines, each in order of cost, by their labels."""
+    lines: dict[str, list[Combination]] = {}
+    for combination in sorted(combinations, key=lambda combination: combination.mean(cost)):
+        others = {name: text for name, text in combination.varied.items() if name != field}
+        lines.setdefault(comparison.label(others) or f"varying {field}", []).append(combination)
+    return lines
 
 
-def draw_scaling(lines: dict[str, list[comparison.Setting]], cost: str, column: str) -> Any:
-    """The mean loss against a cost, in a band from the best seed to the worst. It has the size of a paper's column."""
+def scaling_lines(combinations: list[Combination], cost: str) -> dict[str, list[Combination]]:
+    """Returns the lines along the varied field that changes the cost the most, or none if no field changes it."""
+    if not combinations:
+        return {}
+    widest_lines = {}
+    widest_ratio = 1.05  # runs with the same budget differ by less than this, through rounding to whole steps
+    for field in combinations[0].varied:
+        lines = lines_along(field, combinations, cost)
+        ratio = max(line[-1].mean(cost) / line[0].mean(cost) for line in lines.values())
+        if ratio > widest_ratio:
+            widest_lines = lines
+            widest_ratio = ratio
+    return widest_lines
+
+
+def draw_scaling(lines: dict[str, list[Combination]], cost: str, column: str) -> Any:
+    """Draws the mean loss against a cost, in a band from the best seed to the worst, one column of a paper wide."""
     figure = new_figure(5, 3.6)
-    axes, drawn, ticker = figure.subplots(), [], import_extra("matplotlib.ticker")
+    axes = figure.subplots()
+    legend_lines = []
     for line, marker in zip(lines.values(), itertools.cycle("osD^v"), strict=False):
-        costs = [setting.mean(cost) for setting in line]
-        drawn += axes.plot(costs, [setting.mean(column) for setting in line], marker=marker, markersize=4)
-        low, high = ([edge(setting.values(column)) for setting in line] for edge in (min, max))
-        axes.fill_between(costs, low, high, color=drawn[-1].get_color(), alpha=0.2, linewidth=0)
-    axes.set(xscale="log", xlabel=SCALING_LABELS[cost], ylabel=SCALING_LABELS[column])
-    axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if axes.dataLim.x1 < 300 * axes.dataLim.x0 else (1,)))
+        costs = [combination.mean(cost) for combination in line]
+        means = [combination.mean(column) for combination in line]
+        lows = [min(combination.values(column)) for combination in line]
+        highs = [max(combination.values(column)) for combination in line]
+        legend_lines += axes.plot(costs, means, marker=marker, markersize=4)
+        axes.fill_between(costs, lows, highs, color=legend_lines[-1].get_color(), alpha=0.2, linewidth=0)
+
+    axes.set(xscale="log", xlabel=SCALING_LABELS[cost], ylabel=SCALING_LABELS.get(column, column))
+    ticker = import_extra("matplotlib.ticker")
+    is_narrow = axes.dataLim.x1 < 300 * axes.dataLim.x0
+    axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if is_narrow else (1,)))
     axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
     axes.xaxis.set_minor_formatter(ticker.NullFormatter())
     axes.grid(alpha=0.25)
-    add_legend(axes, drawn, lines, frameon=False, fontsize="small")
+    add_legend(axes, legend_lines, lines, frameon=False, fontsize="small")
     return figure
 
 
 def draw_folder(runs: list[str], axis: str) -> Any:
-    """A sweep whose runs differ in the cost that the axis names gets a scaling plot."""
-    is_sweep = len(runs) == 1 and Path(runs[0], "results.csv").exists()
-    if is_sweep and axis in comparison.COSTS:
-        results = comparison.read_results(Path(runs[0], "results.csv"))
-        column = comparison.ranking_column(results)
-        finished = [x for x in comparison.ranked(results) if x.values(axis) and x.values(column)]
+    """Draws runs or a sweep. A sweep whose runs differ in the cost that the axis names gets a scaling plot."""
+    table = Path(runs[0], "results.csv")
+    is_sweep = len(runs) == 1 and table.exists()
+    if is_sweep and axis in results.COSTS:
+        rows = results.read_csv(table)
+        column = comparison.ranking_column(rows)
+        finished = [each for each in comparison.ranked(rows) if each.values(axis) and each.values(column)]
         if lines := scaling_lines(finished, axis):
             return draw_scaling(lines, axis, column)
-    if axis not in AXES:
+    if axis not in X_COLUMNS:
         raise UserError(f"--x {axis} is for one sweep whose finished runs differ in their {axis}")
-    return draw_sweep(Path(runs[0]), axis) if is_sweep else draw(read_logs(runs), axis)
+    if is_sweep:
+        return draw_sweep(Path(runs[0]), axis)
+    return draw(read_logs(runs), axis)
 
 
 def read_logs(runs: list[str]) -> dict[str, list[Row]]:

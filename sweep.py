@@ -24,16 +24,17 @@ from pathlib import Path
 import torch
 
 import train
+from gptkiln import VERSION
 from gptkiln.common import project, storage
-from gptkiln.common.messages import MISTAKE, STOPPED, command, program, say
+from gptkiln.common.messages import STOPPED, command, program, say
 from gptkiln.device.distributed import Ranks
 from gptkiln.planning.rules import Plan
-from gptkiln.sweeps import comparison, fairness
-from gptkiln.sweeps.trials import check_trials, list_trials, read_record, run_trials, worker_environments
+from gptkiln.sweeps import comparison, fairness, results, runner
+from gptkiln.sweeps.trials import Trial, check_same_code, how_to_continue, list_trials, read_record
 from gptkiln.training import autotune
 
 
-def timed_speed(plan: Plan, jobs: int | None) -> float:
+def measure_speed(plan: Plan, jobs: int | None) -> float:
     """Times the machine once for all the runs, so that noise in a timing gives no two of them different plans."""
     threads = torch.get_num_threads()
     torch.set_num_threads(max(1, threads // max(1, jobs or 1)))
@@ -46,6 +47,39 @@ def timed_speed(plan: Plan, jobs: int | None) -> float:
         torch.cuda.empty_cache()
 
 
+def show_old_sweep(folder: Path, trials: list[Trial]) -> None:
+    """Prints the results of a sweep that another version began. It adds no runs, since they would not compare."""
+    table = folder / "results.csv"
+    if table.exists():
+        print(comparison.report(results.read_csv(table)))
+    if not table.exists() or not all(trial.has_ended for trial in trials):
+        raise UserError(
+            f"another version of gptkiln began the sweep in {folder}, and new runs would not compare with its own.\n"
+            + how_to_continue(folder)
+        )
+
+
+def train_all(folder: Path, trials: list[Trial], environments: list[dict[str, str]]) -> dict[Path, str]:
+    """Keeps a copy of the code in the sweep's folder, and trains every run that has not ended."""
+    code = folder / project.code_folder(folder)
+    if not code.exists():
+        with storage.writing(code):
+            project.write_copy(code)
+    # The runs use a private copy. Editing the scripts then spoils none, and nothing in the folder is ever run.
+    with tempfile.TemporaryDirectory() as private, storage.writing(folder):
+        project.write_copy(Path(private, "code"))
+        return runner.run_trials(trials, Path(private, "code", "train.py"), environments)
+
+
+def exit_if_unfinished(trials: list[Trial], rows: list[results.Row]) -> None:
+    failed = [trial for trial, row in zip(trials, rows, strict=True) if row["status"] == "failed"]
+    if failed:
+        raise UserError(f"{len(failed)} run(s) failed; {failed[0].folder / 'output.txt'} says why")
+    if any(row["status"] == "stopped" for row in rows):
+        say("the sweep is not finished; the same command continues it")
+        sys.exit(STOPPED)
+
+
 def main(argv: list[str] | None = None) -> None:
     with command():
         given = flags.parse(argv, __doc__, *FLAG_CLASSES)
@@ -54,38 +88,37 @@ def main(argv: list[str] | None = None) -> None:
             raise UserError("say what to vary and where to write, as in: --vary dropout=0,0.1 --out_dir out/dropout")
         if "resume_from_checkpoint" in given:
             raise UserError("a sweep's runs start anew; to start them all from one model, use --init_from")
-        folder, dry_run = Path(given["out_dir"]), given.get("dry_run", False)
+        folder = Path(given["out_dir"])
+        dry_run = given.get("dry_run", False)
         own_flags = (*vars(options), "out_dir", "dry_run", "resume")
-        shared = {name: value for name, value in given.items() if name not in own_flags}
+        shared = {name: value for name, value in given.items() if name not in own_flags}  # these go to every run
+
         trials = list_trials(options, shared, folder)
         record = read_record(folder, shared, list(trials[0].varied))
-        check_trials(trials, record, dry_run, lambda plan: timed_speed(plan, options.jobs))
-        fairness.common_weights(trials)  # which refuses runs that could not be compared
+        if record.get("gptkiln") != VERSION:
+            show_old_sweep(folder, trials)
+            return
+        check_same_code(folder)
+
+        fairness.plan_trials(trials, record, dry_run, lambda plan: measure_speed(plan, options.jobs))
+        fairness.rescoring_weights(trials)  # this refuses runs that could not be compared, before any is trained
         if dry_run:
-            print("\n".join(shlex.join([*program("train"), *trial.arguments]) for trial in trials))
+            for trial in trials:
+                print(shlex.join([*program("train"), *trial.arguments]))
             return
 
-        environments = worker_environments(options.jobs, shared.get("device"))
+        environments = runner.worker_environments(options.jobs, shared.get("device"))
         with storage.locked(folder, f"another sweep is running in {folder}; stop it, or choose another --out_dir"):
             storage.write_json(folder / "sweep.json", record)
-            if not (code := folder / project.code_folder(folder)).exists():
-                with storage.writing(code):
-                    project.write_copy(code)
-            # The runs use a private copy. Editing the scripts then spoils none, and nothing in the folder is ever run.
-            with tempfile.TemporaryDirectory() as private, storage.writing(folder):
-                project.write_copy(Path(private, "code"))
-                statuses = run_trials(trials, Path(private, "code", "train.py"), environments)
-            weights = fairness.common_weights(trials)  # only now is it known whether model.py has another loss
-            rows = fairness.results(trials, statuses, weights)
-            comparison.write_results(folder / "results.csv", rows)
+            statuses = train_all(folder, trials, environments)
+            weights = fairness.rescoring_weights(trials)  # only now is it known whether model.py has another loss
+            rows = fairness.collect_results(trials, statuses, weights)
+            results.write_csv(folder / "results.csv", rows)
+
         print(comparison.report(rows))
         if weights:
             print("The runs' own losses would not compare, so each was scored on the whole validation split.")
-        if failed := [trial for trial, row in zip(trials, rows, strict=True) if row["status"] == "failed"]:
-            raise UserError(f"{len(failed)} run(s) failed; {failed[0].folder / 'output.txt'} says why", MISTAKE)
-        if any(row["status"] == "stopped" for row in rows):
-            say("the sweep is not finished; the same command continues it")
-            sys.exit(STOPPED)
+        exit_if_unfinished(trials, rows)
 
 
 if __name__ == "__main__":

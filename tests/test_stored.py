@@ -24,7 +24,7 @@ from pathlib import Path
 
 import pytest
 from editing import as_field, edited, in_place_of_return
-from support import ROOT, losses, refused, run
+from support import ROOT, call, losses, message_of, refused, run
 
 RELEASES = {
     1: "dba1f4c4a65d73ba983084940b2247cbd957f3fa",
@@ -126,25 +126,22 @@ def test_without_the_edits_a_users_own_field_is_named_and_the_run_is_left_alone(
 
 
 @pytest.mark.parametrize("version", [2, 3])
-def test_the_same_command_continues_a_sweep_that_a_release_began(version):
+def test_a_sweep_that_a_release_began_shows_its_results_and_gets_no_new_runs(version):
     expected = unpack(version)["sweep"]
     runs = {Path("sweep", name): figures for name, figures in expected["runs"].items()}
-    finished, half_way, not_begun = runs
-    restore_code(version, "sweep", finished, half_way)
-    before = contents(finished)
+    finished, half_way, _ = runs
+    before = contents("sweep")
 
-    run("sweep", *expected["command"].split())
-    assert contents(finished) == before
-    assert "resuming after step 6" in (half_way / "output.txt").read_text()
+    result = call("sweep", *expected["command"].split())
+    assert f"{runs[finished]['val_loss']:.4f}" in result.stdout
+    assert "another version of gptkiln began" in message_of(result) and "sweep/code/sweep.py" in result.stderr
+    only_the_finished_run = expected["command"].replace("0,0.1,0.2", "0")
+    assert run("sweep", *only_the_finished_run.split()).stdout == result.stdout
+    assert contents("sweep") == before
+
+    assert Path(run("plot", "sweep").stdout.strip()).stat().st_size
+    assert "resuming after step 6" in run("train", "--out_dir", half_way, "--resume").stderr
     assert_losses(half_way, runs[half_way])
-    # A later version may draw other initial weights for a seed, so only the steps are compared.
-    assert dict(losses(not_begun)).keys() == dict(runs[not_begun]["losses"]).keys()
-
-    header, *lines = (line.split(",") for line in Path("sweep/results.csv").read_text().splitlines())
-    results = [dict(zip(header, line, strict=True)) for line in lines]
-    assert [row["status"] for row in results] == ["finished"] * 3
-    val_losses = [runs[out]["val_loss"] for out in (finished, half_way)]
-    assert [float(row["val_loss"]) for row in results[:2]] == pytest.approx(val_losses, rel=1e-4)
 
 
 def test_an_old_runs_own_code_still_writes_its_sample():

@@ -1,121 +1,267 @@
-"""Collects a sweep's results, and sees to it that every run is scored on the same targets."""
+"""Makes a sweep's runs comparable.
 
+Before training, it plans every run and pins the settings that must not differ by chance. Afterwards it collects the
+results, and evaluates the runs again if their own validation losses were not measured on the same targets.
+"""
+
+import contextlib
+import io
 import zlib
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 import dataset
 from config import Settings, UserError
+from gptkiln.common import flags
+from gptkiln.common.options import TrainOptions
 from gptkiln.common.storage import read_json_if_there
 from gptkiln.corpus.load import Data
-from gptkiln.device import runtime
+from gptkiln.device import distributed, runtime
 from gptkiln.inference import scoring
-from gptkiln.planning import lineage
-from gptkiln.sweeps import comparison
-from gptkiln.sweeps.trials import Trial, validation_sets
+from gptkiln.planning import lineage, request, table
+from gptkiln.planning.plan import make_plan
+from gptkiln.planning.rules import Plan, decided
+from gptkiln.sweeps import comparison, results
+from gptkiln.sweeps.trials import Trial
 from gptkiln.weights import loading
 
-
-def validation_text(data: Data, context: int) -> tuple[int, int]:
-    """Identifies the text of the targets that a model with this context is scored on, whatever the tokenizer."""
-    digest = 0
-    for start in range(0, len(tokens := data.splits["val"]), 2**20):
-        ids = tokens.read(np.array([start]), min(2**20, len(tokens) - start))[0]
-        ids = ids[data.masks["val"][start : start + len(ids)]] if data.masks else ids
-        pieces = data.tokenizer.tokens
-        digest = zlib.crc32(b"".join(pieces[i] for i in ids.tolist()), digest)
-    if not data.masks:
-        return digest, 0
-    packed = dataset.pack(data, "val", context)
-    return digest, sum(length for row in packed.rows for _, length in row) if packed.cut or packed.skipped else 0
+# Under --train_minutes these follow from the machine's speed, as does the number of steps.
+DEPEND_ON_SPEED = (
+    *("n_embed", "n_head", "n_layer", "block_size", "target_batch", "rate_scale", "warmup_iters", "eval_interval"),
+    *table.OF_THE_START,
+    *table.REGULARISATION,
+)
+# Identifies the targets of a validation split, whatever the tokenizer: a checksum of their text, and the number of
+# tokens that fit the context if some conversations do not, or else 0.
+TextKey = tuple[int, int]
 
 
-def common_weights(trials: list[Trial]) -> dict[tuple[int, int], float]:
-    """Refuses runs that cannot be scored on the same targets.
+def validation_sets(plan: Plan) -> list[tuple[Data, float]]:
+    """Returns each dataset that a run is validated on, with its weight in the mixture."""
+    return list(plan.data.parts.values()) if plan.data else []
 
-    Returns nothing if their own validation losses compare. Otherwise they are to be scored again, on the whole of each
-    validation text, and this returns the weight of each text: the mean of its weights in the runs' mixtures.
+
+# Before training
+
+
+def plan_trial(trial: Trial, record: Settings, dry_run: bool, measure_speed: Callable[[Plan], float]) -> Plan:
+    """Plans a run as train.py would, but with the data and the machine's speed that the sweep's first run had."""
+    given = trial.settings
+    asked = request.from_user(given.get("config"), given)
+    if record.get("data") and not (asked.get("data") or asked.get("mix")):
+        given = {"data": record["data"]} | given
+
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):  # each run's own output will have these notices
+            plan = make_plan(flags.build(TrainOptions, given | {"dry_run": dry_run}), given, distributed.Ranks())
+            if plan.minutes and not dry_run:
+                record["speed"] = record.get("speed") or measure_speed(plan)
+                plan = decided(plan, record["speed"])
+    except UserError as error:
+        raise UserError(f"with {comparison.label(trial.varied)}: {error}") from None
+
+    if any(data.splits["val"] is data.splits["train"] for data, _ in validation_sets(plan)):
+        raise UserError("a sweep compares runs on held-out data; prepare it with a --val_fraction above 0")
+    record.setdefault("data", plan.cfg.data)
+    return plan
+
+
+def pinned_settings(plan: Plan, record: Settings, pins_evaluation: bool) -> Settings:
+    """Returns the settings that train.py must be given, so that it does not decide them anew."""
+    pins: Settings = {}
+    if plan.cfg.data:
+        pins["data"] = plan.cfg.data
+    if plan.minutes:
+        pins |= {name: plan.table[name].value for name in DEPEND_ON_SPEED}
+        if not plan.cfg.fit_batch:
+            pins["batch_size"] = plan.cfg.batch_size
+    if pins_evaluation:
+        tokens_each = 1 if plan.cfg.reward else plan.shape.block_size  # with a reward, it is prompts that are counted
+        record.setdefault("eval_tokens", (plan.cfg.eval_sequences or 1) * tokens_each)
+        pins["eval_sequences"] = max(1, record["eval_tokens"] // tokens_each)
+    return pins
+
+
+def plan_trials(trials: list[Trial], record: Settings, dry_run: bool, measure_speed: Callable[[Plan], float]) -> None:
+    """Plans every combination, so that a mistake shows before any training, and pins what must not differ by chance.
+
+    Left alone, each run would take the data that was prepared last when it starts, would evaluate on a number of
+    tokens that follows its batch size, and would time the machine anew. `record` keeps the first run's choices for all.
     """
-    plans = {comparison.label(trial.varied): trial.plan for trial in trials if trial.plan}
-    own = set()  # what each run's own validation loss depends on
+    evaluation_sizes = {(trial.settings.get("eval_iters"), trial.settings.get("eval_sequences")) for trial in trials}
+    pins_evaluation = len(evaluation_sizes) == 1  # otherwise the user is varying it
+
+    planned: dict[tuple[str, ...], tuple[Settings, Plan]] = {}
     for trial in trials:
-        if plan := trial.plan:
-            sets = [(data.fingerprint, weight) for data, weight in validation_sets(plan)]
-            sequences = trial.settings.get("eval_sequences", plan.cfg.eval_sequences)
-            own.add((plan.shape.block_size, sequences, plan.cfg.dpo_beta, *sets))
-    if rewarded := [plan for plan in plans.values() if plan.cfg.reward]:
-        judged_by = {(repr(x.cfg.reward), x.data and x.data.fingerprint) for x in rewarded}
-        if len(rewarded) < len(plans) or len(judged_by) > 1 or len({sequences for _, sequences, *_ in own}) > 1:
-            raise UserError(
-                "runs compare only on the same --reward and prompts; compare these with eval.py --questions"
-            )
+        combination = tuple(trial.varied.values())
+        if combination not in planned:
+            plan = plan_trial(trial, record, dry_run, measure_speed)
+            pins = pinned_settings(plan, record, pins_evaluation)
+            planned[combination] = (pins, replace(plan, start=None))  # this frees a base model's weights
+        pins, trial.plan = planned[combination]
+        trial.settings |= pins
+
+
+# Scoring every run on the same targets
+
+
+def validation_text(data: Data, context: int) -> TextKey:
+    """Identifies the targets that a model with this context is scored on."""
+    tokens = data.splits["val"]
+    token_texts = data.tokenizer.tokens
+    checksum = 0
+    for start in range(0, len(tokens), 2**20):
+        ids = tokens.read(np.array([start]), min(2**20, len(tokens) - start))[0]
+        if data.masks:
+            ids = ids[data.masks["val"][start : start + len(ids)]]
+        checksum = zlib.crc32(b"".join(token_texts[i] for i in ids.tolist()), checksum)
+
+    if data.masks:
+        packed = dataset.pack(data, "val", context)
+        if packed.cut or packed.skipped:
+            return checksum, sum(length for row in packed.rows for _, length in row)
+    return checksum, 0
+
+
+def check_same_rewards(plans: list[Plan], evaluation_sizes: set[int | None]) -> None:
+    rewards_and_prompts = {(repr(plan.cfg.reward), plan.data and plan.data.fingerprint) for plan in plans}
+    if len(rewards_and_prompts) > 1 or len(evaluation_sizes) > 1:
+        raise UserError("runs compare only on the same --reward and prompts; compare these with eval.py --questions")
+
+
+def mean_weights(plans: dict[str, Plan]) -> dict[TextKey, float]:
+    """Returns each validation text's mean weight in the runs' mixtures. All runs must have the same texts."""
+    weights: dict[TextKey, float] = {}
+    for name, plan in plans.items():
+        texts = [(validation_text(data, plan.shape.block_size), weight) for data, weight in validation_sets(plan)]
+        keys = {key for key, _ in texts}
+        if weights and weights.keys() != keys:
+            if {checksum for checksum, _ in weights} == {checksum for checksum, _ in keys}:
+                advice = "different conversations fit their contexts, so raise the smaller --block_size"
+            else:
+                advice = "their validation text differs, so prepare each dataset with the same --val"
+            raise UserError(f"{name} and {next(iter(plans))} would not be scored on the same targets: {advice}")
+        for key, weight in texts:
+            weights[key] = weights.get(key, 0) + weight / len(plans)
+    return weights
+
+
+def rescoring_weights(trials: list[Trial]) -> dict[TextKey, float]:
+    """Returns the weight of each validation text on which the runs must be scored again.
+
+    That is empty if their own validation losses compare. Runs that cannot be compared at all are refused.
+    """
+    plans: dict[str, Plan] = {}
+    evaluation_sizes = set()
+    evaluations = set()  # all that each run's own validation loss depends on
+    for trial in trials:
+        plan = trial.plan
+        assert plan
+        plans[comparison.label(trial.varied)] = plan
+        size = trial.settings.get("eval_sequences", plan.cfg.eval_sequences)
+        mixture = [(data.fingerprint, weight) for data, weight in validation_sets(plan)]
+        evaluation_sizes.add(size)
+        evaluations.add((plan.shape.block_size, size, plan.cfg.dpo_beta, *mixture))
+
+    if any(plan.cfg.reward for plan in plans.values()):
+        check_same_rewards(list(plans.values()), evaluation_sizes)
         return {}
+
     has_pairs = any(plan.data and plan.data.is_pairs for plan in plans.values())
-    is_plain = all(config.get("about", {}).get("has_plain_loss", True) for config in read_configs(trials))
-    if len(own) == 1 and (has_pairs or is_plain):
+    has_plain_loss = all(config.get("about", {}).get("has_plain_loss", True) for config in read_configs(trials))
+    if len(evaluations) == 1 and (has_pairs or has_plain_loss):
         return {}
     if has_pairs:
         raise UserError(
             "DPO's loss depends on dpo_beta and on which pairs are scored, so it cannot rank these runs.\n"
             "Train each with train.py, and compare them with eval.py --data."
         )
-    weights: dict[tuple[int, int], float] = {}
-    for name, plan in plans.items():
-        texts = [(validation_text(data, plan.shape.block_size), weight) for data, weight in validation_sets(plan)]
-        if weights and weights.keys() != dict(texts).keys():
-            advice = "their validation text differs, so prepare each dataset with the same --val"
-            if {text for text, _ in weights} == {text for text, _ in dict(texts)}:
-                advice = "they hold other conversations whole, so raise the smaller --block_size"
-            raise UserError(f"{name} and {next(iter(plans))} would not be scored on the same targets: {advice}")
-        for text, weight in texts:
-            weights[text] = weights.get(text, 0) + weight / len(plans)
-    return weights
+    return mean_weights(plans)
 
 
-def scored_again(trial: Trial, weights: dict[tuple[int, int], float]) -> Settings:
+def rescore(trial: Trial, weights: dict[TextKey, float]) -> results.Row:
     """Returns the plain cross-entropy of a run's best checkpoint, on every target of the validation texts."""
     assert trial.plan
-    saved, context = loading.load(trial.folder / "ckpt.pt"), trial.plan.shape.block_size
-    model, loss, bits, total = saved.model(runtime.pick_device(trial.plan.cfg.device)), 0.0, 0.0, 0.0
+    checkpoint = loading.load(trial.folder / "ckpt.pt")
+    model = checkpoint.model(runtime.pick_device(trial.plan.cfg.device))
+    context = trial.plan.shape.block_size
+
+    loss = bits_per_byte = total_weight = 0.0
     for data, _ in validation_sets(trial.plan):
         weight = weights[validation_text(data, context)]
-        score = scoring.validation_loss(model, data, saved.tokenizer.token_bytes, context)
-        loss, bits, total = loss + weight * score["loss"], bits + weight * (score["bits_per_byte"] or 0), total + weight
-    return {"val_loss": loss / total, "bits_per_byte": bits / total or None}
+        score = scoring.validation_loss(model, data, checkpoint.tokenizer.token_bytes, context)
+        loss += weight * score["loss"]
+        bits_per_byte += weight * (score["bits_per_byte"] or 0)
+        total_weight += weight
+    return {"val_loss": loss / total_weight, "bits_per_byte": bits_per_byte / total_weight or None}
+
+
+# After training
+
+
+def check_data_and_base(trial: Trial, about: Settings) -> None:
+    """Checks that a run which has begun had the data and the base model that a new run would get."""
+    plan = trial.plan
+    assert plan
+    if plan.data and about.get("data_fingerprint") != plan.data.fingerprint:
+        raise UserError(
+            f"{plan.data.path} has been prepared again since the sweep began, so {trial.folder} trained on other data."
+            "\nPrepare the old text again, or choose another --out_dir."
+        )
+    if lineage.has_other_base(about, plan):
+        raise UserError(
+            f"{plan.cfg.init_from} has changed since the sweep began, so {trial.folder} started from other weights.\n"
+            "Put the old model back, or choose another --out_dir."
+        )
+
+
+def fingerprints_in(config: Settings) -> dict[str, object]:
+    """Returns, for each setting that names a model or code, the fingerprint of what the run found there.
+
+    config.json keeps it in `about`, under the setting's own name, except that those of --reward are under `rewards`.
+    """
+    about = config.get("about", {})
+    fingerprints = {name: about[name] for name in config if isinstance(about.get(name), str)}
+    if about.get("rewards"):
+        fingerprints["reward"] = about["rewards"]
+    return fingerprints
 
 
 def read_configs(trials: list[Trial]) -> list[Settings]:
-    """Returns each run's config.json, if it has begun. It must have stood on the data and the base as they are now."""
-    configs = [read_json_if_there(trial.folder / "config.json") for trial in trials]
-    for trial, config in zip(trials, configs, strict=True):
-        data, about = trial.plan and trial.plan.data, config.get("about")
-        if data and isinstance(about, dict) and about.get("data_fingerprint") != data.fingerprint:
-            raise UserError(
-                f"{data.path} has been prepared again since the sweep began, so {trial.folder} trained on other data.\n"
-                "Prepare the old text again, or choose another --out_dir."
-            )
-        if trial.plan and isinstance(about, dict) and lineage.has_other_base(about, trial.plan):
-            raise UserError(
-                f"{trial.plan.cfg.init_from} has changed since the sweep began, so {trial.folder} started from other "
-                "weights.\nPut the old model back, or choose another --out_dir."
-            )
-    first_of: dict[str, object] = {}  # what the first run that named a teacher or a reward found there
-    for trial, config in zip(trials, configs, strict=True):
-        for flag, key in (("teacher", "teacher"), ("reward", "rewards")) if config else ():
-            found = config.get("about", {}).get(key)
-            if found and first_of.setdefault(repr(config.get(flag)), found) != found:
-                raise UserError(f"--{flag} changed during the sweep, before {trial.folder}; choose another --out_dir")
+    """Returns each run's config.json, or {} if it has not begun. It refuses a sweep whose inputs changed midway."""
+    configs = []
+    first_fingerprints: dict[tuple[str, str], object] = {}  # by a setting's name and value
+    for trial in trials:
+        config = read_json_if_there(trial.folder / "config.json")
+        configs.append(config)
+        if not isinstance(config.get("about"), dict):
+            continue
+        check_data_and_base(trial, config["about"])
+        for name, fingerprint in fingerprints_in(config).items():
+            if first_fingerprints.setdefault((name, repr(config.get(name))), fingerprint) != fingerprint:
+                raise UserError(f"--{name} changed during the sweep, before {trial.folder}; choose another --out_dir")
     return configs
 
 
-def results(trials: list[Trial], statuses: dict[Path, str], weights: dict[tuple[int, int], float]) -> list[Settings]:
-    named = [*trials[0].varied, *(name for trial in trials for name in trial.in_arm)]
-    rows, differing = [], comparison.differing_settings(read_configs(trials), named)
-    for trial, others in zip(trials, differing, strict=True):
-        result = comparison.read_result(trial.folder, statuses.get(trial.folder, "stopped"))
-        result |= scored_again(trial, weights) if weights and result["status"] == "finished" else {}
-        rows.append(trial.varied | {"seed": trial.settings["seed"]} | result | others)
-    # Every row has every column, even that of a run which has not ended.
-    names = dict.fromkeys(name for row in sorted(rows, key=len, reverse=True) for name in row)
-    return [{name: row.get(name) for name in names} for row in rows]
+def collect_results(trials: list[Trial], statuses: dict[Path, str], weights: dict[TextKey, float]) -> list[results.Row]:
+    """Returns the rows of results.csv. If there are `weights`, each finished run is scored again."""
+    varied = set(trials[0].varied)
+    for trial in trials:
+        varied.update(trial.arm_settings)
+    differing = results.differing_settings(read_configs(trials), varied)
+
+    rows = []
+    for trial, other_settings in zip(trials, differing, strict=True):
+        figures = results.read_run(trial.folder, statuses.get(trial.folder, "stopped"))
+        if weights and figures["status"] == "finished":
+            figures |= rescore(trial, weights)
+        rows.append(trial.varied | {"seed": trial.settings["seed"]} | figures | other_settings)
+
+    # Every row gets every column, in the order of the fullest row. A run that has not ended has no scores yet.
+    columns: results.Row = {}
+    for row in sorted(rows, key=len, reverse=True):
+        columns |= dict.fromkeys(row)
+    return [columns | row for row in rows]

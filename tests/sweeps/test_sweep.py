@@ -19,7 +19,8 @@ import plot
 import sweep
 from gptkiln.common import flags, project
 from gptkiln.device import runtime
-from gptkiln.sweeps import comparison, trials
+from gptkiln.sweeps import comparison, runner, trials
+from gptkiln.sweeps.results import COLUMNS, COSTS, folder_name, read_csv, write_csv
 
 
 def results(folder="s"):
@@ -127,7 +128,7 @@ def test_each_gpu_gets_one_run_at_a_time(monkeypatch):
         "gpu.mkdir(); time.sleep(0.2); gpu.rmdir(); print(gpu)\n"
     )
     runs = [trials.Trial({}, {}, Path(f"run{number}")) for number in range(5)]
-    trials.run_trials(runs, Path("train.py"), trials.worker_environments(None, None))
+    runner.run_trials(runs, Path("train.py"), runner.worker_environments(None, None))
     assert {(trial.folder / "output.txt").read_text() for trial in runs} == {"3\n", "5\n"}
 
 
@@ -152,9 +153,9 @@ def test_the_table_tells_noise_from_a_difference_and_names_the_grids_edge():
 
 def test_a_value_that_looks_like_a_formula_stays_text():
     row = dict(name="=1+1", rate="-1e-3", seed=1, val_loss=1.0, bits_per_byte=None, seconds=1, status="finished")
-    comparison.write_results(Path("results.csv"), [row])
+    write_csv(Path("results.csv"), [row])
     assert (results(".")[0]["name"], results(".")[0]["rate"]) == ("'=1+1", "-1e-3")
-    assert "/" not in comparison.folder_name({"data": "../a"}, 1) != comparison.folder_name({"data": ".._a"}, 1)
+    assert "/" not in folder_name({"data": "../a"}, 1) != folder_name({"data": ".._a"}, 1)
 
 
 def test_config_files_that_name_their_own_data_keep_it(data):
@@ -172,7 +173,7 @@ def in_this_process(monkeypatch):
         status = call("train", *trial.arguments).returncode
         return SimpleNamespace(poll=lambda: status)
 
-    monkeypatch.setattr(trials, "start", start)
+    monkeypatch.setattr(runner, "start", start)
 
 
 def test_runs_with_other_contexts_are_scored_on_the_same_targets(data, in_this_process):
@@ -240,8 +241,8 @@ def test_the_seeds_of_a_timed_sweep_share_one_plan_however_the_timings_vary(data
     assert len(results()) == 4 and {*results()[0]} <= {
         "beta1",
         "lr_decay_iters",
-        *comparison.COLUMNS,
-        *comparison.COSTS,
+        *COLUMNS,
+        *COSTS,
     }
 
 
@@ -257,7 +258,7 @@ def test_no_code_in_a_sweeps_folder_is_ever_run(data):
 
 def test_a_run_that_dies_of_a_signal_has_failed_and_its_output_says_why():
     write("train.py", "import os; os.kill(os.getpid(), 9)")
-    assert trials.run_trials([trials.Trial({}, {}, Path("a"))], Path("train.py"), [{}]) == {Path("a"): "failed"}
+    assert runner.run_trials([trials.Trial({}, {}, Path("a"))], Path("train.py"), [{}]) == {Path("a"): "failed"}
     assert "signal 9" in Path("a/output.txt").read_text()
 
 
@@ -271,10 +272,25 @@ def test_a_sweep_does_not_go_on_from_a_base_that_was_trained_further(data, train
     assert len(list(Path("s").glob("*/ckpt.pt"))) == 2
 
 
-def test_no_run_has_the_head_start_unless_all_can(data):
-    line = [*TINY, "--data", data, "--n_layer", 2, "--n_embed", 64, "--max_iters", 2, "--out_dir", "grid", "--dry_run"]
-    assert run("sweep", *line, "--vary", "positions=rope,learned").stdout.count("--head_start=False") == 2
-    assert "--head_start" not in run("sweep", *line, "--vary", "dropout=0,0.1").stdout
+def test_runs_that_maximize_a_score_are_ranked_by_it_and_every_score_is_shown():
+    def row(rate, score, other):
+        figures = dict(val_loss=-score, bits_per_byte=None, seconds=1, status="finished")
+        return dict(val_weight=rate, seed=1) | figures | dict(val_mine=score, val_math=other)
+
+    write_csv(Path("results.csv"), [row("1", 0.25, 0.5), row("2", 0.75, 0.125)])
+    header, first, second, _, note, *_ = comparison.report(read_csv(Path("results.csv"))).splitlines()
+    assert header.split() == ["val_weight", "val_mine", "val_math", "seconds", "seeds"]
+    assert first.split() == ["2", "0.7500", "0.1250", "1", "1", "best"]
+    assert second.split()[:3] == ["1", "0.2500", "0.5000"]
+    assert note.startswith("Ranked by val_mine.")
+
+
+def test_a_sweep_does_not_rank_students_whose_teacher_changed_between_them(data, trained, in_this_process):
+    shutil.copytree(trained, "large")
+    line = [*TINY, "--data", data, "--max_iters", 1, "--teacher", "large", "--out_dir", "s", "--vary"]
+    run("sweep", *line, "beta1=0.8")
+    run("train", *TINY, "--data", data, "--max_iters", 1, "--out_dir", "large")
+    assert "--teacher changed during the sweep" in refused("sweep", *line, "beta1=0.8,0.9")
 
 
 def test_arms_are_measured_against_the_baseline_and_not_the_best(data, in_this_process):
