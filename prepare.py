@@ -41,14 +41,16 @@ NEWER_OPTIONS = (
 
 def find_tokenizer(name: str) -> Tokenizer:
     """Returns a tiktoken encoding by name, or the tokenizer of a prepared folder or of a model."""
-    if found := shards.known_tokenizer(name):
-        return found
-    from gptkiln.weights import loading  # brings torch, which nothing else here needs
+    tokenizer = shards.known_tokenizer(name)
+    if tokenizer:
+        return tokenizer
+    from gptkiln.weights import loading  # this imports torch, which is slow, and nothing else here needs it
 
     return loading.load_tokenizer(name)
 
 
 def check(options: PrepareOptions) -> None:
+    """Refuses flags that are out of range, or that contradict each other."""
     if not options.sources:
         raise UserError("name what to prepare, as in: python prepare.py book.txt (--help lists the kinds of source)")
     if options.vocab_size is not None and options.tokenizer != "bpe":
@@ -72,45 +74,60 @@ def check(options: PrepareOptions) -> None:
 
 
 def find_files(options: PrepareOptions, folder: Path, skipped: Counter[str]) -> list[File]:
+    """Returns the files to read, with the validation files first, so that --max_tokens cannot end the job early."""
+
     def find(names: list[str]) -> list[File]:
         found = sources.find(names, options, skipped)
         return [file for file in found if file.remote or not is_output(Path(file.name), folder)]
 
     files = find(options.sources)
-    files = sources.with_named_splits(files, skipped) if options.named_splits else files
+    if options.named_splits:
+        files = sources.with_named_splits(files, skipped)
     if options.val or options.val_fraction == 0:  # then a dataset's own validation split has no use
         validation = find(options.val)
         own = {sources.identity(file) for file in files if file.split == "val"}
         unused = own - set(map(sources.identity, validation))
         skipped += Counter({"files of a validation split": len(unused)})
         files = sources.with_validation(files, validation)
-    return sorted(files, key=lambda file: file.split != "val")  # so that --max_tokens cannot end the job before them
+    return sorted(files, key=lambda file: file.split != "val")
 
 
 def say_share_read(files: list[File], options: PrepareOptions, kept_bytes: int) -> None:
     """Says how much of the text --max_tokens kept. The total is estimated from the first few megabytes."""
-    text_bytes, before = 0, records.CountedFile.bytes_read
+    read_before = records.CountedFile.bytes_read
     documents = sources.documents(files, options, Counter())
-    for chunk in (chunk for _, first, rest in documents for chunk in itertools.chain([first], rest)):
-        if (text_bytes := text_bytes + len(chunk.encode())) > 2**23:
+    chunks = (chunk for _, first, rest in documents for chunk in itertools.chain([first], rest))
+    text_bytes = 0
+    for chunk in chunks:
+        text_bytes += len(chunk.encode())
+        if text_bytes > 2**23:
             break
-    whole = text_bytes * max(1, sum(file.size for file in files) / max(1, records.CountedFile.bytes_read - before))
-    if kept_bytes < 0.95 * whole:
+
+    file_bytes = max(1, records.CountedFile.bytes_read - read_before)
+    total_text_bytes = text_bytes * max(1, sum(file.size for file in files) / file_bytes)
+    if kept_bytes < 0.95 * total_text_bytes:
         say(
-            f"--max_tokens took about {100 * kept_bytes / whole:.2g}% of the text, from its beginning. "
+            f"--max_tokens took about {100 * kept_bytes / total_text_bytes:.2g}% of the text, from its beginning. "
             "If the text is sorted, as by language or date, shuffle it first."
         )
 
 
 def recorded_options(options: PrepareOptions) -> dict[str, Any]:
-    """The options that affect the tokens. Those newer than version 0.1 count only if given, so old data stays valid."""
-    values, defaults = vars(replace(options, sources=[], out=None, workers=None)), vars(PrepareOptions())
+    """Returns the options that affect the tokens. The newer ones count only if given, so that old data stays valid."""
+    values = vars(replace(options, sources=[], out=None, workers=None))
+    defaults = vars(PrepareOptions())
     names = sorted(values, key=lambda name: name in ("prompt_field", "reply_field"))  # the order in old fingerprints
     return {name: values[name] for name in names if name not in NEWER_OPTIONS or values[name] != defaults[name]}
 
 
+def given_flags(options: PrepareOptions) -> dict[str, Any]:
+    """Returns those of the recorded options that are not at their defaults."""
+    defaults = vars(PrepareOptions())
+    return {name: value for name, value in recorded_options(options).items() if value != defaults[name]}
+
+
 def template_date(options: PrepareOptions, folder: Path) -> str:
-    """The date for a chat template to write. The data keeps it, so that another day gives the same tokens."""
+    """Returns the date for a chat template to write. The data keeps it, so that another day gives the same tokens."""
     date = options.date
     with contextlib.suppress(UserError, OSError, LookupError, TypeError):
         date = date or str(shards.read_meta(folder)["flags"]["date"])
@@ -121,16 +138,18 @@ def template_date(options: PrepareOptions, folder: Path) -> str:
 
 
 def input_fingerprint(files: list[File], options: PrepareOptions, tokenizer: Tokenizer | None, kind: str) -> str:
-    """A hash of the files' names, sizes and times, the options and the tokenizer. It changes if the output could."""
+    """Hashes the files' names, sizes and times, the options and the tokenizer: all that could change the output."""
     inputs = [[file.name if file.remote else os.path.abspath(file.name), file.size, file.modified] for file in files]
     described: list[Any] = [inputs, recorded_options(options), tokenizer and tokenizer.fingerprint]
     if tokenizer and (tokenizer.chat_template or tokenize.has_own_start(tokenizer)):
         described += [tokenizer.chat_template, tokenizer.named_tokens, tokenizer.stops, tokenizer.prefix]
-    described += [] if kind == "text" else [kind]
+    if kind != "text":
+        described.append(kind)
     return hashlib.sha256(json.dumps(described).encode()).hexdigest()
 
 
 def code_hash() -> str:
+    """Hashes the code that prepares data, so that an edit to it takes effect."""
     ours = (content for name, content in project.CONTENTS.items() if name == "prepare.py" or "/corpus/" in name)
     return hashlib.sha256(b"".join(ours)).hexdigest()[:16]
 
@@ -143,17 +162,19 @@ def is_current(folder: Path, fingerprint: str, tokenizer: Tokenizer | None) -> b
     try:
         shards.finish_moving_in(folder)
         meta = shards.read_meta(folder)
-        if meta.get("fingerprint") != fingerprint or (
-            meta.get("gptkiln") == VERSION and meta.get("code") != code_hash()
-        ):
+        code_was_edited = meta.get("gptkiln") == VERSION and meta.get("code") != code_hash()
+        if meta.get("fingerprint") != fingerprint or code_was_edited:
             return False
-        from gptkiln.corpus import load  # this too brings torch
+        from gptkiln.corpus import load  # this too imports torch
 
         template = load.open_prepared(folder).tokenizer.chat_template or ""
     except (UserError, OSError):
         return False
-    has_ours = meta.get("chat") and meta.get("format") != "prompts" and not (tokenizer and tokenizer.chat_template)
-    return not has_ours or template.removeprefix("{{ bos_token }}") == chat.SIMPLE_TEMPLATE
+
+    has_conversations = meta.get("chat") and meta.get("format") != "prompts"
+    if has_conversations and not (tokenizer and tokenizer.chat_template):  # they were written with our own template
+        return template.removeprefix("{{ bos_token }}") == chat.SIMPLE_TEMPLATE
+    return True
 
 
 def split_sizes(files: list[File], options: PrepareOptions) -> tuple[float, dict[str, int]]:
@@ -172,7 +193,7 @@ def prepare(options: PrepareOptions) -> Path:
     tokenizer = None if options.tokenizer in ("bpe", "char") else find_tokenizer(options.tokenizer)
     skipped: Counter[str] = Counter()
     files = find_files(options, folder, skipped)
-    whose_validation = {"own_validation": any(file.split == "val" for file in files)}
+    own_validation = any(file.split == "val" for file in files)
 
     # Looking into a remote file would download it, even for a corpus that is already prepared.
     is_remote = any(file.remote for file in files)
@@ -183,7 +204,7 @@ def prepare(options: PrepareOptions) -> Path:
         folder = shards.default_folder(options.sources[0], may_be_old=False)
     if is_current(folder, fingerprint, tokenizer):
         # Written again, so that train.py takes it as the newest dataset. Before version 0.4 it lacked this key.
-        storage.write_json(folder / "meta.json", shards.read_meta(folder) | whose_validation)
+        storage.write_json(folder / "meta.json", shards.read_meta(folder) | {"own_validation": own_validation})
         say(f"{folder} is up to date")
         return folder
 
@@ -192,18 +213,22 @@ def prepare(options: PrepareOptions) -> Path:
             say(f"replacing the dataset in {folder}; a run on the old one resumes only if the tokens come out the same")
         if kind != "text" and tokenizer and "strftime_now" in (tokenizer.chat_template or ""):
             options = replace(options, date=template_date(options, folder))
-        reading, (fraction, limits) = replace(options, format=kind), split_sizes(files, options)
+        reading = replace(options, format=kind)
+        fraction, limits = split_sizes(files, options)
         tokenizer, writers = tokenize.write_splits(files, reading, tokenizer, fraction, limits, staging, skipped)
         if writers["train"].full and kind == "text" and not any(file.remote for file in files):
             say_share_read(files, options, sum(writer.bytes for writer in writers.values()))
-        defaults = vars(PrepareOptions())
-        given = {name: value for name, value in recorded_options(options).items() if value != defaults[name]}
-        origin: dict[str, Any] = {"sources": options.sources, "flags": given, "gptkiln": VERSION}
-        origin |= {"format": kind} if kind == "text" else {"format": kind, "chat": True}
-        origin |= whose_validation
-        shards.write_meta(
-            staging, tokenizer, writers, **origin, skipped=skipped, fingerprint=fingerprint, code=code_hash()
-        )
+
+        details: dict[str, Any] = {
+            "sources": options.sources,
+            "flags": given_flags(options),
+            "gptkiln": VERSION,
+            "format": kind,
+        }
+        if kind != "text":
+            details["chat"] = True
+        details |= {"own_validation": own_validation, "skipped": skipped}
+        shards.write_meta(staging, tokenizer, writers, **details, fingerprint=fingerprint, code=code_hash())
     return folder
 
 
@@ -213,16 +238,22 @@ def is_output(path: Path, folder: Path) -> bool:
 
 
 def summary(folder: Path) -> str:
+    """Describes a prepared folder: the size of each split, and what was skipped."""
     meta = shards.read_meta(folder)
+    unit = "conversation" if meta.get("chat") else "document"
+    unit = {"preference": "pair", "prompts": "prompt"}.get(meta.get("format", ""), unit)
+
     lines = [f"{folder}: {meta['tokenizer']} tokenizer, vocabulary {meta['vocab_size']:,}"]
     for split in shards.SPLITS:
-        documents, tokens, size = (meta[split][key] for key in ("documents", "tokens", "bytes"))
-        count = {0: "parts of the training documents", 1: "1 document"}.get(documents, f"{documents:,} documents")
-        unit = "conversation" if meta.get("chat") else "document"
-        unit = {"preference": "pair", "prompts": "prompt"}.get(meta.get("format", ""), unit)
-        figures = f"{count.replace('document', unit)}, {tokens:,} tokens, {size / max(1, tokens):.2f} bytes per token"
-        lines.append(f"  {split:5} {figures if tokens else 'nothing is held out'}")
-    return "\n".join(lines + [f"  {line}" for line in what_was_skipped(meta["skipped"])])
+        documents = meta[split]["documents"]
+        tokens = meta[split]["tokens"]
+        if not tokens:
+            lines.append(f"  {split:5} nothing is held out")
+            continue
+        count = {0: f"parts of the training {unit}s", 1: f"1 {unit}"}.get(documents, f"{documents:,} {unit}s")
+        lines.append(f"  {split:5} {count}, {tokens:,} tokens, {meta[split]['bytes'] / tokens:.2f} bytes per token")
+    lines += [f"  {line}" for line in what_was_skipped(meta["skipped"])]
+    return "\n".join(lines)
 
 
 def main(argv: list[str] | None = None) -> None:

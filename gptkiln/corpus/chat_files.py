@@ -1,6 +1,7 @@
 """Reads files of conversations or prompts, for every command: which kind a file holds, and each of its records."""
 
 import contextlib
+import itertools
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -11,7 +12,7 @@ from typing import Any
 from config import UserError
 from gptkiln.common.messages import first_line, say
 from gptkiln.common.options import PrepareOptions, Reading
-from gptkiln.corpus import choices, conversations, fields, records, rendered
+from gptkiln.corpus import choices, conversations, fields, records, rendered, tables
 from gptkiln.corpus.chat import Message, Tools, Unusable
 from gptkiln.corpus.chat_names import RECORD
 from gptkiln.corpus.conversations import Conversation, Format, fields_of, format_of
@@ -25,16 +26,60 @@ SHAPES = (
 )
 
 
+def without_nulls(value: Any) -> Any:
+    """Returns a value from a Parquet file as a JSON file would have it.
+
+    Parquet gives every object in a column the same keys, so a tool call would have the other tools' arguments, as null.
+    """
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [without_nulls(item) for item in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value if isinstance(value, str | int | float | None) else str(value)  # such as a date
+
+
+def from_cell(cell: str, turn_test: records.IsTurn) -> Any:
+    """Returns the messages that a table's cell spells out, or else the cell's text."""
+    value = fields.parsed(cell)
+    first = value[0] if isinstance(value, list) and value else value
+    return value if turn_test(first) else cell
+
+
+def whole_records(
+    path: Path, reading: Reading, wanted: list[str], turn_test: records.IsTurn
+) -> Iterator[tuple[str, Any]]:
+    """Yields each record of a JSON, CSV or Parquet file with every field, as it would be in a JSON file."""
+    kind = records.FORMATS[records.suffix(path.name)]
+    if kind == "json":
+        yield from records.json_values(path, reading, turn_test)
+    elif kind == "parquet":
+        for place, row in records.parquet_records(path, reading, wanted, whole=True):
+            yield place, {name: without_nulls(value) for name, value in row.items()}
+    else:
+        for place, row in tables.csv_records(path, reading, wanted, may_trim=True):
+            cells = {name.strip(): cell for name, cell in row.items() if name.strip() or cell}
+            yield place, {name: from_cell(cell, turn_test) for name, cell in cells.items()}
+
+
 def inner_records(record: Any, names: Names) -> list[Any]:
-    """The records that a file keeps under one key, as in {"examples": [...]}, or none if this is itself a record."""
-    keys = fields.keys_by_meaning(tuple(record), names) if isinstance(record, dict) else None
-    if not keys or keys["turns"] or keys["prompt"] or keys["context"] or keys["system"]:
+    """Returns the records that a file keeps under one key, as in {"examples": [...]}, or none if this is a record."""
+    if not isinstance(record, dict):
+        return []
+    keys = fields.keys_by_meaning(tuple(record), names)
+    if keys["turns"] or keys["prompt"] or keys["context"] or keys["system"]:
         return []
     if fields.values_at(record, "text") or fields.values_at(record, "content") or "chosen" in record:
         return []
-    lists = [value for value in record.values() if isinstance(value, list) and value]
-    lists = [x for x in lists if not is_turn(x[0]) and any(map(Fields(x[0], names).has, ("turns", "prompt", "chosen")))]
-    return lists[0] if len(lists) == 1 else []
+
+    lists_of_records = []
+    for value in record.values():
+        if isinstance(value, list) and value and not is_turn(value[0]):
+            first = Fields(value[0], names)
+            if first.has("turns") or first.has("prompt") or first.has("chosen"):
+                lists_of_records.append(value)
+    return lists_of_records[0] if len(lists_of_records) == 1 else []
 
 
 def records_in(
@@ -42,19 +87,21 @@ def records_in(
 ) -> Iterator[tuple[str, Any]]:
     """Yields each record with its place in the file. A line of broken JSON yields its error."""
     if records.suffix(path.name) not in records.FORMATS:  # a prompt on each line
-        lines = enumerate(records.decoded(path, reading, by_line=True), 1)
-        yield from ((f"line {number}", line.removesuffix("\n")) for number, line in lines if line.strip())
+        for number, line in enumerate(records.decoded(path, reading, by_line=True), 1):
+            if line.strip():
+                yield f"line {number}", line.removesuffix("\n")
         return
-    for place, record in records.whole_records(path, reading, wanted, turn_test):
-        if inner := inner_records(record, names):
-            yield from ((f"record {number}", item) for number, item in enumerate(inner, 1))
-        else:
+    for place, record in whole_records(path, reading, wanted, turn_test):
+        inner = inner_records(record, names)
+        if not inner:
             yield place, record
+        for number, item in enumerate(inner, 1):
+            yield f"record {number}", item
 
 
 @contextlib.contextmanager
 def reading_a_record(record: Any) -> Iterator[None]:
-    """Whatever is wrong with a record comes out as Unusable."""
+    """Turns whatever is wrong with a record into Unusable."""
     if isinstance(record, json.JSONDecodeError):
         raise Unusable(f"records with broken JSON ({record.msg.removesuffix(' at')})")
     try:
@@ -70,26 +117,32 @@ def with_one_rejected_reply(record: Any, names: Names) -> list[Any]:
     return [record | {keys[0]: reply} for reply in worse] or [record]
 
 
+def format_of_record(record: Any, file: File, text_names: list[str]) -> Format | None:
+    """Returns "text", "chat" or "preference", or None if the record does not show which it is."""
+    if isinstance(record, dict) and rendered.is_rendered(record.get("text")):
+        return "preference" if format_of(Fields(record, RECORD)) == "preference" else "chat"
+    kind = format_of(fields_of(record, RECORD))
+    has_text_field = isinstance(record, dict) and any(fields.values_at(record, name) for name in text_names)
+    if not (has_text_field or isinstance(record, str)):
+        return kind
+    if kind:
+        say(f"{file.name} is read by its text field; --format chat reads its conversations instead")
+    elif is_surely_turn(record):
+        say(f"{file.name} is read as text; for conversations, put each one's messages in a list")
+    return "text"
+
+
 def format_of_file(file: File, options: PrepareOptions) -> Format | None:
     """Returns "text", "chat" or "preference", after the file's first record that is one of them."""
-    if records.suffix(file.name.partition("@")[0] if file.remote else file.name) not in records.FORMATS:
+    name = file.name.partition("@")[0] if file.remote else file.name
+    if records.suffix(name) not in records.FORMATS:
         return "text"
     text_names = fields.wanted_names(options)
     for wanted in (text_names, RECORD.all):  # a table's header is found by these names, below any title
         with contextlib.suppress(UserError):  # reading it will say what is wrong
             found = records_in(file.fetch(), options, RECORD, wanted, is_surely_turn)
-            for _, (_, record) in zip(range(RECORDS_TO_DECIDE), found, strict=False):
-                if isinstance(record, dict) and rendered.is_rendered(record.get("text")):
-                    return "preference" if format_of(Fields(record, RECORD)) == "preference" else "chat"
-                kind = format_of(fields_of(record, RECORD))
-                if isinstance(record, str) or (
-                    isinstance(record, dict) and any(fields.values_at(record, name) for name in text_names)
-                ):
-                    if kind:
-                        say(f"{file.name} is read by its text field; --format chat reads its conversations instead")
-                    elif is_surely_turn(record):
-                        say(f"{file.name} is read as text; for conversations, put each one's messages in a list")
-                    return "text"
+            for _, record in itertools.islice(found, RECORDS_TO_DECIDE):
+                kind = format_of_record(record, file, text_names)
                 if kind:
                     return kind
     return None
@@ -101,12 +154,15 @@ def format_of_files(files: list[File], options: PrepareOptions) -> Format:
         return "chat" if options.format == "auto" else options.format
     if options.text_field or options.template or options.separator:
         return "text"
-    found: dict[Format, str] = {}
+
+    found: dict[Format, str] = {}  # a file of each format
     for file in files:
         if not (file.in_folder and is_note(file)):
-            if (kind := format_of_file(file, options)) == "text":
+            kind = format_of_file(file, options)
+            if kind == "text":
                 return kind
-            found |= {kind: file.name} if kind else {}
+            if kind:
+                found[kind] = file.name
         if file.remote:  # a dataset's files are alike, and each would have to be downloaded
             break
     if len(found) > 1:
@@ -118,7 +174,8 @@ def format_of_files(files: list[File], options: PrepareOptions) -> Format:
 
 
 def why_nothing_is_usable(path: Path, first: Any, reasons: Counter[str]) -> UserError:
-    if first is None or reasons.total() == sum(count for x, count in reasons.items() if x.startswith("empty rec")):
+    """Returns the error for a file whose every record was skipped. `first` is its first record."""
+    if first is None or all(reason.startswith("empty records") for reason in reasons):
         return UserError(f"{path} has no records; give another file")
     fix = "Mend its records, or leave it out."
     if any(reason.startswith(rendered.BY_ANOTHER_TEMPLATE) for reason in reasons):
@@ -128,37 +185,54 @@ def why_nothing_is_usable(path: Path, first: Any, reasons: Counter[str]) -> User
     return UserError("; ".join([f"{path} has no usable conversation", *what_was_skipped(reasons)]) + f".\n{fix}")
 
 
+def conversations_in(
+    file: File, reading: Reading, skipped: Counter[str], as_pairs: bool, is_quiz: bool
+) -> Iterator[Conversation]:
+    """Yields the usable conversations of one file, and counts the others in `skipped`."""
+    path = file.fetch()
+    as_prompts = isinstance(reading, PrepareOptions) and reading.format == "prompts"
+    if records.suffix(path.name) not in records.FORMATS:
+        if file.in_folder:
+            skipped["files without conversations"] += 1
+            return
+        if not as_prompts:
+            raise UserError(f"{path} has no records; conversations come in JSON, JSONL, CSV, TSV or Parquet")
+
+    names = conversations.names_for(reading, as_pairs)
+    first = None
+    any_usable = False
+    skipped_here: Counter[str] = Counter()
+    for line, whole in records_in(path, reading, names, names.all):
+        place = f"{path}, {line}"
+        if first is None:
+            first = whole
+        for record in with_one_rejected_reply(whole, names) if as_pairs else [whole]:
+            try:
+                with reading_a_record(record):
+                    if as_prompts:
+                        conversation = conversations.prompt_with_fields(record, names)
+                    else:
+                        conversation = conversations.conversation_in(record, names, as_pairs, is_quiz)
+            except choices.Ambiguous as reason:
+                raise UserError(f"{place}: {reason}") from None
+            except Unusable as reason:
+                count_skipped(skipped, str(reason), place)
+                count_skipped(skipped_here, str(reason), place)
+                continue
+            conversation.place = place
+            any_usable = True
+            yield conversation
+    if not any_usable and not file.in_folder:
+        raise why_nothing_is_usable(path, first, skipped_here)
+
+
 def read_conversations(
     files: Iterable[File], reading: Reading, skipped: Counter[str], as_pairs: bool = False, is_quiz: bool = False
 ) -> Iterator[tuple[File, Conversation]]:
-    names = conversations.names_for(reading, as_pairs)
+    """Yields each usable conversation with its file. In a quiz, a question may have several right answers."""
     for file in files:
-        path, first, any_usable, in_file = file.fetch(), None, False, Counter[str]()
-        has_prompts = isinstance(reading, PrepareOptions) and reading.format == "prompts"
-        if records.suffix(path.name) not in records.FORMATS and (file.in_folder or not has_prompts):
-            if not file.in_folder:
-                raise UserError(f"{path} has no records; conversations come in JSON, JSONL, CSV, TSV or Parquet")
-            skipped["files without conversations"] += 1
-            continue
-        for place, whole in records_in(path, reading, names, names.all):
-            first = whole if first is None else first
-            for record in with_one_rejected_reply(whole, names) if as_pairs else [whole]:
-                try:
-                    with reading_a_record(record):
-                        if has_prompts:
-                            conversation = conversations.prompt_with_fields(record, names)
-                        else:
-                            conversation = conversations.conversation_in(record, names, as_pairs, is_quiz)
-                except choices.Ambiguous as reason:
-                    raise UserError(f"{path}, {place}: {reason}") from None
-                except Unusable as reason:
-                    for tally in (skipped, in_file):
-                        count_skipped(tally, str(reason), f"{path}, {place}")
-                    continue
-                conversation.place, any_usable = f"{path}, {place}", True
-                yield file, conversation
-        if not any_usable and not file.in_folder:
-            raise why_nothing_is_usable(path, first, in_file)
+        for conversation in conversations_in(file, reading, skipped, as_pairs, is_quiz):
+            yield file, conversation
 
 
 @dataclass

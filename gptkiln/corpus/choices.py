@@ -19,28 +19,39 @@ class Ambiguous(Exception):
     """An answer that could mean two choices. Its file's other answers are then in doubt too."""
 
 
+def has_label_and_text(value: Any) -> bool:
+    return isinstance(value, dict) and value.keys() >= {"label", "text"}
+
+
 def choices_in(value: Any) -> Choices:
     """Reads a list of texts, an object from labels to texts, or ARC's labels and texts. Anything else has none."""
     value = fields.parsed(value)
-    if isinstance(value, dict) and all(isinstance(value.get(key), list) for key in ("label", "text")):
+    if has_label_and_text(value) and isinstance(value["label"], list) and isinstance(value["text"], list):
         value = dict(zip(map(str, value["label"]), value["text"], strict=False))
-    elif isinstance(value, list) and all(isinstance(x, dict) and x.keys() >= {"label", "text"} for x in value):
-        value = {str(x["label"]): x["text"] for x in value}
+    elif isinstance(value, list) and all(map(has_label_and_text, value)):
+        value = {str(choice["label"]): choice["text"] for choice in value}
     elif isinstance(value, list) and len(value) <= len(string.ascii_uppercase):
         value = dict(zip(string.ascii_uppercase, value, strict=False))
-    if (
-        not isinstance(value, dict)
-        or len(value) < 2
-        or not all(isinstance(x, str | int | float) for x in value.values())
-    ):
+
+    if not isinstance(value, dict) or len(value) < 2:
+        return {}
+    if not all(isinstance(choice, str | int | float) for choice in value.values()):
         return {}
     texts = {label: str(text).strip() for label, text in value.items()}
     if not any(isinstance(choice, str) for choice in value.values()):
         return Numbers(texts)
-    own_labels = {label: re.match(rf"\(?{re.escape(label)}[.):] ?", text) for label, text in texts.items()}
-    return (
-        {x: texts[x][found.end() :] for x, found in own_labels.items() if found} if all(own_labels.values()) else texts
-    )
+    return without_repeated_labels(texts)
+
+
+def without_repeated_labels(choices: Choices) -> Choices:
+    """If every choice's text starts with its own label, as "A) Paris" does, takes those labels off."""
+    stripped = {}
+    for label, text in choices.items():
+        own_label = re.match(rf"\(?{re.escape(label)}[.):] ?", text)
+        if not own_label:
+            return choices
+        stripped[label] = text[own_label.end() :]
+    return stripped
 
 
 def take_choices(record: fields.Fields) -> Choices:
@@ -59,18 +70,27 @@ def as_lines(choices: Choices) -> str:
 
 
 def label_of(answer: Any, choices: Choices) -> str | None:
-    """The choice that an answer names by its label, its text or its index from 0, or None if it is other words."""
-    said, labels = str(answer).strip(), list(choices)
-    by_label = [label for label in labels if said.strip("().").upper() == label.upper()]
-    by_text = [label for label, text in choices.items() if said.lower() in (text.lower(), f"{label}. {text}".lower())]
-    may_be_index = said.isdecimal() and not by_label and (type(answer) is int or not by_text)
-    by_index = labels[int(said) : int(said) + 1] if may_be_index else []
+    """Returns the label of the choice that an answer names: by its label, its text or its index from 0.
+
+    It returns None if the answer names no choice.
+    """
+    written = str(answer).strip()
+    labels = list(choices)
+    by_label = [label for label in labels if written.strip("().").upper() == label.upper()]
+    by_text = []
+    for label, text in choices.items():
+        if written.lower() in (text.lower(), f"{label}. {text}".lower()):
+            by_text.append(label)
+    may_be_index = written.isdecimal() and not by_label and (type(answer) is int or not by_text)
+    by_index = labels[int(written) : int(written) + 1] if may_be_index else []
+
     if may_be_index and not (by_index or by_text):
-        raise Ambiguous(f"the answer is {said}, and the choices count from 0 to {len(labels) - 1}; {AS_A_LETTER}")
+        raise Ambiguous(f"the answer is {written}, and the choices count from 0 to {len(labels) - 1}; {AS_A_LETTER}")
     if by_label and by_text and by_label[0] not in by_text:
         raise Ambiguous(
-            f"the answer {said} is one choice's label and another's text; write both, as in A. {choices[labels[0]]}"
+            f"the answer {written} is one choice's label and another's text; write both, as in A. {choices[labels[0]]}"
         )
+
     # Among choices that are texts, a JSON number is an index even if one of them spells it, as in MMLU.
-    found = by_label or (by_text or by_index if isinstance(choices, Numbers) else by_index or by_text)
+    found = by_label + by_text + by_index if isinstance(choices, Numbers) else by_label + by_index + by_text
     return found[0] if found else None

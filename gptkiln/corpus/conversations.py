@@ -22,55 +22,70 @@ Format = Literal["text", "chat", "preference", "prompts"]
 
 @dataclass
 class Conversation:
+    """One record of a chat dataset, in the one form that the rest of the code knows."""
+
     messages: list[Message]  # it ends with a reply that is a target
     tools: Tools = None
     rejected: Message | None = None  # for a preference pair: a worse reply, in place of the last
-    unused: list[str] = field(default_factory=list)  # the record's other fields
+    unused: list[str] = field(default_factory=list)  # the names of the record's other fields
     place: str = ""  # its file and line
     choices: Choices = field(default_factory=dict)  # of a multiple-choice question
     accepted: list[str] = field(default_factory=list)  # for a quiz: the answers that are right besides the last reply
-    record: dict[str, Any] | None = None  # for --format prompts, whose last reply is empty: what a reward is given
+    record: dict[str, Any] | None = None  # the fields that are stored with it; see prompts.py
 
     @cached_property
     def asks(self) -> str:
         """All but the replies, without letter case or spacing. Records that ask the same belong in one split."""
-        said = (message["content"] for message in self.messages if message["role"] != "assistant")
-        return " ".join(" ".join(said).casefold().split())
+        contents = [message["content"] for message in self.messages if message["role"] != "assistant"]
+        return " ".join(" ".join(contents).casefold().split())
 
     @property
     def answers(self) -> str:
+        """All of the replies, as one text."""
         return "".join("\n" + message["content"] for message in self.messages if message["role"] == "assistant")
 
     @property
     def sides(self) -> list[list[Message]]:
-        return [self.messages, [*self.messages[:-1], self.rejected]] if self.rejected else [self.messages]
+        """The conversation, and for a preference pair also the one with the rejected reply."""
+        if self.rejected:
+            return [self.messages, [*self.messages[:-1], self.rejected]]
+        return [self.messages]
 
     @property
     def text(self) -> str:
         """All that it holds, for placing it in a split and for training a vocabulary."""
         lines = [json.dumps(self.tools, ensure_ascii=False)] if self.tools else []
-        for message in [*self.messages, self.rejected] if self.rejected else self.messages:
-            lines += [message["role"], "".join(thinking_and_answer(message))]
-            lines += [json.dumps(message["tool_calls"], ensure_ascii=False)] if "tool_calls" in message else []
+        messages = [*self.messages, self.rejected] if self.rejected else self.messages
+        for message in messages:
+            lines.append(message["role"])
+            lines.append("".join(thinking_and_answer(message)))
+            if "tool_calls" in message:
+                lines.append(json.dumps(message["tool_calls"], ensure_ascii=False))
         return tokenizer.without_surrogates("\n".join(lines) + "\n")
 
 
+def without(record: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in record.items() if key not in keys}
+
+
 def fields_of(record: Any, names: Names) -> Fields:
+    """Returns a record's fields by their meanings, after unwrapping the forms that keep their messages elsewhere."""
     if isinstance(record, list):  # a bare list of messages, as in nanochat
         return Fields({"messages": record}, names)
-    if isinstance(record, dict) and isinstance(inner := record.get("input"), dict) and "messages" in inner:
-        return Fields({key: record[key] for key in record if key != "input"} | inner, names)  # OpenAI's pairs
-    if isinstance(record, dict) and rendered.is_rendered(record.get("text")):
-        others = Fields({key: record[key] for key in record if key != "text"}, names)
-        return (
-            others
-            if format_of(others)
-            else Fields(others.left | {"messages": rendered.chatml_turns(record["text"])}, names)
-        )
+    if not isinstance(record, dict):
+        return Fields(record, names)
+    if isinstance(record.get("input"), dict) and "messages" in record["input"]:  # OpenAI's preference pairs
+        return Fields(without(record, "input") | record["input"], names)
+    if rendered.is_rendered(record.get("text")):
+        others = Fields(without(record, "text"), names)
+        if format_of(others):  # the text is only a rendering of its other fields
+            return others
+        return Fields(others.left | {"messages": rendered.chatml_turns(record["text"])}, names)
     return Fields(record, names)
 
 
 def format_of(record: Fields) -> Format | None:
+    """Returns "chat" or "preference" if the record has the fields of one, and otherwise None."""
     if record.has("chosen") and record.has("rejected"):
         return "preference"
     has_turns = any(isinstance(turn, dict | list) for turn in listed(parsed(record.peek("turns"))))
@@ -83,13 +98,15 @@ def format_of(record: Fields) -> Format | None:
 
 def history_in(record: Fields, unused: list[str], offered: Choices) -> list[Message]:
     """Returns the record's list of turns, or else its prompt with its choices, after any history."""
-    if isinstance(turns := parsed(record.peek("turns")), list) and turns:
+    turns = parsed(record.peek("turns"))
+    if isinstance(turns, list) and turns:
         record.take("turns")
         return turns_from(turns, unused)
     prompt = messages_from(record.take("prompt"), "user", unused, may_be_transcript=record.has("rejected"))
     if prompt and prompt[-1]["role"] == "user":
         texts = [prompt[-1]["content"], *map(text_of, record.take_all("context"))]
-        texts += [choices.as_lines(offered)] if any(map(str.strip, texts)) else []
+        if any(map(str.strip, texts)):  # choices alone are no question
+            texts.append(choices.as_lines(offered))
         prompt[-1]["content"] = "\n\n".join(text for text in texts if text.strip())
     return turns_from(record.take("history"), unused) + as_context(prompt)
 
@@ -103,6 +120,8 @@ def with_reply(history: list[Message], value: Any, unused: list[str], in_pair: b
         if in_pair and history and history[-1]["role"] == "assistant":
             raise Unusable("pairs whose prompt already ends with a reply")
         return history + turns
+
+    # The field starts with a prompt of its own. If that repeats the history, it takes the history's place.
     asked = {message["content"].strip() for message in turns if message["role"] != "assistant"} | {""}
     is_repeated = all(message["content"].strip() in asked for message in history if message["role"] != "assistant")
     return turns if is_repeated else history + turns
@@ -113,12 +132,15 @@ def checked(messages: list[Message], unused: list[str]) -> list[Message]:
     replies = [number for number, message in enumerate(messages) if message["role"] == "assistant" and number > 0]
     targets = [number for number in replies if messages[number].get("is_target", True)]
     if not targets:
-        raise Unusable(f"conversations with no reply{' that is marked for training' if replies else ''}")
+        lacking = "reply that is marked for training" if replies else "reply"
+        raise Unusable(f"conversations with no {lacking}")
     if targets[-1] >= MAX_TURNS:
         raise Unusable(f"conversations of more than {MAX_TURNS:,} turns")
     if targets[-1] < len(messages) - 1:
         unused.append("the turns after the last reply")
-    for message in (messages := messages[: targets[-1] + 1]):
+
+    messages = messages[: targets[-1] + 1]
+    for message in messages:
         if rendered.is_rendered(message["content"]):
             raise Unusable(f"{rendered.BY_ANOTHER_TEMPLATE} (inside a message)")
         if message["role"] == "assistant":
@@ -130,57 +152,83 @@ def checked(messages: list[Message], unused: list[str]) -> list[Message]:
 
 def reply_and_others(value: Any, offered: Choices, is_quiz: bool) -> tuple[Any, list[str]]:
     """Returns what a reply's field says, and the other answers that a quiz accepts."""
-    if offered and isinstance(value, str | int) and (label := choices.label_of(value, offered)):
+    label = choices.label_of(value, offered) if offered and isinstance(value, str | int) else None
+    if label:
         in_full = f"{label}. {offered[label]}"
-        is_index = str(value).strip().isdecimal() and str(value).strip() not in (label, offered[label])
-        return in_full if is_index else value, [label, offered[label], in_full]
+        written = str(value).strip()
+        is_index = written.isdecimal() and written not in (label, offered[label])
+        reply = in_full if is_index else value  # the prompt shows no indices, so a model could not learn one
+        return reply, [label, offered[label], in_full]
+
     answers = answers_in(parsed(value)) if is_quiz else []
-    if isinstance(value, str) and answers and all(type(item) is not str for item in listed(parsed(value))):
-        answers = []  # "[1, 2]" is one answer, whereas "['a', 'b']" is how a table's cell holds a list
-    return (answers[0], answers[1:]) if answers else (value, [])
+    # "['a', 'b']" is how a table's cell holds a list of answers, whereas "[1, 2]" is one answer.
+    if isinstance(value, str) and not any(isinstance(item, str) for item in listed(parsed(value))):
+        answers = []
+    if answers:
+        return answers[0], answers[1:]
+    return value, []
+
+
+def take_system(record: Fields, messages: list[Message], unused: list[str]) -> list[Message]:
+    """Returns the record's system field as messages, unless its turns start with a system message of their own."""
+    if record.peek("system") and messages and messages[0]["role"] != "system":
+        return messages_from(record.take("system"), "system", unused)
+    return []
+
+
+def rejected_reply(chosen_side: list[Message], rejected_side: list[Message]) -> Message:
+    """Returns the last reply of a pair's worse side, which must differ from the better side in nothing else."""
+    if as_context(rejected_side[:-1]) != chosen_side[:-1] or rejected_side[-1] == chosen_side[-1]:
+        raise Unusable("pairs that do not differ in their last reply alone")
+    return rejected_side[-1]
+
+
+def refuse_media(record: Fields, prompt: list[Message]) -> None:
+    mentions_a_recording = any(re.search("<(audio|video)>", message["content"]) for message in prompt)
+    if record.peek("images") or (record.peek("recordings") and mentions_a_recording):
+        raise Unusable(f"conversations about images, sound or video (it has {', '.join(record.left):.100})")
 
 
 def conversation_in(value: Any, names: Names = RECORD, as_pair: bool = False, is_quiz: bool = False) -> Conversation:
-    record, unused = fields_of(value, names), list[str]()
+    """Reads one record, or raises Unusable. Unless `as_pair`, a preference pair gives only its chosen reply."""
+    record = fields_of(value, names)
     if fields.is_blank(value):
         raise Unusable("empty records")
-    is_pair = (found := format_of(record)) == "preference"
-    if not found or (as_pair and not is_pair):
+    kind = format_of(record)
+    is_pair = kind == "preference"
+    if not kind or (as_pair and not is_pair):
         there = f"it has {', '.join(value):.100}" if isinstance(value, dict) else f"it is {value!r:.40}"
         raise Unusable(f"records that are not {'pairs' if as_pair else 'conversations'} ({there})")
     is_labelled = truth_of(record.peek("is_good")) is not None
     if is_labelled and not truth_of(record.take("is_good")):
         raise Unusable("conversations whose label marks the reply as bad")
 
-    reply = "chosen" if record.has("chosen") else "reply"
-    offered = {} if record.peek("turns") else choices.take_choices(record)
-    may_be_whole = record.peek("turns") and not (is_pair and reply == "chosen")
-    messages = history = history_in(record, unused, offered)
+    # The prompt, and then the reply, which is either the last of the turns or a field of its own
+    unused: list[str] = []
     accepted: list[str] = []
-    if may_be_whole and history and history[-1]["role"] == "assistant":  # then a reply's field does not count
+    reply_field = "chosen" if record.has("chosen") else "reply"
+    offered = {} if record.peek("turns") else choices.take_choices(record)
+    turns_may_have_reply = record.peek("turns") and not (is_pair and reply_field == "chosen")
+    history = history_in(record, unused, offered)
+    messages = history
+    if turns_may_have_reply and history and history[-1]["role"] == "assistant":
         history = as_context(history[:-1])
-    elif record.has(reply):
-        said, accepted = reply_and_others(record.take(reply), offered, is_quiz)
-        messages = with_reply(history, said, unused, is_pair)
+    elif record.has(reply_field):
+        reply, accepted = reply_and_others(record.take(reply_field), offered, is_quiz)
+        messages = with_reply(history, reply, unused, is_pair)
     if is_pair or is_labelled:  # the verdict is on the last reply alone
         messages = as_context(messages[:-1]) + messages[-1:]
-    system = []
-    if record.peek("system") and messages and messages[0]["role"] != "system":
-        system = messages_from(record.take("system"), "system", unused)
-    conversation = Conversation(checked(system + messages, unused), tools_in(record.take("tools")))
-    conversation.choices, conversation.accepted = offered, accepted
-    *before, last = conversation.messages
-    if as_pair:
-        worse = system + with_reply(history, record.take("rejected"), unused, is_pair)
-        *also_before, conversation.rejected = checked(worse, unused)
-        if as_context(also_before) != before or conversation.rejected == last:
-            raise Unusable("pairs that do not differ in their last reply alone")
-    elif isinstance(record.peek("thinking"), str) and not thinking_and_answer(last)[0]:
-        last["reasoning_content"] = text_of(record.take("thinking"))
 
-    has_recording = record.peek("recordings") and any(re.search("<(audio|video)>", m["content"]) for m in before)
-    if record.peek("images") or has_recording:
-        raise Unusable(f"conversations about images, sound or video (it has {', '.join(record.left):.100})")
+    system = take_system(record, messages, unused)
+    messages = checked(system + messages, unused)
+    conversation = Conversation(messages, tools_in(record.take("tools")), choices=offered, accepted=accepted)
+    if as_pair:
+        rejected_side = system + with_reply(history, record.take("rejected"), unused, is_pair)
+        conversation.rejected = rejected_reply(messages, checked(rejected_side, unused))
+    elif isinstance(record.peek("thinking"), str) and not thinking_and_answer(messages[-1])[0]:
+        messages[-1]["reasoning_content"] = text_of(record.take("thinking"))
+
+    refuse_media(record, messages[:-1])
     conversation.unused = [*record.left, *unused]
     return conversation
 
@@ -215,7 +263,7 @@ def prompt_in(value: Any, names: Names, is_chat: bool) -> tuple[list[Message], T
 
 
 def prompt_with_fields(value: Any, names: Names) -> Conversation:
-    """For --format prompts. As in TRL, a reward gets the `prompt` in the record's own form, and its other fields."""
+    """For --format prompts. As in TRL, the `prompt` is kept in the record's own form, with its other fields."""
     if fields.is_blank(value):
         raise Unusable("empty records")
     messages, tools = prompt_in(value, names, is_chat=True)
@@ -233,7 +281,7 @@ def prompt_with_fields(value: Any, names: Names) -> Conversation:
 
 
 def names_for(reading: Reading, as_pair: bool = False) -> Names:
-    """A field that the user has named is the whole prompt, or the whole reply."""
+    """Returns the table of field names. A field that the user has named is the whole prompt, or the whole reply."""
     changes: dict[str, tuple[str, ...]] = {}
     if reading.prompt_field:
         changes |= {"prompt": (reading.prompt_field,), "context": (), "turns": ()}

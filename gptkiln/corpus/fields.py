@@ -17,7 +17,7 @@ from gptkiln.common.messages import program
 from gptkiln.common.options import Reading, unescaped
 
 PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")  # as in Python, a doubled brace stands for itself
-# NumPy prints an array's objects with no commas. The group skips over a string.
+# NumPy prints an array of objects with no commas between them. This finds those gaps; its group skips over a string.
 BETWEEN_OBJECTS = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|\}\s+\{""")
 
 
@@ -26,7 +26,7 @@ class NotRecords(UserError):
 
 
 def wanted_names(reading: Reading) -> list[str]:
-    """The fields that the text may come from."""
+    """Returns the names of the fields that a document's text may come from."""
     if reading.template:
         return [name for name in PLACEHOLDER.findall(reading.template) if name]
     return [reading.text_field] if reading.text_field else ["text", "content"]
@@ -38,6 +38,14 @@ def matching(keys: Iterable[str], name: str) -> list[str]:
     return [key for key in keys if key == name] or [key for key in keys if key.strip().lower() == name.lower()]
 
 
+def wanted_columns(names: list[str], wanted: list[str]) -> list[str]:
+    """Returns the columns that have a wanted name, or that a wanted dotted path starts with."""
+    columns = []
+    for name in wanted:
+        columns += matching(names, name) or matching(names, name.partition(".")[0])
+    return columns
+
+
 def values_at(value: Any, path: str) -> list[Any]:
     """Returns the values at a dotted path such as `doc.body`. A list of objects gives a value for each."""
     if isinstance(value, list):
@@ -46,24 +54,31 @@ def values_at(value: Any, path: str) -> list[Any]:
         return []
     if path in value:
         return [value[path]]
-    if keys := matching(value, path):
+    keys = matching(value, path)
+    if keys:
         return [value[keys[0]]]
+
     first, dot, rest = path.partition(".")
     keys = matching(value, first) if dot else []
-    if keys and value[keys[0]] in (None, []):
-        return [None]
-    return values_at(value[keys[0]], rest) if keys else []
+    if not keys:
+        return []
+    inner = value[keys[0]]
+    return [None] if inner in (None, []) else values_at(inner, rest)
 
 
 def as_text(value: Any) -> str | None:
     """Returns a string as it is, joins a list of strings as lines, and returns None for anything else."""
     if isinstance(value, list) and all(isinstance(line, str) for line in value):
         return "\n".join(line.removesuffix("\n") for line in value)
-    return value or "" if isinstance(value, str | None) else None
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else None
 
 
 def paths_to_text(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
-    if text := as_text(value):
+    """Yields the dotted path of each text in a record, with that text."""
+    text = as_text(value)
+    if text:
         yield path, text
     elif isinstance(value, list) and value:
         yield from paths_to_text(value[0], path)
@@ -73,11 +88,15 @@ def paths_to_text(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
 
 
 def header_advice(record: Any, path: Path) -> str | None:
-    """If a table's first row looks like data, says how to give it a header. pandas names columns 0, 1 and so on."""
-    names = [name.strip() for name in record if name.strip()] if isinstance(record, dict) else []
-    is_table = bool({".csv", ".tsv"} & set(map(str.lower, path.suffixes)))
-    looks_like_data = any(re.fullmatch(r"[-$]?[\d.,]+|.*[?.!]|(\S+ ){4}.*", name, re.DOTALL) for name in names)
-    if not (is_table and looks_like_data) or names == [str(number) for number in range(len(names))]:
+    """If a table's first row looks like data, says how to give it a header."""
+    is_table = any(suffix.lower() in (".csv", ".tsv") for suffix in path.suffixes)
+    if not (is_table and isinstance(record, dict)):
+        return None
+    names = [name.strip() for name in record if name.strip()]
+    if names == [str(number) for number in range(len(names))]:  # pandas names columns 0, 1 and so on
+        return None
+    number_or_sentence = r"[-$]?[\d.,]+|.*[?.!]|(\S+ ){4}.*"
+    if not any(re.fullmatch(number_or_sentence, name, re.DOTALL) for name in names):
         return None
     header = "`text`" if len(names) == 1 else "`question` and `answer`"
     return f"Its first row seems to be data. Put a row above it that names the columns, such as {header}."
@@ -85,23 +104,32 @@ def header_advice(record: Any, path: Path) -> str | None:
 
 def advice(record: Any, path: Path) -> str:
     """Suggests the command that would read this record: its longest text, or all of its texts together."""
-    if lacks_header := header_advice(record, path):
-        return lacks_header
-    texts = {name: text for name, text in paths_to_text(record) if name and len(name) < 100}
-    texts = {name: text for name, text in texts.items() if "rejected" not in name.lower()}  # a pair's bad reply
+    about_the_header = header_advice(record, path)
+    if about_the_header:
+        return about_the_header
+
+    texts = {}
+    for name, text in paths_to_text(record):
+        if name and len(name) < 100 and "rejected" not in name.lower():  # never a preference pair's bad reply
+            texts[name] = text
     if not texts:
         return "Choose another field with --text_field, or write each document as one string."
+
     command = shlex.join([*program("prepare"), str(path)])
-    one_field = f"--text_field {shlex.quote(max(texts, key=lambda name: len(texts[name])))}"
+    longest_first = sorted(texts, key=lambda name: -len(texts[name]))
+    one_field = f"--text_field {shlex.quote(longest_first[0])}"
     if len(texts) == 1:
         return f"Try: {command} {one_field}"
-    if asked := next((name for name in texts if re.fullmatch(r"(?i)(instruction|prompt|question)s?", name)), None):
-        reply = max((name for name in texts if name != asked), key=lambda name: len(texts[name]))
+
+    prompts = [name for name in texts if re.fullmatch(r"(?i)(instruction|prompt|question)s?", name)]
+    if prompts:
+        reply = next(name for name in longest_first if name != prompts[0])
         if "." not in reply:
-            return f"Try: {command} {shlex.join(['--prompt_field', asked, '--reply_field', reply])}"
+            return f"Try: {command} {shlex.join(['--prompt_field', prompts[0], '--reply_field', reply])}"
+
     prose = [name for name in texts if " " in texts[name] or not texts[name].isascii()]
     names = prose if len(prose) > 1 else list(texts)
-    template = "--template " + shlex.quote("\\n".join(f"{{{name}}}" for name in names[:6]))
+    template = "--template " + shlex.quote("\\n".join("{" + name + "}" for name in names[:6]))
     as_chat = "for conversations, name the two fields with --prompt_field and --reply_field"
     if len(prose) > 1:  # one of them alone might be the questions without their answers
         return f"Try: {command} {template}  # for plain text; {as_chat}"
@@ -109,16 +137,20 @@ def advice(record: Any, path: Path) -> str:
 
 
 def missing(record: dict[str, Any], names: list[str], path: Path, place: str) -> NotRecords:
+    """Returns the error for a record that has none of these fields."""
     there = ", ".join(repr(key[:40]) for key in list(record)[:20])
     wanted = " or ".join(map(repr, names))
     return NotRecords(f"{path}, {place} has no field {wanted}. Its fields are: {there}.\n{advice(record, path)}")
 
 
 def filled_template(record: dict[str, Any], template: str, path: Path, place: str) -> str:
+    """Returns the text of --template, with the record's fields in place of their names."""
+
     def fill(found: re.Match) -> str:
-        if not found[1]:
+        if not found[1]:  # a doubled brace
             return found[0][0]
-        if not (values := values_at(record, found[1])):
+        values = values_at(record, found[1])
+        if not values:
             raise missing(record, [found[1]], path, place)
         texts = [str(value) if isinstance(value, int | float) else as_text(value) for value in values]
         if None in texts:
@@ -134,8 +166,10 @@ def texts_in(record: Any, reading: Reading, path: Path, place: str) -> list[str]
     if isinstance(record, dict) and record:
         if reading.template:
             return [filled_template(record, reading.template, path, place)]
-        for name in (names := wanted_names(reading)):
-            if values := values_at(record, name):
+        names = wanted_names(reading)
+        for name in names:
+            values = values_at(record, name)
+            if values:
                 break
         else:
             raise missing(record, names, path, place)
@@ -147,7 +181,9 @@ def texts_in(record: Any, reading: Reading, path: Path, place: str) -> list[str]
 
 
 def is_empty(value: Any) -> bool:
-    return not value if isinstance(value, (str, list, dict)) else value is None or value != value  # pandas writes NaN
+    if isinstance(value, str | list | dict):
+        return not value
+    return value is None or value != value  # pandas writes NaN for an empty cell
 
 
 def is_blank(record: Any) -> bool:
@@ -176,35 +212,50 @@ def parsed(value: Any) -> Any:
 
 
 def depth_of(value: Any) -> int:
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return 1 + max(map(depth_of, items), default=0)
+    """Returns how deeply a JSON value is nested."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if not isinstance(value, list):
+        return 1
+    return 1 + max(map(depth_of, value), default=0)
 
 
 class Names:
-    """A table from each meaning to the names that a field with that meaning may have."""
+    """A table from each meaning, such as "prompt", to the names that datasets give a field with that meaning.
+
+    The names are a tuple, or one string with spaces between them.
+    """
 
     def __init__(self, **table: str | tuple[str, ...]) -> None:
-        self.table = {meaning: tuple(x.split()) if isinstance(x, str) else x for meaning, x in table.items()}
+        self.table: dict[str, tuple[str, ...]] = {}
+        for meaning, names in table.items():
+            self.table[meaning] = tuple(names.split()) if isinstance(names, str) else names
         self.all = [name for names in self.table.values() for name in names]
 
     def replaced(self, changes: dict[str, tuple[str, ...]]) -> "Names":
         """Returns the table with these changes. A name in them loses any other meaning."""
-        taken = {bare(name) for names in changes.values() for name in names}
-        others = {meaning: tuple(x for x in names if bare(x) not in taken) for meaning, names in self.table.items()}
-        return Names(**others | changes)
+        taken = {normalized(name) for names in changes.values() for name in names}
+        table = {}
+        for meaning, names in self.table.items():
+            table[meaning] = tuple(name for name in names if normalized(name) not in taken)
+        return Names(**table | changes)
 
 
-def bare(name: str) -> str:
+def normalized(name: str) -> str:
+    """Returns a field's name without letter case, spaces, underscores or hyphens."""
     return re.sub(r"[\s_-]", "", name).lower() or name
 
 
 @lru_cache(maxsize=1024)  # a file's records mostly have the same keys
 def keys_by_meaning(keys: tuple[str, ...], names: Names) -> dict[str, list[str]]:
-    bare_keys = [(bare(key), key) for key in keys]
-    return {
-        meaning: [key for name in map(bare, known) for bare_key, key in bare_keys if bare_key == name]
-        for meaning, known in names.table.items()
-    }
+    """Returns, for each meaning, those of a record's keys that have it, best first."""
+    keys_by_name: dict[str, list[str]] = {}
+    for key in keys:
+        keys_by_name.setdefault(normalized(key), []).append(key)
+    found = {}
+    for meaning, known_names in names.table.items():
+        found[meaning] = [key for name in known_names for key in keys_by_name.get(normalized(name), [])]
+    return found
 
 
 class Fields:
@@ -220,12 +271,14 @@ class Fields:
         return bool(self.keys[meaning])
 
     def peek(self, meaning: str) -> Any:
+        """Returns the best field with this meaning that is not empty or taken, or None."""
         for key in self.keys[meaning]:
             if key in self.left:
                 return self.left[key]
         return None
 
     def take(self, meaning: str) -> Any:
+        """Returns what `peek` does, and marks that field as used."""
         for key in self.keys[meaning]:
             if key in self.left:
                 return self.left.pop(key)
@@ -235,4 +288,5 @@ class Fields:
         return [self.left.pop(key) for key in self.keys[meaning] if key in self.left]
 
     def unknown(self) -> list[str]:
+        """Returns the keys that have no meaning in the table."""
         return [key for key in self.left if not any(key in keys for keys in self.keys.values())]

@@ -38,6 +38,7 @@ class Checksum:
     def __init__(self, files: list[Path]) -> None:
         self.files = files
         self.value: int | None = None
+        # The files' sizes and times. While these stay the same, the files need not be read again.
         self.stamp = repr([(file.stat().st_size, file.stat().st_mtime_ns) for file in files])
         self.thread = threading.Thread(target=self.compute, daemon=True)
 
@@ -73,6 +74,8 @@ class Checksum:
 
 @dataclass(kw_only=True)
 class Data(Dataset):
+    """A dataset's tokens, with its tokenizer and where it came from."""
+
     tokenizer: Tokenizer
     origin: dict[str, Any] = field(default_factory=dict)  # the sources and flags that prepare.py was given
     checksum: Checksum = field(default_factory=lambda: Checksum([]))
@@ -97,38 +100,49 @@ class Data(Dataset):
             self.validate_on_training_data()
 
     def validate_on_training_data(self) -> None:
-        for by_split in filter(None, (self.splits, self.masks, self.ends)):
-            by_split["val"] = by_split["train"]  # type: ignore[index]
+        self.splits["val"] = self.splits["train"]
+        if self.masks:
+            self.masks["val"] = self.masks["train"]
+            self.ends["val"] = self.ends["train"]
 
     def train_and_validate_on_all(self, with_given_validation: bool) -> None:
-        """Has every conversation both trained on and checked, apart from any that the user gave for validation."""
-        given, self.trains_on_given_validation = self.origin.get("flags"), with_given_validation
-        is_given = self.origin.get("own_validation") or (isinstance(given, dict) and given.get("val"))
-        if is_given and not with_given_validation:
+        """Joins the splits of conversations, so that each conversation is both trained on and validated on.
+
+        Validation files that the user gave are left out of both, unless `with_given_validation`.
+        """
+        self.trains_on_given_validation = with_given_validation
+        flags = self.origin.get("flags")
+        has_given_validation = self.origin.get("own_validation") or (isinstance(flags, dict) and flags.get("val"))
+        if has_given_validation and not with_given_validation:
             say(f"the validation files of {self.path} are not trained on; eval.py --data scores the model on them")
-            return self.validate_on_training_data()
+            self.validate_on_training_data()
+            return
+
         ends = np.concatenate([self.ends["train"], self.ends["val"] + len(self.splits["train"])])
-        masks = np.concatenate([self.masks[split] for split in SPLITS])
-        self.ends, self.masks = dict.fromkeys(SPLITS, ends), dict.fromkeys(SPLITS, masks)
-        self.splits = dict.fromkeys(SPLITS, Tokens([part for split in SPLITS for part in self.splits[split].parts]))
+        masks = np.concatenate([self.masks["train"], self.masks["val"]])
+        tokens = Tokens(self.splits["train"].parts + self.splits["val"].parts)
+        self.ends = dict.fromkeys(SPLITS, ends)
+        self.masks = dict.fromkeys(SPLITS, masks)
+        self.splits = dict.fromkeys(SPLITS, tokens)
 
     def check_sample(self) -> None:
+        """Checks that a sample of the ids lies within the vocabulary."""
         for tokens in self.splits.values():
             self.check_ids(sample_of(tokens))
 
     def check_tokenizer(self, tokenizer: Tokenizer, model_name: str, may_grow: bool = False) -> None:
         """Refuses data from another tokenizer. With `may_grow`, it may have chat tokens that the model lacks."""
-        if not tokenizer.extends(self.tokenizer) and self.tokenizer.extends(tokenizer):
-            if not may_grow:
-                raise UserError(
-                    f"{model_name} has never seen the chat tokens in {self.path}; tune it on that data first"
-                )
-        elif not tokenizer.extends(self.tokenizer):
-            beside = f"{self.path}-{Path(model_name).name}"  # not in its place, since a run may need the old data
-            again = prepare_command(self.origin, tokenizer=model_name, vocab_size=None, out=beside)
-            raise UserError(
-                f"{self.path} was made with another tokenizer than that of {model_name}. Prepare it with:\n{again}"
-            )
+        if tokenizer.extends(self.tokenizer):
+            return
+        if self.tokenizer.extends(tokenizer):
+            if may_grow:
+                return
+            raise UserError(f"{model_name} has never seen the chat tokens in {self.path}; tune it on that data first")
+        new_folder = f"{self.path}-{Path(model_name).name}"  # a run may still need the old data
+        command = prepare_command(self.origin, tokenizer=model_name, vocab_size=None, out=new_folder)
+        raise UserError(
+            f"{self.path} was made with another tokenizer than that of {model_name}. Prepare it with:\n{command}"
+        )
 
     @cached_property
     def fingerprint(self) -> str:
@@ -141,17 +155,24 @@ class Data(Dataset):
 
 def prepare_command(origin: Any, **changes: object) -> str:
     """Returns the command that made a dataset, with some flags changed. `origin` is from a file, so is not trusted."""
-    sources, given = (origin.get(key) if isinstance(origin, dict) else None for key in ("sources", "flags"))
-    words = [*map(str, sources)] if isinstance(sources, list) else ["YOUR_TEXT"]
-    given = given if isinstance(given, dict) else {}
-    for name, value in (given | changes).items():
-        for item in value if isinstance(value, list) else [] if value is None else [value]:
+    if not isinstance(origin, dict):
+        origin = {}
+    sources = origin["sources"] if isinstance(origin.get("sources"), list) else ["YOUR_TEXT"]
+    flags = origin["flags"] if isinstance(origin.get("flags"), dict) else {}
+
+    words = [str(source) for source in sources]
+    for name, value in (flags | changes).items():
+        if value is None:
+            continue
+        for item in value if isinstance(value, list) else [value]:
             words += [f"--{name}", str(item)]
     return shlex.join([*program("prepare"), *words])
 
 
 def say_what_was_cut(data: Data, split: str, context: int) -> None:
-    packed, lost = dataset.pack(data, split, context), []
+    """Tells the user how many conversations are too long for this context."""
+    packed = dataset.pack(data, split, context)
+    lost = []
     if packed.cut:
         lost.append(f"{packed.cut:,} conversation(s) are cut after an earlier reply")
     if packed.skipped and data.is_pairs:
@@ -164,12 +185,15 @@ def say_what_was_cut(data: Data, split: str, context: int) -> None:
 
 def context_for(data: Data, splits: tuple[str, ...] = SPLITS) -> int:
     """Returns the shortest context, in multiples of 64 tokens, that holds every example whole."""
-    return 64 * math.ceil(max(size + 1 for split in splits for size, _ in whole_items(data, split)) / 64)
+    longest = max(size for split in splits for size, _ in whole_items(data, split))
+    return 64 * math.ceil((longest + 1) / 64)
 
 
 def open_prepared(folder: Path) -> Data:
+    """Opens a folder that prepare.py wrote."""
     finish_moving_in(folder)
-    meta, tokenizer = read_meta(folder), stored_tokenizer(folder)
+    meta = read_meta(folder)
+    tokenizer = stored_tokenizer(folder)
     if meta.get("vocab_size") != tokenizer.vocab_size:
         raise UserError(f"{folder / 'meta.json'} does not describe the tokenizer beside it; prepare the data again")
     tokens = dataset.open_dataset(folder)
@@ -179,7 +203,7 @@ def open_prepared(folder: Path) -> Data:
 
 
 def map_ids(path: Path, number: int, dtype: str | None) -> np.ndarray:
-    """Maps a shard of llm.c's, or a file of bare ids of this type."""
+    """Memory-maps the `number`th file of a dataset: a shard with llm.c's header, or else bare ids of this dtype."""
     with path.open("rb") as file:
         magic = int.from_bytes(file.read(4), "little")
     if magic in (known for known, _ in dataset.SHARD_DTYPES):
@@ -195,11 +219,14 @@ def map_ids(path: Path, number: int, dtype: str | None) -> np.ndarray:
 
 
 class PlainUnpickler(pickle.Unpickler):
+    """Reads only plain values, so that a pickle cannot run code."""
+
     def find_class(self, module: str, name: str) -> NoReturn:  # the only way by which a pickle reaches code
         raise pickle.UnpicklingError(f"it refers to {module}.{name}, which was not run")
 
 
 def nanogpt_characters(path: Path) -> Tokenizer:
+    """Reads the character vocabulary in nanoGPT's meta.pkl."""
     try:
         with path.open("rb") as file:
             itos = PlainUnpickler(file).load()["itos"]
@@ -208,57 +235,71 @@ def nanogpt_characters(path: Path) -> Tokenizer:
         raise UserError(f"{path} is not a plain table of characters ({first_line(error)}); pass --tokenizer") from None
 
 
-def open_foreign(path: Path, tokenizer: Tokenizer | None, token_dtype: str | None) -> Data:
-    """nanoGPT's train.bin and val.bin, llm.c's shards, smolGPT's bare shards, or a single file."""
+def split_bin_files(ids: dict[Path, np.ndarray]) -> dict[str, Tokens]:
+    """Validates on the end of a single file, on the files that are named for validation, or else on the first file."""
+    files = list(ids)
+    if len(files) == 1:
+        only = ids[files[0]]
+        cut = len(only) - min(len(only) // 10, 5_000_000)
+        return {"train": Tokens([only[:cut]]), "val": Tokens([only[cut:]])}
+
+    val = [file for file in files if re.search(r"(?<![a-z])val(id(ation)?)?(?![a-z])", file.name)] or files[:1]
+    test = [file for file in files if re.search(r"(?<![a-z])test(?![a-z])", file.name)]
+    train = [file for file in files if file not in val and file not in test]
+    return {"train": Tokens([ids[file] for file in train]), "val": Tokens([ids[file] for file in val])}
+
+
+def open_bin_files(path: Path, tokenizer: Tokenizer | None, token_dtype: str | None) -> Data:
+    """Opens nanoGPT's train.bin and val.bin, llm.c's shards, smolGPT's bare shards, or a single file of ids."""
     files = sorted(path.glob("*.bin")) if path.is_dir() else [path]
     from_nanogpt = all(file.name in ("train.bin", "val.bin") for file in files)
-    headerless = token_dtype or ("uint16" if from_nanogpt else None)
-    mapped = {file: map_ids(file, number, headerless) for number, file in enumerate(files)}
-    if len(files) == 1:
-        cut = len(mapped[files[0]]) - min(len(mapped[files[0]]) // 10, 5_000_000)
-        train, val = [mapped[files[0]][:cut]], [mapped[files[0]][cut:]]
-    else:
-        held_out = [f for f in files if re.search(r"(?<![a-z])val(id(ation)?)?(?![a-z])", f.name)] or files[:1]
-        train = [mapped[f] for f in files if f not in held_out and not re.search(r"(?<![a-z])test(?![a-z])", f.name)]
-        val = [mapped[f] for f in held_out]
+    if from_nanogpt and not token_dtype:
+        token_dtype = "uint16"
+    ids = {file: map_ids(file, number, token_dtype) for number, file in enumerate(files)}
 
-    is_shard = mapped[files[0]].nbytes < files[0].stat().st_size  # it has llm.c's header
-    if not tokenizer and shards.is_prepared(files[0].parent):
-        tokenizer = stored_tokenizer(files[0].parent)
-    if not tokenizer and (characters := files[0].with_name("meta.pkl")).exists():
-        tokenizer = nanogpt_characters(characters)
-    if not tokenizer and mapped[files[0]].itemsize == 2 and (from_nanogpt or is_shard):
+    first = files[0]
+    has_header = ids[first].nbytes < first.stat().st_size  # as llm.c's shards do
+    if not tokenizer and shards.is_prepared(first.parent):
+        tokenizer = stored_tokenizer(first.parent)
+    if not tokenizer and first.with_name("meta.pkl").exists():
+        tokenizer = nanogpt_characters(first.with_name("meta.pkl"))
+    if not tokenizer and ids[first].itemsize == 2 and (from_nanogpt or has_header):
         say(f"taking the ids in {path} for GPT-2's, as nanoGPT and llm.c do; --tokenizer says otherwise")
         tokenizer = gpt2()
     if not tokenizer:
         raise UserError(
             f"{path} does not name its tokenizer; pass --tokenizer NAME, or --tokenizer none --vocab_size N"
         )
-    splits = {"train": Tokens(train), "val": Tokens(val)}
+    splits = split_bin_files(ids)
     return Data(
         path=path, vocab_size=tokenizer.vocab_size, splits=splits, tokenizer=tokenizer, checksum=Checksum(files)
     )
 
 
 def find_data(name: str) -> Path:
-    path = next((p for p in (Path(name).expanduser(), Path("data") / name) if p.exists()), None)
-    if path is None:
-        raise UserError(f"there is no data at {name}; make some with `python prepare.py SOURCE`, or correct --data")
-    return path
+    """Returns the path that --data names, either as it stands or under data/."""
+    for path in (Path(name).expanduser(), Path("data") / name):
+        if path.exists():
+            return path
+    raise UserError(f"there is no data at {name}; make some with `python prepare.py SOURCE`, or correct --data")
 
 
 def open_data(
-    path: Path, tokenizer: Tokenizer | None = None, token_dtype: str | None = None, model: str | None = None,
+    path: Path,
+    tokenizer: Tokenizer | None = None,
+    token_dtype: str | None = None,
+    model: str | None = None,
     may_be_prompts: bool = False,
-) -> Data:  # fmt: skip
+) -> Data:
     """Opens a prepared folder or .bin files, for the named model if there is one.
 
     `tokenizer` and `token_dtype` are for files that do not record theirs.
     """
-    if not (is_prepared(path) or (any(path.glob("*.bin")) if path.is_dir() else path.suffix.lower() == ".bin")):
+    has_bin_files = any(path.glob("*.bin")) if path.is_dir() else path.suffix.lower() == ".bin"
+    if not (is_prepared(path) or has_bin_files):
         command = prepare_command({"sources": [path]}, tokenizer=model)
         raise UserError(f"{path} holds no token shards. If it is text or conversations, run: {command}")
-    data = open_prepared(path) if is_prepared(path) else open_foreign(path, tokenizer, token_dtype)
+    data = open_prepared(path) if is_prepared(path) else open_bin_files(path, tokenizer, token_dtype)
     if data.is_prompts and not may_be_prompts:
         raise UserError(f"{path} holds prompts with no replies, which are for train.py's --reward")
     for split, tokens in data.splits.items():
@@ -272,7 +313,7 @@ def open_data(
 class Mixture(Data):
     """Several datasets with one tokenizer, for --mix. Its own `splits` are theirs joined, and serve only for sizes."""
 
-    sets: dict[str, tuple[Data, float]]  # by its name in the log: each dataset, and its share of the training rows
+    sets: dict[str, tuple[Data, float]]  # by its name in the log: each dataset, and its share of the sequences
 
     @property
     def parts(self) -> dict[str, tuple[Data, float]]:
@@ -287,11 +328,13 @@ class Mixture(Data):
 
 
 def log_name(data: Data, taken: Collection[str]) -> str:
+    """Returns the name of a dataset in the log's columns, as in val_loss_NAME."""
     name = re.sub(r"[^\w.-]", "_", data.path.resolve().name)
     return f"{name}_{len(taken) + 1}" if name in taken else name
 
 
 def mixture(sets: list[Data], weights: list[float]) -> Mixture:
+    """Mixes datasets that share a tokenizer."""
     names: list[str] = []
     fullest = max(sets, key=lambda data: (data.tokenizer.vocab_size, bool(data.masks)))  # it has any chat tokens
     for data in sets:
@@ -305,17 +348,21 @@ def mixture(sets: list[Data], weights: list[float]) -> Mixture:
                 f"{data.path} and {fullest.path} have different chat templates; use one --tokenizer for both"
             )
         names.append(log_name(data, names))
-    splits = {split: Tokens([part for data in sets for part in data.splits[split].parts]) for split in SPLITS}
+
+    splits = {}
+    for split in SPLITS:
+        splits[split] = Tokens([part for data in sets for part in data.splits[split].parts])
     checksum = Checksum([file for data in sets for file in data.checksum.files])
     parts = {name: (data, weight / sum(weights)) for name, data, weight in zip(names, sets, weights, strict=True)}
-    path, tokenizer = Path(" + ".join(names)), fullest.tokenizer
+    path = Path(" + ".join(names))
+    tokenizer = fullest.tokenizer
     return Mixture(
         path=path, vocab_size=tokenizer.vocab_size, splits=splits, tokenizer=tokenizer, checksum=checksum, sets=parts
     )
 
 
 class MixedRows(TextRows):
-    """The rows of several datasets, interleaved."""
+    """The sequences of several datasets, interleaved."""
 
     data: Mixture
 
@@ -326,23 +373,37 @@ class MixedRows(TextRows):
         return sum(map(len, self.each()))
 
     def shuffled(self, seed: int, first: int, count: int) -> np.ndarray:
-        """The first dataset takes evenly spaced slots in the order, in proportion to its weight.
+        """Returns the run's sequences `first` to `first + count`.
 
-        The next does the same with the slots that remain. So the number of sequences that a dataset has supplied by any
-        point is known without replaying the run.
+        The first dataset takes evenly spaced slots in the run's order, in proportion to its weight. The next does the
+        same with the slots that remain. So the number of sequences that a dataset has supplied by any point is known
+        without replaying the run.
         """
-        places, pieces, owners = list(range(count)), [], []
         shares = [max(1, round(weight * 2**20)) for _, weight in self.data.sets.values()]
+        free_slots = list(range(count))  # of this batch
+        filled_slots = []  # in the order of the sequences in `pieces`
+        pieces = []
         for number, rows in enumerate(self.each()):
-            # given[i] is how many sequences this dataset has supplied before the ith of the places.
-            given = [(first + i) * shares[number] // sum(shares[number:]) for i in range(len(places) + 1)]
-            if given[-1] > given[0]:
-                pieces.append(rows.shuffled(derive_seed(seed, number), given[0], given[-1] - given[0]))
-            owners += [place for i, place in enumerate(places) if given[i + 1] > given[i]]
-            places, first = [place for i, place in enumerate(places) if given[i + 1] == given[i]], first - given[0]
-        if self.data.chat_datasets:  # then a row of plain text needs positions too
-            pieces = [np.stack([*piece, np.indices(piece[0].shape)[1]][:3]) for piece in pieces]
-        return np.concatenate(pieces, 1)[:, np.argsort(owners)]
+            # supplied[i] is how many sequences this dataset has supplied before the ith free slot.
+            remaining_shares = sum(shares[number:])
+            supplied = [(first + i) * shares[number] // remaining_shares for i in range(len(free_slots) + 1)]
+            if supplied[-1] > supplied[0]:
+                pieces.append(rows.shuffled(derive_seed(seed, number), supplied[0], supplied[-1] - supplied[0]))
+            filled_slots += [slot for i, slot in enumerate(free_slots) if supplied[i + 1] > supplied[i]]
+            free_slots = [slot for i, slot in enumerate(free_slots) if supplied[i + 1] == supplied[i]]
+            first -= supplied[0]  # the next dataset counts only the slots that this one left
+
+        if self.data.chat_datasets:
+            pieces = [with_positions(piece) for piece in pieces]
+        return np.concatenate(pieces, 1)[:, np.argsort(filled_slots)]
 
     def most_targets(self) -> int:
         return max(rows.most_targets() for rows in self.each())
+
+
+def with_positions(batch: np.ndarray) -> np.ndarray:
+    """Gives a (2, B, T) batch of plain text the positions that a (3, B, T) batch of packed conversations has."""
+    if len(batch) == 3:
+        return batch
+    inputs, targets = batch
+    return np.stack([inputs, targets, np.indices(inputs.shape)[1]])

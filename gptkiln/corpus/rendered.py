@@ -1,4 +1,7 @@
-"""Recognises text that a chat template has already written. Wrapped again, it would teach a model to spell markers."""
+"""Recognises text that a chat template has already rendered.
+
+Put through a template again, it would teach a model to spell out the names of special tokens.
+"""
 
 import re
 from typing import Any
@@ -15,10 +18,12 @@ BY_ANOTHER_TEMPLATE = "conversations that a chat template has already written ou
 
 
 def is_rendered(value: Any) -> bool:
+    """Whether this is a text that starts as a chat template's output does."""
     return isinstance(value, str) and value[:1] in "<[ \r\n\t" and bool(START_OF_ANY.match(value))
 
 
 def without_end_marker(reply: str) -> str:
+    """Returns a reply without any end token that is spelled out after it."""
     return END_OF_REPLY.sub("", reply) if reply.rstrip().endswith(">") else reply
 
 
@@ -26,6 +31,8 @@ def chatml_turns(text: str) -> list[Message]:
     """Reads ChatML back into messages. If it ends by opening a reply, as a prompt does, that opening is dropped."""
     if START not in text:
         raise Unusable(f"{BY_ANOTHER_TEMPLATE} ({text[:30]!r}; only ChatML can be read back)")
-    spoken = (turn.partition("\n") for turn in text.replace("\r\n", "\n").split(START)[1:])
-    turns = [{"role": role.strip(), "content": said.partition(END)[0]} for role, _, said in spoken]
+    turns = []
+    for turn in text.replace("\r\n", "\n").split(START)[1:]:
+        role, _, content = turn.partition("\n")
+        turns.append({"role": role.strip(), "content": content.partition(END)[0]})
     return turns if turns[-1]["content"].strip() else turns[:-1]

@@ -37,6 +37,7 @@ class Refused(Exception):
 
 
 def refuse(reason: str) -> NoReturn:
+    """This is what a template calls as `raise_exception`."""
     raise Refused(reason)
 
 
@@ -53,8 +54,8 @@ class Generation(jinja2.ext.Extension):
 class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
     def is_safe_attribute(self, holder: Any, name: str, value: Any) -> bool:
         # Jinja's own check would be much of a simple template's time, and allows `loop.first` and the like anyway.
-        is_of_loop = type(holder) is jinja2.runtime.LoopContext and not name.startswith("_")
-        return is_of_loop or super().is_safe_attribute(holder, name, value)
+        is_loop_variable = type(holder) is jinja2.runtime.LoopContext and not name.startswith("_")
+        return is_loop_variable or super().is_safe_attribute(holder, name, value)
 
     def unsafe_undefined(self, holder: Any, name: str) -> NoReturn:
         raise jinja2.sandbox.SecurityError(f"it reaches for Python's {name}")
@@ -77,7 +78,12 @@ def render_template(source: str, messages: list[Any], date: str | None, **variab
     """
     if not is_worker:
         return in_worker(None, render_template, source, messages, date, **variables)
-    variables["strftime_now"] = lambda form: (datetime.fromisoformat(date) if date else datetime.now()).strftime(form)
+
+    def strftime_now(form: str) -> str:
+        now = datetime.fromisoformat(date) if date else datetime.now()
+        return now.strftime(form)
+
+    variables["strftime_now"] = strftime_now
     try:
         limit_time(MAX_SECONDS)
         text = compile_template(source).render({"messages": messages, "tools": None, "documents": None} | variables)
@@ -94,68 +100,86 @@ def render_template(source: str, messages: list[Any], date: str | None, **variab
     return text
 
 
-is_worker = False
-idle_workers: list[tuple[subprocess.Popen, Any]] = []  # each with the owner that it has a copy of
+is_worker = False  # whether this process is one of the workers
+idle_workers: list[tuple[subprocess.Popen, Any]] = []  # each with the `owner` object that it has a copy of
 
 
-def in_worker(owner: Any, function: Callable, *arguments: Any, **named: Any) -> Any:
-    """Calls a function in a worker process, or a method of that worker's copy of `owner`. Threads may share it."""
+def start_worker() -> subprocess.Popen:
+    # Not multiprocessing: it would import the caller's script again, and its workers outlive a killed parent.
+    program = f"import sys; sys.path[:0] = sys.argv[1:]; from {__name__} import serve; serve()"
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", program, project.ROOT, project.PACKAGE.parent],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=os.environ | {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"},
+        start_new_session=True,  # so that Ctrl-C reaches only the parent
+    )
+
+
+def in_worker(owner: Any, function: Callable, *arguments: Any, **keywords: Any) -> Any:
+    """Calls a function in a worker process, and returns its result. Several threads may do so at once.
+
+    With an `owner`, the function is a method, and is called on the worker's copy of that object. The worker keeps the
+    copy, so it is sent only once.
+    """
     try:
-        worker, loaded = idle_workers.pop()
+        worker, loaded_owner = idle_workers.pop()
     except IndexError:
-        # Not multiprocessing: it would import the caller's script again, and its workers outlive a killed parent.
-        program = f"import sys; sys.path[:0] = sys.argv[1:]; from {__name__} import serve; serve()"
-        worker, loaded = subprocess.Popen(
-            [sys.executable, "-P", "-c", program, project.ROOT, project.PACKAGE.parent],
-            stdin=subprocess.PIPE, stdout=subprocess.PIPE,
-            env=os.environ | {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"},
-            start_new_session=True,  # so that Ctrl-C reaches only the parent
-        ), None  # fmt: skip
+        worker = start_worker()
+        loaded_owner = None
     assert worker.stdin and worker.stdout
-    new_owner = pickle.dumps(owner) if owner and owner is not loaded else None
+
+    new_owner = pickle.dumps(owner) if owner and owner is not loaded_owner else None
+    request = pickle.dumps((function, arguments, keywords))
     try:
-        pickle.dump((new_owner, bool(owner), pickle.dumps((function, arguments, named))), worker.stdin)
+        pickle.dump((new_owner, bool(owner), request), worker.stdin)
         worker.stdin.flush()
         result = pickle.load(worker.stdout)
-    except (EOFError, OSError, pickle.UnpicklingError):  # the system has ended it
+    except (EOFError, OSError, pickle.UnpicklingError):  # the system ended the worker, for its time or its memory
         result = MemoryError()
+
     if isinstance(result, MemoryError):
         worker.kill()
         worker.communicate()
         raise UserError(CANNOT_BE_USED.format(f"it needs over {MAX_SECONDS} seconds or {MAX_MEMORY >> 20} MB"))
-    idle_workers.append((worker, owner or loaded))
+    idle_workers.append((worker, owner or loaded_owner))
     if isinstance(result, Exception):
         raise result
     return result
 
 
 def serve() -> NoReturn:
-    """The worker's loop. It ends with its parent, whose end closes the pipes."""
+    """The worker's loop: it answers requests until its parent exits, which closes the pipes."""
     global is_worker
-    is_worker, owner = True, None
+    is_worker = True
+    owner = None
     with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
             new_owner, is_method, request = pickle.load(sys.stdin.buffer)
             try:
-                owner = pickle.loads(new_owner) if new_owner else owner  # which is set up while there is no limit
+                if new_owner:
+                    owner = pickle.loads(new_owner)  # before the limit is set, since a tokenizer can be large
                 limit_memory(MAX_MEMORY + 500 * len(request))
-                function, arguments, named = pickle.loads(request)
-                result = function(owner, *arguments, **named) if is_method else function(*arguments, **named)
+                function, arguments, keywords = pickle.loads(request)
+                if is_method:
+                    arguments = (owner, *arguments)
+                result = function(*arguments, **keywords)
             except Exception as error:
                 result = error
-            limit_memory(2**36)  # that is, none until the next request has been read
+            limit_memory(2**36)  # in effect no limit, until the next request has been read
             pickle.dump(result, sys.stdout.buffer)
             sys.stdout.buffer.flush()
-    os._exit(0)  # quietly, and without the wait for a tokenizer to be taken apart
+    os._exit(0)  # quietly, and without waiting for a large tokenizer to be freed
 
 
 def limit_time(seconds: float) -> None:
-    """The timer's signal ends the process, even in the middle of a long call into C. 0 lifts the limit."""
+    """Ends this process after so much CPU time, even in the middle of a long call into C. 0 lifts the limit."""
     if sys.platform != "win32":
         signal.setitimer(signal.ITIMER_PROF, seconds)
 
 
 def limit_memory(growth: int) -> None:
+    """Lets this process's address space grow by at most so many bytes."""
     if sys.platform == "linux":  # other systems do not enforce it
         import resource
 

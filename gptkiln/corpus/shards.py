@@ -27,86 +27,108 @@ SHARD_TOKENS = 10**8
 HEADER_BYTES = 1024
 HEADERS = {"uint16": (20240520, 1), "uint32": (20240801, 7)}  # magic, version
 MANY_DOCUMENTS = 100  # a model that has seen so many expects a prompt to start as they did
-BUILDING, BUILT = ".gptkiln-building", ".gptkiln-built"
+# A new dataset is written into the sub-folder BUILDING, which is renamed to BUILT once it is complete.
+BUILDING = ".gptkiln-building"
+BUILT = ".gptkiln-built"
 
 
 class ShardWriter:
     """Appends ids to one split, up to `limit` of them, and starts a new shard when one is full."""
 
     def __init__(self, folder: Path, split: str, vocab_size: int, limit: int, is_chat: bool = False) -> None:
-        self.folder, self.split, self.limit = folder, split, limit
+        self.folder = folder
+        self.split = split
+        self.limit = limit
         self.dtype = "uint16" if vocab_size <= 2**16 else "uint32"
-        self.shards: dict[str, int] = {}  # name -> tokens
-        self.file: BinaryIO | None = None
-        self.written = self.bytes = self.documents = 0
-        self.held: list[bytes] = []  # documents, as uint32, that wait to be shuffled
-        self.held_tokens = 0
-        self.chat_files = [(folder / name).open("wb") for name in chat_files(split) if is_chat]  # masks, and ends
+        self.shards: dict[str, int] = {}  # each finished shard's name and number of tokens
+        self.file: BinaryIO | None = None  # the shard that is being written
+        self.written = 0  # tokens
+        self.bytes = 0  # of text
+        self.documents = 0
+        self.shuffle_buffer: list[bytes] = []  # short documents, as uint32 ids, that wait to be shuffled
+        self.buffered_tokens = 0
+        self.side_files: dict[str, BinaryIO] = {}  # the files that conversations have beside their shards, by name
+        if is_chat:
+            for name in chat_files(split):
+                self.side_file(name)
 
     @property
     def tokens(self) -> int:
-        return self.written + self.held_tokens
-
-    def hold(self, document: bytes) -> None:
-        self.held.append(document)
-        self.held_tokens += len(document) // 4
-
-    def write_held(self, order: random.Random) -> None:
-        order.shuffle(self.held)
-        self.write(np.frombuffer(b"".join(self.held), np.uint32))
-        self.held, self.held_tokens = [], 0
+        return self.written + self.buffered_tokens
 
     @property
     def full(self) -> bool:
         return self.tokens >= self.limit
+
+    def buffer(self, document: bytes) -> None:
+        self.shuffle_buffer.append(document)
+        self.buffered_tokens += len(document) // 4
+
+    def write_buffer(self, rng: random.Random) -> None:
+        """Writes the buffered documents in a random order."""
+        rng.shuffle(self.shuffle_buffer)
+        self.write(np.frombuffer(b"".join(self.shuffle_buffer), np.uint32))
+        self.shuffle_buffer = []
+        self.buffered_tokens = 0
 
     def write(self, ids: np.ndarray) -> None:
         while len(ids):
             number, used = divmod(self.written, SHARD_TOKENS)
             if self.file is None:
                 self.file = (self.folder / f"{self.split}_{number:06d}.bin").open("wb")
-                self.file.seek(HEADER_BYTES)
-            part, ids = ids[: SHARD_TOKENS - used], ids[SHARD_TOKENS - used :]
+                self.file.seek(HEADER_BYTES)  # the header has the number of tokens, so it is written last
+            part = ids[: SHARD_TOKENS - used]
             self.file.write(part.astype(self.dtype).tobytes())
             self.written += len(part)
             if self.written % SHARD_TOKENS == 0:
                 self.close_shard()
+            ids = ids[len(part) :]
+
+    def side_file(self, name: str) -> BinaryIO:
+        if name not in self.side_files:
+            self.side_files[name] = (self.folder / name).open("wb")
+        return self.side_files[name]
 
     def write_example(self, ids: np.ndarray, is_target: np.ndarray) -> None:
-        masks, ends = self.chat_files[:2]
+        """Appends a conversation's ids, its loss mask, and where it ends."""
+        masks, ends = chat_files(self.split)
         self.write(ids)
-        masks.write(is_target.tobytes())
-        ends.write(self.tokens.to_bytes(8, "little"))
+        self.side_file(masks).write(is_target.tobytes())
+        self.side_file(ends).write(self.tokens.to_bytes(8, "little"))
 
     def write_record(self, record: dict[str, Any]) -> None:
-        if len(self.chat_files) == 2:
-            self.chat_files.append((self.folder / records_file(self.split)).open("wb"))
-        self.chat_files[2].write(json.dumps(record, default=str).encode() + b"\n")
+        self.side_file(records_file(self.split)).write(json.dumps(record, default=str).encode() + b"\n")
 
     def close(self) -> None:
         self.close_shard()
-        while self.chat_files:
-            (file := self.chat_files.pop()).close()
-            storage.sync(Path(file.name))
+        while self.side_files:
+            name, file = self.side_files.popitem()
+            file.close()
+            storage.sync(self.folder / name)
 
     def close_shard(self) -> None:
-        if self.file:
-            path, count = Path(self.file.name), self.written - sum(self.shards.values())
-            self.file.seek(0)
-            self.file.write(np.array([*HEADERS[self.dtype], count], "<i4").tobytes())
-            self.file.close()
-            storage.sync(path)
-            self.file, self.shards[path.name] = None, count
+        if not self.file:
+            return
+        path = Path(self.file.name)
+        count = self.written - sum(self.shards.values())
+        self.file.seek(0)
+        self.file.write(np.array([*HEADERS[self.dtype], count], "<i4").tobytes())
+        self.file.close()
+        storage.sync(path)
+        self.shards[path.name] = count
+        self.file = None
 
 
 def read_meta(folder: Path) -> dict[str, Any]:
+    """Returns a prepared folder's meta.json, after checking its version and its lists of shards."""
     path = folder / "meta.json"
     meta = storage.read_json(path)
     storage.check_version(path, meta.get("format_version"), PROMPTS_VERSION)
     for split in SPLITS:
         shards = meta[split].get("shards") if isinstance(meta.get(split), dict) else None
         is_listed = isinstance(shards, dict) and all(re.fullmatch(rf"{split}_\d{{6}}\.bin", name) for name in shards)
-        if not is_listed or not (shards or (split == "val" and meta["format_version"] >= 3)):
+        may_be_empty = split == "val" and meta["format_version"] >= 3
+        if not is_listed or not (shards or may_be_empty):
             raise UserError(f"{path} does not list its {split} shards; prepare the data again, into a new folder")
     return meta
 
@@ -122,12 +144,18 @@ def records_file(split: str) -> str:
 
 
 def own_files(folder: Path) -> set[str]:
+    """Returns the names of the files that prepare.py wrote in this folder. It touches no others."""
     if not (folder / "meta.json").exists():
         return set()
     meta = read_meta(folder)
-    for_chat = [name for split in SPLITS for name in chat_files(split)] if meta.get("chat") else []
-    for_chat += [records_file(x) for x in SPLITS if meta.get("format") == "prompts" and meta[x]["shards"]]
-    return {"meta.json", "tokenizer.json", *meta["train"]["shards"], *meta["val"]["shards"], *for_chat}
+    names = {"meta.json", "tokenizer.json"}
+    for split in SPLITS:
+        names.update(meta[split]["shards"])
+        if meta.get("chat"):
+            names.update(chat_files(split))
+        if meta.get("format") == "prompts" and meta[split]["shards"]:
+            names.add(records_file(split))
+    return names
 
 
 def move_in(folder: Path) -> None:
@@ -155,13 +183,16 @@ def finish_moving_in(folder: Path) -> None:
 @contextlib.contextmanager
 def building(folder: Path) -> Iterator[Path]:
     """Yields an empty folder for a new dataset, which replaces the old one only when it is complete."""
-    was_there, staging = folder.exists(), folder / BUILDING
+    was_there = folder.exists()
+    staging = folder / BUILDING
     with lock(folder):
         move_in(folder)
         ours = own_files(folder)
-        for path in (path for path in folder.iterdir() if path.name not in ours):
-            if re.fullmatch(r"(train|val)(_\d{6}\.bin|\.mask|\.ends|\.records)|tokenizer\.json", path.name):
+        for path in folder.iterdir():
+            has_our_name = re.fullmatch(r"(train|val)(_\d{6}\.bin|\.mask|\.ends|\.records)|tokenizer\.json", path.name)
+            if has_our_name and path.name not in ours:
                 raise UserError(f"{path} was not written by prepare.py, and is in the way; choose another --out")
+
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir()
         try:
@@ -177,9 +208,10 @@ def building(folder: Path) -> Iterator[Path]:
 
 
 def write_meta(folder: Path, tokenizer: Tokenizer, writers: dict[str, ShardWriter], **details: Any) -> None:
+    """Writes tokenizer.json and meta.json."""
     storage.write_json(folder / "tokenizer.json", tokenizer.spec)
-    meta = {"format_version": FORMAT_VERSION, "tokenizer": tokenizer.name, "vocab_size": tokenizer.vocab_size}
-    meta |= {"format_version": PROMPTS_VERSION} if details.get("format") == "prompts" else {}
+    version = PROMPTS_VERSION if details.get("format") == "prompts" else FORMAT_VERSION
+    meta = {"format_version": version, "tokenizer": tokenizer.name, "vocab_size": tokenizer.vocab_size}
     for split, writer in writers.items():
         meta[split] = {name: getattr(writer, name) for name in ("documents", "tokens", "bytes", "shards")}
     storage.write_json(folder / "meta.json", meta | details)
@@ -190,18 +222,21 @@ def is_prepared(path: Path) -> bool:
 
 
 def stored_tokenizer(folder: Path) -> Tokenizer:
-    spec, meta = storage.read_json(folder / "tokenizer.json"), read_meta(folder)
+    """Returns a prepared folder's tokenizer. If the data has many documents, its prompts start as they do."""
+    spec = storage.read_json(folder / "tokenizer.json")
+    meta = read_meta(folder)
     documents = 0 if spec.get("chat_template") else meta["train"].get("documents")  # a template has its own start
-    spec.pop("prefix", None)  # it would be that of the set which the tokenizer came from
+    spec.pop("prefix", None)  # it would describe the dataset that the tokenizer was taken from
     if isinstance(documents, int) and documents >= MANY_DOCUMENTS and spec.get("eot") is not None:
         spec["prefix"] = [spec["eot"]]
     return from_spec(spec, folder)
 
 
 def known_tokenizer(name: str) -> Tokenizer | None:
-    """An encoding by name, or a prepared folder's tokenizer. None means that the name may be a model's."""
-    if found := named(name):
-        return found
+    """Returns a tiktoken encoding by name, or a prepared folder's tokenizer. None means that it may name a model."""
+    encoding = named(name)
+    if encoding:
+        return encoding
     if is_prepared(Path(name)):
         finish_moving_in(Path(name))
         return stored_tokenizer(Path(name))
@@ -217,9 +252,11 @@ def default_folder(source: str, may_be_old: bool = True) -> Path:
     Unless it `may_be_old`, it also avoids a dataset that another version made. This one might tokenize or split the
     same files differently, and an old run needs its exact tokens.
     """
-    plain = re.split(r"[*?\[]", source.removeprefix("hf:"))[0]
-    name = Path(plain).expanduser().resolve().name.lstrip(".").partition(".")[0] or "corpus"
-    folder, number = Path("data") / name, 1
+    before_any_wildcard = re.split(r"[*?\[]", source.removeprefix("hf:"))[0]
+    file_name = Path(before_any_wildcard).expanduser().resolve().name
+    name = file_name.lstrip(".").partition(".")[0] or "corpus"
+    folder = Path("data") / name
+    number = 1
     while (folder / "meta.json").exists() and not is_made_from(folder, source, may_be_old):
         number += 1
         folder = Path("data") / f"{name}-{number}"
@@ -227,6 +264,10 @@ def default_folder(source: str, may_be_old: bool = True) -> Path:
 
 
 def is_made_from(folder: Path, source: str, may_be_old: bool) -> bool:
+    """Whether this was the first source of the folder's data."""
     meta = read_meta(folder)
-    sources = meta.get("sources") if may_be_old or meta.get("gptkiln") == VERSION else None
-    return isinstance(sources, list) and os.path.realpath(str([*sources, ""][0])) == os.path.realpath(source)
+    sources = meta.get("sources")
+    if not isinstance(sources, list) or not (may_be_old or meta.get("gptkiln") == VERSION):
+        return False
+    first = str(sources[0]) if sources else ""
+    return os.path.realpath(first) == os.path.realpath(source)

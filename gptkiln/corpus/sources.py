@@ -3,7 +3,6 @@
 import fnmatch
 import glob
 import hashlib
-import itertools
 import os
 import re
 import sysconfig
@@ -20,7 +19,7 @@ from config import UserError
 from gptkiln.common import flags, hub, storage
 from gptkiln.common.messages import first_line, say
 from gptkiln.common.options import Reading, unescaped
-from gptkiln.corpus import fields, records, tokenizer
+from gptkiln.corpus import fields, records, text_files, tokenizer
 from gptkiln.corpus.named_splits import (
     ABOUT_THE_SET,
     check_one_training_split,
@@ -40,17 +39,21 @@ HUB_CORPORA = {
 }
 # The hub's karpathy/tiny_shakespeare holds only a script that fetches this file.
 SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
+SHAKESPEARE_BYTES = 1_115_394
 SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 # Folders that the built-in corpus leaves out. `encodings` is mostly generated tables.
 NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
 PROSE = (".txt", ".md")
 VALIDATION_REPO = re.compile(r"/(.*[-_.])?(val|valid|validation)([-_.]|$)", re.IGNORECASE)
 FIRST_AT = ", first at "
+NOT_TEXT = (".svg", ".eps", ".ps", ".rtf", ".png", ".jpg", ".jpeg", ".gif")
 CONTAINERS = (".zip", ".tar", ".tgz", ".7z", ".rar", ".pdf", ".epub", ".doc", ".docx", ".odt", ".xls", ".xlsx", ".ods")
 
 
 @dataclass
 class File:
+    """One input file, on this disk or on the hub."""
+
     name: str  # a path, or a hub file with its revision
     size: int
     fetch: Callable[[], Path]  # downloads it the first time, if it is remote
@@ -61,15 +64,25 @@ class File:
 
 
 def count_skipped(skipped: Counter[str], reason: str, place: str) -> None:
-    """Counts a record under its reason, which also keeps the first such record's place, and any detail in ()."""
+    """Counts a skipped record under its reason. The counter's key keeps the place of the first such record.
+
+    A reason may end with a detail in brackets, and only the first record's detail is kept.
+    """
     what, bracket, detail = reason.partition(" (")
-    known = (key for key in skipped if key.startswith(what + FIRST_AT))
-    skipped[next(known, f"{what}{FIRST_AT}{place}{bracket}{' '.join(detail.split())}")] += 1
+    for key in skipped:
+        if key.startswith(what + FIRST_AT):
+            skipped[key] += 1
+            return
+    skipped[f"{what}{FIRST_AT}{place}{bracket}{' '.join(detail.split())}"] += 1
 
 
 def what_was_skipped(skipped: dict[str, int]) -> list[str]:
-    parts = [(*key.partition(FIRST_AT), count) for key, count in skipped.items()]
-    return [f"skipped {what}: {count:,}{first_at}{place}" for what, first_at, place, count in parts]
+    """Returns a line for each reason."""
+    lines = []
+    for key, count in skipped.items():
+        what, first_at, place = key.partition(FIRST_AT)
+        lines.append(f"skipped {what}: {count:,}{first_at}{place}")
+    return lines
 
 
 def local(path: Path, in_folder: bool = False) -> File:
@@ -96,13 +109,14 @@ def holds_text(path: Path, reading: Reading) -> bool:
     kind = records.suffix(path.name)
     if kind in (*PROSE, *records.FORMATS, ".ipynb"):
         return True
-    if kind in (*CONTAINERS, ".svg", ".eps", ".ps", ".rtf", ".png", ".jpg", ".jpeg", ".gif"):
+    if kind in (*CONTAINERS, *NOT_TEXT):
         return False
     with records.opened(path) as file:
         return "\0" not in file.read(8000).decode(reading.encoding, "ignore")
 
 
 def in_folder(folder: Path, reading: Reading, skipped: Counter[str]) -> Iterator[File]:
+    """Yields the files below a folder that hold text."""
     for path in walk(folder, skipped, {folder.resolve()}):
         if holds_text(path, reading):
             yield local(path, in_folder=True)
@@ -111,11 +125,17 @@ def in_folder(folder: Path, reading: Reading, skipped: Counter[str]) -> Iterator
 
 
 def in_stdlib() -> list[File]:
+    """Returns the built-in corpus. Empty files are left out here, since the user need not be told about them."""
     paths = walk(Path(sysconfig.get_path("stdlib")), Counter(), set(), NOT_STDLIB)
-    return [local(path) for path in paths if path.suffix == ".py"]
+    return [local(path) for path in paths if path.suffix == ".py" and has_any_text(path)]
+
+
+def has_any_text(path: Path) -> bool:
+    return path.stat().st_size > 100 or bool(path.read_bytes().strip())
 
 
 def shakespeare() -> Path:
+    """Returns the path of Tiny Shakespeare, and downloads it the first time."""
     path = huggingface_hub.cached_assets_path("gptkiln") / "tinyshakespeare.txt"
     if not path.exists():
         try:
@@ -132,7 +152,7 @@ def shakespeare() -> Path:
 
 def is_shakespeare(files: list[File]) -> bool:
     """Whether this is Tiny Shakespeare, whose validation split must be its last tenth, as in nanoGPT."""
-    if len(files) != 1 or files[0].size != 1_115_394:
+    if len(files) != 1 or files[0].size != SHAKESPEARE_BYTES:
         return False
     return hashlib.sha256(files[0].fetch().read_bytes()).hexdigest() == SHAKESPEARE_SHA256
 
@@ -184,39 +204,73 @@ def with_validation(files: list[File], validation: list[File]) -> list[File]:
 
 
 def identity(file: File) -> str:
+    """Returns a name that is the same however the file was reached."""
     return file.name if file.remote else os.path.realpath(file.name)
 
 
+def data_files_on_hub(all_names: Iterable[str], pattern: str) -> list[str]:
+    """Returns a hub dataset's data files that match a glob, or lie in the folder that it names."""
+    names = []
+    for name in sorted(all_names):
+        matches = fnmatch.fnmatch(name, pattern or "*") or name.startswith(pattern.rstrip("/") + "/")
+        is_metadata = re.search(r"(^|/)(\.|dataset_infos?\.json|state\.json)", name)
+        if matches and not is_metadata and name != "README.md":
+            names.append(name)
+
+    # Many datasets hold the same text in several formats, so only the first format that is there is read.
+    for kind in (*records.FORMATS, *PROSE):
+        of_this_kind = [name for name in names if records.suffix(name) == kind]
+        if of_this_kind:
+            return of_this_kind
+    return []
+
+
 def on_hub(addresses: list[str], skipped: Counter[str], among_others: bool = False) -> list[File]:
-    files, has_validation_repo = [], False
+    """Returns the files of hub datasets. Each address is OWNER/NAME, perhaps with a folder or a glob after it."""
+    files = []
+    has_validation_repo = False
     for address in addresses:
-        if not (parts := re.fullmatch(r"([\w.-]+/[\w.-]+)/?(.*)", address)):
+        parts = re.fullmatch(r"([\w.-]+/[\w.-]+)/?(.*)", address)
+        if not parts:
             raise UserError(f"hf:{address} is not a dataset; write hf:OWNER/NAME, or hf:OWNER/NAME/FOLDER")
         repo, pattern = parts.groups()
         revision, sizes = hub.dataset_files(repo)
-        names = [
-            n for n in sorted(sizes) if fnmatch.fnmatch(n, pattern or "*") or n.startswith(pattern.rstrip("/") + "/")
-        ]
-        names = [n for n in names if not re.search(r"(^|/)(\.|dataset_infos?\.json|state\.json)", n)]
-        # Many datasets hold the same text in several formats, so only the first kind that is there is read.
-        kind = next((kind for kind in (*records.FORMATS, *PROSE) if kind in map(records.suffix, names)), None)
-        names = [name for name in names if records.suffix(name) == kind and name != "README.md"]
+        names = data_files_on_hub(sizes, pattern)
         if not names:
             raise UserError(f"hf:{address} has no Parquet, JSON, CSV or text files; check the dataset's page")
         check_one_training_split([f"hf:{repo}/{name}" for name in names])
+
         # The hub calls a repository's only split "train", so the repository's own name comes first.
-        is_validation = (among_others or len(addresses) > 1) and bool(VALIDATION_REPO.search(repo))
-        has_validation_repo |= is_validation
-        for name, split in zip(names, ["val"] * len(names) if is_validation else splits_of(names), strict=True):
+        if (among_others or len(addresses) > 1) and VALIDATION_REPO.search(repo):
+            has_validation_repo = True
+            splits = ["val"] * len(names)
+        else:
+            splits = splits_of(names)
+        for name, split in zip(names, splits, strict=True):
             if split == "test":
                 skipped["files of a test split"] += 1
             else:
                 fetch = cache(partial(hub.download, repo, name, revision, "dataset"))
                 files.append(File(f"{repo}/{name}@{revision}", sizes[name], fetch, split=split, remote=True))
-    has_own_split = has_validation_repo or {file.split == "val" for file in files} == {True, False}
-    for file in files:
-        file.split = None if not has_own_split else "val" if file.split == "val" else "train"
+
+    if not has_validation_repo and {file.split for file in files} != {"train", "val"}:
+        for file in files:  # the dataset has no validation split of its own, so one will be held out
+            file.split = None
     return files
+
+
+def on_disk(path: Path, is_named: bool, reading: Reading, skipped: Counter[str]) -> Iterator[File]:
+    """Yields the files at a path. The user has either named it, or given a glob that matches it."""
+    if path.is_dir():
+        yield from in_folder(path, reading, skipped)
+    elif not path.is_file():
+        raise UserError(f"{path} is not a regular file, and is read more than once; save it to one first")
+    elif is_named and records.suffix(path.name) in CONTAINERS:
+        raise UserError(f"{path} is not a text file; unpack it into a folder, or save it as text or CSV")
+    elif is_named or holds_text(path, reading):
+        yield local(path)
+    else:
+        skipped["files that are not text"] += 1
 
 
 def find(sources: list[str], reading: Reading, skipped: Counter[str]) -> list[File]:
@@ -224,44 +278,21 @@ def find(sources: list[str], reading: Reading, skipped: Counter[str]) -> list[Fi
     files: list[File] = []
     for source in sources:
         path = Path(source).expanduser()
-        if source and (path.exists() or (matches := sorted(glob.glob(str(path), recursive=True)))):
-            for match in [path] if path.exists() else map(Path, matches):
-                if match.is_dir():
-                    files += in_folder(match, reading, skipped)
-                elif not match.is_file():
-                    raise UserError(f"{match} is not a regular file, and is read more than once; save it to one first")
-                elif match == path and records.suffix(path.name) in CONTAINERS:
-                    raise UserError(f"{path} is not a text file; unpack it into a folder, or save it as text or CSV")
-                elif match == path or holds_text(match, reading):
-                    files.append(local(match))
-                else:
-                    skipped["files that are not text"] += 1
+        matches = [path] if path.exists() else [Path(name) for name in sorted(glob.glob(str(path), recursive=True))]
+        if source and matches:
+            for match in matches:
+                files += on_disk(match, match == path, reading, skipped)
         elif source == "stdlib":
             files += in_stdlib()
         elif source == "shakespeare":
-            files.append(File(SHAKESPEARE_URL, 1_115_394, shakespeare, remote=True))
+            files.append(File(SHAKESPEARE_URL, SHAKESPEARE_BYTES, shakespeare, remote=True))
         elif source in HUB_CORPORA or source.startswith("hf:"):
-            files += on_hub(HUB_CORPORA.get(source, [source.removeprefix("hf:")]), skipped, len(sources) > 1)
+            addresses = HUB_CORPORA.get(source, [source.removeprefix("hf:")])
+            files += on_hub(addresses, skipped, among_others=len(sources) > 1)
         else:
             hint = flags.did_you_mean(source, ["stdlib", "shakespeare", *HUB_CORPORA])
             raise UserError(f"{source!r} is not a file, a folder or a named corpus{hint or '; see --help'}")
     return list({identity(file): file for file in files}.values())
-
-
-def separated(blocks: Iterable[str], separator: str) -> Iterator[Iterator[str]]:
-    """Does `text.split(separator)` on a text that arrives in blocks. Each part is yielded in blocks too."""
-
-    def numbered() -> Iterator[tuple[int, str]]:
-        number, held = 0, ""
-        for block in blocks:
-            *ended, held = (held + block).split(separator)
-            yield from enumerate(ended, number)
-            number += len(ended)
-            yield number, held[: -len(separator)]
-            held = held[-len(separator) :]  # it may be the start of a separator
-        yield number, held
-
-    return ((text for _, text in group) for _, group in itertools.groupby(numbered(), lambda pair: pair[0]))
 
 
 def documents(
@@ -272,9 +303,9 @@ def documents(
     for file in files:
         started = False
         try:
-            for text in records.texts(file.fetch(), reading):
+            for text in text_files.texts(file.fetch(), reading):
                 started = True
-                for blocks in separated(text, separator) if separator else [text]:
+                for blocks in text_files.separated(text, separator) if separator else [text]:
                     pieces = tokenizer.chunks(blocks)
                     first = next(pieces, "")
                     if first.strip() or len(first) >= tokenizer.CHUNK // 2:

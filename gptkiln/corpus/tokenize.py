@@ -30,18 +30,24 @@ from gptkiln.corpus.tokenizer import Tokenizer, default_vocabulary, from_chars, 
 JOB_CHARS = 2**18  # text for one thread at a time
 SAMPLE_CHARS = 20_000_000  # the most text that a vocabulary is trained on
 CHARS_PER_TOKEN = 3  # a low guess, for deciding how much to read before there is a tokenizer to ask
-POOL_TOKENS = 2**21  # of short documents, which are shuffled so many at a time
+POOL_TOKENS = 2**21  # the size of the buffer in which short documents are shuffled
+
+# What becomes of a conversation: its training examples, or the reason why it is skipped
+Encoded = list[chat.Example] | chat.Unusable
 
 
 @contextlib.contextmanager
-def progress(description: str, files: list[sources.File]) -> Iterator[Callable[[float], None]]:
+def progress(description: str, files: list[File]) -> Iterator[Callable[[float], None]]:
     """Shows a progress bar over the files' bytes. Its callback takes the fraction of --max_tokens that is done."""
-    size, before = sum(file.size for file in files), records.CountedFile.bytes_read
+    size = sum(file.size for file in files)
+    read_before = records.CountedFile.bytes_read
     with tqdm(desc=description, total=size, unit="B", unit_scale=True, leave=False, disable=None) as bar:
 
         def report(share: float) -> None:
-            if (done := records.CountedFile.bytes_read - before) > bar.n:
-                bar.total = max(done, min(size, done / share) if share else size)
+            done = records.CountedFile.bytes_read - read_before
+            if done > bar.n:
+                expected = min(size, done / share) if share else size
+                bar.total = max(done, expected)
                 bar.update(done - bar.n)
 
         yield report
@@ -52,35 +58,51 @@ def training_cost(text: str) -> int:
     return len(text) if text.count(" ") * 20 > len(text) else 5 * len(text.encode())
 
 
-def learn_tokenizer(files: list[sources.File], options: PrepareOptions, holdout: Holdout) -> Tokenizer:
-    """Trains a BPE on an even sample of the training split, or collects the characters of both splits for `char`."""
-    max_tokens = options.max_tokens or sys.maxsize
-    if options.tokenizer == "char":
-        enough = max_tokens + 2 * JOB_CHARS  # a job is encoded whole, even where the limit falls inside it
-    else:
-        enough, files = max_tokens * CHARS_PER_TOKEN, [file for file in files if file.split != "val"]
-    alphabet = set("system user assistant\n" if is_chat(options) else "")  # a template writes the roles
-    sample: list[str] = []
-    stride, seen, held, read = 1, 0, 0, 0
+def pieces_up_to(limit: int, files: list[File], options: PrepareOptions, holdout: Holdout) -> Iterator[Piece]:
+    """Yields the pieces of both splits, until the training split has had about `limit` characters."""
+    chars = 0
     with progress("reading", files) as report:
         for piece in holdout.pieces(files, options, Counter()):
-            report(read / enough)
-            if options.tokenizer == "char":
-                alphabet.update(piece.text)
-            elif piece.split == "train":
-                if seen % stride == 0:
-                    sample.append(piece.text)
-                    held += training_cost(piece.text)
-                if held > SAMPLE_CHARS:
-                    sample, stride = sample[::2], stride * 2
-                    held = sum(map(training_cost, sample))
-                seen += 1
-            read += len(piece.text) * (piece.split == "train")
-            if read > enough and not piece.surveyed:
+            report(chars / limit)
+            yield piece
+            if piece.split == "train":
+                chars += len(piece.text)
+            if chars > limit and not piece.surveyed:
                 break
-    if options.tokenizer == "char":
-        return from_chars(sorted(alphabet), with_eot=not holdout.one_document)
-    wanted = options.vocab_size or default_vocabulary(read)
+
+
+def learn_characters(files: list[File], options: PrepareOptions, holdout: Holdout) -> Tokenizer:
+    """Returns a tokenizer with an id for each character of both splits."""
+    # A job is encoded whole, even where --max_tokens falls inside it.
+    limit = (options.max_tokens or sys.maxsize) + 2 * JOB_CHARS
+    alphabet = set("system user assistant\n" if is_chat(options) else "")  # a template writes the roles
+    for piece in pieces_up_to(limit, files, options, holdout):
+        alphabet.update(piece.text)
+    return from_chars(sorted(alphabet), with_eot=not holdout.one_document)
+
+
+def learn_bpe(files: list[File], options: PrepareOptions, holdout: Holdout) -> Tokenizer:
+    """Trains a BPE on an even sample of the training split."""
+    limit = (options.max_tokens or sys.maxsize) * CHARS_PER_TOKEN
+    files = [file for file in files if file.split != "val"]
+    training_texts = (piece.text for piece in pieces_up_to(limit, files, options, holdout) if piece.split == "train")
+
+    # Every `stride`th text is kept. Whenever the sample grows too large, it is halved and the stride is doubled.
+    sample: list[str] = []
+    sample_cost = 0
+    stride = 1
+    chars = 0
+    for number, text in enumerate(training_texts):
+        chars += len(text)
+        if number % stride == 0:
+            sample.append(text)
+            sample_cost += training_cost(text)
+        if sample_cost > SAMPLE_CHARS:
+            sample = sample[::2]
+            stride *= 2
+            sample_cost = sum(map(training_cost, sample))
+
+    wanted = options.vocab_size or default_vocabulary(chars)
     if is_chat(options):
         say("this vocabulary is for a new model; to tune an existing one, name it with --tokenizer")
     say(f"training a BPE of {wanted:,} tokens on {sum(map(len, sample)):,} characters")
@@ -97,72 +119,90 @@ def looks_like_a_list(text: str) -> bool:
 
 
 class TextEncoder:
-    """Encodes pieces of text, and appends them to a split. Threads are enough, since the encoders release the GIL.
+    """Encodes pieces of text, and appends them to a split. Threads are enough, since the tokenizers release the GIL.
 
-    Short documents are shuffled. Several share a row, and in a sorted list each would give away most of the next.
+    Short documents are shuffled. Several of them share a training sequence, and in a sorted list each would give away
+    most of the next.
     """
 
     def __init__(self, tokenizer: Tokenizer, options: PrepareOptions) -> None:
-        self.tokenizer, self.options, self.random = tokenizer, options, random.Random(options.seed)
-        # What stands between two documents
-        self.between = [] if tokenizer.eot is None else [tokenizer.eot] + tokenizer.prefix * has_own_start(tokenizer)
+        self.tokenizer = tokenizer
+        self.options = options
+        self.rng = random.Random(options.seed)
+        self.separator = [] if tokenizer.eot is None else [tokenizer.eot]  # the ids between two documents
+        if has_own_start(tokenizer):
+            self.separator += tokenizer.prefix
 
     def encode(self, job: list[Piece]) -> list[np.ndarray]:
-        first, later = self.tokenizer.encode_chunk, self.tokenizer.encode_later_chunk
-        return [first(piece.text) if piece.starts_document else later(piece.text) for piece in job]
+        encoded = []
+        for piece in job:
+            encode = self.tokenizer.encode_chunk if piece.starts_document else self.tokenizer.encode_later_chunk
+            encoded.append(encode(piece.text))
+        return encoded
+
+    def advise_on(self, text: str, split: str) -> None:
+        """Looks at the first text of a split for signs that it was meant to be read in another way."""
+        if split == "train" and not self.options.separator and looks_like_a_list(text):
+            say("this looks like a list; if each line is a document of its own, add --separator '\\n'")
+        if rendered.is_rendered(text):
+            say_once("a chat template has written this text, and as plain text its markers are only letters")
 
     def append(self, writer: ShardWriter, piece: Piece, ids: np.ndarray) -> None:
-        tokenizer, start = self.tokenizer, self.between * piece.starts_document
+        start = self.separator if piece.starts_document else []
         if piece.starts_document and not writer.tokens:
-            start = tokenizer.prefix if has_own_start(tokenizer) else start
-            if writer.split == "train" and not self.options.separator and looks_like_a_list(piece.text):
-                say("this looks like a list; if each line is a document of its own, add --separator '\\n'")
-            if rendered.is_rendered(piece.text):
-                say_once("a chat template has written this text, and as plain text its markers are only letters")
+            self.advise_on(piece.text, writer.split)
+            if has_own_start(self.tokenizer):
+                start = self.tokenizer.prefix  # with no EOS before it, so this document must stay first
+
         kept = ids[: max(0, writer.limit - writer.tokens - len(start))]
-        # The first document of a tokenizer with a BOS has no EOS before it, so that one must stay first.
-        if piece.is_short and self.options.shuffle and start == self.between:
-            writer.hold(array("I", start).tobytes() + kept.astype(np.uint32).tobytes())
-            if writer.held_tokens >= POOL_TOKENS:
-                writer.write_held(self.random)
+        if piece.is_short and self.options.shuffle and start == self.separator:
+            writer.buffer(array("I", start).tobytes() + kept.astype(np.uint32).tobytes())
+            if writer.buffered_tokens >= POOL_TOKENS:
+                writer.write_buffer(self.rng)
         else:
             writer.write(np.array(start))
             writer.write(kept)
-        writer.documents += piece.starts_document
-        is_whole = len(kept) == len(ids)
-        writer.bytes += len(piece.text.encode()) if is_whole else sum(len(tokenizer.tokens[i]) for i in kept)
+
+        if piece.starts_document:
+            writer.documents += 1
+        if len(kept) == len(ids):
+            writer.bytes += len(piece.text.encode())
+        else:
+            writer.bytes += sum(len(self.tokenizer.tokens[i]) for i in kept)
 
     def finish(self, writers: dict[str, ShardWriter]) -> None:
         for writer in writers.values():
-            writer.write_held(self.random)
+            writer.write_buffer(self.rng)
             if has_own_start(self.tokenizer) and writer.tokens and not writer.full:
                 writer.write(np.array([self.tokenizer.eot]))  # the end of the last document
 
 
 class ChatEncoder:
-    """The same for conversations. Each thread hands its job to a worker process, which runs the template."""
+    """Encodes conversations, and appends them to a split. Each thread has a worker process run the template."""
 
     def __init__(self, tokenizer: Tokenizer, date: str | None, skipped: Counter[str]) -> None:
-        if not tokenizer.chat_template:
-            say(f"this tokenizer has no chat template, so it gets a simple one, with {chat.START} and {chat.END}")
-        self.tokenizer, self.skipped = chat.ready_for_chat(tokenizer), skipped
-        self.template = chat.Template(self.tokenizer, date)
-        self.first: chat.Example | None = None
-        self.unused: dict[str, None] = {}  # the names of fields, in order
-        self.refused: list[Piece] = []  # the surveyed conversations that the template had no use for
+        self.tokenizer = tokenizer
+        self.skipped = skipped
+        self.first: chat.Example | None = None  # which is shown to the user
+        self.unused: dict[str, None] = {}  # the names of the fields that were not used, as an ordered set
+        self.refused: list[Piece] = []  # the surveyed conversations that the template could not render
+        if tokenizer.chat_template:
+            self.template = chat.Template(tokenizer, date)
 
-    def encode(self, job: list[Piece]) -> list[list[chat.Example] | chat.Unusable]:
+    def encode(self, job: list[Piece]) -> list[Encoded]:
         work = [(piece.conversation.sides, piece.conversation.tools) for piece in job if piece.conversation]
         results, left_out = sandbox.in_worker(self.template, chat.Template.examples_of_all, work)
         self.template.left_out |= left_out
         return results
 
-    def append(self, writer: ShardWriter, piece: Piece, examples: list[chat.Example] | chat.Unusable) -> None:
+    def append(self, writer: ShardWriter, piece: Piece, examples: Encoded) -> None:
         assert piece.conversation
         if isinstance(examples, chat.Unusable):
             sources.count_skipped(self.skipped, str(examples), piece.conversation.place)
-            self.refused += [piece] * piece.surveyed
+            if piece.surveyed:
+                self.refused.append(piece)
             return
+
         for example in examples:
             writer.write_example(example.ids, example.is_target)
             writer.bytes += int(self.tokenizer.token_bytes[example.ids].sum())
@@ -175,7 +215,8 @@ class ChatEncoder:
         if self.unused:
             names = (name if name.isprintable() and name.strip() else repr(name) for name in self.unused)
             say_once(f"the records also have these, which are not used: {'; '.join(name[:50] for name in names)}")
-        if left_out := " and ".join(sorted(self.template.left_out)):
+        if self.template.left_out:
+            left_out = " and ".join(sorted(self.template.left_out))
             say_once(f"in some conversations, the model's template leaves out {left_out}")
         if self.first:
             shown = self.template.shown(self.first)
@@ -183,31 +224,29 @@ class ChatEncoder:
 
 
 class PromptEncoder(ChatEncoder):
-    """For --format prompts. An example is a prompt and one token in place of a reply, and its record is kept too.
+    """Encodes the prompts of --format prompts, and stores each one's record too.
 
-    A model with no chat template is given the prompt as plain text.
+    An example is the prompt and one placeholder token where a reply would be, so that it is stored as a conversation
+    is. A model with no chat template is given the prompt as plain text.
     """
 
-    def __init__(self, tokenizer: Tokenizer, date: str | None, skipped: Counter[str]) -> None:
-        self.tokenizer, self.skipped, self.first, self.unused, self.refused = tokenizer, skipped, None, {}, []
-        if tokenizer.chat_template:
-            super().__init__(tokenizer, date, skipped)
-
-    def encode(self, job: list[Piece]) -> list[list[chat.Example] | chat.Unusable]:
+    def encode(self, job: list[Piece]) -> list[Encoded]:
         return [self.example_of(piece.conversation) for piece in job if piece.conversation]
 
-    def example_of(self, conversation: Conversation) -> list[chat.Example] | chat.Unusable:
-        asked = conversation.messages[:-1]
+    def example_of(self, conversation: Conversation) -> Encoded:
+        messages = conversation.messages[:-1]
         try:
             if self.tokenizer.chat_template:
-                ids = self.template.ids_of(self.template.render(asked, True, conversation.tools)).tolist()
+                text = self.template.render(messages, add_generation_prompt=True, tools=conversation.tools)
+                ids = self.template.ids_of(text).tolist()
             else:
-                ids = self.tokenizer.prefix + self.tokenizer.encode(turns.as_plain_text(asked))
+                ids = self.tokenizer.prefix + self.tokenizer.encode(turns.as_plain_text(messages))
         except chat.Unusable as reason:
             return reason
-        return [chat.Example(np.array([*ids, 0]), np.arange(len(ids) + 1) == len(ids))]
+        is_target = np.arange(len(ids) + 1) == len(ids)
+        return [chat.Example(np.array([*ids, 0]), is_target)]
 
-    def append(self, writer: ShardWriter, piece: Piece, examples: list[chat.Example] | chat.Unusable) -> None:
+    def append(self, writer: ShardWriter, piece: Piece, examples: Encoded) -> None:
         super().append(writer, piece, examples)
         if piece.conversation and not isinstance(examples, chat.Unusable):
             asked = piece.conversation
@@ -221,7 +260,22 @@ class PromptEncoder(ChatEncoder):
             say_once("this tokenizer has no chat template, so the model will continue each prompt as plain text")
 
 
-def encoded(pieces: Iterable[Piece], encoder: TextEncoder | ChatEncoder, workers: int) -> Iterator[tuple[Piece, Any]]:
+Encoder = TextEncoder | ChatEncoder
+
+
+def encoder_for(tokenizer: Tokenizer, options: PrepareOptions, skipped: Counter[str]) -> Encoder:
+    if not is_chat(options):
+        return TextEncoder(tokenizer, options)
+    if options.format == "prompts":
+        if tokenizer.chat_template:
+            tokenizer = chat.ready_for_chat(tokenizer)
+        return PromptEncoder(tokenizer, options.date, skipped)
+    if not tokenizer.chat_template:
+        say(f"this tokenizer has no chat template, so it gets a simple one, with {chat.START} and {chat.END}")
+    return ChatEncoder(chat.ready_for_chat(tokenizer), options.date, skipped)
+
+
+def encode_on_threads(pieces: Iterable[Piece], encoder: Encoder, workers: int) -> Iterator[tuple[Piece, Any]]:
     """Yields each piece with what the encoder makes of it, in order."""
 
     def encode(job: list[Piece]) -> list[tuple[Piece, Any]]:
@@ -237,7 +291,8 @@ def encoded(pieces: Iterable[Piece], encoder: TextEncoder | ChatEncoder, workers
             size += len(piece.text) + 100  # a piece has a cost of its own, however short
             if size >= JOB_CHARS:
                 running.append(pool.submit(encode, job))
-                job, size = [], 0
+                job = []
+                size = 0
             if len(running) > 2 * workers:
                 yield from running.popleft().result()
         running.append(pool.submit(encode, job))
@@ -246,27 +301,37 @@ def encoded(pieces: Iterable[Piece], encoder: TextEncoder | ChatEncoder, workers
 
 
 def write_shards(
-    files: list[sources.File], holdout: Holdout, encoder: TextEncoder | ChatEncoder, writers: dict[str, ShardWriter],
-    options: PrepareOptions, skipped: Counter[str],
-) -> None:  # fmt: skip
+    files: list[File],
+    holdout: Holdout,
+    encoder: Encoder,
+    writers: dict[str, ShardWriter],
+    options: PrepareOptions,
+    skipped: Counter[str],
+) -> None:
     """Encodes the files in order, until they end or the splits are full."""
-    train, val = writers["train"], writers["val"]
-    # Each remote file is finished before the next is fetched, so that none is downloaded in vain.
+    train = writers["train"]
+    val = writers["val"]
+    workers = options.workers or os.cpu_count() or 1
+    # The local files are one group. Each remote file is a group of its own, so that none is downloaded in vain.
     groups = [list(group) for _, group in itertools.groupby(files, lambda file: file.remote and file.name)]
+
     with progress("encoding", files) as report:
         for group in groups:
-            own_split = group[0].split
-            if writers[own_split or "train"].full and (own_split or val.tokens or val.full):
+            given_split = group[0].split  # None if the holdout divides these files between the splits
+            main_writer = writers[given_split or "train"]
+            if main_writer.full and (given_split or val.tokens or val.full):
                 continue
             pieces = holdout.pieces(group, options, skipped)
             wanted = (piece for piece in pieces if not (writers[piece.split].full and piece.surveyed))
-            for piece, ids in encoded(wanted, encoder, options.workers or os.cpu_count() or 1):
+            for piece, ids in encode_on_threads(wanted, encoder, workers):
                 writer = writers[piece.split]
                 if not writer.full:
                     encoder.append(writer, piece, ids)
                     report((train.tokens + val.tokens) / (options.max_tokens or sys.maxsize))
-                if writers[own_split or "train"].full and (own_split or val.full or not piece.surveyed):
+                # With training full, we read on only for surveyed documents that validation still needs.
+                if main_writer.full and (given_split or val.full or not piece.surveyed):
                     break
+
     encoder.finish(writers)
     for writer in writers.values():
         writer.close()
@@ -277,17 +342,52 @@ def has_own_start(tokenizer: Tokenizer) -> bool:
     return tokenizer.eot is not None and tokenizer.prefix not in ([], [tokenizer.eot])
 
 
+def empty_splits(writers: dict[str, ShardWriter]) -> list[str]:
+    """Returns the splits that should have had tokens, and have too few for even one input and its target."""
+    return [split for split, writer in writers.items() if writer.tokens < min(2, writer.limit)]
+
+
+def check_splits(
+    writers: dict[str, ShardWriter], files: list[File], options: PrepareOptions, skipped: Counter[str]
+) -> None:
+    """Refuses data with an empty split, and says why it is empty."""
+    if not empty_splits(writers):
+        return
+    split = empty_splits(writers)[0]
+    its_files = [file.name for file in files if file.split == split]
+    if not is_chat(options):
+        if its_files:
+            raise UserError(f"{its_files[0]} has no text, so the {split} split would be empty; give another file")
+        tokens = writers[split].tokens
+        raise UserError(f"the {split} split would have {tokens} tokens; give more text, or change --val_fraction")
+
+    cause = f"the {split} split would have no conversation"
+    fix = "Give more, or pass --val_fraction 0 to train on all of them."
+    if not any(writer.tokens for writer in writers.values()):
+        cause = "no conversation suits this model's template"
+        fix = "Name another model with --tokenizer."
+    elif its_files:
+        fix = f"Put some in {its_files[0]}, or leave that file out."
+    raise UserError("; ".join([cause, *what_was_skipped(skipped)]) + f".\n{fix}")
+
+
 def write_splits(
-    files: list[File], options: PrepareOptions, tokenizer: Tokenizer | None, fraction: float, limits: dict[str, int],
-    folder: Path, skipped: Counter[str],
-) -> tuple[Tokenizer, dict[str, ShardWriter]]:  # fmt: skip
+    files: list[File],
+    options: PrepareOptions,
+    tokenizer: Tokenizer | None,
+    fraction: float,
+    limits: dict[str, int],
+    folder: Path,
+    skipped: Counter[str],
+) -> tuple[Tokenizer, dict[str, ShardWriter]]:
     """Splits the files into training and validation, trains a tokenizer if none is given, and writes the shards."""
     spread = options.val_from == "spread" and not sources.is_shakespeare(files)
     max_chars = (options.max_tokens or sys.maxsize) * CHARS_PER_TOKEN
     holdout = plan_holdout(files, options, fraction, max_chars, skipped, spread)
-    tokenizer = tokenizer or learn_tokenizer(files, options, holdout)
-    for_records = PromptEncoder if options.format == "prompts" else ChatEncoder
-    encoder = for_records(tokenizer, options.date, skipped) if is_chat(options) else TextEncoder(tokenizer, options)
+    if not tokenizer:
+        learn = learn_characters if options.tokenizer == "char" else learn_bpe
+        tokenizer = learn(files, options, holdout)
+    encoder = encoder_for(tokenizer, options, skipped)
 
     def write() -> dict[str, ShardWriter]:
         vocab_size = encoder.tokenizer.vocab_size
@@ -295,29 +395,17 @@ def write_splits(
         write_shards(files, holdout, encoder, writers, options, skipped)
         return writers
 
-    def lacking() -> list[str]:
-        return [split for split, writer in writers.items() if writer.tokens < min(2, writer.limit)]
-
-    skipped_before, writers = skipped.copy(), write()
-    if isinstance(encoder, ChatEncoder) and encoder.first and encoder.refused and lacking():
-        # The template refused all that one split was given, so the split is made again from what it takes.
-        usable = holdout.copies - Counter(holdout.key(piece.text, piece.conversation) for piece in encoder.refused)
-        holdout = replace(holdout, copies=usable, training_chars=dict.fromkeys(holdout.copies, WHOLE))
+    skipped_before = skipped.copy()
+    writers = write()
+    if isinstance(encoder, ChatEncoder) and encoder.first and encoder.refused and empty_splits(writers):
+        # The template refused all that one split was given, so we split again, with only the conversations it accepts.
+        refused = Counter(holdout.key(piece.text, piece.conversation) for piece in encoder.refused)
+        all_for_training = dict.fromkeys(holdout.copies, WHOLE)
+        holdout = replace(holdout, copies=holdout.copies - refused, training_chars=all_for_training)
         conversation_holdout(holdout)
         skipped.clear()
         skipped.update(skipped_before)
         writers = write()
-    if is_chat(options) and lacking():
-        cause = f"the {lacking()[0]} split would have no conversation"
-        fix = "Give more, or pass --val_fraction 0 to train on all of them."
-        if own := [file.name for file in files if file.split == lacking()[0]]:
-            fix = f"Put some in {own[0]}, or leave that file out."
-        if not any(writer.tokens for writer in writers.values()):
-            cause, fix = "no conversation suits this model's template", "Name another model with --tokenizer."
-        raise UserError("; ".join([cause, *what_was_skipped(skipped)]) + f".\n{fix}")
-    for split in lacking():
-        tokens = writers[split].tokens
-        if own := [file.name for file in files if file.split == split]:
-            raise UserError(f"{own[0]} has no text, so the {split} split would be empty; give another file")
-        raise UserError(f"the {split} split would have {tokens} tokens; give more text, or change --val_fraction")
+
+    check_splits(writers, files, options, skipped)
     return encoder.tokenizer, writers

@@ -1,7 +1,7 @@
 """Tokenizers, which turn text into ids and back: a BPE trained here, characters, tiktoken's, and Hugging Face's.
 
-Text never becomes a special token here: a literal <|endoftext|> is encoded as its characters. In the code, special
-tokens are `markers`.
+Text never becomes a special token here: a literal <|endoftext|> is encoded as its characters. A stored tokenizer lists
+its special tokens under `markers`, so the code calls them that too.
 """
 
 import base64
@@ -20,7 +20,8 @@ from config import GPTConfig, UserError
 from gptkiln.common import hub
 from gptkiln.common.messages import first_line
 
-# A pattern cuts text into words, and no token spans two. A new BPE has Qwen's, since Ollama gives that to every Qwen3.
+# A pre-tokenizer pattern cuts text into words, and no token spans two of them. A BPE that is trained here uses Qwen's
+# pattern, since Ollama assumes that one for every model of the Qwen3 architecture.
 SPACES = r"\s+(?!\S)|\s+"
 GPT2_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|" + SPACES
 QWEN_PATTERN = (
@@ -29,17 +30,18 @@ QWEN_PATTERN = (
 GPT2_REVISION = "607a30d783dfa663caf39e06633721c8d4cfcd7e"  # a fixed commit needs no network once it is cached
 MAX_VOCAB = 2**24
 
-# Byte-level BPE files spell each byte as a visible character: itself where it is one, else the next from U+0100.
-_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-CHAR_OF_BYTE = {b: chr(b) for b in _VISIBLE} | {
-    b: chr(256 + i) for i, b in enumerate(sorted({*range(256)} - {*_VISIBLE}))
-}
+# Byte-level BPE files spell each byte as a printable character. A printable byte stands for itself, and the others are
+# numbered from U+0100.
+PRINTABLE_BYTES = [*range(33, 127), *range(161, 173), *range(174, 256)]
+OTHER_BYTES = [byte for byte in range(256) if byte not in PRINTABLE_BYTES]
+CHAR_OF_BYTE = {byte: chr(byte) for byte in PRINTABLE_BYTES}
+CHAR_OF_BYTE |= {byte: chr(256 + number) for number, byte in enumerate(OTHER_BYTES)}
 BYTE_OF_CHAR = {char: byte for byte, char in CHAR_OF_BYTE.items()}
 
-CHUNK = 16_384  # characters. tiktoken's regex overflows its stack on a long enough run of spaces.
+CHUNK = 16_384  # characters to encode at once. tiktoken's regex overflows its stack on a long enough run of spaces.
 # No token spans these places: before a space that follows a word, or a line end or comma that follows a letter.
 BOUNDARY = re.compile(r"(?<=\S) |(?<=[^\W_])[\n,\u3002\uff0c]")
-MAX_KNOWN_WORDS = 2**18
+MAX_CACHED_WORDS = 2**18
 BETWEEN_WORDS = re.compile(r" (?<=[!-~] )")  # a space that follows a visible ASCII character
 
 
@@ -47,7 +49,8 @@ def chunks(blocks: Iterable[str], size: int = CHUNK) -> Iterator[str]:
     """Cuts a text into pieces that can be encoded separately. The cuts do not depend on the sizes of the `blocks`."""
     text = ""
     for block in blocks:
-        text, start = text + block, 0
+        text += block
+        start = 0
         while len(text) - start > size:
             boundary = BOUNDARY.search(text, start + size // 2, start + size)
             end = boundary.start() if boundary else start + size
@@ -64,24 +67,26 @@ def without_surrogates(text: str) -> str:
 
 
 class Tokenizer:
-    """The base class. `spec` is plain JSON, and is all that a prepared folder or a checkpoint stores."""
+    """What all tokenizers share. `spec` is plain JSON, and is all that a prepared folder or a checkpoint stores."""
 
     tokens: Sequence[bytes]  # each id's text; empty for a special token
-    heals_prompts = True  # see generate.without_last_space
+    heals_prompts = True  # token healing: generation takes a space off the end of a prompt, to write it with its word
 
     def __init__(self, spec: dict[str, Any]) -> None:
         self.spec = spec
         self.name: str = spec["name"]
-        self.eot: int | None = spec["eot"]  # precedes each document
-        self.stops: list[int] = spec.get("stops", [] if self.eot is None else [self.eot])  # end a sample
-        self.prefix: list[int] = spec.get("prefix", [])  # what the model expects before any prompt
+        self.eot: int | None = spec["eot"]  # the end-of-text token, which precedes each document
+        self.stops: list[int] = spec.get("stops", [] if self.eot is None else [self.eot])  # the ids that end a sample
+        self.prefix: list[int] = spec.get("prefix", [])  # the ids that start any prompt, such as a BOS
         self.chat_template: str | None = spec.get("chat_template")
         self.named_tokens: dict[str, str] = spec.get("named_tokens", {})  # such as bos_token, which templates use
-        # The special tokens by name. Only chat.py ever makes one from text.
+
+        # The special tokens' ids, by name. Only chat.py ever makes one from text.
         end_of_text = {} if self.eot is None else {"<|endoftext|>": self.eot}
         self.markers: dict[str, int] = end_of_text | spec.get("markers", {})
 
     def encode_chunk(self, text: str) -> np.ndarray:
+        """Encodes the first chunk of a text. See `chunks`."""
         raise NotImplementedError
 
     def encode_later_chunk(self, text: str) -> np.ndarray:
@@ -89,10 +94,15 @@ class Tokenizer:
         return self.encode_chunk(text)
 
     def encode_chunks(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:
-        return (self.encode_later_chunk(text) if at else self.encode_chunk(text) for at, text in enumerate(pieces))
+        """Yields the ids of each chunk of one text."""
+        for number, text in enumerate(pieces):
+            yield self.encode_chunk(text) if number == 0 else self.encode_later_chunk(text)
 
     def encode(self, text: str) -> list[int]:
-        return [i for ids in self.encode_chunks(chunks([without_surrogates(text)])) for i in ids.tolist()]
+        ids: list[int] = []
+        for chunk_ids in self.encode_chunks(chunks([without_surrogates(text)])):
+            ids += chunk_ids.tolist()
+        return ids
 
     def decode(self, ids: Iterable[int]) -> str:
         return b"".join(self.tokens[i] for i in ids).decode(errors="replace")
@@ -134,9 +144,11 @@ class BPE(Tokenizer):
         self.ranks = {token: rank for rank, token in enumerate(self.tokens) if token}
         if any(bytes([byte]) not in self.ranks for byte in range(256)):
             raise ValueError("a byte has no token")
-        # Never produced. With no special token at all, tiktoken's search for one stops at every character.
+
+        # This token is never produced. With no special token at all, tiktoken would look for one at every character.
         special = {"<|endoftext|>": len(self.tokens)}
-        # The same matches, but faster: the look-ahead makes tiktoken try each alternative in turn, and a group is one.
+        # The look-ahead in SPACES makes tiktoken try each alternative in turn. Grouping the other alternatives into one
+        # gives the same matches, faster.
         words, has_spaces, _ = spec["pattern"].rpartition(f"|{SPACES}")
         pattern = f"(?:{words})|{SPACES}" if has_spaces else spec["pattern"]
         self.encoding = tiktoken.Encoding(
@@ -148,11 +160,13 @@ class BPE(Tokenizer):
 
 
 class Characters(Tokenizer):
+    """A tokenizer with one id for each character."""
+
     def __init__(self, spec: dict[str, Any]) -> None:
         super().__init__(spec)
         self.tokens = [char.encode() for char in spec["chars"]] + [b""] * len(self.markers)
         codes = [ord(char) for char in spec["chars"]]
-        self.ids = np.full(max(codes) + 2, -1, np.int32)  # by code point; the last stands for all beyond
+        self.ids = np.full(max(codes) + 2, -1, np.int32)  # by code point; the last entry serves all higher ones
         self.ids[codes] = range(len(codes))
 
     def encode_chunk(self, text: str) -> np.ndarray:
@@ -163,7 +177,7 @@ class Characters(Tokenizer):
         return ids
 
 
-class KnownWords(dict[str, bytes]):
+class WordCache(dict[str, bytes]):
     """Each word's ids as packed uint32, which join much faster than lists. A new word is encoded when asked for."""
 
     def __init__(self, encode: Callable[[str], list[int]]) -> None:
@@ -171,7 +185,7 @@ class KnownWords(dict[str, bytes]):
 
     def __missing__(self, word: str) -> bytes:
         ids = array("I", self.encode(word)).tobytes()
-        if len(self) >= MAX_KNOWN_WORDS:
+        if len(self) >= MAX_CACHED_WORDS:
             self.clear()
         if len(word) < 64:  # a longer one will hardly come again
             self[word] = ids
@@ -188,39 +202,50 @@ class Pretrained(Tokenizer):
         self.inner = tokenizers.Tokenizer.from_str(json.dumps(spec["json"]))
         self.inner.no_truncation()
         self.inner.no_padding()
-        self.inner.encode_special_tokens = True  # that is, as text
-        marked = self.inner.encode("a")
-        self.prefix = marked.ids[: marked.special_tokens_mask.index(0)] or self.prefix
+        self.inner.encode_special_tokens = True  # despite its name, this encodes their names as plain text
+
+        # The special tokens that it puts before any text, such as a BOS
+        probe = self.inner.encode("a")
+        self.prefix = probe.ids[: probe.special_tokens_mask.index(0)] or self.prefix
+
         byte_level = "ByteLevel" in json.dumps(spec["json"]["decoder"])
         if not byte_level and not spec["json"]["model"].get("byte_fallback"):
             raise ValueError("it is neither a byte-level BPE nor one with byte fallback")
         vocab = self.inner.get_vocab()
         if max(vocab.values()) >= MAX_VOCAB:
             raise ValueError("its ids are out of range")
+
         added = self.inner.get_added_tokens_decoder()
         self.markers = {token.content: i for i, token in added.items() if token.special}
-        self.tokens = tokens = [b""] * (max(vocab.values()) + 1)
+        tokens = [b""] * (max(vocab.values()) + 1)
         for token, i in vocab.items():
-            if i in added and (added[i].special or not spec.get("has_added_spaces")):
-                tokens[i] = b"" if added[i].special else token.encode()
+            if i in added and added[i].special:
+                continue
+            if i in added and not spec.get("has_added_spaces"):
+                tokens[i] = token.encode()
             elif byte_level:
                 tokens[i] = bytes(BYTE_OF_CHAR[char] for char in token)
-            elif re.fullmatch(r"<0x[0-9A-F]{2}>", token):
+            elif re.fullmatch(r"<0x[0-9A-F]{2}>", token):  # SentencePiece's spelling of one byte
                 tokens[i] = bytes.fromhex(token[3:5])
             else:
-                tokens[i] = token.replace("\u2581", " ").encode()
+                tokens[i] = token.replace("\u2581", " ").encode()  # and of a space
+        self.tokens = tokens
 
     @cached_property
-    def with_markers(self) -> Any:
+    def with_special_tokens(self) -> Any:
         """The tokenizer as transformers runs it, in which a special token's name becomes that token."""
         return type(self.inner).from_str(self.inner.to_str())
 
     def encode_whole(self, text: str) -> list[int]:
-        return self.with_markers.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        """Encodes a text in one call, turning the names of special tokens into those tokens."""
+        return self.with_special_tokens.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     @cached_property
-    def known_words(self) -> tuple[KnownWords, KnownWords] | None:
-        """For a text's first word, and for those after a space. None if a word's ids may depend on its neighbours."""
+    def word_caches(self) -> tuple[WordCache, WordCache] | None:
+        """One cache for a text's first word, and one for the words after a space.
+
+        There are none if a word's ids may depend on its neighbours.
+        """
         words = ["It's", "one,", " two.", "\n3 4a", "caf\u00e9s", "of", "the", "end\n"]
         apart = [i for word in words for i in self.encode_whole(" " + word)]
         every_token = b"\0".join([*self.tokens, *map(str.encode, self.markers)]).decode("latin-1")
@@ -231,13 +256,14 @@ class Pretrained(Tokenizer):
             or self.encode_whole("So " + " ".join(words)) != self.encode_whole("So") + apart
         ):
             return None
-        return KnownWords(self.encode_whole), KnownWords(lambda word: self.encode_whole(" " + word))
+        return WordCache(self.encode_whole), WordCache(lambda word: self.encode_whole(" " + word))
 
     def encode_by_word(self, text: str) -> array:
         """Gives what `encode_whole` does, several times faster, since most words have been seen before."""
-        if not self.known_words:
+        if not self.word_caches:
             return array("I", self.encode_whole(text))
-        (first_words, later_words), (first, *others) = self.known_words, BETWEEN_WORDS.split(text)
+        first_words, later_words = self.word_caches
+        first, *others = BETWEEN_WORDS.split(text)
         return array("I", first_words[first] + b"".join(map(later_words.__getitem__, others)))
 
     def encode_chunk(self, text: str) -> np.ndarray:
@@ -245,13 +271,19 @@ class Pretrained(Tokenizer):
         return np.array(self.inner.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.uint32)
 
     @cached_property
-    def added_space(self) -> int:
-        """Some, such as Llama 2's, put a space before a text. This is how many ids that and a NUL make, or else 0."""
+    def dummy_prefix_length(self) -> int:
+        """For a tokenizer that puts a space before every text, as Llama 2's does: the ids in that space and a NUL.
+
+        It is 0 for other tokenizers.
+        """
         nul = self.encode_chunk("\0")
         return len(nul) if self.decode(nul).startswith(" ") else 0
 
     def encode_later_chunk(self, text: str) -> np.ndarray:
-        return self.encode_chunk("\0" + text)[self.added_space :] if self.added_space else self.encode_chunk(text)
+        if not self.dummy_prefix_length:
+            return self.encode_chunk(text)
+        # The middle of a text must not get that space, so a NUL takes it, and both are cut off.
+        return self.encode_chunk("\0" + text)[self.dummy_prefix_length :]
 
 
 def with_listed_tokens(content: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
@@ -264,23 +296,24 @@ def with_listed_tokens(content: dict[str, Any], settings: dict[str, Any]) -> dic
     try:
         listed = [{"id": int(i)} | token for i, token in (settings.get("added_tokens_decoder") or {}).items()]
         known = {token["id"]: token for token in content.get("added_tokens", [])}
-        if not (new := [token for token in listed if token != known.get(token["id"])]):
+        new = [token for token in listed if token != known.get(token["id"])]
+        if not new:
             return content
+
         inner = tokenizers.Tokenizer.from_str(json.dumps(content))
         flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
-        inner.add_tokens(
-            [
-                tokenizers.AddedToken(token["content"], **{flag: token[flag] for flag in flags if flag in token})
-                for token in sorted(new, key=lambda token: token["id"])
-            ]
-        )
+        additions = []
+        for token in sorted(new, key=lambda token: token["id"]):
+            its_flags = {flag: token[flag] for flag in flags if flag in token}
+            additions.append(tokenizers.AddedToken(token["content"], **its_flags))
+        inner.add_tokens(additions)
         return content | {"added_tokens": json.loads(inner.to_str())["added_tokens"]}
     except Exception as error:  # `tokenizers` raises plain Exception
         raise UserError(f"the model's tokenizer files are damaged ({first_line(error)}); get them again") from None
 
 
 class Numbers(Tokenizer):
-    """For ids from a tokenizer that we do not have. Their text is the numbers themselves."""
+    """Stands in for a tokenizer that we do not have, under `--tokenizer none`. An id's text is the number itself."""
 
     def __init__(self, spec: dict[str, Any]) -> None:
         super().__init__(spec)
@@ -298,6 +331,7 @@ class Numbers(Tokenizer):
 
 
 def from_spec(spec: Any, origin: object) -> Tokenizer:
+    """Builds a tokenizer from its stored form. `origin` says where that came from, for an error message."""
     try:
         spec = json.loads(spec) if isinstance(spec, str) else spec
         tokenizer = {"bpe": BPE, "char": Characters, "hf": Pretrained, "none": Numbers}[spec["kind"]](spec)
@@ -312,6 +346,7 @@ def from_spec(spec: Any, origin: object) -> Tokenizer:
 
 
 def from_ranks(name: str, ranks: dict[bytes, int], eot: int, size: int, pattern: str = GPT2_PATTERN) -> BPE:
+    """Builds a BPE from tiktoken's table of each token's bytes and its rank, which is its id."""
     tokens = [""] * size
     for token, rank in ranks.items():
         tokens[rank] = base64.b64encode(token).decode()
@@ -329,12 +364,14 @@ def from_size(vocab_size: int) -> Numbers:
 def gpt2() -> BPE:
     from tiktoken.load import data_gym_to_mergeable_bpe_ranks
 
-    files = (str(hub.download("openai-community/gpt2", name, GPT2_REVISION)) for name in ("merges.txt", "vocab.json"))
-    return from_ranks("gpt2", data_gym_to_mergeable_bpe_ranks(next(files), next(files)), 50256, 50257)
+    merges = hub.download("openai-community/gpt2", "merges.txt", GPT2_REVISION)
+    vocab = hub.download("openai-community/gpt2", "vocab.json", GPT2_REVISION)
+    ranks = data_gym_to_mergeable_bpe_ranks(str(merges), str(vocab))
+    return from_ranks("gpt2", ranks, eot=50256, size=50257)
 
 
 def named(name: str) -> BPE | None:
-    """One of tiktoken's encodings, if `name` is one."""
+    """Returns the tiktoken encoding of this name, or None if there is none."""
     import tiktoken
 
     if name in ("gpt2", "r50k_base"):  # two names for one vocabulary
@@ -349,12 +386,16 @@ def named(name: str) -> BPE | None:
 
 
 def default_vocabulary(chars: float) -> int:
-    """A small text has too few examples of each of 4,096 tokens: 512 suit 150 kB, and 1,024 suit 1 MB."""
-    return min(GPTConfig.vocab_size, 512 * 2 ** max(0, round(0.55 * math.log2(max(1, chars) / 200_000))))
+    """Returns the vocabulary size for a text of this length: 512 for 150 kB, 1,024 for 1 MB, and at most 4,096.
+
+    A small text would have too few examples of each token in a large vocabulary.
+    """
+    doublings = max(0, round(0.55 * math.log2(max(1, chars) / 200_000)))
+    return min(GPTConfig.vocab_size, 512 * 2**doublings)
 
 
 def train_bpe(sample: Iterable[str], vocab_size: int) -> BPE:
-    """`tokenizers` learns the merges, and tiktoken, which is several times faster, applies them."""
+    """Trains a BPE. `tokenizers` learns the merges, and tiktoken, which is several times faster, applies them."""
     import tokenizers
     from tokenizers import pre_tokenizers
 

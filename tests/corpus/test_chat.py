@@ -259,7 +259,7 @@ def test_a_reply_that_starts_with_spaces_has_the_prompt_of_a_real_chat(request):
         assert target_texts(example, theirs) == [messages[end]["content"] + "<|im_end|>"]
     text = template.render(turns(prose(20) + "x  y\t z,\n\n a12 345 , ' s <|im_start|> 漢 字 e \u0301 "), True)
     text = text.replace(chat.ESCAPE, "")
-    assert template.tokenizer.known_words
+    assert template.tokenizer.word_caches
     assert template.ids_of(text).tolist() == theirs.encode(text, add_special_tokens=False)
 
 
