@@ -211,7 +211,7 @@ def plan_and_train(given: Settings, on_second_ctrl_c: Any) -> Result | None:
     started = IMPORTED_AT if __name__ == "__main__" else time.perf_counter()  # time limits include the imports
     options = flags.build(TrainOptions, given)
     with joined_ranks() as ranks:
-        with ranks.leader_speaks(), said_if_slow("opening the model and the data"):
+        with ranks.only_rank_0_prints(), said_if_slow("opening the model and the data"):
             plan = make_plan(options, given, ranks)
         if options.dry_run:
             print(dry_run_report(plan))
@@ -219,7 +219,7 @@ def plan_and_train(given: Settings, on_second_ctrl_c: Any) -> Result | None:
         with (
             lock_run_folder(plan.cfg, ranks),
             memory.out_of_memory(lambda: memory_advice(plan.cfg, ranks.size)),
-            memory.within_the_card(runtime.pick_device(plan.cfg.device), plan.cfg.fit_batch),
+            memory.limited_to_free_memory(runtime.pick_device(plan.cfg.device), plan.cfg.fit_batch),
             cpu_threads.sharing_cores(plan.cfg.device),
         ):
             state = autotune.set_up_in_time(plan, ranks, set_up, step_seconds) if plan.minutes else set_up(plan, ranks)

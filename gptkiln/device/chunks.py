@@ -197,7 +197,7 @@ class ChunkedLoss:
 
         vars(model).update(methods)
         try:
-            with packing.known(layout):
+            with packing.using(layout):
                 yield
         finally:
             for name in methods:

@@ -42,7 +42,7 @@ class Ranks:
         self.minimum(0)
 
     @contextlib.contextmanager
-    def leader_first(self) -> Iterator[None]:
+    def rank_0_first(self) -> Iterator[None]:
         """Rank 0 runs the block first, and the other ranks run it afterwards."""
         if self.rank > 0:
             self.barrier()
@@ -50,7 +50,7 @@ class Ranks:
         if self.rank == 0:
             self.barrier()
 
-    def leader_speaks(self) -> contextlib.AbstractContextManager[Any]:
+    def only_rank_0_prints(self) -> contextlib.AbstractContextManager[Any]:
         """For a block that gives the same notices on every rank: only those of rank 0 are printed."""
         return contextlib.redirect_stderr(io.StringIO()) if self.rank > 0 else contextlib.nullcontext()
 

@@ -22,7 +22,7 @@ def memory_for_training(device: torch.device) -> float:
 
 
 @contextlib.contextmanager
-def within_the_card(device: torch.device, is_wanted: bool) -> Iterator[None]:
+def limited_to_free_memory(device: torch.device, is_wanted: bool) -> Iterator[None]:
     """Makes running out of a GPU's free memory an error. Under Windows and WSL, the driver would spill to the host."""
     if device.type != "cuda" or not is_wanted:
         yield

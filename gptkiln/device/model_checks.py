@@ -39,7 +39,7 @@ def signature(model: GPT, rows: int | None = None) -> Tensor:
 
 
 @contextlib.contextmanager
-def trial(model: GPT) -> Iterator[None]:
+def repeatable(model: GPT) -> Iterator[None]:
     """For a pass that must be repeatable and leave no trace: it has a fixed seed, and its buffers are put back."""
     buffers, device = {name: buffer.clone() for name, buffer in model.named_buffers()}, model.device
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
@@ -56,8 +56,8 @@ def check_logits(model: GPT) -> None:
     """Sampling and scoring call `hidden` and `logits`, so `forward` must not compute other logits than those."""
     ids = fixed_ids(model, 4)
     with runtime.evaluating(model), runtime.full_float32():
-        in_parts = trial(model)(lambda: model.logits(model.hidden(ids)))()
-        if differs(in_parts, trial(model)(model)(ids)[0], 1e-3):
+        in_parts = repeatable(model)(lambda: model.logits(model.hidden(ids)))()
+        if differs(in_parts, repeatable(model)(model)(ids)[0], 1e-3):
             raise UserError(
                 "GPT.forward changes the logits, and sampling and scoring would not see that.\n"
                 "Make the change in GPT.hidden or GPT.logits, which they all call."
@@ -70,7 +70,7 @@ def with_random_weights(model: GPT) -> Iterator[None]:
     own = {p: p.data for p in model.parameters() if p.requires_grad}
     try:
         with runtime.full_float32():
-            with trial(model):
+            with repeatable(model):
                 for p in own:  # a vector or a scalar is positive, since it may be a gain or go under a root
                     p.data = torch.randn_like(p) / p.size(-1) ** 0.5 if p.dim() > 1 else torch.rand_like(p) + 0.5
             yield
@@ -87,7 +87,7 @@ def rounding(model: torch.nn.Module) -> float:
 @torch.no_grad()
 def check_model(model: GPT, allow_lookahead: bool) -> bool:
     """Refuses a model that would be trained or scored wrongly. Returns whether its loss is the plain cross-entropy."""
-    ids, run = fixed_ids(model, 32), lambda *inputs: trial(model)(model)(*inputs)
+    ids, run = fixed_ids(model, 32), lambda *inputs: repeatable(model)(model)(*inputs)
     cut, targets = ids.size(1) // 2 | 1, ids.flip(1)  # an odd place, so that it also falls inside any pooled pair
     changed = torch.cat([ids[:, :cut], (ids[:, cut:] + 1) % model.config.vocab_size], 1)
     with with_random_weights(model), evaluating(model):

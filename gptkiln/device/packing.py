@@ -68,7 +68,7 @@ CURRENT = ContextVar[Packing | None]("packing", default=None)
 
 
 @contextlib.contextmanager
-def known(packing: Packing | None) -> Iterator[None]:
+def using(packing: Packing | None) -> Iterator[None]:
     token = CURRENT.set(packing)
     try:
         yield

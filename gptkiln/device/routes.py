@@ -25,7 +25,7 @@ def speed_up(model: GPT, dtype: torch.dtype = torch.float32) -> GPT:
 
     The logits of a batch are then never all in memory, so `model(x, y)` returns None and the loss.
     """
-    vars(model).update(choose_route(model, dtype, model.config.vocab_size).methods(model))
+    vars(model).update(choose_fast_paths(model, dtype, model.config.vocab_size).methods(model))
     model.register_forward_hook(without_logits)
     return model
 
@@ -35,7 +35,7 @@ def without_logits(model: GPT, inputs: Any, output: Any) -> Any:
     return output if output[1] is None else (None, *output[1:])
 
 
-def choose_route(
+def choose_fast_paths(
     model: GPT, dtype: torch.dtype, known_ids: int, use_kernels: bool = True, rows: int | None = None
 ) -> chunks.ChunkedLoss:
     """Swaps the leaves, and decides how the head and the loss are run. `rows` sets the size of a chunk."""
@@ -64,7 +64,7 @@ def survives_chunks(model: GPT) -> bool:
     last, found = [p for p in model.blocks.parameters() if p.requires_grad][-1:], []
     with model_checks.with_random_weights(model), torch.enable_grad(), contextlib.suppress(RuntimeError, IndexError):
         for rows in (0, 7):
-            with model_checks.trial(model):
+            with model_checks.repeatable(model):
                 loss = ChunkedLoss(rows, rows).loss(model, batch)
                 found.append([loss, *(torch.autograd.grad(loss, last, materialize_grads=True) if last else ())])
     tolerance = model_checks.rounding(model)

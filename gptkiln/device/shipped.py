@@ -15,7 +15,7 @@ from gptkiln.common import project
 
 # They are kept in a Python file, so that a wheel, `gptkiln init` and a run's code/ all carry them.
 CHECKSUMS = {
-    "train.py": "67f04c54488b4e86",
+    "train.py": "2891f8dfbd033c72",
     "model.py": "b90965fd1a1fbcf0",
     "optim.py": "1a4fdc92ba1862b5",
 }

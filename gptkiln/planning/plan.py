@@ -94,7 +94,7 @@ def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks) -> Plan:
         runtime.pick_device(table.cfg.device)
     if not minutes:  # which would choose a size that suits the rest
         check_shape(table.shape)
-    with ranks.leader_first():  # it may have to prepare the built-in corpus
+    with ranks.rank_0_first():  # it may have to prepare the built-in corpus
         data = inputs.open_data(table, start, resumed, options.dry_run)
     adapter = start.adapter if start and resumed else inheritance.new_adapter(table.cfg, start, data)
     watched = inputs.open_watched(table, data)

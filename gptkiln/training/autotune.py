@@ -32,7 +32,7 @@ StepSeconds = Callable[[State], float]  # train.step_seconds
 
 def trial_pass(state: State, sequences: int) -> bool:
     """Runs a forward and backward pass as training will, and changes nothing. Returns whether it used every weight."""
-    with model_checks.trial(state.model), contextlib.ExitStack() as on_leaving:
+    with model_checks.repeatable(state.model), contextlib.ExitStack() as on_leaving:
         on_leaving.callback(state.model.zero_grad)
         with state.runtime.autocast():
             loss, _ = state.objective(state.model, state.trial_batch(rows=sequences))
@@ -115,7 +115,7 @@ def route_for(state: State) -> chunks.ChunkedLoss:
     """Decides how the head and the loss are run, and with that `loss_chunk`."""
     cfg, known_ids, earlier_rows = state.cfg, state.data.tokenizer.vocab_size, state.route.rows
     use_kernels = cfg.gpu_kernels if state.device.type == "cuda" else state.runtime.cpu_kernels
-    route = routes.choose_route(state.model, state.runtime.dtype, known_ids, use_kernels, cfg.loss_chunk)
+    route = routes.choose_fast_paths(state.model, state.runtime.dtype, known_ids, use_kernels, cfg.loss_chunk)
     state.runtime.cpu_kernels &= routes.has_kernels(state.model)
     # The size sets the order of the sums, so a resumed run keeps it, unless this device has far less memory.
     if cfg.loss_chunk is None and 0 < earlier_rows <= 4 * route.rows:
@@ -143,7 +143,7 @@ def most_examples(state: State) -> int | None:
     if not kernel_checks.has_packed_attention(model.config, state.device, hardware.dtype):
         return None
     trial = packing.Packing(positions, most_examples=3, mismatches=[])
-    with torch.no_grad(), model_checks.trial(model), hardware.autocast(), packing.known(trial):
+    with torch.no_grad(), model_checks.repeatable(model), hardware.autocast(), packing.using(trial):
         model.hidden(torch.zeros_like(positions), positions)
     return max(map(len, rows)) if trial.mismatches and not any(trial.mismatches) else None
 
@@ -166,7 +166,7 @@ def fit_to_device(state: State) -> None:
             "To compare them, put the change under `if self.training:`"
         )
     routes.wrap_blocks(state.model, compiled=False, recompute=state.cfg.recompute)
-    with runtime.evaluating(state.model), hardware.autocast(), state.ranks.leader_speaks():
+    with runtime.evaluating(state.model), hardware.autocast(), state.ranks.only_rank_0_prints():
         objectives.add_references(state)
     hardware.has_unused_parameters = state.ranks.size > 1 and not trial_pass(state, 1)
     if state.cfg.fit_batch:
@@ -213,6 +213,6 @@ def set_up_in_time(plan: rules.Plan, ranks: Ranks, set_up: SetUp, step_seconds: 
     state.sources |= {name: entry.source for name, entry in plan.table.items() if entry.source != "default"}
     if not plan.resumed:  # its rates and decays follow the length
         state.use_optimizer(make_optimizer(state.model, state.cfg, state.runtime.muon_dtype))
-    with ranks.leader_speaks():
+    with ranks.only_rank_0_prints():
         announce(plan)
     return state

@@ -353,7 +353,7 @@ class Products(TorchDispatchMode):
 def test_a_vocabulary_of_50257_is_padded_for_the_products(use_kernels):
     dtype, ids = torch.bfloat16 if HAS_BF16 else torch.float16, torch.zeros(16, 16, device="cuda").long()
     model = random_model("gpt2", vocab_size=50257).cuda().train()
-    route = routes.choose_route(model, dtype, 50257, use_kernels)
+    route = routes.choose_fast_paths(model, dtype, 50257, use_kernels)
     with Products() as products, torch.autocast("cuda", dtype):
         route.loss(model, Batch(ids, ids)).backward()
     assert 50304 in products.widths and not any(width % 8 for width in products.widths)
