@@ -2,7 +2,7 @@
 
 python sample.py --prompt "def parse(" --num_samples 3
 python sample.py --model gpt2 --interactive
-python sample.py --chat --interactive      # with a model that was tuned on conversations
+python sample.py --chat --interactive      # with a model that was fine-tuned on conversations
 python sample.py --prompts questions.csv --chat > answers.jsonl
 """
 
@@ -36,8 +36,10 @@ from gptkiln.inference import novelty
 from gptkiln.inference.decoder import Decoder, decoder_for
 from gptkiln.inference.generate import as_completed, check_sampling, generate, prompt_ids, seeded_generator
 from gptkiln.inference.lm import LM
+from model import GPT
 
 PROMPTS_AT_A_TIME = 2048
+INTERACTIVE_PROMPT_TOKENS = 4096  # the room in the KV cache for prompts that have not been typed yet
 BETWEEN_SAMPLES = "\n" + "-" * 40 + "\n"
 
 
@@ -48,12 +50,16 @@ def write_samples(
     if len(ids) > decoder.model.config.block_size:
         say(f"the prompt has {len(ids):,} tokens; the model sees its last {decoder.length:,}")
     print(shown, end="", flush=True)
-    start, samples = time.perf_counter(), [list[str]() for _ in range(sampling.num_samples)]
+
+    start = time.perf_counter()
+    samples: list[list[str]] = [[] for _ in range(sampling.num_samples)]  # the text of each token
     for number, text, _ in generate(decoder, tokenizer, ids, sampling, generator):
         samples[number].append(text)
         if number == 0:
             print(text, end="", flush=True)
-    seconds, count = time.perf_counter() - start, sum(map(len, samples))
+    seconds = time.perf_counter() - start
+    count = sum(map(len, samples))
+
     texts = ["".join(sample) for sample in samples]
     between = BETWEEN_SAMPLES if any("\n" in shown + text for text in texts) else "\n"
     print("".join(between + shown + text for text in texts[1:]), flush=True)
@@ -65,7 +71,8 @@ class Conversation:
     """For --chat: the messages so far, and the prompt that they make."""
 
     def __init__(self, template: chat.Template, system: str | None) -> None:
-        self.template, self.system = template, [{"role": "system", "content": system}] if system else []
+        self.template = template
+        self.system = [{"role": "system", "content": system}] if system else []
         self.turns: list[dict[str, str]] = []
 
     def prompt_ids(self, question: str, room: int) -> list[int]:
@@ -81,7 +88,8 @@ class Conversation:
         self.turns += [{"role": "user", "content": question}, {"role": "assistant", "content": reply.strip()}]
 
 
-def encoded(lm: LM, prompt: Prompt, options: SampleOptions) -> list[int]:
+def encode_prompt(lm: LM, prompt: Prompt, options: SampleOptions) -> list[int]:
+    """Returns the ids for one line or record of --prompts."""
     if prompt.problem:
         raise UserError(prompt.problem)
     if options.chat:
@@ -91,55 +99,76 @@ def encoded(lm: LM, prompt: Prompt, options: SampleOptions) -> list[int]:
     return prompt_ids(lm.tokenizer, prompt.messages[0]["content"])
 
 
-def print_with(record: dict[str, Any], name: str, text: str) -> None:
+def print_record(record: dict[str, Any], name: str, text: str) -> None:
     """Prints a record with one more field, which is numbered if the record has a field of that name already."""
-    names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
-    free = next(name for name in names if name not in record)
-    print(json.dumps(record | {free: text}, ensure_ascii=False, default=str), flush=True)
+    key = name
+    number = 1
+    while key in record:
+        number += 1
+        key = f"{name}_{number}"
+    print(json.dumps(record | {key: text}, ensure_ascii=False, default=str), flush=True)
 
 
-def answer_all(lm: LM, options: SampleOptions, sampling: Sampling) -> Iterator[str]:
+def encode_group(lm: LM, group: list[Prompt], options: SampleOptions) -> tuple[dict[int, list[int]], dict[int, str]]:
+    """Returns, by index, the ids of each prompt that can be answered, and why each of the others cannot."""
+    ids = {}
+    errors = {}
+    for index, prompt in enumerate(group):
+        try:
+            ids[index] = encode_prompt(lm, prompt, options)
+        except UserError as error:
+            errors[index] = f"{options.prompts}, {prompt.place} is not answered: {error}"
+    return ids, errors
+
+
+def print_group(group: list[Prompt], answers: dict[int, str], errors: dict[int, str]) -> None:
+    for index, prompt in enumerate(group):
+        if index in answers:
+            print_record(prompt.record, "generated", answers[index])
+        elif index in errors:
+            say_once(errors[index])
+            print_record(prompt.record, "error", errors[index])
+
+
+def last_line(text: str) -> str:
+    """--novelty compares whole lines, so it puts a prompt's last line before the sample that completes it."""
+    return text.rpartition("\n")[2]
+
+
+def answer_file(lm: LM, options: SampleOptions, sampling: Sampling) -> Iterator[str]:
     """For --prompts: prints and yields each answer. Only so many are held at a time, so the file may be any length."""
-    prompts, done = read_prompts(Path(options.prompts or ""), options, options.chat), 0
-    coming = (prompt for prompt in prompts for _ in range(sampling.num_samples))
+    path = Path(options.prompts or "")
+    prompts = (prompt for prompt in read_prompts(path, options, options.chat) for _ in range(sampling.num_samples))
     tokenizer = lm.template.tokenizer if options.chat else lm.tokenizer
     generator = seeded_generator(lm.model().device, sampling.seed)
-    while group := list(itertools.islice(coming, PROMPTS_AT_A_TIME)):
-        ids, problems, texts = {}, {}, {}  # each by the prompt's number
-        for number, prompt in enumerate(group):
-            try:
-                ids[number] = encoded(lm, prompt, options)
-            except UserError as error:
-                problems[number] = f"{options.prompts}, {prompt.place} is not answered: {error}"
-        if not (ids or done):
-            advice = header_advice(group[0].record, Path(options.prompts or ""))
-            raise UserError(
-                f"{problems[0]}.\n{advice or 'Nor is any other; --prompt_field names the field to answer.'}"
-            )
-        numbers = list(ids)
+
+    answered = 0
+    while group := list(itertools.islice(prompts, PROMPTS_AT_A_TIME)):
+        ids, errors = encode_group(lm, group, options)
+        if not (ids or answered):
+            advice = header_advice(group[0].record, path)
+            raise UserError(f"{errors[0]}.\n{advice or 'Nor is any other; --prompt_field names the field to answer.'}")
+
+        indices = list(ids)
+        answers = {}
         try:
-            for at, text in as_completed(lm.model(), tokenizer, list(ids.values()), sampling, generator):
-                texts[numbers[at]] = text
+            for position, text in as_completed(lm.model(), tokenizer, list(ids.values()), sampling, generator):
+                answers[indices[position]] = text
         finally:  # after Ctrl-C too
-            for number in sorted(texts | problems):
-                if number in problems:
-                    say_once(problems[number])
-                print_with(
-                    group[number].record,
-                    *("generated", texts[number]) if number in texts else ("error", problems[number]),
-                )
-        say(f"{(done := done + len(texts)) // sampling.num_samples:,} prompts are answered")
-        for number, text in texts.items():  # with the start of its first line
-            yield text if options.chat else group[number].messages[0]["content"].rpartition("\n")[2] + text
-    if not done:
+            print_group(group, answers, errors)
+        answered += len(answers)
+        say(f"{answered // sampling.num_samples:,} prompts are answered")
+
+        for index, text in answers.items():
+            yield text if options.chat else last_line(group[index].messages[0]["content"]) + text
+    if not answered:
         raise UserError(f"{options.prompts} has no prompts")
 
 
-def converse(respond: Callable[[str], None], conversation: Conversation | None) -> None:
-    """The loop of --interactive."""
-    say(
-        f"Type a prompt. Ctrl-C ends a reply, {'/reset the conversation, ' * bool(conversation)}and Ctrl-D the program."
-    )
+def interact(respond: Callable[[str], None], conversation: Conversation | None) -> None:
+    """For --interactive: reads prompts from the terminal, and responds to each."""
+    reset_hint = "/reset the conversation, " if conversation else ""
+    say(f"Type a prompt. Ctrl-C ends a reply, {reset_hint}and Ctrl-D the program.")
     if sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives input() line editing and a history)
@@ -159,56 +188,79 @@ def converse(respond: Callable[[str], None], conversation: Conversation | None) 
             return
 
 
+def check_options(options: SampleOptions) -> None:
+    records.check_encoding(options)
+    has_prompt = options.prompt or options.interactive or options.prompts
+    if (options.system and not options.chat) or (options.chat and not has_prompt):
+        raise UserError("--system needs --chat, and --chat needs --prompt, --prompts or --interactive")
+    if options.prompts and (options.prompt or options.interactive):
+        raise UserError("--prompts takes its prompts from the file; leave out --prompt and --interactive")
+
+
+def make_decoder(model: GPT, prompt_length: int, sampling: Sampling) -> Decoder:
+    """Returns a decoder whose KV cache has room for the prompt and the samples."""
+    compiled = sampling.compile and runtime.can_compile(model.device)
+    if compiled:
+        say("compiling the decoding step")
+    length = prompt_length + sampling.max_new_tokens
+    return decoder_for(model, sampling.num_samples, length, runtime.has_graphs(model.device), compiled)
+
+
 def main(argv: list[str] | None = None) -> None:
     with command(), memory.out_of_memory(lambda: "lower --num_samples or --max_new_tokens, or pass --dtype bfloat16"):
         given = flags.parse(argv, __doc__, SampleOptions, Sampling, ModelOptions)
-        options, sampling, source = (flags.build(cls, given) for cls in (SampleOptions, Sampling, ModelOptions))
+        options = flags.build(SampleOptions, given)
+        sampling = flags.build(Sampling, given)
+        model_options = flags.build(ModelOptions, given)
         sampling.stop = [unescaped(text) for text in sampling.stop]
         check_sampling(sampling)
-        records.check_encoding(options)
-        has_prompt = options.prompt or options.interactive or options.prompts
-        if (options.system and not options.chat) or (options.chat and not has_prompt):
-            raise UserError("--system needs --chat, and --chat needs --prompt, --prompts or --interactive")
-        if options.prompts and (options.prompt or options.interactive):
-            raise UserError("--prompts takes its prompts from the file; leave out --prompt and --interactive")
+        check_options(options)
+
         prompt = options.prompt
         if prompt.startswith("FILE:"):
             prompt = "".join(records.decoded(Path(prompt.removeprefix("FILE:")), options))
-        data = load.open_data(load.find_data(options.novelty)) if options.novelty else None
+        training_data = load.open_data(load.find_data(options.novelty)) if options.novelty else None
 
-        device = runtime.pick_device(source.device)
-        name = source.model if options.init_from in (None, "resume") else options.init_from
-        lm = pretrained.load(name, device=str(device), dtype=source.dtype)
-        if lm.tokenizer.chat_template and has_prompt and not options.chat:
+        device = runtime.pick_device(model_options.device)
+        name = model_options.model if options.init_from in (None, "resume") else options.init_from
+        lm = pretrained.load(name, device=str(device), dtype=model_options.dtype)
+        if (
+            lm.tokenizer.chat_template
+            and not options.chat
+            and (options.prompt or options.interactive or options.prompts)
+        ):
             say("this model can chat; to have it reply, and not continue the text, add --chat")
+
         if options.prompts:
-            kept = [text for text in answer_all(lm, options, sampling) if data]
-            return say(novelty.report(data, kept)) if data else None
-        model, tokenizer = lm.model(), lm.template.tokenizer if options.chat else lm.tokenizer
+            answers = [text for text in answer_file(lm, options, sampling) if training_data]  # kept only for --novelty
+            if training_data:
+                say(novelty.report(training_data, answers))
+            return
+
+        model = lm.model()
+        tokenizer = lm.template.tokenizer if options.chat else lm.tokenizer
         conversation = Conversation(lm.template, options.system) if options.chat else None
-        del lm  # its float32 weights, if the model has others
-        first = conversation.prompt_ids(prompt, 0) if conversation else prompt_ids(tokenizer, prompt)
-        length = sampling.max_new_tokens + (4096 if options.interactive else len(first))
-        compiled = sampling.compile and runtime.can_compile(device)
-        if compiled:
-            say("compiling the decoding step")
-        decoder = decoder_for(model, sampling.num_samples, length, runtime.has_graphs(device), compiled)
+        del lm  # this frees the checkpoint's float32 weights, if the model has another dtype
+        first_ids = conversation.prompt_ids(prompt, 0) if conversation else prompt_ids(tokenizer, prompt)
+        decoder = make_decoder(model, INTERACTIVE_PROMPT_TOKENS if options.interactive else len(first_ids), sampling)
         generator = seeded_generator(device, sampling.seed)
 
         def respond(text: str) -> None:
             if conversation:
-                ids = conversation.prompt_ids(text, decoder.length - min(sampling.max_new_tokens, decoder.length // 2))
+                reply_room = min(sampling.max_new_tokens, decoder.length // 2)
+                ids = conversation.prompt_ids(text, decoder.length - reply_room)
                 samples = write_samples(decoder, tokenizer, ids, "", sampling, generator)
                 conversation.remember(text, samples[0])
             else:
-                ids, shown = prompt_ids(tokenizer, text), without_surrogates(text)
+                ids = prompt_ids(tokenizer, text)
+                shown = without_surrogates(text)
                 samples = write_samples(decoder, tokenizer, ids, shown, sampling, generator)
-                samples = [shown.rpartition("\n")[2] + sample for sample in samples]  # which completes the first line
-            if data:
-                say(novelty.report(data, samples))
+                samples = [last_line(shown) + sample for sample in samples]
+            if training_data:
+                say(novelty.report(training_data, samples))
 
         if options.interactive:
-            converse(respond, conversation)
+            interact(respond, conversation)
         else:
             respond(prompt)
 

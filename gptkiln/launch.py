@@ -23,8 +23,9 @@ from gptkiln.common.project import COMMANDS, ROOT
 
 
 def copy_project(folder: Path) -> None:
-    if taken := [name for name in project.FILES if (folder / name).exists()]:
-        sys.exit(f"error: {folder / taken[0]} is already there; choose another folder")
+    for name in project.FILES:
+        if (folder / name).exists():
+            sys.exit(f"error: {folder / name} is already there; choose another folder")
     try:
         project.write_files(folder)
     except OSError as error:
@@ -32,15 +33,21 @@ def copy_project(folder: Path) -> None:
     print(f"copied the scripts to {folder}; edit config.py there, then run: python train.py")
 
 
+def run_script(name: str, arguments: list[str]) -> None:
+    has_own_copy = all(Path(file).exists() for file in ("gptkiln", "config.py", f"{name}.py"))
+    if has_own_copy and Path.cwd() != ROOT:
+        print(f"this is the installed copy; for your edits to count, run: python {name}.py", file=sys.stderr)
+    sys.path.insert(0, str(ROOT))  # config.py and model.py are imported by their bare names
+    sys.argv[1:] = arguments
+    os.environ["GPTKILN_COMMAND"] = name  # messages then advise `gptkiln train`, and not `python train.py`
+    runpy.run_path(str(ROOT / f"{name}.py"), run_name="__main__")
+
+
 def main(argv: list[str] | None = None) -> None:
     """The `gptkiln` command that `pip install .` provides. It runs the script that its first argument names."""
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if name in COMMANDS:
-        if Path.cwd() != ROOT and all(Path(script).exists() for script in ("gptkiln", "config.py", f"{name}.py")):
-            print(f"this is the installed copy; for your edits to count, run: python {name}.py", file=sys.stderr)
-        sys.path.insert(0, str(ROOT))  # config.py and model.py are imported by their bare names
-        sys.argv[1:], os.environ["GPTKILN_COMMAND"] = arguments, name
-        runpy.run_path(str(ROOT / f"{name}.py"), run_name="__main__")
+        run_script(name, arguments)
     elif name == "init" and len(arguments) == 1 and not arguments[0].startswith("-"):
         copy_project(Path(arguments[0]))
     elif name == "--version":

@@ -11,7 +11,7 @@ from support import command_line, prose, random_model, refused, run, running, st
 from gptkiln.common.options import Sampling
 from gptkiln.corpus import tokenizer as tokenizers
 from gptkiln.inference.decoder import Decoder
-from gptkiln.inference.generate import Text, draw, filtered, generate, new_tokens
+from gptkiln.inference.generate import TextStream, draw, filtered, generate, new_tokens
 
 PROBABILITIES = torch.tensor([[0.05, 0.5, 0.15, 0.3]])
 BYTES = tokenizers.train_bpe(["ab"], 257)
@@ -108,7 +108,7 @@ def test_sampling_needs_only_the_checkpoint_and_names_an_unknown_character():
 
 
 def test_a_character_that_spans_tokens_is_printed_whole():
-    text = Text(BYTES, Sampling())
+    text = TextStream(BYTES, Sampling())
     assert [text.add(i) for i in BYTES.encode("é😀")] == ["", "é", "", "", "", "😀"]
 
 

@@ -43,7 +43,7 @@ ALIASES = {
     "start": ["prompt"],
 }
 # Hints for other trainers' flags, where suggesting our most similar flag would be misleading.
-INSTEAD = {
+HINTS = {
     "--lr": "did you mean --learning_rate?",
     "--eval_only": "eval.py scores a model",
     "--always_save_checkpoint": "latest.pt is always saved, and ckpt.pt holds the best model",
@@ -56,27 +56,32 @@ MEANT_AS_LIST = {
 }
 BRIEF_ABOVE = 40  # with more flags than this, -h shows only the common ones
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+TYPE_NAMES = {int: "a whole number", float: "a number", bool: "True or False", str: "text"}
+NUMBER = re.compile(r"[-+]?(\d[\d_]{0,40}\.?\d{0,40}|\.\d{1,40})(e[-+]?\d\d?)?")  # such as 3e-4 or 10_000
 
 
 def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
+    """Returns a suggestion to append to an error message, or nothing if no known word is similar."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f"; did you mean {prefix}{close[0]}?" if close else ""
 
 
 @cache
 def field_types(*classes: type) -> dict[str, Any]:
+    """Returns the type of each field of these dataclasses."""
     hints = {cls: get_type_hints(cls) for cls in classes}
     return {field.name: hints[cls][field.name] for cls in classes for field in dataclasses.fields(cls)}
 
 
 def alternatives(kind: Any) -> tuple[Any, ...]:
-    """The members of a union such as `int | None`, or the type itself."""
+    """Returns the members of a union such as `int | None`, or the type itself."""
     return get_args(kind) if get_origin(kind) in (Union, type(int | None)) else (kind,)
 
 
 def split_items(text: str) -> list[str]:
     """Splits at the commas that are not inside brackets."""
-    items, depth = [""], 0
+    items = [""]
+    depth = 0
     for char in text:
         depth += (char in "([{") - (char in ")]}")
         if char == "," and depth == 0:
@@ -88,59 +93,74 @@ def split_items(text: str) -> list[str]:
 
 def convert(name: str, kind: Any, value: Any) -> Any:
     """Converts a flag's text, or a value from a file, to the field's type."""
-    options = [option for option in alternatives(kind) if option is not NoneType]
-    is_none = value is None or (str(value).strip().lower() == "none" and options != [str])
+    kinds = [option for option in alternatives(kind) if option is not NoneType]
+    is_none = value is None or (str(value).strip().lower() == "none" and kinds != [str])
     if is_none and NoneType in alternatives(kind):
         return None
-    options.sort(key=lambda option: option is str)  # any text is a str, so that is tried last
-    for option in options[:-1]:
+
+    *first_kinds, last_kind = sorted(kinds, key=lambda option: option is str)  # any text is a str, so that is last
+    for option in first_kinds:
         with contextlib.suppress(UserError):
             return convert(name, option, value)
-    if (get_origin(options[-1]) or options[-1]) in (list, tuple, dict):
-        return convert_container(name, options[-1], value)
-    return convert_scalar(name, options[-1], value)
+    if (get_origin(last_kind) or last_kind) in (list, tuple, dict):
+        return convert_container(name, last_kind, value)
+    return convert_scalar(name, last_kind, value)
 
 
 def convert_scalar(name: str, kind: Any, value: Any) -> Any:
+    if kind is Any:
+        return value
     text = str(value).strip().lower()
-    if kind is Any or (kind is float and type(value) is float and not math.isnan(value)):
+    if get_origin(kind) is Literal:
+        choices = {str(choice).lower(): choice for choice in get_args(kind)}
+        if text not in choices:
+            raise UserError(f"--{name} is {value!r:.60}; it must be one of {', '.join(choices)}")
+        return choices[text]
+    if kind not in TYPE_NAMES:
+        raise UserError(
+            f"the field {name} has the type {kind}; use numbers, bool, str, or a list, tuple or dict of them"
+        )
+
+    if kind is float and type(value) is float and not math.isnan(value):
         return value
     if kind is str and isinstance(value, str | os.PathLike) and "\0" not in str(value):
         return os.fspath(value)
     if kind is bool and text in BOOLEANS:
         return BOOLEANS[text]
-    choices = {str(choice).lower(): choice for choice in get_args(kind)} if get_origin(kind) is Literal else {}
-    if text in choices:
-        return choices[text]
-    if kind in (int, float) and re.fullmatch(r"[-+]?(\d[\d_]{0,40}\.?\d{0,40}|\.\d{1,40})(e[-+]?\d\d?)?", text):
-        number = Decimal(text)
+    if kind in (int, float) and NUMBER.fullmatch(text):
+        number = Decimal(text)  # this is exact, so 2e9 can be a whole number
         if kind is float or number == int(number):
             return kind(number)
-    wanted = {int: "a whole number", float: "a number", bool: "True or False", str: "text"}.get(kind)
-    if not (wanted or choices):
-        raise UserError(
-            f"the field {name} has the type {kind}; use numbers, bool, str, or a list, tuple or dict of them"
-        )
-    raise UserError(f"--{name} is {value!r:.60}; it must be {wanted or 'one of ' + ', '.join(choices)}")
+    raise UserError(f"--{name} is {value!r:.60}; it must be {TYPE_NAMES[kind]}")
+
+
+def parse_container(text: str) -> Any:
+    """Reads a list or a tuple that is written as `1,2` or `[1, 2]`, or a dict that is written as in JSON or Python."""
+    for parse_literal in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            value = parse_literal(text)
+            return value if isinstance(value, list | tuple | dict) else [value]
+    return split_items(text.strip().strip("[]()"))
 
 
 def convert_container(name: str, kind: Any, value: Any) -> Any:
-    """As text, a list or tuple is `1,2` or `[1, 2]`, and a dict is written as in Python or JSON."""
-    container, item_types = get_origin(kind) or kind, get_args(kind)
-    if kind == list[str] and isinstance(value, str):  # a comma may be part of a path or of a stop string
-        return [value]
+    container = get_origin(kind) or kind
+    item_types = get_args(kind)
     if isinstance(value, str):
-        text, value = value, split_items(value.strip().strip("[]()"))
-        for read in (ast.literal_eval, json.loads):
-            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
-                value = parsed if isinstance(parsed := read(text), list | tuple | dict) else [parsed]
+        if kind == list[str]:  # a comma may be part of a path or of a stop string
+            return [value]
+        value = parse_container(value)
+
     if container is dict and isinstance(value, dict):
         key_type, value_type = item_types or (Any, Any)
         return {convert(name, key_type, key): convert(name, value_type, item) for key, item in value.items()}
     if container is dict or not isinstance(value, list | tuple):
         raise UserError(f"--{name} is {value!r:.60}; it must be a {container.__name__}")
-    if container is list or not item_types or item_types[-1] is ...:
-        item_types = (item_types[0] if item_types else Any,) * len(value)
+
+    if not item_types:
+        item_types = (Any,) * len(value)
+    elif container is list or item_types[-1] is ...:  # these may have any length
+        item_types = item_types[:1] * len(value)
     if len(item_types) != len(value):
         raise UserError(f"--{name} has {len(value)} value(s); it needs {len(item_types)}, with commas between them")
     return container(convert(name, item_type, item) for item_type, item in zip(item_types, value, strict=True))
@@ -148,11 +168,12 @@ def convert_container(name: str, kind: Any, value: Any) -> Any:
 
 def field_named(key: object, origin: str, *classes: type) -> str:
     """Returns the field that a key stands for, even if it is spelled with hyphens or is another trainer's name."""
-    types, name = field_types(*classes), str(key).replace("-", "_")
-    name = next((field for field in ALIASES.get(name, []) if field in types and name not in types), name)
-    if name not in types:
-        raise UserError(f"{origin} has an unknown setting {key!r:.60}{did_you_mean(name, types)}")
-    return name
+    types = field_types(*classes)
+    name = str(key).replace("-", "_")
+    for candidate in (name, *ALIASES.get(name, [])):
+        if candidate in types:
+            return candidate
+    raise UserError(f"{origin} has an unknown setting {key!r:.60}{did_you_mean(name, types)}")
 
 
 def checked(values: Any, origin: str, *classes: type) -> Settings:
@@ -170,6 +191,7 @@ def checked(values: Any, origin: str, *classes: type) -> Settings:
 
 
 def setting(name: str, kind: Any, value: Any) -> Settings:
+    """Returns the converted setting. `--batch_size auto` is another way to write `--fit_batch`."""
     if (name, value) == ("batch_size", "auto"):
         return {"fit_batch": True}
     return {name: convert(name, kind, value)}
@@ -180,7 +202,8 @@ def to_arguments(settings: Settings) -> list[str]:
     words = []
     for name, value in settings.items():
         is_repeated = isinstance(value, list) and value and all(isinstance(item, str) for item in value)
-        words += [f"--{name}={item}" for item in (value if is_repeated else [value])]
+        items = value if is_repeated else [value]
+        words += [f"--{name}={item}" for item in items]
     return words
 
 
@@ -203,6 +226,8 @@ class JoinValues(argparse.Action):
 
 
 class LastValue(argparse.Action):
+    """Keeps a flag's last value, as usual, but tells someone who gave two what they probably wanted."""
+
     def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
         if getattr(namespace, self.dest, value) != value:
             say_once(f"{flag} was given twice, so only {value} counts; {MEANT_AS_LIST[self.dest]}")
@@ -212,55 +237,106 @@ class LastValue(argparse.Action):
 @cache
 def comments_of(cls: type) -> dict[str, tuple[str, str]]:
     """Returns each field's heading, which is the last comment on a line of its own, and the comment beside it."""
-    comments, heading = {}, ""
-    for line in "".join(map(inspect.getsource, cls.__mro__[-2::-1])).splitlines():
-        if found := re.match(r"\s+# (.*)", line):
-            heading = found[1].rstrip(".")
-        elif found := re.match(r"\s+(\w+)\s*:.*?(?:\s#\s*(.*))?$", line):
-            comments[found[1]] = (heading, found[2] or "")
+    base_classes_first = cls.__mro__[-2::-1]  # without `object`
+    source = "".join(map(inspect.getsource, base_classes_first))
+    comments = {}
+    heading = ""
+    for line in source.splitlines():
+        if match := re.match(r"\s+# (.*)", line):
+            heading = match[1].rstrip(".")
+        elif match := re.match(r"\s+(\w+)\s*:.*?(?:\s#\s*(.*))?$", line):
+            comments[match[1]] = (heading, match[2] or "")
     return comments
+
+
+def help_for(field: dataclasses.Field, comment: str) -> str:
+    """Returns a flag's help, which is its field's comment and then its default."""
+    if field.default not in (None, dataclasses.MISSING):
+        on_a_cpu = f"; {field.metadata['cpu']} on a CPU" if "cpu" in field.metadata else ""
+        comment += f" (default: {field.default!r}{on_a_cpu})"
+    return comment.replace("%", "%%")  # argparse formats it
+
+
+def argparse_options(field: dataclasses.Field, kind: Any) -> dict[str, Any]:
+    """Returns the keywords of `add_argument` that say how a flag takes its values."""
+    options: dict[str, Any] = {"metavar": "X"}
+    if get_origin(kind) is Literal:
+        options["metavar"] = "{" + ",".join(map(str, get_args(kind))) + "}"
+    if kind is bool or "bare" in field.metadata:  # the flag may stand without a value
+        options |= {"nargs": "?", "const": field.metadata.get("bare", "true")}
+    if kind == list[str]:
+        options["action"] = "append"
+    elif field.name in MEANT_AS_LIST:
+        options["action"] = LastValue
+    elif (get_origin(kind) or kind) in (list, tuple):
+        may_repeat = get_origin(kind) is list
+        options |= {"action": JoinValues, "nargs": "+", "metavar": "X,Y", "const": may_repeat}
+    return options
 
 
 def add_flags(parser: Parser, cls: Any, types: dict[str, Any], is_brief: bool) -> None:
     """Adds a flag for each field, with its comment as help. Brief help shows only those under the first heading."""
     groups: dict[str, Any] = {"": parser}
     fields = dataclasses.fields(cls)
+    comments = comments_of(cls)
     for field in fields:
-        name, (heading, comment) = field.name, comments_of(cls).get(field.name, ("", ""))
+        name = field.name
+        kind = alternatives(types[name])[0]
+        heading, comment = comments.get(name, ("", ""))
         if heading not in groups:  # argparse hides a heading with no flags under it
             groups[heading] = parser.add_argument_group(heading)
-        group, kind = groups[heading], alternatives(types[name])[0]
-        default = "" if field.default in (None, dataclasses.MISSING) else f" (default: {field.default!r})"
-        default = (
-            f"{default[:-1]}; {field.metadata['cpu']} on a CPU)" if default and "cpu" in field.metadata else default
-        )
-        is_hidden = is_brief and heading != comments_of(cls)[fields[0].name][0]
-        options: dict[str, Any] = {"help": argparse.SUPPRESS if is_hidden else (comment + default).replace("%", "%%")}
-        options["metavar"] = "X"
-        if get_origin(kind) is Literal:
-            options["metavar"] = "{" + ",".join(map(str, get_args(kind))) + "}"
+        is_hidden = is_brief and heading != comments[fields[0].name][0]
+        help_text = argparse.SUPPRESS if is_hidden else help_for(field, comment)
+
         if field.metadata.get("positional"):
-            group.add_argument(name, nargs="*" if get_origin(kind) is list else "?", help=options["help"])
+            groups[heading].add_argument(name, nargs="*" if get_origin(kind) is list else "?", help=help_text)
             continue
-        if kind is bool or "bare" in field.metadata:
-            options |= {"nargs": "?", "const": field.metadata.get("bare", "true")}
-        if kind == list[str]:
-            options["action"] = "append"
-        elif name in MEANT_AS_LIST:
-            options["action"] = LastValue
-        elif (get_origin(kind) or kind) in (list, tuple):
-            options |= {"action": JoinValues, "nargs": "+", "metavar": "X,Y", "const": get_origin(kind) is list}
-        aliases = [alias for alias, meant in ALIASES.items() if name in meant and alias not in types and not is_brief]
-        group.add_argument(*(f"--{flag}" for flag in (name, *aliases)), dest=name, **options)
+        spellings = [f"--{name}"]
+        if not is_brief:
+            spellings += [f"--{alias}" for alias, meant in ALIASES.items() if name in meant and alias not in types]
+        groups[heading].add_argument(*spellings, dest=name, help=help_text, **argparse_options(field, kind))
+
+
+def normalize_arguments(arguments: Sequence[str]) -> list[str]:
+    """Spells flags with underscores, and joins a flag to any value that argparse would take for another flag."""
+    words: list[str] = []
+    for word in arguments:
+        previous = words[-1] if words else ""
+        flag, equals, value = word.partition("=")
+        if previous == "--arm":  # its value is itself a string of flags
+            words[-1] = f"{previous}={word}"
+        elif re.fullmatch(r"--[a-zA-Z][\w-]*", flag):
+            words.append("--" + flag[2:].replace("-", "_") + equals + value)
+        elif word.startswith("-") and word != "-h" and re.fullmatch(r"--\w+", previous):  # such as -1e-3 or ---
+            words[-1] = f"{previous}={word}"
+        else:
+            words.append(word)
+    return words
+
+
+def unknown_argument(argument: str, types: dict[str, Any]) -> UserError:
+    """Returns the error for an argument that no flag takes."""
+    if argument.startswith("-"):
+        flag = argument.partition("=")[0]
+        known = [*types, *(alias for alias, fields in ALIASES.items() if types.keys() & fields)]
+        hint = f"; {HINTS[flag]}" if flag in HINTS else did_you_mean(flag.lstrip("-"), known, "--")
+        return UserError(f"unknown flag {flag}{hint or '; see --help'}")
+    if "preset" in types:  # this is train.py or sweep.py
+        return UserError(
+            f"unexpected argument {argument!r}; text goes to prepare.py, and settings follow a flag, "
+            "--preset or --config (JSON or TOML)"
+        )
+    return UserError(f"unexpected argument {argument!r}; values follow a flag, and --help lists the flags")
 
 
 def parse(argv: Sequence[str] | None, description: str | None, *classes: type, epilog: str = "") -> Settings:
     """Returns only the settings that the command line gives, without any defaults."""
-    given_words, types = sys.argv[1:] if argv is None else argv, field_types(*classes)
-    is_brief = "-h" in given_words and len(types) > BRIEF_ABOVE
+    arguments = sys.argv[1:] if argv is None else argv
+    types = field_types(*classes)
+    is_brief = "-h" in arguments and len(types) > BRIEF_ABOVE
     parser = Parser(
         usage=argparse.SUPPRESS,
-        description=re.sub(r"python (\w+)\.py", lambda found: " ".join(program(found[1])), description or ""),
+        description=re.sub(r"python (\w+)\.py", lambda match: " ".join(program(match[1])), description or ""),
         epilog=f"These are the common flags; --help has all {len(types)}." if is_brief else epilog,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         argument_default=argparse.SUPPRESS,
@@ -270,29 +346,9 @@ def parse(argv: Sequence[str] | None, description: str | None, *classes: type, e
     for cls in classes:
         add_flags(parser, cls, types, is_brief)
 
-    known = [*types, *(alias for alias, fields in ALIASES.items() if types.keys() & fields)]
-    words: list[str] = []
-    for word in given_words:
-        flag, equals, value = word.partition("=")
-        if words[-1:] == ["--arm"]:  # its value is flags
-            word = f"{words.pop()}={word}"
-        elif re.fullmatch(r"--[a-zA-Z][\w-]*", flag):
-            word = "--" + flag[2:].replace("-", "_") + equals + value
-        elif word.startswith("-") and word != "-h" and words and re.fullmatch(r"--\w+", words[-1]):
-            word = f"{words.pop()}={word}"  # a value such as -1e-3 or ---, which argparse would take for a flag
-        words.append(word)
-    given, rest = parser.parse_known_args(words)
-    if rest and rest[0].startswith("-"):
-        flag = rest[0].partition("=")[0]
-        hint = f"; {INSTEAD[flag]}" if flag in INSTEAD else did_you_mean(flag.lstrip("-"), known, "--")
-        raise UserError(f"unknown flag {flag}{hint or '; see --help'}")
-    if rest and "preset" in types:
-        raise UserError(
-            f"unexpected argument {rest[0]!r}; text goes to prepare.py, and settings follow a flag, "
-            "--preset or --config (JSON or TOML)"
-        )
-    if rest:
-        raise UserError(f"unexpected argument {rest[0]!r}; values follow a flag, and --help lists the flags")
+    given, unknown = parser.parse_known_args(normalize_arguments(arguments))
+    if unknown:
+        raise unknown_argument(unknown[0], types)
     settings: Settings = {}
     for name, value in vars(given).items():
         settings |= setting(name, types[name], value)

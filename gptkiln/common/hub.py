@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub  # which loads each of its parts on first use
+import huggingface_hub  # quick to import, since it loads its submodules on first use
 
 from config import UserError
 from gptkiln.common.messages import first_line
@@ -17,7 +17,8 @@ def reaching(repo: str, kind: str = "model") -> Iterator[None]:
     try:
         yield
     except huggingface_hub.errors.GatedRepoError:
-        page = f"https://huggingface.co/{'datasets/' * (kind == 'dataset')}{repo}"
+        section = "datasets/" if kind == "dataset" else ""
+        page = f"https://huggingface.co/{section}{repo}"
         raise UserError(
             f"{repo} is gated: the hub gives it only to accounts that have accepted its licence.\n"
             f"Accept it at {page}, then log in with `hf auth login` or set HF_TOKEN."
@@ -30,7 +31,7 @@ def reaching(repo: str, kind: str = "model") -> Iterator[None]:
 
 
 def dataset_files(repo: str) -> tuple[str | None, dict[str, int]]:
-    """A dataset's current revision, and the size of each of its files."""
+    """Returns a dataset's current revision, and the size of each of its files."""
     with reaching(repo, "dataset"):
         api = huggingface_hub.HfApi()
         revision = api.dataset_info(repo, timeout=10).sha  # its own list of files is cut short in a large dataset
@@ -39,19 +40,23 @@ def dataset_files(repo: str) -> tuple[str | None, dict[str, int]]:
 
 
 def download(repo: str, name: str, revision: str | None = None, kind: str = "model") -> Path:
+    """Returns the path of one file of a repository, in the hub's cache."""
     with reaching(repo, kind):
         return Path(huggingface_hub.hf_hub_download(repo, name, revision=revision, repo_type=kind))
 
 
 def download_model(repo: str, patterns: list[str], revision: str | None = None) -> Path:
+    """Returns the cached folder that holds those of a model's files that match the patterns."""
     from huggingface_hub.utils import tqdm
 
-    class LateBar(tqdm):
+    class DelayedBar(tqdm):
         """Shows only after a second, and so not for files that are in the cache."""
 
         def __init__(self, *arguments: Any, **named: Any) -> None:
             super().__init__(*arguments, **named | {"delay": 1, "leave": False})
 
     with reaching(repo):
-        found = huggingface_hub.snapshot_download(repo, allow_patterns=patterns, revision=revision, tqdm_class=LateBar)
-        return Path(found)
+        folder = huggingface_hub.snapshot_download(
+            repo, allow_patterns=patterns, revision=revision, tqdm_class=DelayedBar
+        )
+        return Path(folder)

@@ -11,12 +11,19 @@ POSITIVE = {
     *("samples_per_prompt", "reply_tokens", "reply_temperature"),
 }
 BELOW_ONE = {"dropout", "token_noise", "attention_dropout", "beta1", "beta2", "muon_momentum"}
-AT_MOST = {"n_layer": 1000, "decay_fraction": 1, "mlp_ratio": 1000, "train_flops": 1e30}
-AT_MOST |= {"train_minutes": 525_600, "epochs": 10**6}  # those minutes are a year
-AT_MOST |= dict.fromkeys(("n_head", "n_embed", "n_kv_head", "head_size", "sample_tokens", "lora_rank"), 2**16)
-AT_MOST |= dict.fromkeys(("block_size", "vocab_size", "mlp_size", "batch_size", "target_batch"), 2**24)
-AT_MOST |= dict.fromkeys(("gradient_accumulation_steps", "eval_iters", "reply_tokens"), 2**24)
-AT_MOST |= {"samples_per_prompt": 4096, "reply_temperature": 100}
+AT_MOST = {
+    "n_layer": 1000,
+    "mlp_ratio": 1000,
+    "decay_fraction": 1,
+    "train_flops": 1e30,
+    "train_minutes": 365 * 24 * 60,
+    "epochs": 10**6,
+    "samples_per_prompt": 4096,
+    "reply_temperature": 100,
+    **dict.fromkeys(("n_head", "n_embed", "n_kv_head", "head_size", "sample_tokens", "lora_rank"), 2**16),
+    **dict.fromkeys(("block_size", "vocab_size", "mlp_size", "batch_size", "target_batch"), 2**24),
+    **dict.fromkeys(("gradient_accumulation_steps", "eval_iters", "reply_tokens"), 2**24),
+}
 NOT_NEGATIVE = {
     *("learning_rate", "min_lr", "warmup_iters", "lr_decay_iters", "weight_decay", "embed_weight_decay", "grad_clip"),
     *("rate_scale", "matrix_gain", "table_gain", "head_gain", "vector_gain", "anchor", "seed", "loss_chunk"),
@@ -32,12 +39,15 @@ def check_ranges(settings: Settings) -> None:
     for name, value in settings.items():
         if not (isinstance(value, int | float) and name in LIMITED):
             continue
-        if value < 0 or (value == 0 and name in POSITIVE):
-            raise UserError(f"--{name} is {value}; it must be {'above 0' if name in POSITIVE else '0 or more'}")
+        if name in POSITIVE and value <= 0:
+            raise UserError(f"--{name} is {value}; it must be above 0")
+        if value < 0:
+            raise UserError(f"--{name} is {value}; it must be 0 or more")
         if name in BELOW_ONE and value >= 1:
             raise UserError(f"--{name} is {value}; it must be below 1")
-        if value > AT_MOST.get(name, 2**63 - 1):
-            raise UserError(f"--{name} is {value}; it must be at most {AT_MOST.get(name, 2**63 - 1)}")
+        highest = AT_MOST.get(name, 2**63 - 1)
+        if value > highest:
+            raise UserError(f"--{name} is {value}; it must be at most {highest}")
 
 
 def check_shape(c: GPTConfig) -> None:

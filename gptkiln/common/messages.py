@@ -16,20 +16,22 @@ from typing import Any, TextIO
 from config import UserError
 
 # Exit statuses. 0 is success.
-MISTAKE = 1  # a UserError's own
+MISTAKE = 1  # the default for a UserError
 DIVERGED = 3
 STOPPED = 75  # EX_TEMPFAIL in sysexits.h: the run is saved and wants to be started again
-ABORTED = 130
+ABORTED = 130  # by Ctrl-C
+
 SLOW_SECONDS = 3
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def without_password(value: Any) -> Any:
-    """Takes the login out of any URL in a text, before that is shown or saved."""
+    """Removes the user name and password from any URL in a text, before it is shown or saved."""
     return re.sub(r"(?<=://)[^/\s:]*:[^/\s]*@", "", value) if isinstance(value, str) else value
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
+    """Prints a notice to standard error, above any progress bar."""
     from tqdm import tqdm  # here, so that --help does not wait for it
 
     with contextlib.suppress(OSError):  # a terminal that has hung up must not keep a run from saving
@@ -57,6 +59,7 @@ def program(script: str) -> list[str]:
 
 
 def first_line(error: BaseException) -> str:
+    """Returns the start of an error's message, to quote in one of ours."""
     return (str(error).strip() or type(error).__name__).splitlines()[0][:200]
 
 
@@ -76,8 +79,10 @@ def command() -> Iterator[None]:
         sys.stdout = None  # or the interpreter fails again when it flushes on exit
         sys.exit(MISTAKE)
     except (UserError, OSError) as error:
-        if isinstance(error, OSError) and error.errno in NO_ROOM and not error.filename:  # our own writes name theirs
-            error, sys.stdout = UserError(f"cannot write to standard output: {error.strerror}"), None
+        # Our own writes name their file, so a full disk with no file name means a redirected standard output.
+        if isinstance(error, OSError) and error.errno in DISK_FULL and not error.filename:
+            error = UserError(f"cannot write to standard output: {error.strerror}")
+            sys.stdout = None
         say(f"error: {error}")
         sys.exit(getattr(error, "status", MISTAKE))
     except KeyboardInterrupt:

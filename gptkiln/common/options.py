@@ -27,9 +27,7 @@ class TrainOptions:
 class SweepOptions:
     # The sweep
     vary: list[str] = field(default_factory=list)  # FIELD=V1,V2,... or preset=A,B+C; repeat the flag for a grid
-    arm: list[str] = field(
-        default_factory=list
-    )  # "FLAGS" of one change, to compare with a baseline without; repeatable
+    arm: list[str] = field(default_factory=list)  # "FLAGS" of one change, to compare with a baseline; repeatable
     seeds: int = 1  # runs of each combination, with seeds that count up from --seed
     jobs: int | None = None  # runs at a time; default: one for each GPU, or one on a CPU
 
@@ -71,7 +69,7 @@ class ModelOptions:
     # The model
     model: str = TrainingConfig.out_dir  # a run, a checkpoint, a Hugging Face folder or a hub id
     device: str | None = None  # cuda, cuda:1, mps or cpu; default: the best one here
-    dtype: Precision = "auto"  # of the weights; auto: float32, but 16 bits on a GPU where that loses nothing or must be
+    dtype: Precision = "auto"  # of the weights; auto: float32, or bfloat16 on a GPU if that is lossless or needed
 
 
 @dataclass
@@ -124,7 +122,7 @@ class ConvertOptions:
     model: str = field(default=TrainingConfig.out_dir, metadata={"positional": True})  # a run, or any other model
     to: Literal["hf", "gguf", "peft"] | None = None  # for transformers, for llama.cpp, or a LoRA adapter for PEFT
     out: str | None = None  # the folder or file to write
-    quantize: Literal["f32", "f16", "bf16", "q8_0"] | None = None  # default: the smallest that keeps a tune
+    quantize: Literal["f32", "f16", "bf16", "q8_0"] | None = None  # default: the smallest that keeps the fine-tuning
 
 
 @dataclass

@@ -24,33 +24,47 @@ def imported_names(source: bytes, package: tuple[str, ...]) -> Iterator[list[str
     """Yields the dotted names that a file may import, as lists. `package` is its own, for relative imports."""
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
+            for alias in node.names:
+                yield alias.name.split(".")
         elif isinstance(node, ast.ImportFrom):
-            start = package[: len(package) + 1 - node.level] if node.level else ()
-            yield from ([*start, *filter(None, (node.module or "").split(".")), alias.name] for alias in node.names)
+            parents = package[: len(package) + 1 - node.level] if node.level else ()
+            module = node.module.split(".") if node.module else []
+            for alias in node.names:
+                yield [*parents, *module, alias.name]
         elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module") and node.args:
             yield str(getattr(node.args[0], "value", "")).split(".")
 
 
+def imported_files(root: Path, name: str, source: bytes) -> Iterator[str]:
+    """Yields the paths, relative to `root`, of the files there that the file of this name imports."""
+    with contextlib.suppress(SyntaxError):  # it is half-way through an edit, and Python will say so if it matters
+        for parts in imported_names(source, Path(name).parent.parts):
+            for length in range(1, len(parts) + 1):  # importing a.b also imports a
+                stem = "/".join(parts[:length])
+                for candidate in (f"{stem}.py", f"{stem}/__init__.py"):
+                    if stem and (root / candidate).is_file():
+                        yield candidate
+
+
 def find_files(root: Path, package: Path) -> dict[str, Path]:
     """Returns the files of the project in `root`, by the path that each has in a copy."""
-    files = {name: root / name for name in ("requirements.txt", *(f"{script}.py" for script in SCRIPTS))}
-    inside = (path for path in sorted([*package.rglob("*.py"), *package.rglob("*.c")]) if path.parent != root)
-    files |= {path.relative_to(package.parent).as_posix(): path for path in inside}
+    files = {"requirements.txt": root / "requirements.txt"}
+    files |= {f"{script}.py": root / f"{script}.py" for script in SCRIPTS}
+    for path in sorted([*package.rglob("*.py"), *package.rglob("*.c")]):
+        if path.parent != root:  # in a wheel, the scripts are inside the package
+            files[path.relative_to(package.parent).as_posix()] = path
     files = {name: path for name, path in files.items() if path.is_file()}
-    # Parsing all of our files would slow every start, so only those that seem to import another are parsed.
-    others = {re.escape(path.stem) for path in root.iterdir() if path.stem not in (*SCRIPTS, package.name)}
-    seems_to = re.compile(rf"(?:from |import |import_module\(.)(?:[\w. ]+, *)*(?:{'|'.join(others)})\b".encode())
-    waiting = [name for name, path in files.items() if seems_to.search(path.read_bytes())]
-    while waiting:
-        name = waiting.pop()
-        with contextlib.suppress(SyntaxError):  # it is half-way through an edit, and Python will say so if it matters
-            for parts in imported_names(files[name].read_bytes(), Path(name).parent.parts):
-                stems = ("/".join(parts[: end + 1]) for end in range(len(parts)))
-                for found in (stem + ending for stem in stems if stem for ending in (".py", "/__init__.py")):
-                    if found not in files and (root / found).is_file():
-                        files[found] = root / found
-                        waiting.append(found)
+
+    # Parsing all of our files would slow every start, so a regex first finds those that may import one of the user's.
+    user_modules = {re.escape(path.stem) for path in root.iterdir() if path.stem not in (*SCRIPTS, package.name)}
+    user_import = rf"(?:from |import |import_module\(.)(?:[\w. ]+, *)*(?:{'|'.join(user_modules)})\b".encode()
+    to_parse = [name for name, path in files.items() if re.search(user_import, path.read_bytes())]
+    while to_parse:
+        name = to_parse.pop()
+        for imported in imported_files(root, name, files[name].read_bytes()):
+            if imported not in files:
+                files[imported] = root / imported
+                to_parse.append(imported)
     return files
 
 
@@ -58,9 +72,10 @@ def contents(files: dict[str, Path]) -> dict[str, bytes]:
     return {name: path.read_bytes() for name, path in files.items()}
 
 
-# As they were when Python read them. The files may be edited while a run or a notebook goes on.
+# The files are read now, as Python reads them, since they may be edited while a run or a notebook goes on.
 FILES = find_files(ROOT, PACKAGE)
-CONTENTS, MODES = contents(FILES), {name: path.stat().st_mode for name, path in FILES.items()}
+CONTENTS = contents(FILES)
+MODES = {name: path.stat().st_mode for name, path in FILES.items()}
 
 
 def is_copy(folder: Path) -> bool:
@@ -70,7 +85,8 @@ def is_copy(folder: Path) -> bool:
 
 def code_folder(run: Path) -> Path:
     """Returns where a resumed run keeps this code: code/ if it holds the same, or else code/edit-N/."""
-    folder, number = Path("code"), 0
+    folder = Path("code")
+    number = 0
     while (run / folder).exists() and not is_copy(run / folder):
         number += 1
         folder = Path("code", f"edit-{number}")
@@ -79,7 +95,7 @@ def code_folder(run: Path) -> Path:
 
 @functools.cache
 def git_origin() -> dict[str, Any]:
-    """The code's commit, and whether it differs from that. Both are None outside of a git checkout."""
+    """Returns the code's commit, and whether it differs from that. Both are None outside of a git checkout."""
 
     def git(*arguments: str) -> str:
         return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, check=True).stdout.decode().strip()

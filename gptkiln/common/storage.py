@@ -15,7 +15,7 @@ MAX_JSON_BYTES = 2**27  # the largest tokenizer files are about a quarter of thi
 
 
 def sync(path: Path) -> None:
-    """Waits until a file's bytes, or a folder's names, are on the disk."""
+    """Waits until a file's bytes, or a folder's entries, are on the disk."""
     if os.name == "nt" and path.is_dir():  # Windows cannot open a folder
         return
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
@@ -27,7 +27,7 @@ def sync(path: Path) -> None:
 
 @contextlib.contextmanager
 def writing(path: Path, outcome: str = "") -> Iterator[None]:
-    """Names the place in an error, which the system does not do when a write finds the disk full."""
+    """Turns an OSError into a message that names the path, which the error for a full disk does not."""
     try:
         yield
     except OSError as error:
@@ -98,6 +98,7 @@ def read_json_if_there(path: Path) -> dict[str, Any]:
 
 
 def check_version(path: Path, version: Any, newest: int) -> None:
+    """Checks that a stored file's format version is one that this code reads."""
     if type(version) is not int or version < 1:
         raise UserError(f"{path} has no gptkiln format version, so it is damaged or from another program")
     if version > newest:

@@ -1,7 +1,6 @@
 """The generation loop: sampling filters, batches of prompts, and streaming the text."""
 
 import codecs
-import itertools
 import math
 import numbers
 import secrets
@@ -23,8 +22,9 @@ from gptkiln.inference.decoder import Decoder, decoder_for
 from model import GPT
 
 MAX_SAMPLES = 4096
-MAX_ROWS = 256  # of different prompts in one batch
-STILL_GOING = 0.75  # of a batch, at which the samples that have ended leave it. That copies the cache.
+MAX_BATCH_SIZE = 256  # when different prompts are decoded together
+# Dropping finished samples from a batch copies the KV cache, so it waits until only this share is still going.
+SHRINK_AT = 0.75
 
 
 def check_sampling(sampling: Sampling) -> None:
@@ -43,133 +43,180 @@ def seeded_generator(device: torch.device, seed: int | None) -> torch.Generator:
     return torch.Generator(device).manual_seed(secrets.randbits(63) if seed is None else seed)
 
 
-def filtered(logits: Tensor, s: Sampling) -> Tensor:
+def filtered(logits: Tensor, sampling: Sampling) -> Tensor:
     """Applies the temperature to (B, V) logits, then top-k, top-p and min-p, which set dropped tokens to -inf."""
-    logits = (logits - logits.amax(-1, keepdim=True)) / max(s.temperature, 1e-30)
-    if 0 < s.top_k < logits.size(-1):
-        logits = logits.masked_fill(logits < logits.topk(s.top_k).values[:, -1:], -math.inf)
-    if s.top_p < 1:
+    logits = (logits - logits.amax(-1, keepdim=True)) / max(sampling.temperature, 1e-30)
+    if 0 < sampling.top_k < logits.size(-1):
+        kth_largest = logits.topk(sampling.top_k).values[:, -1:]
+        logits = logits.masked_fill(logits < kth_largest, -math.inf)
+    if sampling.top_p < 1:
         probs, order = logits.softmax(-1).sort(descending=True)
-        beyond = probs.cumsum(-1) - probs >= max(s.top_p, 1e-30)  # the likelier ones already add up to top_p
+        beyond = probs.cumsum(-1) - probs >= max(sampling.top_p, 1e-30)  # the likelier ones already add up to top_p
         logits = logits.masked_fill(beyond.scatter(1, order, beyond), -math.inf)
-    if s.min_p > 0:
-        logits = logits.masked_fill(logits < math.log(s.min_p), -math.inf)  # the likeliest is at 0
+    if sampling.min_p > 0:
+        logits = logits.masked_fill(logits < math.log(sampling.min_p), -math.inf)  # the largest logit is now 0
     return logits
 
 
-def draw(logits: Tensor, s: Sampling, chance: Tensor) -> Tensor:
-    """`chance` is (B, 1), and uniform from 0 to 1."""
-    if s.temperature == 0:
+def draw(logits: Tensor, sampling: Sampling, uniform: Tensor) -> Tensor:
+    """Samples a token from each row of (B, V) logits. `uniform` is (B, 1) random numbers from 0 to 1."""
+    if sampling.temperature == 0:
         return logits.argmax(-1)
     # Inverse transform sampling takes one random number for each row, where multinomial takes one for each token.
-    cumulative = filtered(logits.float(), s).softmax(-1).cumsum(-1)
-    point = (1 - chance) * cumulative[:, -1:]
+    cumulative = filtered(logits.float(), sampling).softmax(-1).cumsum(-1)
+    point = (1 - uniform) * cumulative[:, -1:]
     return torch.searchsorted(cumulative, point)[:, 0].clamp(max=logits.size(-1) - 1)
 
 
 def penalised(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
-    """The repetition penalty of Keskar et al. (arXiv 1909.05858), in the form that transformers has."""
+    """Applies the repetition penalty of Keskar et al. (arXiv 1909.05858), in the form that transformers has."""
     return torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
 
 
-def for_each_row(ids: list[Any], decoder: Decoder) -> list[Any]:
+def for_each_sample(ids: list[Any], decoder: Decoder) -> list[Any]:
+    """Repeats one list of ids for the decoder's whole batch. A list of lists has one for each sample already."""
     return [ids] * decoder.batch if isinstance(ids[0], numbers.Integral) else ids
+
+
+def shared_prefix_length(sequences: list[tuple[int, ...]]) -> int:
+    length = 0
+    for column in zip(*sequences, strict=False):
+        if len(set(column)) > 1:
+            break
+        length += 1
+    return length
+
+
+def prefill(decoder: Decoder, sequences: list[list[int]]) -> Tensor:
+    """Fills the KV cache, and returns the (B, V) logits that follow the sequences.
+
+    Equal sequences are computed only once, unless the decoder's shapes are fixed.
+    """
+    device = decoder.model.device
+    wanted = [tuple(ids) for ids in sequences]
+    distinct = wanted if decoder.fixed_shapes else list(dict.fromkeys(wanted))
+    lengths = [len(ids) for ids in distinct]
+    padded = torch.tensor([ids + (0,) * (max(lengths) - len(ids)) for ids in distinct], device=device)
+    logits = decoder.prefill(padded, lengths, min(shared_prefix_length(distinct), min(lengths) - 1))
+    if len(distinct) == len(wanted):
+        return logits
+
+    index_of = {ids: index for index, ids in enumerate(distinct)}
+    copies = torch.tensor([index_of[ids] for ids in wanted], device=device)
+    decoder.select(copies)
+    return logits[copies]
+
+
+def vocabulary_mask(ids_by_sample: list[Any], logits: Tensor) -> Tensor:
+    """Returns a mask like the (B, V) logits that is True at each sample's ids, or everywhere if it lists none."""
+    mask = torch.zeros(logits.shape, dtype=torch.bool)
+    for row, ids in zip(mask, ids_by_sample, strict=True):
+        row[ids or slice(None)] = True
+    return mask.to(logits.device)
 
 
 @torch.no_grad()
 def new_tokens(
-    decoder: Decoder, prompt: list[Any], vocab_size: int, s: Sampling, generator: torch.Generator,
-    first_from: list[Any] | None = None, stops: Collection[int] = (),
-) -> Iterator[list[int]]:  # fmt: skip
+    decoder: Decoder,
+    prompt: list[Any],
+    vocab_size: int,
+    sampling: Sampling,
+    generator: torch.Generator,
+    allowed_first: list[Any] | None = None,
+    stops: Collection[int] = (),
+) -> Iterator[list[int]]:
     """Yields the next id of every sample, step by step. Ids from `vocab_size` on are padding, and are never drawn.
 
-    With `first_from`, the first id is drawn from among those. It and the prompt are a list, or one for each row. A
-    sample ends with one of the `stops`, and its later ids mean nothing.
+    `prompt` is one list of ids, or one for each sample. So is `allowed_first`, which limits the first id that is drawn.
+    A sample ends with one of the `stops`, and its later ids mean nothing.
     """
+    device = decoder.model.device
+    prompts = for_each_sample(prompt, decoder)
+    sequences = [ids[-decoder.length :] for ids in prompts]
+    logits = prefill(decoder, sequences)  # (B, V)
+    if allowed_first and any(allowed_first):
+        logits = logits.masked_fill(~vocabulary_mask(for_each_sample(allowed_first, decoder), logits), -math.inf)
+    seen = vocabulary_mask(prompts, logits) if sampling.repetition_penalty != 1 else None
 
-    def prefill() -> Tensor:
-        """Equal prompts are computed once, unless the decoder's shapes are fixed."""
-        wanted = [tuple(rows[number]) for number in live]
-        distinct = wanted if decoder.fixed_shapes else list(dict.fromkeys(wanted))
-        lengths = [len(row) for row in distinct]
-        padded = torch.tensor([row + (0,) * (max(lengths) - len(row)) for row in distinct], device=device)
-        alike = sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, zip(*distinct, strict=False)))
-        logits = decoder.prefill(padded, lengths, min(alike, min(lengths) - 1))
-        if len(distinct) == len(wanted):
-            return logits
-        places = {row: place for place, row in enumerate(distinct)}
-        decoder.select(copies := torch.tensor([places[row] for row in wanted], device=device))
-        return logits[copies]
+    active = list(range(len(sequences)))  # the sample in each row of the batch, which shrinks as samples end
+    active_on_device = torch.arange(len(sequences), device=device)
+    ended: set[int] = set()
+    for step in range(1, sampling.max_new_tokens + 1):
+        # Samples that have left the batch get a random number too, so that their leaving changes no other sample.
+        uniform = torch.rand(len(sequences), 1, generator=generator, device=device)[active_on_device]
+        if seen is not None:
+            logits = penalised(logits.float(), seen[active_on_device], sampling.repetition_penalty)
+        tokens = draw(logits[:, :vocab_size], sampling, uniform)
+        if seen is not None:
+            seen[active_on_device, tokens] = True
 
-    def marked(ids_by_row: list[Any]) -> Tensor:
-        marks = torch.zeros(logits.shape, dtype=torch.bool)
-        for row, ids in zip(marks, ids_by_row, strict=True):
-            row[ids or slice(None)] = True
-        return marks.to(device)
+        for sample, token in zip(active, tokens.tolist(), strict=True):
+            sequences[sample].append(token)
+            if token in stops:
+                ended.add(sample)
+        yield [ids[-1] for ids in sequences]
 
-    device, prompts = decoder.model.device, for_each_row(prompt, decoder)
-    rows = [ids[-decoder.length :] for ids in prompts]
-    live, ended = list(range(len(rows))), set[int]()  # the samples that are in the batch, and those that are over
-    logits, numbers = prefill(), torch.arange(len(rows), device=device)
-    if first_from and any(allowed := for_each_row(first_from, decoder)):
-        logits = logits.masked_fill(~marked(allowed), -math.inf)
-    seen = marked(prompts) if s.repetition_penalty != 1 else None
-    for left in range(s.max_new_tokens, 0, -1):
-        chance = torch.rand(len(rows), 1, generator=generator, device=device)[numbers]
-        if seen is None:
-            token = draw(logits[:, :vocab_size], s, chance)
-        else:
-            token = draw(penalised(logits.float(), seen[numbers], s.repetition_penalty)[:, :vocab_size], s, chance)
-            seen[numbers, token] = True
-        for number, i in zip(live, token.tolist(), strict=True):
-            rows[number].append(i)
-            if i in stops:
-                ended.add(number)
-        yield [row[-1] for row in rows]
-        going_on = [place for place, number in enumerate(live) if number not in ended]
-        if left == 1 or not going_on:
+        unfinished_rows = [row for row, sample in enumerate(active) if sample not in ended]
+        if step == sampling.max_new_tokens or not unfinished_rows:
             return
-        if len(going_on) <= STILL_GOING * len(live) and not decoder.fixed_shapes:
-            decoder.select(kept := torch.tensor(going_on, device=device))
-            live, numbers, token = [live[place] for place in going_on], numbers[kept], token[kept]
+        if len(unfinished_rows) <= SHRINK_AT * len(active) and not decoder.fixed_shapes:
+            kept = torch.tensor(unfinished_rows, device=device)
+            decoder.select(kept)
+            active = [active[row] for row in unfinished_rows]
+            active_on_device = active_on_device[kept]
+            tokens = tokens[kept]
+
         if decoder.filled < decoder.length:
-            logits = decoder.advance(token)
+            logits = decoder.advance(tokens)
         else:  # the context is full, so prefill its last half again; on average that doubles each token's work
-            rows = [row[-max(1, decoder.length // 2) :] if len(row) > decoder.length else row for row in rows]
-            logits = prefill()
+            half = max(1, decoder.length // 2)
+            sequences = [ids[-half:] if len(ids) > decoder.length else ids for ids in sequences]
+            logits = prefill(decoder, [sequences[sample] for sample in active])
 
 
-class Text:
+class TextStream:
     """Turns one sample's ids into text. It holds back partial characters, and what may begin a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, s: Sampling) -> None:
-        self.tokenizer, self.stops = tokenizer, s.stop
-        self.end_ids = tokenizer.stops if s.stop_at_eot else []
+    def __init__(self, tokenizer: Tokenizer, sampling: Sampling, drops_first_space: bool = False) -> None:
+        self.tokenizer = tokenizer
+        self.stop_strings = sampling.stop
+        self.stop_ids = tokenizer.stops if sampling.stop_at_eot else []
+        self.drops_first_space = drops_first_space  # after token healing, that space was the prompt's own
         self.utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self.held, self.ended = "", False
-        self.repeats_space = False  # the first token brings the space that the prompt ended in
+        self.held_back = ""
+        self.ended = False
 
     def add(self, token: int) -> str:
-        if token in self.end_ids:
+        """Takes the next id, and returns the text that can now be shown."""
+        if token in self.stop_ids:
             return self.end()
-        text = self.held + self.utf8.decode(b"\n" if token in self.tokenizer.stops else self.tokenizer.tokens[token])
-        if self.repeats_space:
-            text, self.repeats_space = text.removeprefix(" "), False
-        if found := [text.index(stop) for stop in self.stops if stop in text]:
+        token_bytes = b"\n" if token in self.tokenizer.stops else self.tokenizer.tokens[token]
+        text = self.held_back + self.utf8.decode(token_bytes)
+        if self.drops_first_space:
+            text = text.removeprefix(" ")
+            self.drops_first_space = False
+
+        stop_positions = [text.index(stop) for stop in self.stop_strings if stop in text]
+        if stop_positions:
             self.ended = True
-            return text[: min(found)]
-        safe = next((i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self.stops)), len(text))
-        self.held = text[safe:]
-        return text[:safe]
+            return text[: min(stop_positions)]
+        shown = 0
+        while shown < len(text) and not any(stop.startswith(text[shown:]) for stop in self.stop_strings):
+            shown += 1
+        self.held_back = text[shown:]
+        return text[:shown]
 
     def end(self) -> str:
-        rest, self.ended = "" if self.ended else self.held, True
+        """Ends the sample, and returns any text that was held back."""
+        rest = "" if self.ended else self.held_back
+        self.ended = True
         return rest
 
 
 def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
     """Encodes a prompt. An empty one becomes the start-of-document token, or a newline if the tokenizer has none."""
-    if ids := tokenizer.prefix + tokenizer.encode(prompt):
+    ids = tokenizer.prefix + tokenizer.encode(prompt)
+    if ids:
         return ids
     if tokenizer.eot is not None:
         return [tokenizer.eot]
@@ -184,87 +231,129 @@ def without_last_space(tokenizer: Tokenizer, prompt: list[int]) -> tuple[list[in
     last = tokenizer.tokens[prompt[-1]]
     if not (tokenizer.heals_prompts and last.isspace() and last.endswith(b" ")):
         return prompt, None
-    spaced = [i for i, token in enumerate(tokenizer.tokens) if token.startswith(b" ")]
-    if len(spaced) == 1:  # its tokens are characters
+    space_ids = [i for i, token in enumerate(tokenizer.tokens) if token.startswith(b" ")]
+    if len(space_ids) == 1:  # its tokens are characters
         return prompt, None
-    return prompt[:-1] + tokenizer.encode(last[:-1].decode()) or prompt_ids(tokenizer, ""), spaced
+    shortened = prompt[:-1] + tokenizer.encode(last[:-1].decode())
+    return shortened or prompt_ids(tokenizer, ""), space_ids
 
 
 def generate(
-    decoder: Decoder, tokenizer: Tokenizer, prompt: list[Any], s: Sampling, generator: torch.Generator
+    decoder: Decoder, tokenizer: Tokenizer, prompt: list[Any], sampling: Sampling, generator: torch.Generator
 ) -> Iterator[tuple[int, str, bool]]:
-    """For each token that is drawn, yields its sample's number, the new text, and whether that sample has ended."""
-    prompts = for_each_row(prompt, decoder)
-    healed = {ids: without_last_space(tokenizer, list(ids)) for ids in set(map(tuple, prompts))}
-    prompts, first_from = ([healed[tuple(ids)][part] for ids in prompts] for part in (0, 1))
-    texts = [Text(tokenizer, s) for _ in prompts]
-    for text, allowed in zip(texts, first_from, strict=True):
-        text.repeats_space = bool(allowed)
-    drawn = new_tokens(decoder, prompts, tokenizer.vocab_size, s, generator, first_from, texts[0].end_ids)
-    for step, ids in enumerate(drawn, 1):
-        for number, (text, i) in enumerate(zip(texts, ids, strict=True)):
-            if not text.ended:
-                yield number, text.add(i) + (text.end() if step == s.max_new_tokens else ""), text.ended
-        if all(text.ended for text in texts):
+    """For each token that is drawn, yields its sample's index, the new text, and whether that sample has ended."""
+    given = [tuple(ids) for ids in for_each_sample(prompt, decoder)]
+    healed = {ids: without_last_space(tokenizer, list(ids)) for ids in set(given)}
+    prompts = [healed[ids][0] for ids in given]
+    allowed_first = [healed[ids][1] for ids in given]
+    streams = [TextStream(tokenizer, sampling, drops_first_space=bool(allowed)) for allowed in allowed_first]
+
+    steps = new_tokens(decoder, prompts, tokenizer.vocab_size, sampling, generator, allowed_first, streams[0].stop_ids)
+    for step, tokens in enumerate(steps, 1):
+        for sample, (stream, token) in enumerate(zip(streams, tokens, strict=True)):
+            if stream.ended:
+                continue
+            text = stream.add(token)
+            if step == sampling.max_new_tokens:
+                text += stream.end()
+            yield sample, text, stream.ended
+        if all(stream.ended for stream in streams):
             return
 
 
+def group_by_length(prompts: list[list[int]], context: int, max_new_tokens: int) -> list[list[int]]:
+    """Returns groups of the prompts' indices, shortest first. The prompts of a group may share a batch."""
+    groups = defaultdict(list)
+    for index in sorted(range(len(prompts)), key=lambda index: len(prompts[index])):
+        final_length = min(len(prompts[index]), context) + max_new_tokens
+        if final_length > context + 1:
+            # A sequence is prefilled again when it outgrows the context, and a whole batch must do that at once.
+            groups["exactly", final_length].append(index)
+        else:
+            groups["within a factor of 2", max(256, final_length).bit_length()].append(index)
+    return list(groups.values())
+
+
+def largest_batch_size(model: GPT, length: int) -> int:
+    """Returns how many sequences of this length fit in an eighth of the device's memory."""
+    config = model.config
+    cache_width = 2 * config.n_layer * config.kv_heads * config.head_width
+    floats_each = length * (cache_width + 4 * config.mlp_width) + 6 * config.vocab_size
+    fitting = memory.total_memory(model.device) / 8 // (4 * floats_each)
+    return int(max(1, min(MAX_BATCH_SIZE, fitting)))
+
+
 def batches_of(
-    model: GPT, prompts: list[list[int]], s: Sampling
+    model: GPT, prompts: list[list[int]], sampling: Sampling
 ) -> Iterator[tuple[Decoder, list[int], list[list[int]]]]:
-    """Divides prompts into batches of like length that fit in memory. Yields a decoder, their numbers, and its rows."""
-    config, device, groups = model.config, model.device, defaultdict(list)
-    for number in sorted(range(len(prompts)), key=lambda number: len(prompts[number])):
-        length = min(len(prompts[number]), config.block_size) + s.max_new_tokens
-        # Rows that outgrow the context are prefilled again when they do, so those of a batch must do it together.
-        groups[-length if length > config.block_size + 1 else max(256, length).bit_length()].append(number)
-    compiled = s.compile and runtime.can_compile(device)
-    for group in groups.values():
-        length = min(config.block_size, len(prompts[group[-1]]) + s.max_new_tokens)
-        in_cache = 2 * config.n_layer * config.kv_heads * config.head_width
-        row_bytes = 4 * (length * (in_cache + 4 * config.mlp_width) + 6 * config.vocab_size)
-        most = int(max(1, min(MAX_ROWS, memory.total_memory(device) / 8 // row_bytes)))
-        size = math.ceil(len(group) / math.ceil(len(group) / most))  # even, so that the last is hardly padded
-        decoder = decoder_for(model, size, length, runtime.has_graphs(device), compiled, ragged=size > 1)
-        for first in range(0, len(group), size):
-            batch = group[first : first + size]
-            yield decoder, batch, [prompts[number] for number in batch + batch[:1] * (size - len(batch))]
+    """Divides prompts into batches. Yields each one's decoder, its prompts' indices, and the prompts.
+
+    A batch that is smaller than its decoder is padded with copies of its first prompt.
+    """
+    context = model.config.block_size
+    graphed = runtime.has_graphs(model.device)
+    compiled = sampling.compile and runtime.can_compile(model.device)
+    for group in group_by_length(prompts, context, sampling.max_new_tokens):
+        length = min(context, len(prompts[group[-1]]) + sampling.max_new_tokens)
+        batch_count = math.ceil(len(group) / largest_batch_size(model, length))
+        batch_size = math.ceil(len(group) / batch_count)  # about equal, so that the last is hardly padded
+        decoder = decoder_for(model, batch_size, length, graphed, compiled, ragged=batch_size > 1)
+        for first in range(0, len(group), batch_size):
+            indices = group[first : first + batch_size]
+            padding = indices[:1] * (batch_size - len(indices))
+            yield decoder, indices, [prompts[index] for index in indices + padding]
 
 
 def drawn_ids(
-    model: GPT, tokenizer: Tokenizer, prompts: list[list[int]], s: Sampling, generator: torch.Generator,
+    model: GPT,
+    tokenizer: Tokenizer,
+    prompts: list[list[int]],
+    sampling: Sampling,
+    generator: torch.Generator,
     stops: Collection[int],
-) -> list[list[int]]:  # fmt: skip
-    """Returns the ids that follow each prompt, with the stop that ends them if one came in time."""
-    replies = [list[int]() for _ in prompts]
-    for decoder, batch, rows in batches_of(model, prompts, s):
-        for ids in new_tokens(decoder, rows, tokenizer.vocab_size, s, generator, stops=stops):
-            for number, i in zip(batch, ids, strict=False):
-                if not replies[number] or replies[number][-1] not in stops:
-                    replies[number].append(i)
+    show_progress: bool = False,
+) -> list[list[int]]:
+    """Returns the ids that follow each prompt, with the stop token that ends them if one came in time."""
+    replies: list[list[int]] = [[] for _ in prompts]
+    with tqdm(
+        total=len(prompts), unit=" prompts", leave=False, delay=1, disable=None if show_progress else True
+    ) as bar:
+        for decoder, indices, batch in batches_of(model, prompts, sampling):
+            for tokens in new_tokens(decoder, batch, tokenizer.vocab_size, sampling, generator, stops=stops):
+                for index, token in zip(indices, tokens, strict=False):
+                    reply = replies[index]
+                    if reply and reply[-1] in stops:
+                        continue
+                    reply.append(token)
+                    if token in stops or len(reply) == sampling.max_new_tokens:
+                        bar.update()
     return replies
 
 
 def as_completed(
-    model: GPT, tokenizer: Tokenizer, prompts: list[list[int]], s: Sampling, generator: torch.Generator
+    model: GPT, tokenizer: Tokenizer, prompts: list[list[int]], sampling: Sampling, generator: torch.Generator
 ) -> Iterator[tuple[int, str]]:
-    """Decodes the prompts together. Yields each one's number and the text that follows it, as soon as that ends."""
-    if cut := sum(len(ids) > model.config.block_size for ids in prompts):
-        say(f"{cut:,} prompt(s) are too long, so the model sees their last {model.config.block_size:,} tokens")
-    if not s.max_new_tokens:
+    """Decodes the prompts in batches. Yields each one's index and the text that follows it, as soon as that ends."""
+    context = model.config.block_size
+    too_long = sum(len(ids) > context for ids in prompts)
+    if too_long:
+        say(f"{too_long:,} prompt(s) are too long, so the model sees their last {context:,} tokens")
+    if not sampling.max_new_tokens:
         yield from enumerate([""] * len(prompts))
         return
+
     with tqdm(total=len(prompts), unit=" prompts", leave=False, delay=1, disable=None) as bar:
-        for decoder, batch, rows in batches_of(model, prompts, s):
-            texts = [""] * len(rows)
-            for row, text, has_ended in generate(decoder, tokenizer, rows, s, generator):
+        for decoder, indices, batch in batches_of(model, prompts, sampling):
+            texts = [""] * len(batch)
+            for row, text, has_ended in generate(decoder, tokenizer, batch, sampling, generator):
                 texts[row] += text
-                if has_ended and row < len(batch):
+                if has_ended and row < len(indices):  # any later row is padding
                     bar.update()
-                    yield batch[row], texts[row]
+                    yield indices[row], texts[row]
 
 
 def completions(
-    model: GPT, tokenizer: Tokenizer, prompts: list[list[int]], s: Sampling, generator: torch.Generator
+    model: GPT, tokenizer: Tokenizer, prompts: list[list[int]], sampling: Sampling, generator: torch.Generator
 ) -> list[str]:
-    return [text for _, text in sorted(as_completed(model, tokenizer, prompts, s, generator))]
+    """Returns the text that follows each prompt, in the prompts' order."""
+    return [text for _, text in sorted(as_completed(model, tokenizer, prompts, sampling, generator))]

@@ -22,30 +22,43 @@ from model import GPT
 
 
 def automatic_dtype(saved: Checkpoint, device: torch.device) -> torch.dtype:
-    """A GPU takes a model that was published in bfloat16 as it is. Any other is float32, if there is room for that."""
+    """Returns the dtype for `--dtype auto`.
+
+    That is bfloat16 on a GPU if the model was published in it and no fine-tuning would be rounded away, or if float32
+    would not fit. Otherwise it is float32.
+    """
     if device.type != "cuda" or not runtime.has_native_bf16(device):
         return torch.float32
-    is_large = 4 * sum(weight.numel() for weight in saved.weights.values()) > memory.total_memory(device) * 0.7
-    return (
-        torch.bfloat16
-        if is_large or (saved.dtype == torch.bfloat16 and saved.keeps_tune(saved.dtype))
-        else torch.float32
-    )
+    float32_bytes = 4 * sum(weight.numel() for weight in saved.weights.values())
+    if float32_bytes > 0.7 * memory.total_memory(device):
+        return torch.bfloat16
+    if saved.dtype == torch.bfloat16 and saved.keeps_tune(saved.dtype):
+        return torch.bfloat16
+    return torch.float32
+
+
+def is_message(value: Any) -> bool:
+    return isinstance(value, dict) and "role" in value and "content" in value
 
 
 class LM:
     def __init__(self, saved: Checkpoint, device: str | None = None, dtype: str = "float32") -> None:
         """`device` and `dtype` say where and how it runs, as sample.py's flags do."""
-        self.saved, self.config, self.tokenizer = saved, saved.config, saved.tokenizer
-        self.device, self.dtype = device, dtype
-        self.before_tuning = saved.before_tuning or precision.sample_before_tuning(saved.weights)  # for `save`
+        self.saved = saved
+        self.config = saved.config
+        self.tokenizer = saved.tokenizer
+        self.device = device
+        self.dtype = dtype
+        # A sample of the weights before any fine-tuning. `save` stores it, so that an export can choose a safe dtype.
+        self.before_tuning = saved.before_tuning or precision.sample_before_tuning(saved.weights)
 
     @cached_property
-    def running(self) -> GPT:
+    def built_model(self) -> GPT:
+        """The model that generates and scores. It is built on first use."""
         device = runtime.pick_device(self.device)
         dtype = automatic_dtype(self.saved, device) if self.dtype == "auto" else getattr(torch, self.dtype)
         if not self.saved.keeps_tune(dtype):
-            say(f"warning: {dtype} rounds away a part of this model's tune; --dtype float32 keeps all of it")
+            say(f"warning: {dtype} rounds away a part of this model's fine-tuning; --dtype float32 keeps all of it")
         model = self.model(device, dtype)
         if dtype != torch.float32:
             fused_ops.centre_head(model, self.saved.weights.get("head.weight", self.saved.weights["embed.weight"]))
@@ -54,56 +67,60 @@ class LM:
     def model(self, device: torch.device | str | None = None, dtype: torch.dtype = torch.float32) -> GPT:
         """Returns the GPT that writes this LM's text. Given a device, it builds another one there."""
         if device is None:
-            return self.running
-        model_checks.check_logits(model := self.saved.model(torch.device(device), dtype))
+            return self.built_model
+        model = self.saved.model(torch.device(device), dtype)
+        model_checks.check_logits(model)
         return model
 
     @cached_property
     def template(self) -> Template:
         if not self.tokenizer.chat_template:
-            raise UserError(
-                f"{self.saved.origin[0] or 'the model'} has no chat template; tune it on conversations first"
-            )
+            name = self.saved.origin[0] or "the model"
+            raise UserError(f"{name} has no chat template; fine-tune it on conversations first")
         return Template(ready_for_chat(self.tokenizer))
 
     def chat_prompt(self, said: str | list[Message], system: str | None = None, tools: Tools = None) -> list[int]:
+        """Returns the ids that prompt the model's reply to a user's message, or to a list of messages."""
         messages = [{"role": "user", "content": said}] if isinstance(said, str) else said
-        if not (messages and all(isinstance(x, dict) and "role" in x and "content" in x for x in messages)):
+        if not (messages and all(map(is_message, messages))):
             raise UserError("a conversation is a list of messages, each with a `role` and a `content`")
-        first = [{"role": "system", "content": system}] if system and messages[0]["role"] != "system" else []
-        return self.template.prompt_ids([*first, *messages], tools)
+        if system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": system}, *messages]
+        return self.template.prompt_ids(list(messages), tools)
 
-    def completed(self, tokenizer: Tokenizer, prompts: list[list[int]], options: dict[str, Any]) -> list[str]:
+    def complete(self, tokenizer: Tokenizer, prompts: list[list[int]], options: dict[str, Any]) -> list[str]:
+        """Checks the sampling options, and returns the text that follows each prompt."""
         sampling = Sampling(**flags.checked(options, "generate()", Sampling))
         check_sampling(sampling)
         if sampling.num_samples != 1:
             raise UserError("there is one sample for each prompt; for several, give a list that repeats the prompt")
-        generator = seeded_generator(self.running.device, sampling.seed)
-        return completions(self.running, tokenizer, prompts, sampling, generator)
+        generator = seeded_generator(self.built_model.device, sampling.seed)
+        return completions(self.built_model, tokenizer, prompts, sampling, generator)
 
     def generate(self, prompt: str | list[str] = "", **options: Any) -> Any:
         """Returns the text that follows a prompt, or each of a list. The keywords are sample.py's flags."""
         prompts = [prompt] if isinstance(prompt, str) else prompt
-        texts = self.completed(self.tokenizer, [prompt_ids(self.tokenizer, text) for text in prompts], options)
+        texts = self.complete(self.tokenizer, [prompt_ids(self.tokenizer, text) for text in prompts], options)
         return texts[0] if isinstance(prompt, str) else texts
 
     def chat(self, said: Any, system: str | None = None, **options: Any) -> Any:
         """Returns the reply to a message or to a conversation, or to each in a list of those."""
         is_one = isinstance(said, str) or (bool(said) and isinstance(said[0], dict))
-        prompts = [self.chat_prompt(each, system) for each in ([said] if is_one else said)]
-        replies = self.completed(self.template.tokenizer, prompts, options)
+        conversations = [said] if is_one else said
+        prompts = [self.chat_prompt(conversation, system) for conversation in conversations]
+        replies = self.complete(self.template.tokenizer, prompts, options)
         return replies[0] if is_one else replies
 
     def save(self, path: str | Path) -> None:
         """Writes the weights that it generates with, as they are now, as a checkpoint that every command opens."""
         if Path(path).is_dir():
             raise UserError(f"{path} is a folder; name a file, such as mine.pt")
-        stored, cpu = meta_model.stored_tensors(self.running), torch.device("cpu")
-        plain = replace(self.saved, weights=stored).model(cpu)  # in float32, and without any hook of yours
-        more = inheritance.inherited(self.saved, self.config, None, is_resumed=True)
-        more["before_tuning"] = self.before_tuning
+        weights = meta_model.stored_tensors(self.built_model)
+        plain = replace(self.saved, weights=weights).model(torch.device("cpu"))  # in float32, and without any hooks
+        metadata = inheritance.inherited(self.saved, self.config, None, is_resumed=True)
+        metadata["before_tuning"] = self.before_tuning
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        checkpoint.save(Path(path), plain, self.tokenizer, {}, recipe=self.saved.recipe, **more)
+        checkpoint.save(Path(path), plain, self.tokenizer, {}, recipe=self.saved.recipe, **metadata)
 
     def logprobs(self, text: str | list[str]) -> Any:
         """Returns the natural logarithm of each token's probability, for a text or for each of a list.
@@ -114,4 +131,4 @@ class LM:
             return [self.logprobs(each) for each in text]
         ids = self.tokenizer.encode(text)
         start = prompt_ids(self.tokenizer, "")[-1:]
-        return log_probabilities(self.running, start + ids, self.tokenizer.vocab_size) if ids else []
+        return log_probabilities(self.built_model, start + ids, self.tokenizer.vocab_size) if ids else []

@@ -6,47 +6,72 @@ import numpy as np
 
 from gptkiln.corpus.load import Data
 
-RUN = 48  # bytes, or about ten words. A stretch this long that is also in the training text is taken to be copied.
+SPAN = 48  # bytes, or about ten words. A span this long that is also in the training text counts as copied.
 TOKENS_AT_A_TIME = 2**19
 
 
 def training_text(data: Data) -> Iterator[bytes]:
-    """Yields it in pieces. A special token, such as the one between two documents, becomes a line end."""
-    tokens, spelled = data.splits["train"], [token or b"\n" for token in data.tokenizer.tokens]
+    """Yields the training split's text in pieces. A special token, as between two documents, becomes a newline."""
+    tokens = data.splits["train"]
+    token_texts = [token or b"\n" for token in data.tokenizer.tokens]
     for start in range(0, len(tokens), TOKENS_AT_A_TIME):
-        ids = data.check_ids(tokens.read(np.array([start]), min(TOKENS_AT_A_TIME, len(tokens) - start))[0])
-        yield b"".join(map(spelled.__getitem__, ids.tolist()))
+        count = min(TOKENS_AT_A_TIME, len(tokens) - start)
+        ids = data.check_ids(tokens.read(np.array([start]), count)[0])
+        yield b"".join(map(token_texts.__getitem__, ids.tolist()))
 
 
-def run_hashes(text: bytes) -> np.ndarray:
-    """A 64-bit hash of the RUN bytes from each place on."""
-    hashes = np.zeros(max(0, len(text) - RUN + 1), np.uint64)
-    for offset in range(0, RUN, 8) if len(hashes) else ():
-        hashes = (hashes ^ np.ndarray(len(hashes), "<u8", text, offset, (1,))) * np.uint64(0x9E3779B97F4A7C15)
+def span_hashes(text: bytes) -> np.ndarray:
+    """Returns a 64-bit hash of the span that starts at each byte."""
+    count = max(0, len(text) - SPAN + 1)
+    hashes = np.zeros(count, np.uint64)
+    if not count:
+        return hashes
+    for offset in range(0, SPAN, 8):
+        # Overlapping views: element i is the 8 bytes from i + offset on.
+        words = np.ndarray(count, "<u8", buffer=text, offset=offset, strides=(1,))
+        hashes = (hashes ^ words) * np.uint64(0x9E3779B97F4A7C15)
         hashes ^= hashes >> np.uint64(29)
     return hashes
 
 
-def report(data: Data, samples: list[str]) -> str:
-    texts = [sample.encode() for sample in samples]
-    lines = [line.strip() for text in texts for line in text.split(b"\n") if line.strip()]
-    hashes = [run_hashes(text) for text in texts]
-    wanted, new_lines = np.unique(np.concatenate([*hashes, np.zeros(1, np.uint64)])), set(lines)
-    is_copied, longest = np.zeros(len(wanted), bool), max(map(len, lines), default=0)
-    overlap = unfinished_line = b""
+def search(data: Data, sorted_hashes: np.ndarray, lines: list[bytes]) -> tuple[np.ndarray, set[bytes]]:
+    """Reads the training text once. Returns whether each hash is in it, and the lines that are not."""
+    is_copied = np.zeros(len(sorted_hashes), bool)
+    new_lines = set(lines)
+    longest_line = max(map(len, lines), default=0)
+
+    overlap = b""  # the end of the last piece, since a span may cross from one to the next
+    unfinished_line = b""
     for piece in training_text(data):
-        theirs, overlap = run_hashes(overlap + piece), (overlap + piece)[1 - RUN :]
-        places = np.searchsorted(wanted, theirs).clip(max=len(wanted) - 1)
-        is_copied[places[wanted[places] == theirs]] = True
+        text = overlap + piece
+        overlap = text[1 - SPAN :]
+        hashes = span_hashes(text)
+        nearest = np.searchsorted(sorted_hashes, hashes).clip(max=len(sorted_hashes) - 1)
+        is_copied[nearest[sorted_hashes[nearest] == hashes]] = True
+
         *whole_lines, unfinished_line = (unfinished_line + piece).split(b"\n")
-        unfinished_line = unfinished_line[: longest + 1000]  # a longer one can match none
+        unfinished_line = unfinished_line[: longest_line + 1000]  # a longer one can match none
         new_lines.difference_update(map(bytes.strip, whole_lines))
     new_lines.discard(unfinished_line.strip())
+    return is_copied, new_lines
 
-    starts = (is_copied[np.searchsorted(wanted, own)] for own in hashes if len(own))
-    copied = sum(np.count_nonzero(np.convolve(start, np.ones(RUN))) for start in starts)
+
+def report(data: Data, samples: list[str]) -> str:
+    """Says how many of the samples' lines are new, and what share of their text is copied."""
+    texts = [sample.encode() for sample in samples]
+    lines = [line.strip() for text in texts for line in text.split(b"\n") if line.strip()]
+    hashes_by_sample = [span_hashes(text) for text in texts if len(text) >= SPAN]
+    sorted_hashes = np.unique(np.concatenate([*hashes_by_sample, np.zeros(1, np.uint64)]))  # never empty
+    is_copied, new_lines = search(data, sorted_hashes, lines)
+
     new = sum(line in new_lines for line in lines)
-    summary = f"{new:,} of {len(lines):,} lines are new; the others stand whole in the training text of {data.path}"
-    if any(map(len, hashes)):
-        summary += f"\n{copied / sum(map(len, texts)):.0%} of the text is copied from it in runs of {RUN} bytes or more"
-    return summary
+    summary = f"{new:,} of {len(lines):,} lines are new; the others are in the training text of {data.path}"
+    if not hashes_by_sample:
+        return summary
+
+    copied_bytes = 0
+    for hashes in hashes_by_sample:
+        starts_copied_span = is_copied[np.searchsorted(sorted_hashes, hashes)]
+        copied_bytes += int(np.count_nonzero(np.convolve(starts_copied_span, np.ones(SPAN))))
+    share = copied_bytes / sum(map(len, texts))
+    return f"{summary}\n{share:.0%} of the text is copied from it in spans of {SPAN} bytes or more"

@@ -99,7 +99,7 @@ def test_prompts_of_unequal_length_decode_together_as_each_does_alone_even_past_
 
 
 def test_generate_and_chat_take_a_list_and_give_one(assistant, monkeypatch):
-    monkeypatch.setattr("gptkiln.inference.generate.MAX_ROWS", 2)
+    monkeypatch.setattr("gptkiln.inference.generate.MAX_BATCH_SIZE", 2)
     lm, greedy = pretrained.load(assistant, device="cpu"), dict(temperature=0, max_new_tokens=16)
     texts = ["It says ", "1", "1950: cow?\nIt"]
     assert lm.generate(texts, **greedy) == [lm.generate(text, **greedy) for text in texts] and lm.generate([]) == []
@@ -396,7 +396,7 @@ def test_ctrl_c_keeps_every_answer_that_was_finished(assistant, monkeypatch):
             raise KeyboardInterrupt
         return advance(decoder, ids, lengths, shared)
 
-    monkeypatch.setattr("gptkiln.inference.generate.MAX_ROWS", 3)
+    monkeypatch.setattr("gptkiln.inference.generate.MAX_BATCH_SIZE", 3)
     monkeypatch.setattr(Decoder, "prefill", interrupted)
     result = call("sample", *line, "--temperature", 0, "--max_new_tokens", 3)
     found = [json.loads(text) for text in result.stdout.splitlines()]
