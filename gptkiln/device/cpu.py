@@ -1,7 +1,7 @@
-"""Speed-ups for CPUs: matrix products, and the gradients of RMSNorm and cross-entropy.
+"""Speed-ups for CPUs: matmuls, and the gradients of RMSNorm and cross-entropy.
 
-What is faster on one vendor's cores can be slower on another's: on an Intel Xeon, `one_row` takes twice as long as
-`F.linear`. So each kind of product is used only on the kind of CPU where it was measured to win.
+What is faster on one vendor's cores can be slower on another's: on an Intel Xeon, `single_token_linear` takes twice as
+long as `F.linear`. So each kind of matmul is used only on the kind of CPU where it was measured to win.
 """
 
 import ctypes
@@ -30,25 +30,29 @@ def has_slow_blas() -> bool:
     return is_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
 
 
-IS_AMD, HAS_SLOW_BLAS = is_amd(), has_slow_blas()  # as constants, which the compiler can follow
+# These are constants, so that torch.compile can trace the code that reads them.
+IS_AMD = is_amd()
+HAS_SLOW_BLAS = has_slow_blas()
 
 
-def is_eager(x: Tensor) -> bool:
-    """Whether this file's tricks suit an operation on `x`. The compiler has better ones."""
+def has_fast_paths(x: Tensor) -> bool:
+    """Whether this file's fast paths apply to an operation on `x`. Under torch.compile, its own are better."""
     return x.is_cpu and x.dtype != torch.float64 and not torch.compiler.is_compiling()
 
 
 def reuse_freed_memory() -> None:
     """Stops glibc from returning large blocks to the system, which would cause page faults in every step."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        trim_threshold = -1  # these two are the numbers of options, from malloc.h
+        mmap_threshold = -3
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)  # the most that it allows
         ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if x.numel() == x.size(-1) and not torch.is_grad_enabled() and IS_AMD and is_eager(x):
-        return one_row(x, weight, bias)
+    """`F.linear`, by whichever matmul is fastest on this CPU."""
+    if x.numel() == x.size(-1) and not torch.is_grad_enabled() and IS_AMD and has_fast_paths(x):
+        return single_token_linear(x, weight, bias)
     if not suits_onednn(x):
         return F.linear(x, weight, bias)
     # It is reshaped out here, since a view that a Function has made may not be changed in place.
@@ -60,7 +64,7 @@ def suits_onednn(x: Tensor) -> bool:
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """oneDNN's `F.linear`, with no gradient. A transposed weight is taken as it lies, and a transposed x is copied."""
+    """oneDNN's `F.linear`, with no gradient. It reads a transposed weight in place, but copies a transposed x."""
     if torch.compiler.is_compiling():  # the compiler knows this operation only for constant weights
         return opaque_linear(x, weight, bias)
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
@@ -75,19 +79,22 @@ opaque_linear.register_fake(lambda x, weight, bias: x.new_empty(*x.shape[:-1], l
 
 
 def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    """The gradient of a linear layer's weight, from that of its (N, outputs) result and its (N, inputs) input."""
+    """Returns a linear layer's weight gradient, from its (N, outputs) output gradient and its (N, inputs) input."""
     if not suits_onednn(x):
         return grad.T @ x
-    grad, x = grad.contiguous(), x.contiguous()
-    return onednn_linear(grad.T, x.T) if grad.size(1) <= x.size(1) else onednn_linear(x.T, grad.T).T
+    grad = grad.contiguous()
+    x = x.contiguous()
+    if grad.size(1) <= x.size(1):  # the first argument is copied, so it should be the smaller one
+        return onednn_linear(grad.T, x.T)
+    return onednn_linear(x.T, grad.T).T
 
 
-def one_row(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def single_token_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear` for one token. That is limited by memory bandwidth, so it is fastest when every core reads weights."""
     if x.dtype != torch.float32:  # PyTorch's own matrix-vector kernel has twice the speed of oneDNN's
         with torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None):
             return F.linear(x, weight, bias)
-    # MKL gives one such product to one core, and spreads a batch of them over all the cores.
+    # MKL gives one such matmul to one core, and spreads a batch of them over all the cores.
     parts = min(torch.get_num_threads(), len(weight))
     rows = len(weight) // parts * parts
     y = torch.bmm(weight[:rows].view(parts, -1, x.size(-1)), x.reshape(1, -1).T.expand(parts, -1, 1)).view(-1)
@@ -97,12 +104,12 @@ def one_row(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """For a gradient that is written out, and so cannot be differentiated again."""
+    """Decorates a hand-written `backward`, so that asking for a second derivative raises an error."""
 
-    def checked(*arguments: Any) -> Any:
+    def checked(*args: Any) -> Any:
         if torch.is_grad_enabled():
-            raise RuntimeError("the fast routes have no second derivative; use create_graph on a plain GPT")
-        return backward(*arguments)
+            raise RuntimeError("the fast paths have no second derivative; use create_graph on a plain GPT")
+        return backward(*args)
 
     return checked
 
@@ -118,7 +125,8 @@ class OneDNNLinear(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        x, weight = ctx.saved_tensors
+        for_x, for_weight, for_bias = ctx.needs_input_grad
         return (
             onednn_linear(grad, weight.T) if for_x else None,
             weight_gradient(grad, x) if for_weight else None,
@@ -126,8 +134,8 @@ class OneDNNLinear(torch.autograd.Function):
         )
 
 
-class ShortRMSNorm(torch.autograd.Function):
-    """RMSNorm with its gradient written out, which on a CPU takes far fewer operations than autograd's."""
+class FastRMSNorm(torch.autograd.Function):
+    """RMSNorm with a hand-written backward pass, which on a CPU takes far fewer operations than autograd's."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -147,12 +155,13 @@ class ShortRMSNorm(torch.autograd.Function):
         return x_grad, product.flatten(0, -2).sum(0), None
 
 
-class ShortCrossEntropy(torch.autograd.Function):
-    """Cross-entropy with its gradient written out, so that on a CPU each logit is exponentiated once and not twice."""
+class FastCrossEntropy(torch.autograd.Function):
+    """Cross-entropy with a hand-written backward pass, so that each logit is exponentiated once and not twice."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        probs, is_target = logits.softmax(-1), targets != IGNORE
+        probs = logits.softmax(-1)
+        is_target = targets != IGNORE
         targets = (targets * is_target)[:, None]
         ctx.save_for_backward(probs, is_target, targets)
         # The target's probability may round to zero. The largest cannot, so the logarithm is taken of that one.
@@ -164,4 +173,4 @@ class ShortCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         probs, is_target, targets = ctx.saved_tensors
         grad = (grad * is_target)[:, None]
-        return (probs * grad).scatter_add_(1, targets, -grad), None  # the softmax, less the target's one-hot vector
+        return (probs * grad).scatter_add_(1, targets, -grad), None  # the softmax, minus the target's one-hot vector

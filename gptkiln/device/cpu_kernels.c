@@ -1,7 +1,7 @@
-/* The parts of a CPU's training step that are not matrix products, each in one pass where PyTorch takes several.
+/* The parts of a CPU's training step that are not matmuls, each in one pass where PyTorch takes several.
  *
- * cpu_kernels.py builds this file as a run starts, and says what each function computes. Arrays are contiguous, and hold
- * float32 or bfloat16. The arithmetic is float32, and no result depends on the number of threads.
+ * cpu_kernels.py builds this file as a run starts, and says what each function computes. Arrays are contiguous, and
+ * hold float32 or bfloat16. The arithmetic is float32, and no result depends on the number of threads.
  */
 
 #include <math.h>
@@ -10,7 +10,7 @@
 #include <string.h>
 
 #ifdef __AVX512F__
-enum { LANES = 16, TILE_ROWS = 8 }; /* a tile of a product takes half of the vector registers */
+enum { LANES = 16, TILE_ROWS = 8 }; /* a tile of a matmul takes half of the vector registers */
 #else
 enum { LANES = 8, TILE_ROWS = 4 };
 #endif
@@ -25,9 +25,9 @@ typedef struct { void *data; long is_bfloat16; } Array;
 #define INLINE static inline __attribute__((always_inline))
 #define AT(pointer) (*(Floats *)(pointer))
 
-/* Arithmetic on vectors */
+/* Arithmetic on vectors of LANES floats */
 
-INLINE Floats all(float x) { return x - (Floats){0}; }
+INLINE Floats broadcast(float x) { return x - (Floats){0}; }
 
 INLINE Floats where(Ints is_true, Floats a, Floats b) { return (Floats)((is_true & (Ints)a) | (~is_true & (Ints)b)); }
 
@@ -49,11 +49,12 @@ INLINE float largest_of(Floats x) {
 
 /* e^x = 2^n e^r, with Taylor's series for the small r. Below -60 it is 0, since subnormal numbers are very slow. */
 INLINE Floats exponential(Floats x) {
-    x = where(x > 80, all(80), x);
+    x = where(x > 80, broadcast(80), x);
     Floats shifted = x * 1.44269504f + 0x1.8p23f; /* which rounds to a whole number, held in the lowest bits */
-    Floats n = shifted - 0x1.8p23f, r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln 2, in two parts */
+    Floats n = shifted - 0x1.8p23f;
+    Floats r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln 2, in two parts */
     Floats series = 1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
-    return where(x < -60, all(0), series * (Floats)(((Bits)shifted + 127) << 23));
+    return where(x < -60, broadcast(0), series * (Floats)(((Bits)shifted + 127) << 23));
 }
 
 /* Reading and writing. `left` is how much of the row remains: lanes beyond it read as zero, and are not written. */
@@ -65,7 +66,7 @@ INLINE Floats load_whole(Array a, long at) {
 
 INLINE void store_whole(Array a, long at, Floats x) {
     Bits rounded = (Bits)x + 0x7FFF + (((Bits)x >> 16) & 1); /* to the nearest, and a tie to the even one */
-    rounded = (Bits)where(x == x, (Floats)rounded, all(NAN));
+    rounded = (Bits)where(x == x, (Floats)rounded, broadcast(NAN));
     if (a.is_bfloat16) *(Halves *)((uint16_t *)a.data + at) = __builtin_convertvector(rounded >> 16, Halves);
     else AT((float *)a.data + at) = x;
 }
@@ -92,27 +93,35 @@ INLINE void store(Array a, long at, long left, Floats x) {
 }
 
 /* This thread's part of an array that has `size` floats for each thread. */
-INLINE float *own_part(Array scratch, long size) { return (float *)scratch.data + omp_get_thread_num() * size; }
+INLINE float *thread_scratch(Array scratch, long size) { return (float *)scratch.data + omp_get_thread_num() * size; }
 
 /* The kernels */
 
+/* Stores each row's loss, and may overwrite its logits with their gradient. Those past `vocab_size` are padding. */
 void cross_entropy(long threads, Array logits, Array targets, Array losses, Array scratch, long rows, long width,
-                   long scored, long with_gradient) {
+                   long vocab_size, long with_gradient) {
 #pragma omp parallel for num_threads(threads)
     for (long row = 0; row < rows; row++) {
-        float *x = own_part(scratch, width + BLOCK);
+        float *x = thread_scratch(scratch, width + BLOCK);
         long target = ((int64_t *)targets.data)[row];
-        Floats top = all(-INFINITY), sums = {0};
+        Floats top = broadcast(-INFINITY);
+        Floats sums = {0};
         for (long i = 0; i < width; i += LANES) {
-            AT(x + i) = where(lane.numbers < (int)(scored - i), load(logits, row * width + i, width - i), all(-INFINITY));
+            Ints is_in_vocabulary = lane.numbers < (int)(vocab_size - i);
+            AT(x + i) = where(is_in_vocabulary, load(logits, row * width + i, width - i), broadcast(-INFINITY));
             top = larger(top, AT(x + i));
         }
-        float largest = largest_of(top), of_target = x[target];
-        for (long i = 0; i < width; i += LANES) sums += AT(x + i) = exponential(AT(x + i) - largest);
-        float total = sum_of(sums), scale = 1 / total;
-        ((float *)losses.data)[row] = largest - of_target + logf(total);
+        float largest = largest_of(top);
+        float target_logit = x[target];
+        for (long i = 0; i < width; i += LANES) {
+            AT(x + i) = exponential(AT(x + i) - largest);
+            sums += AT(x + i);
+        }
+        float total = sum_of(sums);
+        float scale = 1 / total;
+        ((float *)losses.data)[row] = largest - target_logit + logf(total);
         if (!with_gradient) continue;
-        x[target] -= total; /* the gradient is the softmax, less the target's one-hot vector */
+        x[target] -= total; /* the gradient is the softmax, minus the target's one-hot vector */
         for (long i = 0; i < width; i += LANES) store(logits, row * width + i, width - i, AT(x + i) * scale);
     }
 }
@@ -126,20 +135,22 @@ void rms_norm(long threads, Array x, Array weight, Array out, Array scales, long
             Floats value = load(x, at + i, width - i);
             squares += value * value;
         }
-        float scale = ((float *)scales.data)[row] = 1 / sqrtf(sum_of(squares) / width + (float)eps);
+        float scale = 1 / sqrtf(sum_of(squares) / width + (float)eps);
+        ((float *)scales.data)[row] = scale; /* for the backward pass */
         for (long i = 0; i < width; i += LANES)
             store(out, at + i, width - i, load(x, at + i, width - i) * scale * load(weight, i, width - i));
     }
 }
 
-/* Each of the `parts` of the rows adds to its own row of `weight_grads`. */
+/* Each of the `parts` of the rows accumulate to its own row of `weight_grads`. */
 void rms_norm_backward(long threads, Array grad, Array x, Array weight, Array scales, Array x_grad, Array weight_grads,
                        long rows, long width, long parts) {
 #pragma omp parallel for num_threads(threads)
     for (long part = 0; part < parts; part++)
         for (long row = rows * part / parts; row < rows * (part + 1) / parts; row++) {
             float scale = ((float *)scales.data)[row];
-            long at = row * width, own = part * width;
+            long at = row * width;
+            long own = part * width;
             Floats products = {0};
             for (long i = 0; i < width; i += LANES) {
                 Floats product = load(grad, at + i, width - i) * load(x, at + i, width - i) * scale;
@@ -155,18 +166,20 @@ void rms_norm_backward(long threads, Array grad, Array x, Array weight, Array sc
 }
 
 /* The backward pass is the same as the forward one, with the two halves of `sin` exchanged. */
-void rotate(long threads, Array x, Array cos, Array sin, Array out, long tokens, long table_rows, long heads, long half,
+void rotate(long threads, Array x, Array cos, Array sin, Array out, long tokens, long angle_rows, long heads, long half,
             long is_backward) {
 #pragma omp parallel for num_threads(threads)
     for (long token = 0; token < tokens; token++)
         for (long side = 0; side < 2; side++)
             for (long i = 0; i < half; i += LANES) {
-                long in_table = token % table_rows * 2 * half + i, left = half - i;
-                Floats cosine = load(cos, in_table + side * half, left);
-                Floats sine = load(sin, in_table + (side ^ is_backward) * half, left);
+                long angle_at = token % angle_rows * 2 * half + i;
+                long left = half - i;
+                Floats cosine = load(cos, angle_at + side * half, left);
+                Floats sine = load(sin, angle_at + (side ^ is_backward) * half, left);
                 for (long head = 0; head < heads; head++) {
                     long at = (token * heads + head) * 2 * half + i;
-                    Floats own = load(x, at + side * half, left), partner = load(x, at + (1 - side) * half, left);
+                    Floats own = load(x, at + side * half, left);
+                    Floats partner = load(x, at + (1 - side) * half, left);
                     store(out, at + side * half, left, own * cosine + partner * sine);
                 }
             }
@@ -183,7 +196,8 @@ void swiglu(long threads, Array gate, Array up, Array out, long count) {
 void swiglu_backward(long threads, Array grad, Array gate, Array up, Array gate_grad, Array up_grad, long count) {
 #pragma omp parallel for num_threads(threads)
     for (long i = 0; i < count; i += LANES) {
-        Floats g = load(gate, i, count - i), sigmoid = 1 / (1 + exponential(-g));
+        Floats g = load(gate, i, count - i);
+        Floats sigmoid = 1 / (1 + exponential(-g));
         Floats common = load(grad, i, count - i) * sigmoid;
         store(gate_grad, i, count - i, common * load(up, i, count - i) * (1 + g * (1 - sigmoid)));
         store(up_grad, i, count - i, common * g);
@@ -194,31 +208,32 @@ void swiglu_backward(long threads, Array grad, Array gate, Array up, Array gate_
 
 typedef struct { long batch, length, heads, kv_heads, width, padded_length, padded_width; } Sizes;
 
-/* c = a b, or with `adds`, c += a b. The steps go from one row or column of a matrix to the next. */
-static void multiply(float *c, long c_step, const float *a, long a_step, long a_column_step, const float *b, long b_step,
-                     long rows, long inner, long columns, int adds) {
+/* c = a b, or with `accumulate`, c += a b. A stride goes from one row, or one column, of a matrix to the next. */
+static void matmul(float *c, long c_stride, const float *a, long a_stride, long a_column_stride, const float *b,
+                   long b_stride, long rows, long inner, long columns, int accumulate) {
     for (long row = 0; row < rows; row += TILE_ROWS)
         for (long column = 0; column < columns; column += 2 * LANES) {
-            float *tile = c + row * c_step + column;
+            float *tile = c + row * c_stride + column;
             Floats left[TILE_ROWS], right[TILE_ROWS];
 #pragma GCC unroll 8
             for (int r = 0; r < TILE_ROWS; r++) {
-                left[r] = adds ? AT(tile + r * c_step) : all(0);
-                right[r] = adds ? AT(tile + r * c_step + LANES) : all(0);
+                left[r] = accumulate ? AT(tile + r * c_stride) : broadcast(0);
+                right[r] = accumulate ? AT(tile + r * c_stride + LANES) : broadcast(0);
             }
             for (long k = 0; k < inner; k++) {
-                Floats b_left = AT(b + k * b_step + column), b_right = AT(b + k * b_step + column + LANES);
+                Floats b_left = AT(b + k * b_stride + column);
+                Floats b_right = AT(b + k * b_stride + column + LANES);
 #pragma GCC unroll 8
                 for (int r = 0; r < TILE_ROWS; r++) {
-                    float factor = a[(row + r) * a_step + k * a_column_step];
+                    float factor = a[(row + r) * a_stride + k * a_column_stride];
                     left[r] += factor * b_left;
                     right[r] += factor * b_right;
                 }
             }
 #pragma GCC unroll 8
             for (int r = 0; r < TILE_ROWS; r++) {
-                AT(tile + r * c_step) = left[r];
-                AT(tile + r * c_step + LANES) = right[r];
+                AT(tile + r * c_stride) = left[r];
+                AT(tile + r * c_stride + LANES) = right[r];
             }
         }
 }
@@ -240,45 +255,54 @@ static void write_head(Array a, const float *matrix, Sizes s, long sequence, lon
         }
 }
 
-/* The products of `seen` rows with a block of rows, as a (seen, BLOCK) matrix. Each query then has a lane of its own. */
-static void row_products(float *products, const float *rows, const float *block, long seen, long D) {
+/* The dot products of `seen` rows with a block of rows, as a (seen, BLOCK) matrix. Each query then has its own lane. */
+static void dot_products(float *products, const float *rows, const float *block, long seen, long D) {
     float transposed[D * BLOCK];
     for (long i = 0; i < D; i++)
 #pragma GCC unroll 8
         for (long t = 0; t < BLOCK; t++) transposed[i * BLOCK + t] = block[t * D + i];
-    multiply(products, BLOCK, rows, D, 1, transposed, BLOCK, seen, D, BLOCK, 0);
+    matmul(products, BLOCK, rows, D, 1, transposed, BLOCK, seen, D, BLOCK, 0);
 }
 
 /* Turns the scores of the block of queries that ends at `seen` into probabilities. */
 static void causal_softmax(float *scores, long seen) {
     for (long column = 0; column < BLOCK; column += LANES) {
-        float *x = scores + column, *end = scores + seen * BLOCK;
-        Floats top = all(-INFINITY), total = {0};
+        float *x = scores + column;
+        float *end = scores + seen * BLOCK;
+        Floats top = broadcast(-INFINITY);
+        Floats total = {0};
         for (int key = 0; key < BLOCK; key++) { /* only the last block of keys has any that come after a query */
             float *last = x + (seen - BLOCK + key) * BLOCK;
-            AT(last) = where(lane.numbers >= (int)(key - column), AT(last), all(-INFINITY));
+            AT(last) = where(lane.numbers >= (int)(key - column), AT(last), broadcast(-INFINITY));
         }
         for (float *at = x; at < end; at += BLOCK) top = larger(top, AT(at));
-        for (float *at = x; at < end; at += BLOCK) total += AT(at) = exponential(AT(at) - top);
+        for (float *at = x; at < end; at += BLOCK) {
+            AT(at) = exponential(AT(at) - top);
+            total += AT(at);
+        }
         Floats scale = 1 / total;
         for (float *at = x; at < end; at += BLOCK) AT(at) *= scale;
     }
 }
 
 void attention(long threads, Array q, Array k, Array v, Array out, Array scratch, long scratch_size, Sizes s) {
-    long T = s.padded_length, D = s.padded_width, group = s.heads / s.kv_heads;
+    long T = s.padded_length, D = s.padded_width;
+    long group = s.heads / s.kv_heads; /* the query heads that share one head of keys and values */
 #pragma omp parallel for num_threads(threads) collapse(2)
     for (long b = 0; b < s.batch; b++)
         for (long head = 0; head < s.heads; head++) {
-            float *Q = own_part(scratch, scratch_size), *K = Q + T * D, *V = K + T * D, *P = V + T * D;
+            float *Q = thread_scratch(scratch, scratch_size);
+            float *K = Q + T * D;
+            float *V = K + T * D;
+            float *P = V + T * D; /* one block's scores, and then their softmax */
             read_head(Q, q, s, b, head, s.heads, 1 / sqrtf(s.width));
             read_head(K, k, s, b, head / group, s.kv_heads, 1);
             read_head(V, v, s, b, head / group, s.kv_heads, 1);
             for (long seen = BLOCK; seen <= T; seen += BLOCK) {
-                float *queries = Q + (seen - BLOCK) * D; /* which their results then replace */
-                row_products(P, K, queries, seen, D);
+                float *queries = Q + (seen - BLOCK) * D; /* their outputs overwrite them */
+                dot_products(P, K, queries, seen, D);
                 causal_softmax(P, seen);
-                multiply(queries, D, P, 1, BLOCK, V, D, BLOCK, seen, D, 0);
+                matmul(queries, D, P, 1, BLOCK, V, D, BLOCK, seen, D, 0);
             }
             write_head(out, Q, s, b, head, s.heads, 1);
         }
@@ -296,13 +320,20 @@ static void softmax_backward(float *grad, const float *probs, long seen) {
 /* The probabilities are computed again. The names that begin with d are gradients. */
 void attention_backward(long threads, Array grad, Array q, Array k, Array v, Array q_grad, Array k_grad, Array v_grad,
                         Array scratch, long scratch_size, Sizes s) {
-    long T = s.padded_length, D = s.padded_width, group = s.heads / s.kv_heads;
+    long T = s.padded_length, D = s.padded_width;
+    long group = s.heads / s.kv_heads; /* the query heads that share one head of keys and values */
     float scale = 1 / sqrtf(s.width);
 #pragma omp parallel for num_threads(threads) collapse(2)
     for (long b = 0; b < s.batch; b++)
         for (long shared = 0; shared < s.kv_heads; shared++) {
-            float *Q = own_part(scratch, scratch_size), *K = Q + T * D, *V = K + T * D, *dO = V + T * D;
-            float *dK = dO + T * D, *dV = dK + T * D, *P = dV + T * D, *dS = P + BLOCK * T;
+            float *Q = thread_scratch(scratch, scratch_size);
+            float *K = Q + T * D;
+            float *V = K + T * D;
+            float *dO = V + T * D;
+            float *dK = dO + T * D;
+            float *dV = dK + T * D;
+            float *P = dV + T * D;
+            float *dS = P + BLOCK * T;
             read_head(K, k, s, b, shared, s.kv_heads, 1);
             read_head(V, v, s, b, shared, s.kv_heads, 1);
             memset(dK, 0, 2 * T * D * sizeof(float)); /* and dV, which follows it */
@@ -310,14 +341,15 @@ void attention_backward(long threads, Array grad, Array q, Array k, Array v, Arr
                 read_head(Q, q, s, b, head, s.heads, scale);
                 read_head(dO, grad, s, b, head, s.heads, 1);
                 for (long seen = BLOCK; seen <= T; seen += BLOCK) {
-                    float *queries = Q + (seen - BLOCK) * D, *d_results = dO + (seen - BLOCK) * D;
-                    row_products(P, K, queries, seen, D);
+                    float *queries = Q + (seen - BLOCK) * D;
+                    float *d_results = dO + (seen - BLOCK) * D;
+                    dot_products(P, K, queries, seen, D);
                     causal_softmax(P, seen);
-                    row_products(dS, V, d_results, seen, D);
+                    dot_products(dS, V, d_results, seen, D);
                     softmax_backward(dS, P, seen);
-                    multiply(dV, D, P, BLOCK, 1, d_results, D, seen, BLOCK, D, 1);
-                    multiply(dK, D, dS, BLOCK, 1, queries, D, seen, BLOCK, D, 1);
-                    multiply(queries, D, dS, 1, BLOCK, K, D, BLOCK, seen, D, 0); /* their gradient replaces them */
+                    matmul(dV, D, P, BLOCK, 1, d_results, D, seen, BLOCK, D, 1);
+                    matmul(dK, D, dS, BLOCK, 1, queries, D, seen, BLOCK, D, 1);
+                    matmul(queries, D, dS, 1, BLOCK, K, D, BLOCK, seen, D, 0); /* their gradient replaces them */
                 }
                 write_head(q_grad, Q, s, b, head, s.heads, scale);
             }

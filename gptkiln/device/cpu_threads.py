@@ -18,36 +18,45 @@ from pathlib import Path
 import torch
 
 WATCH_SECONDS = 0.25
-CROWDED = 0.3  # of a core, that other programs take from those which we would use
+BUSY_CORES = 0.3  # the machine is busy if other programs use this many of the cores that we need
 
 
 def others_seconds(cores: set[int]) -> float:
-    """The time that other programs have had on these cores."""
-    lines = (line.split() for line in Path("/proc/stat").read_text().splitlines())
+    """Returns the CPU time that other programs have had on these cores."""
     names = {f"cpu{core}" for core in cores}
-    ticks = sum(int(count) for name, *counts in lines if name in names for count in counts[:3])  # user, nice, system
+    ticks = 0
+    for line in Path("/proc/stat").read_text().splitlines():
+        name, *counts = line.split()
+        if name in names:
+            ticks += sum(int(count) for count in counts[:3])  # user, nice, system
     return ticks / os.sysconf("SC_CLK_TCK") - time.process_time()
 
 
-def wait_until(is_crowded: bool, threads: int, stop: threading.Event) -> None:
+def wait_until(busy: bool, threads: int, stop: threading.Event) -> None:
+    """Returns once the machine is busy, or once it is quiet, or when `stop` is set."""
     cores = os.sched_getaffinity(0)
+    spare_cores = len(cores) - threads
     while True:
-        before, started = others_seconds(cores), time.monotonic()
+        seconds_before = others_seconds(cores)
+        started = time.monotonic()
         if stop.wait(WATCH_SECONDS):
             return
-        taken = (others_seconds(cores) - before) / (time.monotonic() - started)
-        if (taken > len(cores) - threads + CROWDED) == is_crowded:
+        cores_taken = (others_seconds(cores) - seconds_before) / (time.monotonic() - started)
+        if (cores_taken > spare_cores + BUSY_CORES) == busy:
             return
 
 
 def watch(openmp: ctypes.CDLL, threads: int, stop: threading.Event) -> None:
+    """Gives OpenMP more threads than there are cores, for as long as the machine is busy."""
+
     def hold_idle_threads() -> None:
-        """OpenMP keeps the team that ran this function, which does nothing, until the thread that asked for it ends."""
-        openmp.GOMP_parallel(openmp.omp_get_thread_num, None, len(os.sched_getaffinity(0)) - threads + 2, 0)
-        wait_until(False, threads, stop)
+        # This runs a function that does nothing on a new team, which OpenMP keeps until the calling thread ends.
+        team_size = len(os.sched_getaffinity(0)) - threads + 2
+        openmp.GOMP_parallel(openmp.omp_get_thread_num, None, team_size, 0)
+        wait_until(busy=False, threads=threads, stop=stop)
 
     while not stop.is_set():
-        wait_until(True, threads, stop)
+        wait_until(busy=True, threads=threads, stop=stop)
         if not stop.is_set():
             holder = threading.Thread(target=hold_idle_threads, daemon=True)
             holder.start()
@@ -56,7 +65,9 @@ def watch(openmp: ctypes.CDLL, threads: int, stop: threading.Event) -> None:
 
 @contextlib.contextmanager
 def sharing_cores(device: str) -> Iterator[None]:
-    stop, threads = threading.Event(), torch.get_num_threads()
+    """Inside this block, a background thread watches the machine's load. It needs Linux and GNU OpenMP."""
+    stop = threading.Event()
+    threads = torch.get_num_threads()
     if device == "cpu" and sys.platform == "linux" and 1 < threads <= len(os.sched_getaffinity(0)):
         openmp = ctypes.CDLL(torch._C.__file__)  # its functions are found among the libraries that torch has loaded
         if hasattr(openmp, "GOMP_parallel"):

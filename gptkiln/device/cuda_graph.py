@@ -34,12 +34,12 @@ def side_stream(device: torch.device) -> Iterator[None]:
 
 @contextlib.contextmanager
 def forbidding_syncs(device: torch.device) -> Iterator[None]:
-    """Raises a RuntimeError wherever the CPU would synchronise with the GPU."""
+    """Raises a RuntimeError wherever the CPU would sync with the GPU."""
     if device.type != "cuda":
         yield
         return
     before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+    with warnings.catch_warnings(action="ignore"):  # torch warns that the mode is a prototype
         torch.cuda.set_sync_debug_mode("error")
     try:
         yield
@@ -49,7 +49,8 @@ def forbidding_syncs(device: torch.device) -> Iterator[None]:
 
 def record_graph(step: Callable[[], Result], device: torch.device) -> Callable[[], Result]:
     """Records `step`, which has already run on the side stream. Each replay overwrites the tensors that it returns."""
-    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+    graph = torch.cuda.CUDAGraph()
+    pool = torch.cuda.graph_pool_handle()
     # cuBLAS's workspace must come from the graph's own memory. A shared one is freed when any other graph is dropped.
     torch._C._cuda_clearCublasWorkspaces()
     try:
@@ -78,6 +79,6 @@ def replayable(step: Callable[[], Tensor], device: torch.device) -> Callable[[],
         return step
     with side_stream(device):
         step()  # libraries set themselves up on first use, which must not be recorded
-        with forbidding_syncs(device):  # a wait cannot be recorded
+        with forbidding_syncs(device):  # a sync cannot be recorded
             step()
         return record_graph(step, device)

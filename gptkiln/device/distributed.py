@@ -21,22 +21,26 @@ class Ranks:
 
     rank: int = 0
     size: int = 1
-    hosts: Any = None  # a gloo process group, through which the ranks communicate without waiting for their GPUs
+    cpu_group: Any = None  # a gloo process group, through which the ranks communicate without a sync with their GPUs
 
     def sum(self, tensor: Tensor) -> Tensor:
+        """Sums the tensor over the ranks, in place."""
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
 
     def minimum(self, *values: int) -> list[int]:
+        """Returns the minimum of each value over the ranks."""
         if self.size == 1:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.int64)
-        dist.all_reduce(tensor, dist.ReduceOp.MIN, self.hosts)
+        dist.all_reduce(tensor, dist.ReduceOp.MIN, self.cpu_group)
         return tensor.tolist()
 
     def any(self, *flags: bool) -> list[bool]:
-        return [not unset for unset in self.minimum(*(not flag for flag in flags))]
+        """Returns, for each flag, whether any rank has it set."""
+        unset_everywhere = self.minimum(*(not flag for flag in flags))
+        return [not unset for unset in unset_everywhere]
 
     def barrier(self) -> None:
         self.minimum(0)
@@ -57,11 +61,13 @@ class Ranks:
 
 @contextlib.contextmanager
 def joined_ranks() -> Iterator[Ranks]:
+    """Joins the process group if torchrun has started several ranks, and leaves it at the end."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Ranks()
         return
-    nccl = best_device() == "cuda" and dist.is_nccl_available()
-    dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo")
+
+    has_nccl = best_device() == "cuda" and dist.is_nccl_available()
+    dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
     try:
         yield Ranks(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo"))
     except RuntimeError as error:

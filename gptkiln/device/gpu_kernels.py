@@ -1,7 +1,7 @@
 """Triton kernels for the three parts of an eager training step that move the most memory: the loss, RoPE and SwiGLU.
 
-Each computes what a plain function in fused_ops.py or chunks.py does, in one pass where that takes several. routes.py
-compares the two on your GPU as a run starts, and only then uses these. They compute in float32.
+Each computes what a plain function in fused_ops.py or chunks.py does, in one pass where that takes several.
+kernel_checks.py compares the two on your GPU as a run starts, and only then are these used. They compute in float32.
 """
 
 from typing import Any
@@ -14,108 +14,140 @@ from torch import Tensor
 from gptkiln.device import chunks, fused_ops, runtime
 from gptkiln.device.cpu import first_order
 
-ELEMENTS = 1024  # that one program of an element-wise kernel handles
+ELEMENTS = 1024  # how many elements one program of an element-wise kernel handles
 
 
 @triton.jit
 def cross_entropy_kernel(
-    logits: tl.tensor, targets: tl.tensor, losses: tl.tensor,
-    WIDTH: tl.constexpr, SCORED: tl.constexpr, WITH_GRADIENT: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """For one row: stores the loss over its first SCORED logits, and then overwrites the logits with their gradient."""
+    logits: tl.tensor,
+    targets: tl.tensor,
+    losses: tl.tensor,
+    WIDTH: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr,
+    WITH_GRADIENT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Stores one token's loss, and overwrites its logits with their gradient. Those past VOCAB_SIZE are padding."""
     row = tl.program_id(0).to(tl.int64)  # a chunk can have over 2^31 logits
     logits += row * WIDTH
     target = tl.load(targets + row)
     is_target = target >= 0
 
     # One pass finds both the largest logit and the sum of exponentials, by rescaling the sum as the largest grows.
-    largest, total = tl.full((), float("-inf"), tl.float32), tl.zeros((), tl.float32)
-    for start in range(0, SCORED, BLOCK):
+    largest = tl.full((), float("-inf"), tl.float32)
+    total = tl.zeros((), tl.float32)
+    for start in range(0, VOCAB_SIZE, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        x = tl.load(logits + columns, columns < SCORED, float("-inf")).to(tl.float32)
+        x = tl.load(logits + columns, columns < VOCAB_SIZE, float("-inf")).to(tl.float32)
         new_largest = tl.maximum(largest, tl.max(x, 0))
         total = total * tl.exp(largest - new_largest) + tl.sum(tl.exp(x - new_largest), 0)
         largest = new_largest
-    of_target = tl.load(logits + tl.maximum(target, 0)).to(tl.float32)
-    tl.store(losses + row, tl.where(is_target, largest - of_target + tl.log(total), 0.0))
+    target_logit = tl.load(logits + tl.maximum(target, 0)).to(tl.float32)
+    tl.store(losses + row, tl.where(is_target, largest - target_logit + tl.log(total), 0.0))
 
     if WITH_GRADIENT:
         tl.debug_barrier()  # every thread must have read the target's logit before any overwrites it
         for start in range(0, WIDTH, BLOCK):
             columns = start + tl.arange(0, BLOCK)
-            x = tl.load(logits + columns, columns < SCORED, float("-inf")).to(tl.float32)
+            x = tl.load(logits + columns, columns < VOCAB_SIZE, float("-inf")).to(tl.float32)
             gradient = tl.exp(x - largest) / total - (columns == target).to(tl.float32)
             tl.store(logits + columns, tl.where(is_target, gradient, 0.0), columns < WIDTH)
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
-    """Adds a product to a float32 total in place, without rounding it to 16 bits. The first overwrites the total."""
+def add_matmul(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
+    """Adds `left @ right` to a float32 total in place, without rounding to 16 bits. The first call overwrites it."""
     widening: dict[str, Any] = {} if left.dtype == torch.float32 else {"out_dtype": torch.float32}
     torch.addmm(total, left, right, beta=0 if is_first else 1, out=total, **widening)
 
 
 def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, rows: int, vocab_size: int | None = None) -> Tensor:
-    """The summed cross-entropy of `linear(hidden, weight)[..., :vocab_size]`, taken `rows` tokens at a time.
+    """The summed cross-entropy of `linear(hidden, weight)[..., :vocab_size]`, computed `rows` tokens at a time.
 
-    A chunk's logits are read twice and overwritten by their gradient, from which both products of the backward pass
-    are taken at once. So nothing of their size is copied, or kept for later.
+    A chunk's logits are read twice and overwritten by their gradient, from which both matmuls of the backward pass
+    are computed at once. So nothing of their size is copied, or kept for later.
     """
-    hidden, targets = hidden.flatten(0, -2), targets.flatten().contiguous()
+    hidden = hidden.flatten(0, -2)
+    targets = targets.flatten().contiguous()
+    vocab_size = vocab_size or len(weight)
     dtype = runtime.autocast_dtype(hidden.device) or weight.dtype
-    learning = [t for t in (hidden, weight) if t.requires_grad and torch.is_grad_enabled()]
+    needs_hidden_grad = hidden.requires_grad and torch.is_grad_enabled()
+    needs_weight_grad = weight.requires_grad and torch.is_grad_enabled()
+
     with torch.no_grad(), runtime.without_autocast(hidden.device):
-        x, head = hidden.to(dtype), fused_ops.aligned(weight.to(dtype))
+        x = hidden.to(dtype)
+        head = fused_ops.pad_rows(weight.to(dtype))
         width = len(head)
-        grads = {
-            t: head.new_empty(head.shape, dtype=torch.float32) if t is weight else torch.empty_like(x) for t in learning
-        }
-        losses, buffer = x.new_empty(len(x), dtype=torch.float32), x.new_empty(min(rows, len(x)), width)
+        block = min(4096, triton.next_power_of_2(width))
+        grads = {}
+        if needs_hidden_grad:
+            grads[hidden] = torch.empty_like(x)
+        if needs_weight_grad:
+            grads[weight] = head.new_empty(head.shape, dtype=torch.float32)
+        losses = x.new_empty(len(x), dtype=torch.float32)
+        buffer = x.new_empty(min(rows, len(x)), width)
+
         for first in range(0, len(x), rows):
             chunk = slice(first, first + rows)
             logits = torch.mm(x[chunk], head.T, out=buffer[: len(x) - first])
             cross_entropy_kernel[(len(logits),)](
-                logits, targets[chunk], losses[chunk], width, vocab_size or len(weight), bool(learning),
-                min(4096, triton.next_power_of_2(width)), num_warps=8,
-            )  # fmt: skip
-            if hidden in grads:
+                logits, targets[chunk], losses[chunk], width, vocab_size, bool(grads), block, num_warps=8
+            )
+            # `logits` now holds their gradient.
+            if needs_hidden_grad:
                 torch.mm(logits, head, out=grads[hidden][chunk])
-            if weight in grads:
-                add_product(grads[weight], logits.T, x[chunk], is_first=first == 0)
-    return chunks.WithKnownGradients.apply(losses.sum(), [grad[: len(t)] for t, grad in grads.items()], *grads)
+            if needs_weight_grad:
+                add_matmul(grads[weight], logits.T, x[chunk], is_first=first == 0)
+
+    without_padding = [grad[: len(tensor)] for tensor, grad in grads.items()]
+    return chunks.WithKnownGradients.apply(losses.sum(), without_padding, *grads)
 
 
-@triton.jit(do_not_specialize=["table_rows", "is_backward"])  # so that one compilation serves every call
+@triton.jit(do_not_specialize=["angle_rows", "is_backward"])  # so that one compilation serves every call
 def rotate_kernel(
-    x: tl.tensor, cos: tl.tensor, sin: tl.tensor, out: tl.tensor, table_rows: tl.int32, is_backward: tl.int32,
-    HEADS: tl.constexpr, HALF: tl.constexpr, HEADS_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    out: tl.tensor,
+    angle_rows: tl.int32,
+    is_backward: tl.int32,
+    HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    HEADS_BLOCK: tl.constexpr,
+    HALF_BLOCK: tl.constexpr,
+) -> None:
     """Rotates all the heads of one token. The backward pass is the same with the two halves of `sin` exchanged."""
     token = tl.program_id(0).to(tl.int64)
-    head, pair = tl.arange(0, HEADS_BLOCK)[:, None], tl.arange(0, HALF_BLOCK)[None, :]
-    at, is_inside = (token * HEADS + head) * 2 * HALF + pair, (head < HEADS) & (pair < HALF)
-    in_table = token % table_rows * 2 * HALF + pair
+    head = tl.arange(0, HEADS_BLOCK)[:, None]
+    pair = tl.arange(0, HALF_BLOCK)[None, :]
+    at = (token * HEADS + head) * 2 * HALF + pair
+    is_inside = (head < HEADS) & (pair < HALF)
+    angle_at = token % angle_rows * 2 * HALF + pair
     for side in tl.static_range(2):
         own = tl.load(x + at + side * HALF, is_inside).to(tl.float32)
         partner = tl.load(x + at + (1 - side) * HALF, is_inside).to(tl.float32)
-        cosine = tl.load(cos + in_table + side * HALF, pair < HALF)
-        sine = tl.load(sin + in_table + (side ^ is_backward) * HALF, pair < HALF)
+        cosine = tl.load(cos + angle_at + side * HALF, pair < HALF)
+        sine = tl.load(sin + angle_at + (side ^ is_backward) * HALF, pair < HALF)
         tl.store(out + at + side * HALF, own * cosine + partner * sine, is_inside)
 
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, is_backward: bool) -> Tensor:
-    x, (B, T, H, D) = x.contiguous(), x.shape
-    out, blocks = torch.empty_like(x), (triton.next_power_of_2(H), triton.next_power_of_2(D // 2))
+    B, T, H, D = x.shape
+    x = x.contiguous()
+    out = torch.empty_like(x)
+    blocks = (triton.next_power_of_2(H), triton.next_power_of_2(D // 2))
     rotate_kernel[(B * T,)](x, cos, sin, out, cos.numel() // D, int(is_backward), H, D // 2, *blocks)
     return out
 
 
 class Rotate(torch.autograd.Function):
-    """`fused_ops.rotate_pairs` for (B, T, H, D) inputs, with constant tables of (T, 1, D) or (B, T, 1, D)."""
+    """`fused_ops.rotate_pairs` for (B, T, H, D) inputs, with a constant cos and sin of (T, 1, D) or (B, T, 1, D)."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.save_for_backward(*(tables := (cos.contiguous(), sin.contiguous())))
-        return rotated(x, *tables, is_backward=False)
+        cos = cos.contiguous()
+        sin = sin.contiguous()
+        ctx.save_for_backward(cos, sin)
+        return rotated(x, cos, sin, is_backward=False)
 
     @staticmethod
     @first_order
@@ -127,17 +159,24 @@ class Rotate(torch.autograd.Function):
 @triton.jit
 def swiglu_kernel(gate: tl.tensor, up: tl.tensor, out: tl.tensor, count: tl.int64, BLOCK: tl.constexpr) -> None:
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    g, u = tl.load(gate + at, at < count).to(tl.float32), tl.load(up + at, at < count).to(tl.float32)
+    g = tl.load(gate + at, at < count).to(tl.float32)
+    u = tl.load(up + at, at < count).to(tl.float32)
     tl.store(out + at, g * tl.sigmoid(g) * u, at < count)
 
 
 @triton.jit
 def swiglu_backward_kernel(
-    grad: tl.tensor, gate: tl.tensor, up: tl.tensor, gate_grad: tl.tensor, up_grad: tl.tensor, count: tl.int64,
+    grad: tl.tensor,
+    gate: tl.tensor,
+    up: tl.tensor,
+    gate_grad: tl.tensor,
+    up_grad: tl.tensor,
+    count: tl.int64,
     BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    g, u = tl.load(gate + at, at < count).to(tl.float32), tl.load(up + at, at < count).to(tl.float32)
+    g = tl.load(gate + at, at < count).to(tl.float32)
+    u = tl.load(up + at, at < count).to(tl.float32)
     sigmoid = tl.sigmoid(g)
     common = tl.load(grad + at, at < count).to(tl.float32) * sigmoid
     tl.store(gate_grad + at, common * u * (1 + g * (1 - sigmoid)), at < count)
@@ -149,7 +188,8 @@ class SwiGLU(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        gate, up = gate.contiguous(), up.contiguous()
+        gate = gate.contiguous()
+        up = up.contiguous()
         ctx.save_for_backward(gate, up)
         out = torch.empty_like(gate)
         swiglu_kernel[(triton.cdiv(out.numel(), ELEMENTS),)](gate, up, out, out.numel(), ELEMENTS)
@@ -159,6 +199,8 @@ class SwiGLU(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
-        grads, count = (torch.empty_like(gate), torch.empty_like(up)), grad.numel()
-        swiglu_backward_kernel[(triton.cdiv(count, ELEMENTS),)](grad.contiguous(), gate, up, *grads, count, ELEMENTS)
-        return grads
+        gate_grad = torch.empty_like(gate)
+        up_grad = torch.empty_like(up)
+        grid = (triton.cdiv(grad.numel(), ELEMENTS),)
+        swiglu_backward_kernel[grid](grad.contiguous(), gate, up, gate_grad, up_grad, grad.numel(), ELEMENTS)
+        return gate_grad, up_grad

@@ -18,81 +18,96 @@ from model import IGNORE
 
 
 class Results(dict[str, Tensor]):
-    """Values and gradients, by name. The inputs are random, and are the same each time."""
+    """Outputs and gradients, by name. The inputs are random, but are the same for every instance."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype, self.generator = device, dtype, torch.Generator().manual_seed(0)
+        self.device = device
+        self.dtype = dtype
+        self.generator = torch.Generator().manual_seed(0)
 
     def random(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.randn(shape, generator=self.generator).to(self.device, dtype or self.dtype).requires_grad_()
 
     def add(self, name: str, function: Callable[..., Tensor], *inputs: Tensor) -> None:
-        self[name] = value = function(*inputs)
-        grads = torch.autograd.grad((value * self.random(*value.shape, dtype=value.dtype)).sum(), inputs)
-        self.update({f"gradient of {name}'s input {number}": grad for number, grad in enumerate(grads)})
+        """Stores the function's output, and the gradient of a random projection of it for each input."""
+        output = function(*inputs)
+        self[name] = output
+        projection = (output * self.random(*output.shape, dtype=output.dtype)).sum()
+        for number, grad in enumerate(torch.autograd.grad(projection, inputs)):
+            self[f"gradient of {name}'s input {number}"] = grad
 
     def add_attention(self, function: Callable[..., Tensor], config: GPTConfig, length: int) -> None:
-        heads = (config.n_head, config.kv_heads, config.kv_heads)
-        self.add("attention", function, *(self.random(2, length, n, config.head_width).transpose(1, 2) for n in heads))
+        head_counts = (config.n_head, config.kv_heads, config.kv_heads)
+        q, k, v = (self.random(2, length, heads, config.head_width).transpose(1, 2) for heads in head_counts)
+        self.add("attention", function, q, k, v)
 
 
-def fault_of(results: Callable[[], Results], expected: Results) -> str | None:
+def find_problem(compute: Callable[[], Results], expected: Results) -> str | None:
+    """Returns what went wrong, if `compute` raises an error or gives other results than the expected ones."""
     try:
-        found = results()
+        found = compute()
     except Exception as error:  # compilers and drivers raise many kinds
         return first_line(error)
-    wrong = (x for x in found if differs(found[x].nan_to_num(1e30), expected[x], 0.02 if found[x].dim() else 1e-3))
-    return next((f"PyTorch disagrees on {name}" for name in wrong), None)
+    for name, tensor in found.items():
+        tolerance = 0.02 if tensor.dim() else 1e-3  # a scalar is a loss, which is summed in float32
+        if differs(tensor.nan_to_num(1e30), expected[name], tolerance):
+            return f"PyTorch disagrees on {name}"
+    return None
 
 
 def kernel_results(
     kernels: Any, config: GPTConfig, known_ids: int, device: torch.device, dtype: torch.dtype
 ) -> Results:
-    """With None for the kernels, it gives plain PyTorch's."""
+    """Runs each kernel of the module `kernels`. If that is None, it runs the same functions in plain PyTorch."""
     results = Results(device, dtype)
     random = results.random
 
-    def loss(hidden: Tensor, weight: Tensor, scored: int | None = None) -> Tensor:
+    def loss(hidden: Tensor, weight: Tensor, vocab_size: int | None = None) -> Tensor:
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             if kernels:
-                return kernels.head_loss(hidden, weight, targets, 16, scored)
-            logits = F.linear(hidden, weight)[:, :scored].float()
+                return kernels.head_loss(hidden, weight, targets, 16, vocab_size)
+            logits = F.linear(hidden, weight)[:, :vocab_size].float()
             return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="sum")
 
     def norm(x: Tensor, weight: Tensor) -> Tensor:
         return kernels.RMSNorm.apply(x, weight, 0.01) if kernels else F.rms_norm(x, weight.shape, weight, 0.01)
 
     targets = torch.randint(known_ids, (40,), generator=results.generator)
-    targets = targets.index_fill(0, torch.arange(3), IGNORE).to(device)
-    head = random(40, 16), random(config.vocab_size, 16, dtype=torch.float32)
-    results.add("the loss", loss, *head)
+    targets[:3] = IGNORE
+    targets = targets.to(device)
+    hidden = random(40, 16)
+    head_weight = random(config.vocab_size, 16, dtype=torch.float32)
+    results.add("the loss", loss, hidden, head_weight)
     with torch.no_grad():
-        results["the validation loss"] = loss(*head, known_ids)
+        results["the validation loss"] = loss(hidden, head_weight, known_ids)
+
     cos, sin = random(2, 8, 1, config.head_width // 2 * 2, dtype=torch.float32).detach()
     rotate = kernels.Rotate.apply if kernels else fused_ops.rotate_pairs
     for heads in {config.n_head, config.kv_heads}:
         results.add(f"RoPE on {heads} heads", lambda x: rotate(x, cos, sin), random(2, 8, heads, cos.size(-1)))
+
     results.add("SwiGLU", kernels.SwiGLU.apply if kernels else fused_ops.swiglu, random(1600), random(1600))
-    if device.type == "cpu" and (kernels is None or hasattr(kernels, "RMSNorm")):
+
+    if device.type == "cpu" and (kernels is None or hasattr(kernels, "RMSNorm")):  # only the C kernels have these two
         results.add("RMSNorm", norm, random(9, config.n_embed), random(config.n_embed))
-        attend = partial(
-            fused_ops.attention, is_causal=True, enable_gqa=True, kernel=kernels and kernels.CausalAttention
-        )
-        results.add_attention(attend, config, 40)
+        kernel = kernels.CausalAttention if kernels else None
+        results.add_attention(partial(fused_ops.attention, is_causal=True, enable_gqa=True, kernel=kernel), config, 40)
     return results
 
 
 def kernel_module(device: torch.device) -> ModuleType:
-    """It is imported only now, since a GPU's needs Triton."""
-    return importlib.import_module(f"gptkiln.device.{'cpu' if device.type == 'cpu' else 'gpu'}_kernels")
+    """Imports this device's kernels. That is not done at the top of the file, since the GPU's need Triton."""
+    name = "cpu_kernels" if device.type == "cpu" else "gpu_kernels"
+    return importlib.import_module(f"gptkiln.device.{name}")
 
 
-def kernels(config: GPTConfig, known_ids: int, device: torch.device, dtype: torch.dtype) -> ModuleType | None:
+def checked_kernels(config: GPTConfig, known_ids: int, device: torch.device, dtype: torch.dtype) -> ModuleType | None:
     """Returns this device's kernels if they compile, and give the results of plain PyTorch."""
-    sizes = (config, known_ids, device, dtype)
-    if fault := fault_of(lambda: kernel_results(kernel_module(device), *sizes), kernel_results(None, *sizes)):
+    expected = kernel_results(None, config, known_ids, device, dtype)
+    problem = find_problem(lambda: kernel_results(kernel_module(device), config, known_ids, device, dtype), expected)
+    if problem:
         kind = "CPU" if device.type == "cpu" else "GPU"
-        say(f"training without our {kind} kernels, which is slower but gives the same model: {fault}")
+        say(f"training without our {kind} kernels, which is slower but gives the same model: {problem}")
         return None
     return kernel_module(device)
 
@@ -106,24 +121,26 @@ def attention_results(
 
 
 def check_cudnn_attention(config: GPTConfig, is_packed: bool, device: torch.device, dtype: torch.dtype) -> None:
-    """On an H100, PyTorch chooses cuDNN's attention. If that fails or is wrong here, it is turned off."""
+    """On an H100, PyTorch chooses cuDNN's attention. This turns it off if it fails or is wrong here."""
     length = min(config.block_size, 1024)
     mask = torch.ones(2, 1, length, length, dtype=torch.bool, device=device).tril() if is_packed else None
-    attend = partial(
-        fused_ops.attention, attn_mask=mask, is_causal=mask is None, enable_gqa=config.kv_heads < config.n_head
-    )
-    results = partial(attention_results, attend, config, length, device, dtype)
+    is_grouped = config.kv_heads < config.n_head
+    attend = partial(fused_ops.attention, attn_mask=mask, is_causal=mask is None, enable_gqa=is_grouped)
+    compute = partial(attention_results, attend, config, length, device, dtype)
+
     with runtime.without_cudnn_attention():
-        expected = results()
-    if fault := fault_of(results, expected):
-        say(f"training without cuDNN's attention, which is slower but gives the same model: {fault}")
+        expected = compute()
+    problem = find_problem(compute, expected)
+    if problem:
+        say(f"training without cuDNN's attention, which is slower but gives the same model: {problem}")
         torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def has_packed_attention(config: GPTConfig, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether torch has variable-length attention for this card and these heads, and it gives what a mask does."""
-    positions = torch.cat([torch.arange(length) for length in (20, 9, 3, 32)]).view(2, 32).to(device)
+    """Whether torch has variable-length attention for this GPU and these heads, and it gives what a mask does."""
+    length = 32
+    positions = torch.cat([torch.arange(size) for size in (20, 9, 3, 32)]).view(2, length).to(device)
     packed = packing.Packing(positions, most_examples=3)
     masked = partial(fused_ops.attention, attn_mask=packed.visible(), enable_gqa=config.kv_heads < config.n_head)
-    sizes = (config, positions.size(1), device, dtype)
-    return not fault_of(partial(attention_results, packed.attend, *sizes), attention_results(masked, *sizes))
+    expected = attention_results(masked, config, length, device, dtype)
+    return not find_problem(lambda: attention_results(packed.attend, config, length, device, dtype), expected)

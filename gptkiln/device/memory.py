@@ -11,48 +11,57 @@ from config import UserError
 
 
 def total_memory(device: torch.device) -> float:
+    """Returns the device's memory in bytes, or infinity where that is unknown."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else float("inf")
+    if os.name == "posix":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return float("inf")
 
 
 def memory_for_training(device: torch.device) -> float:
-    """The memory that a run may plan on. A GPU needs a little for itself, and system memory is shared with others."""
+    """Returns the bytes that a run may plan on. A GPU needs a little for itself, and system memory is shared."""
     return total_memory(device) * (0.85 if device.type == "cuda" else 0.5)
 
 
 @contextlib.contextmanager
-def limited_to_free_memory(device: torch.device, is_wanted: bool) -> Iterator[None]:
+def limited_to_free_memory(device: torch.device, enabled: bool) -> Iterator[None]:
     """Makes running out of a GPU's free memory an error. Under Windows and WSL, the driver would spill to the host."""
-    if device.type != "cuda" or not is_wanted:
+    if device.type != "cuda" or not enabled:
         yield
         return
-    (free, total), before = torch.cuda.mem_get_info(device), torch.cuda.get_per_process_memory_fraction(device.index)
-    torch.cuda.set_per_process_memory_fraction(
-        min(before, (free + torch.cuda.memory_reserved(device)) / total), device.index
-    )
+
+    free, total = torch.cuda.mem_get_info(device)
+    usable_fraction = (free + torch.cuda.memory_reserved(device)) / total
+    previous_fraction = torch.cuda.get_per_process_memory_fraction(device.index)
+    torch.cuda.set_per_process_memory_fraction(min(previous_fraction, usable_fraction), device.index)
     try:
         yield
     finally:
-        torch.cuda.set_per_process_memory_fraction(before, device.index)
+        torch.cuda.set_per_process_memory_fraction(previous_fraction, device.index)
 
 
 def peak_memory(device: torch.device) -> int | None:
+    """Returns the most bytes that this process has used on the device. For a CPU, only Linux reports that."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     with contextlib.suppress(OSError), open("/proc/self/status", encoding="utf-8") as status:
-        return next((int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM")), None)
+        for line in status:
+            if line.startswith("VmHWM"):  # the peak resident size, in KiB
+                return int(line.split()[1]) * 1024
     return None
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     """CUDA raises its own exception type. MPS and the CPU's allocator only say so in a RuntimeError's text."""
-    says_so = isinstance(error, RuntimeError) and re.search("out of memory|can't allocate memory", str(error))
-    return bool(says_so) or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(re.search("out of memory|can't allocate memory", str(error)))
 
 
 @contextlib.contextmanager
 def out_of_memory(advice: Callable[[], str]) -> Iterator[None]:
+    """Turns running out of memory inside the block into a UserError with this advice."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:

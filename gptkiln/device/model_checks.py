@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,29 +10,35 @@ from torch import Tensor
 
 from config import UserError
 from gptkiln.device import runtime
-from gptkiln.device.runtime import evaluating
-from model import GPT
+from gptkiln.device.interface import LanguageModel
 
 SIGNATURE_TOKENS = 96
 
 
-def fixed_ids(model: GPT, length: int) -> Tensor:
+def fixed_ids(model: LanguageModel, length: int) -> Tensor:
     """Returns (1, length) token ids, or as many as the context holds. They are the same on every machine."""
-    ids = (torch.arange(1, min(length, model.config.block_size) + 1) ** 2 * 7919 + 13) % 65537
-    return runtime.to_device((ids % model.config.vocab_size)[None], model.device)
+    positions = torch.arange(1, min(length, model.config.block_size) + 1)
+    ids = (positions**2 * 7919 + 13) % 65537 % model.config.vocab_size
+    return runtime.to_device(ids[None], model.device)
 
 
 def differs(found: Tensor, expected: Tensor, tolerance: float) -> bool:
     """Whether the relative difference between two results is above the tolerance."""
-    found, expected = found.detach().cpu().double(), expected.detach().cpu().double()
+    found = found.detach().cpu().double()
+    expected = expected.detach().cpu().double()
     return found.shape != expected.shape or bool((found - expected).norm() > tolerance * expected.norm())
 
 
-@torch.no_grad()
-def signature(model: GPT, rows: int | None = None) -> Tensor:
-    """Returns a few logits for a checkpoint to keep. In float32, they agree between devices to about 1e-5.
+def rounding_tolerance(model: LanguageModel) -> float:
+    """Returns the relative difference that rounding alone can cause. LoRA's frozen weights may have 16 bits."""
+    return 1e-4 if all(p.dtype == torch.float32 for p in model.parameters()) else 0.02
 
-    They are taken from every fourth position, up to `rows` of them.
+
+@torch.no_grad()
+def signature(model: LanguageModel, rows: int | None = None) -> Tensor:
+    """Returns a few logits, which a checkpoint keeps so that a later edit of model.py can be noticed.
+
+    They are taken from every fourth position, up to `rows` of them. In float32, devices agree on them to about 1e-5.
     """
     with runtime.evaluating(model), runtime.full_float32():
         logits = model(fixed_ids(model, SIGNATURE_TOKENS))[0][0]  # (T, V)
@@ -39,9 +46,10 @@ def signature(model: GPT, rows: int | None = None) -> Tensor:
 
 
 @contextlib.contextmanager
-def repeatable(model: GPT) -> Iterator[None]:
-    """For a pass that must be repeatable and leave no trace: it has a fixed seed, and its buffers are put back."""
-    buffers, device = {name: buffer.clone() for name, buffer in model.named_buffers()}, model.device
+def repeatable(model: LanguageModel) -> Iterator[None]:
+    """Runs a block with a fixed seed, and then restores the random number generators and the model's buffers."""
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    device = model.device
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         runtime.seed_dropout(device, 0)
         try:
@@ -51,54 +59,69 @@ def repeatable(model: GPT) -> Iterator[None]:
                 buffer.detach().copy_(buffers[name])
 
 
-@torch.no_grad()
-def check_logits(model: GPT) -> None:
-    """Sampling and scoring call `hidden` and `logits`, so `forward` must not compute other logits than those."""
-    ids = fixed_ids(model, 4)
-    with runtime.evaluating(model), runtime.full_float32():
-        in_parts = repeatable(model)(lambda: model.logits(model.hidden(ids)))()
-        if differs(in_parts, repeatable(model)(model)(ids)[0], 1e-3):
-            raise UserError(
-                "GPT.forward changes the logits, and sampling and scoring would not see that.\n"
-                "Make the change in GPT.hidden or GPT.logits, which they all call."
-            )
+def repeatable_forward(model: LanguageModel, *inputs: Tensor) -> tuple[Any, Any]:
+    with repeatable(model):
+        return model(*inputs)
 
 
 @contextlib.contextmanager
-def with_random_weights(model: GPT) -> Iterator[None]:
-    """Lends the model large random weights. A new one's are small or zero, which would hide most edits."""
-    own = {p: p.data for p in model.parameters() if p.requires_grad}
+def with_random_weights(model: LanguageModel) -> Iterator[None]:
+    """Gives the model large random weights for a while. A new model's are small or zero, which hides most edits."""
+    originals = {p: p.data for p in model.parameters() if p.requires_grad}
     try:
         with runtime.full_float32():
             with repeatable(model):
-                for p in own:  # a vector or a scalar is positive, since it may be a gain or go under a root
-                    p.data = torch.randn_like(p) / p.size(-1) ** 0.5 if p.dim() > 1 else torch.rand_like(p) + 0.5
+                for p in originals:
+                    if p.dim() > 1:
+                        p.data = torch.randn_like(p) / p.size(-1) ** 0.5
+                    else:  # positive, since it may be a norm's scale, or go under a square root
+                        p.data = torch.rand_like(p) + 0.5
             yield
     finally:
-        for p, data in own.items():
+        for p, data in originals.items():
             p.data = data
 
 
-def rounding(model: torch.nn.Module) -> float:
-    """The relative difference that rounding can come to. LoRA's frozen weights may have 16 bits."""
-    return 1e-4 if all(p.dtype == torch.float32 for p in model.parameters()) else 0.02
+@torch.no_grad()
+def check_logits(model: LanguageModel) -> None:
+    """Sampling and scoring call `hidden` and `logits`, so this refuses a `forward` that computes other logits."""
+    ids = fixed_ids(model, 4)
+    with runtime.evaluating(model), runtime.full_float32():
+        with repeatable(model):
+            from_methods = model.logits(model.hidden(ids))
+        from_forward = repeatable_forward(model, ids)[0]
+    if differs(from_methods, from_forward, 1e-3):
+        raise UserError(
+            "GPT.forward changes the logits, and sampling and scoring would not see that.\n"
+            "Make the change in GPT.hidden or GPT.logits, which they all call."
+        )
+
+
+def sees_later_tokens(model: LanguageModel, ids: Tensor, logits: Tensor) -> bool:
+    """Whether the logits for the first half of `ids` change when the second half does."""
+    cut = (ids.size(1) // 2) | 1  # odd, so that it also falls inside a pair of tokens that an edit may pool
+    changed_ids = torch.cat([ids[:, :cut], (ids[:, cut:] + 1) % model.config.vocab_size], 1)
+    changed_logits = repeatable_forward(model, changed_ids)[0]
+    return differs(changed_logits[:, :cut], logits[:, :cut], rounding_tolerance(model))
 
 
 @torch.no_grad()
-def check_model(model: GPT, allow_lookahead: bool) -> bool:
+def check_model(model: LanguageModel, allow_lookahead: bool) -> bool:
     """Refuses a model that would be trained or scored wrongly. Returns whether its loss is the plain cross-entropy."""
-    ids, run = fixed_ids(model, 32), lambda *inputs: repeatable(model)(model)(*inputs)
-    cut, targets = ids.size(1) // 2 | 1, ids.flip(1)  # an odd place, so that it also falls inside any pooled pair
-    changed = torch.cat([ids[:, :cut], (ids[:, cut:] + 1) % model.config.vocab_size], 1)
-    with with_random_weights(model), evaluating(model):
+    ids = fixed_ids(model, 32)
+    targets = ids.flip(1)
+    with with_random_weights(model), runtime.evaluating(model):
         check_logits(model)
-        logits, loss = run(ids)[0], run(ids, targets)[1]
-        sees_later = differs(run(changed)[0][:, :cut], logits[:, :cut], rounding(model))
+        logits = repeatable_forward(model, ids)[0]
+        loss = repeatable_forward(model, ids, targets)[1]
+        looks_ahead = sees_later_tokens(model, ids, logits)
         model.blocks.train()  # but not the model itself, whose token_noise takes tokens from anywhere
-        sees_later |= differs(run(changed)[0][:, :cut], run(ids)[0][:, :cut], rounding(model))
-    if sees_later and not allow_lookahead:
+        looks_ahead |= sees_later_tokens(model, ids, repeatable_forward(model, ids)[0])
+
+    if looks_ahead and not allow_lookahead:
         raise UserError(
             "model.py lets a position see later tokens, so its loss would be low only because it reads its targets.\n"
             "Make the edit causal or, if you mean it, pass --allow_lookahead."
         )
-    return not differs(loss, F.cross_entropy(logits[0].float(), targets[0]), rounding(model) / 10)
+    cross_entropy = F.cross_entropy(logits[0].float(), targets[0])
+    return not differs(loss, cross_entropy, rounding_tolerance(model) / 10)

@@ -1,7 +1,7 @@
 """Runs attention on packed conversations with torch's variable-length kernel, which skips all that a mask would hide.
 
-model.py still makes its mask. The kernel stands in only for a mask that is causal within each conversation and hides
-the others: that is tried as the run starts, and asserted on the device in every step.
+model.py still makes its mask. The kernel replaces only a mask that is causal within each conversation and hides
+the others: that is checked as the run starts, and asserted on the device in every step.
 """
 
 import contextlib
@@ -33,25 +33,30 @@ class Packing:
     """Where the conversations of a batch lie. Every shape is static, for CUDA graphs."""
 
     positions: Tensor  # (B, T)
-    most_examples: int  # in any row of the data
-    mismatches: list[Tensor] | None = None  # in a trial, each mask's verdict is put here, and is not asserted
+    most_examples: int  # the most conversations in any row of the data
+    mismatches: list[Tensor] | None = None  # if given, whether each mask differs is put here, and is not asserted
 
     @cached_property
     def starts(self) -> Tensor:
-        """Where each sequence starts among the B x T tokens. The list is filled up with empty ones at the end."""
-        is_later = self.positions > 0
-        is_beside_later = F.pad(is_later[:, :-1], (1, 0), value=True) | F.pad(is_later[:, 1:], (0, 1))
-        numbers = (~is_later & is_beside_later).flatten().cumsum(0)  # a row's padding, all at position 0, counts as one
-        wanted = torch.arange(1, len(is_later) * (self.most_examples + 1) + 2, device=numbers.device)
-        return torch.searchsorted(numbers, wanted, out_int32=True)
+        """Where each sequence starts among the B x T tokens: flash attention's `cu_seqlens`, padded with empty ones."""
+        continues = self.positions > 0
+        previous_continues = F.pad(continues[:, :-1], (1, 0), value=True)
+        next_continues = F.pad(continues[:, 1:], (0, 1))
+        is_start = ~continues & (previous_continues | next_continues)  # a row's padding, all at position 0, starts once
+
+        sequence_numbers = is_start.flatten().cumsum(0)  # of each token, counted from 1
+        most_sequences = len(continues) * (self.most_examples + 1)
+        wanted = torch.arange(1, most_sequences + 2, device=sequence_numbers.device)
+        return torch.searchsorted(sequence_numbers, wanted, out_int32=True)
 
     def visible(self) -> Tensor:
-        """The (B, 1, T, T) mask that the kernel stands for."""
+        """Returns the (B, 1, T, T) boolean mask that the kernel is equivalent to."""
         slots = torch.arange(self.positions.size(1), device=self.positions.device)
-        back = slots[:, None] - slots
-        return (back >= 0) & (back <= self.positions[:, None, :, None])
+        distance = slots[:, None] - slots  # from each query back to each key
+        return (distance >= 0) & (distance <= self.positions[:, None, :, None])
 
     def check(self, mask: Tensor) -> None:
+        """Asserts, without a sync, that this additive mask is the one that the kernel is equivalent to."""
         differs = torch.where(self.visible(), mask != 0, ~mask.isneginf()).any()
         if self.mismatches is None:
             torch._assert_async(~differs, MASK_CHANGED)
@@ -69,6 +74,7 @@ CURRENT = ContextVar[Packing | None]("packing", default=None)
 
 @contextlib.contextmanager
 def using(packing: Packing | None) -> Iterator[None]:
+    """Inside this block, attention may use this packing in place of a mask."""
     token = CURRENT.set(packing)
     try:
         yield
@@ -76,19 +82,22 @@ def using(packing: Packing | None) -> Iterator[None]:
         CURRENT.reset(token)
 
 
-def may_apply(*arguments: Any) -> bool:
-    return bool(CURRENT.get()) or any(isinstance(x, Tensor) and "packing" in vars(x) for x in arguments)
+def may_apply(*args: Any) -> bool:
+    """Whether a call of attention with these arguments could use the variable-length kernel."""
+    return bool(CURRENT.get()) or any(isinstance(x, Tensor) and "packing" in vars(x) for x in args)
 
 
-def of(mask: Tensor | None, query: Tensor) -> Packing | None:
-    """The packing that stands for this mask. The mask keeps it, for the other layers and for --recompute."""
+def for_mask(mask: Tensor | None, query: Tensor) -> Packing | None:
+    """Returns the packing that can replace this mask. It is cached on the mask, for other layers and --recompute."""
     if mask is None or torch.compiler.is_compiling() or mask.requires_grad or not mask.is_floating_point():
         return None
-    if mask.is_inference():  # which has no version
+    if mask.is_inference():  # such a tensor has no version counter
         return None
+
     B, _, T, _ = query.shape
     if vars(mask).get("checked_version") != mask._version:
-        if not (packing := CURRENT.get()) or packing.positions.shape != (B, T) or mask.shape != (B, 1, T, T):
+        packing = CURRENT.get()
+        if not packing or packing.positions.shape != (B, T) or mask.shape != (B, 1, T, T):
             return None
         packing.check(mask)
         vars(mask).update(packing=packing, checked_version=mask._version)

@@ -18,24 +18,39 @@ from dataset import Batch
 from gptkiln.common.messages import first_line, say
 from gptkiln.device import memory, shipped
 from gptkiln.device.distributed import Ranks
+from gptkiln.device.interface import LanguageModel
 
-# Dense 16-bit TFLOP/s with float32 sums, from NVIDIA's data sheets, by the name that the driver reports.
+# Dense 16-bit TFLOP/s with float32 accumulation, from NVIDIA's data sheets, by the name that the driver reports.
 PEAK_TFLOPS = {
-    "NVIDIA B200": 2250, "NVIDIA H200": 989, "NVIDIA H100 80GB HBM3": 989, "NVIDIA H100 PCIe": 756,
-    "NVIDIA A100-SXM4-40GB": 312, "NVIDIA A100-SXM4-80GB": 312, "NVIDIA A100-PCIE-40GB": 312,
-    "NVIDIA A100 80GB PCIe": 312, "NVIDIA L40S": 362, "NVIDIA L4": 121, "Tesla T4": 65,
-    "NVIDIA GeForce RTX 5090": 209.5, "NVIDIA GeForce RTX 4090": 165, "NVIDIA GeForce RTX 3090": 71,
-}  # fmt: skip
-CPU_KERNEL_FLOPS = 2e11  # a run of about two seconds; a shorter one does not repay building our kernels
-CPU_COMPILE_FLOPS = 3e13  # a run of about five minutes, which repays torch.compile if our kernels are not in use
+    "NVIDIA B200": 2250,
+    "NVIDIA H200": 989,
+    "NVIDIA H100 80GB HBM3": 989,
+    "NVIDIA H100 PCIe": 756,
+    "NVIDIA A100-SXM4-40GB": 312,
+    "NVIDIA A100-SXM4-80GB": 312,
+    "NVIDIA A100-PCIE-40GB": 312,
+    "NVIDIA A100 80GB PCIe": 312,
+    "NVIDIA L40S": 362,
+    "NVIDIA L4": 121,
+    "Tesla T4": 65,
+    "NVIDIA GeForce RTX 5090": 209.5,
+    "NVIDIA GeForce RTX 4090": 165,
+    "NVIDIA GeForce RTX 3090": 71,
+}
+CPU_KERNEL_FLOPS = 2e11  # a run of about two seconds; a shorter one is not worth building our kernels for
+CPU_COMPILE_FLOPS = 3e13  # a run of about five minutes, which is worth torch.compile if our kernels are not in use
 CPU_KERNEL_DTYPES = (torch.float32, torch.bfloat16)
-GRAPH_STEPS = 50  # a shorter run does not repay recording and checking a CUDA graph
+GRAPH_STEPS = 50  # a shorter run is not worth recording and checking a CUDA graph for
 GRAPH_FLOPS = 5e13  # in a larger micro-batch, launching the kernels takes a small share of the time
 PLAIN_LOGIT_BYTES = 14  # without our kernel: a 16-bit logit, and its float32 softmax and two gradients
 TORCH_BUILDS = "https://pytorch.org/get-started/locally/"
 
 
+# The device
+
+
 def is_available(name: str) -> bool:
+    """Whether a name such as "cpu" or "cuda:1" is well formed, and this machine has that device."""
     kind, colon, index = name.partition(":")
     if colon and not (index.isascii() and index.isdigit() and index == str(int(index))):
         return False
@@ -43,6 +58,7 @@ def is_available(name: str) -> bool:
 
 
 def device_for(name: str | None) -> str:
+    """Returns the name of the device that --device means for this process. Under torchrun, each rank has its own."""
     name = best_device() if name in (None, "auto") else str(name).lower()
     if name.isdigit():
         name = f"cuda:{name}"
@@ -52,7 +68,7 @@ def device_for(name: str | None) -> str:
 
 
 def why_gpu_is_unusable() -> str | None:
-    """Returns an explanation if the NVIDIA driver reports a card that this build of torch cannot use."""
+    """Returns an explanation if the NVIDIA driver reports a GPU that this build of torch cannot use."""
     if best_device() != "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
     try:
@@ -69,28 +85,37 @@ def why_gpu_is_unusable() -> str | None:
 
 
 def pick_device(name: str | None) -> torch.device:
-    if not is_available(name := device_for(name)):
+    """Returns the device that --device means, and makes it the current one. It refuses one that cannot be used."""
+    name = device_for(name)
+    if not is_available(name):
         advice = why_gpu_is_unusable() or f"leave the flag out to use {best_device()}"
         raise UserError(f"--device {name} is not available here; {advice}")
     device = torch.device(name)
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)
     if device.type == "cuda":
-        check_card(device)
+        check_architecture(device)
     return device
 
 
-def check_card(device: torch.device) -> None:
-    """A card runs machine code for an earlier minor version of its own generation, or PTX for any earlier card."""
+def check_architecture(device: torch.device) -> None:
+    """Refuses a GPU that this build of torch has no kernels for."""
     major, minor = torch.cuda.get_device_capability(device)
-    built = [
-        (kind, int(a), int(b)) for kind, a, b in re.findall(r"(sm|compute)_(\d+)(\d)", str(torch.cuda.get_arch_list()))
-    ]
-    if built and not any((a, b) <= (major, minor) and (a == major or kind == "compute") for kind, a, b in built):
+    builds = re.findall(r"(sm|compute)_(\d+)(\d)", str(torch.cuda.get_arch_list()))
+
+    def runs_here(kind: str, built_major: str, built_minor: str) -> bool:
+        """Machine code ("sm") runs on later GPUs of its own generation, and PTX ("compute") on any later one."""
+        is_old_enough = (int(built_major), int(built_minor)) <= (major, minor)
+        return is_old_enough and (int(built_major) == major or kind == "compute")
+
+    if builds and not any(runs_here(*build) for build in builds):
         raise UserError(
             f"torch {torch.__version__} has no kernels for this {device_name(device)}, whose compute capability is "
             f"{major}.{minor}.\nGet a build that has them at {TORCH_BUILDS}, or pass --device cpu."
         )
+
+
+# Precision and modes
 
 
 def has_native_bf16(device: torch.device) -> bool:
@@ -100,6 +125,7 @@ def has_native_bf16(device: torch.device) -> bool:
 
 
 def training_dtype(name: str, device: torch.device) -> torch.dtype:
+    """Returns the dtype of autocast for --dtype. "auto" means the fastest that the device has."""
     if name == "bfloat16" and device.type == "cuda" and not has_native_bf16(device):
         say("this GPU only emulates bfloat16, so using float16")
     elif name != "auto":
@@ -109,8 +135,19 @@ def training_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.float16 if device.type == "cuda" else torch.float32
 
 
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """Returns autocast's dtype, or None if it is off."""
+    is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager:
+    return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
+def evaluating(model: LanguageModel | nn.Module) -> Iterator[None]:
+    """Puts the model in eval mode, and afterwards gives each submodule the mode that it had."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
@@ -122,7 +159,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def full_float32() -> Iterator[None]:
-    """Turns off TF32, which training allows and which keeps only three digits in a float32 product."""
+    """Turns off TF32, which training allows and which keeps only three digits in a float32 matmul."""
     matmul = torch.backends.cuda.matmul
     if matmul.fp32_precision != "tf32":
         yield
@@ -145,12 +182,23 @@ def without_cudnn_attention() -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(was_on)
 
 
+# What the device can do
+
+
+def has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" or (device.type == "cpu" and dtype in CPU_KERNEL_DTYPES)
+
+
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def loss_rows(device: torch.device, vocab_size: int, logit_bytes: int = PLAIN_LOGIT_BYTES) -> int:
-    """The default `loss_chunk`: few enough tokens for a CPU's cache, or as many as fill a twentieth of a GPU."""
+    """Returns the default `loss_chunk`: few enough tokens for a CPU's cache, or a twentieth of a GPU's memory."""
     if device.type != "cuda" or not torch.cuda.is_available():
         return max(256, (2**21 if device.type == "cpu" else 2**25) // vocab_size)
     rows = memory.total_memory(device) / 20 / (vocab_size * logit_bytes)
-    return 2 ** min(14, max(8, int(math.log2(rows))))  # a product gains nothing from over 16,384 rows
+    return 2 ** min(14, max(8, int(math.log2(rows))))  # a matmul gains nothing from over 16,384 rows
 
 
 def can_compile(device: torch.device) -> bool:
@@ -172,35 +220,37 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
+# Small operations that differ between devices
+
+
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
 
 
 def seed_dropout(device: torch.device, seed: int) -> None:
+    """Seeds the default random number generator of this device alone."""
     generator = torch.default_generator if device.type == "cpu" else torch.get_device_module(device.type)
     generator.manual_seed(seed)
 
 
 def to_device(host: Tensor, device: torch.device) -> Tensor:
-    """On CUDA the copy is from pinned memory and waits for nothing, so the next batch is made while the GPU works."""
+    """On CUDA the copy is from pinned memory and needs no sync, so the next batch is made while the GPU works."""
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
 
 
 def on_device(rows: np.ndarray, device: torch.device) -> Batch:
+    """Moves a stack of inputs, targets and any further fields to the device, as a Batch."""
     return Batch(*to_device(torch.from_numpy(rows), device))
 
 
-def has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cuda" or (device.type == "cpu" and dtype in CPU_KERNEL_DTYPES)
-
-
-def has_graphs(device: torch.device) -> bool:
-    return device.type == "cuda"
+# The choices for a run
 
 
 @dataclass
 class Runtime:
+    """How this run uses the hardware. `set_up` makes it, and autotune.py completes it once there is a model."""
+
     device: torch.device
     dtype: torch.dtype
     compiled: bool
@@ -211,17 +261,29 @@ class Runtime:
     has_unused_parameters: bool = False  # DDP would wait for their gradients unless it is told
 
     def __str__(self) -> str:
-        extras = {f"{self.ranks.size} ranks": self.ranks.size > 1, "compiled": self.compiled}
-        extras |= {"CUDA graphs": self.cuda_graphs, "with our kernels": self.cpu_kernels}
-        extras["with TF32 products"] = self.device.type == "cuda" and self.dtype == torch.float32
-        return ", ".join([f"{device_name(self.device)} in {self.settings['dtype']}", *filter(extras.get, extras)])
+        parts = [f"{device_name(self.device)} in {self.settings['dtype']}"]
+        if self.ranks.size > 1:
+            parts.append(f"{self.ranks.size} ranks")
+        if self.compiled:
+            parts.append("compiled")
+        if self.cuda_graphs:
+            parts.append("CUDA graphs")
+        if self.cpu_kernels:
+            parts.append("with our kernels")
+        if self.device.type == "cuda" and self.dtype == torch.float32:
+            parts.append("with TF32 matmuls")
+        return ", ".join(parts)
 
     @property
     def settings(self) -> Settings:
         """The values that were chosen for the settings that the user may leave unset."""
-        dtype = str(self.dtype).removeprefix("torch.")
-        routes = dict(compile=self.compiled, cuda_graphs=self.cuda_graphs, cpu_kernels=self.cpu_kernels)
-        return routes | dict(dtype=dtype, loss_chunk=self.loss_chunk)
+        return {
+            "compile": self.compiled,
+            "cuda_graphs": self.cuda_graphs,
+            "cpu_kernels": self.cpu_kernels,
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "loss_chunk": self.loss_chunk,
+        }
 
     def autocast(self) -> contextlib.AbstractContextManager:
         return contextlib.nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)
@@ -232,17 +294,17 @@ class Runtime:
 
     @property
     def muon_dtype(self) -> torch.dtype:
-        """The dtype of Muon's iteration: that of the other matrix products, except that a CPU has no fast float16."""
+        """The dtype of Muon's iteration: that of the other matmuls, except that a CPU has no fast float16."""
         return torch.float32 if self.dtype == torch.float16 and self.device.type != "cuda" else self.dtype
 
     def wrap(self, model: nn.Module) -> nn.Module:
-        """Returns the module that the loop calls, in DDP if need be."""
+        """Returns the module that the loop calls, inside DDP if there are several ranks."""
         if self.ranks.size > 1:
             return nn.parallel.DistributedDataParallel(model, find_unused_parameters=self.has_unused_parameters)
         return model
 
     def micro_step(self, model: Any, is_last: bool) -> contextlib.AbstractContextManager:
-        """Turns off DDP's gradient exchange for all but the last micro-batch of a step."""
+        """Turns off DDP's all-reduce for all but the last micro-batch of a step."""
         return model.no_sync() if self.ranks.size > 1 and not is_last else contextlib.nullcontext()
 
 
@@ -292,12 +354,3 @@ def set_up(cfg: TrainingConfig, step_flops: float, ranks: Ranks, static_shapes: 
     can_record = has_graphs(device) and ranks.size == 1 and static_shapes
     cuda_graphs = uses_cuda_graphs(cfg, step_flops, can_record)
     return Runtime(device, dtype, compiled, cuda_graphs, ranks, cpu_kernels)
-
-
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if is_on else None
-
-
-def without_autocast(device: torch.device) -> contextlib.AbstractContextManager:
-    return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else contextlib.nullcontext()

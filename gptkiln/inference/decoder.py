@@ -1,4 +1,4 @@
-"""Runs a model one token at a time with a cache: our own KV cache, or transformers' for a borrowed model."""
+"""Runs a model one token at a time with a KV cache: `prefill` reads the prompts, and `advance` adds a token to each."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,12 +9,14 @@ from torch import Tensor
 
 from gptkiln.common.messages import first_line, say_once
 from gptkiln.device import cuda_graph, fused_ops, memory, model_checks, runtime
-from gptkiln.device.interface import capabilities
-from model import GPT, KVCache
+from gptkiln.device.interface import LanguageModel, capabilities
+from model import KVCache
+
+CHECKED_TOKENS = 6  # the length of the text on which a decoder is compared with the plain model
 
 
 class Decoder:
-    """Runs the model one token at a time with a KV cache, for a batch of sequences of up to `length` tokens.
+    """Decodes a batch of sequences of up to `length` tokens, with model.py's KVCache.
 
     It first checks the cache and any CUDA graph against the plain model, and does without either if an edit to the
     model has made it wrong. If it is `ragged`, the sequences may differ in length, and each has its own position.
@@ -23,37 +25,53 @@ class Decoder:
     ids: Tensor  # the prompts, and without a cache all that has followed them
 
     def __init__(
-        self, model: GPT, batch: int, length: int, graphed: bool = False, compiled: bool = False, ragged: bool = False
+        self,
+        model: LanguageModel,
+        batch: int,
+        length: int,
+        graphed: bool = False,
+        compiled: bool = False,
+        ragged: bool = False,
     ) -> None:
-        self.model, self.length, self.filled = fused_ops.swap(model), min(length, model.config.block_size), 0
-        self.batch, self.ragged = batch, ragged
-        self.make_room(batch)
-        self.fixed_shapes, self.uses_cache = graphed or compiled, True
-        self.fast_step: Callable[[], Tensor] | None = None
+        self.model = fused_ops.swap(model)
+        self.batch = batch
+        self.length = min(length, model.config.block_size)
+        self.ragged = ragged
+        self.fixed_shapes = graphed or compiled
+        self.filled = 0  # the length of the longest sequence so far
+        self.uses_cache = True
+        self.fast_step: Callable[[], Tensor] | None = None  # the compiled or recorded step
+        self.allocate(batch)
+
         with torch.no_grad(), runtime.evaluating(model), runtime.without_cudnn_attention():
             if not self.matches_plain_model():
                 say_once("with a KV cache this model gives other logits, so decoding without one, which is slower")
                 self.uses_cache = False
-            elif graphed or compiled:
+            elif self.fixed_shapes:
                 self.speed_up(graphed, compiled)
 
-    def make_room(self, rows: int) -> None:
+    def allocate(self, batch: int) -> None:
+        """Makes the cache and the inputs of a step, for this many sequences."""
         device = self.model.device
-        self.dtype = runtime.autocast_dtype(device) or self.model.embed.weight.dtype  # of the products
-        self.cache = KVCache(rows, self.length, fused_ops.attention_dtype(device, self.dtype))
-        # The step reads these two and nothing else changes, so it can be compiled and recorded once.
-        self.token = torch.zeros(rows, 1, dtype=torch.long, device=device)
-        self.position = torch.zeros((rows, 1) if self.ragged else 1, dtype=torch.long, device=device)
-        self.behind = torch.zeros_like(self.position)  # how much shorter each sequence is than the longest
+        self.dtype = runtime.autocast_dtype(device) or self.model.embed.weight.dtype  # of the matmuls
+        self.cache = KVCache(batch, self.length, fused_ops.attention_dtype(device, self.dtype))
+        # A step reads only these two, which are filled in place, so it can be compiled and recorded once.
+        self.token = torch.zeros(batch, 1, dtype=torch.long, device=device)
+        self.position = torch.zeros((batch, 1) if self.ragged else 1, dtype=torch.long, device=device)
+        self.padding = torch.zeros_like(self.position)  # how much shorter each sequence is than the longest
 
     def select(self, rows: Tensor) -> None:
-        """Goes on with these rows only, of which some may repeat. It is not for a decoder with fixed shapes."""
-        self.cache.batch, self.cache.stores = len(rows), [[t[rows] for t in pair] for pair in self.cache.stores]
-        self.ids, self.token = self.ids[rows], self.token[rows]
+        """Goes on with only these sequences, of which some may repeat. It is not for a decoder with fixed shapes."""
+        self.cache.batch = len(rows)
+        self.cache.stores = [[keys[rows], values[rows]] for keys, values in self.cache.stores]
+        self.ids = self.ids[rows]
+        self.token = self.token[rows]
         if self.ragged:
-            self.position, self.behind = self.position[rows], self.behind[rows]
+            self.position = self.position[rows]
+            self.padding = self.padding[rows]
 
     def speed_up(self, graphed: bool, compiled: bool) -> None:
+        """Compiles the step, or records it as a CUDA graph, or both. If that fails, it falls back to eager steps."""
         self.cache.span = self.length
         if compiled:
             self.fast_step = partial(torch.compile(self.forward, dynamic=False), self.token, self.position)
@@ -67,70 +85,84 @@ class Decoder:
             say_once(f"decoding eagerly, since a recorded or compiled step does not work: {problem}")
             self.fast_step = None
 
-    def eager_step(self) -> Tensor:
-        return self.forward(self.token, self.position)
-
-    def step(self) -> Tensor:
-        return (self.fast_step or self.eager_step)()
-
     def matches_plain_model(self) -> bool:
-        ids = model_checks.fixed_ids(self.model, min(self.length, 6))
-        expected, start = self.model(ids)[0][0], max(1, ids.size(1) - 2)
-        own = max(1, start - 1) if self.position.dim() == 2 else start  # the first row, which is checked, is shorter
-        rows, steps = self.batch if self.fixed_shapes else min(self.batch, 2), ids.size(1) - start
+        """Whether a prefill and a few steps give the first sequence the logits of one plain forward pass."""
+        ids = model_checks.fixed_ids(self.model, min(self.length, CHECKED_TOKENS))
+        expected = self.model(ids)[0][0]  # (T, V)
+
+        batch = self.batch if self.fixed_shapes else min(self.batch, 2)
+        prompt_length = max(1, ids.size(1) - 2)
+        steps = ids.size(1) - prompt_length
+        first_length = max(1, prompt_length - 1) if self.ragged else prompt_length  # shorter, so that it is padded
+        lengths = [first_length] + [prompt_length] * (batch - 1)
         try:
-            found = [self.prefill(ids[:, :start].expand(rows, -1), [own] + [start] * (rows - 1), own // 2)[0]]
-            found += [self.advance(token.expand(rows))[0].clone() for token in ids[0, own : own + steps]]
+            prompts = ids[:, :prompt_length].expand(batch, -1)
+            found = [self.prefill(prompts, lengths, first_length // 2)[0]]
+            for token in ids[0, first_length : first_length + steps]:
+                found.append(self.advance(token.expand(batch))[0].clone())
         except (RuntimeError, IndexError) as error:  # as when an edit takes its input to be the whole sequence
             if memory.is_out_of_memory(error):
                 raise
             return False
-        tolerance = 0.005 if self.dtype == torch.float32 else 0.1  # what TF32 and 16-bit rounding can come to
-        return not model_checks.differs(torch.stack(found), expected[own - 1 : own + steps], tolerance)
+
+        tolerance = 0.005 if self.dtype == torch.float32 else 0.1  # what TF32 and 16-bit rounding can cause
+        expected = expected[first_length - 1 : first_length + steps]
+        return not model_checks.differs(torch.stack(found), expected, tolerance)
+
+    @runtime.without_cudnn_attention()
+    def prefill(self, ids: Tensor, lengths: list[int] | None = None, shared: int = 0) -> Tensor:
+        """Returns the (B, V) logits that follow the prompts. With `lengths`, they are padded on the right.
+
+        The first `shared` tokens, such as a system prompt, are the same in every prompt, and are computed once.
+        """
+        batch, longest = ids.shape
+        if batch != len(self.token):
+            self.allocate(batch)
+        self.ids = ids
+        self.filled = longest
+        self.cache.span = longest
+        if self.ragged:
+            self.padding = longest - torch.tensor(lengths or [longest] * batch, device=ids.device)[:, None]
+
+        if shared and self.uses_cache and batch > 1:
+            self.model.hidden(ids[:1, :shared], torch.arange(shared, device=ids.device), self.cache)
+            return self.last_logits(shared)
+        return self.last_logits(0)
+
+    def last_logits(self, start: int) -> Tensor:
+        """Runs `ids` from position `start` on, and returns the logits at the last token of each sequence."""
+        positions = torch.arange(start, self.filled, device=self.ids.device)
+        hidden = self.model.hidden(self.ids[:, start:], positions, self.cache if self.uses_cache else None)
+        last = self.filled - 1 - start - self.padding
+        return self.model.logits(hidden.take_along_dim(last.view(-1, 1, 1), 1))[:, 0]
+
+    @runtime.without_cudnn_attention()
+    def advance(self, token: Tensor) -> Tensor:
+        """Appends one token to each sequence, and returns the (B, V) logits for the next."""
+        self.token.copy_(token[:, None])
+        torch.sub(self.filled, self.padding, out=self.position)
+        self.filled += 1
+        if not self.uses_cache:
+            longer = torch.cat([self.ids, self.token], 1)
+            self.ids = longer.scatter(1, self.position.expand_as(self.token), self.token)
+            return self.last_logits(0)
+
+        self.cache.span = self.length if self.fixed_shapes else self.filled
+        return self.fast_step() if self.fast_step else self.eager_step()
+
+    def eager_step(self) -> Tensor:
+        return self.forward(self.token, self.position)
 
     def forward(self, ids: Tensor, positions: Tensor) -> Tensor:
         return self.model.logits(self.model.hidden(ids, positions, self.cache)[:, -1:])[:, 0]
 
-    @runtime.without_cudnn_attention()
-    def prefill(self, ids: Tensor, lengths: list[int] | None = None, shared: int = 0) -> Tensor:
-        """Returns the logits after each row. With `lengths`, the rest of a row is padding, to be overwritten.
-
-        The first `shared` tokens, such as a system prompt, are the same in every row, and are computed once.
-        """
-        if len(ids) != len(self.token):
-            self.make_room(len(ids))
-        self.ids, self.filled, self.cache.span = ids, ids.size(1), ids.size(1)
-        if self.position.dim() == 2:
-            self.behind = self.filled - torch.tensor(lengths or [self.filled] * len(ids), device=ids.device)[:, None]
-        if not (shared and self.uses_cache and len(ids) > 1):
-            return self.last_logits(0)
-        self.model.hidden(ids[:1, :shared], torch.arange(shared, device=ids.device), self.cache)
-        return self.last_logits(shared)
-
-    def last_logits(self, start: int) -> Tensor:
-        positions = torch.arange(start, self.filled, device=self.ids.device)
-        hidden = self.model.hidden(self.ids[:, start:], positions, self.cache if self.uses_cache else None)
-        return self.model.logits(hidden.take_along_dim((self.filled - 1 - start - self.behind).view(-1, 1, 1), 1))[:, 0]
-
-    @runtime.without_cudnn_attention()
-    def advance(self, token: Tensor) -> Tensor:
-        self.token.copy_(token[:, None])
-        torch.sub(self.filled, self.behind, out=self.position)
-        self.filled += 1
-        if not self.uses_cache:
-            self.ids = torch.cat([self.ids, self.token], 1).scatter(1, self.position.expand_as(self.token), self.token)
-            return self.last_logits(0)
-        self.cache.span = self.length if self.fixed_shapes else self.filled
-        return self.step()
-
 
 class GrowingCacheDecoder(Decoder):
-    """For a model that runs in transformers, whose cache wants the padding on the left."""
+    """Decodes with a cache that the model's `run` makes and extends, as in transformers. Prompts are left-padded."""
 
-    model: Any
-    past: Any  # transformers' cache
-    is_real: Tensor  # for each slot of that, whether it is not padding
-    padding = 0
+    past: Any  # the model's cache
+    is_real: Tensor  # for each token in that, whether it is not padding
+    pad_id = 0
 
     def select(self, rows: Tensor) -> None:
         super().select(rows)
@@ -139,16 +171,20 @@ class GrowingCacheDecoder(Decoder):
             self.is_real = self.is_real[rows]
 
     def matches_plain_model(self) -> bool:
-        if (kind := (self.ragged, self.dtype, min(self.length, 6))) not in self.model.cache_is_right:
+        kind = (self.ragged, self.dtype, min(self.length, CHECKED_TOKENS))
+        if kind not in self.model.cache_is_right:
             self.model.cache_is_right[kind] = self.ignores_padding() and super().matches_plain_model()
         return self.model.cache_is_right[kind]
 
     def ignores_padding(self) -> bool:
-        """What a layer such as a convolution lets through from the padding may be faint, so that is tried apart."""
-        ids, found = model_checks.fixed_ids(self.model, min(self.length, 6)).expand(2, -1), []
+        """Whether the logits are the same with any padding token. What a convolution lets through may be very faint."""
+        ids = model_checks.fixed_ids(self.model, min(self.length, CHECKED_TOKENS)).expand(2, -1)
+        lengths = [1 if self.ragged else ids.size(1), ids.size(1)]
+        found = []
         try:
-            for self.padding in (1, 0):
-                self.prefill(ids, [1 if self.ragged else ids.size(1), ids.size(1)])
+            for pad_id in (1, 0):
+                self.pad_id = pad_id
+                self.prefill(ids, lengths)
                 self.select(torch.tensor([0, 0, 1], device=ids.device))
                 found.append(self.advance(ids[0, :1].expand(3)))
         except Exception as error:  # a model with another kind of cache may raise anything
@@ -157,28 +193,34 @@ class GrowingCacheDecoder(Decoder):
             return False
         return not model_checks.differs(found[0], found[1], 1e-6)
 
+    def prefill(self, ids: Tensor, lengths: list[int] | None = None, shared: int = 0) -> Tensor:
+        return super().prefill(ids, lengths)  # left padding moves the shared tokens, so they are computed for each
+
     def last_logits(self, start: int) -> Tensor:
         if not self.uses_cache:
             return super().last_logits(start)
-        slots = torch.arange(self.filled, device=self.ids.device).expand_as(self.ids) - self.behind
-        self.is_real, positions = slots >= 0, slots.clamp(min=0)
-        ids = torch.where(self.is_real, self.ids.gather(1, positions), self.padding)
-        hidden, self.past = self.model.run(ids, True, attention_mask=self.is_real.long(), position_ids=positions)
+        # Shift each sequence to the right, so that its padding comes first.
+        positions = torch.arange(self.filled, device=self.ids.device).expand_as(self.ids) - self.padding
+        self.is_real = positions >= 0
+        positions = positions.clamp(min=0)
+        ids = torch.where(self.is_real, self.ids.gather(1, positions), self.pad_id)
+
+        mask = self.is_real.long()
+        hidden, self.past = self.model.run(ids, use_cache=True, attention_mask=mask, position_ids=positions)
         return self.model.logits(hidden[:, -1:])[:, 0]
 
     def forward(self, ids: Tensor, positions: Tensor) -> Tensor:
         self.is_real = torch.cat([self.is_real, torch.ones_like(ids, dtype=torch.bool)], 1)
-        more = dict(attention_mask=self.is_real.long(), position_ids=positions.expand_as(ids), cache=self.past)
-        return self.model.logits(self.model.run(ids, True, **more)[0])[:, 0]
-
-    def prefill(self, ids: Tensor, lengths: list[int] | None = None, shared: int = 0) -> Tensor:
-        return super().prefill(ids, lengths)
+        mask = self.is_real.long()
+        positions = positions.expand_as(ids)
+        hidden, _ = self.model.run(ids, use_cache=True, attention_mask=mask, position_ids=positions, cache=self.past)
+        return self.model.logits(hidden)[:, 0]
 
 
 def decoder_for(
-    model: GPT, batch: int, length: int, graphed: bool = False, compiled: bool = False, ragged: bool = False
+    model: LanguageModel, batch: int, length: int, graphed: bool = False, compiled: bool = False, ragged: bool = False
 ) -> Decoder:
-    """transformers' cache grows with each token, so a borrowed model's step cannot be recorded or compiled."""
-    if not capabilities(model.config).takes_kv_cache:
-        return GrowingCacheDecoder(model, batch, length, ragged=ragged)
-    return Decoder(model, batch, length, graphed, compiled, ragged)
+    """Returns the decoder that suits the model. With a cache that grows, a step cannot be recorded or compiled."""
+    if capabilities(model.config).takes_kv_cache:
+        return Decoder(model, batch, length, graphed, compiled, ragged)
+    return GrowingCacheDecoder(model, batch, length, ragged=ragged)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from chat_support import animal_chats, write_chats
+from fallbacks import watch_fallbacks
 from support import (
     command_line,
     every_architecture,
@@ -40,6 +41,11 @@ pytestmark = pytest.mark.skipif(not runtime.is_available(DEVICE), reason="needs 
 def as_the_shipped_command(monkeypatch):
     """A command that runs inside pytest then gets a CUDA graph by default, as it does for a user."""
     monkeypatch.setattr(shipped, "why_code_may_differ", lambda: None)
+
+
+@pytest.fixture
+def fallbacks(monkeypatch):
+    return watch_fallbacks(monkeypatch)
 
 
 @every_architecture
@@ -77,16 +83,15 @@ def test_losses_follow_the_cpus(data, more):
         "--compile --dropout 0.1",
     ],
 )
-def test_200_graphed_steps_follow_the_eager_ones(data, more, record_property):
+def test_200_graphed_steps_follow_the_eager_ones(data, more, record_property, fallbacks):
     line = [*SMALL, "--data", data, "--max_iters", 200, *more.split()]
-    notices = {
-        graphs: run("train", *line, "--cuda_graphs", graphs, "--out_dir", graphs).stderr for graphs in (False, True)
-    }
+    for graphs in (False, True):
+        run("train", *line, "--cuda_graphs", graphs, "--out_dir", graphs)
     eager, graphed = (torch.tensor([loss for _, loss in losses(out)]) for out in ("False", "True"))
     gaps = (graphed / eager - 1).abs()
     speeds = [statistics.median(row["tok_per_sec"] for row in rows(out)) for out in ("False", "True")]
     record_property(more, f"losses within {gaps.max():.1e}; tokens/s {speeds[0]:,.0f} eager, {speeds[1]:,.0f} graphed")
-    assert not [line for line in notices[True].splitlines() if "without CUDA graphs" in line or "eagerly" in line]
+    assert fallbacks == []
     assert gaps[:10].max() < 0.005 and gaps.mean() < 0.02  # rounding differences grow as a run goes on
 
 
@@ -95,9 +100,9 @@ def test_a_checkpoint_from_the_gpu_raises_no_alarm_on_the_cpu(data):
     assert "warning" not in run("sample", "--device", "cpu", "--max_new_tokens", 2).stderr
 
 
-@pytest.mark.skipif(DEVICE != "cuda", reason="only CUDA reports a wait")
+@pytest.mark.skipif(DEVICE != "cuda", reason="only CUDA reports a sync")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_an_update_never_waits_for_the_gpu(data, dtype):
+def test_an_update_never_syncs_with_the_gpu(data, dtype):
     state = state_for(data, *SMALL, "--compile=False", "--dtype", dtype)
     batches = steps_of(state)
     script.update(state, next(batches))
@@ -142,14 +147,15 @@ def test_graphed_decoding_of_unequal_prompts_gives_the_cpus_text(architecture):
 @pytest.mark.parametrize(
     "more", ["--data pairs", "--data pairs --lora_rank 4", "--data chats --memorize --lora_rank 4"]
 )
-def test_dpo_and_the_anchor_as_a_graph_follow_the_eager_steps(data, more):
+def test_dpo_and_the_anchor_as_a_graph_follow_the_eager_steps(data, more, fallbacks):
     pairs = [{"prompt": f"Question {number}", "chosen": "Yes.", "rejected": "No, never."} for number in range(50)]
     run("prepare", write_chats("chats.jsonl", animal_chats(50)), "--tokenizer", data)
     run("train", *SMALL, "--data", "chats", "--block_size", 128, "--max_iters", 20, "--out_dir", "base")
     run("prepare", write("pairs.jsonl", "\n".join(map(json.dumps, pairs))), "--tokenizer", "base")
     line = ["--device", DEVICE, "--init_from", "base", "--max_iters", 8, "--log_interval", 1, *more.split()]
     run("train", *line, "--cuda_graphs", "False", "--gpu_kernels", "False", "--out_dir", "eager")
-    assert "training without" not in run("train", *line, "--cuda_graphs").stderr
+    run("train", *line, "--cuda_graphs")
+    assert fallbacks == []
     assert dict(losses("out")) == pytest.approx(dict(losses("eager")), abs=0.03)
 
 

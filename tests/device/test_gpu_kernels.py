@@ -29,7 +29,7 @@ RUN = ["--device", DEVICE, "--compile", "False", "--cuda_graphs", "False", "--bl
 @pytest.fixture(autouse=True)
 def kernels_on_this_device(monkeypatch):
     with runtime.full_float32():
-        if DEVICE == "cpu":  # which lacks the product of 16-bit matrices into a float32 one
+        if DEVICE == "cpu":  # which lacks the matmul of 16-bit matrices into a float32 one
             real = torch.addmm
             monkeypatch.setattr(runtime, "has_kernels", lambda device, dtype: True)
             monkeypatch.setattr(kernel_checks, "kernel_module", lambda device: gpu_kernels)
@@ -170,7 +170,7 @@ def test_an_update_is_the_one_without_kernels(data, more, tolerance, fused_calls
     assert fused_calls
 
 
-def test_with_a_soft_cap_edited_in_the_loss_takes_the_plain_route(data, fused_calls, monkeypatch):
+def test_with_a_soft_cap_edited_in_the_loss_takes_the_plain_path(data, fused_calls, monkeypatch):
     stock = first_update(data, "--n_embed", 32, *PLAIN)
     monkeypatch.setattr(GPT, "logits", lambda model, hidden: torch.tanh(F.linear(hidden, model.head.weight)))
     capped = first_update(data, "--n_embed", 32)
@@ -181,7 +181,7 @@ def test_with_a_soft_cap_edited_in_the_loss_takes_the_plain_route(data, fused_ca
 @pytest.mark.parametrize("fault", ["a wrong gradient", "a wrong rotation", "no compiler"])
 def test_a_kernel_that_fails_its_check_is_named_once_and_the_run_is_the_plain_one(data, fault, monkeypatch):
     if fault == "a wrong gradient":
-        monkeypatch.setattr(gpu_kernels, "add_product", lambda total, a, b, is_first: total.copy_(a @ b))
+        monkeypatch.setattr(gpu_kernels, "add_matmul", lambda total, a, b, is_first: total.copy_(a @ b))
     elif fault == "a wrong rotation":
         real = gpu_kernels.rotated
         monkeypatch.setattr(gpu_kernels, "rotated", lambda *inputs, is_backward: real(*inputs, False))

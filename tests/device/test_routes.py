@@ -1,4 +1,4 @@
-"""Each fast route computes what the plain model does, or steps aside."""
+"""Each fast path computes what the plain model does, or falls back."""
 
 import copy
 import pickle
@@ -55,16 +55,16 @@ def test_recomputing_updates_a_buffer_once_and_keeps_the_gradients():
     torch.testing.assert_close(*found)
 
 
-def test_the_short_rms_norm_has_the_stock_ones_values_and_gradients():
+def test_the_fast_rms_norm_has_the_stock_ones_values_and_gradients():
     x, weight, grad = torch.randn(2, 3, 8, requires_grad=True), torch.randn(8, requires_grad=True), torch.randn(2, 3, 8)
-    ours, stock = cpu.ShortRMSNorm.apply(x, weight, 0.1), F.rms_norm(x, (8,), weight, 0.1)
+    ours, stock = cpu.FastRMSNorm.apply(x, weight, 0.1), F.rms_norm(x, (8,), weight, 0.1)
     torch.testing.assert_close(*([y, *torch.autograd.grad(y, (x, weight), grad)] for y in (ours, stock)))
 
 
 @pytest.mark.parametrize("threads", [1, 3, 64])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @torch.no_grad()
-def test_one_row_times_a_matrix_equals_the_stock_product(threads, dtype, monkeypatch):
+def test_one_token_times_a_matrix_equals_the_stock_matmul(threads, dtype, monkeypatch):
     monkeypatch.setattr(cpu, "IS_AMD", True)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     x, weight, bias = (torch.randint(-4, 5, shape).to(dtype) for shape in ((1, 1, 8), (10, 8), (10,)))
@@ -76,7 +76,7 @@ def test_one_row_times_a_matrix_equals_the_stock_product(threads, dtype, monkeyp
 @pytest.mark.parametrize(
     "laid_out", [torch.clone, lambda t: t.mT.contiguous().mT, lambda t: t.repeat_interleave(2, -1)[..., ::2]]
 )
-def test_onednns_product_has_the_same_values_and_gradients(outputs, laid_out, monkeypatch):
+def test_onednns_matmul_has_the_same_values_and_gradients(outputs, laid_out, monkeypatch):
     monkeypatch.setattr(cpu, "HAS_SLOW_BLAS", True)
     shapes = ((2, 300, 8), (outputs, 8), (2, 300, outputs))
     x, weight, grad = (laid_out(torch.randint(-4, 5, shape).float()).requires_grad_() for shape in shapes)
@@ -89,31 +89,33 @@ def test_onednns_product_has_the_same_values_and_gradients(outputs, laid_out, mo
 def test_repeating_shared_heads_equals_sharing_them(monkeypatch):
     model, ids = random_model("llama"), some_ids(2, 16)
     expected, asked = model(ids)[0], []
-    monkeypatch.setattr(fused_ops, "fuses_shared_heads", lambda q, masked: asked.append(masked))
+    monkeypatch.setattr(fused_ops, "has_fused_gqa", lambda q, masked: asked.append(masked))
     with fused_ops.Replacing(F.scaled_dot_product_attention, fused_ops.attention):
         torch.testing.assert_close(model(ids)[0], expected)
     assert asked == [False, False]
 
 
 @pytest.mark.parametrize(
-    ("vendor", "instructions", "routes"),
+    ("vendor", "instructions", "fast_paths"),
     [
         ("GenuineIntel", "AVX512", []),
-        ("AuthenticAMD", "AVX2", ["one_row"]),
-        ("AuthenticAMD", "AVX512", ["one_row", "onednn_linear"]),
+        ("AuthenticAMD", "AVX2", ["single_token_linear"]),
+        ("AuthenticAMD", "AVX512", ["single_token_linear", "onednn_linear"]),
     ],
 )
 @torch.no_grad()
-def test_a_cpu_gets_only_the_routes_that_were_measured_to_win_on_its_kind(vendor, instructions, routes, monkeypatch):
+def test_a_cpu_gets_only_the_fast_paths_that_were_measured_to_win_on_its_kind(
+    vendor, instructions, fast_paths, monkeypatch
+):
     taken, info = [], write("cpuinfo", f"vendor_id\t: {vendor}\n")
     monkeypatch.setattr(cpu, "Path", lambda name: info)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instructions)
     monkeypatch.setattr(cpu, "IS_AMD", cpu.is_amd()), monkeypatch.setattr(cpu, "HAS_SLOW_BLAS", cpu.has_slow_blas())
-    for name in ("one_row", "onednn_linear"):
+    for name in ("single_token_linear", "onednn_linear"):
         monkeypatch.setattr(cpu, name, lambda x, *_, name=name: taken.append(name) or x + 0)
     for rows in (1, 600):
         cpu.linear(torch.ones(rows, 4), torch.ones(3, 4), None)
-    assert taken == routes
+    assert taken == fast_paths
 
 
 @pytest.mark.parametrize("chunk", [0, 5])
@@ -131,7 +133,7 @@ def test_the_cpus_cross_entropy_matches_pytorchs_even_where_a_probability_rounds
     torch.manual_seed(0)
     logits = (torch.randn(6, 9) * torch.tensor([1, 1, 10, 300, 300, 0])[:, None]).requires_grad_()
     targets, weights = torch.tensor([3, IGNORE, 0, logits[3].argmin(), logits[4].argmax(), 8]), torch.rand(6)
-    found = cpu.ShortCrossEntropy.apply(logits, targets)
+    found = cpu.FastCrossEntropy.apply(logits, targets)
     expected = F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="none")
     assert expected[3] > 200
     torch.testing.assert_close(found, expected)
@@ -208,7 +210,7 @@ def keeping(self, hidden):
         ("token_losses", lambda self, x, y: F.cross_entropy(x, y, None, None, -1, None, "none", 1e-9), False),
     ],
 )
-def test_the_losss_kernel_stands_in_only_for_operations_that_were_seen_to_run(method, edit, is_plain, monkeypatch):
+def test_the_losss_kernel_replaces_only_operations_that_were_seen_to_run(method, edit, is_plain, monkeypatch):
     model = fused_ops.swap(random_model())
     assert chunks.plain_head_weight(model) is model.head.weight
     monkeypatch.setattr(GPT, method, edit)

@@ -16,6 +16,7 @@ import torch
 import transformers
 from chat_support import animal_chats, turns, write_chats
 from counters import counts
+from fallbacks import watch_fallbacks
 from hf_model_support import chat_tokenizer, published
 from support import ARCHITECTURES, prose, random_model, refused, rows, run, state_for, steps_of, write
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -53,12 +54,19 @@ def as_the_shipped_command(monkeypatch):
     monkeypatch.setattr(shipped, "why_code_may_differ", lambda: None)
 
 
+@pytest.fixture
+def fallbacks(monkeypatch):
+    return watch_fallbacks(monkeypatch)
+
+
 def resolved(out="out"):
     return json.loads(Path(out, "config.json").read_text())
 
 
 @pytest.mark.parametrize(("architecture", "optimizer", "dtype"), CASES)
-def test_a_run_trains_and_resumes_as_a_graph_and_then_samples_and_scores(data, architecture, optimizer, dtype):
+def test_a_run_trains_and_resumes_as_a_graph_and_then_samples_and_scores(
+    data, architecture, optimizer, dtype, fallbacks
+):
     settings = ARCHITECTURES[architecture] | dict(data=data, optimizer=optimizer, dtype=dtype, dropout=0.1)
     notices = run("train", *SMALL, *flags.to_arguments(settings), "--max_iters", 3, "--cuda_graphs").stderr
     notices += run("train", "--resume", "--max_iters", 5).stderr
@@ -68,7 +76,7 @@ def test_a_run_trains_and_resumes_as_a_graph_and_then_samples_and_scores(data, a
     notices += run("sample", "--max_new_tokens", 40, "--num_samples", 2, "--top_p", 0.9, "--dtype", dtype).stderr
     assert counts()["replays"] > replays + 30
     assert json.loads(run("eval", "--data", data, "--limit", 200, "--json", "--dtype", dtype).stdout)["tokens"] == 200
-    assert not re.search(r"\bwithout\b|eagerly|warning", notices), notices
+    assert fallbacks == [] and "warning:" not in notices, notices
 
 
 def test_a_new_model_has_its_head_start_on_the_gpu(data):
@@ -77,7 +85,7 @@ def test_a_new_model_has_its_head_start_on_the_gpu(data):
 
 
 def cost_of_steps(data, steps, *more):
-    """Launches and replays for each step, as the loop makes them. A wait for the device raises an error."""
+    """Launches and replays for each step, as the loop makes them. A sync with the device raises an error."""
     state = state_for(data, *SMALL, "--max_iters", 99, *more)
     update, batches = graphs.graphed(script.update, script.set_learning_rates, state), steps_of(state)
     update(state, next(batches))
@@ -100,12 +108,12 @@ def cost_of_steps(data, steps, *more):
         ("--gradient_accumulation_steps 4 --dropout 0.1 --dtype float16 --recompute", 40),
     ],
 )
-def test_a_step_is_a_few_launches_and_no_wait(data, more, budget):
+def test_a_step_is_a_few_launches_and_no_sync(data, more, budget):
     assert cost_of_steps(data, 10, *more.split()) <= budget
 
 
 @pytest.mark.parametrize("dtype", ["auto", "float16"])
-def test_an_eager_step_does_not_wait_either(data, dtype):
+def test_an_eager_step_does_not_sync_either(data, dtype):
     assert cost_of_steps(data, 2, "--cuda_graphs", "False", "--dtype", dtype) > 100
 
 
@@ -150,7 +158,7 @@ def test_packed_rows_get_a_fused_kernel_and_one_mask_for_all_the_layers():
 @pytest.mark.parametrize(
     ("size", "most_gb"), [("", 13), ("--n_layer 12 --n_head 12 --n_embed 768 --block_size 1024 --vocab_size 50257", 70)]
 )
-def test_an_eager_step_moves_few_bytes_outside_its_products(size, most_gb):
+def test_an_eager_step_moves_few_bytes_outside_its_matmuls(size, most_gb):
     traffic = step_bytes.count(step_bytes.eager_state(size.split(), Path()))
     assert all(traffic.calls[f"{name}_kernel"] for name in ("cross_entropy", "rotate", "swiglu", "swiglu_backward"))
     assert not HAS_BF16 or most_gb / 2 < traffic.outside_arithmetic() / 1e9 <= most_gb
@@ -170,12 +178,12 @@ def test_muon_iterates_in_sixteen_bits(data):
 
 
 @pytest.mark.one_capability
-def test_only_a_run_that_repays_it_is_compiled_and_it_is_then_a_graph_too(data, capsys):
+def test_only_a_run_that_is_long_enough_is_compiled_and_it_is_then_a_graph_too(data, capsys, fallbacks):
     """Every timing here reads 50 ms."""
-    assert not state_for(data, *SMALL, "--max_iters", 1000).runtime.compiled and "compil" not in capsys.readouterr().err
+    assert not state_for(data, *SMALL, "--max_iters", 1000).runtime.compiled
     assert cost_of_steps(data, 5, "--max_iters", 5000, "--n_kv_head", 2, "--dropout", 0.1) <= 40
     notices = capsys.readouterr().err
-    assert "compiling the model" in notices and "without" not in notices
+    assert notices.count("compiling the model") == 1 and fallbacks == []
 
 
 @pytest.mark.one_capability
@@ -192,16 +200,11 @@ def test_compiled_decoding_writes_one_position_and_does_not_copy_the_cache():
 
 def on_a_card(mib, capability, *arguments, monkeypatch):
     monkeypatch.setenv("NULL_MIB", str(mib)), monkeypatch.setenv("NULL_SM", str(capability))
-    project.write_files(
-        Path("copy")
-    )  # with fresh checksums, so that it counts as shipped even while it is being edited
-    subprocess.run([sys.executable, "-m", shipped.__name__], cwd="copy", check=True)
-    line = [
-        sys.executable,
-        Path(__file__).with_name("counters.py"),
-        Path("copy/train.py").resolve(),
-        *map(str, arguments),
-    ]
+    # The copy gets fresh checksums, so that it counts as shipped even while the scripts are being edited.
+    copy = Path("copy").resolve()
+    project.write_files(copy)
+    subprocess.run([sys.executable, "-m", shipped.__name__], cwd=copy, check=True)
+    line = [sys.executable, Path(__file__).with_name("counters.py"), copy / "train.py", *map(str, arguments)]
     result = subprocess.run(line, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout.splitlines()[-1]), result.stderr
@@ -253,7 +256,7 @@ def test_running_out_of_memory_is_a_message(data):
 
 
 @pytest.mark.parametrize("lora", [[], ["--lora_rank", 4]], ids=["whole", "lora"])
-def test_tuning_on_conversations_is_a_graph_too_and_its_result_chats(data, lora):
+def test_tuning_on_conversations_is_a_graph_too_and_its_result_chats(data, lora, fallbacks):
     run("train", *SMALL, "--data", data, "--max_iters", 1, "--block_size", 128, "--n_kv_head", 2, "--out_dir", "base")
     run("prepare", write_chats("chats.jsonl", animal_chats(50)), "--tokenizer", "base")
     line = ["--init_from", "base", "--block_size", 128, *lora]
@@ -264,12 +267,12 @@ def test_tuning_on_conversations_is_a_graph_too_and_its_result_chats(data, lora)
     assert {p.itemsize for p in state.model.parameters() if not p.requires_grad} == ({2} if lora else set())
     notices = run("train", *SMALL, *line, "--mix", "chats=1", "--mix", f"{data}=1", "--max_iters", 60).stderr
     notices += run("train", "--resume", "--max_iters", 62).stderr + run("sample", "--chat", "--prompt", "Hi").stderr
-    assert not re.search(r"\bwithout\b|eagerly|warning", notices), notices
+    assert fallbacks == [] and "warning:" not in notices, notices
     run("eval", "--data", "chats")
 
 
 @pytest.mark.one_capability
-def test_a_timed_run_is_timed_as_a_graph_and_fully_decayed(data, monkeypatch):
+def test_a_timed_run_is_timed_as_a_graph_and_fully_decayed(data, monkeypatch, fallbacks):
     replays, real = [], graphs.step_seconds
 
     def step_seconds(*arguments):
@@ -280,7 +283,7 @@ def test_a_timed_run_is_timed_as_a_graph_and_fully_decayed(data, monkeypatch):
     monkeypatch.setattr(graphs, "step_seconds", step_seconds)
     notices = run("train", "--data", data, "--train_minutes", 0.1, "--cuda_graphs").stderr
     assert len(replays) == 2 and min(replays) >= len(graphs.RATE_FACTORS) + 2
-    assert "for a run of 0.1 min" in notices and not re.search("without|eagerly", notices), notices
+    assert "for a run of 0.1 min" in notices and fallbacks == [], notices
     assert rows("out")[-1]["lr"] == 0
 
 
@@ -319,7 +322,7 @@ def chat_model(data):
 
 @pytest.mark.parametrize("lora", [[], ["--lora_rank", 4]], ids=["whole", "lora"])
 @pytest.mark.parametrize("kind", ["dpo", "memorize"])
-def test_dpo_and_memorizing_with_an_anchor_are_graphs_too(chat_model, kind, lora):
+def test_dpo_and_memorizing_with_an_anchor_are_graphs_too(chat_model, kind, lora, fallbacks):
     pairs = [{"prompt": f"Question {number}", "chosen": "Yes.", "rejected": "No, never."} for number in range(50)]
     run("prepare", write("pairs.jsonl", "\n".join(map(json.dumps, pairs))), "--tokenizer", "base")
     name, line = ("pairs", ["--loss_chunk", 800]) if kind == "dpo" else ("chats", ["--memorize"])
@@ -327,18 +330,19 @@ def test_dpo_and_memorizing_with_an_anchor_are_graphs_too(chat_model, kind, lora
     assert cost_of_steps(name, 10, *line) <= 20
     notices = run("train", *SMALL, "--data", name, *line, "--max_iters", 3, "--cuda_graphs").stderr
     notices += run("train", "--resume", "--max_iters", 4).stderr
-    assert not re.search("without|eagerly", notices), notices
+    assert resolved()["cuda_graphs"] and fallbacks == [], notices
     assert {"drift", "val_loss_chats", "val_reward_accuracy" if kind == "dpo" else "recalled"} <= rows("out")[-1].keys()
     run("eval", "--data", name)
 
 
-def test_prompts_of_unequal_length_are_decoded_by_one_graph(chat_model):
+def test_prompts_of_unequal_length_are_decoded_by_one_graph(chat_model, fallbacks):
     for script_name, flag in (("sample", ["--max_new_tokens", 50, "--chat", "--prompts"]), ("eval", ["--questions"])):
-        replays, result = counts()["replays"], run(script_name, "--model", "base", *flag, "chats.jsonl")
-        assert counts()["replays"] > replays + 30 and not re.search("without|eagerly", result.stderr)
+        replays = counts()["replays"]
+        run(script_name, "--model", "base", *flag, "chats.jsonl")
+        assert counts()["replays"] > replays + 30 and fallbacks == []
 
 
-class Products(TorchDispatchMode):
+class Matmuls(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.widths = set()
@@ -350,13 +354,13 @@ class Products(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("use_kernels", [True, False])
-def test_a_vocabulary_of_50257_is_padded_for_the_products(use_kernels):
+def test_a_vocabulary_of_50257_is_padded_for_the_matmuls(use_kernels):
     dtype, ids = torch.bfloat16 if HAS_BF16 else torch.float16, torch.zeros(16, 16, device="cuda").long()
     model = random_model("gpt2", vocab_size=50257).cuda().train()
-    route = routes.choose_fast_paths(model, dtype, 50257, use_kernels)
-    with Products() as products, torch.autocast("cuda", dtype):
-        route.loss(model, Batch(ids, ids)).backward()
-    assert 50304 in products.widths and not any(width % 8 for width in products.widths)
+    chunked_loss = routes.choose_fast_paths(model, dtype, 50257, use_kernels)
+    with Matmuls() as matmuls, torch.autocast("cuda", dtype):
+        chunked_loss.loss(model, Batch(ids, ids)).backward()
+    assert 50304 in matmuls.widths and not any(width % 8 for width in matmuls.widths)
     assert model.embed.weight.grad.shape == (50257, 32)
 
 
@@ -419,12 +423,12 @@ def test_lora_on_the_shape_of_gemma_3_270m_fits_8_gb_at_a_context_of_2048(monkey
 
 
 @pytest.mark.parametrize("lora", [[], ["--lora_rank", 4]], ids=["whole", "lora"])
-def test_a_reward_draws_its_replies_by_a_graph_and_a_teacher_is_part_of_one(chat_model, lora):
+def test_a_reward_draws_its_replies_by_a_graph_and_a_teacher_is_part_of_one(chat_model, lora, fallbacks):
     write("mine.py", "def place(completions):\n    return [number % 3 for number in range(len(completions))]")
     line, replays = ["--reward", "mine.py:place", "--questions", "chats.jsonl"], counts()["replays"]
     notices = run("train", *SMALL, *chat_model, *lora, *line, "--max_iters", 3, "--reply_tokens", 9).stderr
     notices += run("train", "--resume", *line, "--max_iters", 4).stderr
-    assert counts()["replays"] > replays + 4 * 8 and not re.search("without|eagerly|same reward", notices), notices
+    assert counts()["replays"] > replays + 4 * 8 and fallbacks == [], notices
     assert rows("out")[-1]["step"] == 4 and 0.9 < rows("out")[-1]["reward"] < 1.1
     assert cost_of_steps("chats", 10, *chat_model, *lora, "--teacher", "base") <= 20
 

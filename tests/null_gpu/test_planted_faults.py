@@ -20,7 +20,7 @@ def test_tensors_on_two_devices_are_caught(x):
         x + torch.ones(8)
 
 
-def test_a_hidden_wait_is_caught(x):
+def test_a_hidden_sync_is_caught(x):
     with pytest.raises(RuntimeError, match="synchronizing"), cuda_graph.forbidding_syncs(x.device):
         torch.tensor([1.0], device="cuda")
 

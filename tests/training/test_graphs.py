@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from editing import among_imports, edited
+from fallbacks import watch_fallbacks
 from support import ROOT, TINY, assert_same_run, state_for, train
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
@@ -142,7 +143,9 @@ def failed_capture(monkeypatch):
 )
 def test_a_wrong_replay_is_named_once_and_the_run_is_the_eager_one(data, fault, monkeypatch):
     fault(monkeypatch)
+    fallbacks = watch_fallbacks(monkeypatch)
     assert trains_as_eagerly(data, "--decay_lr", "False").count("training without CUDA graphs") == 1
+    assert len(fallbacks) == 1
 
 
 def test_in_float16_a_recording_that_fails_after_unscaling_leaves_a_scaler_that_works(data, monkeypatch):

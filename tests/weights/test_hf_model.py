@@ -168,7 +168,7 @@ def test_what_a_model_allows_is_found_by_trying_it(bases, name, head, packs):
 
 def test_a_model_whose_head_cannot_be_run_apart_gives_its_own_logits(bases, monkeypatch):
     base = bases("granite")
-    monkeypatch.setattr(hf_model, "Hidden", None)
+    monkeypatch.setattr(hf_model, "HiddenOnlyOutput", None)
     assert pretrained.load(base.path).model().head_is == "inseparable"
     run("train", *base.line, "--max_iters", 2)
     first = read_log(Path("out/training_log.csv"), from_step=0)[0]["val_loss"]

@@ -1,4 +1,4 @@
-"""Routes that only a GPU takes, replayed on a CPU or with their failure injected."""
+"""Fast paths that only a GPU takes, replayed on a CPU or with their failure injected."""
 
 import itertools
 import threading
@@ -26,7 +26,7 @@ CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 
 
 @pytest.mark.parametrize("fault", [None, "an error", "a wrong result"])
-def test_cudnns_attention_is_turned_off_if_it_fails_its_trial(fault, monkeypatch, capsys):
+def test_cudnns_attention_is_turned_off_if_it_fails_its_check(fault, monkeypatch, capsys):
     real = F.scaled_dot_product_attention
 
     def attention(*inputs, **named):
@@ -64,7 +64,7 @@ def test_one_token_attends_with_shared_keys_and_a_mask_without_copying_the_cache
             self.size = max(self.size, result.numel() if torch.is_tensor(result) and not function.is_view else 0)
             return result
 
-    monkeypatch.setattr(fused_ops, "fuses_shared_heads", lambda q, masked: False)  # as on CUDA
+    monkeypatch.setattr(fused_ops, "has_fused_gqa", lambda q, masked: False)  # as on CUDA
     q, (k, v), mask = torch.randn(2, 6, 1, 8), torch.randn(2, 2, 2, 50, 8), torch.randn(mask_shape)
     with Largest() as largest:
         found = fused_ops.attention(q, k, v, mask, enable_gqa=True)
