@@ -1,6 +1,6 @@
 """Export a model.
 
-python convert.py out --to hf --out my-model          # a folder for transformers
+python convert.py out --to hf --out my-model          # a folder for transformers, whatever model.py computes
 python convert.py out --to gguf --out my-model.gguf   # for llama.cpp and Ollama; --quantize q8_0 makes it smaller
 python convert.py out --to peft --out my-adapter      # a LoRA run's adapter alone
 """
@@ -11,28 +11,68 @@ from gptkiln.common.options import ConvertOptions
 if __name__ == "__main__":
     flags.answer_early(__doc__, ConvertOptions)
 
+import shlex
 from pathlib import Path
 
 from config import UserError
 from gptkiln.common.messages import command
-from gptkiln.device.hf_model import HFConfig
-from gptkiln.weights import export_gguf, export_hf, loading
+from gptkiln.weights import export_code, export_gguf, export_hf, export_peft, loading
+from gptkiln.weights.checkpoint import Checkpoint
+from gptkiln.weights.families import NotStock
+
+
+def check_options(options: ConvertOptions) -> None:
+    if not (options.to and options.out):
+        raise UserError("say what to write, as in: --to hf --out my-model, or --to gguf --out my-model.gguf")
+    if options.quantize and options.to == "peft":
+        raise UserError("an adapter is written in float32, so --quantize is for --to gguf or --to hf")
+    if options.quantize == "q8_0" and options.to == "hf":
+        raise UserError("--quantize q8_0 is for --to gguf")
+
+
+def export(saved: Checkpoint, options: ConvertOptions) -> None:
+    out = Path(str(options.out))
+    export_code.check_logits_are_as_saved(saved)
+    if options.to == "hf":
+        export_hf.to_hf(saved, out, options.quantize)
+    elif options.to == "gguf":
+        export_gguf.to_gguf(saved, out, options.quantize)
+    else:
+        export_peft.to_peft(saved, out)
+
+
+def how_to_use_own_code(saved: Checkpoint, options: ConvertOptions) -> str:
+    """Says how to export a model with the code that trained it. Only the user can choose to run that code."""
+    if saved.code is None:
+        return "Put back the model.py that trained it."
+    if not export_code.can_export_any_model(saved.code):
+        return f"Make model.py compute what {saved.code / 'model.py'} does."
+    words = [
+        "python",
+        str(saved.code / "convert.py"),
+        options.model,
+        "--to",
+        str(options.to),
+        "--out",
+        str(options.out),
+    ]
+    if options.quantize:
+        words += ["--quantize", options.quantize]
+    return f"Export it with its own code: {shlex.join(words)}"
 
 
 def main(argv: list[str] | None = None) -> None:
     with command():
         options = ConvertOptions(**flags.parse(argv, __doc__, ConvertOptions))
-        if not (options.to and options.out):
-            raise UserError("say what to write, as in: --to hf --out my-model, or --to gguf --out my-model.gguf")
-        if options.quantize and (options.to == "peft" or (options.to, options.quantize) == ("hf", "q8_0")):
-            raise UserError(f"--quantize {options.quantize} is for --to gguf")
-        saved, out = loading.open_model(options.model), Path(options.out)
-        if options.to == "gguf" and isinstance(saved.config, HFConfig):
-            raise UserError("for this model, export it --to hf, and run llama.cpp's convert_hf_to_gguf.py on that")
-        if options.to == "peft":
-            export_hf.to_peft(saved, out)
-        else:
-            (export_hf.to_hf if options.to == "hf" else export_gguf.to_gguf)(saved, out, options.quantize)
+        check_options(options)
+        saved = loading.open_model(options.model)
+        try:
+            export(saved, options)
+        except NotStock as reason:
+            raise UserError(f"{reason}.\nUse --to hf, which exports such a model with its own code.") from None
+        except export_code.CodeHasChanged:
+            advice = how_to_use_own_code(saved, options)
+            raise UserError(f"the model's code has changed since {options.model} was trained.\n{advice}") from None
         print(options.out)
 
 

@@ -13,6 +13,6 @@ from gptkiln.weights import loading
 
 
 def load(name: str | Path, device: str | None = None, dtype: str = "float32") -> LM:
-    """Loads a model, which will run on that device and in that type, as with sample.py's flags."""
+    """Loads a model, which will run on that device and in that dtype, as with sample.py's flags."""
     dtype = flags.checked({"dtype": str(dtype).removeprefix("torch.")}, "load()", ModelOptions)["dtype"]
     return LM(loading.load(name), device, dtype)

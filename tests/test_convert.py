@@ -68,7 +68,7 @@ def test_transformers_runs_an_export_and_importing_it_again_keeps_the_logits(arc
 
 def test_what_cannot_be_exported_is_named_and_nothing_is_written(bpe, char):
     for architecture, tokenizer, to, words in [
-        ("smol", bpe, "hf", "norm=rmsnorm and mlp=swiglu"),
+        ("smol", bpe, "gguf", "norm=rmsnorm and mlp=swiglu"),
         ("relu2", bpe, "gguf", "mlp=relu2"),
         ("default", char, "gguf", "char tokenizer"),
     ]:
@@ -144,12 +144,13 @@ def test_llama_cpp_cuts_words_as_each_known_tokenizer_does(bpe, steps):
     assert json.loads(llama_cpp("llama-tokenize", "--ids")) == tokenizer.encode(TEXT)
 
 
-def test_a_llama_that_transformers_would_refuse_is_not_written(bpe):
+def test_a_llama_that_transformers_would_refuse_is_exported_with_its_own_code(bpe):
     model = random_model("llama", vocab_size=bpe.vocab_size, n_embed=30, head_size=8)
     with pytest.raises(Exception, match="multiple of the number of attention heads"):
         transformers.LlamaConfig(**families.config_for(model.config))
     checkpoint.save(Path("model.pt"), model, bpe, {})
-    assert "not a multiple" in refused("convert", "model.pt", "--to", "hf", "--out", "x") and not Path("x").exists()
+    assert "not a multiple" in run("convert", "model.pt", "--to", "hf", "--out", "x").stderr
+    assert Path("x/model.py").exists()
 
 
 @pytest.mark.llama_cpp

@@ -130,8 +130,7 @@ def test_logits_that_only_forward_changes_are_refused(data):
 def test_an_edited_model_is_not_exported_as_a_stock_one(data):
     with edited(SCALED_HIDDEN):
         train(data, "out", "--max_iters", 4)
-        for to in ("hf", "gguf"):
-            assert "a stock Qwen3ForCausalLM gives other logits" in refused("convert", "out", "--to", to, "--out", "x")
+        assert "a stock Qwen3ForCausalLM gives other logits" in refused("convert", "out", "--to", "gguf", "--out", "x")
     assert not Path("x").exists()
 
 
@@ -292,7 +291,7 @@ def test_a_layer_that_runs_twice_has_a_cache_for_each_run(data):
     with edited(edit("model.py", "GPT.hidden", loop_twice)):
         assert_resumes_exactly(data)
         assert "without" not in assert_samples_as_without_a_cache("out")
-        assert "other logits" in refused("convert", "out", "--to", "hf", "--out", "x")
+        assert "has its own code" in run("convert", "out", "--to", "hf", "--out", "x").stderr
 
 
 def test_under_a_z_loss_scores_are_still_probabilities(data):
@@ -436,7 +435,7 @@ def test_a_bias_on_the_head_learns_and_is_sampled_with(data, more):
     with edited(at_end("model.py", "GPT.__init__", "self.head.bias = nn.Parameter(torch.zeros(config.vocab_size))")):
         assert_resumes_exactly(data, *more.split())
         assert_samples_as_without_a_cache("out")
-        assert "other logits" in refused("convert", "out", "--to", "hf", "--out", "x")
+        assert "has its own code" in run("convert", "out", "--to", "hf", "--out", "x").stderr
     bias, counts = (
         stored("out/latest.pt")["model"]["head.bias"],
         torch.tensor(ids_in(data, "train")).bincount(minlength=384),

@@ -196,7 +196,7 @@ def read_request(
         if named := options.resume_from_checkpoint:  # with `--resume auto`, and nothing there yet
             flagged["out_dir"] = given.get("out_dir", named if Path(named).is_dir() else str(run_of(Path(named))))
         init_from = given.get("init_from", TrainingConfig.init_from)
-        start = loading.load(init_from, may_lack=True) if init_from else None
+        start = loading.load_to_fine_tune(init_from) if init_from else None
         table = new_table(options, file, flagged, start and start.config, start.recipe if start else {})
     table.fill("the best one here", device=best_device())
     say_what_outranks_config(table)

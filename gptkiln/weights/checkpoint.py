@@ -29,7 +29,7 @@ from gptkiln.device.hf_model import HFConfig, HFModel
 from gptkiln.device.meta_model import build_on_meta, shapes_of, stored_tensors
 from gptkiln.weights import families, old_formats
 from gptkiln.weights.lora import Adapter, Changes, trained_tensors
-from gptkiln.weights.precision import MOST_ERROR, Cast, rounding_error
+from gptkiln.weights.precision import MAX_ERROR, Cast, rounding_error
 from model import GPT
 
 READABLE = "gptkiln reads its own checkpoints, nanoGPT's, and Hugging Face folders; export the model as one of those."
@@ -37,12 +37,14 @@ SIGNATURE_TOLERANCE = 1e-3  # a hundred times what another device's float32 roun
 FORMAT_VERSION = 3
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 MANIFEST = ".gptkiln-export.json"  # in a folder that convert.py wrote: the hashes of its files
+EMBED_AND_HEAD = ("embed.weight", "head.weight")  # the weights that have a row for each token
+MERGED = "merged-"  # starts the hash of a base that is itself an adapter, which `peft` has merged into a whole model
 
 
 class OnDemand(UserDict):
     """Weights that are read or computed whenever they are asked for, so that only those in use take any memory.
 
-    It is made from a function for each name, or a tensor where that is at hand.
+    Each value that is stored is a function that returns the tensor, or else the tensor itself.
     """
 
     def __getitem__(self, name: str) -> Tensor:
@@ -50,15 +52,16 @@ class OnDemand(UserDict):
         return value() if callable(value) else value
 
     def clear(self) -> None:
-        self.data.clear()
+        self.data.clear()  # the inherited method would read every weight
 
 
-class Fetched(nn.Module):
-    """A parametrization that ignores the parameter, and gives one of these weights in its place."""
+class FetchWeight(nn.Module):
+    """A parametrization that reads a weight each time that it is used, in place of the module's own parameter."""
 
     def __init__(self, weights: OnDemand, name: str) -> None:
         super().__init__()
-        self.weights, self.name = weights, name
+        self.weights = weights
+        self.name = name
 
     def forward(self, placeholder: Tensor) -> Tensor:
         return self.weights[self.name].to(placeholder.dtype)
@@ -75,6 +78,10 @@ class Base:
     # If gptkiln wrote it, and so may write over it: its files, and when each was last modified
     own_files: dict[Path, int] = field(default_factory=dict)
 
+    @property
+    def is_merged(self) -> bool:
+        return self.sha256 is not None and self.sha256.startswith(MERGED)
+
 
 @dataclass
 class Checkpoint:
@@ -88,26 +95,28 @@ class Checkpoint:
     origin: tuple[str, str | None] = ("", None)  # where it was loaded from: a path, or a hub id and its revision
     adapter: Adapter | None = None  # for a LoRA run
     adapter_weights: dict[str, Tensor] = field(default_factory=dict)
-    context: int | None = None  # the model's full context, if it was tuned on shorter rows
-    later_positions: Tensor | None = None  # the learned position embeddings that those rows did not reach
-    precision: str | None = None  # of the published model that it is, or was tuned from; one of PRECISIONS
+    context: int | None = None  # the model's full context, if it was fine-tuned on shorter sequences
+    later_positions: Tensor | None = None  # the learned position embeddings that those sequences did not reach
+    precision: str | None = None  # of the published model that it is, or was fine-tuned from; one of PRECISIONS
     sampling: dict[str, Any] | None = None  # that model's generation_config.json
     base: Base | None = None
     changes: Changes = field(default_factory=dict)  # what adapters have done to the base, to give `weights`
-    before_tuning: dict[str, Tensor] = field(default_factory=dict)  # see precision.py
-    code_differs: bool = False  # model.py computes something else than the code that trained it
+    before_tuning: dict[str, Tensor] = field(default_factory=dict)  # a sample of the weights; see precision.py
+    code: Path | None = None  # its run's copy of the scripts that trained it
+    code_differs: bool = False  # the running model.py gives other logits than were stored with the weights
 
     @property
     def dtype(self) -> torch.dtype:
-        """The type of the published model that this is or was tuned from, or else of its own weights."""
+        """The dtype of the published model that this is or was fine-tuned from, or else of its own weights."""
         return PRECISIONS[self.precision] if self.precision else self.weights["embed.weight"].dtype
 
     def rounding_error(self, cast: Cast) -> float:
-        """What a cast does to the weights, as a multiple of what their tune did. It is 0 if there was no tune."""
+        """Returns how much a cast changes the weights, relative to how much fine-tuning did, or 0 if it did not."""
         return rounding_error(self.weights, self.before_tuning, self.dtype, cast)
 
     def keeps_tune(self, dtype: torch.dtype) -> bool:
-        return dtype == torch.float32 or self.rounding_error(lambda weight: weight.to(dtype)) <= MOST_ERROR
+        """Whether rounding to this dtype keeps nearly all that fine-tuning changed."""
+        return dtype == torch.float32 or self.rounding_error(lambda weight: weight.to(dtype)) <= MAX_ERROR
 
     def model(self, device: torch.device, dtype: torch.dtype = torch.float32) -> GPT:
         """Builds a GPT around the weights, without copying them if they already have this device and dtype."""
@@ -117,7 +126,7 @@ class Checkpoint:
             torch.utils.swap_tensors(p, nn.Parameter(weight, p.requires_grad))
         buffers = {name: self.weights[name] for name, _ in model.named_buffers() if name in self.weights}
         model.load_state_dict(buffers, strict=False, assign=True)
-        if isinstance(model, HFModel):  # its buffers keep their types: RoPE's frequencies need float32
+        if isinstance(model, HFModel):  # its buffers keep their dtypes: RoPE's frequencies need float32
             model.to(device).try_head()
             return fused_ops.swap(model).eval()
         return fused_ops.swap(model.to(device, dtype)).eval()
@@ -127,18 +136,21 @@ class Checkpoint:
         cpu = torch.device("cpu")
         if not isinstance(self.weights, OnDemand) or isinstance(self.config, HFConfig):
             return self.model(cpu)
-        shapes = {name: p.shape for name, p in build_on_meta(self.config).named_parameters()}
-        placeholders = {name: partial(torch.zeros(()).expand, shape) for name, shape in shapes.items()}
+
+        # Each parameter is first a single zero that is expanded to its shape, which takes no memory.
+        parameters = build_on_meta(self.config).named_parameters()
+        placeholders = {name: torch.zeros((), dtype=p.dtype).expand(p.shape) for name, p in parameters}
         model = replace(self, weights=OnDemand(self.weights.data | placeholders)).model(cpu)
-        fetched = {id(p): Fetched(self.weights, name) for name, p in model.named_parameters()}
+
+        fetchers = {id(p): FetchWeight(self.weights, name) for name, p in model.named_parameters()}
         for module in list(model.modules()):
             for attribute, p in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-                parametrize.register_parametrization(module, attribute, fetched[id(p)], unsafe=True)
+                parametrize.register_parametrization(module, attribute, fetchers[id(p)], unsafe=True)
         return model
 
 
 def content_of(model: GPT, tokenizer: Tokenizer, figures: dict[str, Any], **more: Any) -> dict[str, Any]:
-    """What a checkpoint holds. If `more` describes an `adapter`, its tensors stand in place of the model's."""
+    """Returns what a checkpoint holds. If `more` has an `adapter`, only the adapter's tensors are included."""
     return {
         "format_version": FORMAT_VERSION,
         "model": trained_tensors(model) if "adapter" in more else stored_tensors(model),
@@ -154,11 +166,14 @@ def save(path: Path, model: GPT, tokenizer: Tokenizer, figures: dict[str, Any], 
 
 
 def write(path: Path, content: dict[str, Any]) -> None:
+    """Writes a checkpoint atomically, so that a crash leaves either the old file or the new one."""
     with replacing(path) as unfinished, unfinished.open("wb") as file:
         try:
             torch.save(content, file)
         except RuntimeError as error:  # torch reports a full disk as a fault in closing its archive
-            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -186,21 +201,27 @@ def read(path: Path) -> dict[str, Any]:
     return content
 
 
-def map_in_parts(content: dict[str, Any], path: Path, modified: int) -> None:
-    """Makes the weights that `read` gave `OnDemand`. Mapping the file anew now and then frees what was read."""
+def make_weights_on_demand(content: dict[str, Any], path: Path, modified: int) -> None:
+    """Replaces the weights that `read` gave with `OnDemand` ones, unless the file has changed since `modified`.
+
+    The pages of a mapped file stay in memory once they are read, so the file is mapped anew every so often.
+    """
     descriptor = os.open(path, os.O_RDONLY)  # this stays the same file, even if its run saves another in its place
-    status, weights = os.fstat(descriptor), content.get("model")
+    status = os.fstat(descriptor)
+    weights = content.get("model")
     if sys.platform != "linux" or status.st_mtime_ns != modified or not isinstance(weights, dict):
         os.close(descriptor)
         return
-    mapped, bytes_left = dict[str, Any](), 0
+
+    mapped: dict[str, Any] = {}
+    bytes_until_remap = 0
 
     def fetch(name: str) -> Any:
-        nonlocal mapped, bytes_left
-        if bytes_left <= 0:
+        nonlocal mapped, bytes_until_remap
+        if bytes_until_remap <= 0:
             mapped = torch.load(f"/proc/self/fd/{descriptor}", "cpu", weights_only=True, mmap=True)["model"]
-            bytes_left = max(2**25, status.st_size // 20)
-        bytes_left -= getattr(mapped[name], "nbytes", 0)
+            bytes_until_remap = max(2**25, status.st_size // 20)
+        bytes_until_remap -= getattr(mapped[name], "nbytes", 0)
         return mapped[name]
 
     weakref.finalize(fetch, os.close, descriptor)
@@ -208,14 +229,18 @@ def map_in_parts(content: dict[str, Any], path: Path, modified: int) -> None:
 
 
 def check_tensors(found: Any, expected: dict[str, Tensor], origin: object) -> None:
+    """Checks that what a file holds has the expected names and shapes. `origin` names the file in a message."""
     if not isinstance(found, Mapping):
         raise UserError(f"{origin} is damaged: it has no table of tensors")
     for name in sorted({*found, *expected}, key=str):
         tensor = found.get(name)
-        if name not in expected or not isinstance(tensor, Tensor):
-            raise UserError(f"{origin} {'lacks' if name in expected else 'has an unexpected'} tensor {name}")
-        same_kind = tensor.is_floating_point() == expected[name].is_floating_point()
-        if tensor.shape != expected[name].shape or not same_kind or tensor.layout != torch.strided:
+        if name not in expected:
+            raise UserError(f"{origin} has an unexpected tensor {name}")
+        if not isinstance(tensor, Tensor):
+            raise UserError(f"{origin} lacks tensor {name}")
+
+        is_same_kind = tensor.is_floating_point() == expected[name].is_floating_point()
+        if tensor.shape != expected[name].shape or not is_same_kind or tensor.layout != torch.strided:
             raise UserError(
                 f"{origin}: {name} is {tensor.dtype} {[*tensor.shape]}, and its config says {[*expected[name].shape]}"
             )
@@ -223,24 +248,24 @@ def check_tensors(found: Any, expected: dict[str, Tensor], origin: object) -> No
             raise UserError(f"{origin} is damaged: {name} claims more numbers than it holds")
 
 
-def checked(saved: Checkpoint, origin: object, may_lack: bool = False) -> Checkpoint:
+def check_weights(saved: Checkpoint, origin: object, may_lack: bool = False) -> None:
     """Checks the weights against the config. With `may_lack`, model.py may have gained tensors since the save."""
     expected = shapes_of(saved.config)
     if may_lack and isinstance(saved.weights, Mapping):
-        expected = {
-            name: tensor for name, tensor in expected.items() if name in saved.weights or families.is_stock_tensor(name)
-        }
+        for name in list(expected):
+            if name not in saved.weights and not families.is_stock_tensor(name):
+                del expected[name]
     check_tensors(saved.weights, expected, origin)
-    if saved.tokenizer.vocab_size > saved.config.vocab_size:
-        raise UserError(
-            f"{origin} has {saved.config.vocab_size:,} embeddings for {saved.tokenizer.vocab_size:,} tokens"
-        )
-    return saved
+
+    embeddings = saved.config.vocab_size
+    if saved.tokenizer.vocab_size > embeddings:
+        raise UserError(f"{origin} has {embeddings:,} embeddings for {saved.tokenizer.vocab_size:,} tokens")
 
 
 def checked_config(values: Any, origin: object) -> GPTConfig:
-    kind = HFConfig if isinstance(values, dict) and "transformers" in values else GPTConfig
-    config = kind(**old_formats.MODEL_SETTINGS | flags.checked(values, str(origin), kind))
+    """Builds a model's config from stored values, after checking their types and that they make a possible model."""
+    config_class = HFConfig if isinstance(values, dict) and "transformers" in values else GPTConfig
+    config = config_class(**old_formats.MODEL_SETTINGS | flags.checked(values, str(origin), config_class))
     try:
         check_shape(config)
     except UserError as error:
@@ -250,20 +275,35 @@ def checked_config(values: Any, origin: object) -> GPTConfig:
 
 def own_code(content: dict[str, Any], path: Path) -> Path | None:
     """Returns the copy of the scripts that a checkpoint was trained with, if it is still in its run's folder."""
-    places = (folder / str(content.get("code", "code")) for folder in (path.parent, path.parent.parent))
-    return next((place for place in places if os.path.exists(place / "model.py")), None)
+    for run_folder in (path.parent, path.parent.parent):  # a numbered checkpoint is in a folder of its own
+        code = run_folder / str(content.get("code", "code"))
+        if os.path.exists(code / "model.py"):
+            return code
+    return None
 
 
-def is_computed_as_saved(saved: Checkpoint, content: dict[str, Any]) -> bool:
-    """Whether model.py gives the logits for these weights that it did when they were saved."""
-    stored, is_whole = content.get("signature"), saved.weights.keys() == shapes_of(saved.config).keys()
-    if not (isinstance(stored, Tensor) and stored.dim() == 2 and is_whole):
+def matches_signature(saved: Checkpoint, signature: Any) -> bool:
+    """Whether model.py gives the few logits that were stored with these weights. True if they cannot be compared."""
+    has_every_weight = saved.weights.keys() == shapes_of(saved.config).keys()
+    if not (isinstance(signature, Tensor) and signature.dim() == 2 and has_every_weight):
         return True
-    tolerance = SIGNATURE_TOLERANCE if stored.dtype == torch.float32 else 0.1  # LoRA's base is in 16 bits on a GPU
-    return not model_checks.differs(model_checks.signature(saved.checking_model(), len(stored)), stored, tolerance)
+    tolerance = SIGNATURE_TOLERANCE if signature.dtype == torch.float32 else 0.1  # LoRA's base has 16 bits on a GPU
+    found = model_checks.signature(saved.checking_model(), len(signature))
+    return not model_checks.differs(found, signature, tolerance)
+
+
+def warn_that_code_differs(saved: Checkpoint, path: Path) -> None:
+    change = f"now computes something else than when {path} was saved"
+    if isinstance(saved.config, HFConfig):
+        say(f"warning: transformers {change}; it may be another version")
+    elif saved.code:
+        say(f"warning: model.py {change}; the run's own code is in {saved.code}")
+    else:
+        say(f"warning: model.py {change}; its run's folder has the code that trained it")
 
 
 def unpack(content: dict[str, Any], path: Path, may_lack: bool = False) -> Checkpoint:
+    """Checks what `read` returned for a whole model, and converts it to a Checkpoint."""
     check_version(path, content.get("format_version"), FORMAT_VERSION)
     if "adapter" in content:
         raise UserError(f"{path} holds a LoRA adapter, which pretrained.load joins to its base")
@@ -272,27 +312,28 @@ def unpack(content: dict[str, Any], path: Path, may_lack: bool = False) -> Check
     if not isinstance(figures, dict) or not all(isinstance(value, int | float | None) for value in figures.values()):
         raise UserError(f"{path} is damaged: its figures are not numbers")
     recipe = flags.checked(content.get("recipe", {}), str(path), TrainingConfig)
+
+    code = own_code(content, path)
+    weights: Any = content.get("model")
     try:
-        config = checked_config(content.get("config"), path)
-        saved = checked(Checkpoint(config, content.get("model"), tokenizer, figures, recipe), path, may_lack)  # type: ignore[arg-type]
+        saved = Checkpoint(checked_config(content.get("config"), path), weights, tokenizer, figures, recipe, code=code)
+        check_weights(saved, path, may_lack)
     except UserError as error:
-        if (code := own_code(content, path)) and not project.is_copy(code):
+        if code and not project.is_copy(code):
             raise UserError(f"{error}\nThe scripts have changed since; the run's own code is in {code}") from None
         raise
-    saved.code_differs = not is_computed_as_saved(saved, content)
+
+    saved.code_differs = not matches_signature(saved, content.get("signature"))
     if saved.code_differs:
-        code = own_code(content, path)
-        where = f"the run's own code is in {code}" if code else "its run's folder has the code that trained it"
-        what, where = (
-            ("transformers", "it may be another version") if "transformers" in vars(config) else ("model.py", where)
-        )
-        say(f"warning: {what} now computes something else than when {path} was saved; {where}")
+        warn_that_code_differs(saved, path)
     read_inherited(saved, content, path)
     return saved
 
 
 def read_inherited(saved: Checkpoint, content: dict[str, Any], path: Path) -> None:
-    saved.context = flags.checked({"block_size": content.get("context", 0)}, str(path), GPTConfig)["block_size"] or None
+    """Fills in what a fine-tuned model took over from its base, which `inheritance.inherited` wrote."""
+    context = flags.checked({"block_size": content.get("context", 0)}, str(path), GPTConfig)["block_size"]
+    saved.context = context or None
     saved.precision = content.get("precision")
     try:
         saved.sampling = json.loads(content.get("sampling", "null"))
@@ -300,12 +341,16 @@ def read_inherited(saved: Checkpoint, content: dict[str, Any], path: Path) -> No
         raise UserError(f"{path} is damaged: its sampling settings are not JSON") from None
     if saved.precision not in (None, *PRECISIONS) or not isinstance(saved.sampling, dict | None):
         raise UserError(f"{path} is damaged: its precision or its sampling settings make no sense")
+
+    # These tensors are cloned, since the file may be replaced while they are still needed.
     before = content.get("before_tuning", {})
     if not isinstance(before, dict) or not all(isinstance(sample, Tensor) for sample in before.values()):
-        raise UserError(f"{path} is damaged: its sample of the weights before tuning makes no sense")
+        raise UserError(f"{path} is damaged: its sample of the weights before fine-tuning makes no sense")
     saved.before_tuning = {name: sample.clone() for name, sample in before.items()}
-    if (later := content.get("later_positions")) is not None:
-        rows = max(0, (saved.context or 0) - saved.config.block_size)
-        expected = torch.empty(min(rows, 2**31), saved.config.n_embed, device="meta")
+
+    later = content.get("later_positions")
+    if later is not None:
+        count = max(0, context - saved.config.block_size)
+        expected = torch.empty(min(count, 2**31), saved.config.n_embed, device="meta")
         check_tensors({"later_positions": later}, {"later_positions": expected}, path)
-        saved.later_positions = later.clone()  # the file may be replaced while this is still needed
+        saved.later_positions = later.clone()

@@ -1,6 +1,6 @@
 """LoRA (Hu et al., arXiv 2106.09685): the model stays frozen, and each block matrix W gains a low-rank update, B A.
 
-A checkpoint holds only the adapter. Ours and PEFT's are put in one form, `Changes`, to be stacked and merged.
+A checkpoint holds only the adapter. To be stacked or merged, ours and PEFT's are converted to one form, `Changes`.
 """
 
 import contextlib
@@ -23,9 +23,9 @@ from gptkiln.device.meta_model import shapes_of
 from model import GPT
 
 ROWS = ".parametrizations.weight.0.rows"  # the end of the parameter name of `TrainedRows.rows`
-# What adapters do to each weight, by its name: its rows at "ids" become "rows", and then "B" @ "A" is added to it.
+# What adapters do to one weight: first `weight[ids] = rows`, and then `weight += B @ A`. Either pair may be absent.
 Change = dict[str, Tensor]
-Changes = dict[str, Change]
+Changes = dict[str, Change]  # by the weight's name
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Adapter:
     rank: int
     alpha: float  # the update is scaled by alpha / rank
     base: str  # a hub id, or an absolute path
-    sha256: str  # of the base's weights
+    sha256: str  # of the base's weights, or see `checkpoint.MERGED`
     revision: str | None = None  # its commit on the hub
     from_run: str | None = None  # the path to a local base from the run's folder, in case both are moved
     trained_rows: list[int] = field(default_factory=list)  # ids of special tokens that the base has not learnt
@@ -46,20 +46,22 @@ class TrainedRows(nn.Module):
 
     ids: Tensor
 
-    def __init__(self, table: Tensor, ids: list[int]) -> None:
+    def __init__(self, weight: Tensor, ids: list[int]) -> None:
         super().__init__()
-        self.register_buffer("ids", torch.tensor(ids, device=table.device), persistent=False)
-        self.rows = nn.Parameter(table[self.ids].float())
+        self.register_buffer("ids", torch.tensor(ids, device=weight.device), persistent=False)
+        self.rows = nn.Parameter(weight[self.ids].float())
 
-    def forward(self, table: Tensor) -> Tensor:
-        return table.index_copy(0, self.ids, self.rows.to(table.dtype))
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight.index_copy(0, self.ids, self.rows.to(weight.dtype))
 
 
 def add_update(layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    """A forward hook that adds the low-rank update to a linear layer's output."""
     if not layer.lora_scale:
         return output
     x = fused_ops.cast_once(inputs[0], output.dtype)
-    return output + F.linear(F.linear(x, layer.lora_A.to(x.dtype)) * layer.lora_scale, layer.lora_B.to(x.dtype))
+    low_rank = F.linear(x, layer.lora_A.to(x.dtype)) * layer.lora_scale
+    return output + F.linear(low_rank, layer.lora_B.to(x.dtype))
 
 
 def adapted_layers(model: GPT) -> list[nn.Linear]:
@@ -70,11 +72,14 @@ def adapted_layers(model: GPT) -> list[nn.Linear]:
 
 
 def left_out(model: GPT) -> list[str]:
-    """Names each kind of matrix that would learn without LoRA and gets no update, apart from the token tables."""
-    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    covered = {id(module.weight) for module in (*adapted_layers(model), *tables, model.head)}
-    names = (name for name, p in model.named_parameters() if p.dim() > 1 and p.requires_grad and id(p) not in covered)
-    return list(dict.fromkeys(re.sub(r"^blocks\.\d+\.|^whole\.|\.weight$", "", name) for name in names))
+    """Names each kind of trainable matrix that LoRA does not adapt, apart from embeddings and the head."""
+    embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    covered = {id(module.weight) for module in (*adapted_layers(model), *embeddings, model.head)}
+    kinds = []
+    for name, p in model.named_parameters():
+        if p.dim() > 1 and p.requires_grad and id(p) not in covered:
+            kinds.append(re.sub(r"^blocks\.\d+\.|^whole\.|\.weight$", "", name))
+    return list(dict.fromkeys(kinds))
 
 
 def adapt(model: GPT, adapter: Adapter) -> GPT:
@@ -82,22 +87,26 @@ def adapt(model: GPT, adapter: Adapter) -> GPT:
     fused_ops.make_constant(model)
     layer: Any
     for layer in adapted_layers(model):
-        bound, device = 1 / math.sqrt(layer.in_features), layer.weight.device
+        device = layer.weight.device
+        bound = 1 / math.sqrt(layer.in_features)
         start = (2 * torch.rand(adapter.rank, layer.in_features) - 1) * bound  # drawn on the CPU, as all weights are
         layer.lora_A = nn.Parameter(start.to(device))
         layer.lora_B = nn.Parameter(torch.zeros(layer.out_features, adapter.rank, device=device))
         layer.lora_scale = adapter.alpha / adapter.rank
         layer.register_forward_hook(add_update)
-    if adapter.trained_rows:  # a tied head shares its rows with the embedding, as it does its weight
-        rows = {table.weight: TrainedRows(table.weight, adapter.trained_rows) for table in (model.embed, model.head)}
-        for table in (model.embed, model.head):
-            parametrize.register_parametrization(table, "weight", rows[table.weight])
+
+    if adapter.trained_rows:
+        embed_rows = TrainedRows(model.embed.weight, adapter.trained_rows)
+        is_tied = model.head.weight is model.embed.weight
+        head_rows = embed_rows if is_tied else TrainedRows(model.head.weight, adapter.trained_rows)
+        parametrize.register_parametrization(model.embed, "weight", embed_rows)
+        parametrize.register_parametrization(model.head, "weight", head_rows)
     return model
 
 
 @contextlib.contextmanager
 def switched_off(model: nn.Module) -> Iterator[None]:
-    """Leaves out the updates. While B is still zero that changes nothing, and saves time."""
+    """Runs the model without the low-rank updates. While B is still zero, that gives the same logits sooner."""
     scales: dict[Any, Any] = {layer: layer.lora_scale for layer in model.modules() if hasattr(layer, "lora_scale")}
     try:
         for layer in scales:
@@ -113,8 +122,9 @@ def trained_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def changes_of(tensors: dict[str, Tensor], adapter: Adapter) -> Changes:
-    """Converts what `trained_tensors` returned."""
-    changes, scale = Changes(), adapter.alpha / adapter.rank
+    """Converts an adapter's parameters, as `trained_tensors` returns them, to the changes that they make."""
+    changes = Changes()
+    scale = adapter.alpha / adapter.rank
     for name, tensor in tensors.items():
         if name.endswith(".lora_A"):
             layer = name.removesuffix(".lora_A")
@@ -134,8 +144,10 @@ def stacked(earlier: Changes, later: Changes) -> Changes:
             old |= {"ids": old["ids"][stays], "rows": old["rows"][stays]}
         if "ids" in new and "B" in old:
             old["B"] = old["B"] * ~torch.isin(torch.arange(len(old["B"])), new["ids"])[:, None]
-        both = {part: torch.cat([old[part], new[part]], dim=1 if part == "B" else 0) for part in old.keys() & new}
-        changes[name] = old | new | both
+
+        changes[name] = old | new
+        for part in old.keys() & new.keys():
+            changes[name][part] = torch.cat([old[part], new[part]], dim=1 if part == "B" else 0)
     return changes
 
 
@@ -149,12 +161,13 @@ def apply_change(weight: Tensor, change: Change) -> Tensor:
 
 
 def fits(change: Change, shape: torch.Size) -> bool:
+    """Whether a change that was read from a file can be applied to a weight of this shape."""
     if change.keys() not in ({"ids", "rows"}, {"A", "B"}, {"ids", "rows", "A", "B"}):
         return False
     if "ids" in change:
-        ids, rows = change["ids"], change["rows"]
+        ids = change["ids"]
         is_in_range = ids.dtype == torch.long and ids.dim() == 1 and bool(((ids >= 0) & (ids < shape[0])).all())
-        if not is_in_range or rows.shape != (len(ids), *shape[1:]):
+        if not is_in_range or change["rows"].shape != (len(ids), *shape[1:]):
             return False
     if "A" in change:
         A, B = change["A"], change["B"]
@@ -163,12 +176,12 @@ def fits(change: Change, shape: torch.Size) -> bool:
 
 
 def check_changes(changes: Any, config: GPTConfig, origin: object) -> None:
-    outline = shapes_of(config)
+    shapes = shapes_of(config)
     if not isinstance(changes, dict):
         raise UserError(f"{origin} is damaged: it does not describe its adapter")
     for name, change in changes.items():
         has_tensors = isinstance(change, dict) and all(isinstance(part, Tensor) for part in change.values())
-        if not (name in outline and has_tensors and fits(change, outline[name].shape)):
+        if not (name in shapes and has_tensors and fits(change, shapes[name].shape)):
             raise UserError(
                 f"the adapter in {origin} does not fit its base's {name}; it is damaged, or for another base"
             )

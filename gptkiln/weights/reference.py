@@ -1,4 +1,4 @@
-"""A second, minimal implementation of the stock architectures, with which export_hf.py checks an export.
+"""A second, minimal implementation of the stock architectures, with which stock.py checks an export.
 
 It computes what transformers would, from transformers' own config keys and weight names. It shares no code with
 model.py on purpose: model.py is yours to edit, and the stock architectures stay as they are.
@@ -20,11 +20,12 @@ ACTIVATIONS: dict[str, Any] = {
 }
 
 
-class Export:
+class StockModel:
     """A config and its weights, whose matrices are all (outputs, inputs). A missing weight raises a KeyError."""
 
     def __init__(self, config: dict[str, Any], weights: Mapping[str, Tensor]) -> None:
-        self.config, self.weights = config, weights
+        self.config = config
+        self.weights = weights
 
     def bias(self, layer: str) -> Tensor | None:
         return self.weights[f"{layer}.bias"].float() if f"{layer}.bias" in self.weights else None
@@ -39,61 +40,69 @@ class Export:
         return F.rms_norm(x, weight.shape, weight, self.config["rms_norm_eps"])
 
     def gpt2_hidden(self, ids: Tensor) -> Tensor:
-        config, width = self.config, self.config["n_embd"]
+        config = self.config
+        width = config["n_embd"]
         x = self.weights["transformer.wte.weight"][ids].float() + self.weights["transformer.wpe.weight"][: len(ids)]
-        for block in (f"transformer.h.{number}" for number in range(config["n_layer"])):
+        for number in range(config["n_layer"]):
+            block = f"transformer.h.{number}"
             qkv = self.linear(f"{block}.attn.c_attn", self.norm(f"{block}.ln_1", x), 3 * width)
             q, k, v = qkv.view(len(x), 3, config["n_head"], -1).unbind(1)
             x = x + self.linear(f"{block}.attn.c_proj", attend(q, k, v), width)
+
             inner = self.linear(f"{block}.mlp.c_fc", self.norm(f"{block}.ln_2", x), config["n_inner"])
             x = x + self.linear(f"{block}.mlp.c_proj", ACTIVATIONS[config["activation_function"]](inner), width)
         return self.norm("transformer.ln_f", x)
 
+    def heads(self, layer: str, x: Tensor, count: int) -> Tensor:
+        """Projects (T, C) to (T, count, D)."""
+        return self.linear(layer, x, count * self.config["head_dim"]).view(len(x), count, -1)
+
     def llama_hidden(self, ids: Tensor) -> Tensor:
-        config, width, head_width = self.config, self.config["hidden_size"], self.config["head_dim"]
-        heads = {"q": config["num_attention_heads"]} | dict.fromkeys("kv", config["num_key_value_heads"])
+        config = self.config
+        width = config["hidden_size"]
         x = self.weights["model.embed_tokens.weight"][ids].float()
         for number in range(config["num_hidden_layers"]):
             block = f"model.layers.{number}"
             normed = self.norm(f"{block}.input_layernorm", x)
-            q, k, v = (
-                self.linear(f"{block}.self_attn.{name}_proj", normed, count * head_width).view(len(x), count, -1)
-                for name, count in heads.items()
-            )
+            q = self.heads(f"{block}.self_attn.q_proj", normed, config["num_attention_heads"])
+            k = self.heads(f"{block}.self_attn.k_proj", normed, config["num_key_value_heads"])
+            v = self.heads(f"{block}.self_attn.v_proj", normed, config["num_key_value_heads"])
             if config["model_type"] == "qwen3":
-                q, k = self.norm(f"{block}.self_attn.q_norm", q), self.norm(f"{block}.self_attn.k_norm", k)
+                q = self.norm(f"{block}.self_attn.q_norm", q)
+                k = self.norm(f"{block}.self_attn.k_norm", k)
             if "no_rope_layers" not in config or config["no_rope_layers"][number]:
                 q, k = self.rotate(q), self.rotate(k)
             x = x + self.linear(f"{block}.self_attn.o_proj", attend(q, k, v, config.get("sliding_window")), width)
+
             normed = self.norm(f"{block}.post_attention_layernorm", x)
-            gate, up = (
-                self.linear(f"{block}.mlp.{n}_proj", normed, config["intermediate_size"]) for n in ("gate", "up")
-            )
+            gate = self.linear(f"{block}.mlp.gate_proj", normed, config["intermediate_size"])
+            up = self.linear(f"{block}.mlp.up_proj", normed, config["intermediate_size"])
             x = x + self.linear(f"{block}.mlp.down_proj", ACTIVATIONS[config["hidden_act"]](gate) * up, width)
         return self.norm("model.norm", x)
 
     def rotate(self, x: Tensor) -> Tensor:
-        """RoPE on (T, H, D), as a product of complex numbers."""
-        speeds = 1.0 / self.config["rope_theta"] ** (torch.arange(0, x.size(-1), 2) / x.size(-1))
-        if scaling := self.config.get("rope_scaling"):
-            turns = scaling["original_max_position_embeddings"] * speeds / (2 * torch.pi)
+        """Applies RoPE to (T, H, D), as a multiplication of complex numbers."""
+        frequencies = 1.0 / self.config["rope_theta"] ** (torch.arange(0, x.size(-1), 2) / x.size(-1))
+        scaling = self.config.get("rope_scaling")
+        if scaling:
+            turns = scaling["original_max_position_embeddings"] * frequencies / (2 * torch.pi)
             ramp = (turns - scaling["low_freq_factor"]) / (scaling["high_freq_factor"] - scaling["low_freq_factor"])
-            speeds = torch.lerp(speeds / scaling["factor"], speeds, ramp.clamp(0, 1))
-        angles = torch.arange(len(x))[:, None, None] * speeds
-        turned = torch.complex(*x.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)
-        return torch.cat([turned.real, turned.imag], -1)
+            frequencies = torch.lerp(frequencies / scaling["factor"], frequencies, ramp.clamp(0, 1))
+        angles = torch.arange(len(x))[:, None, None] * frequencies
+        rotated = torch.complex(*x.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)
+        return torch.cat([rotated.real, rotated.imag], -1)
 
     def logits(self, ids: Tensor, positions: slice) -> Tensor:
-        """For (T,) ids, the logits at these positions."""
+        """Returns the logits of (T,) ids at these positions."""
         is_gpt2 = self.config["model_type"] == "gpt2"
         hidden = self.gpt2_hidden(ids) if is_gpt2 else self.llama_hidden(ids)
-        table = "transformer.wte" if is_gpt2 else "model.embed_tokens"
-        head = f"{table if self.config['tie_word_embeddings'] else 'lm_head'}.weight"
+        embedding = "transformer.wte" if is_gpt2 else "model.embed_tokens"
+        head = f"{embedding if self.config['tie_word_embeddings'] else 'lm_head'}.weight"
         return hidden[positions] @ self.weights[head].float().T
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
-    """Causal attention from (T, H, D) to (T, H x D)."""
+    """Computes causal attention, from (T, H, D) to (T, H x D)."""
     visible = torch.ones(len(q), len(q), dtype=torch.bool).tril().triu(1 - (window or len(q)))
     q, k, v = (t.transpose(0, 1)[None] for t in (q, k, v))
     return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)[0].transpose(0, 1).flatten(1)

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import peft
@@ -55,6 +56,8 @@ def saved_by_peft(family, rows=None, **settings):
     [
         ("qwen3", dict(target_modules=["q_proj", "v_proj"], layers_to_transform=[1])),
         ("qwen3", dict(use_rslora=True, rank_pattern={"up_proj": 2}, alpha_pattern={r"0\.self_attn\.q_proj": 20})),
+        ("qwen3", dict(use_dora=True)),
+        ("qwen3", dict(init_lora_weights="pissa")),
         ("qwen2", dict(bias="all", modules_to_save=["embed_tokens", "lm_head", "model.norm"])),
         ("qwen2", dict(target_modules=["embed_tokens", "lm_head", "o_proj"])),
         ("qwen2", TOKENS),
@@ -65,6 +68,7 @@ def saved_by_peft(family, rows=None, **settings):
         ("llama3", dict(target_modules=["embed_tokens", "q_proj"])),
         ("llama3", dict(target_modules=["embed_tokens", "q_proj"], ensure_weight_tying=True)),
         ("llama3", dict(target_modules=["lm_head"])),
+        ("gpt2", {}),
         ("gpt2", dict(bias="lora_only")),
         ("gpt2", dict(target_modules=["c_fc", "wpe"], modules_to_save=["c_attn"])),
     ],
@@ -94,9 +98,9 @@ def test_another_trainers_new_tokens_and_template_come_with_its_adapter(added, r
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"use_dora": True}, "use_dora"),
-        ({"init_lora_weights": "pissa"}, "pissa"),
-        ({"peft_type": "IA3"}, "IA3"),
+        ({"peft_type": "IA3"}, "cannot be applied"),
+        ({"use_dora": True}, "cannot be applied"),
+        ({"use_rslora": True, "target_modules": ["q_proj"]}, "no place for"),
         ({"base_model_name_or_path": None}, "names no base"),
         ({"base_model_name_or_path": "gone"}, "is an adapter for gone"),
         ({"base_model_name_or_path": "adapter"}, "not a whole model"),
@@ -114,7 +118,7 @@ def test_an_adapter_that_cannot_be_applied_is_a_message(change, words):
 
 
 def test_a_peft_folder_is_a_model_in_every_command():
-    theirs = saved_by_peft("qwen3", target_modules=["q_proj", "down_proj"], rank_pattern={"q_proj": 2})(IDS).logits
+    theirs = saved_by_peft("qwen3", target_modules=["q_proj", "down_proj"])(IDS).logits
     run("prepare", write("a.txt", prose(200)), "--tokenizer", "adapter")
     run("sample", "--model", "adapter", "--max_new_tokens", 2), run("eval", "--model", "adapter", "--data", "a")
     run("convert", "adapter", "--to", "hf", "--out", "merged")
@@ -125,6 +129,33 @@ def test_a_peft_folder_is_a_model_in_every_command():
     run("convert", "second", "--to", "peft", "--out", "both")
     both = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained("hf"), "both")
     assert_same(both(IDS).logits, logits("second"))
+
+
+def test_only_an_adapter_that_is_not_plain_lora_needs_peft(monkeypatch):
+    saved_by_peft("qwen3", use_dora=True)
+    Path("adapter").rename("dora")
+    theirs = saved_by_peft("qwen3")(IDS).logits
+    monkeypatch.setitem(sys.modules, "peft", None)
+    assert_same(theirs, logits("adapter"))
+    assert "pip install peft" in refused("sample", "--model", "dora")
+
+
+def test_a_lora_run_on_top_of_a_dora_adapter_starts_from_it_resumes_and_notices_if_it_changes():
+    theirs = saved_by_peft("qwen3", use_dora=True)(IDS).logits
+    run("prepare", write("a.txt", prose(200)), "--tokenizer", "adapter")
+    run("train", *QUICK, "--init_from", "adapter", "--out_dir", "still", "--learning_rate", 0)
+    assert_same(theirs, logits("still"))
+
+    run("train", *QUICK, "--init_from", "adapter", "--max_iters", 4, "--save_interval", 2, "--keep_checkpoints", 9)
+    run("train", "--resume_from_checkpoint", "out/checkpoints/step_00000002.pt", "--out_dir", "again")
+    assert losses("again") == losses("out")
+    assert "use --to hf" in refused("convert", "out", "--to", "peft", "--out", "x")
+    run("convert", "out", "--to", "hf", "--out", "merged")
+    assert_same(transformers.AutoModelForCausalLM.from_pretrained("merged")(IDS).logits, logits("out"))
+
+    path = Path("adapter/adapter_config.json")
+    write(path, json.dumps(json.loads(path.read_text()) | {"lora_alpha": 7}))
+    assert "has changed since" in refused("sample")
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
@@ -233,7 +264,7 @@ def test_a_base_that_is_saved_again_while_a_run_starts_is_not_kept_in_the_old_on
 
 def test_a_checkpoint_that_is_replaced_during_an_export_is_read_whole_as_it_was(trained):
     shutil.copytree(trained, "base")
-    _, content, _ = loading.read_model("base", None, in_parts=True)
+    content = loading.read_source("base").content
     replace_base()
     torch.testing.assert_close(dict(content["model"]), stored(trained / "ckpt.pt")["model"], rtol=0, atol=0)
 

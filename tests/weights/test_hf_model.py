@@ -79,7 +79,7 @@ def test_the_validation_loss_is_that_of_each_conversation_alone_and_both_exports
     assert notices.count("runs in transformers, so edits to model.py do not reach it") == 1
     first = read_log(Path("out/training_log.csv"), from_step=0)[0]["val_loss"]
     assert first == pytest.approx(loss_alone(base.theirs, VAL).item(), rel=2e-6)
-    run("convert", "out", "--to", "hf", "--out", "whole")
+    assert run("convert", "out", "--to", "hf", "--out", "whole").stderr == ""  # only training's user can act on that
     whole, ours = loaded("whole"), json.loads(run("eval", "--data", base.data, "--json").stdout)["loss"]
     assert ours < first - 0.05 and ours == pytest.approx(loss_alone(whole, VAL).item(), rel=1e-5)
     before, after = (load_file(Path(folder, "model.safetensors")) for folder in (base.path, "whole"))

@@ -1,0 +1,156 @@
+"""Exports a model that no stock architecture computes: with its own code, for transformers' `trust_remote_code=True`.
+
+The code that is exported and checked is always the code that is running. Code in a run's folder is only read, to see
+whether it is the same, because a folder that gptkiln opens may have come from anyone.
+"""
+
+import contextlib
+import importlib
+import json
+import sys
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from config import UserError
+from gptkiln.common import project
+from gptkiln.common.messages import first_line
+from gptkiln.device import hf_model, memory, model_checks
+from gptkiln.device.meta_model import build_on_meta
+from gptkiln.weights import hf_weights, model_sources
+from gptkiln.weights.checkpoint import Checkpoint, OnDemand
+from gptkiln.weights.families import OWN_CODE_MODEL_TYPE
+from gptkiln.weights.stock import TOLERANCE, trial_logits
+
+ARCHITECTURE = "GPTKilnForCausalLM"
+
+
+class CodeHasChanged(Exception):
+    """The running model.py is not the one that trained the model. convert.py says how to export the right one."""
+
+
+def can_export_any_model(code: Path) -> bool:
+    """Whether a run's copy of the scripts is from a version that has this kind of export."""
+    return (code / model_sources.WRAPPER).exists()
+
+
+def check_logits_are_as_saved(saved: Checkpoint) -> None:
+    """Every export needs this: the running model.py gives the logits that were stored with the weights."""
+    if saved.code_differs and not isinstance(saved.config, hf_model.HFConfig):
+        raise CodeHasChanged
+
+
+def check_sources_are_as_saved(saved: Checkpoint) -> None:
+    """The few stored logits cannot show every edit, so an export with code also needs the very files of the run."""
+    if saved.code is None or not can_export_any_model(saved.code):
+        return
+    run_files = project.contents(project.find_files(saved.code, saved.code / project.PACKAGE.name))
+    try:
+        run_modules = model_sources.model_modules(run_files)
+    except (UserError, SyntaxError):  # those cannot be exported, so the running files are the user's way to mend them
+        return
+    if run_modules != model_sources.model_modules(project.CONTENTS):
+        raise CodeHasChanged
+
+
+def config_json(saved: Checkpoint) -> dict[str, Any]:
+    config = saved.config
+    tensors = build_on_meta(config).state_dict(keep_vars=True)
+    return {
+        "architectures": [ARCHITECTURE],
+        "model_type": OWN_CODE_MODEL_TYPE,
+        "auto_map": {
+            "AutoConfig": f"{model_sources.WRAPPER_MODULE}.GPTKilnConfig",
+            "AutoModelForCausalLM": f"{model_sources.WRAPPER_MODULE}.{ARCHITECTURE}",
+        },
+        "gpt_config": vars(config),
+        "uses_kv_cache": True,
+        # transformers ties no tensors at all without this.
+        "tie_word_embeddings": len({id(tensor) for tensor in tensors.values()}) < len(tensors),
+        # The wrapper does not read these, but other programs do.
+        "vocab_size": saved.tokenizer.vocab_size,
+        "hidden_size": config.n_embed,
+        "num_hidden_layers": config.n_layer,
+        "max_position_embeddings": config.block_size,
+    }
+
+
+def wrapper_weights(saved: Checkpoint) -> OnDemand:
+    """Returns the weights under the wrapper's names. A shared tensor is there once, under its first name."""
+    first_names: dict[int, str] = {}
+    for name, tensor in build_on_meta(saved.config).state_dict(keep_vars=True).items():
+        first_names.setdefault(id(tensor), name)
+    return OnDemand({f"gpt.{name}": partial(saved.weights.__getitem__, name) for name in first_names.values()})
+
+
+@contextlib.contextmanager
+def imported_wrapper(files: dict[str, str]) -> Iterator[ModuleType]:
+    """Imports an export's files as a package of their own, as transformers will, and yields the wrapper's module."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in files.items():
+            Path(folder, name).write_text(text, encoding="utf-8")
+        package = ModuleType("checked_export")
+        package.__path__ = [folder]
+        sys.modules[package.__name__] = package
+        try:
+            yield importlib.import_module(f"{package.__name__}.{model_sources.WRAPPER_MODULE}")
+        finally:
+            for name in list(sys.modules):
+                if name.partition(".")[0] == package.__name__:
+                    del sys.modules[name]
+
+
+def kv_cache_is_right(wrapped: Any, ids: Tensor) -> bool:
+    """Whether decoding a left-padded batch with the KV cache gives the logits of a pass without it."""
+    ids = ids[:, :12].expand(2, -1)
+    prompt_length = ids.size(1) // 2 + 1
+    mask = torch.ones_like(ids)
+    mask[0, : prompt_length // 2] = 0
+    expected = wrapped(ids, mask).logits[:, prompt_length - 1 :]
+    try:
+        output = wrapped(ids[:, :prompt_length], mask[:, :prompt_length], use_cache=True)
+        found = [output.logits[:, -1]]
+        for end in range(prompt_length + 1, ids.size(1) + 1):
+            output = wrapped(ids[:, end - 1 : end], mask[:, :end], cache=output.cache, use_cache=True)
+            found.append(output.logits[:, -1])
+    except (RuntimeError, IndexError) as error:  # as when an edit takes its input to be the whole sequence
+        if memory.is_out_of_memory(error):
+            raise
+        return False
+    return not model_checks.differs(torch.stack(found, dim=1), expected, TOLERANCE)
+
+
+@torch.no_grad()
+def checked_config(saved: Checkpoint, files: dict[str, str], weights: OnDemand) -> dict[str, Any]:
+    """Returns config.json, after checking that transformers gives the model's logits with it and these files."""
+    hf_model.library()  # if it is not installed, this says how to install it
+    ids, positions, expected = trial_logits(saved)
+    config = config_json(saved)
+    try:
+        with imported_wrapper(files) as wrapper, hf_weights.quietly():
+            hf_config = wrapper.GPTKilnConfig(**json.loads(json.dumps(config)))
+            wrapped = wrapper.GPTKilnForCausalLM.from_pretrained(
+                None, config=hf_config, state_dict=dict(weights), dtype=torch.float32
+            )
+            found = wrapped(ids).logits[0, positions]
+            config["uses_kv_cache"] = kv_cache_is_right(wrapped, ids)
+    except Exception as error:  # the user's code may raise anything
+        if memory.is_out_of_memory(error):
+            raise
+        raise UserError(
+            f"model.py fails in transformers, so nothing was written ({first_line(error)}).\n"
+            "An export has only the checkpoint's tensors, and the Python files that model.py imports."
+        ) from None
+
+    if model_checks.differs(found, expected, TOLERANCE) or found.isnan().any():
+        raise UserError(
+            "model.py gives other logits in transformers, so nothing was written.\n"
+            "Keep any random or changing state of the model in a parameter or a buffer, so that it is saved."
+        )
+    return config

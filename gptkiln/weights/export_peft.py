@@ -1,0 +1,118 @@
+"""Writes a LoRA run's adapter, without its base, as a folder for PEFT."""
+
+import shlex
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from config import UserError
+from gptkiln.common.messages import program, say
+from gptkiln.device.hf_model import HFConfig, their_model
+from gptkiln.weights import export_files, families, import_hf, lora, stock
+from gptkiln.weights.checkpoint import EMBED_AND_HEAD, Base, Checkpoint
+from gptkiln.weights.import_peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+
+
+def check_fits_peft(saved: Checkpoint, base: Base) -> None:
+    """Refuses a model that is more than its base and a plain LoRA adapter."""
+    config = saved.config
+    if base.is_merged:
+        raise UserError(f"this adapter was trained on top of {base.name}, which is not plain LoRA; use --to hf")
+    if config.mlp == "relu2" and config.positions == "rope":
+        raise UserError("with mlp=relu2 an export has one matrix twice, so merge the adapter with --to hf")
+    for name in ("rope_base", "rope_scaling", "tie_embeddings"):
+        if getattr(config, name) != getattr(base.config, name):
+            raise UserError(f"this model's {name} is not its base's, and an adapter cannot say so; use --to hf")
+    for name, change in saved.changes.items():
+        is_trained_tokens = name in EMBED_AND_HEAD and "A" not in change
+        is_block_update = name.startswith("blocks.") and "ids" not in change
+        if not (is_trained_tokens or is_block_update):
+            raise UserError(f"an adapter from another trainer has changed {name} here, so merge it with --to hf")
+    if not isinstance(config, HFConfig):
+        stock.checked_weights(saved, families.config_for(config))
+
+
+def lora_factors(updates: lora.Changes, layer_of: dict[str, str], rank: int, scale: float) -> dict[str, Tensor]:
+    """Returns PEFT's lora_A and lora_B for each layer. A layer whose rank is below `rank` is padded with zeros."""
+    As = defaultdict[str, list[Tensor]](list)
+    Bs = defaultdict[str, list[Tensor]](list)
+    for name, update in updates.items():
+        padding = rank - len(update["A"])
+        As[layer_of[name]].append(F.pad(update["A"], (0, 0, 0, padding)))
+        Bs[layer_of[name]].append(F.pad(update["B"] / scale, (0, padding)))
+
+    factors = {}
+    for layer in As:  # GPT-2's q, k and v are one layer there, whose rank is the sum of their ranks
+        factors[f"{layer}.lora_A.weight"] = torch.cat(As[layer])
+        factors[f"{layer}.lora_B.weight"] = torch.block_diag(*Bs[layer])
+    return factors
+
+
+def say_how_to_load(saved: Checkpoint, base: Base, out: Path) -> None:
+    """Says what other programs need in order to use an adapter that is out of the ordinary."""
+    if Path(base.name).is_file():
+        export_base = shlex.join([*program("convert"), base.name, "--to", "hf", "--out", f"{out}-base"])
+        say(
+            "PEFT cannot read this adapter's base, which is a checkpoint. Export the base too, load that, "
+            f"and pass it to PeftModel.from_pretrained:\n{export_base}"
+        )
+    if isinstance(saved.config, HFConfig):
+        say(f"this adapter's layers are those of transformers' {their_model(saved.config)[0].__name__}")
+    if saved.changes.keys() & EMBED_AND_HEAD:
+        say(
+            f"this adapter has new chat tokens: give its base resize_token_embeddings({saved.config.vocab_size}), "
+            f"and eos_token_id={saved.tokenizer.stops}"
+        )
+        merge = shlex.join([*program("convert"), saved.origin[0], "--to", "hf", "--out", f"{out}-merged"])
+        say(f"vLLM refuses an adapter with trained tokens, so give it the merged model:\n{merge}")
+
+
+def to_peft(saved: Checkpoint, out: Path) -> None:
+    base = saved.base
+    updates = {name: change for name, change in saved.changes.items() if "A" in change}
+    if not (base and base.sha256 and updates):
+        raise UserError("--to peft writes the adapter of a run that was trained with --lora_rank; use --to hf")
+    check_fits_peft(saved, base)
+
+    hf_names, transposed = import_hf.hf_names(saved.config)
+    layer_of = {name: hf_name.removesuffix(".weight") for name, hf_name in hf_names.items()}
+    rank = max(len(update["A"]) for update in updates.values())  # stacked adapters are one, and their ranks add up
+    scale = (saved.adapter and saved.adapter.alpha / saved.adapter.rank) or 1.0
+    weights = lora_factors(updates, layer_of, rank, scale)
+
+    token_ids = {}
+    for name in EMBED_AND_HEAD:
+        if name in saved.changes:
+            weights[f"{layer_of[name]}.token_adapter.trainable_tokens_delta"] = saved.changes[name]["rows"]
+            token_ids[layer_of[name].rpartition(".")[2]] = saved.changes[name]["ids"].tolist()
+
+    layers = {layer_of[name] for name in updates}
+    has_joined_qkv = len(layers) < len(updates)
+    if not isinstance(saved.config, HFConfig):  # else the full names stay, since a vision tower may have the same ends
+        layers = {layer.rpartition(".")[2] for layer in layers}
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": families.hub_id(base.name),
+        "revision": base.revision,
+        "r": rank,
+        "lora_alpha": scale * rank,
+        "target_modules": sorted(layers),
+        "fan_in_fan_out": bool(transposed),
+        "rank_pattern": {"c_attn": 3 * rank} if has_joined_qkv else {},
+        "alpha_pattern": {"c_attn": 3 * scale * rank} if has_joined_qkv else {},
+        "trainable_token_indices": token_ids or None,
+    }
+
+    documents = export_files.tokenizer_documents(saved)
+    documents[ADAPTER_CONFIG] = settings
+    documents["generation_config.json"] = export_files.generation_settings(saved)
+    weights = {f"base_model.model.{name}": weight for name, weight in weights.items()}
+    metadata = {"base_sha256": base.sha256}
+    write_weights = partial(export_files.write_safetensors, weights, torch.float32, metadata=metadata)
+    export_files.write_folder(out, documents, ADAPTER_WEIGHTS, write_weights)
+    say_how_to_load(saved, base, out)
