@@ -17,6 +17,7 @@ from support import TINY, ids_in, message_of, prose, refused, rows, run, spawn, 
 
 import pretrained
 from config import GPTConfig
+from gptkiln.device.hf_model import HFConfig
 from gptkiln.inference.generate import penalised
 from gptkiln.weights import families, loading
 
@@ -306,7 +307,7 @@ def test_a_mistral_with_layer_types_is_not_taken_for_a_plain_one():
             config | {"layer_types": ["full_attention", "sliding_attention"], "head_dim": 8, "sliding_window": 4}
         ),
     )
-    assert "runs in transformers" in run("sample", "--model", "hf", "--max_new_tokens", 1).stderr
+    assert isinstance(loading.load("hf").config, HFConfig)
     assert type(pretrained.load("hf").model().whole) is type(transformers.AutoModelForCausalLM.from_pretrained("hf"))
 
 
