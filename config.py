@@ -122,7 +122,7 @@ class TrainingConfig:
     allow_lookahead: bool = False  # train even if an edit of model.py lets a position see the tokens after it
 
     # Learning from a reward or a teacher
-    reward: list[str] | None = None  # train by GRPO on exact, contains, or FILE.py:FUNCTION; several are added up
+    reward: list[str] | None = None  # train by GRPO on exact, contains, math or FILE.py:NAME, each with any =WEIGHT
     samples_per_prompt: int = 8  # replies drawn for each prompt. With a reward, a batch is counted in prompts.
     reply_tokens: int | None = None  # the most in a reply; default: twice the longest expected answer, or else 64
     reply_temperature: float = 1.0  # at which the replies are drawn

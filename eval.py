@@ -4,6 +4,7 @@ python eval.py --data data/stdlib         # the whole validation split
 python eval.py --text book.txt            # any text, with a sliding window
 python eval.py --model gpt2 --task lambada
 python eval.py --questions quiz.jsonl --against HuggingFaceTB/SmolLM2-135M-Instruct
+python eval.py --questions gsm8k/test.jsonl --metric math
 """
 
 from gptkiln.common import flags
@@ -15,6 +16,7 @@ if __name__ == "__main__":
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 import pretrained
 from config import UserError
@@ -26,67 +28,108 @@ from gptkiln.inference import questions, scoring, tasks
 from gptkiln.inference.lm import LM
 from gptkiln.weights import loading
 
-
-def load(name: str, source: ModelOptions) -> LM:
-    """A score is for comparing, so it is float32 on every device unless --dtype says otherwise."""
-    return pretrained.load(name, str(runtime.pick_device(source.device)), source.dtype.replace("auto", "float32"))
+Scores = dict[str, Any]
 
 
-def ask_questions(options: EvalOptions, source: ModelOptions, reading: Reading) -> None:
-    quiz = questions.read_questions(options.questions or "", reading, options.limit)
-    if options.answers and os.path.realpath(options.answers) == os.path.realpath(options.questions or ""):
+def load(name: str, model_options: ModelOptions) -> LM:
+    """Loads a model in float32 unless --dtype says otherwise, so that its scores are the same on every device."""
+    device = runtime.pick_device(model_options.device)
+    return pretrained.load(name, str(device), model_options.dtype.replace("auto", "float32"))
+
+
+def write_answers(path: Path, quiz: questions.Quiz, rows: list[Scores]) -> None:
+    with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
+        for question, row in zip(quiz.questions, rows, strict=True):
+            asked = {"question": question.messages[-2]["content"], "expected": question.messages[-1]["content"]}
+            print(json.dumps(asked | row, ensure_ascii=False), file=file)
+
+
+def print_side_by_side(names: list[str], all_scores: list[Scores]) -> None:
+    """Prints a column for each model, with the scores that all of them have."""
+    table = [["", *names]]
+    for key in all_scores[0]:
+        if all(key in scores for scores in all_scores):
+            values = [scores[key] for scores in all_scores]
+            table.append([key, *("-" if value is None else f"{round(value, 4):,}" for value in values)])
+    key_width = max(14, *(len(row[0]) for row in table))
+    first_width = max(8, len(names[0]))
+    for key, first, *second in table:
+        print(f"{key:{key_width}} {first:{first_width}}  {''.join(second)}".rstrip())
+
+
+def ask_questions(options: EvalOptions, model_options: ModelOptions, reading: Reading) -> None:
+    assert options.questions
+    if options.answers and os.path.realpath(options.answers) == os.path.realpath(options.questions):
         raise UserError("--answers would overwrite the questions; name another file")
-    names = [source.model, *filter(None, [options.against])]
+    quiz = questions.read_quiz(options.questions, reading, options.metric, options.limit)
+    names = [model_options.model, options.against] if options.against else [model_options.model]
     for name in names:  # so that a mistyped name shows before any slow work
         loading.locate(name, with_weights=False)
-    results = []
-    for name in names:
-        lm = load(name, source)
-        results.append(questions.answer_questions(lm.model(), lm.tokenizer, quiz))
-        del lm  # one model at a time is in memory
-    (score, answers), *others = results
-    if options.answers:
-        for _, theirs in others:
-            answers = [x | {"against": y} for x, y in zip(answers, theirs, strict=True)]
-        asked = [{"question": x.messages[-2]["content"], "expected": x.messages[-1]["content"]} for x in quiz]
-        with replacing(Path(options.answers)) as partial:
-            lines = (json.dumps(x | y, ensure_ascii=False) + "\n" for x, y in zip(asked, answers, strict=True))
-            partial.write_text("".join(lines), encoding="utf-8")
+
+    def evaluate(name: str) -> tuple[Scores, list[Scores]]:  # only one model at a time is in memory
+        lm = load(name, model_options)
+        return questions.evaluate(lm.model(), lm.tokenizer, quiz, options.max_new_tokens)
+
+    scores, rows = evaluate(model_options.model)
+    all_scores = [scores]
+    if options.against:
+        other_scores, other_rows = evaluate(options.against)
+        all_scores.append(other_scores)
+        scores = scores | {"against": other_scores}
+        rows = [row | {"against": other} for row, other in zip(rows, other_rows, strict=True)]
+
     if options.json:
-        print(json.dumps(score | ({"against": others[0][0]} if others else {})))
-        return
-    shared = [key for key in score if all(key in found for found, _ in results)]
-    table = [["", *names], *([key, *(f"{round(found[key], 4):,}" for found, _ in results)] for key in shared)]
-    print("\n".join(f"{row[0]:14} {row[1]:{max(8, len(names[0]))}}  {''.join(row[2:])}".rstrip() for row in table))
+        print(json.dumps(scores))
+    else:
+        print_side_by_side(names, all_scores)
+    if options.answers:
+        write_answers(Path(options.answers), quiz, rows)
+
+
+def score_likelihood(options: EvalOptions, model_options: ModelOptions, reading: Reading) -> Scores:
+    """Returns the scores for --data, --text or --task, none of which generates any text."""
+    if options.task:
+        examples = tasks.read_examples(options.task, options.task_file, reading, options.limit)
+        lm = load(model_options.model, model_options)
+        window = scoring.window_for(lm.config.block_size, options)
+        return tasks.evaluate(options.task, lm.model(), lm.tokenizer, examples, window)
+
+    lm = load(model_options.model, model_options)
+    if options.data:
+        return scoring.score_data(lm.model(), lm.tokenizer, options, model_options.model)
+    return scoring.score_text(lm.model(), lm.tokenizer, options, reading)
+
+
+def check_options(options: EvalOptions) -> None:
+    kinds = (options.data, options.text, options.task, options.questions)
+    if sum(map(bool, kinds)) != 1 or (options.task_file and not options.task):
+        raise UserError("give one of --data DIR, --text FILE, --task NAME and --questions FILE")
+    if (options.against or options.answers or options.metric or options.max_new_tokens) and not options.questions:
+        raise UserError("--metric, --max_new_tokens, --against and --answers are for --questions FILE")
+    counts = (options.limit, options.stride, options.block_size, options.max_new_tokens)
+    if any(count is not None and not 0 < count < 2**62 for count in counts):
+        raise UserError("--limit, --stride, --block_size and --max_new_tokens must be above 0")
 
 
 def main(argv: list[str] | None = None) -> None:
     with command(), memory.out_of_memory(lambda: "pass --dtype bfloat16, or --device cpu"):
         given = flags.parse(argv, __doc__, EvalOptions, ModelOptions)
-        options, source, reading = (flags.build(cls, given) for cls in (EvalOptions, ModelOptions, Reading))
-        kinds = (options.data, options.text, options.task, options.questions)
-        if sum(map(bool, kinds)) != 1 or (options.task_file and not options.task):
-            raise UserError("give one of --data DIR, --text FILE, --task NAME and --questions FILE")
-        if (options.against or options.answers) and not options.questions:
-            raise UserError("--against and --answers are for --questions FILE")
-        counts = (options.limit, options.stride, options.block_size)
-        if any(count is not None and not 0 < count < 2**62 for count in counts):
-            raise UserError("--limit, --stride and --block_size must be above 0")
+        options = flags.build(EvalOptions, given)
+        model_options = flags.build(ModelOptions, given)
+        reading = flags.build(Reading, given)
+        check_options(options)
         records.check_encoding(reading)
         if options.questions:
-            return ask_questions(options, source, reading)
-        examples = tasks.read_examples(options.task, options.task_file, reading, options.limit) if options.task else []
+            ask_questions(options, model_options, reading)
+            return
 
-        lm = load(source.model, source)
-        if options.data:
-            result = scoring.score_data(lm.model(), lm.tokenizer, options, source.model)
-        elif options.task:
-            window = scoring.window_for(lm.config.block_size, options)
-            result = tasks.evaluate(options.task, lm.model(), lm.tokenizer, examples, window)
-        else:
-            result = scoring.score_text(lm.model(), lm.tokenizer, options, reading)
-        lines = (f"{name:14} {round(value, 4):,}" for name, value in result.items() if value is not None)
-        print(json.dumps(result) if options.json else "\n".join(lines))
+        scores = score_likelihood(options, model_options, reading)
+        if options.json:
+            print(json.dumps(scores))
+            return
+        for name, value in scores.items():
+            if value is not None:
+                print(f"{name:14} {round(value, 4):,}")
 
 
 if __name__ == "__main__":

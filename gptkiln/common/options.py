@@ -113,6 +113,8 @@ class EvalOptions(Reading):
     json: bool = False  # print one JSON object
     block_size: int | None = None  # the window, in tokens; default: the model's context, up to 4,096
     questions: str | None = None  # a file of conversations: write each last reply greedily, and compare the two
+    metric: list[str] = field(default_factory=list)  # for --questions: also report math, or FILE.py:NAME; repeatable
+    max_new_tokens: int | None = None  # for --questions: the most tokens in a reply; default: to suit the answers
     against: str | None = None  # for --questions: a second model, such as the base, to put beside the first
     answers: str | None = None  # for --questions: a JSONL file to write each answer to
 

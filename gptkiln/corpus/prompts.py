@@ -13,7 +13,6 @@ from gptkiln.corpus import chat, load, shards
 from gptkiln.corpus.conversations import Conversation
 from gptkiln.corpus.tokenizer import Tokenizer
 
-BUILT_IN_REWARDS = ("exact", "contains")
 ROOM_TO_THINK = 256  # tokens. A shorter reply would be cut off before its answer.
 HOLE = "\ue000"  # stands for a message's text. It is a private-use character, which no template has.
 

@@ -1,13 +1,13 @@
 """The planner's checks and defaults for a run that learns from a reward."""
 
 import shlex
-from pathlib import Path
 
 from config import UserError
 from dataset import SPLITS
 from gptkiln.common.messages import program
 from gptkiln.corpus.load import Data
-from gptkiln.corpus.prompts import BUILT_IN_REWARDS, Prompts
+from gptkiln.corpus.prompts import Prompts
+from gptkiln.inference.scorer import parse_specs
 from gptkiln.planning import presets
 from gptkiln.planning.table import OPEN, Table
 
@@ -23,21 +23,13 @@ def prompts_of(table: Table, data: Data, split: str = "train") -> Prompts:
 def check(table: Table, data: Data | None, has_model: bool) -> None:
     cfg = table.cfg
     specs = cfg.reward or []
-    files = [spec for spec in specs if spec not in BUILT_IN_REWARDS]
+    files = [spec for spec in parse_specs(specs, "--reward", has_weights=True) if spec.file]
     if files and table["reward"].source not in ("flag", "config"):
         again = ["--out_dir", cfg.out_dir, "--resume"] if table["reward"].source == "saved" else ["..."]
         command = shlex.join([*program("train"), *again, *(word for spec in specs for word in ("--reward", spec))])
         raise UserError(
             f"a reward's file is code, so it runs only if you name it yourself. If you trust it:\n{command}"
         )
-    for spec in files:
-        file, _, name = spec.rpartition(":")
-        if not (file.endswith(".py") and name.isidentifier()):
-            raise UserError(f"--reward is {spec!r:.60}; it must be exact, contains or FILE.py:FUNCTION")
-        if not Path(file).is_file():
-            raise UserError(f"there is no {file}; correct --reward")
-    if len({spec.rpartition(":")[2] for spec in specs}) < len(specs):
-        raise UserError("two rewards have the same name, so the log could not tell them apart; rename one")
     if not has_model:
         raise UserError("--reward improves a model that sometimes gets it right; name one with --init_from")
     if cfg.teacher or cfg.memorize or cfg.mix or cfg.samples_per_prompt < 2:

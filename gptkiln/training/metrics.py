@@ -90,17 +90,20 @@ def validation(state: State) -> Row:
 
 def quiz(state: State) -> Row:
     """The share of --questions that are answered rightly. The ranks divide them."""
-    mine, kinds = state.questions[state.ranks.rank :: state.ranks.size], ("exact", "contains")
+    assert state.questions
+    mine = slice(state.ranks.rank, None, state.ranks.size)
     model, config = state.model, state.model.config
     if config.positions == "rope":  # the model's whole context, as in eval.py, however short the rows of this run
         model.config = replace(config, block_size=state.plan.inherited.get("context", config.block_size))
     try:
         with runtime.evaluating(model), state.runtime.autocast():
-            answers = questions.answers_to(model, state.data.tokenizer, mine)
+            replies = questions.write_replies(model, state.data.tokenizer, state.questions, mine)
     finally:
         model.config = config
-    right = state.ranks.sum(torch.tensor([sum(answer[kind] for answer in answers) for kind in kinds])).tolist()
-    return {f"val_{kind}": count / len(state.questions) for kind, count in zip(kinds, right, strict=True)}
+    scores = state.questions.scorer.score(replies, state.progress.step, state.cfg.steps)
+    table = torch.tensor(list(scores.values()), dtype=torch.float64)  # (metrics, replies), with NaN for no score
+    sums, counts = state.ranks.sum(torch.stack([table.nansum(1), table.isfinite().sum(1).double()]))
+    return {f"val_{name}": mean for name, mean in zip(scores, (sums / counts).tolist(), strict=True)}
 
 
 def split_loss(state: State, split: str, sequences: int) -> Row:

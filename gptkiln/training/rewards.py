@@ -1,16 +1,8 @@
-"""What --reward names: `exact`, `contains`, or a function of yours in TRL's form. grpo.py learns from their scores."""
+"""Turns the scores that --reward names into one reward for each reply, and into the figures that a run logs."""
 
-import asyncio
-import hashlib
-import inspect
 import json
 import math
-import sys
-import traceback
-from collections.abc import Callable
-from functools import lru_cache
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,131 +10,119 @@ from torch import Tensor
 
 from config import TrainingConfig, UserError
 from dataset import SPLITS
-from gptkiln.common.messages import first_line
+from gptkiln.common.messages import MISTAKE, STOPPED
 from gptkiln.corpus.load import Data
-from gptkiln.corpus.prompts import BUILT_IN_REWARDS, Prompt, Prompts
+from gptkiln.corpus.prompts import Prompt, Prompts
 from gptkiln.device.distributed import Ranks
-from gptkiln.inference import questions
+from gptkiln.inference import answers
+from gptkiln.inference.scorer import Reply, Scorer, Spec, parse_specs
+from gptkiln.inference.user_functions import ScoringFailed
 
 SHOWN_REPLIES = 4
 
 
-class RewardFailed(UserError):
-    """The run is saved, so that it can go on once the function is mended."""
+class RewardFailed(ScoringFailed):
+    """Raised on every rank at once. The run is then saved, so that it can go on once the function is fixed."""
 
 
-@lru_cache(64)  # the replies of a group are often the same
-def built_in_score(name: str, prompt: Prompt, text: str) -> float:
-    return float(questions.judged_against_all(text, prompt.expected)[name]) if prompt.answers else math.nan
-
-
-def failure(path: Path, error: BaseException) -> str:
-    """Names the last line of the user's file that an error passed through."""
-    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-    line = error.lineno if isinstance(error, SyntaxError) and error.filename == str(path) else [None, *lines][-1]
-    return f"{path}{f', line {line}' * bool(line)}: {type(error).__name__}: {first_line(error)}"
-
-
-def run_file(path: Path, source: bytes) -> ModuleType:
-    """Runs the very bytes that are kept with the run. As with a script, the file's folder is on the path."""
-    module = sys.modules["gptkiln_reward"] = ModuleType("gptkiln_reward")
-    module.__file__ = str(path)
-    sys.path.append(str(path.resolve().parent))
-    try:
-        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
-    except Exception as error:
-        raise UserError(failure(path, error)) from None
-    return module
-
-
-def scores_from(function: Callable[..., Any], name: str, path: Path, arguments: dict[str, Any]) -> list[float]:
-    """Calls a function with those of the arguments that it takes. A score of None becomes NaN."""
-    count, takes = len(arguments["completions"]), inspect.signature(function).parameters
-    if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in takes.values()):
-        arguments = {key: value for key, value in arguments.items() if key in takes}
-    try:
-        result = function(**arguments)
-        result = asyncio.run(result) if inspect.iscoroutine(result) else result
-    except (Exception, SystemExit) as error:  # code that the model wrote may call exit()
-        raise RewardFailed(f"the reward {name} failed at {failure(path, error)}") from None
-    values = result.tolist() if hasattr(result, "tolist") else result
-    if not isinstance(values, list | tuple) or len(values) != count:
-        wrong = f"{len(values)} values" if isinstance(values, list | tuple) else f"{result!r:.40}"
-    else:
-        values = [x.tolist() if hasattr(x, "tolist") else math.nan if x is None else x for x in values]
-        if not (odd := [x for x in values if not isinstance(x, int | float) or abs(x) > 1e30]):
-            return [float(x) for x in values]
-        wrong = f"a list with {odd[0]!r:.40} in it"
-    line = f", line {function.__code__.co_firstlineno}," if hasattr(function, "__code__") else ""
-    raise RewardFailed(
-        f"the reward {name} in {path}{line} returned {wrong}; it must return a number or None for each of the "
-        f"{count} completions"
-    )
+def reward_specs(cfg: TrainingConfig) -> list[Spec]:
+    return parse_specs(cfg.reward or [], "--reward", has_weights=True)
 
 
 class Rewards:
     def __init__(self, cfg: TrainingConfig, data: Data, context: int, ranks: Ranks) -> None:
-        self.cfg, self.tokenizer, self.ranks = cfg, data.tokenizer, ranks
+        self.cfg = cfg
+        self.tokenizer = data.tokenizer
+        self.ranks = ranks
         self.prompts = {split: Prompts(data, split, context, cfg.reply_tokens or 0) for split in SPLITS}
-        self.functions: dict[str, tuple[Callable[..., Any], Path] | None] = {}  # by name; None for a built-in one
-        self.sources: dict[Path, bytes] = {}
-        self.examples = ""  # a few of the replies that were judged last, with their scores
-        modules: dict[Path, ModuleType] = {}
-        for spec in cfg.reward or []:
-            file, _, name = spec.rpartition(":")
-            self.functions[name] = None
-            if spec not in BUILT_IN_REWARDS:
-                if (path := Path(file)) not in modules:
-                    self.sources[path] = path.read_bytes()
-                    modules[path] = run_file(path, self.sources[path])
-                if not callable(function := getattr(modules[path], name, None)):
-                    raise UserError(f"{path} has no function {name}")
-                self.functions[name] = function, path
-        self.stops = set(data.tokenizer.stops)
-        if not data.tokenizer.chat_template and None in self.functions.values():  # as for --questions, it is one line
-            self.stops |= {i for i, token in enumerate(data.tokenizer.tokens) if b"\n" in token}
+        self.scorer = Scorer(reward_specs(cfg))
+        self.stops = self.stop_tokens()
+
+        # What this rank scored last: each reply with its prompt, its scores by name, and its reward
+        self.latest: list[tuple[Prompt, Reply, dict[str, float], float]] = []
+
+    def stop_tokens(self) -> set[int]:
+        """Without a chat template, a reply ends with its line if it is compared with answers of one line each."""
+        stops = set(self.tokenizer.stops)
+        if self.tokenizer.chat_template or all(spec.file for spec in self.scorer.specs):
+            return stops
+        prompts = self.prompts["train"]
+        if any("\n" in answer.strip() for index in range(len(prompts)) for answer in prompts[index].answers):
+            return stops
+        return stops | {i for i, token in enumerate(self.tokenizer.tokens) if b"\n" in token}
 
     @property
     def hashes(self) -> dict[str, str]:
-        return {path.name: hashlib.sha256(source).hexdigest() for path, source in self.sources.items()}
+        return self.scorer.hashes
 
     def keep_sources(self, folder: Path) -> None:
-        for path, source in self.sources.items():
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / f"{hashlib.sha256(source).hexdigest()[:12]}-{path.name}").write_bytes(source)
+        self.scorer.keep_sources(folder)
 
-    def scores(
-        self, name: str, prompts: list[Prompt], replies: list[list[int]], texts: list[str], step: int
-    ) -> list[float]:
-        if not (named := self.functions[name]):
-            return [built_in_score(name, prompt, text) for prompt, text in zip(prompts, texts, strict=True)]
-        records = [json.loads(prompt.record) for prompt in prompts]  # anew, since the function may change them
-        columns = {key: [record.get(key) for record in records] for key in self.prompts["train"].columns}
-        asked = columns.pop("prompt")
-        completions = [
-            x if isinstance(to, str) else [{"role": "assistant", "content": x}]
-            for x, to in zip(texts, asked, strict=True)
-        ]
-        state = SimpleNamespace(global_step=max(0, step - 1), max_steps=self.cfg.steps)
-        own = dict(prompts=asked, completions=completions, completion_ids=[*map(list, replies)], trainer_state=state)
-        return scores_from(named[0], name, named[1], columns | own)
+    def make_reply(self, prompt: Prompt, ids: list[int]) -> Reply:
+        answer = answers.reply_after_thinking(self.tokenizer, prompt.ids, ids)
+        choices = prompt.expected.choices if prompt.answers else {}
+        reply = Reply(answer, prompt.answers, choices, self.tokenizer.decode(ids), ids)
+        if self.scorer.files:  # as in a table, a field that this record lacks is None
+            reply.record = dict.fromkeys(self.prompts["train"].columns) | json.loads(prompt.record)
+        return reply
 
-    def judge(self, prompts: list[Prompt], replies: list[list[int]], step: int) -> tuple[Tensor, dict[str, float]]:
-        """Returns each reply's reward, which is the sum of its scores, and for the log the means over all ranks."""
-        texts, problem = [self.tokenizer.decode(reply) for reply in replies], None
+    def score_on_all_ranks(
+        self, prompts: list[Prompt], all_ids: list[list[int]], step: int
+    ) -> tuple[list[Reply], Tensor]:
+        """Returns this rank's replies, and their (scorers, replies) scores. If any rank fails, every rank raises."""
+        failure = None
         try:
-            found = [self.scores(name, prompts, replies, texts, step) if replies else [] for name in self.functions]
+            replies = [self.make_reply(prompt, ids) for prompt, ids in zip(prompts, all_ids, strict=True)]
+            scores = self.scorer.score(replies, global_step=max(0, step - 1), max_steps=self.cfg.steps)
         except UserError as error:
-            problem = RewardFailed(str(error))
-        if self.ranks.any(bool(problem))[0]:
-            raise problem or RewardFailed("a reward failed on another rank")
-        scores = torch.tensor(found, dtype=torch.float64)
-        rewards = torch.where(scores.isnan().all(0), math.nan, scores.nansum(0))
-        table = torch.stack([rewards, *scores, torch.tensor([len(reply) for reply in replies]).double()])
+            failure = error
+
+        has_failed, is_stopped = self.ranks.any(bool(failure), bool(failure and failure.status == STOPPED))
+        if has_failed:
+            raise RewardFailed(str(failure or "scoring ended on another rank"), STOPPED if is_stopped else MISTAKE)
+        return replies, torch.tensor(list(scores.values()), dtype=torch.float64)
+
+    def judge(self, prompts: list[Prompt], all_ids: list[list[int]], step: int) -> tuple[Tensor, dict[str, float]]:
+        """Returns each reply's reward, and the means over all ranks that are logged.
+
+        A reward is the weighted sum of those scores that the reply has, or NaN if it has none. A mean leaves NaNs out,
+        and is NaN itself if that leaves nothing.
+        """
+        replies, scores = self.score_on_all_ranks(prompts, all_ids, step)
+        names = [spec.name for spec in self.scorer.specs]
+        weights = torch.tensor([spec.weight for spec in self.scorer.specs], dtype=torch.float64)
+        rewards = (weights[:, None] * scores).nansum(0)
+        rewards[scores.isnan().all(0)] = math.nan
+
+        by_reply = [dict(zip(names, column, strict=True)) for column in scores.T.tolist()]
+        self.latest = list(zip(prompts, replies, by_reply, rewards.tolist(), strict=True))
+
+        columns = {"reward": rewards}
+        columns |= {f"reward_{name}": row for name, row in zip(names, scores, strict=True)}
+        columns["reply_length"] = torch.tensor([len(ids) for ids in all_ids], dtype=torch.float64)
+        columns["reply_cut_off"] = torch.tensor([ids[-1] not in self.stops for ids in all_ids], dtype=torch.float64)
+        table = torch.stack(list(columns.values()))
         sums, counts = self.ranks.sum(torch.stack([table.nansum(1), table.isfinite().sum(1).double()]))
-        names = ["reward", *(f"reward_{name}" for name in self.functions), "reply_length"]
-        self.examples = "\n".join(
-            f"{prompt.question(self.tokenizer)!r:.200} -> {text!r}: {reward:g}"
-            for prompt, text, reward in zip(prompts[:SHOWN_REPLIES], texts, rewards, strict=False)
-        )
-        return rewards, dict(zip(names, (sums / counts.clamp(min=1)).tolist(), strict=True))
+        return rewards, dict(zip(columns, (sums / counts).tolist(), strict=True))
+
+    @property
+    def examples(self) -> str:
+        """A few of the replies that were scored last, one to a line."""
+        lines = []
+        for prompt, reply, _, reward in self.latest[:SHOWN_REPLIES]:
+            lines.append(f"{prompt.question(self.tokenizer)!r:.200} -> {reply.text!r}: {reward:g}")
+        return "\n".join(lines)
+
+    def latest_records(self, count: int) -> list[dict[str, Any]]:
+        """Returns the first `count` of the replies that were scored last, as records for a JSONL file."""
+        records = []
+        for prompt, reply, scores, reward in self.latest[:count]:
+            figures = {"reward": reward} | {f"reward_{name}": score for name, score in scores.items()}
+            record = {
+                "prompt": reply.record.get("prompt") or prompt.question(self.tokenizer),
+                "expected": reply.accepted[0] if reply.accepted else None,
+                "reply": reply.text,
+                "cut_off": reply.ids[-1] not in self.stops,
+            }
+            records.append(record | {name: None if math.isnan(value) else value for name, value in figures.items()})
+        return records

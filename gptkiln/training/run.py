@@ -349,7 +349,7 @@ class Run:
         if self.state.ranks.size > 1:
             script = ["-m", "gptkiln.launch", "train"] if words[0] == "gptkiln" else ["train.py"]
             words = ["torchrun", f"--nproc_per_node={os.environ.get('LOCAL_WORLD_SIZE', 1)}", *script]
-        rewards = self.state.cfg.reward if self.state.rewards and self.state.rewards.sources else None
+        rewards = self.state.cfg.reward if self.state.rewards and self.state.rewards.hashes else None
         named = [
             word for spec in rewards or [] for word in ("--reward", spec)
         ]  # a file is never run unless it is named

@@ -52,7 +52,7 @@ class State:
         self.rewards = Rewards(self.cfg, self.data, self.row_length, self.ranks) if self.cfg.reward else None
         self.logged: dict[str, float] = {}  # further numbers for the log, from the latest step
         self.teacher_fingerprint: str | None = None
-        self.questions = questions.read_questions(self.cfg.questions, Reading(), None) if self.cfg.questions else []
+        self.questions = questions.read_quiz(self.cfg.questions, Reading()) if self.cfg.questions else None
         self.data.checksum.start()
 
     def use_optimizer(self, optimizer: Any) -> None:

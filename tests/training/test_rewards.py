@@ -34,7 +34,6 @@ from gptkiln.corpus import load
 from gptkiln.corpus.prompts import Prompts
 from gptkiln.device import model_checks
 from gptkiln.training import grpo
-from gptkiln.training.rewards import built_in_score
 from gptkiln.training.trackers import read_log
 
 QUESTIONS = [(f"{number} {animal}?", sound) for number in range(30) for animal, sound in ANIMALS.items()]
@@ -192,8 +191,9 @@ def test_a_tables_columns_reach_a_reward_without_the_spaces_of_its_header(guesse
 def test_a_reply_that_names_every_choice_gets_no_reward(guesser):
     source = write_records("a.jsonl", [{"question": "cat?", "choices": ["moo", "meow"], "answer": 1}])
     run("prepare", source, "--format", "prompts", "--tokenizer", guesser.path, "--val_fraction", 0)
-    prompt = Prompts(load.open_data(Path("data/a"), may_be_prompts=True), "train", 99)[0]
-    assert [built_in_score("contains", prompt, x) for x in ("It is meow", "B", "moo", "moo or meow")] == [1, 1, 0, 0]
+    rewards = state_for("a", *SHAPE, "--init_from", guesser.path, "--reward", "contains").rewards
+    replies = [rewards.tokenizer.encode(text) for text in ("It is meow", "B", "moo", "moo or meow")]
+    assert rewards.judge([rewards.prompts["train"][0]] * 4, replies, 1)[0].tolist() == [1, 1, 0, 0]
 
 
 def test_a_model_with_no_template_continues_plain_prompts_and_questions(trained):
@@ -287,7 +287,7 @@ def test_a_reward_that_teaches_nothing_is_said_to(guesser):
 @pytest.mark.parametrize(
     ("more", "words"),
     [
-        ("--reward exakt", "exact, contains or FILE.py:FUNCTION"),
+        ("--reward exakt", "exact, contains, math or FILE.py:FUNCTION"),
         ("--reward none.py:f", "there is no none.py"),
         ("--reward mine.py:missing", "no function missing"),
         ("--reward broken.py:f", "broken.py, line 2: SyntaxError"),

@@ -19,12 +19,11 @@ import pretrained
 import sample
 import train as script
 from gptkiln.common import flags
-from gptkiln.common.options import Reading, Sampling, TrainOptions
+from gptkiln.common.options import Sampling, TrainOptions
 from gptkiln.corpus import chat
 from gptkiln.corpus.tokenizer import from_spec
 from gptkiln.device import runtime
 from gptkiln.device.distributed import Ranks
-from gptkiln.inference import questions
 from gptkiln.inference.decoder import Decoder
 from gptkiln.inference.generate import new_tokens
 from gptkiln.planning.plan import make_plan
@@ -135,27 +134,6 @@ def test_mistakes_with_prompts_and_questions_are_messages(assistant, trained):
     assert "no chat template" in refused("sample", "--model", trained, "--prompts", write("c.txt", "a"), "--chat")
     assert "overwrite" in refused("eval", "--model", assistant, "--questions", "b.jsonl", "--answers", "b.jsonl")
     assert "are for --questions" in refused("eval", "--text", "c.txt", "--against", trained)
-
-
-@pytest.mark.parametrize(
-    ("answer", "expected", "exact", "contains"),
-    [
-        ("paris.", "Paris", True, True), ("It is Paris, of course", "Paris", False, True), ("120", "12", False, False),
-        ("3.5", "5", False, False), ("-4", "4", False, False), ("It is 4.", "4", False, True),
-        ("Comparison", "Paris", False, False), ("<think>Paris</think>Rome", "Paris", False, False),
-        ("首都是巴黎。", "巴黎", False, True), ("Anything", "?", False, False),
-        ("когда", "да", False, False), ("दिन", "दान", False, False), ("<think>Paris, or", "Paris", False, False),
-        ("C#", "C++", False, False), ("C++", "C", False, False), ("In C++.", "c++", False, True),
-        ("O+", "O-", False, False), ("Type O-", "O-", False, True), ("well-known", "well known", True, True),
-        (".5", "5", False, False), (".5", "0.5", True, True), ("Wait...5", "5", False, True),
-        ("1,200", "1200", True, True), ("$18.00", "18", True, True), ("$1,250,000.00", "1250000", True, True),
-        ("18.05", "18", False, False), ("3.10", "3.1", False, False), ("1,2", "12", False, False),
-        ("I have a feeling it is D", "A", False, False), ("I have a feeling it is D", "D", False, True),
-        ("A or B", "A", False, False), ("a)", "A", True, True),
-    ],
-)  # fmt: skip
-def test_an_answer_is_judged_by_its_whole_words(answer, expected, exact, contains):
-    assert questions.judged(answer, expected) == {"answer": answer, "exact": exact, "contains": contains}
 
 
 def reply_log_prob(model, template, question, reply):
@@ -401,33 +379,6 @@ def test_ctrl_c_keeps_every_answer_that_was_finished(assistant, monkeypatch):
     result = call("sample", *line, "--temperature", 0, "--max_new_tokens", 3)
     found = [json.loads(text) for text in result.stdout.splitlines()]
     assert result.returncode == 130 and len(found) == 6 and found == [record for record in whole if record in found]
-
-
-CITIES = {"question": "Where?", "choices": ["York", "New York", "Rome"], "answer": 1}
-
-
-@pytest.mark.parametrize(
-    ("record", "answer", "exact", "contains"),
-    [
-        (CITIES, "B", True, True), (CITIES, "B. New York", True, True), (CITIES, "It is New York.", False, True),
-        (CITIES, "York", False, False), (CITIES, "A. York\nB. New York\nC. Rome", False, False),
-        (CITIES, "C. New York", False, False), (CITIES | {"answer": "A"}, "In New York", False, False),
-        (CITIES, "The answer is C, New York", False, False),
-        (CITIES | {"answer": 0}, "A good guess is Oslo", False, False),
-        ({"question": "?", "options": [*"qrstuvwxyz"], "answer": "I"}, "I do not know", False, False),
-        ({"question": "?", "options": [*"qrstuvwxyz"], "answer": "I"}, "I think I is right", False, True),
-        ({"question": "Sum?", "choices": ["1", "0", "7"], "answer": 0}, "1", True, True),
-        ({"question": "Who?", "answer": ["Twain", "Clemens"]}, "Clemens", True, True),
-        ({"question": "Who?", "answers": {"text": ["Twain", "Clemens"]}}, "Mr Clemens", False, True),
-        ({"question": "Who?", "answer": {"value": "Twain", "aliases": ["Clemens"]}}, "Clemens", True, True),
-        ({"question": "Who?", "answer": "['Twain', 'Clemens']"}, "Twain", True, True),
-        ({"question": "Sort?", "answer": "[1, 2]"}, "2", False, False),
-        ({"question": "Who?", "answer": ["Twain", "Clemens"]}, "Poe", False, False),
-    ],
-)  # fmt: skip
-def test_a_quiz_takes_any_accepted_answer_and_a_choice_by_its_letter_or_its_text(record, answer, exact, contains):
-    (question,) = questions.read_questions(str(write_records("q.jsonl", [record])), Reading(), None)
-    assert questions.judged_against_all(answer, question) == {"answer": answer, "exact": exact, "contains": contains}
 
 
 @pytest.mark.parametrize("sources", [["facts.jsonl", "--val", "f/val.jsonl"], ["f"]])

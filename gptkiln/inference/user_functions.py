@@ -1,0 +1,219 @@
+"""Loads and calls a scoring function from a file of the user's, which has the form that TRL's GRPOTrainer calls.
+
+Such a function often runs what the model wrote, so it may exit, hang, fork or change directory. None of that may
+cost a run its progress, or give a reply a false score.
+"""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import math
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
+from types import FrameType, ModuleType
+from typing import Any
+
+from config import UserError
+from gptkiln.common.messages import STOPPED, first_line
+
+LARGEST_SCORE = 1e30  # anything larger, such as infinity, would overflow in float32
+
+
+class ScoringFailed(UserError):
+    """Replies could not be scored. Its status is STOPPED if that is because a signal asked the run to stop."""
+
+
+class Interrupted(BaseException):
+    """Raised inside the user's function. It is no Exception, so that the function's `except Exception` lets it out."""
+
+
+# Signals. While it trains, train.py replaces the usual handlers with one that finishes the step and saves.
+
+
+def is_ours(handler: Any) -> bool:
+    return inspect.isfunction(handler) and handler.__module__.startswith("gptkiln.")
+
+
+def our_handlers() -> dict[int, Any]:
+    """Returns the signal handlers that this package has installed, by signal."""
+    handlers = {int(number): signal.getsignal(number) for number in signal.Signals}
+    return {number: handler for number, handler in handlers.items() if is_ours(handler)}
+
+
+@functools.cache
+def reset_signals_in_children() -> None:
+    """From now on a forked child gets the default handlers, so that `Process.terminate()` ends it as usual."""
+    if not hasattr(os, "register_at_fork"):  # Windows does not fork
+        return
+    state = threading.local()
+
+    def block() -> None:  # Python discards a signal that reaches the child before it has finished starting
+        state.mask = signal.pthread_sigmask(signal.SIG_BLOCK, our_handlers())
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, state.mask)
+
+    def reset_and_unblock() -> None:
+        for number in our_handlers():
+            signal.signal(number, signal.SIG_DFL)
+        unblock()
+
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=reset_and_unblock)
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """Makes a signal to stop raise Interrupted at once, since the function may be hanging.
+
+    It is raised again at the end if the function caught it: the signal may have killed a child, and spoilt a score.
+    """
+    handlers = our_handlers() if threading.current_thread() is threading.main_thread() else {}
+    received = []
+
+    def on_signal(number: int, frame: FrameType | None) -> None:
+        received.append(number)
+        handlers[number](number, frame)
+        raise Interrupted
+
+    try:
+        for number in handlers:
+            signal.signal(number, on_signal)
+        yield
+    finally:
+        for number, handler in handlers.items():
+            if signal.getsignal(number) is on_signal:  # the first signal installs another handler for a second Ctrl-C
+                signal.signal(number, handler)
+        if received:
+            raise Interrupted
+
+
+# Async functions
+
+
+@functools.cache
+def event_loop() -> asyncio.AbstractEventLoop:
+    """Returns the loop that runs every async function.
+
+    It lasts, so a function can keep a client between calls. It has its own thread, since a notebook's runs a loop.
+    """
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def wait_for(awaitable: Awaitable[Any]) -> Any:
+    async def result_or_error() -> tuple[Any, BaseException | None]:
+        try:
+            return await awaitable, None
+        except BaseException as error:  # SystemExit would end the loop, and CancelledError would lose its traceback
+            return None, error
+
+    future = asyncio.run_coroutine_threadsafe(result_or_error(), event_loop())
+    try:
+        result, error = future.result()
+    finally:
+        future.cancel()  # if the wait was interrupted
+    if error:
+        raise error
+    return result
+
+
+# The file and its functions
+
+
+def describe_error(path: Path, error: BaseException) -> str:
+    """Describes an error, with the last line of the user's file that it passed through."""
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+    if isinstance(error, SyntaxError) and error.filename == str(path):
+        lines.append(error.lineno)
+    place = f"{path}, line {lines[-1]}" if lines else path
+    return f"{place}: {type(error).__name__}: {first_line(error)}"
+
+
+class UserFile:
+    def __init__(self, path: Path) -> None:
+        """Runs the file. As with a script, it can import from its own folder."""
+        self.path = path
+        self.source = path.read_bytes()  # these very bytes are run, and a run keeps a copy of them
+        self.module = ModuleType("gptkiln_scorer_" + path.stem.replace(".", "_"))
+        self.module.__file__ = str(path.resolve())
+        sys.modules[self.module.__name__] = self.module  # so that its functions can be pickled, as a Pool does
+        sys.path.append(str(path.resolve().parent))
+        reset_signals_in_children()
+
+        with contextlib.chdir(Path.cwd()):  # which comes back here afterwards
+            try:
+                exec(compile(self.source, path, "exec", dont_inherit=True), vars(self.module))
+            except Exception as error:
+                raise UserError(describe_error(path, error)) from None
+            self.working_directory = Path.cwd()  # where each call begins
+
+    def function(self, name: str) -> Callable[..., Any]:
+        function = getattr(self.module, name, None)
+        if not callable(function):
+            raise UserError(f"{self.path} has no function {name}")
+        return function
+
+    def call(self, name: str, available: dict[str, Any]) -> list[float]:
+        """Calls a function with those of the arguments that it takes. Returns its scores, with NaN for None."""
+        arguments = self.arguments_for(name, available)
+        try:
+            with contextlib.chdir(self.working_directory), interruptible():
+                result = self.function(name)(**arguments)
+                if inspect.isawaitable(result):
+                    result = wait_for(result)
+        except Interrupted:
+            raise ScoringFailed(f"stopped by a signal while {name} in {self.path} was running", STOPPED) from None
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # such as SystemExit, from code that the model wrote, or CancelledError
+            raise ScoringFailed(f"{name} failed at {describe_error(self.path, error)}") from None
+        return self.checked_scores(name, result, len(available["completions"]))
+
+    def arguments_for(self, name: str, available: dict[str, Any]) -> dict[str, Any]:
+        parameters = inspect.signature(self.function(name)).parameters
+        for key, parameter in parameters.items():
+            is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if key not in available and parameter.default is parameter.empty and not is_variadic:
+                raise ScoringFailed(
+                    f"{name} in {self.path} takes `{key}`, which is not a field of the data; "
+                    f"it can take {', '.join(available)}"
+                )
+        if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
+            return available
+        return {key: value for key, value in available.items() if key in parameters}
+
+    def checked_scores(self, name: str, result: Any, count: int) -> list[float]:
+        def refuse(returned: str) -> ScoringFailed:
+            code = getattr(self.function(name), "__code__", None)
+            place = f"{self.path}, line {code.co_firstlineno}," if code else self.path
+            return ScoringFailed(
+                f"{name} in {place} returned {returned}; "
+                f"it must return a number or None for each of the {count} completions"
+            )
+
+        values = as_python(result)
+        if not isinstance(values, list | tuple):
+            raise refuse(f"{result!r:.40}")
+        if len(values) != count:
+            raise refuse(f"{len(values)} values")
+
+        scores = []
+        for value in map(as_python, values):
+            if value is None:
+                value = math.nan
+            if not isinstance(value, int | float) or abs(value) > LARGEST_SCORE:
+                raise refuse(f"a list with {value!r:.40} in it")
+            scores.append(float(value))
+        return scores
+
+
+def as_python(value: Any) -> Any:
+    """Turns a tensor, an array or a NumPy number into a list or a number."""
+    return value.tolist() if hasattr(value, "tolist") else value
