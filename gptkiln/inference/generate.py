@@ -18,8 +18,8 @@ from gptkiln.common.messages import say
 from gptkiln.common.options import Sampling
 from gptkiln.corpus.tokenizer import Tokenizer
 from gptkiln.device import memory, runtime
+from gptkiln.device.interface import LanguageModel
 from gptkiln.inference.decoder import Decoder, decoder_for
-from model import GPT
 
 MAX_SAMPLES = 4096
 MAX_BATCH_SIZE = 256  # when different prompts are decoded together
@@ -274,7 +274,7 @@ def group_by_length(prompts: list[list[int]], context: int, max_new_tokens: int)
     return list(groups.values())
 
 
-def largest_batch_size(model: GPT, length: int) -> int:
+def largest_batch_size(model: LanguageModel, length: int) -> int:
     """Returns how many sequences of this length fit in an eighth of the device's memory."""
     config = model.config
     cache_width = 2 * config.n_layer * config.kv_heads * config.head_width
@@ -284,7 +284,7 @@ def largest_batch_size(model: GPT, length: int) -> int:
 
 
 def batches_of(
-    model: GPT, prompts: list[list[int]], sampling: Sampling
+    model: LanguageModel, prompts: list[list[int]], sampling: Sampling
 ) -> Iterator[tuple[Decoder, list[int], list[list[int]]]]:
     """Divides prompts into batches. Yields each one's decoder, its prompts' indices, and the prompts.
 
@@ -305,7 +305,7 @@ def batches_of(
 
 
 def drawn_ids(
-    model: GPT,
+    model: LanguageModel,
     tokenizer: Tokenizer,
     prompts: list[list[int]],
     sampling: Sampling,
@@ -331,7 +331,7 @@ def drawn_ids(
 
 
 def as_completed(
-    model: GPT, tokenizer: Tokenizer, prompts: list[list[int]], sampling: Sampling, generator: torch.Generator
+    model: LanguageModel, tokenizer: Tokenizer, prompts: list[list[int]], sampling: Sampling, generator: torch.Generator
 ) -> Iterator[tuple[int, str]]:
     """Decodes the prompts in batches. Yields each one's index and the text that follows it, as soon as that ends."""
     context = model.config.block_size
@@ -353,7 +353,7 @@ def as_completed(
 
 
 def completions(
-    model: GPT, tokenizer: Tokenizer, prompts: list[list[int]], sampling: Sampling, generator: torch.Generator
+    model: LanguageModel, tokenizer: Tokenizer, prompts: list[list[int]], sampling: Sampling, generator: torch.Generator
 ) -> list[str]:
     """Returns the text that follows each prompt, in the prompts' order."""
     return [text for _, text in sorted(as_completed(model, tokenizer, prompts, sampling, generator))]

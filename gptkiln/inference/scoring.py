@@ -25,13 +25,14 @@ from gptkiln.corpus import chat, load, sources
 from gptkiln.corpus.tokenizer import Tokenizer
 from gptkiln.device import runtime
 from gptkiln.device.chunks import ChunkedLoss
-from model import GPT, IGNORE
+from gptkiln.device.interface import LanguageModel
+from model import IGNORE
 
 LONGEST_WINDOW = 4096  # unless --block_size asks for more: a context of 131,072 fits in few machines' memory
 
 
 def at_targets(
-    model: GPT, batch: Batch, chunking: ChunkedLoss, function: Callable[..., Tensor], *extras: Tensor
+    model: LanguageModel, batch: Batch, chunking: ChunkedLoss, function: Callable[..., Tensor], *extras: Tensor
 ) -> tuple[Tensor, ...]:
     """Applies `function(log_probs, targets, *extras)` to a chunk of tokens at a time, so that few logits are in memory.
 
@@ -70,14 +71,14 @@ def perplexity(loss: float) -> float:
     return math.exp(min(loss, 700))  # a larger exponent would overflow
 
 
-def chunking_for(model: GPT, known_ids: int) -> ChunkedLoss:
+def chunking_for(model: LanguageModel, known_ids: int) -> ChunkedLoss:
     """Returns the chunk size to score with. Ids from `known_ids` on are padding, and get no probability."""
     return ChunkedLoss(evaluation_rows=runtime.loss_rows(model.device, model.config.vocab_size), known_ids=known_ids)
 
 
 @torch.no_grad()
 @runtime.without_cudnn_attention()
-def token_scores(model: GPT, stacked: np.ndarray, known_ids: int) -> tuple[Tensor, Tensor]:
+def token_scores(model: LanguageModel, stacked: np.ndarray, known_ids: int) -> tuple[Tensor, Tensor]:
     """Scores (2, B, T) inputs and targets. Returns each target's loss, and 1 where it is not the likeliest token.
 
     Both are (B, T), with zeros where the target is IGNORE.
@@ -94,7 +95,7 @@ def token_scores(model: GPT, stacked: np.ndarray, known_ids: int) -> tuple[Tenso
     return losses, misses
 
 
-def batch_size_for(model: GPT, length: int) -> int:
+def batch_size_for(model: LanguageModel, length: int) -> int:
     """Returns how many sequences of this length to score at once."""
     tokens = 2048 if model.device.type == "cpu" else 32768  # a CPU is fastest when they fit its cache
     return max(1, tokens // max(1, length))
@@ -105,7 +106,7 @@ def empty_batch(*shape: int) -> np.ndarray:
     return np.stack([np.zeros(shape, np.int64), np.full(shape, IGNORE)])
 
 
-def padded_batches(model: GPT, examples: list[chat.Example]) -> Iterator[tuple[list[int], np.ndarray]]:
+def padded_batches(model: LanguageModel, examples: list[chat.Example]) -> Iterator[tuple[list[int], np.ndarray]]:
     """Batches examples of similar length. Yields each batch's indices, and its (2, B, T) inputs and targets."""
     waiting = sorted(range(len(examples)), key=lambda index: -len(examples[index].ids))
     while waiting:
@@ -124,7 +125,7 @@ def padded_batches(model: GPT, examples: list[chat.Example]) -> Iterator[tuple[l
 
 
 def sliding_batches(
-    model: GPT, read: Callable[[int, int], np.ndarray], length: int, stride: int, window: int
+    model: LanguageModel, read: Callable[[int, int], np.ndarray], length: int, stride: int, window: int
 ) -> Iterator[np.ndarray]:
     """Yields (2, B, T) inputs and targets, in which every token after the first is a target exactly once.
 
@@ -150,7 +151,7 @@ def sliding_batches(
 
 
 def batches_loss(
-    model: GPT, batches: Iterable[np.ndarray], target_count: int | None, token_bytes: np.ndarray
+    model: LanguageModel, batches: Iterable[np.ndarray], target_count: int | None, token_bytes: np.ndarray
 ) -> dict[str, float | None]:
     """Returns the mean loss over all the targets of these batches. `target_count` is for the progress bar."""
     total_loss = 0.0
@@ -172,7 +173,7 @@ def batches_loss(
     }
 
 
-def log_probabilities(model: GPT, ids: list[int], vocab_size: int) -> list[float]:
+def log_probabilities(model: LanguageModel, ids: list[int], vocab_size: int) -> list[float]:
     """Returns the log-probability of each id after the first. Beyond the context, the window moves by half of it."""
     sequence = np.array(ids)
     window = model.config.block_size
@@ -184,7 +185,7 @@ def log_probabilities(model: GPT, ids: list[int], vocab_size: int) -> list[float
     return log_probs
 
 
-def margins(model: GPT, batch: Batch, chunking: ChunkedLoss, pairs: int) -> tuple[Tensor, Tensor]:
+def margins(model: LanguageModel, batch: Batch, chunking: ChunkedLoss, pairs: int) -> tuple[Tensor, Tensor]:
     """Returns each preference pair's margin, and whether the pair is in this batch. Both have the shape (pairs,).
 
     The margin is the chosen reply's log-probability minus the rejected one's. Pair n is made of example 2n, which is
@@ -214,7 +215,7 @@ def window_for(context: int, options: EvalOptions) -> int:
 
 
 def validation_loss(
-    model: GPT, data: load.Data, token_bytes: np.ndarray, window: int, limit: int = 0, stride: int = 0
+    model: LanguageModel, data: load.Data, token_bytes: np.ndarray, window: int, limit: int = 0, stride: int = 0
 ) -> dict[str, Any]:
     """Scores each target of the validation split once. For conversations, `limit` is rounded up to whole sequences."""
     if data.masks:
@@ -233,7 +234,7 @@ def validation_loss(
 
 
 @torch.no_grad()
-def score_pairs(model: GPT, data: load.Data, window: int) -> dict[str, Any]:
+def score_pairs(model: LanguageModel, data: load.Data, window: int) -> dict[str, Any]:
     """Returns how often a validation pair's chosen reply is likelier than its rejected one, and the mean margin."""
     chunking = chunking_for(model, data.tokenizer.vocab_size)
     sequences = data.rows("val", window)
@@ -253,7 +254,7 @@ def score_pairs(model: GPT, data: load.Data, window: int) -> dict[str, Any]:
     }
 
 
-def score_data(model: GPT, tokenizer: Tokenizer, options: EvalOptions, model_name: str) -> dict[str, Any]:
+def score_data(model: LanguageModel, tokenizer: Tokenizer, options: EvalOptions, model_name: str) -> dict[str, Any]:
     """Scores the validation split of the prepared data that eval.py's --data names."""
     path = load.find_data(options.data or "")
     # Another trainer's ids are taken to be the model's, unless its meta.pkl says what they are.
@@ -288,7 +289,7 @@ def text_ids(tokenizer: Tokenizer, source: str, reading: Reading) -> Iterator[np
         yield from tokenizer.encode_chunks(itertools.chain([first], rest))
 
 
-def score_text(model: GPT, tokenizer: Tokenizer, options: EvalOptions, reading: Reading) -> dict[str, Any]:
+def score_text(model: LanguageModel, tokenizer: Tokenizer, options: EvalOptions, reading: Reading) -> dict[str, Any]:
     """Scores the file or folder that eval.py's --text names, with a sliding window."""
     window = window_for(model.config.block_size, options)
     parts = []

@@ -16,8 +16,8 @@ from gptkiln.common.messages import first_line
 from gptkiln.common.options import Reading
 from gptkiln.corpus import chat, records
 from gptkiln.corpus.tokenizer import Tokenizer
+from gptkiln.device.interface import LanguageModel
 from gptkiln.inference import generate, scoring
-from model import GPT
 
 HUB_FILES = {
     "lambada": ("EleutherAI/lambada_openai", "data/lambada_test.jsonl"),
@@ -93,7 +93,9 @@ def tokenize_endings(tokenizer: Tokenizer, examples: list[Example], window: int)
     return sequences
 
 
-def score_endings(model: GPT, tokenizer: Tokenizer, examples: list[Example], window: int) -> list[list[EndingScore]]:
+def score_endings(
+    model: LanguageModel, tokenizer: Tokenizer, examples: list[Example], window: int
+) -> list[list[EndingScore]]:
     """Returns the score of each ending of each example."""
     sequences = tokenize_endings(tokenizer, examples, window)
     scores = [(0.0, False)] * len(sequences)
@@ -126,7 +128,9 @@ def example_metrics(task: str, example: Example, scores: list[EndingScore]) -> d
     }
 
 
-def evaluate(task: str, model: GPT, tokenizer: Tokenizer, examples: list[Example], window: int) -> dict[str, Any]:
+def evaluate(
+    task: str, model: LanguageModel, tokenizer: Tokenizer, examples: list[Example], window: int
+) -> dict[str, Any]:
     """Returns the mean of each of the benchmark's metrics, and the number of examples."""
     all_scores = score_endings(model, tokenizer, examples, window)
     rows = [example_metrics(task, example, scores) for example, scores in zip(examples, all_scores, strict=True)]

@@ -18,7 +18,7 @@ from torch.nn.utils import parametrize
 
 from config import GPTConfig, UserError
 from gptkiln.device import fused_ops
-from gptkiln.device.hf_model import HFModel
+from gptkiln.device.interface import LanguageModel, unwrapped
 from gptkiln.device.meta_model import shapes_of
 from model import GPT
 
@@ -64,11 +64,13 @@ def add_update(layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
     return output + F.linear(low_rank, layer.lora_B.to(x.dtype))
 
 
-def adapted_layers(model: GPT) -> list[nn.Linear]:
+def adapted_layers(model: LanguageModel) -> list[nn.Linear]:
     """The blocks' linear layers. In transformers a subclass may return something else, as an expert router does."""
     layers = [module for module in model.blocks.modules() if isinstance(module, nn.Linear)]
+    if unwrapped(model) is model:
+        return layers
     is_plain = (nn.Linear.forward, fused_ops.Linear.forward)
-    return [x for x in layers if type(x).forward in is_plain] if isinstance(model, HFModel) else layers
+    return [x for x in layers if type(x).forward in is_plain]
 
 
 def left_out(model: GPT) -> list[str]:
