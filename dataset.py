@@ -268,8 +268,11 @@ class PackedRows(TextRows):
     preference pair stays in one row, where its two replies share one copy of the prompt.
     """
 
+    def packed(self) -> "Packed":
+        return pack(self.data, self.split, self.length)
+
     def __len__(self) -> int:
-        return len(pack(self.data, self.split, self.length).rows)
+        return len(self.packed().rows)
 
     def shuffled(self, seed: int, first: int, count: int) -> np.ndarray:
         return self.at(np.concatenate([numbers for numbers, _ in epoch_order(len(self), seed, first, count)]))
@@ -279,7 +282,7 @@ class PackedRows(TextRows):
 
     def at(self, places: np.ndarray) -> np.ndarray:
         """Returns (3, len(places), length) inputs, targets and positions. For pairs, the examples are a fourth."""
-        data, rows = self.data, pack(self.data, self.split, self.length).rows
+        data, rows = self.data, self.packed().rows
         is_target, batch = data.masks[self.split], np.zeros((4, len(places), self.length), np.int64)
         batch[1] = IGNORE
         first_example = len(data.ends["train"]) if self.split == "val" else 0
@@ -296,7 +299,7 @@ class PackedRows(TextRows):
         return batch if data.is_pairs else batch[:3]
 
     def most_targets(self) -> int:
-        return pack(self.data, self.split, self.length).most_targets
+        return self.packed().most_targets
 
 
 Span = tuple[int, int]  # where an example starts in its split, and how many of its tokens are used

@@ -27,7 +27,7 @@ from gptkiln import VERSION
 from gptkiln.common import flags, project, storage
 from gptkiln.common.messages import command, program, say
 from gptkiln.common.options import PrepareOptions
-from gptkiln.corpus import chat, chat_files, conversations, records, shards, sources, tokenize
+from gptkiln.corpus import chat, chat_files, conversations, records, shards, sources, tokenize, unused_fields
 from gptkiln.corpus.sources import File, what_was_skipped
 from gptkiln.corpus.tokenizer import MAX_VOCAB, Tokenizer
 
@@ -35,7 +35,7 @@ VALIDATION_BYTES = 20_000_000  # by default, about the most that is held out
 # The options that were added since version 0.1
 NEWER_OPTIONS = (
     "template", "tsv_quotes", "val", "val_from", "format", "prompt_field", "reply_field", "shuffle", "seed", "date",
-    "named_splits",
+    "named_splits", "system",
 )  # fmt: skip
 
 
@@ -59,9 +59,13 @@ def check(options: PrepareOptions) -> None:
         raise UserError(f"--vocab_size must be from 257 (the bytes and end-of-text) to {MAX_VOCAB:,}")
     if options.val_fraction is not None and not 0 <= options.val_fraction < 1:
         raise UserError(f"--val_fraction is {options.val_fraction}; it must be 0 or more and below 1, such as 0.1")
-    for_text = options.format == "text" or options.text_field or options.template or options.separator
-    if for_text and (options.prompt_field or options.reply_field):
-        raise UserError("--prompt_field and --reply_field are for conversations, so leave out the flags for plain text")
+    for_conversations = options.prompt_field or options.reply_field
+    if options.format == "text" and for_conversations:
+        raise UserError("--prompt_field and --reply_field are for conversations, so leave out --format text")
+    if options.separator and (for_conversations or options.format not in ("auto", "text")):
+        raise UserError("--separator splits plain text, so leave it out for conversations and prompts")
+    if options.prompt_field and (options.text_field or options.template):
+        raise UserError("--prompt_field, --text_field and --template each say what the prompt is; give only one")
     if options.format == "prompts" and options.tokenizer in ("bpe", "char"):
         raise UserError("prompts are for a model that has been trained; name it with --tokenizer")
     if options.val and options.val_fraction is not None:
@@ -80,14 +84,14 @@ def find_files(options: PrepareOptions, folder: Path, skipped: Counter[str]) -> 
         found = sources.find(names, options, skipped)
         return [file for file in found if file.remote or not is_output(Path(file.name), folder)]
 
-    files = find(options.sources)
+    # A file that --val names is for validation, whatever its name may say.
+    validation = find(options.val)
+    named_by_val = {sources.identity(file) for file in validation}
+    files = [file for file in find(options.sources) if sources.identity(file) not in named_by_val]
     if options.named_splits:
         files = sources.with_named_splits(files, skipped)
     if options.val or options.val_fraction == 0:  # then a dataset's own validation split has no use
-        validation = find(options.val)
-        own = {sources.identity(file) for file in files if file.split == "val"}
-        unused = own - set(map(sources.identity, validation))
-        skipped += Counter({"files of a validation split": len(unused)})
+        skipped += Counter({"files of a validation split": sum(file.split == "val" for file in files)})
         files = sources.with_validation(files, validation)
     return sorted(files, key=lambda file: file.split != "val")
 
@@ -199,6 +203,11 @@ def prepare(options: PrepareOptions) -> Path:
     is_remote = any(file.remote for file in files)
     is_known = is_remote and is_current(folder, input_fingerprint(files, options, tokenizer, "text"), tokenizer)
     kind: conversations.Format = "text" if is_known else chat_files.format_of_files(files, options)
+    if options.system and kind == "text":
+        raise UserError(
+            "--system is for conversations and prompts, and these files are read as plain text.\n"
+            "Leave it out, or add --format prompts, or name two fields with --prompt_field and --reply_field."
+        )
     fingerprint = input_fingerprint(files, options, tokenizer, kind)
     if not options.out and not is_current(folder, fingerprint, tokenizer):
         folder = shards.default_folder(options.sources[0], may_be_old=False)
@@ -216,6 +225,8 @@ def prepare(options: PrepareOptions) -> Path:
         reading = replace(options, format=kind)
         fraction, limits = split_sizes(files, options)
         tokenizer, writers = tokenize.write_splits(files, reading, tokenizer, fraction, limits, staging, skipped)
+        if kind == "text":
+            unused_fields.say_for_text(files, options, given_flags(options))
         if writers["train"].full and kind == "text" and not any(file.remote for file in files):
             say_share_read(files, options, sum(writer.bytes for writer in writers.values()))
 

@@ -39,9 +39,9 @@ class Reading:
     separator: str | None = None  # splits each text into documents; \n and \t are understood
     encoding: str = "utf-8"  # of the input files: cp1252, latin-1, utf-16, or any that Python knows
     encoding_errors: Literal["strict", "replace", "ignore"] = "strict"  # what to do with bytes that do not decode
-    template: str | None = None  # makes each record's text from several fields, as in "{question}\n{answer}"
+    template: str | None = None  # makes each record's text, or its prompt, from several fields: "{title}\n{body}"
     tsv_quotes: bool | None = None  # whether quotes in a .tsv file enclose cells; default: decided from the file
-    prompt_field: str | None = None  # for conversations: the field or column that has the user's message
+    prompt_field: str | None = None  # for conversations: the field, column or dotted path that has the user's message
     reply_field: str | None = None  # and the one that has the reply
 
 
@@ -58,7 +58,8 @@ class PrepareOptions(Reading):
     val: list[str] = field(default_factory=list)  # files to validate on, instead of holding text out; repeatable
     val_from: Literal["spread", "end"] = "spread"  # hold out passages from all over a long document, or its end
     format: Literal["auto", "text", "chat", "preference", "prompts"] = "auto"  # auto: decided from the records' fields
-    named_splits: bool = True  # hold out local files whose names say so, such as test.jsonl and validation.txt
+    system: str | None = None  # a system message for each conversation or prompt that has none
+    named_splits: bool = True  # go by local files' names, such as train.jsonl and test.jsonl; False trains on all
     shuffle: bool = True  # shuffle documents of under 1,000 characters; False keeps them in order
     seed: int = 0  # for that shuffle
     date: str | None = None  # YYYY-MM-DD, for a chat template that writes the date; default: when first prepared

@@ -35,7 +35,8 @@ PROBE_TEXT = "THE REPLY."
 PROBE_REPLY = {"role": "assistant", "content": PROBE_TEXT}
 
 # A message has a `role` and a `content`. A reply may also have `reasoning_content` and `tool_calls`, as transformers
-# takes them, and `is_target`, which is False if the reply is only context.
+# takes them, and `is_target`, which is False if the reply is only context. An assistant's message with `is_prefill` is
+# the end of a prompt: it has the reply's first words, and the model continues them.
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 
@@ -123,6 +124,17 @@ def with_thinking_as_text(message: Message) -> Message:
     """Returns the message with its `reasoning_content` moved into its content, as a think block."""
     others = {key: value for key, value in message.items() if key != "reasoning_content"}
     return others | {"content": "".join(thinking_and_answer(message))}
+
+
+def with_prefills_joined(messages: list[Message]) -> list[Message]:
+    """Makes one message of each prefill and the reply that continues it. Its `prefill` says which words were given."""
+    joined: list[Message] = []
+    for message in messages:
+        if joined and joined[-1].get("is_prefill"):
+            prefill = joined.pop()["content"]
+            message = message | {"content": prefill + message["content"], "prefill": prefill}
+        joined.append(message)
+    return joined
 
 
 def any_of(names: list[str]) -> re.Pattern[str]:
@@ -245,11 +257,20 @@ class Template:
             ids += turn_ids[1:] if number > 0 else turn_ids  # the turn before has added the first end token
         return ids
 
+    def prompt_text(self, messages: list[Message], tools: Tools = None, may_think: bool = True) -> str:
+        """Returns the text that the model is given when it is to write the next reply."""
+        if messages[-1].get("is_prefill"):
+            prompt = self.render(messages[:-1], add_generation_prompt=True, tools=tools)
+            prefill = self.escaped(messages[-1]["content"])
+            if prompt.rstrip().endswith(THINK):  # the template has opened the block already
+                prefill = prefill.removeprefix(THINK).lstrip("\n")
+            return prompt + prefill
+        prompt = self.render(messages, add_generation_prompt=True, tools=tools)
+        return prompt if may_think else prompt + self.no_thinking
+
     def prompt_ids(self, messages: list[Message], tools: Tools = None, may_think: bool = True) -> list[int]:
-        """Returns the ids that the model is given when it is to write the next reply."""
         try:
-            prompt = self.render(messages, add_generation_prompt=True, tools=tools)
-            return self.ids_of(prompt if may_think else prompt + self.no_thinking).tolist()
+            return self.ids_of(self.prompt_text(messages, tools, may_think)).tolist()
         except Unusable as error:
             raise UserError(f"this is one of the {error}") from None
 
@@ -264,7 +285,7 @@ class Template:
             raise Unusable("conversations with tools, which the model's template does not show")
         if any("reasoning_content" in message for message in messages) and self.takes_thinking_as_text:
             messages = [with_thinking_as_text(message) for message in messages]
-        messages = self.escaped(messages)
+        messages = self.escaped(with_prefills_joined(messages))
         tools = self.escaped(tools)
 
         # We go from the last reply to the first. A reply joins the latest example if that one begins with its ids.
@@ -275,8 +296,11 @@ class Template:
                 continue
             prompt = self.render_escaped(messages[:number], tools, add_generation_prompt=True)
             reply = self.written_after(prompt, messages[:number], messages[number], tools)
-            if messages[0]["role"] == "system" and messages[0]["content"].strip() not in prompt:
-                self.left_out.add("a system message")
+            self.check_system_is_shown(messages, prompt)
+            prefill = messages[number].get("prefill")
+            if prefill and prefill in reply:  # those words are given, and so are no targets
+                before, _, reply = reply.partition(prefill)
+                prompt += before + prefill
 
             prompt_ids = self.ids_by_turn(prompt)
             ids = self.ids_by_turn(prompt + reply)
@@ -294,6 +318,11 @@ class Template:
                 examples.append(Example(np.array(ids), np.zeros(len(ids), bool)))
             examples[-1].is_target[start:end] = True
         return examples[::-1]
+
+    def check_system_is_shown(self, escaped_messages: list[Message], prompt: str) -> None:
+        first = escaped_messages[0]
+        if first["role"] == "system" and first["content"].strip() not in prompt:
+            self.left_out.add("a system message")
 
     def written_after(self, prompt: str, history: list[Message], reply: Message, tools: Tools) -> str:
         """Returns what the model must write after this prompt. Thinking that the template strips is put back."""

@@ -10,15 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from config import UserError
-from gptkiln.common.messages import first_line, say
+from gptkiln.common.flags import did_you_mean
+from gptkiln.common.messages import first_line, say, say_once
 from gptkiln.common.options import PrepareOptions, Reading
-from gptkiln.corpus import choices, conversations, fields, records, rendered, tables
+from gptkiln.corpus import choices, conversations, fields, named_fields, records, rendered, tables
 from gptkiln.corpus.chat import Message, Tools, Unusable
 from gptkiln.corpus.chat_names import RECORD
 from gptkiln.corpus.conversations import Conversation, Format, fields_of, format_of
 from gptkiln.corpus.fields import Fields, Names
-from gptkiln.corpus.sources import File, count_skipped, is_note, what_was_skipped
-from gptkiln.corpus.turns import answers_in, is_surely_turn, is_turn
+from gptkiln.corpus.named_splits import is_note
+from gptkiln.corpus.sources import File, count_skipped, what_was_skipped
+from gptkiln.corpus.turns import answers_in, is_surely_turn, is_turn, text_of, with_system
 
 RECORDS_TO_DECIDE = 100  # so many empty or odd records may stand before the one that shows what a file holds
 SHAPES = (
@@ -63,11 +65,13 @@ def whole_records(
             yield place, {name: from_cell(cell, turn_test) for name, cell in cells.items()}
 
 
-def inner_records(record: Any, names: Names) -> list[Any]:
+def inner_records(record: Any, wanted: list[str]) -> list[Any]:
     """Returns the records that a file keeps under one key, as in {"examples": [...]}, or none if this is a record."""
     if not isinstance(record, dict):
         return []
-    keys = fields.keys_by_meaning(tuple(record), names)
+    keys = fields.keys_by_meaning(tuple(record), RECORD)
+    if any(fields.values_at(record, name) for name in wanted):
+        return []
     if keys["turns"] or keys["prompt"] or keys["context"] or keys["system"]:
         return []
     if fields.values_at(record, "text") or fields.values_at(record, "content") or "chosen" in record:
@@ -76,14 +80,15 @@ def inner_records(record: Any, names: Names) -> list[Any]:
     lists_of_records = []
     for value in record.values():
         if isinstance(value, list) and value and not is_turn(value[0]):
-            first = Fields(value[0], names)
-            if first.has("turns") or first.has("prompt") or first.has("chosen"):
+            first = Fields(value[0], RECORD)
+            has_wanted_field = any(fields.values_at(value[0], name) for name in wanted)
+            if has_wanted_field or first.has("turns") or first.has("prompt") or first.has("chosen"):
                 lists_of_records.append(value)
     return lists_of_records[0] if len(lists_of_records) == 1 else []
 
 
 def records_in(
-    path: Path, reading: Reading, names: Names, wanted: list[str], turn_test: records.IsTurn = is_turn
+    path: Path, reading: Reading, wanted: list[str], turn_test: records.IsTurn = is_turn
 ) -> Iterator[tuple[str, Any]]:
     """Yields each record with its place in the file. A line of broken JSON yields its error."""
     if records.suffix(path.name) not in records.FORMATS:  # a prompt on each line
@@ -92,11 +97,42 @@ def records_in(
                 yield f"line {number}", line.removesuffix("\n")
         return
     for place, record in whole_records(path, reading, wanted, turn_test):
-        inner = inner_records(record, names)
+        inner = inner_records(record, named_fields.all_paths(reading))
         if not inner:
             yield place, record
         for number, item in enumerate(inner, 1):
             yield f"record {number}", item
+
+
+class MissingField(UserError):
+    """A file lacks a field that a flag names."""
+
+
+def open_records(path: Path, reading: Reading, names: Names) -> tuple[Iterator[tuple[str, Any]], Names]:
+    """Returns a file's records with their places, and the table of names to read them by.
+
+    The first records show whether the fields that the flags name exist, and whether columns A and B are choices.
+    """
+    found = records_in(path, reading, [*named_fields.all_paths(reading), *names.all])
+    start = list(itertools.islice(found, RECORDS_TO_DECIDE))
+    first_records = [record for _, record in start if not (fields.is_blank(record) or isinstance(record, Exception))]
+
+    missing = named_fields.missing_path(first_records, reading)
+    if missing:
+        there = fields.leaf_paths(first_records[0]) if isinstance(first_records[0], dict) else []
+        has = f"it has {', '.join(there):.200}" if there else "it has no fields at all, so leave out that flag"
+        fix = fields.header_advice(first_records[0], path)
+        raise MissingField(f"{path} has no field {missing!r}; {has}{did_you_mean(missing, there)}\n{fix or ''}".strip())
+
+    first_fields = [Fields(named_fields.with_named_fields(record, reading), names) for record in first_records]
+    if choices.answers_name_the_columns(first_fields):
+        names = names.replaced({"lettered_choices": choices.LETTERS})
+    elif any(map(choices.lettered_columns, first_fields)):
+        say_once(
+            f"{path}: the answers do not name the columns A and B, so those are not read as choices. "
+            "If they are choices, call them option_a, option_b and so on"
+        )
+    return itertools.chain(start, found), names
 
 
 @contextlib.contextmanager
@@ -140,7 +176,7 @@ def format_of_file(file: File, options: PrepareOptions) -> Format | None:
     text_names = fields.wanted_names(options)
     for wanted in (text_names, RECORD.all):  # a table's header is found by these names, below any title
         with contextlib.suppress(UserError):  # reading it will say what is wrong
-            found = records_in(file.fetch(), options, RECORD, wanted, is_surely_turn)
+            found = records_in(file.fetch(), options, wanted, is_surely_turn)
             for _, record in itertools.islice(found, RECORDS_TO_DECIDE):
                 kind = format_of_record(record, file, text_names)
                 if kind:
@@ -157,7 +193,7 @@ def format_of_files(files: list[File], options: PrepareOptions) -> Format:
 
     found: dict[Format, str] = {}  # a file of each format
     for file in files:
-        if not (file.in_folder and is_note(file)):
+        if not (file.in_folder and is_note(file.name)):
             kind = format_of_file(file, options)
             if kind == "text":
                 return kind
@@ -185,34 +221,54 @@ def why_nothing_is_usable(path: Path, first: Any, reasons: Counter[str]) -> User
     return UserError("; ".join([f"{path} has no usable conversation", *what_was_skipped(reasons)]) + f".\n{fix}")
 
 
+def conversation_from(record: Any, reading: Reading, names: Names, as_pair: bool, is_quiz: bool) -> Conversation:
+    """Reads one record as the flags say, and keeps its fields with it."""
+    system = reading.system if isinstance(reading, PrepareOptions) else None
+    named = named_fields.with_named_fields(record, reading)
+    if are_prompts(reading):
+        conversation = conversations.prompt_with_answers(named, names, system)
+    else:
+        conversation = conversations.conversation_in(named, names, as_pair, is_quiz)
+        conversation.messages = with_system(conversation.messages, system)
+    if isinstance(record, dict):
+        conversation.record = record
+    return conversation
+
+
+def are_prompts(reading: Reading) -> bool:
+    return isinstance(reading, PrepareOptions) and reading.format == "prompts"
+
+
 def conversations_in(
     file: File, reading: Reading, skipped: Counter[str], as_pairs: bool, is_quiz: bool
 ) -> Iterator[Conversation]:
     """Yields the usable conversations of one file, and counts the others in `skipped`."""
     path = file.fetch()
-    as_prompts = isinstance(reading, PrepareOptions) and reading.format == "prompts"
     if records.suffix(path.name) not in records.FORMATS:
         if file.in_folder:
             skipped["files without conversations"] += 1
             return
-        if not as_prompts:
+        if not are_prompts(reading):
             raise UserError(f"{path} has no records; conversations come in JSON, JSONL, CSV, TSV or Parquet")
+    try:
+        found, names = open_records(path, reading, named_fields.names_for(reading, as_pairs, are_prompts(reading)))
+    except MissingField as error:
+        if not file.in_folder:
+            raise
+        count_skipped(skipped, f"files without a field that a flag names ({first_line(error)})", str(path))
+        return
 
-    names = conversations.names_for(reading, as_pairs)
     first = None
     any_usable = False
     skipped_here: Counter[str] = Counter()
-    for line, whole in records_in(path, reading, names, names.all):
+    for line, whole in found:
         place = f"{path}, {line}"
         if first is None:
             first = whole
         for record in with_one_rejected_reply(whole, names) if as_pairs else [whole]:
             try:
                 with reading_a_record(record):
-                    if as_prompts:
-                        conversation = conversations.prompt_with_fields(record, names)
-                    else:
-                        conversation = conversations.conversation_in(record, names, as_pairs, is_quiz)
+                    conversation = conversation_from(record, reading, names, as_pairs, is_quiz)
             except choices.Ambiguous as reason:
                 raise UserError(f"{place}: {reason}") from None
             except Unusable as reason:
@@ -246,25 +302,32 @@ class Prompt:
     problem: str | None = None  # why it cannot be answered
 
 
+def rendered_text(record: Any, names: Names) -> str | None:
+    """Returns the record's prompt or text, if a chat template has already written it."""
+    candidates = [record, Fields(record, names).peek("prompt"), *fields.values_at(record, "text")]
+    return next(filter(rendered.is_rendered, candidates), None)
+
+
 def read_prompts(path: Path, reading: Reading, is_chat: bool) -> Iterator[Prompt]:
     """Yields each line or record with what it asks: its messages but a last reply, or its text as a user's message."""
-    if records.suffix(path.name) not in records.FORMATS:
-        for number, line in enumerate(records.decoded(path, reading, by_line=True), 1):
-            if (text := line.removesuffix("\n")).strip():
-                yield Prompt(f"line {number}", {"prompt": text}, [{"role": "user", "content": text}])
-        return
-    names = conversations.names_for(reading)
-    for place, record in records_in(path, reading, names, [*names.all, *fields.wanted_names(reading)]):
+    found, names = open_records(path, reading, named_fields.names_for(reading, as_prompts=True))
+    for place, record in found:
         if fields.is_blank(record):
             continue
-        own = record if isinstance(record, dict) else {} if isinstance(record, Exception) else {"prompt": record}
+        prompt = Prompt(place, record={}, messages=[])
+        if isinstance(record, dict):
+            prompt.record = record
+        elif not isinstance(record, Exception):
+            prompt.record = {"prompt": record}
+
         try:
             with reading_a_record(record):
-                is_named = isinstance(record, dict) and (reading.text_field or reading.template)
-                asked = "\n".join(fields.texts_in(record, reading, path, place)) if is_named else record
-                prompt = Prompt(place, own, *conversations.prompt_in(asked, names, is_chat))
-        except fields.NotRecords as error:
-            prompt = Prompt(place, own, [], problem=first_line(error))
+                asked = named_fields.with_named_fields(record, reading)
+                text = None if is_chat else rendered_text(asked, names)
+                if text:  # without --chat, it is to be continued as it stands
+                    prompt.messages = [{"role": "user", "content": text_of(text)}]
+                else:
+                    prompt.messages, prompt.tools = conversations.prompt_in(asked, names, unused=[])
         except Unusable as reason:
-            prompt = Prompt(place, own, [], problem=f"it is one of the {reason}")
+            prompt.problem = f"it is one of the {reason}"
         yield prompt

@@ -10,6 +10,7 @@ RECORD = Names(
     prompt="instruction instructions prompt prompts question questions query problem user human input inputs",
     context="input context passage",  # all of these follow the prompt
     choices="choices options",
+    lettered_choices=(),  # columns named A, B and so on, in a file whose answers show that they are choices
     thinking="reasoning_content thinking reasoning",
     reply="output outputs completion response responses answer answers reply solution assistant target targets "
     "answer_key correct_answer",

@@ -7,7 +7,8 @@ from typing import Any
 from gptkiln.corpus import fields
 
 Choices = dict[str, str]  # each one's label, such as A, and its text
-IN_COLUMNS = re.compile(r"(?i:(?:choice|option)[ _]?[a-j])|[A-J]")  # a bare `a` and `b` are more likely operands
+CHOICE_COLUMN = re.compile(r"(choice|option)[ _]?[a-j]", re.IGNORECASE)
+LETTERS = tuple("ABCDEFGHIJ")
 AS_A_LETTER = "write every answer as its choice's letter"
 
 
@@ -54,15 +55,46 @@ def without_repeated_labels(choices: Choices) -> Choices:
     return stripped
 
 
+def choices_in_columns(record: fields.Fields, keys: list[str]) -> Choices:
+    """Reads one choice from each of these fields, whose names end with their labels."""
+    by_label = {key.strip()[-1].upper(): record.left[key] for key in keys if key in record.left}
+    if "A" not in by_label or "B" not in by_label:
+        return {}
+    return choices_in(dict(sorted(by_label.items())))
+
+
 def take_choices(record: fields.Fields) -> Choices:
-    """Takes the choices out of a record. A table has them in one cell, or in columns such as A, B, C and D."""
-    if found := choices_in(record.peek("choices")):
+    """Takes the choices out of a record. They are in one field, or each has a column of its own."""
+    found = choices_in(record.peek("choices"))
+    if found:
         record.take("choices")
         return found
-    columns = {key.strip()[-1].upper(): key for key in record.left if IN_COLUMNS.fullmatch(key.strip())}
-    if columns.keys() >= {"A", "B"} and (found := choices_in({x: record.left[columns[x]] for x in sorted(columns)})):
-        record.left = {key: value for key, value in record.left.items() if key not in columns.values()}
+    columns = [key for key in record.left if CHOICE_COLUMN.fullmatch(key.strip())] or record.keys["lettered_choices"]
+    found = choices_in_columns(record, columns)
+    if found:
+        record.left = {key: value for key, value in record.left.items() if key not in columns}
     return found
+
+
+def lettered_columns(record: fields.Fields) -> Choices:
+    """Returns what the record's columns A, B and so on would offer, if they were choices."""
+    return choices_in_columns(record, [key for key in record.left if key.strip().upper() in LETTERS])
+
+
+def answers_name_the_columns(some_records: list[fields.Fields]) -> bool:
+    """Whether most answers are the letter or the text of one of the columns A, B and so on.
+
+    Otherwise those columns are something else, such as two operands or two sentences to compare.
+    """
+    answered = [record for record in some_records if record.peek("reply") is not None and lettered_columns(record)]
+    naming = 0
+    for record in answered:
+        answer = str(record.peek("reply")).strip().lower()
+        for label, text in lettered_columns(record).items():
+            if answer.strip("().") == label.lower() or answer in (text.lower(), f"{label}. {text}".lower()):
+                naming += 1
+                break
+    return naming > len(answered) / 2
 
 
 def as_lines(choices: Choices) -> str:

@@ -1,6 +1,5 @@
 """Reads chat datasets: turns each record, whatever its dataset's names for things, into a plain `Conversation`."""
 
-import contextlib
 import json
 import re
 from dataclasses import dataclass, field
@@ -8,13 +7,23 @@ from functools import cached_property
 from typing import Any, Literal
 
 from gptkiln.common.messages import say_once
-from gptkiln.common.options import Reading
 from gptkiln.corpus import choices, fields, rendered, tokenizer
 from gptkiln.corpus.chat import Message, Tools, Unusable, thinking_and_answer
 from gptkiln.corpus.chat_names import RECORD
 from gptkiln.corpus.choices import Choices
 from gptkiln.corpus.fields import Fields, Names, parsed, truth_of
-from gptkiln.corpus.turns import answers_in, as_context, listed, messages_from, text_of, tools_in, turns_from
+from gptkiln.corpus.named_fields import REPLY_KEY
+from gptkiln.corpus.turns import (
+    answers_in,
+    as_context,
+    listed,
+    messages_from,
+    text_of,
+    tools_in,
+    turns_from,
+    with_prefill,
+    with_system,
+)
 
 MAX_TURNS = 1000  # finding the targets renders a conversation again for each reply
 Format = Literal["text", "chat", "preference", "prompts"]
@@ -31,7 +40,16 @@ class Conversation:
     place: str = ""  # its file and line
     choices: Choices = field(default_factory=dict)  # of a multiple-choice question
     accepted: list[str] = field(default_factory=list)  # for a quiz: the answers that are right besides the last reply
-    record: dict[str, Any] | None = None  # the fields that are stored with it; see prompts.py
+    record: dict[str, Any] = field(default_factory=dict)  # its fields as the file has them; see prompts.py
+
+    # Only for --format prompts
+    stored_prompt: str | list[Message] = ""  # as in TRL, it has the record's own form: text, or messages
+    no_answer: str = ""  # why `accepted` is empty, if it is
+
+    @property
+    def has_prefill(self) -> bool:
+        """Whether the prompt has the first words of the last reply."""
+        return bool(self.messages[-2].get("is_prefill"))
 
     @cached_property
     def asks(self) -> str:
@@ -76,10 +94,12 @@ def fields_of(record: Any, names: Names) -> Fields:
         return Fields(record, names)
     if isinstance(record.get("input"), dict) and "messages" in record["input"]:  # OpenAI's preference pairs
         return Fields(without(record, "input") | record["input"], names)
-    if rendered.is_rendered(record.get("text")):
+    if names.table["turns"] and rendered.is_rendered(record.get("text")):
         others = Fields(without(record, "text"), names)
         if format_of(others):  # the text is only a rendering of its other fields
             return others
+        if "text" in names.table["prompt"] and not rendered.END_OF_REPLY.search(record["text"]):
+            return Fields(record, names)  # it is a prompt, whose last turn is still open
         return Fields(others.left | {"messages": rendered.chatml_turns(record["text"])}, names)
     return Fields(record, names)
 
@@ -119,12 +139,19 @@ def with_reply(history: list[Message], value: Any, unused: list[str], in_pair: b
     if turns[0]["role"] not in ("system", "user"):
         if in_pair and history and history[-1]["role"] == "assistant":
             raise Unusable("pairs whose prompt already ends with a reply")
+        if turns[0]["role"] == "assistant":
+            history = with_prefill(history)
         return history + turns
 
     # The field starts with a prompt of its own. If that repeats the history, it takes the history's place.
     asked = {message["content"].strip() for message in turns if message["role"] != "assistant"} | {""}
     is_repeated = all(message["content"].strip() in asked for message in history if message["role"] != "assistant")
     return turns if is_repeated else history + turns
+
+
+def refuse_rendered(message: Message) -> None:
+    if rendered.is_rendered(message["content"]):
+        raise Unusable(f"{rendered.BY_ANOTHER_TEMPLATE} (inside a message)")
 
 
 def checked(messages: list[Message], unused: list[str]) -> list[Message]:
@@ -141,8 +168,7 @@ def checked(messages: list[Message], unused: list[str]) -> list[Message]:
 
     messages = messages[: targets[-1] + 1]
     for message in messages:
-        if rendered.is_rendered(message["content"]):
-            raise Unusable(f"{rendered.BY_ANOTHER_TEMPLATE} (inside a message)")
+        refuse_rendered(message)
         if message["role"] == "assistant":
             message["content"] = rendered.without_end_marker(message["content"])
         if message["role"] in ("user", "assistant") and not (message["content"].strip() or "tool_calls" in message):
@@ -199,7 +225,7 @@ def conversation_in(value: Any, names: Names = RECORD, as_pair: bool = False, is
     if not kind or (as_pair and not is_pair):
         there = f"it has {', '.join(value):.100}" if isinstance(value, dict) else f"it is {value!r:.40}"
         raise Unusable(f"records that are not {'pairs' if as_pair else 'conversations'} ({there})")
-    is_labelled = truth_of(record.peek("is_good")) is not None
+    is_labelled = fields.is_boolean(record.peek("is_good"))  # as in KTO's data
     if is_labelled and not truth_of(record.take("is_good")):
         raise Unusable("conversations whose label marks the reply as bad")
 
@@ -211,7 +237,12 @@ def conversation_in(value: Any, names: Names = RECORD, as_pair: bool = False, is
     turns_may_have_reply = record.peek("turns") and not (is_pair and reply_field == "chosen")
     history = history_in(record, unused, offered)
     messages = history
-    if turns_may_have_reply and history and history[-1]["role"] == "assistant":
+    has_last_reply = bool(turns_may_have_reply and history and history[-1]["role"] == "assistant")
+    if has_last_reply and REPLY_KEY in record.keys[reply_field]:  # --reply_field takes its place
+        unused.append("the last reply among the messages")
+        history = history[:-1]
+        has_last_reply = False
+    if has_last_reply:
         history = as_context(history[:-1])
     elif record.has(reply_field):
         reply, accepted = reply_and_others(record.take(reply_field), offered, is_quiz)
@@ -229,62 +260,65 @@ def conversation_in(value: Any, names: Names = RECORD, as_pair: bool = False, is
         messages[-1]["reasoning_content"] = text_of(record.take("thinking"))
 
     refuse_media(record, messages[:-1])
-    conversation.unused = [*record.left, *unused]
+    conversation.unused = [*fields.leaf_paths(record.left), *unused]
     return conversation
 
 
-def prompt_in(value: Any, names: Names, is_chat: bool) -> tuple[list[Message], Tools]:
+def prompt_in(value: Any, names: Names, unused: list[str]) -> tuple[list[Message], Tools]:
     """Returns what a record asks: its messages without a last reply, or else its text as a user's message."""
-    written = [value, Fields(value, names).peek("prompt"), *fields.values_at(value, "text")]
-    if not is_chat and (text := next(filter(rendered.is_rendered, written), None)):  # it is to be continued as it is
-        return [{"role": "user", "content": text_of(text)}], None
-    record = fields_of(value, names)
+    record = fields_of({"prompt": value}, RECORD) if isinstance(value, str) else fields_of(value, names)
     questions = listed(parsed(record.peek("turns")))
     if questions and all(isinstance(question, str) for question in questions):  # as in MT-Bench, which has no replies
         if len(questions) > 1:
             say_once("where a record has several questions and no replies between them, the first is answered")
+        record.take("turns")
         messages = [{"role": "user", "content": text_of(questions[0])}]
+    elif isinstance(parsed(record.peek("turns")), list):
+        messages = history_in(record, unused, {})
+        while messages and messages[-1]["role"] == "assistant":  # a conversation's last reply is the one to write
+            messages.pop()
     elif record.has("turns") or record.has("prompt"):
-        messages = history_in(record, [], choices.take_choices(record))
+        messages = with_prefill(history_in(record, unused, choices.take_choices(record)))
     else:
-        texts = (
-            [value] if isinstance(value, str) else fields.values_at(value, "text") or fields.values_at(value, "content")
-        )
-        messages = [{"role": "user", "content": text_of(text)} for text in texts[:1]]
-    while messages and messages[-1]["role"] == "assistant":
-        messages.pop()
-    if not messages:
+        messages = []
+
+    if all(message["role"] == "assistant" for message in messages):
         raise Unusable("records with no `prompt`, `question`, `messages` or `text`")
+    if messages[-1].get("is_prefill") and not messages[-1]["content"]:
+        messages.pop()
     if not messages[-1]["content"].strip():
         raise Unusable("records with an empty prompt")
-    if record.peek("system") and messages[0]["role"] != "system":
-        messages = messages_from(record.take("system"), "system", []) + messages
-    return messages, tools_in(record.take("tools"))
+    for message in messages:
+        refuse_rendered(message)
+
+    messages = take_system(record, messages, unused) + messages
+    tools = tools_in(record.take("tools"))
+    unused[:0] = fields.leaf_paths(record.left)
+    return messages, tools
 
 
-def prompt_with_fields(value: Any, names: Names) -> Conversation:
-    """For --format prompts. As in TRL, the `prompt` is kept in the record's own form, with its other fields."""
+def prompt_with_answers(value: Any, names: Names, system: str | None) -> Conversation:
+    """Reads a record for --format prompts. Its last reply is left empty, and any right answers are in `accepted`."""
     if fields.is_blank(value):
         raise Unusable("empty records")
-    messages, tools = prompt_in(value, names, is_chat=True)
+    unused: list[str] = []
+    messages, tools = prompt_in(value, names, unused)
+    messages = with_system(messages, system)
+    conversation = Conversation([*as_context(messages), {"role": "assistant", "content": ""}], tools, unused=unused)
+
     record = fields_of(value, names)
-    key = next((key for key in (*record.keys["turns"], *record.keys["prompt"]) if key in record.left), "text")
-    is_text = len(messages) == 1 and not isinstance(parsed(record.left.get(key)), list)
-    others = {name: x for name, x in value.items() if name not in (key, "prompt")} if isinstance(value, dict) else {}
-    conversation = Conversation([*as_context(messages), {"role": "assistant", "content": ""}], tools)
-    conversation.record = {"prompt": messages[0]["content"] if is_text else messages} | others
-    with contextlib.suppress(Unusable):  # it need have no reply
+    if len(messages) == 1 and not isinstance(parsed(record.peek("turns") or record.peek("prompt")), list):
+        conversation.stored_prompt = messages[0]["content"]
+    else:
+        conversation.stored_prompt = [without(message, "is_target", "is_prefill") for message in messages]
+
+    try:
         answered = conversation_in(value, names, is_quiz=True)
+    except Unusable as reason:
+        conversation.no_answer = str(reason) if format_of(record) else "records with no field for it"
+        conversation.unused = [name for name in unused if name != REPLY_KEY]
+    else:
         conversation.accepted = [answered.messages[-1]["content"], *answered.accepted]
         conversation.choices = answered.choices
+        conversation.unused = answered.unused
     return conversation
-
-
-def names_for(reading: Reading, as_pair: bool = False) -> Names:
-    """Returns the table of field names. A field that the user has named is the whole prompt, or the whole reply."""
-    changes: dict[str, tuple[str, ...]] = {}
-    if reading.prompt_field:
-        changes |= {"prompt": (reading.prompt_field,), "context": (), "turns": ()}
-    if reading.reply_field:
-        changes |= {"chosen": (), "reply": ()} | {"chosen" if as_pair else "reply": (reading.reply_field,)}
-    return RECORD.replaced(changes)

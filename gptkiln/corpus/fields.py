@@ -66,6 +66,42 @@ def values_at(value: Any, path: str) -> list[Any]:
     return [None] if inner in (None, []) else values_at(inner, rest)
 
 
+def without_paths(record: dict[str, Any], paths: list[str]) -> dict[str, Any]:
+    """Returns what is left of a record without the fields at these names or dotted paths."""
+    left = dict(record)
+    for path in paths:
+        first, _, rest = path.partition(".")
+        keys = matching(left, path) or matching(left, first)
+        if not keys:
+            continue
+        value = left.pop(keys[0])
+        if rest and not matching(keys, path):
+            inner = parsed(value)
+            inner = inner[0] if isinstance(inner, list) and inner else inner  # the objects of a list are alike
+            if isinstance(inner, dict):
+                left[keys[0]] = without_paths(inner, [rest])
+    return left
+
+
+def leaf_paths(record: dict[str, Any]) -> list[str]:
+    """Returns the names of a record's fields that are not empty. An object stands for the fields directly in it."""
+    paths = []
+    for key, value in record.items():
+        if isinstance(value, dict):
+            paths += [f"{key}.{inner_key}" for inner_key, item in value.items() if not is_empty(item)]
+        elif not is_empty(value):
+            paths.append(key)
+    return paths
+
+
+def spelled(value: Any) -> str:
+    """Returns any value as text: a string or a list of lines as it is, and anything else as JSON."""
+    if is_empty(value):
+        return ""
+    text = as_text(value)
+    return json.dumps(value, ensure_ascii=False) if text is None else text
+
+
 def as_text(value: Any) -> str | None:
     """Returns a string as it is, joins a list of strings as lines, and returns None for anything else."""
     if isinstance(value, list) and all(isinstance(line, str) for line in value):
@@ -102,11 +138,22 @@ def header_advice(record: Any, path: Path) -> str | None:
     return f"Its first row seems to be data. Put a row above it that names the columns, such as {header}."
 
 
+def token_ids_advice() -> str:
+    """Says how to train on ids that the user has tokenized already."""
+    train = [*program("train"), "--data", "ids.bin", "--token_dtype", "uint32", "--tokenizer", "none"]
+    return (
+        "Token ids need no preparing. Save them end to end with np.array(ids, 'uint32').tofile('ids.bin'), "
+        f"and run: {shlex.join(train)} --vocab_size N"
+    )
+
+
 def advice(record: Any, path: Path) -> str:
     """Suggests the command that would read this record: its longest text, or all of its texts together."""
     about_the_header = header_advice(record, path)
     if about_the_header:
         return about_the_header
+    if isinstance(record, dict) and "input_ids" in record:
+        return token_ids_advice()
 
     texts = {}
     for name, text in paths_to_text(record):
@@ -196,6 +243,11 @@ def truth_of(value: Any) -> bool | None:
     """Reads a yes or a no, as JSON or a spreadsheet spells it. Anything else gives None."""
     spellings = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
     return spellings.get(str(value).strip().lower())
+
+
+def is_boolean(value: Any) -> bool:
+    """Whether a value is true or false. 0 and 1 are not, since they may be classes or scores."""
+    return str(value).strip().lower() in ("true", "false")
 
 
 def parsed(value: Any) -> Any:

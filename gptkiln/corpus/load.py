@@ -5,7 +5,6 @@ import hashlib
 import math
 import pickle
 import re
-import shlex
 import threading
 import zlib
 from collections.abc import Collection
@@ -19,9 +18,9 @@ import numpy as np
 import dataset
 from config import UserError
 from dataset import SPLITS, Dataset, TextRows, Tokens, derive_seed, whole_items
-from gptkiln.common.messages import first_line, program, say, say_once
-from gptkiln.corpus import shards
-from gptkiln.corpus.shards import finish_moving_in, is_prepared, own_files, read_meta, stored_tokenizer
+from gptkiln.common.messages import first_line, say, say_once
+from gptkiln.corpus import fields, long_examples, shards
+from gptkiln.corpus.shards import finish_moving_in, is_prepared, own_files, prepare_command, read_meta, stored_tokenizer
 from gptkiln.corpus.tokenizer import Tokenizer, from_chars, gpt2
 
 
@@ -80,6 +79,9 @@ class Data(Dataset):
     origin: dict[str, Any] = field(default_factory=dict)  # the sources and flags that prepare.py was given
     checksum: Checksum = field(default_factory=lambda: Checksum([]))
     trains_on_given_validation: bool = False  # only in a run that began before version 0.4
+    packs_long_examples_apart: bool = False  # see long_examples.py. A run that began without this goes on without it.
+    usual_lengths: dict[int, int] = field(default_factory=dict)  # a cache, by context
+    rows_apart: dict[tuple[str, int], TextRows] = field(default_factory=dict)  # a cache, by split and context
 
     @property
     def parts(self) -> dict[str, tuple["Data", float]]:
@@ -93,6 +95,37 @@ class Data(Dataset):
     @property
     def is_prompts(self) -> bool:
         return self.origin.get("format") == "prompts"
+
+    def usual_length(self, context: int) -> int:
+        """Returns the length of most batches. It is the context, unless a few conversations are very long."""
+        if not (self.masks and self.packs_long_examples_apart):
+            return context
+        if context not in self.usual_lengths:
+            self.usual_lengths[context] = long_examples.usual_length(self, context)
+        return self.usual_lengths[context]
+
+    def rows(self, split: str, length: int) -> TextRows:
+        usual = self.usual_length(length)
+        if usual == length:
+            return super().rows(split, length)
+        if (split, length) not in self.rows_apart:
+            packed, short_rows = long_examples.pack_apart(self, split, length, usual)
+            rows = long_examples.RowsWithLongExamples(self, split, length, usual, packed, short_rows)
+            self.rows_apart[split, length] = rows
+        return self.rows_apart[split, length]
+
+    def training_tokens(self, context: int) -> int:
+        """Returns the tokens that an epoch has in sequences of the usual length. A run's length follows from them."""
+        total = 0
+        for data, _ in self.parts.values():
+            if not data.masks:
+                total += len(data.splits["train"])
+                continue
+            usual = data.usual_length(context)
+            for size, spans in long_examples.usable_items(data, "train", context):
+                if size <= usual:
+                    total += sum(length for _, length in spans)
+        return max(1, total)
 
     def validate_on_training_data_if_need_be(self) -> None:
         if not len(self.splits["val"]):
@@ -153,22 +186,6 @@ class Data(Dataset):
         return digest.hexdigest()[:16]
 
 
-def prepare_command(origin: Any, **changes: object) -> str:
-    """Returns the command that made a dataset, with some flags changed. `origin` is from a file, so is not trusted."""
-    if not isinstance(origin, dict):
-        origin = {}
-    sources = origin["sources"] if isinstance(origin.get("sources"), list) else ["YOUR_TEXT"]
-    flags = origin["flags"] if isinstance(origin.get("flags"), dict) else {}
-
-    words = [str(source) for source in sources]
-    for name, value in (flags | changes).items():
-        if value is None:
-            continue
-        for item in value if isinstance(value, list) else [value]:
-            words += [f"--{name}", str(item)]
-    return shlex.join([*program("prepare"), *words])
-
-
 def say_what_was_cut(data: Data, split: str, context: int) -> None:
     """Tells the user how many conversations are too long for this context."""
     packed = dataset.pack(data, split, context)
@@ -186,7 +203,15 @@ def say_what_was_cut(data: Data, split: str, context: int) -> None:
 def context_for(data: Data, splits: tuple[str, ...] = SPLITS) -> int:
     """Returns the shortest context, in multiples of 64 tokens, that holds every example whole."""
     longest = max(size for split in splits for size, _ in whole_items(data, split))
-    return 64 * math.ceil((longest + 1) / 64)
+    return long_examples.rounded_context(longest)
+
+
+def context_within(data: Data, limit: int) -> int:
+    """Returns the shortest context that holds all that `limit` would. An example that is skipped anyway has no say."""
+    sizes = [size for chats in data.chat_datasets for size in long_examples.usable_sizes(chats, limit)]
+    if not sizes:  # so that the error names the real limit
+        return limit
+    return min(limit, max(long_examples.SHORTEST_CONTEXT, long_examples.rounded_context(max(sizes))))
 
 
 def open_prepared(folder: Path) -> Data:
@@ -197,7 +222,9 @@ def open_prepared(folder: Path) -> Data:
     if meta.get("vocab_size") != tokenizer.vocab_size:
         raise UserError(f"{folder / 'meta.json'} does not describe the tokenizer beside it; prepare the data again")
     tokens = dataset.open_dataset(folder)
-    checksum = Checksum([folder / name for name in sorted(own_files(folder)) if not name.endswith(".json")])
+    # The records of conversations do not count, so that the same tokens are the same data, whichever version made them.
+    ignored = (".json", ".records") if meta.get("format") == "chat" else (".json",)
+    checksum = Checksum([folder / name for name in sorted(own_files(folder)) if not name.endswith(ignored)])
     origin = {key: meta.get(key) for key in ("sources", "flags", "gptkiln", "own_validation", "format")}
     return Data(**vars(tokens), tokenizer=tokenizer, origin=origin, checksum=checksum)
 
@@ -297,6 +324,8 @@ def open_data(
     """
     has_bin_files = any(path.glob("*.bin")) if path.is_dir() else path.suffix.lower() == ".bin"
     if not (is_prepared(path) or has_bin_files):
+        if path.suffix.lower() in (".npy", ".npz") or any(path.glob("*.np[yz]")):
+            raise UserError(f"{path} holds NumPy arrays, which are not read.\n{fields.token_ids_advice()}")
         command = prepare_command({"sources": [path]}, tokenizer=model)
         raise UserError(f"{path} holds no token shards. If it is text or conversations, run: {command}")
     data = open_prepared(path) if is_prepared(path) else open_bin_files(path, tokenizer, token_dtype)

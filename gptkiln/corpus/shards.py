@@ -8,6 +8,7 @@ import json
 import os
 import random
 import re
+import shlex
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,10 +19,12 @@ import numpy as np
 from config import UserError
 from gptkiln import VERSION
 from gptkiln.common import flags, storage
+from gptkiln.common.messages import program
 from gptkiln.corpus.tokenizer import Tokenizer, from_spec, named
 
-FORMAT_VERSION = 3
-PROMPTS_VERSION = 4  # only for --format prompts, which an earlier release would take for conversations
+# Each kind of data is written in the oldest version that can hold it. Version 4 added prompts, and version 5 added the
+# records of conversations.
+FORMAT_VERSIONS = {"text": 3, "preference": 3, "prompts": 4, "chat": 5}
 SPLITS = ("train", "val")
 SHARD_TOKENS = 10**8
 HEADER_BYTES = 1024
@@ -123,7 +126,7 @@ def read_meta(folder: Path) -> dict[str, Any]:
     """Returns a prepared folder's meta.json, after checking its version and its lists of shards."""
     path = folder / "meta.json"
     meta = storage.read_json(path)
-    storage.check_version(path, meta.get("format_version"), PROMPTS_VERSION)
+    storage.check_version(path, meta.get("format_version"), max(FORMAT_VERSIONS.values()))
     for split in SPLITS:
         shards = meta[split].get("shards") if isinstance(meta.get(split), dict) else None
         is_listed = isinstance(shards, dict) and all(re.fullmatch(rf"{split}_\d{{6}}\.bin", name) for name in shards)
@@ -139,8 +142,12 @@ def chat_files(split: str) -> tuple[str, str]:
 
 
 def records_file(split: str) -> str:
-    """For --format prompts: a line of JSON for each example, with its record and the answers that are right."""
+    """Names the file that has a line of JSON for each example, with the fields of its record. prompts.py reads it."""
     return f"{split}.records"
+
+
+def has_records(meta: dict[str, Any], split: str) -> bool:
+    return bool(meta.get("chat") and meta["format_version"] >= 4 and meta[split]["shards"])
 
 
 def own_files(folder: Path) -> set[str]:
@@ -153,7 +160,7 @@ def own_files(folder: Path) -> set[str]:
         names.update(meta[split]["shards"])
         if meta.get("chat"):
             names.update(chat_files(split))
-        if meta.get("format") == "prompts" and meta[split]["shards"]:
+        if has_records(meta, split):
             names.add(records_file(split))
     return names
 
@@ -210,7 +217,7 @@ def building(folder: Path) -> Iterator[Path]:
 def write_meta(folder: Path, tokenizer: Tokenizer, writers: dict[str, ShardWriter], **details: Any) -> None:
     """Writes tokenizer.json and meta.json."""
     storage.write_json(folder / "tokenizer.json", tokenizer.spec)
-    version = PROMPTS_VERSION if details.get("format") == "prompts" else FORMAT_VERSION
+    version = FORMAT_VERSIONS[details.get("format", "text")]
     meta = {"format_version": version, "tokenizer": tokenizer.name, "vocab_size": tokenizer.vocab_size}
     for split, writer in writers.items():
         meta[split] = {name: getattr(writer, name) for name in ("documents", "tokens", "bytes", "shards")}
@@ -271,3 +278,19 @@ def is_made_from(folder: Path, source: str, may_be_old: bool) -> bool:
         return False
     first = str(sources[0]) if sources else ""
     return os.path.realpath(first) == os.path.realpath(source)
+
+
+def prepare_command(origin: Any, **changes: object) -> str:
+    """Returns the command that made a dataset, with some flags changed. `origin` is from a file, so is not trusted."""
+    if not isinstance(origin, dict):
+        origin = {}
+    sources = origin["sources"] if isinstance(origin.get("sources"), list) else ["YOUR_TEXT"]
+    flags = origin["flags"] if isinstance(origin.get("flags"), dict) else {}
+
+    words = [str(source) for source in sources]
+    for name, value in (flags | changes).items():
+        if value is None:
+            continue
+        for item in value if isinstance(value, list) else [value]:
+            words += [f"--{name}", str(item)]
+    return shlex.join([*program("prepare"), *words])

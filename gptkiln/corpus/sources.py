@@ -20,14 +20,7 @@ from gptkiln.common import flags, hub, storage
 from gptkiln.common.messages import first_line, say
 from gptkiln.common.options import Reading, unescaped
 from gptkiln.corpus import fields, records, text_files, tokenizer
-from gptkiln.corpus.named_splits import (
-    ABOUT_THE_SET,
-    check_one_training_split,
-    is_data,
-    is_records,
-    may_be_held_out,
-    splits_of,
-)
+from gptkiln.corpus.named_splits import HELD_OUT, is_data, is_note, is_records, named_splits, splits_of
 
 # Each is one or more hub datasets, as OWNER/NAME/FILES. A file is for validation if its path says so.
 HUB_CORPORA = {
@@ -45,6 +38,8 @@ SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2d
 NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
 PROSE = (".txt", ".md")
 VALIDATION_REPO = re.compile(r"/(.*[-_.])?(val|valid|validation)([-_.]|$)", re.IGNORECASE)
+# The splits whose files are not read at all, and what the summary calls those files
+LEFT_OUT = {"test": "files of a test split", "other": "files beside the splits"}
 FIRST_AT = ", first at "
 NOT_TEXT = (".svg", ".eps", ".ps", ".rtf", ".png", ".jpg", ".jpeg", ".gif")
 CONTAINERS = (".zip", ".tar", ".tgz", ".7z", ".rar", ".pdf", ".epub", ".doc", ".docx", ".odt", ".xls", ".xlsx", ".ods")
@@ -157,49 +152,63 @@ def is_shakespeare(files: list[File]) -> bool:
     return hashlib.sha256(files[0].fetch().read_bytes()).hexdigest() == SHAKESPEARE_SHA256
 
 
+def first_few(names: list[str]) -> str:
+    more = f" and {len(names) - 10:,} more" if len(names) > 10 else ""
+    return ", ".join(names[:10]) + more
+
+
+def local_splits(files: list[File]) -> dict[str, str]:
+    """Returns each local file's split, as `splits_of` names them, by the file's name."""
+    root = os.path.commonpath([os.path.abspath(file.name) for file in files])
+    data = {Path(os.path.relpath(file.name, root)).as_posix(): file for file in files if is_data(file.name)}
+    others = [file for file in files if not is_data(file.name)]
+    result = {file.name: "train" for file in files}
+
+    code_bytes = sum(file.size for file in others if not is_note(file.name))
+    if sum(file.size for file in data.values()) <= code_bytes:
+        # This is a program with a few data files. They say nothing of how its code is split, and could not validate it.
+        for name, split in named_splits(list(data)).items():
+            if split in HELD_OUT:
+                result[data[name].name] = "test"
+        return result
+
+    folder = Path(os.path.relpath(root)).as_posix()
+    splits = splits_of(list(data), prefix="" if folder == "." else f"{folder}/")
+    result |= {data[name].name: split for name, split in splits.items()}
+    if named_splits(list(data)):
+        only_records = all(map(is_records, data))
+        for file in others:
+            if file.in_folder and (only_records or is_note(file.name)):  # such as the dataset's README or its load.py
+                result[file.name] = "other"
+    return result
+
+
 def with_named_splits(files: list[File], skipped: Counter[str]) -> list[File]:
-    """Leaves out the local files that are named as a test split, and assigns those of a validation split to it."""
-    local_files, remote = [file for file in files if not file.remote], [file for file in files if file.remote]
-    data = [file for file in local_files if is_data(file.name)]
-    if not data or len(local_files) < 2:
+    """Goes by the local files' names: assigns a validation split's files to it, and drops those that are left out."""
+    local_files = [file for file in files if not file.remote]
+    if len(local_files) < 2:
         return files
-    check_one_training_split([file.name for file in data if file.in_folder and is_records(file.name)])
-    root = os.path.commonpath([os.path.abspath(file.name) for file in local_files])
-    names = [Path(os.path.relpath(file.name, root)).as_posix() for file in data]
-    split_of = dict(zip((file.name for file in data), splits_of(names), strict=True))
-    held_out = [file for file in data if split_of[file.name] != "train"]
-    for name, file in zip(names, data, strict=True):
-        if is_records(name) and split_of[file.name] == "train" and may_be_held_out(name):
-            say(f"{file.name} is trained on; if it is meant to be held out, name it with --val")
-    # Otherwise this is a program with a few data files, which would make a poor validation split for its code.
-    is_dataset = 2 * sum(file.size for file in data) > sum(file.size for file in local_files if not is_note(file))
-    is_dataset &= len(held_out) < len(data)
-    if not held_out or len(held_out) == sum(not is_note(file) for file in local_files):  # they are all that was named
-        return files
-    others = [file for file in local_files if file.name not in split_of]
-    only_records = is_dataset and len(others) <= 2 * len(data) and all(is_records(file.name) for file in data)
-    about = {x.name for x in others if (only_records and x.in_folder) or (is_dataset and is_note(x))}  # as its load.py
-    left_out = {file.name for file in held_out if split_of[file.name] == "test" or not is_dataset}
-    skipped += Counter({"files of a test split": len(left_out), "files about the set": len(about)})
-    more = f" and {len(held_out) - 3:,} more" * (len(held_out) > 3)
-    listed = ", ".join(file.name for file in held_out[:3]) + more
-    say(f"held out, as their names say: {listed}; --named_splits False trains on them")
-    kept = [file for file in local_files if file.name not in left_out and file.name not in about]
-    if len(left_out) < len(held_out):
-        kept = [replace(file, split=split_of.get(file.name, "train")) for file in kept]
-    return kept + remote
+    splits = local_splits(local_files)
+    validation = [name for name, split in splits.items() if split == "val"]
+    left_out = [name for name, split in splits.items() if split in LEFT_OUT]
+    if validation:
+        say(f"held out, as their names say: {first_few(validation)}; --named_splits False trains on them")
+    if left_out:
+        say(f"left out, going by the files' names: {first_few(left_out)}; --named_splits False trains on them")
 
-
-def is_note(file: File) -> bool:
-    return bool(ABOUT_THE_SET.fullmatch(Path(file.name).name))
+    kept = []
+    for file in local_files:
+        split = splits[file.name]
+        if split in LEFT_OUT:
+            skipped[LEFT_OUT[split]] += 1
+        else:
+            kept.append(replace(file, split=split) if validation else file)
+    return kept + [file for file in files if file.remote]
 
 
 def with_validation(files: list[File], validation: list[File]) -> list[File]:
-    """Assigns the files of --val to validation, and all other files to training."""
-    held_out = {identity(file) for file in validation}
-    training = [
-        replace(file, split="train") for file in files if identity(file) not in held_out and file.split != "val"
-    ]
+    """Assigns the files of --val to validation, in place of a dataset's own, and all other files to training."""
+    training = [replace(file, split="train") for file in files if file.split != "val"]
     return training + [replace(file, split="val") for file in validation]
 
 
@@ -238,17 +247,19 @@ def on_hub(addresses: list[str], skipped: Counter[str], among_others: bool = Fal
         names = data_files_on_hub(sizes, pattern)
         if not names:
             raise UserError(f"hf:{address} has no Parquet, JSON, CSV or text files; check the dataset's page")
-        check_one_training_split([f"hf:{repo}/{name}" for name in names])
 
         # The hub calls a repository's only split "train", so the repository's own name comes first.
         if (among_others or len(addresses) > 1) and VALIDATION_REPO.search(repo):
             has_validation_repo = True
-            splits = ["val"] * len(names)
+            splits = dict.fromkeys(names, "val")
         else:
-            splits = splits_of(names)
-        for name, split in zip(names, splits, strict=True):
-            if split == "test":
-                skipped["files of a test split"] += 1
+            splits = splits_of(names, prefix=f"hf:{repo}/")
+        left_out = [f"hf:{repo}/{name}" for name, split in splits.items() if split == "other"]
+        if left_out:
+            say(f"left out, since the dataset has a training split: {first_few(left_out)}; name any that you want")
+        for name, split in splits.items():
+            if split in LEFT_OUT:
+                skipped[LEFT_OUT[split]] += 1
             else:
                 fetch = cache(partial(hub.download, repo, name, revision, "dataset"))
                 files.append(File(f"{repo}/{name}@{revision}", sizes[name], fetch, split=split, remote=True))
@@ -265,6 +276,8 @@ def on_disk(path: Path, is_named: bool, reading: Reading, skipped: Counter[str])
         yield from in_folder(path, reading, skipped)
     elif not path.is_file():
         raise UserError(f"{path} is not a regular file, and is read more than once; save it to one first")
+    elif is_named and records.suffix(path.name) in (".npy", ".npz"):
+        raise UserError(f"{path} is a NumPy array, not text.\n{fields.token_ids_advice()}")
     elif is_named and records.suffix(path.name) in CONTAINERS:
         raise UserError(f"{path} is not a text file; unpack it into a folder, or save it as text or CSV")
     elif is_named or holds_text(path, reading):

@@ -20,8 +20,8 @@ from tqdm import tqdm
 from config import UserError
 from gptkiln.common.messages import say, say_once
 from gptkiln.common.options import PrepareOptions
-from gptkiln.corpus import chat, records, rendered, sandbox, sources, turns
-from gptkiln.corpus.conversations import Conversation
+from gptkiln.corpus import chat, records, rendered, sandbox, sources, turns, unused_fields
+from gptkiln.corpus.conversations import Conversation, without
 from gptkiln.corpus.holdout import WHOLE, Holdout, Piece, conversation_holdout, is_chat, plan_holdout
 from gptkiln.corpus.shards import ShardWriter
 from gptkiln.corpus.sources import File, what_was_skipped
@@ -180,14 +180,16 @@ class TextEncoder:
 class ChatEncoder:
     """Encodes conversations, and appends them to a split. Each thread has a worker process run the template."""
 
-    def __init__(self, tokenizer: Tokenizer, date: str | None, skipped: Counter[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, options: PrepareOptions, skipped: Counter[str]) -> None:
         self.tokenizer = tokenizer
+        self.options = options
         self.skipped = skipped
         self.first: chat.Example | None = None  # which is shown to the user
         self.unused: dict[str, None] = {}  # the names of the fields that were not used, as an ordered set
+        self.record_with_unused: dict[str, Any] = {}  # the first that had any
         self.refused: list[Piece] = []  # the surveyed conversations that the template could not render
         if tokenizer.chat_template:
-            self.template = chat.Template(tokenizer, date)
+            self.template = chat.Template(tokenizer, options.date)
 
     def encode(self, job: list[Piece]) -> list[Encoded]:
         work = [(piece.conversation.sides, piece.conversation.tools) for piece in job if piece.conversation]
@@ -206,29 +208,47 @@ class ChatEncoder:
         for example in examples:
             writer.write_example(example.ids, example.is_target)
             writer.bytes += int(self.tokenizer.token_bytes[example.ids].sum())
+            if self.options.format != "preference":
+                writer.write_record(self.stored_line(piece.conversation, is_last=example is examples[-1]))
         writer.documents += 1
         self.first = self.first or examples[0]
-        if len(self.unused) < 100:
+        if piece.conversation.unused and len(self.unused) < 100:
             self.unused |= dict.fromkeys(piece.conversation.unused)
+            self.record_with_unused = self.record_with_unused or piece.conversation.record
+
+    def stored_line(self, conversation: Conversation, is_last: bool) -> dict[str, Any]:
+        """Returns what is stored beside one example. A template may make several examples of one conversation."""
+        line: dict[str, Any] = {"record": conversation.record}
+        if "answer" in conversation.record and not any(name.split(".")[0] == "answer" for name in conversation.unused):
+            line["record"] = without(conversation.record, "answer")  # it is the reply, which the tokens have
+        if is_last and conversation.has_prefill:
+            line["has_prefill"] = True
+        return line
 
     def finish(self, writers: dict[str, ShardWriter]) -> None:
         if self.unused:
-            names = (name if name.isprintable() and name.strip() else repr(name) for name in self.unused)
-            say_once(f"the records also have these, which are not used: {'; '.join(name[:50] for name in names)}")
-        if self.template.left_out:
+            unused_fields.say_for_conversations(list(self.unused), self.record_with_unused, self.options)
+        if self.tokenizer.chat_template and self.template.left_out:
             left_out = " and ".join(sorted(self.template.left_out))
             say_once(f"in some conversations, the model's template leaves out {left_out}")
         if self.first:
-            shown = self.template.shown(self.first)
-            say_once(f"The first example. Its targets are what stands between [[ and ]]:\n{shown}")
+            self.show(self.first)
+
+    def show(self, example: chat.Example) -> None:
+        say_once(f"The first example. Its targets are what stands between [[ and ]]:\n{self.template.shown(example)}")
 
 
 class PromptEncoder(ChatEncoder):
-    """Encodes the prompts of --format prompts, and stores each one's record too.
+    """Encodes the prompts of --format prompts, and stores their right answers too.
 
     An example is the prompt and one placeholder token where a reply would be, so that it is stored as a conversation
     is. A model with no chat template is given the prompt as plain text.
     """
+
+    def __init__(self, tokenizer: Tokenizer, options: PrepareOptions, skipped: Counter[str]) -> None:
+        super().__init__(tokenizer, options, skipped)
+        self.unanswered = 0
+        self.first_unanswered: Conversation | None = None
 
     def encode(self, job: list[Piece]) -> list[Encoded]:
         return [self.example_of(piece.conversation) for piece in job if piece.conversation]
@@ -237,7 +257,8 @@ class PromptEncoder(ChatEncoder):
         messages = conversation.messages[:-1]
         try:
             if self.tokenizer.chat_template:
-                text = self.template.render(messages, add_generation_prompt=True, tools=conversation.tools)
+                text = self.template.prompt_text(messages, conversation.tools)
+                self.template.check_system_is_shown(self.template.escaped(messages[:1]), text)
                 ids = self.template.ids_of(text).tolist()
             else:
                 ids = self.tokenizer.prefix + self.tokenizer.encode(turns.as_plain_text(messages))
@@ -246,17 +267,28 @@ class PromptEncoder(ChatEncoder):
         is_target = np.arange(len(ids) + 1) == len(ids)
         return [chat.Example(np.array([*ids, 0]), is_target)]
 
-    def append(self, writer: ShardWriter, piece: Piece, examples: Encoded) -> None:
-        super().append(writer, piece, examples)
-        if piece.conversation and not isinstance(examples, chat.Unusable):
-            asked = piece.conversation
-            writer.write_record({"record": asked.record, "answers": asked.accepted, "choices": asked.choices})
+    def stored_line(self, conversation: Conversation, is_last: bool) -> dict[str, Any]:
+        if not conversation.accepted:
+            self.unanswered += 1
+            self.first_unanswered = self.first_unanswered or conversation
+        line = super().stored_line(conversation, is_last)
+        line["record"] = conversation.record | {"prompt": conversation.stored_prompt}
+        return line | {"answers": conversation.accepted, "choices": conversation.choices}
 
     def finish(self, writers: dict[str, ShardWriter]) -> None:
-        if self.first and self.tokenizer.chat_template:
-            prompt = chat.Example(self.first.ids[:-1], self.first.is_target[:-1])
+        if self.first_unanswered:
+            first = self.first_unanswered
+            say_once(
+                f"{self.unanswered:,} prompt(s) have no expected answer, which --reply_field can name. "
+                f"The first is at {first.place}, one of the {first.no_answer}"
+            )
+        super().finish(writers)
+
+    def show(self, example: chat.Example) -> None:
+        if self.tokenizer.chat_template:
+            prompt = chat.Example(example.ids[:-1], example.is_target[:-1])
             say_once(f"The first prompt:\n{self.template.shown(prompt)}")
-        elif self.first:
+        else:
             say_once("this tokenizer has no chat template, so the model will continue each prompt as plain text")
 
 
@@ -269,10 +301,10 @@ def encoder_for(tokenizer: Tokenizer, options: PrepareOptions, skipped: Counter[
     if options.format == "prompts":
         if tokenizer.chat_template:
             tokenizer = chat.ready_for_chat(tokenizer)
-        return PromptEncoder(tokenizer, options.date, skipped)
+        return PromptEncoder(tokenizer, options, skipped)
     if not tokenizer.chat_template:
         say(f"this tokenizer has no chat template, so it gets a simple one, with {chat.START} and {chat.END}")
-    return ChatEncoder(chat.ready_for_chat(tokenizer), options.date, skipped)
+    return ChatEncoder(chat.ready_for_chat(tokenizer), options, skipped)
 
 
 def encode_on_threads(pieces: Iterable[Piece], encoder: Encoder, workers: int) -> Iterator[tuple[Piece, Any]]:

@@ -29,6 +29,11 @@ def is_surely_turn(value: Any) -> bool:
     return value.keys() >= {"role", "content"} or str(Fields(value, TURN).take("role")).strip().lower() in ROLES
 
 
+def is_part(value: Any) -> bool:
+    """Whether this is one part of a message's content, such as {"type": "text", "text": "Hi"} or {"text": "Hi"}."""
+    return isinstance(value, dict) and (str(value.get("type")) in PARTS or list(value) == ["text"])
+
+
 def text_of(value: Any) -> str:
     """Returns a message's content as text. It may be a string, a number, a list of lines, or a list of parts."""
     if isinstance(value, list):
@@ -124,6 +129,8 @@ def message_from(value: Any, unused: list[str]) -> Message:
         raise Unusable(f"conversations with an unknown role ({given_role!r:.40})")
     content = turn.take("content")
     if role == "assistant":
+        if isinstance(content, dict) and not is_part(content):
+            content = fields.spelled(content)
         message = reply_from(turn, content, unused)
     elif role == "call":
         message = reply_from(turn, {"type": "tool_call", "value": content}, unused)
@@ -143,14 +150,28 @@ def message_from(value: Any, unused: list[str]) -> Message:
     return message
 
 
+def is_squad_answer(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    return value.keys() >= {"text", "answer_start"} or (list(value) == ["text"] and isinstance(value["text"], list))
+
+
 def answers_in(value: Any) -> list[str]:
-    """Returns the distinct answers in a list of them, or in SQuAD's or TriviaQA's object. Anything else gives none."""
+    """Returns the distinct answers in a list of them, or in SQuAD's or TriviaQA's form. Anything else gives none."""
     if isinstance(value, dict) and value.keys() >= {"value", "aliases"}:  # TriviaQA
         value = [value["value"], *listed(value["aliases"])]
-    elif isinstance(value, dict):  # SQuAD
-        value = value.get("text")
+    elif value and all(map(is_squad_answer, listed(value))):
+        value = [text for answer in listed(value) for text in listed(answer["text"])] or [""]
     is_plain = isinstance(value, list) and all(isinstance(answer, str | int | float) for answer in value)
     return list(dict.fromkeys(map(str, value))) if is_plain else []
+
+
+def is_json_reply(value: Any) -> bool:
+    """Whether a reply's field holds data for the model to write as JSON: objects that are no messages or parts."""
+    objects = [item for item in listed(value) if isinstance(item, dict)]
+    if not objects or answers_in(value):
+        return False
+    return not any(is_part(item) or (is_turn(item) and is_surely_turn(item)) for item in objects)
 
 
 def transcript_turns(text: str) -> list[Message]:
@@ -164,6 +185,8 @@ def transcript_turns(text: str) -> list[Message]:
 
 def messages_from(value: Any, role: str, unused: list[str], may_be_transcript: bool = False) -> list[Message]:
     """Reads a field that may be a list of messages, one message, or just the content of a message from `role`."""
+    if role == "assistant" and is_json_reply(value):
+        return [{"role": role, "content": text_of(fields.spelled(value))}]
     if any(map(is_turn, listed(value))):
         return turns_from(value, unused)
     if rendered.is_rendered(value):
@@ -205,6 +228,20 @@ def turns_from(value: Any, unused: list[str]) -> list[Message]:
 def as_context(messages: list[Message]) -> list[Message]:
     """Returns the messages with none of their replies as a target of the loss."""
     return [message | {"is_target": False} if message["role"] == "assistant" else message for message in messages]
+
+
+def with_prefill(messages: list[Message]) -> list[Message]:
+    """If a prompt ends with words of the assistant's, marks them as the start of the reply, which continues them."""
+    if messages and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
+        return [*messages[:-1], messages[-1] | {"is_target": False, "is_prefill": True}]
+    return messages
+
+
+def with_system(messages: list[Message], system: str | None) -> list[Message]:
+    """Puts a system message first, unless the messages have their own."""
+    if not system or messages[0]["role"] == "system":
+        return messages
+    return [{"role": "system", "content": text_of(system)}, *messages]
 
 
 def as_plain_text(messages: list[Message]) -> str:

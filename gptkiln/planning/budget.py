@@ -37,12 +37,13 @@ def training_seconds(minutes: float) -> float:
 
 def run_length(cfg: TrainingConfig, model: GPT, data: Data | None, is_regularised: bool = False) -> int:
     """Returns the number of steps: from a budget or --max_iters if there is one, or else from the model and data."""
-    per_step = cfg.global_batch * model.config.block_size
+    context = model.config.block_size
+    per_step = cfg.global_batch * (data.usual_length(context) if data else context)
     if tokens := cfg.train_tokens or (cfg.train_flops and cfg.train_flops / estimate.flops_per_token(model)):
         return max(1, int(tokens // per_step))
     tokens = TOKENS_PER_PARAMETER * model.parameter_count()
     if data:
-        text = len(data.splits["train"])
+        text = data.training_tokens(context)
         # This counts the head even if it is tied, since tying follows from the length.
         untied = tokens + TOKENS_PER_PARAMETER * model.embed.weight.numel() * model.config.tie_embeddings
         short_run = min(untied, MAX_REGULARISED_EPOCHS * text, SHORT_RUN_STEPS * per_step) if is_regularised else 0

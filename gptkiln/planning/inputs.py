@@ -63,6 +63,9 @@ def open_dataset(path: Path, table: Table, start: checkpoint.Checkpoint | None, 
         raise UserError("--memorize is for one dataset of conversations, such as questions with their answers")
     if cfg.memorize:
         data.train_and_validate_on_all(bool(resumed and resumed.training.get("memorizes_given_validation", True)))
+    data.packs_long_examples_apart = (
+        resumed.training.get("packs_long_examples_apart", False) if resumed else not cfg.mix
+    )
     data.validate_on_training_data_if_need_be()
     data.check_sample()
     return data

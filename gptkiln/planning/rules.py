@@ -69,7 +69,8 @@ class Plan:
     @property
     def has_static_shapes(self) -> bool:
         """Whether every batch has the same shape, as compilation and a CUDA graph need."""
-        return not self.cfg.reward
+        has_long_examples = self.data and self.data.usual_length(self.shape.block_size) < self.shape.block_size
+        return not (self.cfg.reward or has_long_examples)
 
     def step_flops(self) -> float:
         """Of one step, over all the ranks."""
@@ -83,8 +84,10 @@ class Plan:
         return len(self.data.rows("train", table.shape.block_size))
 
     def epochs(self, table: Table) -> float:
-        tokens = table.cfg.steps * table.cfg.global_batch * table.shape.block_size
-        return tokens / len(self.data.splits["train"]) if self.data else 1
+        if not self.data:
+            return 1
+        tokens = table.cfg.steps * table.cfg.global_batch * self.data.usual_length(table.shape.block_size)
+        return tokens / self.data.training_tokens(table.shape.block_size)
 
     def flops(self, table: Table) -> float:
         """What the budget of time buys, or 0 if there is none."""
@@ -121,6 +124,11 @@ def vocabulary(table: Table, plan: Plan) -> None:
         table.adapt("the data's, padded to a multiple of 64", vocab_size=request.padded(table.shape.vocab_size))
     elif has < needed and plan.data.tokenizer.extends(plan.start.tokenizer):
         table.fill("with the chat tokens", ("saved",), vocab_size=needed)
+    if table.shape.vocab_size < needed and not (plan.start or plan.data.origin):  # .bin files do not name a tokenizer
+        raise UserError(
+            f"--vocab_size is below the {needed:,} of the tokenizer that {plan.data.path} is read with.\n"
+            "If its ids are from a tokenizer of your own, pass --tokenizer none."
+        )
     if table.shape.vocab_size < needed:
         raise UserError(f"--vocab_size is below the {needed:,} of {plan.data.path}; leave it out")
 
@@ -161,6 +169,11 @@ def longest_row_that_fits(table: Table, plan: Plan, wanted: int) -> int:
     return wanted
 
 
+def context_up_to(table: Table, plan: Plan, limit: int) -> int:
+    limit = longest_row_that_fits(table, plan, limit)
+    return load.context_within(plan.data, limit) if plan.data and not table.cfg.reward else limit
+
+
 def context(table: Table, plan: Plan) -> None:
     """Conversations get a context that holds every one of them, as far as the model and the memory allow."""
     if plan.data and plan.data.chat_datasets and not plan.resumed:
@@ -168,9 +181,9 @@ def context(table: Table, plan: Plan) -> None:
         if table.cfg.reward:
             length = max(rewarded.SHARED_ROW, length + (table.cfg.reply_tokens or 0))
         if not plan.start:
-            length = max(longest_row_that_fits(table, plan, length), table.shape.block_size)
+            length = max(context_up_to(table, plan, length), table.shape.block_size)
         elif table.shape.positions == "rope" or table.cfg.lora_rank:
-            length = longest_row_that_fits(table, plan, min(length, plan.start.config.block_size))
+            length = context_up_to(table, plan, min(length, plan.start.config.block_size))
         else:  # a shorter context would cut off the rest of its position embeddings
             length = plan.start.config.block_size
         table.fill(FITS_CHATS, (*OPEN, "preset", "saved"), block_size=length)
@@ -244,7 +257,7 @@ def batch(table: Table, plan: Plan) -> None:
         rows = budget.batch_rows(table.shape, plan.flops(table))
         table.fill(f"for {plan.minutes:g} min", batch_size=math.ceil(rows / plan.ranks))
     elif is_new_tune and plan.data and plan.data.chat_datasets and not (cfg.target_batch or cfg.memorize or cfg.reward):
-        rows = budget.MAX_PASSES * len(plan.data.splits["train"]) // (row * FEWEST_CHAT_STEPS)
+        rows = budget.MAX_PASSES * plan.data.training_tokens(row) // (plan.data.usual_length(row) * FEWEST_CHAT_STEPS)
         table.fill(FITS_CHATS, (*OPEN, "preset"), batch_size=max(1, min(cfg.batch_size, rows)))
     size, count = table.cfg.batch_size, cfg.gradient_accumulation_steps
     table.fill("batch_size x gradient_accumulation_steps x ranks", target_batch=(product := size * count * plan.ranks))

@@ -126,6 +126,7 @@ class State:
             "data_fingerprint": self.data.fingerprint,
             "data_checksum": self.data.checksum.to_store(),
             "memorizes_given_validation": self.data.trains_on_given_validation,
+            "packs_long_examples_apart": self.data.packs_long_examples_apart,
             "stood_on": self.plan.origins,
             "data_origin": self.data.origin,
             "data_from_run": os.path.relpath(self.data.path, self.cfg.out_dir),

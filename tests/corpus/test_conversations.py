@@ -82,8 +82,9 @@ WITH_CONTEXT = "user: q|assistant: a|user: Q|assistant: [A]"
     ],
 )
 def test_each_shape_is_read_whole(record, example):
-    examples, said = read(jsonl(record, record))
-    assert examples == [example] * 2 and "not used" not in said and "skipped" not in said
+    examples, _ = read(jsonl(record, record))
+    assert examples == [example] * 2 and shards.read_meta(Path("d"))["skipped"] == {}
+    assert conversations.conversation_in(record).unused == []
 
 
 @pytest.mark.parametrize(
@@ -369,7 +370,9 @@ def test_chatml_is_read_as_the_conversation_that_it_is_and_another_template_is_a
         ({"options": {"A": "x", "B": "y"}, "answer": "y"}, "y"),
         ({"choices": {"label": ["A", "B"], "text": ["x", "y"]}, "answerKey": "B"}, "B"),
         ({"options": ["A) x", "B) y"], "answer": "B"}, "B"),
-        ({"A": "x", "B": "y", "answer": "1"}, "B. y"),
+        ({"option_a": "x", "option_b": "y", "answer": "1"}, "B. y"),
+        ({"A": "x", "B": "y", "answer": "b"}, "b"),
+        ({"a": "x", "b": "y", "answer": "y"}, "y"),
     ],
 )
 def test_a_questions_choices_are_in_its_prompt(record, reply):

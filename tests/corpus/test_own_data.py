@@ -18,7 +18,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from forked import fork
-from support import TINY, command_line, documents_in, ids_in, prose, refused, run, spawn, train, write
+from support import TINY, command_line, documents_in, ids_in, prose, refused, run, spawn, stored, train, write
 
 import dataset
 from gptkiln.common import flags
@@ -189,8 +189,10 @@ def test_more_shards_than_a_process_may_open(monkeypatch):
     assert tokens.read(np.array([9995]), 30)[0].tolist() == ids_in("data/a", "train")[9995:10025]
 
 
-def test_the_built_in_corpus_has_no_encoding_tables():
-    assert not any("cp1252" in file.name for file in sources.in_stdlib())
+def test_the_built_in_corpus_has_no_encoding_tables_and_no_empty_files_to_report():
+    files = sources.in_stdlib()
+    assert not any("cp1252" in file.name for file in files)
+    assert all(file.fetch().read_bytes().strip() for file in files)
 
 
 def test_a_printed_command_can_be_pasted_and_with_standard_error_closed_there_are_only_results(data):
@@ -247,8 +249,13 @@ def origins(folder, split):
         (["train.jsonl"], [], ["test.jsonl", "load.py"]),
         (["train.jsonl"], ["dev.jsonl"], ["test.jsonl", "dataset.yaml", "README.md"]),
         (["corpus.txt"], ["validation.txt"], []),
-        (["faq.jsonl"], [], ["faq_test.jsonl", "faq_test_v2.jsonl"]),
-        (["faq.jsonl", "more.jsonl"], ["valid_questions.jsonl"], []),
+        (["train.jsonl"], [], ["eval.jsonl", "quiz.jsonl", "train_socratic.jsonl", "dev_diary.jsonl"]),
+        (["train-00000-of-00002.jsonl", "train-00001-of-00002.jsonl"], [], ["quiz.jsonl"]),
+        (["train/a.txt", "train/dev_diary.jsonl"], ["val/a.txt"], ["quiz.txt"]),
+        (["faq_train.jsonl"], ["faq_dev.jsonl"], ["quiz.jsonl"]),
+        (["a_train.jsonl", "b_train.jsonl"], [], ["test.jsonl"]),
+        (["faq.jsonl", "more.jsonl"], [], ["faq_test.jsonl"]),
+        (["training.md", "validation.md", "usage.md"], [], []),
         (["wiki.txt"], ["wiki-valid.txt"], ["wiki.test.txt"]),
         (["a/pos/1.txt"], [], ["test/pos/1.txt"]),
         (["data/part-00000-of-00002-ab1c.jsonl"], [], ["data/test-00000-of-00001-9f2e.jsonl"]),
@@ -260,15 +267,47 @@ def origins(folder, split):
 def test_files_that_a_set_holds_out_are_never_trained_on(training, validation, left_out):
     for name in (*training, *validation, *left_out):
         write(f"f/{name}", rows_of(name) if name.endswith("jsonl") else f"{name} " * 40)
-    run("prepare", "f", "--tokenizer", "char", *([] if validation else ["--val_fraction", 0]))
+    notices = run("prepare", "f", "--tokenizer", "char", *([] if validation else ["--val_fraction", 0])).stderr
     assert [origins("data/f", split) for split in dataset.SPLITS] == [set(training), set(validation)]
+    assert all(f"f/{name}" in notices for name in (*validation, *left_out))
 
 
-def test_a_flag_trains_on_files_that_only_seem_to_be_held_out():
-    line = [write(name, rows_of(name)) for name in ("a.jsonl", "blood_test.jsonl")] + ["--val_fraction", 0]
-    assert "--named_splits False" in run("prepare", *line).stderr and origins("data/a", "train") == {"a.jsonl"}
-    run("prepare", *line, "--named_splits", False)
-    assert origins("data/a", "train") == {"a.jsonl", "blood_test.jsonl"}
+@pytest.mark.parametrize("name", ["blood_test.jsonl", "dev_diary.jsonl"])
+def test_a_name_that_may_mean_a_split_is_a_message_with_both_readings(name):
+    write("f/a.jsonl", rows_of("a.jsonl"))
+    write(f"f/{name}", rows_of(name))
+    advice = refused("prepare", "f").splitlines()[1]
+    train_on_all, hold_out = (shlex.split(flags) for flags in re.findall(r"add (--[^;]+)", advice))
+    run("prepare", "f", "--tokenizer", "char", *train_on_all)
+    assert origins("data/f", "train") == {"a.jsonl", name}
+    run("prepare", "f", "--tokenizer", "char", *hold_out)
+    assert [origins("data/f", split) for split in dataset.SPLITS] == [{"a.jsonl"}, {name}]
+
+
+def test_a_name_that_may_mean_a_training_split_is_a_message_too():
+    line = [write(name, rows_of(name)) for name in ("faq_train.jsonl", "quiz.jsonl")]
+    assert refused("prepare", *line).endswith("give only faq_train.jsonl")
+    run("prepare", line[0], "--val", line[1], "--tokenizer", "char")
+    assert origins("data/faq_train", "train") == {"faq_train.jsonl"}
+
+
+def test_ids_of_your_own_are_pointed_to_a_command_that_trains_on_them():
+    ids = np.arange(4000) % 12
+    np.save("ids.npy", ids)
+    write("ids.jsonl", jsonl({"input_ids": ids.tolist()}))
+    messages = [refused("prepare", "ids.npy"), refused("prepare", "ids.jsonl"), refused("train", "--data", "ids.npy")]
+    (advice,) = {message.splitlines()[1] for message in messages}
+    eval(re.search(r"np\.array\S+ \S+\)", advice)[0])
+    run("train", *TINY, "--max_iters", 1, *shlex.split(advice.partition("train.py")[2].replace(" N", " 12")))
+
+
+def test_a_small_vocab_size_for_a_bin_file_is_offered_no_tokenizer(gpt2):
+    Path("mine").mkdir()
+    (np.arange(4000) % 12).astype("uint16").tofile("mine/train.bin")
+    line = [*TINY, "--data", "mine", "--vocab_size", 12, "--max_iters", 1]
+    assert "--tokenizer none" in refused("train", *line)
+    run("train", *line, "--tokenizer", "none")
+    assert stored("out/ckpt.pt")["model"]["embed.weight"].shape[0] <= 64
 
 
 def test_a_script_beside_conversations_does_not_make_them_text():

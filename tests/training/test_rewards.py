@@ -178,14 +178,14 @@ def test_prepared_conversations_give_a_function_their_messages_and_their_last_re
     run("prepare", write_chats("a.jsonl", chats), "--tokenizer", "hf", "--val_fraction", 0)
     prompts = Prompts(load.open_data(Path("data/a")), "train", 999, 1)
     found = [json.loads(prompts[number].record) for number in range(2)]
-    assert found == [{"prompt": messages[:-1], "answer": messages[-1]["content"]} for messages in chats]
+    assert found == [{"messages": chat, "prompt": chat[:-1], "answer": chat[-1]["content"]} for chat in chats]
 
 
 def test_a_tables_columns_reach_a_reward_without_the_spaces_of_its_header(guesser):
     source = write("a.csv", "question, answer, level , \ncat?, meow, easy, \n")
     run("prepare", source, "--format", "prompts", "--tokenizer", guesser.path, "--val_fraction", 0)
     prompt = Prompts(load.open_data(Path("data/a"), may_be_prompts=True), "train", 99)[0]
-    assert json.loads(prompt.record) == {"prompt": "cat?", "answer": "meow", "level": "easy"}
+    assert json.loads(prompt.record) == {"prompt": "cat?", "question": "cat?", "answer": "meow", "level": "easy"}
 
 
 def test_a_reply_that_names_every_choice_gets_no_reward(guesser):
