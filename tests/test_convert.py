@@ -48,7 +48,7 @@ def greedy(model, prompt, count=16):
 def test_transformers_runs_an_export_and_importing_it_again_keeps_the_logits(architecture, kind, request):
     tokenizer = request.getfixturevalue(kind)
     model = save_random(architecture, tokenizer)
-    assert "warning" not in run("convert", "model.pt", "--to", "hf", "--out", "hf").stderr
+    assert run("convert", "model.pt", "--to", "hf", "--out", "hf").stderr == ""
     theirs, loading = transformers.AutoModelForCausalLM.from_pretrained("hf", output_loading_info=True)
     assert not any(loading.values())
     their_tokenizer = transformers.AutoTokenizer.from_pretrained("hf")

@@ -33,7 +33,7 @@ PLAIN_SETTINGS = {
     "revision", "target_modules", "task_type",
 }  # fmt: skip
 # Those that leave it plain with these values. Other ways to initialise it, such as PiSSA, alter the base.
-PLAIN_VALUES = {"peft_type": ["LORA"], "bias": ["none"], "init_lora_weights": [True, "gaussian"]}
+PLAIN_VALUES: dict[str, list[Any]] = {"peft_type": ["LORA"], "bias": ["none"], "init_lora_weights": [True, "gaussian"]}
 
 
 @dataclass

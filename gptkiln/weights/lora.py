@@ -65,12 +65,13 @@ def add_update(layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
 
 
 def adapted_layers(model: LanguageModel) -> list[nn.Linear]:
-    """The blocks' linear layers. In transformers a subclass may return something else, as an expert router does."""
+    """Returns the linear layers of the blocks."""
     layers = [module for module in model.blocks.modules() if isinstance(module, nn.Linear)]
     if unwrapped(model) is model:
         return layers
-    is_plain = (nn.Linear.forward, fused_ops.Linear.forward)
-    return [x for x in layers if type(x).forward in is_plain]
+    # In a wrapped model, a subclass with its own `forward`, such as an expert router, may not return a plain matmul.
+    plain_forwards = (nn.Linear.forward, fused_ops.Linear.forward)
+    return [layer for layer in layers if type(layer).forward in plain_forwards]
 
 
 def left_out(model: GPT) -> list[str]:

@@ -74,6 +74,9 @@ for folder in sys.argv[1:]:
         model.save_pretrained(f"{folder}-again")
         assert_close(load(f"{folder}-again", trust_remote_code=True)(expected["ids"]).logits, expected["logits"])
 
+    in_16_bits = load(folder, trust_remote_code=True, dtype=torch.bfloat16)
+    assert in_16_bits.generate(expected["ids"][:, :3], **GREEDY).shape == (1, 13)
+
     pipeline = transformers.pipeline("text-generation", folder, trust_remote_code=True)
     written = pipeline(expected["prompts"][0], **GREEDY, return_full_text=False)[0]["generated_text"]
     assert written == expected["texts"][0]

@@ -169,7 +169,7 @@ def test_a_second_lora_stage_starts_from_the_first_needs_only_the_base_and_expor
 
     run("train", *second, "--max_iters", 4, "--save_interval", 2, "--keep_checkpoints", 9)  # in the first one's place
     shutil.rmtree("out/previous")
-    assert "warning" not in run("sample", "--max_new_tokens", 1).stderr
+    assert not loading.load("out").code_differs
     ours = logits("out/latest.pt", ids)
     assert (ours - first).abs().max() > 0.1
     assert_same(unmerged_model("out")(ids)[0], ours)

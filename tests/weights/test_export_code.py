@@ -12,9 +12,10 @@ from pathlib import Path
 import pytest
 import torch
 from editing import among_imports, as_field, at_end, edited, in_place_of_return
+from safetensors.torch import load_file
 from support import refused, run, train, write
 
-from gptkiln.weights import export_code, model_sources
+from gptkiln.weights import export_code, loading, model_sources
 
 PROMPTS = ["The cat", "Our neighbour painted the long road home in"]
 SHAPE = ["--n_layer", 2, "--block_size", 32, "--max_iters", 30, "--learning_rate", 1e-2, "--sample_tokens", 0]
@@ -82,6 +83,15 @@ def test_transformers_gives_the_logits_and_the_text_of_any_model_without_gptkiln
     )
     assert result.returncode == 0, result.stdout + result.stderr[-3000:]
     assert result.stdout.count("checking") == len(folders)
+
+
+def test_a_lora_run_on_such_a_model_is_merged_and_can_be_written_in_16_bits(data):
+    train(data, "base", "--positions", "learned", "--max_iters", 10)
+    run("train", "--init_from", "base", "--data", data, "--lora_rank", 2, "--max_iters", 2, "--learning_rate", 0.1)
+    assert "--to hf" in refused("convert", "out", "--to", "peft", "--out", "adapter")
+    run("convert", "out", "--to", "hf", "--out", "hf", "--quantize", "bf16")
+    merged = {f"gpt.{name}": weight.bfloat16() for name, weight in loading.load("out").weights.items()}
+    torch.testing.assert_close(load_file("hf/model.safetensors"), merged, rtol=0, atol=0)
 
 
 def test_our_commands_take_only_the_tokenizer_of_such_an_export_and_never_run_its_code(data):

@@ -20,14 +20,16 @@ from support import assert_same_run, losses, prose, refused, rows, run, write
 
 import pretrained
 import train as script
+from config import GPTConfig
 from dataset import Batch
 from gptkiln.common import flags, hub
 from gptkiln.common.options import TrainOptions
 from gptkiln.device import hf_model, model_checks
 from gptkiln.device.distributed import Ranks
+from gptkiln.inference.decoder import decoder_for
 from gptkiln.planning.plan import make_plan
 from gptkiln.training.trackers import read_log
-from gptkiln.weights import families, import_hf
+from gptkiln.weights import families, import_hf, lora
 
 RUN = ["--device", "cpu", "--dtype", "float32", "--batch_size", 2, "--log_interval", 1, "--sample_tokens", 2]
 REFUSED_BY_PEFT = ["unseen: falcon_h1"]  # which takes no adapter on the output of a Mamba layer
@@ -127,7 +129,7 @@ def test_loras_gradients_are_pefts(base):
     assert not any(model_checks.differs(mine.grad, other.grad, 2e-4) for mine, other in pairs)
 
 
-def test_greedy_text_is_generates_alone_and_in_a_batch(base, capsys):
+def test_greedy_text_is_generates_alone_and_in_a_batch(base):
     lm, tokenizer, prompts = pretrained.load(base.path), chat_tokenizer(), ["The", prose(2), "Her sister sold", "The"]
     expected = []
     for prompt in prompts:
@@ -137,12 +139,27 @@ def test_greedy_text_is_generates_alone_and_in_a_batch(base, capsys):
     together = lm.generate(prompts, temperature=0, max_new_tokens=12)
     alone = [lm.generate(prompt, temperature=0, max_new_tokens=12) for prompt in prompts]
     assert [text.rstrip("\ufffd") for text in together + alone] == expected * 2
-    assert "without one" not in capsys.readouterr().err
+    assert decoder_for(lm.model(), 4, 32, ragged=True).uses_cache
 
 
-@pytest.mark.parametrize("lora", [[], ["--lora_rank", 2]], ids=["whole", "lora"])
-def test_a_run_that_dies_resumes_to_the_bit(base, lora, monkeypatch):
-    line, real = [*base.line, *lora, "--max_iters", 4, "--save_interval", 2, "--eval_interval", 4], script.update
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_peft_merges_dora_into_a_model_that_runs_in_transformers(base):
+    if base.name in REFUSED_BY_PEFT:
+        pytest.skip("PEFT takes no adapter for this model")
+    kinds = (torch.nn.Linear, transformers.pytorch_utils.Conv1D)
+    layers = [name for name, x in base.theirs.named_modules() if isinstance(x, kinds) and "vis" not in name]
+    theirs = peft.get_peft_model(loaded(base.path), peft.LoraConfig(use_dora=True, target_modules=layers[:3])).eval()
+    for p in theirs.parameters():
+        p.data += 0.2 * torch.randn_like(p) * p.requires_grad
+    theirs.save_pretrained("adapter")
+    ours = pretrained.load("adapter").model()(IDS)[0]
+    assert not model_checks.differs(ours, theirs(input_ids=IDS).logits, 1e-4)
+    assert model_checks.differs(ours, base.theirs(input_ids=IDS).logits, 1e-3)
+
+
+@pytest.mark.parametrize("more", [[], ["--lora_rank", 2]], ids=["whole", "lora"])
+def test_a_run_that_dies_resumes_to_the_bit(base, more, monkeypatch):
+    line, real = [*base.line, *more, "--max_iters", 4, "--save_interval", 2, "--eval_interval", 4], script.update
     run("train", *line, "--out_dir", "unbroken")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(script, "update", lambda state, batch: (1 / (4 - state.progress.step), real(state, batch))[1])
@@ -187,7 +204,8 @@ def test_a_model_that_is_ours_too_trains_the_same_by_either_route(kind, monkeypa
     }[kind]
     run("prepare", source, "--tokenizer", "hf")
     line = [*RUN, "--init_from", "hf", "--max_iters", 4, "--learning_rate", 1e-3, "--memorize", kind == "memorize"]
-    assert "in transformers" not in run("train", *line, "--out_dir", "ours").stderr
+    run("train", *line, "--out_dir", "ours")
+    assert type(pretrained.load("ours").config) is GPTConfig
     monkeypatch.delitem(families.ARCHITECTURES, "llama")
     assert "in transformers" in run("train", *line).stderr
     assert dict(losses("out")) == pytest.approx(dict(losses("ours")), rel=1e-4)
@@ -202,8 +220,8 @@ def test_two_ranks_train_as_one_does(bases):
 
 
 def test_lora_names_the_matrices_that_it_leaves_out(bases):
-    notices = {x: run("train", *bases(x).line, "--lora_rank", 2, "--max_iters", 1).stderr for x in ("experts", "phi3")}
-    assert "mlp.experts.down_proj" in notices["experts"] and "LoRA leaves" not in notices["phi3"]
+    assert "mlp.experts.down_proj" in run("train", *bases("experts").line, "--lora_rank", 2, "--max_iters", 1).stderr
+    assert lora.left_out(pretrained.load(bases("phi3").path).model()) == []
 
 
 def with_config(path, **changes):

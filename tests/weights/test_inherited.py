@@ -39,7 +39,7 @@ def test_an_export_has_its_bases_precision_settings_and_context_after_resuming_a
     run("train", *TUNING, *how, "--init_from", "hf", "--out_dir", "first")
     run("train", "--out_dir", "first", "--resume", "--max_iters", 3)
     run("train", *TUNING, *how, "--init_from", "first", "--block_size", 8, "--learning_rate", 0.1)
-    assert "warning" not in run("convert", "out", "--to", "hf", "--out", "tuned").stderr
+    assert run("convert", "out", "--to", "hf", "--out", "tuned").stderr == ""
     theirs, base = (transformers.AutoModelForCausalLM.from_pretrained(name, dtype="auto") for name in ("tuned", "hf"))
     assert {weight.dtype for weight in safetensors.torch.load_file("tuned/model.safetensors").values()} == {
         theirs.dtype

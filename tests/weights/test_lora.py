@@ -85,10 +85,8 @@ def test_only_the_adapter_and_the_new_markers_learn_and_are_stored(trained):
 def test_a_lora_run_resumes_exactly_and_is_the_same_on_two_ranks():
     base_and_data("qwen3", as_chat=True)
     run("train", *LORA, "--save_interval", 3, "--keep_checkpoints", 9)
-    assert (
-        "warning"
-        not in run("train", "--resume_from_checkpoint", "out/checkpoints/step_00000003.pt", "--out_dir", "again").stderr
-    )
+    assert not loading.load("out/checkpoints/step_00000003.pt").code_differs
+    run("train", "--resume_from_checkpoint", "out/checkpoints/step_00000003.pt", "--out_dir", "again")
     assert_same_run("out", "again")
     assert fork("train", *LORA, "--batch_size", 1, "--out_dir", "ranks", ranks=2).returncode == 0
     assert dict(losses("ranks")) == pytest.approx(dict(losses("out")), rel=1e-3)
