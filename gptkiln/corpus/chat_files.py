@@ -216,7 +216,7 @@ def why_nothing_is_usable(path: Path, first: Any, reasons: Counter[str]) -> User
     fix = "Mend its records, or leave it out."
     if any(reason.startswith(rendered.BY_ANOTHER_TEMPLATE) for reason in reasons):
         fix = "Give each conversation as a list of `messages`, or pass --format text to learn the markers' letters."
-    elif any("are not" in reason for reason in reasons):
+    elif any(reason.startswith("records that are not") for reason in reasons):
         fix = fields.header_advice(first, path) or SHAPES
     return UserError("; ".join([f"{path} has no usable conversation", *what_was_skipped(reasons)]) + f".\n{fix}")
 

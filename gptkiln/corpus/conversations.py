@@ -209,6 +209,13 @@ def rejected_reply(chosen_side: list[Message], rejected_side: list[Message]) -> 
     return rejected_side[-1]
 
 
+def refuse_unreadable_turns(record: Fields) -> None:
+    """Names the cause where a field of messages is only a string, as a table's cell with broken JSON is."""
+    turns = record.peek("turns")
+    if isinstance(parsed(turns), str):
+        raise Unusable(f"records whose messages are not a list in valid JSON ({turns!r:.40})")
+
+
 def refuse_media(record: Fields, prompt: list[Message]) -> None:
     mentions_a_recording = any(re.search("<(audio|video)>", message["content"]) for message in prompt)
     if record.peek("images") or (record.peek("recordings") and mentions_a_recording):
@@ -222,6 +229,8 @@ def conversation_in(value: Any, names: Names = RECORD, as_pair: bool = False, is
         raise Unusable("empty records")
     kind = format_of(record)
     is_pair = kind == "preference"
+    if not kind:
+        refuse_unreadable_turns(record)
     if not kind or (as_pair and not is_pair):
         there = f"it has {', '.join(value):.100}" if isinstance(value, dict) else f"it is {value!r:.40}"
         raise Unusable(f"records that are not {'pairs' if as_pair else 'conversations'} ({there})")
@@ -267,19 +276,21 @@ def conversation_in(value: Any, names: Names = RECORD, as_pair: bool = False, is
 def prompt_in(value: Any, names: Names, unused: list[str]) -> tuple[list[Message], Tools]:
     """Returns what a record asks: its messages without a last reply, or else its text as a user's message."""
     record = fields_of({"prompt": value}, RECORD) if isinstance(value, str) else fields_of(value, names)
-    questions = listed(parsed(record.peek("turns")))
-    if questions and all(isinstance(question, str) for question in questions):  # as in MT-Bench, which has no replies
-        if len(questions) > 1:
+    turns = parsed(record.peek("turns"))
+    has_turns = isinstance(turns, list) and bool(turns)
+    if has_turns and all(isinstance(turn, str) for turn in turns):  # only questions, as in MT-Bench
+        if len(turns) > 1:
             say_once("where a record has several questions and no replies between them, the first is answered")
         record.take("turns")
-        messages = [{"role": "user", "content": text_of(questions[0])}]
-    elif isinstance(parsed(record.peek("turns")), list):
+        messages = [{"role": "user", "content": text_of(turns[0])}]
+    elif has_turns:
         messages = history_in(record, unused, {})
         while messages and messages[-1]["role"] == "assistant":  # a conversation's last reply is the one to write
             messages.pop()
-    elif record.has("turns") or record.has("prompt"):
+    elif record.has("prompt"):
         messages = with_prefill(history_in(record, unused, choices.take_choices(record)))
     else:
+        refuse_unreadable_turns(record)
         messages = []
 
     if all(message["role"] == "assistant" for message in messages):
@@ -312,10 +323,13 @@ def prompt_with_answers(value: Any, names: Names, system: str | None) -> Convers
     else:
         conversation.stored_prompt = [without(message, "is_target", "is_prefill") for message in messages]
 
+    if isinstance(value, str):
+        conversation.no_answer = "prompts that are only text"
+        return conversation
     try:
         answered = conversation_in(value, names, is_quiz=True)
     except Unusable as reason:
-        conversation.no_answer = str(reason) if format_of(record) else "records with no field for it"
+        conversation.no_answer = str(reason) if format_of(record) else "records with no answer (--reply_field names it)"
         conversation.unused = [name for name in unused if name != REPLY_KEY]
     else:
         conversation.accepted = [answered.messages[-1]["content"], *answered.accepted]

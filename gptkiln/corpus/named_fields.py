@@ -33,6 +33,7 @@ def names_for(reading: Reading, as_pairs: bool = False, as_prompts: bool = False
         changes |= {"prompt": (PROMPT_KEY,), "context": (), "turns": ()}
     elif as_prompts or reading.reply_field:  # a `text` is then no document, and can only be the prompt
         changes["prompt"] = (*RECORD.table["prompt"], "text", "content")
+        changes["context"] = RECORD.table["context"]  # `input` is in both lists, and must keep both meanings
     if reading.reply_field:
         changes |= {"chosen": (), "reply": ()}
         changes["chosen" if as_pairs else "reply"] = (REPLY_KEY,)

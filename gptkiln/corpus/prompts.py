@@ -1,4 +1,4 @@
-"""The prompts for --reward: those of `--format prompts`, or conversations without their last reply.
+"""The prompts that GRPO draws replies to: those of `--format prompts`, or conversations without their last reply.
 
 Prepared data has a line of JSON for each example, with these keys. Conversations from before format 5 have no lines.
 
@@ -81,7 +81,7 @@ class Prompt:
 
     @cached_property
     def record(self) -> str:
-        """What a reward function is given, as JSON: the `prompt`, and each of the record's fields under its own name.
+        """What a function that scores replies is given, as JSON: the `prompt`, and each field under its own name.
 
         If the record has no field named `answer`, that is the expected reply.
         """
@@ -168,7 +168,7 @@ class Prompts:
                 if messages and self.template.prompt_ids(messages) == ids:
                     return messages
         command = shards.prepare_command(self.data.origin, format="prompts", out=f"{self.data.path}-prompts")
-        raise UserError(f"a reward function needs the messages, which {self.data.path} has not kept. Run:\n{command}")
+        raise UserError(f"your function needs the messages, which {self.data.path} has not kept. Run:\n{command}")
 
     def messages_with_roles(self, text: str, roles: list[str]) -> list[chat.Message] | None:
         """Matches a prompt's text against what the template writes around messages with these roles."""

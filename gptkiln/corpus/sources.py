@@ -172,8 +172,9 @@ def local_splits(files: list[File]) -> dict[str, str]:
                 result[data[name].name] = "test"
         return result
 
-    folder = Path(os.path.relpath(root)).as_posix()
-    splits = splits_of(list(data), prefix="" if folder == "." else f"{folder}/")
+    # A message shows the files' paths from the current folder, if they are below it.
+    prefix = os.path.join(root, "").removeprefix(os.path.join(os.getcwd(), ""))
+    splits = splits_of(list(data), prefix.replace(os.sep, "/"))
     result |= {data[name].name: split for name, split in splits.items()}
     if named_splits(list(data)):
         only_records = all(map(is_records, data))

@@ -278,10 +278,8 @@ class PromptEncoder(ChatEncoder):
     def finish(self, writers: dict[str, ShardWriter]) -> None:
         if self.first_unanswered:
             first = self.first_unanswered
-            say_once(
-                f"{self.unanswered:,} prompt(s) have no expected answer, which --reply_field can name. "
-                f"The first is at {first.place}, one of the {first.no_answer}"
-            )
+            count = f"{self.unanswered:,} prompt(s) have no expected answer"
+            say_once(f"{count}. The first is at {first.place}, one of the {first.no_answer}")
         super().finish(writers)
 
     def show(self, example: chat.Example) -> None:

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterable
 from typing import Any
 
+from config import UserError
 from gptkiln.common.messages import say_once
 from gptkiln.common.options import PrepareOptions
 from gptkiln.corpus import chat_files, fields, named_fields, records, shards
@@ -16,7 +17,7 @@ from gptkiln.corpus.turns import is_surely_turn
 
 def listed(names: Iterable[str]) -> str:
     shown = (name if name.isprintable() and name.strip() else repr(name) for name in names)
-    return "; ".join(name[:50] for name in shown)
+    return "; ".join(name[:50] for name in itertools.islice(shown, 100))
 
 
 def placeholder(name: str) -> str:
@@ -40,7 +41,7 @@ def first_records(file: File, options: PrepareOptions) -> list[dict[str, Any]]:
         for _, record in itertools.islice(whole_records, chat_files.RECORDS_TO_DECIDE):
             if isinstance(record, dict) and any(fields.values_at(record, name) for name in wanted):
                 found.append(record)
-    except fields.NotRecords:  # a stray file in a folder, which has been counted as skipped
+    except UserError:  # a stray file that has been counted as skipped, or one that --max_tokens left unread
         pass
     return found
 
@@ -63,7 +64,7 @@ def say_for_text(files: list[File], options: PrepareOptions, given_flags: dict[s
                 used = paths
     if not unused:
         return
-    say_once(f"the records also have these, which are not used: {listed(itertools.islice(unused, 100))}")
+    say_once(f"the records also have these, which are not used: {listed(unused)}")
 
     candidates = [name for name in unused if can_be_named(name)]
     if not candidates:

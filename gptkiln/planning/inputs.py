@@ -76,7 +76,7 @@ def how_to_make_again(origin: Any, path: Path) -> str:
         return ""
     version = origin.get("gptkiln") or "0.1"  # another may tokenize or split the same text differently
     where = "" if version == VERSION else f" in gptkiln {version}, which is in the run's code/ if it trained the run"
-    return f"\nThe same text gives it again{where}, with: {load.prepare_command(origin, out=f'{path}-old')}"
+    return f"\nThe same text gives it again{where}, with: {shards.prepare_command(origin, out=f'{path}-old')}"
 
 
 def open_data(table: Table, start: checkpoint.Checkpoint | None, resumed: Resumed | None, dry_run: bool) -> Data | None:
@@ -93,7 +93,7 @@ def open_data(table: Table, start: checkpoint.Checkpoint | None, resumed: Resume
         data.tokenizer = start.tokenizer  # so that the model keeps its chat template and special tokens
     if start and data.is_prompts and not data.tokenizer.chat_template:
         if start.tokenizer.chat_template:
-            again = load.prepare_command(data.origin, tokenizer=table.cfg.init_from, out=f"{data.path}-chat")
+            again = shards.prepare_command(data.origin, tokenizer=table.cfg.init_from, out=f"{data.path}-chat")
             raise UserError(f"this model has a chat template, and {data.path} was prepared without one. Run:\n{again}")
         data.tokenizer = start.tokenizer  # which knows how the model's documents began
     if not (resumed and start):

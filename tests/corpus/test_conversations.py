@@ -130,8 +130,15 @@ def test_whatever_is_not_used_is_named_once():
     first = {"id": 1, "question": "Q", "tags": ["A", "B"], "answer": "A", "audios": ["a.mp3"], "note": None}
     examples, said = read(jsonl(first, first, [USER | {"name": "Ann"}, GOOD | {"weight": 0.5}, USER]))
     (line,) = [line for line in said.splitlines() if "not used" in line]
-    assert examples == [PLAIN] * 3 and "note" not in line and line.count("tags") == 1
-    assert all(name in line for name in ("id", "audios", "message's name", "weights", "turns after the last reply"))
+    assert examples == [PLAIN] * 3
+    assert line.partition("not used: ")[2].split("; ") == [
+        "id",
+        "tags",
+        "audios",
+        "a message's name",
+        "weights, other than 0 or 1 on a reply",
+        "the turns after the last reply",
+    ]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([first]), "b.parquet")
     assert "not used: id; tags; audios" in read(Path("b.parquet").read_bytes(), name="b.parquet")[1]
 
@@ -416,4 +423,4 @@ def test_an_empty_file_for_either_split_is_named(name):
     full, empty = write(name, jsonl([USER, GOOD])), write(f"empty-{name}", "")
     for training, validation in ((full, empty), (empty, full)):
         message = refused("prepare", training, "--val", validation, "--tokenizer", "char")
-        assert str(empty) in message and "val_fraction" not in message
+        assert message.startswith(f"error: {empty} has no ") and message.endswith("give another file")

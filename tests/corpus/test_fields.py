@@ -113,6 +113,20 @@ def test_a_prompts_answer_is_kept_or_counted():
     assert "not shown to the model: image" in notices
 
 
+@pytest.mark.parametrize(("kind", "flags"), [("prompts", []), ("chat", ["--reply_field", "output"])])
+def test_an_input_still_follows_its_instruction(kind, flags):
+    (prompt,), _ = prompts_from(jsonl({"instruction": "Q", "input": "C", "output": "A"}), *flags, kind=kind)
+    assert shown(prompt) == CHATML.replace("Q", "Q\n\nC")
+
+
+@pytest.mark.parametrize("kind", ["chat", "prompts"])
+def test_a_cell_of_messages_that_is_broken_is_counted_as_that(kind):
+    cell = json.dumps(turns("Q", "A"))
+    prompts, _ = prompts_from(as_table([["messages"], [cell[:-9]], [cell]]), name="a.csv", kind=kind)
+    (reason,) = shards.read_meta(Path("d"))["skipped"]
+    assert len(prompts) == 1 and "not a list in valid JSON, first at a.csv, line 2" in reason
+
+
 def test_columns_a_and_b_are_choices_only_if_the_answers_name_them():
     rows = [["question", "A", "B", "answer"], ["Sum?", 3, 2, 5], ["Sum?", 1, 0, 1], ["Sum?", 4, 4, 8]]
     examples, said = read(as_table(rows), name="a.csv")

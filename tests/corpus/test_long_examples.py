@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from chat_support import turns
 from support import assert_same_run, random_model, run, stored, write
 from test_conversations import jsonl
@@ -35,9 +36,13 @@ def prepared(records, kind="chat"):
     return ["--init_from", "model.pt", "--data", "data/a", "--device", "cpu", "--cpu_kernels", "False"]
 
 
-def plan_for(records, kind="chat"):
-    given = flags.parse(prepared(records, kind), "", TrainOptions, GPTConfig, TrainingConfig)
+def plan_of(line):
+    given = flags.parse(line, "", TrainOptions, GPTConfig, TrainingConfig)
     return make_plan(flags.build(TrainOptions, given), given, Ranks())
+
+
+def plan_for(records, kind="chat"):
+    return plan_of(prepared(records, kind))
 
 
 def sizes(plan):
@@ -78,4 +83,11 @@ def test_a_run_with_batches_of_both_lengths_resumes_exactly(kind):
     run("train", *line, "--max_iters", 3, "--out_dir", "halves")
     run("train", "--out_dir", "halves", "--resume", "--max_iters", 6)
     assert_same_run("whole", "halves")
-    assert stored("halves/latest.pt")["training"]["packs_long_examples_apart"]
+
+    # A run from before long examples were packed apart must go on with the sequences that it began with.
+    resuming = ["--out_dir", "halves", "--resume", "--max_iters", "9"]
+    assert not plan_of(resuming).has_static_shapes
+    content = stored("halves/latest.pt")
+    del content["training"]["packs_long_examples_apart"]
+    torch.save(content, "halves/latest.pt")
+    assert plan_of(resuming).has_static_shapes

@@ -82,7 +82,8 @@ def test_a_folders_own_splits_are_kept_and_its_test_split_is_left_out():
         ["validation one", "validation two"],
     ]
     write("code/train.py", prose(30)), write("code/test_train.py", prose(30, 1))
-    assert "test split" not in run("prepare", "code", "--tokenizer", "char").stdout
+    run("prepare", "code", "--tokenizer", "char", "--val_fraction", 0)
+    assert sorted(documents_in("data/code", "train")) == sorted([prose(30), prose(30, 1)])
 
 
 def test_val_names_the_validation_text_even_inside_a_source():
@@ -92,7 +93,7 @@ def test_val_names_the_validation_text_even_inside_a_source():
         ["for training"],
         ["for validation", "and this"],
     ]
-    assert "--val f/b.txt --val c.txt" in load.prepare_command(load.open_data(Path("data/f")).origin)
+    assert "--val f/b.txt --val c.txt" in shards.prepare_command(load.open_data(Path("data/f")).origin)
 
 
 def test_max_tokens_says_what_share_of_the_text_it_took():
@@ -323,7 +324,7 @@ def test_a_sorted_list_is_offered_a_separator_and_then_shuffled_by_the_seed(pool
     names = [f"n{number:03}" for number in range(1000)]
     line = [write("a.txt", "\n".join(names)), "--tokenizer", "char"]
     assert "--separator '\\n'" in run("prepare", *line).stderr
-    assert "--separator" not in run("prepare", write("b.txt", prose(300)), "--tokenizer", "char").stderr
+    assert run("prepare", write("b.txt", prose(300)), "--tokenizer", "char").stderr == ""
 
     def prepared(out, *more):
         run("prepare", *line, "--separator", r"\n", "--out", out, *more)
