@@ -120,6 +120,12 @@ def thinking_and_answer(reply: Message) -> tuple[str, str]:
     return reply["content"].removesuffix(answer), answer
 
 
+def with_think_markers(tokenizer: Tokenizer, ids: list[int]) -> str:
+    """Decodes ids. Special tokens have no text, except that <think> and </think> are written out."""
+    markers = {tokenizer.markers[name]: name.encode() for name in (THINK, END_THINK) if name in tokenizer.markers}
+    return b"".join(markers.get(i) or tokenizer.tokens[i] for i in ids).decode(errors="replace")
+
+
 def with_thinking_as_text(message: Message) -> Message:
     """Returns the message with its `reasoning_content` moved into its content, as a think block."""
     others = {key: value for key, value in message.items() if key != "reasoning_content"}

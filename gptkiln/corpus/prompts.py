@@ -70,7 +70,8 @@ class Prompt:
         """Any of these is right."""
         if self.source.data.is_prompts:
             return self.stored["answers"]
-        reply = self.source.data.tokenizer.decode(self.tokens(self.source.reply_starts, self.source.reply_ends))
+        ids = self.tokens(self.source.reply_starts, self.source.reply_ends)
+        reply = chat.with_think_markers(self.source.data.tokenizer, ids)
         return [reply.rpartition(chat.END_THINK)[2].strip()]
 
     @cached_property

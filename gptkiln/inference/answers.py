@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
-from gptkiln.corpus.chat import END_THINK, THINK
+from gptkiln.corpus.chat import END_THINK, THINK, with_think_markers
 from gptkiln.corpus.tokenizer import Tokenizer
 
 # GSM8K's `#### 5`. Markdown's headings begin the same way, so anything but a number counts only on the last line.
@@ -24,12 +24,6 @@ TOKEN = re.compile(rf"\d+(?:\.\d+)*|[^\W\d{UNSPACED}]+|\S")  # a number, a word,
 
 
 # Finding the answer in a reply
-
-
-def with_think_markers(tokenizer: Tokenizer, ids: list[int]) -> str:
-    """Decodes ids. Special tokens have no text, except that <think> and </think> are written out."""
-    markers = {tokenizer.markers[name]: name.encode() for name in (THINK, END_THINK) if name in tokenizer.markers}
-    return b"".join(markers.get(i) or tokenizer.tokens[i] for i in ids).decode(errors="replace")
 
 
 def after_thinking(text: str) -> str:
@@ -70,10 +64,8 @@ def final_answer(text: str) -> str:
     """Returns the marked answer, or else the whole text, without quotes around it or a closing full stop."""
     marked = marked_answer(text)
     answer = without_full_stop(text if marked is None else marked)
-    for opening, closing in QUOTES:
-        inside = answer[1:-1]
-        if inside and answer[0] == opening and answer[-1] == closing:
-            return without_full_stop(inside)
+    if len(answer) > 2 and answer[0] + answer[-1] in QUOTES:
+        return without_full_stop(answer[1:-1])
     return answer
 
 

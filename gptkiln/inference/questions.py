@@ -100,7 +100,8 @@ def default_max_new_tokens(model: GPT, quiz: Quiz, prompts: list[list[int]], exp
 
 
 def make_reply(question: Conversation, answer: str, text: str, ids: list[int]) -> Reply:
-    record = {"prompt": question.messages[:-1], "answer": expected_text(question)} | (question.record or {})
+    """A function gets the messages as `prompt`, and the expected reply as `answer` unless a field has that name."""
+    record = {"answer": expected_text(question)} | (question.record or {}) | {"prompt": question.messages[:-1]}
     return Reply(answer, [expected_text(question), *question.accepted], question.choices, text, ids, record)
 
 

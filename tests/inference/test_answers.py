@@ -3,15 +3,19 @@
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
-from support import write
+from chat_support import turns, write_chats
+from support import ids_in, random_model, run, write
 
 from config import UserError
 from gptkiln.common.options import Reading
-from gptkiln.corpus import chat, tokenizer
+from gptkiln.corpus import chat, load, tokenizer
+from gptkiln.corpus.prompts import Prompts
 from gptkiln.inference import answers, math_verifier, questions
 from gptkiln.inference.scorer import Reply, Scorer, parse_specs
+from gptkiln.weights import checkpoint
 
 WORKED = "She sells 16 - 3 - 4 = <<16-3-4=9>>9 eggs.\nShe makes 9 * 2 = $<<9*2=18>>18.\n#### 18"
 
@@ -101,6 +105,18 @@ def test_only_what_follows_finished_thinking_counts(markers_are_special, prompt,
     prompt_ids, reply_ids = (template.ids_of(text).tolist() for text in (prompt, reply))
     assert ("think>" in template.tokenizer.decode(prompt_ids + reply_ids)) != markers_are_special
     assert answers.reply_after_thinking(template.tokenizer, prompt_ids, reply_ids) == answer
+
+
+def test_an_expected_reply_loses_its_thinking_where_the_markers_are_special_tokens():
+    source = write_chats("a.jsonl", [turns("Sum?", "<think>maybe 12 </think>7")])
+    run("prepare", source, "--tokenizer", "char", "--val_fraction", 0)
+    letters = load.open_data(load.find_data("a")).tokenizer
+    thinker = chat.with_markers(letters, [chat.THINK, chat.END_THINK])
+    checkpoint.save(Path("thinker.pt"), random_model(vocab_size=thinker.vocab_size), thinker, {})
+    run("prepare", source, "--tokenizer", "thinker.pt", "--val_fraction", 0, "--out", "data/b")
+    data = load.open_data(load.find_data("b"))
+    assert thinker.markers[chat.END_THINK] in ids_in("data/b", "train")
+    assert Prompts(data, "train", 99)[0].answers == ["7"]
 
 
 CITIES = {"question": "Where?", "choices": ["York", "New York", "Rome"], "answer": 1}

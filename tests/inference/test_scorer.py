@@ -159,6 +159,25 @@ def test_eval_reports_each_metric_and_leaves_out_the_replies_that_have_no_score(
     assert re.search(r"^never +-$", run("eval", *line).stdout, re.MULTILINE)
 
 
+@pytest.mark.parametrize("field", ["question", "prompt"])
+def test_a_metric_gets_every_field_of_a_question_under_its_own_name(chatbot, field):
+    write("quiz.csv", f"{field},output,level\n1+1?,2,easy\n")
+    write(
+        "mine.py",
+        "import json\ndef f(trainer_state, **given):\n    json.dump(given, open('given', 'w'))\n    return [1]",
+    )
+    run("eval", "--model", chatbot / "model", "--questions", "quiz.csv", "--metric", "mine.py:f", "--max_new_tokens", 1)
+    given = json.loads(Path("given").read_text())
+    assert (given["prompts"], given["answer"], given["output"], given["level"]) == (
+        [turns("1+1?")],
+        ["2"],
+        ["2"],
+        ["easy"],
+    )
+    assert given["completions"][0][0]["role"] == "assistant"
+    assert given.get("question") == (["1+1?"] if field == "question" else None)
+
+
 def test_a_reply_has_room_to_reason_if_only_its_final_answer_is_compared(chatbot, monkeypatch):
     def never_ending(model, tokenizer, prompts, sampling, *_, **__):
         return [[ord("a")] * sampling.max_new_tokens for _ in prompts]
