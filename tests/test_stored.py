@@ -11,6 +11,7 @@ Each stored/format_N was made in /tmp/fixture/format_N by the scripts of that re
 Format 1's own_fields also had `--loss_chunk 0`, because the chunked loss of that release did not call GPT.logits.
 Left out are logs/, the lock files, the finished sweep run's latest.pt, and code/, which `restore_code` writes again.
 stored/other_kinds has an untied run of format 1, conversations and LoRA runs of formats 2 and 3, and pairs.
+stored/records has one record as prepared data of versions 3 to 5; tests/corpus/test_fields.py opens those.
 Add a folder for each new release; never change those that are there.
 """
 

@@ -118,10 +118,10 @@ class Data(Dataset):
         """Returns the tokens that an epoch has in sequences of the usual length. A run's length follows from them."""
         total = 0
         for data, _ in self.parts.values():
-            if not data.masks:
+            usual = data.usual_length(context)
+            if not data.masks or (not data.is_pairs and np.diff(data.ends["train"], prepend=0).max() <= usual):
                 total += len(data.splits["train"])
                 continue
-            usual = data.usual_length(context)
             for size, spans in long_examples.usable_items(data, "train", context):
                 if size <= usual:
                     total += sum(length for _, length in spans)
@@ -197,7 +197,7 @@ def say_what_was_cut(data: Data, split: str, context: int) -> None:
     elif packed.skipped:
         lost.append(f"{packed.skipped:,} conversation(s) are skipped, since their first reply does not fit")
     if lost:
-        say(f"in rows of {context:,} tokens, {', and '.join(lost)}; all would need {context_for(data, (split,)):,}")
+        say(f"with a context of {context:,}, {', and '.join(lost)}; all would need {context_for(data, (split,)):,}")
 
 
 def context_for(data: Data, splits: tuple[str, ...] = SPLITS) -> int:

@@ -133,7 +133,7 @@ def tree(module: nn.Module, name: str, depth: int = 0) -> Iterator[str]:
 
 
 def headline(model: GPT, cfg: TrainingConfig, data: Data | None) -> str:
-    per_step = cfg.global_batch * model.config.block_size
+    per_step = cfg.global_batch * (data.usual_length(model.config.block_size) if data else model.config.block_size)
     text = f"{model.parameter_count():,} parameters, {cfg.steps:,} steps of "
     replies = f"{cfg.global_batch:,} prompts, with {cfg.samples_per_prompt} replies of up to {cfg.reply_tokens} tokens"
     text += replies if cfg.reward else f"{per_step:,} tokens"
