@@ -52,7 +52,7 @@ class GPTConfig:
     mlp_ratio: float | None = None  # MLP width / n_embed; default: 4, or 8/3 rounded up to 32 units if gated
     mlp_size: int | None = None  # the MLP's exact width, in place of mlp_ratio
 
-    # Architecture. The defaults make a stock Qwen3.
+    # Architecture. The defaults make a stock Qwen3, which transformers and llama.cpp run as it is.
     norm: Literal["rmsnorm", "layernorm"] = "rmsnorm"  # before attention, the MLP and the head
     norm_eps: float = 1e-5  # added to the variance in every norm
     positions: Literal["rope", "learned"] = "rope"  # rotary embeddings (RoPE), or GPT-2's learned embeddings
@@ -69,6 +69,12 @@ class GPTConfig:
     token_noise: float = auto(0.0)  # in training, swap this share of the input tokens for random ones from the batch
     bf16_stream: bool = True  # under bfloat16 autocast, keep the residual stream in bfloat16: faster, less exact
     init: Literal["zero", "gpt2"] = "zero"  # zero: zero-initialise output projections and head; gpt2: std 0.02
+
+    # The parts that --preset speedrun adds. They cost almost no FLOPs, but llama.cpp cannot run a model that has one.
+    value_embeddings: bool = auto(False)  # every second layer adds a second embedding of the token to its values
+    key_shift: bool = auto(False)  # every second layer mixes each token's key with the previous token's
+    bigram_embeddings: bool = auto(False)  # add an embedding of each token together with the one before it
+    bigram_buckets: int = auto(16384)  # the rows that those pairs are hashed into; default: 8 per token, up to 65,536
 
     @property
     def kv_heads(self) -> int:
@@ -114,17 +120,17 @@ class TrainingConfig:
     tokenizer: str | None = None  # for other trainers' .bin files: gpt2, cl100k_base, a model's name, or none
     token_dtype: Literal["uint16", "uint32"] | None = None  # the type of the ids in a .bin file with no header
     memorize: bool = False  # train on every conversation until it is recalled, and anchor the rest of the model
-    anchor: float = auto(0.0)  # penalty on changing a chat model's other answers: 1 on little data, 2 to memorize
+    anchor: float = auto(0.0)  # the weight of a penalty on changing a chat model's other answers; 2 with memorize
     dpo_beta: float = 0.1  # for preference pairs: a higher value keeps the model nearer to where it began
     watch: list[str] | None = None  # also log the validation loss on this data, without training on it; repeatable
     lora_alpha: float | None = None  # LoRA's update is scaled by lora_alpha / lora_rank; default: twice the rank
-    head_start: bool = auto(True)  # a new model starts able to copy, and knowing which token follows which
+    head_start: bool = auto(False)  # initialise a new model to predict the text's bigrams, and to copy from its context
     allow_lookahead: bool = False  # train even if an edit of model.py lets a position see the tokens after it
 
     # Learning from a reward or a teacher
     reward: list[str] | None = None  # train by GRPO on exact, contains, math or FILE.py:NAME, each with any =WEIGHT
     samples_per_prompt: int = 8  # replies drawn for each prompt. With a reward, a batch is counted in prompts.
-    reply_tokens: int | None = None  # the most in a reply; default: twice the longest expected answer, or else 64
+    reply_tokens: int | None = None  # the most in a reply; default: 256 to 512, or fewer for exact on short answers
     reply_temperature: float = 1.0  # at which the replies are drawn
     teacher: str | None = None  # learn this model's probabilities, not the text's own tokens; it needs their tokenizer
 
@@ -181,6 +187,7 @@ class TrainingConfig:
     eval_sequences: int | None = None  # sequences in an evaluation; default: eval_iters x batch_size
     eval_train: bool = False  # also report the loss on that many training sequences, without dropout
     questions: str | None = None  # also answer these at each evaluation, as eval.py does, and log how many are right
+    metric: list[str] | None = None  # also score those answers by math or FILE.py:NAME, as val_NAME; repeatable
     sample_tokens: int | None = None  # write this many at each evaluation; default: 40, once a minute and at the end
     log_interval: int = 10  # steps between log lines
     log_sharpness: bool = False  # at each evaluation, log each group's diagonal Fisher estimate
@@ -217,3 +224,16 @@ class TrainingConfig:
     def global_batch(self) -> int:
         assert self.target_batch is not None
         return self.target_batch
+
+
+# Some flags bring other defaults, which replace the auto(...) values above. Those of DPO, GRPO and --memorize are with
+# their classes, in gptkiln/training/objectives/.
+
+# With --init_from
+FINE_TUNING = dict(optimizer="adamw", learning_rate=1e-4, beta2=0.95, weight_decay=0.01, batch_size=8, eval_interval=50)
+# With --init_from, for a model that Muon trained. Its weights are large, and AdamW's small rate would hardly move them.
+FINE_TUNING_WITH_MUON = dict(optimizer="muon", learning_rate=1e-3, eval_interval=50)
+# With --init_from and --lora_rank
+LORA = FINE_TUNING | dict(learning_rate=5e-4, weight_decay=0.0)
+# With --optimizer lion
+LION = dict(learning_rate=2e-4, beta1=0.95, beta2=0.98, weight_decay=1.0)

@@ -6,7 +6,7 @@
 Shapes: B sequences, T tokens, C = n_embed, H heads, D = a head's width, V = vocab_size.
 
 Edit it freely, but keep the names of GPT's methods and modules, and of Attention and KVCache, which other files use.
-It needs only config.py. Speed-ups are added from outside, and each steps aside for an edit that it does not suit.
+It needs only config.py. Speed-ups are added from outside, and each falls back to your code if an edit changes it.
 """
 
 import math
@@ -45,6 +45,12 @@ def make_embedding(rows: int, config: GPTConfig) -> nn.Embedding:
     return layer
 
 
+def make_value_embedding(config: GPTConfig) -> nn.Embedding:
+    layer = nn.Embedding(config.vocab_size, config.kv_heads * config.head_width)
+    nn.init.normal_(layer.weight, std=0.5)  # the size of the values that it is added to
+    return layer
+
+
 def make_norm(config: GPTConfig) -> nn.Module:
     if config.norm == "rmsnorm":
         return nn.RMSNorm(config.n_embed, config.norm_eps)
@@ -62,7 +68,7 @@ def output_std(config: GPTConfig) -> float:
 
 
 class RoPE(nn.Module):
-    """Rotary position embedding: turns each pair of channels, i and i + D/2, by an angle that grows with position."""
+    """Rotary position embedding: rotates each pair of channels, i and i + D/2, by an angle that grows with position."""
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         first, second = x.chunk(2, -1)
@@ -70,11 +76,41 @@ class RoPE(nn.Module):
         return torch.addcmul(x * cos.to(x.dtype), partners, sin.to(x.dtype))  # x * cos + partners * sin
 
 
+class BigramEmbedding(nn.Embedding):
+    """An embedding of each token together with the one before it. The pairs are hashed, so some share a row."""
+
+    lr_multiplier = 0.4  # most rows are seen only a few times, and would overfit at the token embedding's learning rate
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+
+    def of_pairs(self, ids: Tensor, previous_ids: Tensor) -> Tensor:
+        return self((1_000_003 * previous_ids + ids) % self.num_embeddings)
+
+
+class KeyShift(nn.Module):
+    """Mixes each key with the previous token's, by a learned weight for each channel.
+
+    A single head can then attend to whatever followed an earlier token, which otherwise takes two layers to learn.
+    """
+
+    lr_multiplier = 3.0
+
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.full((config.kv_heads * config.head_width,), 0.5))
+
+    def forward(self, k: Tensor, positions: Tensor, cache: "KVCache | None") -> Tensor:
+        return torch.lerp(k, previous_token(k, positions, cache), self.weight.to(k.dtype))
+
+
 class Attention(nn.Module):
     def __init__(self, config: GPTConfig, layer: int) -> None:
         super().__init__()
         self.config = config
-        width, bias, std = config.n_embed, config.bias or config.qkv_bias, input_std(config)
+        width = config.n_embed
+        bias = config.bias or config.qkv_bias
+        std = input_std(config)
         # Three matrices rather than one: Muon orthogonalises each, and V can have its own learning rate.
         self.q = make_linear(width, config.n_head * config.head_width, bias, std)
         self.k = make_linear(width, config.kv_heads * config.head_width, bias, std)
@@ -83,10 +119,25 @@ class Attention(nn.Module):
         self.q_norm = nn.RMSNorm(config.head_width, config.norm_eps) if config.qk_norm else nn.Identity()
         self.k_norm = nn.RMSNorm(config.head_width, config.norm_eps) if config.qk_norm else nn.Identity()
         self.rope = RoPE() if config.positions == "rope" and layer not in config.layers_without_rope else None
+        self.has_extras = (config.n_layer - layer) % 2 == 1  # every second layer, counting back from the last
+        self.key_shift = KeyShift(config) if config.key_shift and self.has_extras else None
 
-    def forward(self, x: Tensor, angles: Angles, mask: Tensor | None = None, cache: "KVCache | None" = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        angles: Angles,
+        mask: Tensor | None = None,
+        cache: "KVCache | None" = None,
+        positions: Tensor | None = None,
+        extra_values: Tensor | None = None,
+    ) -> Tensor:
         B, T, _ = x.shape
-        q, k, v = (project(x).view(B, T, -1, self.config.head_width) for project in (self.q, self.k, self.v))
+        q, k, v = self.q(x), self.k(x), self.v(x)
+        if self.key_shift is not None:
+            k = self.key_shift(k, positions, cache)
+        if extra_values is not None and self.has_extras:
+            v = v + extra_values
+        q, k, v = (t.view(B, T, -1, self.config.head_width) for t in (q, k, v))  # (B, T, H, D)
         q, k = self.q_norm(q), self.k_norm(k)
         if self.rope is not None:
             q, k = self.rope(q, *angles), self.rope(k, *angles)
@@ -113,7 +164,8 @@ class Activation(nn.Module):
 class MLP(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
-        width, std = config.n_embed, input_std(config)
+        width = config.n_embed
+        std = input_std(config)
         self.gate = make_linear(width, config.mlp_width, config.bias, std) if config.gated else None
         self.up = make_linear(width, config.mlp_width, config.bias, std)
         self.activation = Activation(config)
@@ -134,8 +186,16 @@ class Block(nn.Module):
         self.mlp = MLP(config)
         self.drop = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, angles: Angles, mask: Tensor | None = None, cache: "KVCache | None" = None) -> Tensor:
-        x = x + self.drop(self.attn(self.attn_norm(x), angles, mask, cache))
+    def forward(
+        self,
+        x: Tensor,
+        angles: Angles,
+        mask: Tensor | None = None,
+        cache: "KVCache | None" = None,
+        positions: Tensor | None = None,
+        extra_values: Tensor | None = None,
+    ) -> Tensor:
+        x = x + self.drop(self.attn(self.attn_norm(x), angles, mask, cache, positions, extra_values))
         return x + self.drop(self.mlp(self.mlp_norm(x)))
 
 
@@ -151,6 +211,8 @@ class GPT(nn.Module):
         self.head = make_linear(config.n_embed, config.vocab_size, bias=False, std=0.02 if config.init == "gpt2" else 0)
         if config.tie_embeddings:
             self.head.weight = self.embed.weight
+        self.value_embed = make_value_embedding(config) if config.value_embeddings else None
+        self.bigram_embed = BigramEmbedding(config.bigram_buckets, config.n_embed) if config.bigram_embeddings else None
 
     def forward(self, ids: Tensor, targets: Tensor | None = None, positions: Tensor | None = None) -> tuple[Any, Any]:
         """Returns the (B, T, V) logits and, if there are targets, the mean loss over those that are not IGNORE."""
@@ -163,7 +225,8 @@ class GPT(nn.Module):
 
     def hidden(self, ids: Tensor, positions: Tensor | None = None, cache: "KVCache | None" = None) -> Tensor:
         """Runs the transformer: from (B, T) token ids to the (B, T, C) hidden states that the head reads."""
-        config, device = self.config, ids.device
+        config = self.config
+        device = ids.device
         if positions is None:
             if ids.size(1) > config.block_size:
                 raise ValueError(f"{ids.size(1)} tokens do not fit a block_size of {config.block_size}")
@@ -177,16 +240,19 @@ class GPT(nn.Module):
         x = self.embed(ids)  # (B, T, C)
         if self.pe is not None:
             x = x + self.pe(positions)
+        if self.bigram_embed is not None:
+            x = x + self.bigram_embed.of_pairs(ids, previous_token(ids[..., None], positions, cache)[..., 0])
         x = self.drop(x)
-        dtype = x.dtype  # of the matrix products
+        dtype = x.dtype  # of the matmuls
         if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
             dtype = torch.get_autocast_dtype(device.type)
             x = x.bfloat16() if config.bf16_stream and dtype == torch.bfloat16 else x.float()
 
         angles = rope_angles(config, positions) if config.positions == "rope" else None
         mask = attention_mask(config, positions, cache, dtype)
+        extra_values = None if self.value_embed is None else self.value_embed(ids).to(dtype)
         for block in self.blocks:
-            x = block(x, angles, mask, cache)
+            x = block(x, angles, mask, cache, positions, extra_values)
         return self.final_norm(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -244,12 +310,13 @@ def rope_angles(config: GPTConfig, positions: Tensor) -> Angles:
 
 
 def attention_mask(config: GPTConfig, positions: Tensor, cache: "KVCache | None", dtype: torch.dtype) -> Tensor | None:
-    """Returns what attention adds to its scores, which is -inf for a key out of sight, or None if it is plainly causal.
+    """Returns what attention adds to its scores, which is -inf for a masked key, or None if it is plainly causal.
 
-    Positions are (T,), or (B, T) if each row has its own. In a packed row they go back: to 0 for a new conversation, or
-    to the end of a shared prompt for a second reply. What stood from that position on is then out of sight.
+    Positions are (T,), or (B, T) if each sequence has its own. In a packed sequence they go back: to 0 for a new
+    conversation, or to the end of a shared prompt for a second reply. What stood from that position on is then masked.
     """
-    T, has_own_positions = positions.size(-1), positions.dim() == 2
+    T = positions.size(-1)
+    has_own_positions = positions.dim() == 2
     if cache is None and not has_own_positions and (config.sliding_window or T) >= T:
         return None
     queries = positions[..., None]  # these and `keys` are positions
@@ -257,7 +324,8 @@ def attention_mask(config: GPTConfig, positions: Tensor, cache: "KVCache | None"
         keys = torch.arange(cache.span, device=positions.device)
         visible = queries >= keys
     else:
-        keys, slots = positions[..., None, :], torch.arange(T, device=positions.device)
+        keys = positions[..., None, :]
+        slots = torch.arange(T, device=positions.device)
         hides = (queries <= keys) & (slots[:, None] > slots)  # [i, j]: token i goes back to or before token j
         seen_until = torch.where(hides.any(-2), hides.byte().argmax(-2), T)[..., None, :]
         visible = (slots[:, None] >= slots) & (slots[:, None] < seen_until)
@@ -267,31 +335,59 @@ def attention_mask(config: GPTConfig, positions: Tensor, cache: "KVCache | None"
     return mask[:, None] if has_own_positions else mask
 
 
+def previous_token(x: Tensor, positions: Tensor, cache: "KVCache | None") -> Tensor:
+    """Returns, for each token of the (B, T, C) tensor x, the row of the token before it, or zeros at position 0."""
+    if cache is None and positions.dim() == 1:
+        return F.pad(x[:, :-1], (0, 0, 1, 0))
+    if cache is not None:  # it holds each token in the slot of its position
+        earlier = cache.store(x[:, None])[0][:, 0]
+        slots = (positions - 1).clamp(min=0)
+    else:  # in a packed sequence, it is the nearest earlier token whose position is one less
+        T = positions.size(1)
+        keys = positions * T + torch.arange(T, device=x.device)  # which sort by position, and then by slot
+        sorted_keys = keys.sort().values
+        earlier = x
+        slots = sorted_keys.gather(1, (torch.searchsorted(sorted_keys, keys - T) - 1).clamp(min=0)) % T
+    previous = earlier.gather(1, slots[..., None].expand_as(x)).to(x.dtype)
+    return previous.masked_fill(positions[..., None] == 0, 0)
+
+
 class KVCache:
     """For sampling: the keys and values of the tokens so far, in buffers that are allocated once.
 
-    Each call of attention in a forward pass has its own pair of buffers, so a layer may run twice.
+    Each call of `store` in a forward pass has buffers of its own, so a layer may run twice.
     """
 
     def __init__(self, batch: int, length: int, dtype: torch.dtype) -> None:
-        self.batch, self.length, self.dtype = batch, length, dtype
+        self.batch = batch
+        self.length = length
+        self.dtype = dtype
         self.span = length  # attention reads this many slots: lower it to save work, or keep it for static shapes
         self.stores: list[list[Tensor]] = []
 
     def start_pass(self, positions: Tensor) -> None:
-        self.positions, self.calls = positions, 0
+        self.positions = positions
+        self.calls = 0
 
     def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Stores the new keys and values at their positions, and returns all that there are."""
+        keys, values = self.store(k, v)
+        return keys, values
+
+    def store(self, *tensors: Tensor) -> list[Tensor]:
+        """The same for any (B, H, T, D) tensors. Each result is (B, H, span, D)."""
         if self.calls == len(self.stores):
-            shapes = ((self.batch, t.size(1), self.length, t.size(3)) for t in (k, v))  # (B, H, length, D)
-            self.stores.append([k.new_zeros(shape, dtype=self.dtype) for shape in shapes])
-        keys, values = self.stores[self.calls]
+            self.stores.append([self.new_buffer(new) for new in tensors])
+        buffers = self.stores[self.calls]
         self.calls += 1
-        for store, new in ((keys, k), (values, v)):
-            new = new.to(self.dtype).expand(self.batch, -1, -1, -1)  # a shared prompt fills every row
+        for buffer, new in zip(buffers, tensors, strict=True):
+            new = new.to(buffer.dtype).expand(self.batch, -1, -1, -1)  # a shared prompt fills every sequence
             if self.positions.dim() == 1:
-                store.index_copy_(2, self.positions, new)
-            else:  # each row is at its own position
-                store.scatter_(2, self.positions[:, None, :, None].expand_as(new), new)
-        return keys[: len(k), :, : self.span], values[: len(k), :, : self.span]
+                buffer.index_copy_(2, self.positions, new)
+            else:  # each sequence is at its own position
+                buffer.scatter_(2, self.positions[:, None, :, None].expand_as(new), new)
+        return [buffer[: len(tensors[0]), :, : self.span] for buffer in buffers]
+
+    def new_buffer(self, like: Tensor) -> Tensor:
+        dtype = self.dtype if like.is_floating_point() else like.dtype  # token ids stay integers
+        return like.new_zeros(self.batch, like.size(1), self.length, like.size(3), dtype=dtype)

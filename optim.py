@@ -23,23 +23,27 @@ MOMENTS = {"muon": ("momentum",), "lion": ("momentum",), "adamw": ("mean", "squa
 
 
 def peak_learning_rate(cfg: TrainingConfig, lr_group: str | None) -> float:
-    own_peak, alpha = getattr(cfg, f"max_{lr_group}_lr", None), getattr(cfg, f"{lr_group}_alpha", 1)
+    own_peak = getattr(cfg, f"max_{lr_group}_lr", None)
+    alpha = getattr(cfg, f"{lr_group}_alpha", 1)
     return alpha * (cfg.learning_rate if own_peak is None else own_peak)
 
 
 def parameter_roles(model: GPT) -> dict[str, tuple[str, str]]:
-    """Returns each parameter's learning-rate group, and its kind: "table", "matrix", "vector" or "head".
+    """Returns each parameter's learning-rate group, and its kind: "embedding", "matrix", "vector" or "head".
 
-    Both follow from the module that holds it, whose `lr_group` attribute may name its group. A table is an embedding's
-    weight, and a matrix is that of a linear layer inside a block. Whatever else is not a vector is treated as the head.
+    Both follow from the module that holds it, whose `lr_group` attribute may name its group. A matrix is the weight of
+    a linear layer inside a block. Whatever is neither that, an embedding nor a vector is treated as the head.
     """
 
     def walk(module: nn.Module, lr_group: str) -> Iterator[tuple[Tensor, tuple[str, str]]]:
-        lr_group = "ln" if isinstance(module, NORMS) else "vo" if isinstance(module, Attention) else lr_group
+        if isinstance(module, NORMS):
+            lr_group = "ln"
+        elif isinstance(module, Attention):
+            lr_group = "vo"
         lr_group = getattr(module, "lr_group", lr_group)
         for p in module.parameters(recurse=False):
             if isinstance(module, nn.Embedding):
-                yield p, ("pe" if module is model.pe else "embed", "table")
+                yield p, ("pe" if module is model.pe else "embed", "embedding")
             elif p.dim() <= 1:
                 yield p, (lr_group, "vector")
             else:
@@ -52,27 +56,36 @@ def parameter_roles(model: GPT) -> dict[str, tuple[str, str]]:
 
 
 def recipe(cfg: TrainingConfig, model: GPT, kind: str) -> tuple[str, float, float]:
-    """Returns the update rule, the multiple of the learning rate, and the weight decay for a kind of parameter."""
+    """Returns the update rule, the learning-rate multiplier, and the weight decay for a kind of parameter."""
     if cfg.optimizer != "muon":
         return cfg.optimizer, 1.0, 0.0 if kind == "vector" else cfg.weight_decay
-    config, scale = model.config, 1.0 if cfg.rate_scale is None else cfg.rate_scale
+    config = model.config
+    scale = 1.0 if cfg.rate_scale is None else cfg.rate_scale
     if kind == "vector":
         return "adamw", scale * cfg.vector_gain, 0.0
     if kind == "matrix":
         return "muon", scale * cfg.matrix_gain, cfg.weight_decay / 5  # less, as its learning rate is high
-    if kind == "table" and config.init == "zero" and not config.tie_embeddings:  # initialised with std 1
+    if kind == "embedding" and config.init == "zero" and not config.tie_embeddings:  # initialised with std 1
         return "adamw", scale * cfg.table_gain, cfg.embed_weight_decay
     return "adamw", scale * cfg.head_gain * math.sqrt(128 / config.n_embed), cfg.embed_weight_decay
 
 
 def parameter_groups(model: GPT, cfg: TrainingConfig) -> list[ParamGroup]:
-    """Returns `param_groups` for any PyTorch optimizer. train.py sets each `lr` from its `lr_group` and `gain`."""
+    """Returns `param_groups` for any PyTorch optimizer. train.py sets each `lr` from its `lr_group` and `gain`.
+
+    A module's `lr_multiplier` attribute multiplies the gain of the parameters that it holds itself.
+    """
+    own_multipliers = {
+        p: getattr(module, "lr_multiplier", 1) for module in model.modules() for p in module.parameters(recurse=False)
+    }
+    roles = parameter_roles(model)
     groups: dict[tuple, ParamGroup] = {}
-    for (name, p), (lr_group, kind) in zip(model.named_parameters(), parameter_roles(model).values(), strict=True):
+    for name, p in model.named_parameters():
+        lr_group, kind = roles[name]
         rule, gain, decay = recipe(cfg, model, kind)
-        settings = dict(
-            lr_group=lr_group, rule=rule, gain=gain, weight_decay=decay, lr=gain * peak_learning_rate(cfg, lr_group)
-        )
+        gain *= own_multipliers[p]
+        lr = gain * peak_learning_rate(cfg, lr_group)
+        settings = dict(lr_group=lr_group, rule=rule, gain=gain, weight_decay=decay, lr=lr)
         group = groups.setdefault(tuple(settings.values()), settings | {"params": [], "param_names": []})
         group["params"].append(p)
         group["param_names"].append(name)
@@ -92,7 +105,7 @@ def make_optimizer(model: GPT, cfg: TrainingConfig, muon_dtype: torch.dtype) -> 
 def step_if_finite(optimizer: torch.optim.Optimizer, finite: Tensor) -> None:
     if isinstance(optimizer, Optimizer):
         optimizer.step(finite=finite)
-    elif finite:  # this waits for the device, which our own optimizer need not do
+    elif finite:  # this syncs with the device, which our own optimizer need not do
         optimizer.step()
 
 
@@ -175,7 +188,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def send_learning_rates(self) -> None:
         """Copies each group's `lr` to the tensor that the kernels read, if any has changed."""
-        rates, device = [float(group["lr"]) for group in self.param_groups], self.param_groups[0]["params"][0].device
+        rates = [float(group["lr"]) for group in self.param_groups]
+        device = self.param_groups[0]["params"][0].device
         if len(rates) != len(self.device_rates):
             self.device_rates = torch.zeros(len(rates), device=device)
         if rates != self.sent_rates:
@@ -194,7 +208,8 @@ class Optimizer(torch.optim.Optimizer):
         finite = self.device_rates.new_ones(()) if finite is None else finite.float()
         if finite.is_mps and not finite:  # before torch 2.13, fused AdamW on MPS ignores the flag that tells it to skip
             return loss
-        skip, rates = 1 - finite, self.device_rates * finite  # a skipped step has rates of zero
+        skip = 1 - finite
+        rates = self.device_rates * finite  # a skipped step has learning rates of zero
         for group, rate in zip(self.param_groups, rates.unbind(), strict=True):
             params = [p for p in group["params"] if p.grad is not None]
             if group["rule"] != "adamw":

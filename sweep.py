@@ -28,10 +28,9 @@ from gptkiln import VERSION
 from gptkiln.common import project, storage
 from gptkiln.common.messages import STOPPED, command, program, say
 from gptkiln.device.distributed import Ranks
-from gptkiln.planning.rules import Plan
+from gptkiln.planning.plan import Plan
 from gptkiln.sweeps import comparison, fairness, results, runner
 from gptkiln.sweeps.trials import Trial, check_same_code, how_to_continue, list_trials, read_record
-from gptkiln.training import autotune
 
 
 def measure_speed(plan: Plan, jobs: int | None) -> float:
@@ -41,7 +40,7 @@ def measure_speed(plan: Plan, jobs: int | None) -> float:
     try:
         with tempfile.TemporaryDirectory() as folder:
             plan = replace(plan, cfg=replace(plan.cfg, out_dir=folder))
-            return autotune.first_speed(plan, Ranks(), train.set_up, train.step_seconds)
+            return train.driver().measure_machine(plan, Ranks())
     finally:
         torch.set_num_threads(threads)
         torch.cuda.empty_cache()

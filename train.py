@@ -1,7 +1,7 @@
 """Train a GPT. Every field in config.py is a flag.
 
 python train.py                                  # on the data prepared last, or the built-in corpus
-python train.py --preset tinystories --max_iters 5000
+python train.py --preset speedrun                # the lowest loss in the time, with extra parts in the model
 python train.py --out_dir out --resume           # continue exactly where it stopped
 python train.py --init_from gpt2                 # fine-tune; add --lora_rank 16 for LoRA
 torchrun --nproc_per_node=8 train.py             # on several GPUs
@@ -9,36 +9,29 @@ torchrun --nproc_per_node=8 train.py             # on several GPUs
 
 import time
 
-from config import GPTConfig, Settings, TrainingConfig, UserError
-from gptkiln.common import flags
-from gptkiln.common.options import TrainOptions
-from gptkiln.planning import presets
+from gptkiln.planning import train_flags
 
-FLAG_CLASSES = (TrainOptions, GPTConfig, TrainingConfig)
 IMPORTED_AT = time.perf_counter()
 if __name__ == "__main__":
-    flags.answer_early(__doc__, *FLAG_CLASSES, epilog=presets.HELP)  # so that --help does not wait for torch
+    train_flags.answer_early(__doc__)  # so that --help does not wait for torch
 
 import gc
 import math
-import signal
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import dataset
+from config import TrainingConfig
 from dataset import Batch
-from gptkiln.common.messages import STOPPED, command, said_if_slow
-from gptkiln.device import cpu, cpu_threads, memory, runtime
-from gptkiln.device.distributed import Ranks, joined_ranks
-from gptkiln.planning.plan import dry_run_report, make_plan, memory_advice
-from gptkiln.planning.rules import Plan
-from gptkiln.training import autotune, graphs, grpo, objectives, restoring
-from gptkiln.training.clock import catching_stop_signals
-from gptkiln.training.run import Run, lock_run_folder
+from gptkiln.device import runtime
+from gptkiln.planning.plan import Plan
+from gptkiln.training import autotune, graphs, objectives, restoring
+from gptkiln.training.driver import Driver
+from gptkiln.training.logged import log
+from gptkiln.training.run import Run
 from gptkiln.training.state import State
 from gptkiln.training.verdict import Result
 from gptkiln.weights import head_start
@@ -49,59 +42,92 @@ from optim import make_optimizer, peak_learning_rate, step_if_finite
 
 
 def training_batches(state: State) -> Iterator[Batch]:
-    """This rank's slice of each global batch, on the device, from wherever the run has got to in the data's order."""
-    cfg, ranks = state.cfg, state.ranks
-    if cfg.reward:  # the model writes its own, by replying to the data's prompts
-        return grpo.batches(state)
-    rows = state.data.rows("train", state.row_length)
-    per_rank = cfg.global_batch // ranks.size
-    first = state.progress.sequences + ranks.rank * per_rank
-    coming = dataset.batches(rows, cfg.seed, per_rank, first, stride=cfg.global_batch)
-    return (runtime.on_device(stacked, state.device) for stacked in coming)
+    """Yields this rank's slice of each global batch, from wherever the run has got to in the data's order."""
+    cfg = state.cfg
+    per_rank = cfg.global_batch // state.ranks.size
+    first = state.progress.sequences + state.ranks.rank * per_rank
+    arrays = dataset.batches(state.rows("train"), cfg.seed, per_rank, first, stride=cfg.global_batch)
+    return state.objective.batches(map(state.on_device, arrays))  # in GRPO, the model writes its own instead
 
 
-# The model, the optimizer and the objective
+# The forward pass and the evaluation
+
+
+def next_token_loss(model: GPT, batch: Batch) -> tuple[Tensor, Tensor]:
+    """The forward pass. It returns the summed loss and the number of targets, for training and for validation.
+
+    To log a number of your own, add a line such as `log("max_logit", logits.max())`.
+    """
+    x, y = batch.inputs, batch.targets  # each (B, T)
+    if batch.positions is None:
+        logits, loss = model(x, y)
+    else:  # several conversations are packed into each sequence
+        logits, loss = model(x, y, positions=batch.positions)
+    count = batch.count()
+    return loss * count, count
+
+
+def make_objective(state: State) -> objectives.LossFunction:
+    """Returns what is minimised: a function of the model and a batch, which gives a summed loss and a count.
+
+    That is `next_token_loss`, unless the flags or the data ask for DPO, GRPO or distillation. Return a function of your
+    own to replace it. `model.training` tells training from validation.
+    """
+    return state.objective.loss
+
+
+@torch.no_grad()
+def estimate_loss(state: State, batches: Iterable[Batch], loss_function: objectives.LossFunction) -> float:
+    """Returns the mean loss over this rank's batches and those of the other ranks, without dropout."""
+    sums = torch.zeros(2, device=state.device)
+    was_training = state.model.training
+    state.model.eval()
+    with state.runtime.autocast():
+        for batch in batches:
+            total, count = loss_function(state.model, batch)
+            sums += torch.stack([total, count])
+    state.model.train(was_training)
+    total, count = state.ranks.sum(sums).tolist()
+    return total / max(1, count)
+
+
+# The model and the optimizer
 
 
 def new_model(plan: Plan) -> GPT:
     """The weights are drawn on the CPU, so that they are the same for every device."""
-    model = GPT(plan.shape)
-    if plan.cfg.head_start and plan.data:  # it can then copy from its context, and knows which token follows which
-        head_start.give(model, plan.data.rows("train", plan.shape.block_size))
+    model = GPT(plan.model_config)
+    if plan.cfg.head_start and plan.data:
+        head_start.give(model, plan.data.rows("train", plan.model_config.block_size))
     return model
-
-
-def set_up(plan: Plan, ranks: Ranks) -> State:
-    """Builds all that training changes. The plan is config.py and the flags, with every open setting worked out."""
-    cfg = plan.cfg
-    hardware = runtime.set_up(
-        cfg, plan.step_flops() / ranks.size, ranks, plan.has_static_shapes
-    )  # device and precision
-    torch.manual_seed(cfg.seed)
-    # There is a `start` if the run fine-tunes a model, or is resumed.
-    model = restoring.starting_model(plan, hardware) if plan.start else new_model(plan).to(hardware.device)
-    optimizer = make_optimizer(model, cfg, hardware.muon_dtype)
-    scaler = hardware.scaler()  # a GradScaler, which does nothing except in float16
-
-    state = State(plan, hardware, model, optimizer, scaler, extra_state(model, cfg))
-    if plan.resumed:
-        restoring.restore(plan.resumed, state)
-    state.objective = make_objective(state)
-    autotune.fit_to_device(state)  # checks the model, and adds whichever speed-ups suit it, and DDP
-    return state
-
-
-def make_objective(state: State) -> objectives.Objective:
-    """What is minimised: a function of the model and a batch, which returns a summed loss and the count of its terms.
-
-    Training, validation, timing and the check of a CUDA graph all call it. `model.training` tells them apart.
-    """
-    return objectives.chosen_objective(state)  # the loss of `model(inputs, targets)`, or DPO's, GRPO's or a teacher's
 
 
 def extra_state(model: GPT, cfg: TrainingConfig) -> dict[str, Tensor]:
     """Tensors of your own, which become `state.extra`. Change them in place, and they are saved and resumed."""
     return {}
+
+
+def set_up(plan: Plan, ranks: Any) -> State:
+    """Builds all that training changes. The plan is config.py and the flags, with every open setting worked out."""
+    cfg = plan.cfg
+    hardware = runtime.set_up(cfg, plan.step_flops() / ranks.size, ranks, plan.has_static_shapes)  # device and dtype
+    torch.manual_seed(cfg.seed)
+    # There is a `start` if the run fine-tunes a model, or is resumed.
+    model = restoring.starting_model(plan, hardware) if plan.start else new_model(plan).to(hardware.device)
+    optimizer = make_optimizer(model, cfg, hardware.muon_dtype)
+
+    state = State(plan, hardware, model, optimizer, extra_state(model, cfg), estimate_loss)
+    state.objective = plan.objective(state, next_token_loss)
+    if plan.resumed:
+        restoring.restore(plan.resumed, state)
+    state.loss_function = make_objective(state)
+
+    autotune.check_model(state)  # refuses an edit that lets a position see later tokens
+    autotune.add_fast_paths(state)  # fused kernels, and a loss that is computed in chunks
+    state.prepare_objective()
+    autotune.size_and_compile(state)  # --batch_size auto, and torch.compile if the run is long enough to repay it
+    state.wrap_in_ddp()
+    return state
 
 
 # The learning rate
@@ -117,8 +143,10 @@ SCHEDULES: dict[str, Callable[[float, TrainingConfig], float]] = {
 
 def learning_rate(state: State, lr_group: str | None = None) -> float:
     """A linear warm-up, and then a decay to min_lr. Each of config.py's LR_GROUPS may have a peak of its own."""
-    cfg, step = state.cfg, state.progress.step
-    peak, warmup = peak_learning_rate(cfg, lr_group), state.warmup(lr_group)
+    cfg = state.cfg
+    step = state.progress.step
+    peak = peak_learning_rate(cfg, lr_group)
+    warmup = state.warmup(lr_group)
     if not cfg.decay_lr:
         return peak
     if step <= warmup:
@@ -130,7 +158,7 @@ def learning_rate(state: State, lr_group: str | None = None) -> float:
 
 def set_learning_rates(state: State) -> None:
     state.learning_rate = learning_rate(state)  # for the log
-    for group in state.optimizer.param_groups:  # Muon, the embedding and the head want very different multiples
+    for group in state.optimizer.param_groups:  # "gain" is the group's learning-rate multiplier: see optim.py
         group["lr"] = group["gain"] * learning_rate(state, group["lr_group"])
 
 
@@ -139,18 +167,20 @@ def set_learning_rates(state: State) -> None:
 
 def update(state: State, batch: Batch) -> tuple[Tensor, Tensor]:
     """One optimizer step on this rank's part of the batch. Returns the loss and the gradient norm, on the device."""
-    cfg, optimizer, scaler = state.cfg, state.optimizer, state.scaler
+    cfg = state.cfg
+    optimizer = state.optimizer
+    scaler = state.scaler
     set_learning_rates(state)
 
-    # Gradient accumulation. Each micro-batch weighs as its share of the targets, which varies in conversations.
+    # Gradient accumulation. Each micro-batch is weighted by its share of the targets, which varies in conversations.
     micro_batches = batch.split(cfg.batch_size)
     counts = torch.stack([micro_batch.count() for micro_batch in micro_batches])
     shares = counts / (state.ranks.sum(counts.sum()).clamp(min=1) / state.ranks.size)  # DDP averages the ranks
     losses = []
     for micro_batch, share in zip(micro_batches, shares, strict=True):
-        with state.runtime.micro_step(state.wrapped, is_last=micro_batch is micro_batches[-1]):  # DDP syncs only once
+        with state.runtime.micro_step(state.forward, is_last=micro_batch is micro_batches[-1]):  # DDP syncs only once
             with state.runtime.autocast():
-                total, count = state.wrapped(micro_batch)  # the objective, inside DDP if there are several GPUs
+                total, count = state.forward(micro_batch)  # calls next_token_loss, above, through DDP if there is one
             loss = total * (share / count.clamp(min=1))
             scaler.scale(loss).backward()
         losses.append(loss.detach())
@@ -166,67 +196,54 @@ def update(state: State, batch: Batch) -> tuple[Tensor, Tensor]:
     return torch.stack(losses).sum(), norm
 
 
+def evaluate(state: State, run: Run) -> None:
+    """Logs the validation loss, which `estimate_loss` computes on the same batches each time, and keeps the best."""
+    progress = state.progress
+    val_loss = run.evaluate()
+    if state.objective.is_better(val_loss, progress.best_val_loss):  # usually, if it is lower
+        progress.best_val_loss = val_loss
+        progress.best_step = progress.step
+
+
 def train(state: State, run: Run) -> None:
     """The training loop. It runs to the last step, or until a signal or --max_minutes stops it, and then saves."""
-    cfg, progress, clock, batches = state.cfg, state.progress, run.clock, training_batches(state)
+    cfg = state.cfg
+    progress = state.progress
+    batches = training_batches(state)
     fast_update = graphs.graphed(update, set_learning_rates, state)  # on a GPU, `update` recorded as a CUDA graph
     run.evaluate_start()
 
     while progress.step < state.last_step:
         progress.step += 1
         progress.sequences += cfg.global_batch
-        # Dropout is seeded by the step, so a resumed run repeats it exactly.
-        runtime.seed_dropout(state.device, dataset.derive_seed(cfg.seed, progress.step, state.ranks.rank))
-        loss, norm = fast_update(state, next(batches))
-        run.time_step()  # under --train_minutes, this moves the last step to follow the machine's speed
-        is_last = progress.step == state.last_step
+        state.seed_dropout()  # from the step's number, so that a resumed run repeats it exactly
+        batch = next(batches)
+        loss, norm = fast_update(state, batch)
+        log("loss", loss)
+        log("norm", norm)
+        run.count_step()
+        run.keep_to_time_budget()  # under --train_minutes, this moves the last step
 
-        if progress.step % cfg.eval_interval == 0 or is_last:
-            val_loss = run.evaluate_and_log(loss, norm)
-            if progress.best_val_loss is None or val_loss < progress.best_val_loss:
-                progress.best_val_loss, progress.best_step = val_loss, progress.step
+        if progress.step % cfg.eval_interval == 0 or progress.step == state.last_step:
+            evaluate(state, run)
         elif progress.step % cfg.log_interval == 0:
-            run.log(run.measure(loss, norm))
+            run.write_log()
 
-        stop, save_is_due = state.ranks.any(clock.must_stop(), clock.save_is_due() or run.is_unsaved_branch)
+        must_stop, save_is_due = run.must_stop_or_save()
         is_best = progress.step == progress.best_step
-        if is_best or is_last or stop or save_is_due or progress.step % cfg.save_interval == 0:
+        is_last = progress.step == state.last_step
+        if is_best or is_last or must_stop or save_is_due or progress.step % cfg.save_interval == 0:
             run.save()  # latest.pt, and ckpt.pt too if this step has the best validation loss
-        if stop:
+        if must_stop:
             return
 
 
-# From settings to a finished run
+# Running it
 
 
-def step_seconds(state: State) -> float:
-    """For --train_minutes: times `update` on this machine, and leaves the state as it was."""
-    if state.cfg.reward:  # writing the batch takes most of the time
-        return graphs.step_seconds(lambda state, _: update(state, next(grpo.batches(state))), set_learning_rates, state)
-    return graphs.step_seconds(update, set_learning_rates, state)
-
-
-def plan_and_train(given: Settings, on_second_ctrl_c: Any) -> Result | None:
-    """Plans the run, builds the model and trains it. A dry run prints the plan and returns None."""
-    started = IMPORTED_AT if __name__ == "__main__" else time.perf_counter()  # time limits include the imports
-    options = flags.build(TrainOptions, given)
-    with joined_ranks() as ranks:
-        with ranks.only_rank_0_prints(), said_if_slow("opening the model and the data"):
-            plan = make_plan(options, given, ranks)
-        if options.dry_run:
-            print(dry_run_report(plan))
-            return None
-        with (
-            lock_run_folder(plan.cfg, ranks),
-            memory.out_of_memory(lambda: memory_advice(plan.cfg, ranks.size)),
-            memory.limited_to_free_memory(runtime.pick_device(plan.cfg.device), plan.cfg.fit_batch),
-            cpu_threads.sharing_cores(plan.cfg.device),
-        ):
-            state = autotune.set_up_in_time(plan, ranks, set_up, step_seconds) if plan.minutes else set_up(plan, ranks)
-            run = Run(state, started)  # its logs, its checkpoints and its clock
-            with catching_stop_signals(run.clock.ask_to_stop, on_second_ctrl_c), run:
-                train(state, run)
-                return run.conclude()
+def driver() -> Driver:
+    """The driver plans the run and locks its folder, and then calls `set_up` and `train`."""
+    return Driver(set_up, set_learning_rates, update, train)
 
 
 def fit(**settings: Any) -> Result:
@@ -234,24 +251,14 @@ def fit(**settings: Any) -> Result:
 
     A mistake, or a run that diverges, raises UserError. Ctrl-C saves the run and returns a result that says "stopped".
     """
-    if isinstance(settings.get("resume"), bool):  # as a flag it takes a word, which may also be `auto`
-        settings["resume"] = str(settings["resume"])
-    given = flags.checked(settings, "fit()", *FLAG_CLASSES)
-    if given.get("dry_run"):
-        raise UserError("a dry run has no result for fit() to return; call train.main(['--dry_run', ...])")
-    result = plan_and_train(given, on_second_ctrl_c=signal.default_int_handler)
-    assert result
-    return result
+    return driver().run_from_python(settings, time.perf_counter())
 
 
 def main(argv: list[str] | None = None) -> None:
-    cpu.reuse_freed_memory()
-    with command():
-        result = plan_and_train(flags.parse(argv, __doc__, *FLAG_CLASSES, epilog=presets.HELP), signal.SIG_DFL)
-    if result and result.status == "stopped":
-        sys.exit(STOPPED)
+    started = IMPORTED_AT if __name__ == "__main__" else time.perf_counter()  # time limits include the imports
+    driver().run_command(argv, __doc__, started)
 
 
 if __name__ == "__main__":
-    gc.freeze()  # or every collection of garbage, and the exit, would go through all that torch has imported
+    gc.freeze()  # or every garbage collection, and the exit, would go through all that torch has imported
     main()

@@ -50,9 +50,8 @@ print("seconds", time.perf_counter() - start)
 # TRL also scores the line end that ChatML puts after a reply's end token, so it is given our tokens.
 AGREEMENT = """
 import numpy, train
-from gptkiln.common import options
 from gptkiln.device import distributed
-from gptkiln.planning import plan
+from gptkiln.training.driver import plan_run
 from gptkiln.weights import families
 name, data, path, out = sys.argv[1:]
 trainer = trainer_for(name, path, out, False, bf16=False)
@@ -62,7 +61,7 @@ for p in theirs.values():
     p.data += 0.01 * torch.randn_like(p)
 for size in (1, 2, 4):
     given = dict(init_from=name, data=data, device="cpu", dtype="float32", batch_size=size, target_batch=4, grad_clip=0)
-    run = train.set_up(plan.make_plan(options.TrainOptions(), given, distributed.Ranks()), distributed.Ranks())
+    run = train.set_up(plan_run(given, distributed.Ranks()), distributed.Ranks())
     named = {families.their_name(key, "llama"): p for key, p in run.model.named_parameters()}
     for key, p in named.items():
         p.data.copy_(theirs[key])

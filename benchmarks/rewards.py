@@ -52,23 +52,21 @@ def uneven(completions, answer, **_):
 """
 AGREEMENT = """
 import train
-from gptkiln.common import options
 from gptkiln.device import distributed
-from gptkiln.planning import plan
-from gptkiln.training import grpo
+from gptkiln.training.driver import plan_run
 from gptkiln.weights import families
 name, data, path, reward = sys.argv[1:]
 exec(open(reward).read())
 for temperature, size in ((1.0, 8), (1.6, 2)):
     given = dict(init_from=name, data=data, device="cpu", dtype="float32", batch_size=size, target_batch=8, grad_clip=0)
     given |= dict(reward=[reward + ":uneven"], reply_tokens=4, reply_temperature=temperature)
-    run = train.set_up(plan.make_plan(options.TrainOptions(), given, distributed.Ranks()), distributed.Ranks())
-    seen, judge, gradients, run.progress.step = [], run.rewards.judge, {}, 1
-    run.rewards.judge = lambda *inputs: (seen.extend(inputs), judge(*inputs))[1]
+    run = train.set_up(plan_run(given, distributed.Ranks()), distributed.Ranks())
+    seen, judge, gradients, run.progress.step = [], run.objective.rewards.judge, {}, 1
+    run.objective.rewards.judge = lambda *inputs: (seen.extend(inputs), judge(*inputs))[1]
     named = {families.their_name(key, "qwen3"): p for key, p in run.model.named_parameters()}
     run.optimizer.step = lambda **_: gradients.update({key: p.grad for key, p in named.items()})
-    loss = train.update(run, next(grpo.batches(run)))[0]
-    prompts, replies, _ = seen
+    loss = train.update(run, run.objective.next_batch())[0]
+    prompts, replies = seen
     samples = dict(prompt_ids=[x.ids for x in prompts], completion_ids=replies, logprobs=None)
     trainer = trainer_for(name, path, uneven, 8, 8, lambda *_: dict(samples), bf16=False, temperature=temperature)
     trainer.model.train()

@@ -22,10 +22,10 @@ from torch.utils._pytree import tree_leaves
 
 import train
 from gptkiln.common import flags
-from gptkiln.common.options import TrainOptions
 from gptkiln.device import runtime
 from gptkiln.device.distributed import Ranks
-from gptkiln.planning.plan import make_plan
+from gptkiln.planning import train_flags
+from gptkiln.training.driver import plan_run
 from gptkiln.training.state import State
 
 ARITHMETIC = re.compile(r"(add|badd)?b?mm_?|.*attention.*")
@@ -94,13 +94,13 @@ class Traffic(TorchDispatchMode):
 
 def eager_state(arguments: list[str], folder: Path) -> State:
     """A run's state. Without --data it gets random ids, since what the ids are changes no count and no timing."""
-    given = flags.parse(["--preset", "none", "--compile", "False", *arguments], __doc__, *train.FLAG_CLASSES)
+    given = flags.parse(["--preset", "none", "--compile", "False", *arguments], __doc__, *train_flags.CLASSES)
     if "data" not in given:
         given = {"data": str(folder), "tokenizer": "none", "vocab_size": 4096, "max_iters": 100} | given
         for name in ("train.bin", "val.bin"):
             np.random.default_rng(0).integers(given["vocab_size"], size=10**7, dtype=np.uint32).tofile(folder / name)
         given["token_dtype"] = "uint32"
-    state = train.set_up(make_plan(flags.build(TrainOptions, given), given, Ranks()), Ranks())
+    state = train.set_up(plan_run(given, Ranks()), Ranks())
     state.progress.step = 1
     return state
 

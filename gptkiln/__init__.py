@@ -1,3 +1,3 @@
 """The machinery behind the scripts. docs/architecture.md says what each folder does."""
 
-VERSION = "0.4.0"
+VERSION = "0.5.0"

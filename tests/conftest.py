@@ -21,7 +21,7 @@ from gptkiln.corpus import tokenizer
 
 
 def pytest_collection_finish():
-    for folder, levels in ((ROOT, 0), (ROOT / "gptkiln", 1)):  # once, for every process and every edited copy
+    for folder, levels in ((ROOT, 0), (ROOT / "gptkiln", 2)):  # once, for every process and every edited copy
         compileall.compile_dir(folder, maxlevels=levels, quiet=2)
     gc.freeze()  # or each collection of garbage goes through all of torch and transformers again
     gc.set_threshold(20_000)

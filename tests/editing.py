@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import importlib
+import re
 import shutil
 import sys
 import textwrap
@@ -72,6 +73,27 @@ def as_field(file, name, line):
         return in_place_of(old, line) if old else above([*fields.values()][-1], line)
 
     return edit(file, name, change)
+
+
+PLACES = {
+    "among the imports": among_imports,
+    "as a field of": as_field,
+    "at the start of": at_start,
+    "at the end of": at_end,
+    "before the return of": before_return,
+    "in place of the return of": in_place_of_return,
+}
+
+
+def worked_edit(heading, manual=None):
+    """The edits in the diff under a heading of the manual."""
+    manual = manual or (ROOT / "docs" / "experiments.md").read_text()
+    diff = re.search(rf"### {heading}\n.*?```diff\n(.*?)```", manual, re.DOTALL)[1]
+    assert len(re.findall(r"^[-+]", diff, re.MULTILINE)) < 30
+    for hunk in diff.split("@@ ")[1:]:
+        header, *lines = hunk.splitlines()
+        file, place, name = re.fullmatch(rf"(\S+), ({'|'.join(PLACES)}) ?(\w*)", header).groups()
+        yield PLACES[place](file, *filter(None, [name]), "\n".join(line.removeprefix("+") for line in lines))
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ from gptkiln.common import flags
 from gptkiln.common.options import TrainOptions
 from gptkiln.corpus import load
 from gptkiln.device.distributed import Ranks
-from gptkiln.planning.plan import make_plan
+from gptkiln.training.driver import plan_run
 from gptkiln.training.trackers import read_log
 from model import GPT
 
@@ -41,6 +41,7 @@ ARCHITECTURES = {
     "qwen2": dict(qk_norm=False, qkv_bias=True, rope_scaling=(8.0, 0.3, 4.0, 48)),
     "mistral": dict(qk_norm=False, sliding_window=4),
     "smollm3": dict(qk_norm=False, layers_without_rope=(1,)),
+    "speedrun": dict(value_embeddings=True, key_shift=True, bigram_embeddings=True, bigram_buckets=96, n_kv_head=2),
     "smol": dict(positions="learned", qk_norm=False, tie_embeddings=True),
 }
 
@@ -130,7 +131,7 @@ def wait_for(condition, seconds=90):
 def state_for(data, *more):
     words = [*TINY, "--data", str(data), "--max_iters", "9", *map(str, more)]
     given = flags.parse(words, "", TrainOptions, GPTConfig, TrainingConfig)
-    return script.set_up(make_plan(flags.build(TrainOptions, given), given, Ranks()), Ranks())
+    return script.set_up(plan_run(given, Ranks()), Ranks())
 
 
 def steps_of(state):

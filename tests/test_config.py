@@ -14,7 +14,7 @@ from gptkiln.common import flags
 from gptkiln.common.options import TrainOptions
 from gptkiln.device.distributed import Ranks
 from gptkiln.planning import presets
-from gptkiln.planning.plan import make_plan
+from gptkiln.training.driver import plan_run
 
 
 def parse(line):
@@ -23,11 +23,10 @@ def parse(line):
 
 def planned(line, ranks=1):
     given = parse(f"--dry_run --device cpu {line}")
-    options = flags.build(TrainOptions, given)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Ranks, "minimum", lambda self, *values: list(values))
-        plan = make_plan(options, given, Ranks(0, ranks))
-    return vars(plan.shape) | vars(plan.cfg)
+        plan = plan_run(given, Ranks(0, ranks))
+    return vars(plan.model_config) | vars(plan.cfg)
 
 
 def test_flags_take_every_usual_spelling():
@@ -249,10 +248,9 @@ def test_a_value_may_begin_with_hyphens():
 
 def test_planning_changes_nothing_that_was_asked(data):
     given = parse(f"--data {data} --device cpu --train_tokens 64000 --resume_from_checkpoint new --resume auto")
-    options = flags.build(TrainOptions, given)
-    before = copy.deepcopy((given, options))
-    plan = make_plan(options, given, Ranks())
-    assert (given, options) == before and plan.asked["train_tokens"] == 64000 and "max_iters" not in plan.asked
+    before = copy.deepcopy(given)
+    plan = plan_run(given, Ranks())
+    assert given == before and plan.asked["train_tokens"] == 64000 and "max_iters" not in plan.asked
     assert (plan.cfg.max_iters, plan.cfg.train_tokens) == (31, None)
     with pytest.raises(TypeError):
         plan.asked["seed"] = 1

@@ -42,7 +42,7 @@ def greedy(model, prompt, count=16):
 
 @pytest.mark.parametrize(
     ("architecture", "kind"),
-    [(name, "bpe") for name in ARCHITECTURES if name != "smol"]
+    [(name, "bpe") for name in ARCHITECTURES if name not in ("smol", "speedrun")]
     + [("default", "char"), ("gpt2", "char"), ("default", "gpt2")],
 )
 def test_transformers_runs_an_export_and_importing_it_again_keeps_the_logits(architecture, kind, request):

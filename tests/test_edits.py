@@ -22,6 +22,7 @@ from editing import (
     edited,
     in_place_of,
     in_place_of_return,
+    worked_edit,
 )
 from forked import fork
 from support import (
@@ -332,28 +333,6 @@ def test_a_mixture_of_experts_is_charged_for_the_experts_that_a_token_meets(data
     assert flops == stock_flops + 6 * ((top - 1) * in_mlp + in_router)
 
 
-PLACES = {
-    "among the imports": among_imports,
-    "as a field of": as_field,
-    "at the start of": at_start,
-    "at the end of": at_end,
-    "before the return of": before_return,
-    "in place of the return of": in_place_of_return,
-}
-
-
-def worked_edit(heading, manual=None):
-    """The edits in the diff under a heading of the manual."""
-    manual = manual or (ROOT / "docs" / "experiments.md").read_text()
-    diff = re.search(rf"### {heading}\n.*?```diff\n(.*?)```", manual, re.DOTALL)[1]
-    assert len(re.findall(r"^[-+]", diff, re.MULTILINE)) < 30
-    for hunk in diff.split("@@ ")[1:]:
-        header, *lines = hunk.splitlines()
-        file, place, name = re.fullmatch(rf"(\S+), ({'|'.join(PLACES)}) ?(\w*)", header).groups()
-        assert file in ("config.py", "model.py", "train.py", "optim.py")
-        yield PLACES[place](file, *filter(None, [name]), "\n".join(line.removeprefix("+") for line in lines))
-
-
 def test_the_manuals_named_optimizer_trains_resumes_and_has_its_own_memory_estimate(data):
     with edited(*worked_edit("A named optimizer")):
         assert_resumes_exactly(data, "--optimizer", "rmsprop")
@@ -370,14 +349,40 @@ def test_an_optimizer_that_is_only_named_is_a_message():
         assert "make_optimizer" in refused("train", "--dry_run", "--optimizer", "soap")
 
 
-def test_the_manuals_average_of_the_weights_survives_a_resume(data):
+def test_the_manuals_average_of_the_weights_is_validated_and_survives_a_resume(data):
+    line = ["--save_interval", 1, "--eval_interval", 8, "--eval_iters", 10**4]
+    train(data, "plain", "--max_iters", 8, "--n_layer", 2, "--dropout", 0.1, "--keep_checkpoints", 9, *line)
     with edited(*worked_edit("An average of the weights")):
-        assert_resumes_exactly(data, "--average_decay", 0.75, "--save_interval", 1)
-        assert "warning" not in run("sample", "--model", "out/average.pt", "--max_new_tokens", 2).stderr
-    torch.testing.assert_close(*(stored(f"{out}/average.pt")["model"] for out in ("out", "again")), rtol=0, atol=0)
-    heads = [stored(path)["model"]["head.weight"] for path in sorted(Path("out/checkpoints").iterdir())]
+        assert_resumes_exactly(data, "--average_decay", 0.75, *line)
+        scored = json.loads(run("eval", "--data", data, "--json").stdout)["loss"]
+    heads = [stored(path)["model"]["head.weight"] for path in sorted(Path("plain/checkpoints").iterdir())]
     expected = sum(0.25 * 0.75**age * head for age, head in enumerate(reversed(heads)))  # the head starts at zero
-    torch.testing.assert_close(stored("out/average.pt")["model"]["head.weight"], expected)
+    torch.testing.assert_close(stored("out/ckpt.pt")["model"]["head.weight"], expected)
+    assert rows("out")[-1]["val_loss"] == pytest.approx(scored, rel=1e-3) != rows("plain")[-1]["val_loss"]
+
+
+RELEASED_AVERAGE = """### Average
+```diff
+@@ config.py, as a field of TrainingConfig
++    average_decay: float = 0.99  # of the weights' moving average
+@@ train.py, in place of the return of extra_state
++    return {name: p.detach().clone() for name, p in model.named_parameters() if p.requires_grad}
+@@ train.py, before the return of update
++    for name, average in state.extra.items():
++        average.lerp_(state.model.get_parameter(name).detach(), 1 - cfg.average_decay)
+@@ train.py, at the end of train
++    if run.writes:
++        state.model.load_state_dict(state.extra, strict=False)
++        run.write_checkpoint("average.pt")
+```"""
+
+
+def test_the_last_releases_average_of_the_weights_still_writes_its_file(data):
+    with edited(*worked_edit("Average", RELEASED_AVERAGE)):
+        train(data, "out", "--max_iters", 1, "--average_decay", 0.75)
+        run("sample", "--model", "out/average.pt", "--max_new_tokens", 2)
+    average, last = (stored(f"out/{name}.pt")["model"]["head.weight"] for name in ("average", "latest"))
+    torch.testing.assert_close(average, 0.25 * last)
 
 
 # From the last release's manual, with the imports that the changelog gives
@@ -424,10 +429,10 @@ def test_an_objective_of_ones_own_is_minimised_in_chunks(data, trained):
 def test_a_block_that_keeps_a_tensor_or_cannot_be_counted_still_trains(data):
     keeping = "self.kept = x * 2\nassert self.mlp.up.weight.stride(0), 'no real weights'"
     with edited(before_return("model.py", "Block.forward", keeping)):
-        assert (
-            "counting them failed: no real weights"
-            in train(data, "out", "--max_iters", 2, "--batch_size", "auto").stderr
-        )
+        train(data, "out", "--max_iters", 2, "--batch_size", "auto")
+    train(data, "stock", "--max_iters", 2)
+    counted, expected = (json.loads(Path(out, "result.json").read_text())["flops"] for out in ("out", "stock"))
+    assert counted == expected
 
 
 @pytest.mark.parametrize("more", ["", "--tie_embeddings --loss_chunk 7", "--loss_chunk 0"])

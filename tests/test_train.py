@@ -217,7 +217,8 @@ def test_a_step_runs_on_the_meta_device_with_no_tensor_left_behind(data, more, m
 
 def test_a_terminal_gets_a_bar_and_a_pipe_gets_lines(data):
     assert re.search(
-        r"step 2/3: loss [\d.]+, lr \S+, [\d,]+ tokens/s, \S+ left\n", train(data, "out", "--max_iters", 3).stderr
+        r"step 2/3: loss [\d.]+, lr \d+% of peak, [\d,]+ tokens/s, \S+ left\n",
+        train(data, "out", "--max_iters", 3).stderr,
     )
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 100))

@@ -158,6 +158,10 @@ class Data(Dataset):
         self.masks = dict.fromkeys(SPLITS, masks)
         self.splits = dict.fromkeys(SPLITS, tokens)
 
+    def refuse_prompts(self) -> None:
+        if self.is_prompts:
+            raise UserError(f"{self.path} holds prompts with no replies, which are for train.py's --reward")
+
     def check_sample(self) -> None:
         """Checks that a sample of the ids lies within the vocabulary."""
         for tokens in self.splits.values():
@@ -329,8 +333,8 @@ def open_data(
         command = prepare_command({"sources": [path]}, tokenizer=model)
         raise UserError(f"{path} holds no token shards. If it is text or conversations, run: {command}")
     data = open_prepared(path) if is_prepared(path) else open_bin_files(path, tokenizer, token_dtype)
-    if data.is_prompts and not may_be_prompts:
-        raise UserError(f"{path} holds prompts with no replies, which are for train.py's --reward")
+    if not may_be_prompts:
+        data.refuse_prompts()
     for split, tokens in data.splits.items():
         is_left_out = split == "val" and not len(tokens) and is_prepared(path)  # by --val_fraction 0
         if len(tokens) < 2 and not is_left_out:

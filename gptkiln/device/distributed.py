@@ -42,6 +42,13 @@ class Ranks:
         unset_everywhere = self.minimum(*(not flag for flag in flags))
         return [not unset for unset in unset_everywhere]
 
+    def gather(self, value: Any) -> list[Any]:
+        """Returns every rank's value, which may be any small Python object."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.cpu_group)
+        return values
+
     def barrier(self) -> None:
         self.minimum(0)
 

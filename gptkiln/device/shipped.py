@@ -15,9 +15,10 @@ from gptkiln.common import project
 
 # They are kept in a Python file, so that a wheel, `gptkiln init` and a run's code/ all carry them.
 CHECKSUMS = {
-    "train.py": "2891f8dfbd033c72",
-    "model.py": "b90965fd1a1fbcf0",
-    "optim.py": "1a4fdc92ba1862b5",
+    "train.py": "216562a6d1b7d5be",
+    "model.py": "8287e96423acab7c",
+    "optim.py": "9482e82d2ca55324",
+    "gptkiln/training/objectives/__init__.py": "1e53195506710173",  # a new way of training is selected there
 }
 
 

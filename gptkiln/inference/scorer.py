@@ -18,6 +18,7 @@ from gptkiln.inference.math_verifier import MathVerifier
 from gptkiln.inference.user_functions import ScoringFailed, UserFile
 
 BUILT_IN = ("exact", "contains", "math")
+RULES_VERSION = 2  # of the built-in scorers. A run that was scored by other rules evaluates its best model again.
 
 
 @dataclass(frozen=True)

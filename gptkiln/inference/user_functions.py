@@ -9,88 +9,22 @@ import contextlib
 import functools
 import inspect
 import math
-import os
-import signal
 import sys
 import threading
 import traceback
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from config import UserError
-from gptkiln.common.messages import STOPPED, first_line
+from gptkiln.common.messages import first_line
 
 LARGEST_SCORE = 1e30  # anything larger, such as infinity, would overflow in float32
 
 
 class ScoringFailed(UserError):
-    """Replies could not be scored. Its status is STOPPED if that is because a signal asked the run to stop."""
-
-
-class Interrupted(BaseException):
-    """Raised inside the user's function. It is no Exception, so that the function's `except Exception` lets it out."""
-
-
-# Signals. While it trains, train.py replaces the usual handlers with one that finishes the step and saves.
-
-
-def is_ours(handler: Any) -> bool:
-    return inspect.isfunction(handler) and handler.__module__.startswith("gptkiln.")
-
-
-def our_handlers() -> dict[int, Any]:
-    """Returns the signal handlers that this package has installed, by signal."""
-    handlers = {int(number): signal.getsignal(number) for number in signal.Signals}
-    return {number: handler for number, handler in handlers.items() if is_ours(handler)}
-
-
-@functools.cache
-def reset_signals_in_children() -> None:
-    """From now on a forked child gets the default handlers, so that `Process.terminate()` ends it as usual."""
-    if not hasattr(os, "register_at_fork"):  # Windows does not fork
-        return
-    state = threading.local()
-
-    def block() -> None:  # Python discards a signal that reaches the child before it has finished starting
-        state.mask = signal.pthread_sigmask(signal.SIG_BLOCK, our_handlers())
-
-    def unblock() -> None:
-        signal.pthread_sigmask(signal.SIG_SETMASK, state.mask)
-
-    def reset_and_unblock() -> None:
-        for number in our_handlers():
-            signal.signal(number, signal.SIG_DFL)
-        unblock()
-
-    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=reset_and_unblock)
-
-
-@contextlib.contextmanager
-def interruptible() -> Iterator[None]:
-    """Makes a signal to stop raise Interrupted at once, since the function may be hanging.
-
-    It is raised again at the end if the function caught it: the signal may have killed a child, and spoilt a score.
-    """
-    handlers = our_handlers() if threading.current_thread() is threading.main_thread() else {}
-    received = []
-
-    def on_signal(number: int, frame: FrameType | None) -> None:
-        received.append(number)
-        handlers[number](number, frame)
-        raise Interrupted
-
-    try:
-        for number in handlers:
-            signal.signal(number, on_signal)
-        yield
-    finally:
-        for number, handler in handlers.items():
-            if signal.getsignal(number) is on_signal:  # the first signal installs another handler for a second Ctrl-C
-                signal.signal(number, handler)
-        if received:
-            raise Interrupted
+    """Replies could not be scored."""
 
 
 # Async functions
@@ -145,7 +79,6 @@ class UserFile:
         self.module.__file__ = str(path.resolve())
         sys.modules[self.module.__name__] = self.module  # so that its functions can be pickled, as a Pool does
         sys.path.append(str(path.resolve().parent))
-        reset_signals_in_children()
 
         with contextlib.chdir(Path.cwd()):  # which comes back here afterwards
             try:
@@ -164,12 +97,10 @@ class UserFile:
         """Calls a function with those of the arguments that it takes. Returns its scores, with NaN for None."""
         arguments = self.arguments_for(name, available)
         try:
-            with contextlib.chdir(self.working_directory), interruptible():
+            with contextlib.chdir(self.working_directory):
                 result = self.function(name)(**arguments)
                 if inspect.isawaitable(result):
                     result = wait_for(result)
-        except Interrupted:
-            raise ScoringFailed(f"stopped by a signal while {name} in {self.path} was running", STOPPED) from None
         except KeyboardInterrupt:
             raise
         except BaseException as error:  # such as SystemExit, from code that the model wrote, or CancelledError

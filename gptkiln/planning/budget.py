@@ -8,25 +8,25 @@ import torch
 from config import GPTConfig, Settings, TrainingConfig
 from gptkiln.corpus.load import Data
 from gptkiln.device import memory, meta_model, runtime
+from gptkiln.device.interface import LanguageModel
 from gptkiln.planning import estimate
-from gptkiln.weights import head_start
-from model import GPT
 
 MAX_PASSES = 4  # repeated text is about as good as new for this many epochs: Muennighoff et al., arXiv 2305.16264
 MAX_REGULARISED_EPOCHS = 24  # with matching weight decay and dropout, a short run gains from this many epochs
 MANY_EPOCHS = 24  # beyond these, a run is limited by its text and not by its time
-HEAD_START_EPOCHS = 6  # a run of 7.5 epochs on a small text ended a little worse with a head start
 SHORT_RUN_STEPS = 750
 TOKENS_PER_PARAMETER = 20  # the compute-optimal ratio of Hoffmann et al., arXiv 2203.15556
 # For --train_minutes. These count the parameters in the blocks alone.
 TIMED_TOKENS_PER_PARAMETER = 4.0  # the fewest training tokens for each parameter, in a run of one epoch or less
 PARAMETERS_PER_TOKEN = 15.0  # the most parameters for each token of the text
-SMALL_TEXT, SMALL_TEXT_CONTEXT = 100_000, 64  # in tokens
+SMALL_TEXT = 100_000  # tokens
+SMALL_TEXT_CONTEXT = 64
 WIDTHS = (64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048)
+CONTEXTS = ((96, 64), (256, 128), (512, 256), (math.inf, 512))  # the context for a model that is below each width
 
 
 def assumed_speed(device: str) -> float:
-    """FLOPs a second, for planning before anything has been timed."""
+    """FLOPs per second, for planning before anything has been timed."""
     return 5e10 if runtime.device_for(device) == "cpu" else 5e13
 
 
@@ -35,20 +35,31 @@ def training_seconds(minutes: float) -> float:
     return max(1.0, 60 * minutes * 0.95 - 4)
 
 
-def run_length(cfg: TrainingConfig, model: GPT, data: Data | None, is_regularised: bool = False) -> int:
+def run_length(cfg: TrainingConfig, model: LanguageModel, data: Data | None, is_regularised: bool = False) -> int:
     """Returns the number of steps: from a budget or --max_iters if there is one, or else from the model and data."""
     context = model.config.block_size
     per_step = cfg.global_batch * (data.usual_length(context) if data else context)
-    if tokens := cfg.train_tokens or (cfg.train_flops and cfg.train_flops / estimate.flops_per_token(model)):
-        return max(1, int(tokens // per_step))
-    tokens = TOKENS_PER_PARAMETER * model.parameter_count()
+    if cfg.train_tokens:
+        return max(1, cfg.train_tokens // per_step)
+    if cfg.train_flops:
+        return max(1, int(cfg.train_flops / estimate.flops_per_token(model) // per_step))
+    if cfg.max_iters:
+        return cfg.max_iters
+
+    # Further embeddings, such as those of n-grams, are only looked up, so they do not call for a longer run.
+    usual_embeddings = sum(each.weight.numel() for each in (model.embed, model.pe) if each is not None)
+    parameters = model.parameter_count() - estimate.embedding_parameters(model) + usual_embeddings
+    tokens = TOKENS_PER_PARAMETER * parameters
     if data:
         text = data.training_tokens(context)
-        # This counts the head even if it is tied, since tying follows from the length.
-        untied = tokens + TOKENS_PER_PARAMETER * model.embed.weight.numel() * model.config.tie_embeddings
-        short_run = min(untied, MAX_REGULARISED_EPOCHS * text, SHORT_RUN_STEPS * per_step) if is_regularised else 0
-        tokens = max(min(tokens, MAX_PASSES * text), short_run)
-    return cfg.max_iters or max(1, min(int(tokens // per_step), cfg.iters_cap or int(tokens)))
+        tokens = min(tokens, MAX_PASSES * text)
+    if data and is_regularised:
+        if model.config.tie_embeddings:  # the head counts even so, since tying follows from the length
+            parameters += model.embed.weight.numel()
+        short_run = min(TOKENS_PER_PARAMETER * parameters, MAX_REGULARISED_EPOCHS * text, SHORT_RUN_STEPS * per_step)
+        tokens = max(tokens, short_run)
+    steps = max(1, tokens // per_step)
+    return min(steps, cfg.iters_cap or steps)
 
 
 def regularisation(epochs: float) -> Settings:
@@ -75,19 +86,29 @@ def rate_for_epochs(epochs: float) -> float:
     return max(0.6, min(1.0, MANY_EPOCHS / epochs))
 
 
-def shape_of_width(width: int, head_size: int | None = None, kv_heads: int = 1) -> Settings:
+def rate_for_head_start(steps: int) -> float:
+    """A factor on the learning rate. A short run has no time to win back what large steps erase of a head start."""
+    return min(1.0, (steps / 100) ** 2)
+
+
+def bigram_buckets(vocab_size: int) -> int:
+    """More would hardly lower the loss, and the optimizer updates every row in every step."""
+    return min(8 * vocab_size, 65536)
+
+
+def size_for_width(width: int, head_size: int | None = None, kv_heads: int = 1) -> Settings:
     """Depth, heads and context follow the width, so that one number sets the model's size."""
     wanted = width / (32 if width < 256 else 64)
     heads = [n for n in range(kv_heads, width + 1, kv_heads) if head_size or width % (2 * n) == 0] or [kv_heads]
-    context = 64 if width < 96 else 128 if width < 256 else 256 if width < 512 else 512
+    context = next(tokens for below, tokens in CONTEXTS if width < below)
     depth = max(1, round((width / 32) ** 0.75))
     return dict(n_embed=width, n_head=min(heads, key=lambda n: abs(n - wanted)), n_layer=depth, block_size=context)
 
 
-def batch_rows(shape: GPTConfig, flops: float) -> int:
+def batch_sequences(config: GPTConfig, flops: float) -> int:
     """The best batch grows as the run's tokens to the power 0.38, as nanochat found for Muon."""
-    tokens = flops / estimate.flops_per_token(meta_model.build_on_meta(shape))
-    return 4 * max(1, round(1536 * (tokens / 1e6) ** 0.38 / shape.block_size / 4))
+    tokens = flops / estimate.flops_per_token(meta_model.build_on_meta(config))
+    return 4 * max(1, round(1536 * (tokens / 1e6) ** 0.38 / config.block_size / 4))
 
 
 def most_parameters(training_tokens: float, text_tokens: int, has_head_start: bool = False) -> float:
@@ -99,25 +120,30 @@ def most_parameters(training_tokens: float, text_tokens: int, has_head_start: bo
     return min(training_tokens * repeats / TIMED_TOKENS_PER_PARAMETER, PARAMETERS_PER_TOKEN * text_tokens)
 
 
-def choose_shape(
-    shape: GPTConfig, cfg: TrainingConfig, given: Settings, flops: float, text: dict[str, int]
-) -> Settings:
-    """Returns the size of the largest model that `flops`, the text and the memory allow, apart from `given` fields.
+def widest_model(config: GPTConfig, cfg: TrainingConfig, flops: float, text_tokens: int) -> int:
+    """Returns the largest of WIDTHS that `flops`, the text and the memory allow."""
+    device = runtime.device_for(cfg.device)
+    available = memory.memory_for_training(torch.device(device)) if runtime.is_available(device) else math.inf
+    widest = WIDTHS[0]
+    for width in WIDTHS[1:]:
+        model = meta_model.build_on_meta(replace(config, **size_for_width(width), n_kv_head=None, head_size=None))
+        tokens = flops / estimate.flops_per_token(model)
+        in_blocks = sum(p.numel() for p in model.blocks.parameters()) - estimate.embedding_parameters(model.blocks)
+        # Weights, gradients and moments take up to 16 bytes a parameter, and activations need as much again.
+        if in_blocks > most_parameters(tokens, text_tokens, cfg.head_start) or 32 * model.parameter_count() > available:
+            break
+        widest = width
+    return widest
 
-    The width is chosen among our own shapes, whatever else is given. `text` has the number of tokens in each split.
-    """
-    device, width = runtime.device_for(cfg.device), WIDTHS[0]
-    room = memory.memory_for_training(torch.device(device)) if runtime.is_available(device) else math.inf
-    for wider in WIDTHS[1:]:
-        model = meta_model.build_on_meta(replace(shape, **shape_of_width(wider), n_kv_head=None, head_size=None))
-        tokens, parameters = flops / estimate.flops_per_token(model), sum(p.numel() for p in model.blocks.parameters())
-        most = most_parameters(tokens, text["train"], cfg.head_start and head_start.has_room(model.config))
-        if parameters > most or 32 * model.parameter_count() > room:
-            break  # weights, gradients and moments take up to 16 bytes a parameter, and activations need as much
-        width = wider
-    pair = 2 * (given.get("n_head") or shape.n_kv_head or 1)  # RoPE needs heads of an even width
-    chosen = shape_of_width(given.get("n_embed", pair * math.ceil(width / pair)), shape.head_size, shape.n_kv_head or 1)
-    # A small text teaches little about distant words, and a batch of more, shorter rows is more varied.
+
+def choose_size(
+    config: GPTConfig, cfg: TrainingConfig, given: Settings, flops: float, text: dict[str, int]
+) -> Settings:
+    """Returns the model's size for a timed run, apart from the `given` fields. `text` has each split's tokens."""
+    multiple = 2 * (given.get("n_head") or config.n_kv_head or 1)  # RoPE needs heads of an even width
+    width = multiple * math.ceil(widest_model(config, cfg, flops, text["train"]) / multiple)
+    chosen = size_for_width(given.get("n_embed", width), config.head_size, config.n_kv_head or 1)
+    # A small text teaches little about distant words, and a batch of more, shorter sequences is more varied.
     longest = SMALL_TEXT_CONTEXT if text["train"] < SMALL_TEXT else chosen["block_size"]
     chosen["block_size"] = min(longest, max(1, min(text.values()) - 1))
     return {name: value for name, value in chosen.items() if name not in given}

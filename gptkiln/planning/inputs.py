@@ -14,37 +14,48 @@ from gptkiln.corpus.load import Data
 from gptkiln.corpus.tokenizer import from_size
 from gptkiln.planning.resumed import Resumed, run_of
 from gptkiln.planning.table import OPEN, POSITIONS, Table
-from gptkiln.weights import checkpoint, loading
+from gptkiln.weights import loading
+from gptkiln.weights.checkpoint import Checkpoint
+
+Weighted = list[tuple[Data, float]]  # each dataset, with its weight in a mixture
 
 
-def datasets_named(table: Table, resumed: Resumed | None, dry_run: bool) -> dict[Path, float]:
-    """Returns each dataset's path and weight. A resumed run's are looked for wherever they may have moved."""
-    cfg, weights = table.cfg, {}
+def find_moved(path: str, flag: str, resumed: Resumed) -> str:
+    """Looks for a resumed run's data where it was, where it would be if it moved with the run, and under data/."""
+    from_run = resumed.training.get("mix_from_run")
+    from_run = from_run.get(path) if isinstance(from_run, dict) else resumed.training.get("data_from_run")
+    for place in (path, f"{run_of(resumed.path)}/{from_run}", f"data/{Path(path).name}"):
+        if os.path.exists(place):
+            return place
+    raise UserError(f"the run's data is no longer at {path}; say where it is with --{flag}")
+
+
+def dataset_weights(table: Table, resumed: Resumed | None, dry_run: bool) -> dict[Path, float]:
+    """Returns the path of each dataset, with its weight in the mixture."""
+    cfg = table.cfg
     if cfg.data and cfg.mix:
         raise UserError("--mix takes the place of --data; give each dataset as --mix DATA=WEIGHT")
     if not cfg.data and not cfg.mix:
         path = dataset.last_prepared() if dry_run else dataset.default_data()
         return {path: 1.0} if path else {}
+
+    flag = "mix" if cfg.mix else "data"
+    weights = {}
     for item in cfg.mix or [f"{cfg.data}=1"]:
         name, equals, weight = item.rpartition("=")
         if not equals or not 0 < flags.convert("mix", float, weight) < 1e12:
             raise UserError(f"--mix {item} needs a weight above 0, as in --mix data/books=3 --mix data/code=1")
-        if resumed and table[flag := "mix" if cfg.mix else "data"].source == "saved":
-            # Where it was, where it would be if it moved along with the run, or under data/ by its name.
-            moved = resumed.training.get("mix_from_run")
-            moved = moved.get(name) if isinstance(moved, dict) else resumed.training.get("data_from_run")
-            places = (name, f"{run_of(resumed.path)}/{moved}", f"data/{Path(name).name}")
-            if not any(map(os.path.exists, places)):
-                raise UserError(f"the run's data is no longer at {name}; say where it is with --{flag}")
-            name = next(filter(os.path.exists, places))
+        if resumed and table[flag].source == "saved":
+            name = find_moved(name, flag, resumed)
         weights[load.find_data(name)] = float(weight)
     if len({path.resolve() for path in weights}) < len(cfg.mix or []):
         raise UserError("--mix names a dataset twice; give each once, with its whole weight")
     return weights
 
 
-def open_dataset(path: Path, table: Table, start: checkpoint.Checkpoint | None, resumed: Resumed | None) -> Data:
-    cfg, tokenizer = table.cfg, None
+def open_dataset(path: Path, table: Table, start: Checkpoint | None, resumed: Resumed | None) -> Data:
+    cfg = table.cfg
+    tokenizer = None
     if shards.is_prepared(path):
         if cfg.tokenizer and not resumed:
             raise UserError(f"{path} has its own tokenizer; give --tokenizer to prepare.py instead")
@@ -53,25 +64,27 @@ def open_dataset(path: Path, table: Table, start: checkpoint.Checkpoint | None, 
     elif cfg.tokenizer == "none":
         if not table.is_users("vocab_size"):
             raise UserError("--tokenizer none needs --vocab_size, to say how many ids there are")
-        tokenizer = from_size(table.shape.vocab_size)
+        tokenizer = from_size(table["vocab_size"].value)
     elif cfg.tokenizer:
         tokenizer = shards.known_tokenizer(cfg.tokenizer) or loading.load_tokenizer(cfg.tokenizer)
-    data = load.open_data(path, tokenizer, cfg.token_dtype, cfg.init_from, may_be_prompts=bool(cfg.reward))
+    data = load.open_data(path, tokenizer, cfg.token_dtype, cfg.init_from, may_be_prompts=True)
     if start and cfg.init_from and not resumed:
         data.check_tokenizer(start.tokenizer, cfg.init_from, may_grow=True)
-    if cfg.memorize and (cfg.mix or data.is_pairs or not data.masks):
-        raise UserError("--memorize is for one dataset of conversations, such as questions with their answers")
-    if cfg.memorize:
-        data.train_and_validate_on_all(bool(resumed and resumed.training.get("memorizes_given_validation", True)))
+    # A resumed run keeps the packing that it began with.
     data.packs_long_examples_apart = (
         resumed.training.get("packs_long_examples_apart", False) if resumed else not cfg.mix
     )
-    data.validate_on_training_data_if_need_be()
-    data.check_sample()
     return data
 
 
+def open_datasets(table: Table, start: Checkpoint | None, resumed: Resumed | None, dry_run: bool) -> Weighted:
+    """Opens what --data or --mix names. In a dry run, there may be no data at all."""
+    weights = dataset_weights(table, resumed, dry_run)
+    return [(open_dataset(path, table, start, resumed), weight) for path, weight in weights.items()]
+
+
 def how_to_make_again(origin: Any, path: Path) -> str:
+    """Returns a line with the command that prepared a run's data, or "" if that is not known."""
     if not (isinstance(origin, dict) and origin):
         return ""
     version = origin.get("gptkiln") or "0.1"  # another may tokenize or split the same text differently
@@ -79,51 +92,75 @@ def how_to_make_again(origin: Any, path: Path) -> str:
     return f"\nThe same text gives it again{where}, with: {shards.prepare_command(origin, out=f'{path}-old')}"
 
 
-def open_data(table: Table, start: checkpoint.Checkpoint | None, resumed: Resumed | None, dry_run: bool) -> Data | None:
-    """Opens the data, and puts its full path in the table. A resumed run's must be the same, unless it is named."""
-    if not (weights := datasets_named(table, resumed, dry_run)):
-        return None
-    sets, mix = [open_dataset(path, table, start, resumed) for path in weights], table.cfg.mix
-    data = load.mixture(sets, list(weights.values())) if mix else sets[0]
-    found = [f"{os.path.abspath(one.path)}={weight}" for one, weight in zip(sets, weights.values(), strict=True)]
-    name, value = ("mix", found) if mix else ("data", os.path.abspath(data.path))
-    table.fill("prepared last", OPEN, **{name: value})
-    table[name] = replace(table[name], value=value)
-    if start and start.tokenizer.chat_template and not data.chat_datasets and start.tokenizer.extends(data.tokenizer):
+def use_models_tokenizer(data: Data, start: Checkpoint, init_from: str | None) -> None:
+    """Gives the data the tokenizer of the starting model, where that has the same ids and knows more."""
+    if start.tokenizer.chat_template and not data.chat_datasets and start.tokenizer.extends(data.tokenizer):
         data.tokenizer = start.tokenizer  # so that the model keeps its chat template and special tokens
-    if start and data.is_prompts and not data.tokenizer.chat_template:
+    if data.is_prompts and not data.tokenizer.chat_template:
         if start.tokenizer.chat_template:
-            again = shards.prepare_command(data.origin, tokenizer=table.cfg.init_from, out=f"{data.path}-chat")
+            again = shards.prepare_command(data.origin, tokenizer=init_from, out=f"{data.path}-chat")
             raise UserError(f"this model has a chat template, and {data.path} was prepared without one. Run:\n{again}")
         data.tokenizer = start.tokenizer  # which knows how the model's documents began
-    if not (resumed and start):
-        return data
-    stored, was = resumed.training, resumed.settings
+
+
+def compare_with_saved_run(data: Data, table: Table, start: Checkpoint, resumed: Resumed) -> None:
+    """A resumed run's data must be what it was, unless the user names other data. That makes it a new task."""
+    stored = resumed.training
+    before = resumed.settings
+    flag = "mix" if table.cfg.mix else "data"
     is_same = data.fingerprint == stored.get("data_fingerprint") and data.checksum.matches(stored.get("data_checksum"))
-    if not is_same and (value == was[name] or not table.is_users(name)):
-        raise UserError(
-            f"{data.path} is not the data that this run trained on; to go on with other data, give it another path"
-            + how_to_make_again(stored.get("data_origin"), data.path)
-        )
     if not is_same:
+        if table[flag].value == before[flag] or not table.is_users(flag):
+            raise UserError(
+                f"{data.path} is not the data that this run trained on; to go on with other data, give it another path"
+                + how_to_make_again(stored.get("data_origin"), data.path)
+            )
         data.check_tokenizer(start.tokenizer, str(run_of(resumed.path)))
-    shares = [[item.rpartition("=")[2] for item in items or []] for items in (table.cfg.mix, was["mix"])]
-    resumed.is_new_task = not is_same or shares[0] != shares[1] or any(table[x].value != was[x] for x in POSITIONS)
+
+    def weights(mix: list[str] | None) -> list[str]:
+        return [item.rpartition("=")[2] for item in mix or []]
+
+    has_new_positions = any(table[name].value != before[name] for name in POSITIONS)
+    resumed.is_new_task = not is_same or weights(table.cfg.mix) != weights(before["mix"]) or has_new_positions
+
+
+def training_data(datasets: Weighted, table: Table, start: Checkpoint | None, resumed: Resumed | None) -> Data:
+    """Checks the datasets, mixes them if there are several, and puts their absolute paths in the table."""
+    for data, _ in datasets:
+        data.validate_on_training_data_if_need_be()
+        data.check_sample()
+    value: str | list[str]
+    if table.cfg.mix:
+        flag = "mix"
+        data = load.mixture([data for data, _ in datasets], [weight for _, weight in datasets])
+        value = [f"{os.path.abspath(part.path)}={weight}" for part, weight in datasets]
+    else:
+        flag = "data"
+        data = datasets[0][0]
+        value = os.path.abspath(data.path)
+    table.fill("prepared last", OPEN, **{flag: value})
+    table[flag] = replace(table[flag], value=value)
+
+    if start:
+        use_models_tokenizer(data, start, table.cfg.init_from)
+    if start and resumed:
+        compare_with_saved_run(data, table, start, resumed)
     return data
 
 
-def open_watched(table: Table, data: Data | None) -> dict[str, Data]:
+def open_watched(table: Table, data: Data) -> dict[str, Data]:
+    """Opens the data of --watch, and returns it by its name in the log."""
     watched: dict[str, Data] = {}
-    for name in table.cfg.watch or [] if data else []:
-        assert data
+    model = table.cfg.init_from or str(data.path)
+    for name in table.cfg.watch or []:
         path = load.find_data(name if os.path.exists(name) or table.is_users("watch") else Path(name).name)
-        model = table.cfg.init_from or str(data.path)
-        one = load.open_data(path, None if shards.is_prepared(path) else data.tokenizer, table.cfg.token_dtype, model)
-        one.check_tokenizer(data.tokenizer, model)
-        if one.is_pairs:
+        tokenizer = None if shards.is_prepared(path) else data.tokenizer
+        other = load.open_data(path, tokenizer, table.cfg.token_dtype, model)
+        other.check_tokenizer(data.tokenizer, model)
+        if other.is_pairs:
             raise UserError(f"--watch takes text or conversations, and {path} holds preference pairs")
-        one.validate_on_training_data_if_need_be()
-        watched[load.log_name(one, [*data.parts, *watched])] = one
+        other.validate_on_training_data_if_need_be()
+        watched[load.log_name(other, [*data.parts, *watched])] = other
     if watched:
-        table["watch"] = replace(table["watch"], value=[os.path.abspath(one.path) for one in watched.values()])
+        table["watch"] = replace(table["watch"], value=[os.path.abspath(other.path) for other in watched.values()])
     return watched

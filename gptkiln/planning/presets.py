@@ -13,9 +13,11 @@ class Preset:
     corpus: str  # prepare.py's arguments for the data that it was designed for; it also runs on other data
     settings: Settings
     base: Settings = field(default_factory=dict)  # weaker than any preset's `settings`, whatever their order
+    is_recipe: bool = False  # it says nothing of the size, so with no GPU a run still gets config.py's cpu values
+    size_alone: "Preset | None" = None  # what is left of this preset when another one brings the recipe
 
 
-def shape(n_layer: int, n_head: int, n_embed: int, **more: object) -> Settings:
+def size(n_layer: int, n_head: int, n_embed: int, **more: object) -> Settings:
     return {"n_layer": n_layer, "n_head": n_head, "n_embed": n_embed, **more}
 
 
@@ -27,7 +29,8 @@ ADAMW = dict(
 )  # fmt: skip
 LLAMA = dict(norm="rmsnorm", norm_eps=1e-6, positions="rope", mlp="swiglu", mlp_ratio=4.0, tie_embeddings=False)
 SMOL = dict(norm="rmsnorm", positions="learned", mlp="swiglu", tie_embeddings=True, block_size=512)
-WEB_TEXT = ADAMW | dict(vocab_size=50304, block_size=1024, batch_size=12, target_batch=480, eval_interval=1000)
+WEB_BATCH = dict(vocab_size=50304, block_size=1024, batch_size=12, target_batch=480, eval_interval=1000)
+WEB_TEXT = ADAMW | WEB_BATCH
 OPENWEBTEXT = "openwebtext --tokenizer gpt2"
 
 LLAMA_SIZES = {
@@ -38,7 +41,8 @@ LLAMA_SIZES = {
 
 def sized(family: Settings, n_layer: int, n_head: int, n_embed: int) -> Preset:
     about = f"{n_layer} layers, {n_head} heads, width {n_embed}, with AdamW"
-    return Preset(about, OPENWEBTEXT, family | shape(n_layer, n_head, n_embed), base=WEB_TEXT)
+    alone = Preset(about, OPENWEBTEXT, size(n_layer, n_head, n_embed), base=WEB_BATCH)
+    return Preset(about, OPENWEBTEXT, family | alone.settings, base=WEB_TEXT, size_alone=alone)
 
 
 # fmt: off
@@ -48,18 +52,24 @@ PRESETS = {
         "config.py's cpu values; applied when there is no GPU and no preset", "stdlib",
         {x.name: x.metadata["cpu"] for x in (*fields(GPTConfig), *fields(TrainingConfig)) if "cpu" in x.metadata},
     ),
+    "speedrun": Preset(
+        "the lowest loss in the time, with extra parts in the model; it stacks on any size", "stdlib",
+        dict(value_embeddings=True, key_shift=True, bigram_embeddings=True, head_gain=5.0,
+             schedule="wsd", decay_fraction=0.7, min_lr=0.0),
+        is_recipe=True,
+    ),
     "shakespeare-cpu": Preset(
         "nanoGPT's CPU loss of 1.88, in seconds", "shakespeare --tokenizer char",
-        shape(2, 2, 64, block_size=64, batch_size=32, max_iters=150, warmup_iters=0, schedule="wsd",
-              decay_fraction=0.7, rate_scale=3.0, beta1=0.6, muon_momentum=0.85, eval_iters=4),
+        size(2, 2, 64, block_size=64, batch_size=32, max_iters=150, warmup_iters=0, schedule="wsd",
+              decay_fraction=0.7, rate_scale=3.0, beta1=0.6, muon_momentum=0.85, eval_iters=4, head_start=True),
     ),
     "shakespeare": Preset(
         "for a GPU: aims at nanoGPT's loss of 1.4697", "shakespeare --tokenizer char",
-        shape(6, 6, 384, block_size=256, batch_size=64, max_iters=800, dropout=0.2, eval_interval=100),
+        size(6, 6, 384, block_size=256, batch_size=64, max_iters=800, dropout=0.2, eval_interval=100),
     ),
     "tinystories": Preset(
         "smolGPT's model and recipe", "tinystories --vocab_size 4096",
-        shape(8, 8, 512, **SMOL, mlp_ratio=8 / 3, vocab_size=4096, dropout=0.2, max_iters=30_000, warmup_iters=1000,
+        size(8, 8, 512, **SMOL, mlp_ratio=8 / 3, vocab_size=4096, dropout=0.2, max_iters=30_000, warmup_iters=1000,
               batch_size=64, gradient_accumulation_steps=4, eval_interval=100, eval_iters=200, eval_train=True),
         ADAMW,
     ),
@@ -68,7 +78,7 @@ PRESETS = {
         dict(learning_rate=6e-4, min_lr=3e-5, max_iters=50_000, warmup_iters=1000, batch_size=15,
              gradient_accumulation_steps=10, save_interval=2000, eval_train=True,
              embed_alpha=10.0, pe_alpha=10.0, qk_alpha=8.0, mlp_alpha=6.0, vo_alpha=4.0, ln_alpha=1.0),
-        WEB_TEXT | GPT2 | shape(*GPT2_SIZES["gpt2"]),
+        WEB_TEXT | GPT2 | size(*GPT2_SIZES["gpt2"]),
     ),
     "minipile": Preset(
         "stacked on blockwise: its settings for MiniPile", "minipile --tokenizer gpt2",
@@ -76,33 +86,21 @@ PRESETS = {
     ),
     "python-90m": Preset(
         "GradCraft's model and recipe", "codeparrot --vocab_size 8192 --max_tokens 2e9",
-        shape(11, 12, 768, **SMOL, mlp_ratio=3.0, vocab_size=8192, adam_eps=1e-5, max_iters=6300, warmup_iters=315,
+        size(11, 12, 768, **SMOL, mlp_ratio=3.0, vocab_size=8192, adam_eps=1e-5, max_iters=6300, warmup_iters=315,
               batch_size=16, target_batch=512, log_interval=10, save_interval=500),
         ADAMW,
     ),
     "codeparrot": Preset(
         "the model and recipe of Tricycle's SmolGPT", "codeparrot --tokenizer cl100k_base --max_tokens 2e9",
-        GPT2 | shape(6, 6, 384, block_size=256, tie_embeddings=False, vocab_size=100_288, dropout=0.2,
+        GPT2 | size(6, 6, 384, block_size=256, tie_embeddings=False, vocab_size=100_288, dropout=0.2,
                      schedule="linear", warmup_iters=100, batch_size=20, gradient_accumulation_steps=4,
                      eval_interval=250, eval_iters=128),
         ADAMW | dict(learning_rate=1e-3, min_lr=1e-4, beta2=0.99),
     ),
-    **{name: sized(GPT2, *size) for name, size in GPT2_SIZES.items()},
-    **{f"llama-{name}": sized(LLAMA, *size) for name, size in LLAMA_SIZES.items()},
+    **{name: sized(GPT2, *numbers) for name, numbers in GPT2_SIZES.items()},
+    **{f"llama-{name}": sized(LLAMA, *numbers) for name, numbers in LLAMA_SIZES.items()},
 }
 # fmt: on
-
-# Defaults that apply automatically with --optimizer lion, --init_from and --lora_rank. They override a preset's base.
-LION = dict(learning_rate=2e-4, beta1=0.95, beta2=0.98, weight_decay=1.0)
-FINE_TUNING = dict(optimizer="adamw", learning_rate=1e-4, beta2=0.95, weight_decay=0.01, batch_size=8, eval_interval=50)
-FINE_TUNING_WITH_MUON = dict(optimizer="muon", learning_rate=1e-3, eval_interval=50)
-LORA = FINE_TUNING | dict(learning_rate=5e-4, weight_decay=0.0)
-DPO = dict(learning_rate=5e-6, dropout=0.0)
-DPO_WITH_LORA = DPO | dict(learning_rate=1e-4)
-# For --reward. A model that Muon trained is a small one of our own, so a step can afford more prompts.
-REWARD = dict(learning_rate=1e-5, weight_decay=0.0, schedule="wsd")
-REWARD_WITH_LORA = REWARD | dict(learning_rate=2e-4)
-REWARD_WITH_MUON = REWARD | dict(learning_rate=1e-4, batch_size=64)
 
 HELP = "presets:\n" + "\n".join(
     f"  {name:16} {p.about}\n{'':19}data: prepare.py {p.corpus}" for name, p in PRESETS.items()
@@ -110,6 +108,15 @@ HELP = "presets:\n" + "\n".join(
 
 
 def find(name: str) -> Preset:
-    if preset := PRESETS.get(name.lower()) or PRESETS.get(f"llama-{name.lower()}"):
+    preset = PRESETS.get(name.lower()) or PRESETS.get(f"llama-{name.lower()}")
+    if preset:
         return preset
     raise UserError(f"there is no preset {name!r}{did_you_mean(name, PRESETS) or '; --help lists them'}")
+
+
+def find_all(names: list[str]) -> list[tuple[str, Preset]]:
+    """Returns each preset with the flag that named it. Beside a recipe, `gpt2` gives only its size."""
+    chosen = [(f"--preset {name}", find(name)) for name in names]
+    if any(preset.is_recipe for _, preset in chosen):
+        return [(flag, preset.size_alone or preset) for flag, preset in chosen]
+    return chosen

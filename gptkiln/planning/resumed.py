@@ -18,7 +18,7 @@ from gptkiln.weights import checkpoint, loading, old_formats
 
 @dataclass
 class Progress:
-    """All that moves during a run, apart from tensors."""
+    """All that changes during a run, apart from tensors."""
 
     step: int = 0  # finished updates
     sequences: int = 0  # training sequences seen, which is the position in the data order
@@ -27,10 +27,9 @@ class Progress:
     best_val_loss: float | None = None
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)  # lets a tracker continue its own run
     last_step: int = 0  # where --train_minutes now expects the run to end
-    earlier_tokens: int = 0  # seen before the data or the context changed
-    drawn_tokens: int = 0  # of the replies, under --reward
-    branch_step: int = 0  # where the run was given a new end
-    branch_end: float = 0.0  # and where its decay was heading until then
+    tokens: int = 0  # trained on, over all ranks
+    branch_step: int = 0  # the step at which the run was given a new end
+    branch_end: float = 0.0  # the step at which its decay would have ended until then
 
     def decay_done(self, warmup: float, end: int) -> float:
         """The fraction of the decay that is done. If its end was brought forward, it goes on from where it was."""
@@ -46,7 +45,7 @@ class Resumed:
     """The checkpoint that a run continues from."""
 
     path: Path
-    modified: int
+    modified: int  # the file's time when it was read, in nanoseconds
     settings: Settings
     training: dict[str, Any]  # the checkpoint's progress, optimizer and scaler
     progress: Progress = field(default_factory=Progress)
@@ -82,26 +81,38 @@ def run_of(checkpoint_path: Path) -> Path:
     return checkpoint_path.parent.parent if checkpoint_path.parent.name == "checkpoints" else checkpoint_path.parent
 
 
-def read_resumed(path: Path) -> tuple[checkpoint.Checkpoint, Resumed]:
-    modified, content = path.stat().st_mtime_ns, checkpoint.read(path)
-    if not isinstance(training := content.get("training"), dict):
-        raise UserError(f"{path} has no optimizer state of ours; resume from a latest.pt, or use --init_from {path}")
-    unpack = partial(loading.open_adapter, merge=False) if "adapter" in content else checkpoint.unpack
-    saved = loading.in_memory(unpack(content, path))
+def saved_settings(training: dict[str, Any], path: Path) -> Settings:
+    """Returns the run's TrainingConfig values, without those that were chosen for the machine that it was on."""
     stored = flags.checked(training.get("settings"), str(path), TrainingConfig)
-    derived = training.get("derived")
-    training["derived"] = [name for name in DERIVED if isinstance(derived, list) and name in derived]
-    stored = {name: x for name, x in stored.items() if name not in MACHINE or name not in training["derived"]}
+    stored = {name: value for name, value in stored.items() if name not in MACHINE or name not in training["derived"]}
     if stored.get("device") and not runtime.is_available(runtime.device_for(stored["device"])):
         say(f"the run was on {stored.pop('device')}, which is not here")
     needed = ("max_iters", "target_batch", "warmup_iters", "lr_decay_iters")
     if not (stored.get("data") or stored.get("mix")) or None in map(stored.get, needed):
         raise UserError(f"{path} is damaged: it lacks its run's settings")
-    progress = Progress(**flags.checked(training.get("progress"), str(path), Progress))
-    counts = (progress.sequences, progress.earlier_tokens, progress.step - 1, progress.step - progress.branch_step)
+    undecided = dict.fromkeys(MACHINE) | {"dtype": "auto"}
+    return vars(TrainingConfig()) | old_formats.TRAINING_SETTINGS | undecided | stored | dict.fromkeys(BUDGETS)
+
+
+def saved_progress(training: dict[str, Any], block_size: int, path: Path) -> Progress:
+    stored = old_formats.progress_with_tokens(training.get("progress"), block_size)
+    progress = Progress(**flags.checked(stored, str(path), Progress))
+    counts = (progress.sequences, progress.tokens, progress.step - 1, progress.step - progress.branch_step)
     if not re.fullmatch(r"[0-9a-f]{32}", progress.run_id) or not all(0 <= count < 2**62 for count in counts):
         raise UserError(f"{path} is damaged: its progress makes no sense")
-    undecided = dict.fromkeys(MACHINE) | {"dtype": "auto"}
-    values = vars(TrainingConfig()) | old_formats.TRAINING_SETTINGS | undecided | vars(saved.config) | stored
-    values |= dict.fromkeys(BUDGETS)
-    return saved, Resumed(path, modified, values | {"out_dir": str(run_of(path))}, training, progress)
+    return progress
+
+
+def read_resumed(path: Path) -> tuple[checkpoint.Checkpoint, Resumed]:
+    modified = path.stat().st_mtime_ns
+    content = checkpoint.read(path)
+    training = content.get("training")
+    if not isinstance(training, dict):
+        raise UserError(f"{path} has no optimizer state of ours; resume from a latest.pt, or use --init_from {path}")
+    unpack = partial(loading.open_adapter, merge=False) if "adapter" in content else checkpoint.unpack
+    saved = loading.in_memory(unpack(content, path))
+
+    derived = training.get("derived")
+    training["derived"] = [name for name in DERIVED if isinstance(derived, list) and name in derived]
+    settings = vars(saved.config) | saved_settings(training, path) | {"out_dir": str(run_of(path))}
+    return saved, Resumed(path, modified, settings, training, saved_progress(training, saved.config.block_size, path))

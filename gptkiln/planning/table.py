@@ -1,5 +1,6 @@
 """The table of settings: each one's value, its source, and the reason for it."""
 
+import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,22 +10,32 @@ from gptkiln.device import meta_model
 
 # The sources. A rule replaces only an open value: one that config.py marks with auto() or None, or another rule's.
 # It may adapt one from a "preset" or a "saved" run. The user's own are flags, files and config.py's plain values.
-OPEN, USERS = ("default", "automatic"), ("config", "file", "flag")
+OPEN = ("default", "automatic")
+USERS = ("config", "file", "flag")
+
+# Groups of settings
 BUDGETS = ("train_tokens", "train_flops", "train_minutes", "epochs")
 REGULARISATION = ("weight_decay", "embed_weight_decay", "dropout", "attention_dropout", "token_noise", "tie_embeddings")
-OF_THE_START = ("head_start", "beta1", "muon_momentum")
+HEAD_START = ("head_start", "beta1", "muon_momentum")
 MACHINE = ("device", "dtype", "compile", "cuda_graphs", "cpu_kernels", "loss_chunk")
-# For these, None or "auto" leaves the choice to us.
+POSITIONS = ("block_size", "rope_base", "rope_scaling")  # under RoPE, no weight depends on these
+# For these, None or "auto" leaves the choice to the planner.
 UNDECIDED = ("max_iters", "target_batch", "rate_scale", "warmup_iters", "lr_decay_iters", "min_lr", "eval_sequences")
 # These follow from other settings.
-DERIVED = ("vocab_size", "eval_interval", *OF_THE_START, *UNDECIDED, *MACHINE, *REGULARISATION)
-RIVALS = {  # changing one of these resets the other ways of saying the same thing, in weaker sources
-    "gradient_accumulation_steps": ["target_batch"], "target_batch": ["gradient_accumulation_steps"],
-    "batch_size": ["fit_batch"], "eval_iters": ["eval_sequences"], "data": ["mix"], "mix": ["data"],
-    "mlp_ratio": ["mlp_size"], **{length: ["max_iters", *BUDGETS] for length in ("max_iters", *BUDGETS)},
-}  # fmt: skip
-UNSET = {"gradient_accumulation_steps": 1, "fit_batch": False}  # what a rival is reset to, if not to None
-POSITIONS = ("block_size", "rope_base", "rope_scaling")  # under RoPE, no weight depends on these
+DERIVED = ("vocab_size", "eval_interval", *HEAD_START, *UNDECIDED, *MACHINE, *REGULARISATION)
+
+# Other ways of saying the same thing. Giving a setting resets its alternatives in the weaker sources.
+ALTERNATIVES = {
+    "gradient_accumulation_steps": ["target_batch"],
+    "target_batch": ["gradient_accumulation_steps"],
+    "batch_size": ["fit_batch"],
+    "eval_iters": ["eval_sequences"],
+    "data": ["mix"],
+    "mix": ["data"],
+    "mlp_ratio": ["mlp_size"],
+    **{length: ["max_iters", *BUDGETS] for length in ("max_iters", *BUDGETS)},
+}
+RESET_VALUES = {"gradient_accumulation_steps": 1, "fit_batch": False}  # any other is reset to None
 
 
 @dataclass(frozen=True)
@@ -32,16 +43,16 @@ class Setting:
     value: Any
     source: str = "default"
     reason: str = ""
-    layer: Settings = field(default_factory=dict)  # all that its source gave
+    given_with: Settings = field(default_factory=dict)  # all the values that came from the same preset, file or rule
 
 
 class Table(dict[str, Setting]):
     def of(self, *sources: str) -> Settings:
-        """The values that came from these sources, or all of them."""
+        """Returns the values that came from these sources, or all of them."""
         return {name: entry.value for name, entry in self.items() if entry.source in sources or not sources}
 
     @property
-    def shape(self) -> GPTConfig:
+    def model_config(self) -> GPTConfig:
         return flags.build(meta_model.config_class(self), self.of())
 
     @property
@@ -51,15 +62,24 @@ class Table(dict[str, Setting]):
     def is_users(self, name: str) -> bool:
         return self[name].source in USERS
 
-    def put(self, layer: Settings, source: str, reason: str) -> None:
-        """Lays one source's values over the weaker ones."""
-        limits.check_ranges(layer)
-        changed = [x for x in layer if layer[x] and (self[x].source in OPEN or self[x].value != layer[x])]
-        changed += [name for name in layer if name == "gradient_accumulation_steps"]  # batch_size may have changed
-        self.update({rival: Setting(UNSET.get(rival)) for name in changed for rival in RIVALS.get(name, [])})
-        for name, value in layer.items():
+    def has_length(self) -> bool:
+        """Whether anything has said how long the run is to be."""
+        return any(self[name].value for name in ("max_iters", *BUDGETS))
+
+    def put(self, values: Settings, source: str, reason: str) -> None:
+        """Overrides the table with the values of a stronger source."""
+        limits.check_ranges(values)
+        changed = [x for x in values if values[x] and (self[x].source in OPEN or self[x].value != values[x])]
+        if (
+            "gradient_accumulation_steps" in values
+        ):  # even the same value gives a new global batch if batch_size differs
+            changed.append("gradient_accumulation_steps")
+        for name in changed:
+            for alternative in ALTERNATIVES.get(name, []):
+                self[alternative] = Setting(RESET_VALUES.get(alternative))
+        for name, value in values.items():
             is_open = name in (*UNDECIDED, *MACHINE) and value in (None, "auto")
-            self[name] = Setting(value) if is_open else Setting(value, source, reason, layer)
+            self[name] = Setting(value) if is_open else Setting(value, source, reason, values)
 
     def fill(self, reason: str, over: tuple[str, ...] = OPEN, **values: Any) -> None:
         """For a rule: sets those of the values whose present source is among `over`."""
@@ -71,5 +91,12 @@ class Table(dict[str, Setting]):
         """For a rule: changes values, whatever their source. One that was given keeps its source."""
         self.fill(reason, **values)
         for name, value in values.items():
-            if (entry := self[name]).value != value:
+            entry = self[name]
+            if entry.value != value:
                 self[name] = replace(entry, value=value, reason=f"{entry.reason}; {reason}".lstrip("; "))
+
+    def make_absolute(self, name: str) -> None:
+        """If this setting names a file, makes its path absolute, so that the run can be resumed from any folder."""
+        entry = self[name]
+        if entry.value and os.path.exists(entry.value):
+            self[name] = replace(entry, value=os.path.abspath(entry.value))

@@ -15,23 +15,22 @@ import numpy as np
 
 import dataset
 from config import Settings, UserError
-from gptkiln.common import flags
-from gptkiln.common.options import TrainOptions
 from gptkiln.common.storage import read_json_if_there
 from gptkiln.corpus.load import Data
 from gptkiln.device import distributed, runtime
 from gptkiln.inference import scoring
 from gptkiln.planning import lineage, request, table
-from gptkiln.planning.plan import make_plan
-from gptkiln.planning.rules import Plan, decided
+from gptkiln.planning.plan import Plan
+from gptkiln.planning.rules import apply_rules
 from gptkiln.sweeps import comparison, results
 from gptkiln.sweeps.trials import Trial
+from gptkiln.training.driver import plan_run
 from gptkiln.weights import loading
 
 # Under --train_minutes these follow from the machine's speed, as does the number of steps.
 DEPEND_ON_SPEED = (
     *("n_embed", "n_head", "n_layer", "block_size", "target_batch", "rate_scale", "warmup_iters", "eval_interval"),
-    *table.OF_THE_START,
+    *table.HEAD_START,
     *table.REGULARISATION,
 )
 # Identifies the targets of a validation split, whatever the tokenizer: a checksum of their text, and the number of
@@ -56,10 +55,10 @@ def plan_trial(trial: Trial, record: Settings, dry_run: bool, measure_speed: Cal
 
     try:
         with contextlib.redirect_stderr(io.StringIO()):  # each run's own output will have these notices
-            plan = make_plan(flags.build(TrainOptions, given | {"dry_run": dry_run}), given, distributed.Ranks())
+            plan = plan_run(given | {"dry_run": dry_run}, distributed.Ranks())
             if plan.minutes and not dry_run:
                 record["speed"] = record.get("speed") or measure_speed(plan)
-                plan = decided(plan, record["speed"])
+                plan = apply_rules(plan, record["speed"])
     except UserError as error:
         raise UserError(f"with {comparison.label(trial.varied)}: {error}") from None
 
@@ -79,7 +78,9 @@ def pinned_settings(plan: Plan, record: Settings, pins_evaluation: bool) -> Sett
         if not plan.cfg.fit_batch:
             pins["batch_size"] = plan.cfg.batch_size
     if pins_evaluation:
-        tokens_each = 1 if plan.cfg.reward else plan.shape.block_size  # with a reward, it is prompts that are counted
+        tokens_each = (
+            1 if plan.cfg.reward else plan.model_config.block_size
+        )  # with a reward, it is prompts that are counted
         record.setdefault("eval_tokens", (plan.cfg.eval_sequences or 1) * tokens_each)
         pins["eval_sequences"] = max(1, record["eval_tokens"] // tokens_each)
     return pins
@@ -136,7 +137,9 @@ def mean_weights(plans: dict[str, Plan]) -> dict[TextKey, float]:
     """Returns each validation text's mean weight in the runs' mixtures. All runs must have the same texts."""
     weights: dict[TextKey, float] = {}
     for name, plan in plans.items():
-        texts = [(validation_text(data, plan.shape.block_size), weight) for data, weight in validation_sets(plan)]
+        texts = [
+            (validation_text(data, plan.model_config.block_size), weight) for data, weight in validation_sets(plan)
+        ]
         keys = {key for key, _ in texts}
         if weights and weights.keys() != keys:
             if {checksum for checksum, _ in weights} == {checksum for checksum, _ in keys}:
@@ -164,7 +167,7 @@ def rescoring_weights(trials: list[Trial]) -> dict[TextKey, float]:
         size = trial.settings.get("eval_sequences", plan.cfg.eval_sequences)
         mixture = [(data.fingerprint, weight) for data, weight in validation_sets(plan)]
         evaluation_sizes.add(size)
-        evaluations.add((plan.shape.block_size, size, plan.cfg.dpo_beta, *mixture))
+        evaluations.add((plan.model_config.block_size, size, plan.cfg.dpo_beta, *mixture))
 
     if any(plan.cfg.reward for plan in plans.values()):
         check_same_rewards(list(plans.values()), evaluation_sizes)
@@ -187,7 +190,7 @@ def rescore(trial: Trial, weights: dict[TextKey, float]) -> results.Row:
     assert trial.plan
     checkpoint = loading.load(trial.folder / "ckpt.pt")
     model = checkpoint.model(runtime.pick_device(trial.plan.cfg.device))
-    context = trial.plan.shape.block_size
+    context = trial.plan.model_config.block_size
 
     loss = bits_per_byte = total_weight = 0.0
     for data, _ in validation_sets(trial.plan):

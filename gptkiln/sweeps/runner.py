@@ -16,7 +16,7 @@ from gptkiln.common.messages import DIVERGED, STOPPED, say
 from gptkiln.device import runtime
 from gptkiln.sweeps import results
 from gptkiln.sweeps.trials import Trial
-from gptkiln.training.clock import catching_stop_signals
+from gptkiln.training.signals import StopSignals
 
 EXPECTED_EXIT_CODES = (0, DIVERGED, STOPPED, -signal.SIGTERM, -signal.SIGINT)  # after any other, a run has failed
 
@@ -92,7 +92,7 @@ def run_trials(trials: list[Trial], script: Path, environments: list[dict[str, s
                     running[worker] = (trial, start(trial, script, environments[worker]))
             return
 
-    with catching_stop_signals(stop):
+    with StopSignals(stop).catching():
         while waiting or running:
             for worker, (trial, process) in list(running.items()):
                 exit_code = process.poll()

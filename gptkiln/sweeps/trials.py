@@ -12,7 +12,7 @@ from gptkiln.common import flags, project, storage
 from gptkiln.common.messages import without_password
 from gptkiln.common.options import SweepOptions, TrainOptions
 from gptkiln.planning import request
-from gptkiln.planning.rules import Plan
+from gptkiln.planning.plan import Plan
 from gptkiln.sweeps import results
 from gptkiln.sweeps.comparison import ARM, BASELINE
 

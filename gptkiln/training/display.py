@@ -10,26 +10,37 @@ from tqdm import tqdm
 
 from config import TrainingConfig
 from gptkiln.common.messages import program, say
-from gptkiln.training import verdict
+from gptkiln.device import memory
+from gptkiln.planning import request
 from gptkiln.training.clock import Clock
 from gptkiln.training.state import State
 from gptkiln.training.trackers import Row
+from gptkiln.training.verdict import Result
 
 QUIET_SECONDS = 5  # the longest that slow steps go on without a line
 SHOWN_CHARACTERS = 400  # of the last sample
+NOT_LISTED = ("step", "tokens", "seconds", "loss", "norm", "val_loss", "bits_per_byte")  # or shown in their own way
+
+
+def listed(row: Row, names: list[str]) -> list[str]:
+    return [f"{name} {row[name]:.4g}" for name in names if name not in NOT_LISTED and not name.startswith("sharpness_")]
 
 
 class Display:
     """Only rank 0 has one."""
 
     def __init__(self, state: State, clock: Clock) -> None:
-        self.state, self.clock, self.last_line = state, clock, time.perf_counter()
+        self.state = state
+        self.clock = clock
+        self.last_line = time.perf_counter()
         self.bar: tqdm | None = None
 
     def open_bar(self) -> None:
         if sys.stderr.isatty():
-            steps, layout = (self.state.last_step, self.state.progress.step), "{n_fmt}/{total_fmt} {bar} {desc}"
-            self.bar = tqdm(total=steps[0], initial=steps[1], bar_format=layout, dynamic_ncols=True)
+            layout = "{n_fmt}/{total_fmt} {bar} {desc}"
+            self.bar = tqdm(
+                total=self.state.last_step, initial=self.state.progress.step, bar_format=layout, dynamic_ncols=True
+            )
 
     def close(self) -> None:
         if self.bar:
@@ -39,44 +50,73 @@ class Display:
         if time.perf_counter() - self.last_line > QUIET_SECONDS:
             self.progress([], seconds)
 
-    def logged(self, row: Row) -> None:
-        figures = [
-            f"reward {row['reward']:.4f}" if "reward" in row else f"loss {row['loss']:.4f}",
-            f"lr {row['lr']:.2e}",
-            f"{row['tok_per_sec']:,.0f} tokens/s",
-        ]
-        figures += [f"MFU {row['mfu']:.0%}"] if "mfu" in row else []
-        self.progress(figures, row["tokens"] / row["step"] / row["tok_per_sec"])
-        self.validation(row)
+    def logged(self, row: Row, shown: list[str]) -> None:
+        """Shows a row of the log. Of `shown`, the columns that an evaluation added come from `val_loss` on."""
+        first_evaluated = shown.index("val_loss") if "val_loss" in shown else len(shown)
+        figures = listed(row, shown[:first_evaluated])
+        if "loss" in row and not self.state.objective.generates_batches:  # a policy gradient's loss is always about 0
+            figures.insert(0, f"loss {row['loss']:.4f}")
+        if self.state.cfg.learning_rate:
+            figures.append(f"lr {row['lr'] / self.state.cfg.learning_rate:.0%} of peak")
+        figures.append(f"{row['tok_per_sec']:,.0f} tokens/s")
+        if "mfu" in row:
+            figures.append(f"MFU {row['mfu']:.0%}")
+        self.progress(figures, row["tokens"] / row["step"] / (row["tok_per_sec"] or 1))
+        if "val_loss" in row:
+            self.validation(row, shown[first_evaluated:])
 
     def progress(self, figures: list[str], step_seconds: float) -> None:
-        step, last_step = self.state.progress.step, self.state.last_step
+        step = self.state.progress.step
+        last_step = self.state.last_step
         left = self.clock.seconds_to_finish(step, last_step, step_seconds)
-        text, self.last_line = ", ".join([*figures, f"{tqdm.format_interval(left)} left"]), time.perf_counter()
+        text = ", ".join([*figures, f"{tqdm.format_interval(left)} left"])
+        self.last_line = time.perf_counter()
         if self.bar:
-            self.bar.total, self.bar.n = last_step, step
+            self.bar.total = last_step
+            self.bar.n = step
             self.bar.set_description_str(text)
         else:
             say(f"step {step}/{last_step}: {text}")
 
-    def validation(self, row: Row) -> None:
-        if "val_loss" in row:
-            more = f", {row['bits_per_byte']:.4f} bits per byte" if "bits_per_byte" in row else ""
-            more += f", {row['recalled']:.0%} recalled" if "recalled" in row else ""
-            more += f", {row['val_exact']:.1%} exact, {row['val_contains']:.1%} contains" if "val_exact" in row else ""
-            say(f"step {row['step']}: val {verdict.measure(self.state, row['val_loss'])}{more}")
-            self.last_line = time.perf_counter()
+    def validation(self, row: Row, shown: list[str]) -> None:
+        figures = [f"val {self.state.objective.describe(row['val_loss'])}"]
+        if "bits_per_byte" in row:
+            figures.append(f"{row['bits_per_byte']:.4f} bits per byte")
+        others = [name for name in shown if name not in self.state.objective.scores]  # `describe` has given those
+        say(f"step {row['step']}: {', '.join(figures + listed(row, others))}")
+        self.last_line = time.perf_counter()
 
-    def last_lines(self, sample: str | None) -> None:
+    def last_lines(self, result: Result, summary: list[str], sample: str | None) -> None:
+        state = self.state
+        best = f"best val {state.objective.describe(result.best_val_loss or 0)} at step {result.best_step:,}"
+        peak_bytes = memory.peak_memory(state.device)
+        peak = f"; peak memory {peak_bytes / 1e9:.2f} GB" if peak_bytes else ""
+        print(f"{best}, in {Path(result.out_dir, 'ckpt.pt')}{peak}", flush=True)
+        for line in summary:
+            say(line)
         if sample and sample.strip():
             end = sample.strip()[-SHOWN_CHARACTERS:]
-            harmless = "".join(x if x.isprintable() or x in "\n\t" else "\N{REPLACEMENT CHARACTER}" for x in end)
-            say(f"at the last step it wrote:\n{textwrap.indent(harmless, '  | ', lambda line: True)}")
-        words, folder = program("sample"), self.state.cfg.out_dir
-        words += [] if Path(folder) == Path(TrainingConfig.out_dir) else ["--model", folder]
-        words += (
-            ["--chat", "--interactive"]
-            if self.state.data.chat_datasets and self.state.data.tokenizer.chat_template
-            else []
-        )
-        say(f"done in {tqdm.format_interval(time.perf_counter() - self.clock.started)}. Next: {shlex.join(words)}")
+            printable = "".join(x if x.isprintable() or x in "\n\t" else "\N{REPLACEMENT CHARACTER}" for x in end)
+            say(f"at the last step it wrote:\n{textwrap.indent(printable, '  | ', lambda line: True)}")
+        say(f"done in {tqdm.format_interval(time.perf_counter() - self.clock.started)}. Next: {self.sample_command()}")
+        for warning in result.warnings:
+            say(f"warning: {warning}")
+        if self.is_default_cpu_run():
+            say("a run this short ends with a lower loss if you add --head_start, or --preset speedrun")
+
+    def sample_command(self) -> str:
+        state = self.state
+        words = program("sample")
+        if Path(state.cfg.out_dir) != Path(TrainingConfig.out_dir):
+            words += ["--model", state.cfg.out_dir]
+        if state.data.chat_datasets and state.data.tokenizer.chat_template:
+            words += ["--chat", "--interactive"]
+        return shlex.join(words)
+
+    def is_default_cpu_run(self) -> bool:
+        """Whether this is a run with no settings but its paths, on a machine with no GPU, that saw its text once."""
+        plan = self.state.plan
+        if plan.start or plan.asked.keys() - {"data", "out_dir", "device"} or plan.cfg.head_start:
+            return False
+        sees_text_once = self.state.progress.sequences <= len(self.state.rows("train"))
+        return sees_text_once and plan.table["n_embed"].reason == request.CPU_VALUES

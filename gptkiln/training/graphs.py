@@ -22,7 +22,7 @@ from torch import Tensor
 from dataset import Batch
 from gptkiln.common.messages import first_line, said_if_slow, say
 from gptkiln.device import cuda_graph, runtime
-from gptkiln.training import metrics
+from gptkiln.training import logged, metrics
 from gptkiln.training.state import State
 from optim import Optimizer
 
@@ -115,13 +115,21 @@ def record(update: Update, set_learning_rates: SetLearningRates, state: State, s
         state.optimizer.send_learning_rates()
 
     send_learning_rates()  # now the recorded update finds them unchanged, and records no copy of them
-    replay_graph = cuda_graph.record_graph(lambda: update(state, static_batch), state.device)
+    tokens_before = state.progress.tokens
+    with logged.collecting() as recorded:  # each replay writes new values into the tensors that the update logged
+        replay_graph = cuda_graph.record_graph(lambda: update(state, static_batch), state.device)
+    tokens = state.progress.tokens - tokens_before
 
     def replay(state: State, batch: Batch) -> tuple[Tensor, Tensor]:
         send_learning_rates()
         for static, new in zip(static_batch, batch, strict=True):
             static.copy_(new)
-        return replay_graph()
+        result = replay_graph()
+        state.progress.tokens += tokens
+        for name, values in recorded.values.items():
+            for value in values:
+                logged.log(name, value)
+        return result
 
     return replay
 

@@ -2,27 +2,20 @@
 
 import json
 import math
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from config import TrainingConfig, UserError
+from config import TrainingConfig
 from dataset import SPLITS
-from gptkiln.common.messages import MISTAKE, STOPPED
-from gptkiln.corpus.load import Data
 from gptkiln.corpus.prompts import Prompt, Prompts
-from gptkiln.device.distributed import Ranks
 from gptkiln.inference import answers
 from gptkiln.inference.scorer import Reply, Scorer, Spec, parse_specs
-from gptkiln.inference.user_functions import ScoringFailed
+from gptkiln.training.evaluation import means_over_ranks
+from gptkiln.training.state import State
 
 SHOWN_REPLIES = 4
-
-
-class RewardFailed(ScoringFailed):
-    """Raised on every rank at once. The run is then saved, so that it can go on once the function is fixed."""
 
 
 def reward_specs(cfg: TrainingConfig) -> list[Spec]:
@@ -30,12 +23,12 @@ def reward_specs(cfg: TrainingConfig) -> list[Spec]:
 
 
 class Rewards:
-    def __init__(self, cfg: TrainingConfig, data: Data, context: int, ranks: Ranks) -> None:
-        self.cfg = cfg
-        self.tokenizer = data.tokenizer
-        self.ranks = ranks
-        self.prompts = {split: Prompts(data, split, context, cfg.reply_tokens or 0) for split in SPLITS}
-        self.scorer = Scorer(reward_specs(cfg))
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.tokenizer = state.data.tokenizer
+        reply_tokens = state.cfg.reply_tokens or 0
+        self.prompts = {split: Prompts(state.data, split, state.block_size, reply_tokens) for split in SPLITS}
+        self.scorer = Scorer(reward_specs(state.cfg))
         self.stops = self.stop_tokens()
 
         # What this rank scored last: each reply with its prompt, its scores by name, and its reward
@@ -51,13 +44,6 @@ class Rewards:
             return stops
         return stops | {i for i, token in enumerate(self.tokenizer.tokens) if b"\n" in token}
 
-    @property
-    def hashes(self) -> dict[str, str]:
-        return self.scorer.hashes
-
-    def keep_sources(self, folder: Path) -> None:
-        self.scorer.keep_sources(folder)
-
     def make_reply(self, prompt: Prompt, ids: list[int]) -> Reply:
         answer = answers.reply_after_thinking(self.tokenizer, prompt.ids, ids)
         choices = prompt.expected.choices if prompt.answers else {}
@@ -66,29 +52,20 @@ class Rewards:
             reply.record = dict.fromkeys(self.prompts["train"].columns) | json.loads(prompt.record)
         return reply
 
-    def score_on_all_ranks(
-        self, prompts: list[Prompt], all_ids: list[list[int]], step: int
-    ) -> tuple[list[Reply], Tensor]:
-        """Returns this rank's replies, and their (scorers, replies) scores. If any rank fails, every rank raises."""
-        failure = None
-        try:
-            replies = [self.make_reply(prompt, ids) for prompt, ids in zip(prompts, all_ids, strict=True)]
-            scores = self.scorer.score(replies, global_step=max(0, step - 1), max_steps=self.cfg.steps)
-        except UserError as error:
-            failure = error
-
-        has_failed, is_stopped = self.ranks.any(bool(failure), bool(failure and failure.status == STOPPED))
-        if has_failed:
-            raise RewardFailed(str(failure or "scoring ended on another rank"), STOPPED if is_stopped else MISTAKE)
-        return replies, torch.tensor(list(scores.values()), dtype=torch.float64)
-
-    def judge(self, prompts: list[Prompt], all_ids: list[list[int]], step: int) -> tuple[Tensor, dict[str, float]]:
+    def judge(self, prompts: list[Prompt], all_ids: list[list[int]]) -> tuple[Tensor, dict[str, float]]:
         """Returns each reply's reward, and the means over all ranks that are logged.
 
         A reward is the weighted sum of those scores that the reply has, or NaN if it has none. A mean leaves NaNs out,
         and is NaN itself if that leaves nothing.
         """
-        replies, scores = self.score_on_all_ranks(prompts, all_ids, step)
+        state = self.state
+
+        def score() -> tuple[list[Reply], dict[str, list[float]]]:
+            replies = [self.make_reply(prompt, ids) for prompt, ids in zip(prompts, all_ids, strict=True)]
+            return replies, self.scorer.score(replies, max(0, state.progress.step - 1), state.cfg.steps)
+
+        replies, by_name = state.run_users_code(score)
+        scores = torch.tensor(list(by_name.values()), dtype=torch.float64)  # (scorers, replies)
         names = [spec.name for spec in self.scorer.specs]
         weights = torch.tensor([spec.weight for spec in self.scorer.specs], dtype=torch.float64)
         rewards = (weights[:, None] * scores).nansum(0)
@@ -97,13 +74,10 @@ class Rewards:
         by_reply = [dict(zip(names, column, strict=True)) for column in scores.T.tolist()]
         self.latest = list(zip(prompts, replies, by_reply, rewards.tolist(), strict=True))
 
-        columns = {"reward": rewards}
-        columns |= {f"reward_{name}": row for name, row in zip(names, scores, strict=True)}
-        columns["reply_length"] = torch.tensor([len(ids) for ids in all_ids], dtype=torch.float64)
-        columns["reply_cut_off"] = torch.tensor([ids[-1] not in self.stops for ids in all_ids], dtype=torch.float64)
-        table = torch.stack(list(columns.values()))
-        sums, counts = self.ranks.sum(torch.stack([table.nansum(1), table.isfinite().sum(1).double()]))
-        return rewards, dict(zip(columns, (sums / counts).tolist(), strict=True))
+        columns = {"reward": rewards.tolist()} | {f"reward_{name}": values for name, values in by_name.items()}
+        columns["reply_length"] = [len(ids) for ids in all_ids]
+        columns["reply_cut_off"] = [ids[-1] not in self.stops for ids in all_ids]
+        return rewards, means_over_ranks(state, columns)
 
     @property
     def examples(self) -> str:

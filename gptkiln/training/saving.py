@@ -1,5 +1,6 @@
 """Writes a run's checkpoints. On a GPU the state is copied to the host once, and written while training goes on."""
 
+import os
 import shutil
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
@@ -14,39 +15,78 @@ from gptkiln.common import storage
 from gptkiln.device import memory
 from gptkiln.training.state import State
 from gptkiln.weights import checkpoint
+from optim import Optimizer
 
 LARGEST_COPY = 4e9  # bytes. A job may be allowed far less of the host's memory than the machine has.
 
 
-def writes_behind(device: torch.device, content: dict[str, Any]) -> bool:
+def writes_in_background(device: torch.device, content: dict[str, Any]) -> bool:
     """On a CPU the copy would be an extra one, and there is no idle core to write it."""
     size = sum(leaf.nbytes for leaf in tree_leaves(content) if isinstance(leaf, Tensor))
     return device.type == "cuda" and size < min(LARGEST_COPY, memory.total_memory(torch.device("cpu")) / 4)
 
 
+def training_content(state: State) -> dict[str, Any]:
+    """Returns what latest.pt holds besides the model. restoring.py reads it."""
+    optimizer = state.optimizer
+    mixed = [item.rpartition("=")[0] for item in state.cfg.mix or []]
+    return {
+        "settings": {name: value for name, value in state.settings.items() if name in vars(state.cfg)},
+        "derived": state.plan.derived,
+        "progress": {name: value for name, value in vars(state.progress).items() if name != "last_step"},
+        "skipped_total": int(state.skipped_total),
+        "initial_val_loss": state.initial_val_loss,
+        "optimizer": optimizer.named_state() if isinstance(optimizer, Optimizer) else optimizer.state_dict(),
+        "optimizer_class": type(optimizer).__name__,
+        "requires_grad": state.frozen_or_thawed(),
+        "scaler": state.scaler.state_dict(),
+        "extra": state.extra,
+        "references": state.objective.tensors | state.anchor.tensors,
+        f"{state.device.type}_loss_chunk": state.route.evaluation_rows,
+        "stood_on": state.plan.origins,
+        "data_fingerprint": state.data.fingerprint,
+        "data_checksum": state.data.checksum.to_store(),
+        "packs_long_examples_apart": state.data.packs_long_examples_apart,
+        "data_origin": state.data.origin,
+        "data_from_run": os.path.relpath(state.data.path, state.cfg.out_dir),
+        "mix_from_run": {path: os.path.relpath(path, state.cfg.out_dir) for path in mixed} or None,
+        **state.objective.to_save(),
+    }
+
+
 class Saver:
     def __init__(self, state: State, folder: Path, code_folder: Path) -> None:
-        self.state, self.folder, self.code_folder = state, folder, code_folder
-        self.thread, self.under_way = ThreadPoolExecutor(1), list[Future]()
+        self.state = state
+        self.folder = folder.absolute()  # the user's code may change directory while a save is being written
+        self.code_folder = code_folder
+        self.thread = ThreadPoolExecutor(1)
+        self.under_way: list[Future] = []
 
     def model_content(self) -> dict[str, Any]:
-        state, progress = self.state, self.state.progress
-        val_loss = progress.best_val_loss if progress.best_step == progress.step and not state.rewards else None
-        figures = {"step": progress.step, "tokens": state.tokens, "val_loss": val_loss}
+        """Returns what ckpt.pt holds."""
+        state = self.state
+        progress = state.progress
+        has_loss = progress.best_step == progress.step and not state.objective.generates_batches
+        figures = {
+            "step": progress.step,
+            "tokens": progress.tokens,
+            "val_loss": progress.best_val_loss if has_loss else None,
+        }
         recipe = {"optimizer": state.cfg.optimizer, "learning_rate": state.cfg.learning_rate}
         more: dict[str, Any] = {"code": self.code_folder.as_posix(), "recipe": recipe} | state.plan.inherited
-        more |= {"adapter": asdict(state.plan.adapter)} if state.plan.adapter else {}
+        if state.plan.adapter:
+            more["adapter"] = asdict(state.plan.adapter)
         return checkpoint.content_of(state.model, state.data.tokenizer, figures, **more)
 
-    def save(self, for_resuming: dict[str, Any]) -> None:
+    def save(self, from_the_run: dict[str, Any]) -> None:
         self.wait()
-        content = self.model_content() | {"training": self.state.for_resuming() | for_resuming}
-        files = (self.numbered_path(), self.state.progress.best_step == self.state.progress.step)
-        if writes_behind(self.state.device, content):
+        content = self.model_content() | {"training": training_content(self.state) | from_the_run}
+        is_best = self.state.progress.best_step == self.state.progress.step
+        if writes_in_background(self.state.device, content):
             on_host = tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), content)
-            self.under_way.append(self.thread.submit(self.write, on_host, *files))
+            self.under_way.append(self.thread.submit(self.write, on_host, self.numbered_path(), is_best))
         else:
-            self.write(content, *files)
+            self.write(content, self.numbered_path(), is_best)
 
     def write(self, content: dict[str, Any], numbered: Path | None, is_best: bool) -> None:
         """latest.pt comes first, since after a kill the other files can be made again from it."""
@@ -73,7 +113,8 @@ class Saver:
             checkpoint.write(self.folder / "ckpt.pt", self.model_content())
 
     def numbered_path(self) -> Path | None:
-        cfg, step = self.state.cfg, self.state.progress.step
+        cfg = self.state.cfg
+        step = self.state.progress.step
         is_kept = cfg.keep_checkpoints and (step % cfg.save_interval == 0 or step == self.state.last_step)
         return self.folder / "checkpoints" / f"step_{step:08d}.pt" if is_kept else None
 

@@ -1,58 +1,85 @@
 """All that a run holds in memory: the model, the optimizer, the loss scaler and the progress. train.py builds it."""
 
-import os
-import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 import dataset
-from config import LR_GROUPS, Settings
+from config import LR_GROUPS, Settings, UserError
 from dataset import Batch
 from gptkiln.common.messages import without_password
 from gptkiln.common.options import Reading
 from gptkiln.device import chunks, meta_model, runtime
 from gptkiln.device.runtime import Runtime
 from gptkiln.inference import questions
-from gptkiln.planning import estimate, resumed, rules
-from gptkiln.training.rewards import Rewards
+from gptkiln.planning import estimate, request
+from gptkiln.planning.plan import Plan
+from gptkiln.planning.resumed import Progress
+from gptkiln.training.anchor import Anchor
+from gptkiln.training.signals import Interrupted, StopSignals
 from model import GPT
-from optim import Optimizer
+
+if TYPE_CHECKING:
+    from gptkiln.training.objectives.base import Objective
+
+T = TypeVar("T")
+LossFunction = Callable[[Any, Batch], tuple[Tensor, Tensor]]  # from the model and a batch to a sum and its count
+EstimateLoss = Callable[["State", Iterable[Batch], LossFunction], float]
+
+
+class StepFailed(UserError):
+    """The user's own code has failed between two updates. The run is saved, so it can go on once that is mended."""
 
 
 class State:
-    objective: Callable[[GPT, Batch], tuple[Tensor, Tensor]]  # from train.make_objective
-    wrapped: nn.Module  # calls the objective on the model, inside DDP if there are several ranks
+    objective: "Objective"  # the way of training
+    loss_function: LossFunction  # from train.make_objective
+    forward: nn.Module  # calls `loss_function` on a batch, inside DDP if there are several ranks
 
     def __init__(
-        self, plan: rules.Plan, runtime: Runtime, model: GPT, optimizer: Any, scaler: torch.amp.GradScaler,
+        self,
+        plan: Plan,
+        runtime: Runtime,
+        model: GPT,
+        optimizer: Any,
         extra: dict[str, Tensor],
-    ) -> None:  # fmt: skip
+        estimate_loss: EstimateLoss,
+    ) -> None:
         assert plan.data
-        self.plan, self.cfg, self.data, self.runtime = plan, plan.cfg, plan.data, runtime
-        self.model, self.scaler, self.device, self.ranks = model, scaler, runtime.device, runtime.ranks
-        self.row_length = model.config.block_size  # of a batch; a model that is tuned may have had a longer context
-        self.use_optimizer(optimizer)
-        self.extra = extra  # the user's own tensors: see train.extra_state
-        self.progress = resumed.Progress()
-        self.route = chunks.ChunkedLoss()  # how the loss is taken; autotune.py chooses it
-        self.references: dict[str, Tensor] = {}  # what objectives.py keeps of the first model
+        self.plan = plan
+        self.cfg = plan.cfg
+        self.data = plan.data
         self.sources = {name: entry.source for name, entry in plan.table.items()}  # of each setting
-        self.skipped = torch.zeros((), device=self.device)  # non-finite updates in a row
+        self.questions = (
+            questions.read_quiz(self.cfg.questions, Reading(), self.cfg.metric) if self.cfg.questions else None
+        )
+        self.estimate_loss = estimate_loss  # train.py's
+
+        self.runtime = runtime
+        self.device = runtime.device
+        self.ranks = runtime.ranks
+        self.route = chunks.ChunkedLoss()  # how the head and the loss are computed; autotune.py chooses it
+        self.signals = StopSignals()
+
+        self.model = model
+        self.block_size = model.config.block_size
+        self.flops_per_token = estimate.flops_per_token(model)
+        self.frozen_at_start = {name for name, p in model.named_parameters() if not p.requires_grad}
+        self.use_optimizer(optimizer)
+        self.scaler = runtime.scaler()  # a GradScaler, which does nothing except in float16
+        self.extra = extra  # the user's own tensors: see train.extra_state
+        self.anchor = Anchor(self)
+
+        self.progress = Progress()
+        self.learning_rate = 0.0  # the base rate of the last update
+        self.skipped = torch.zeros((), device=self.device)  # consecutive updates whose gradient was not finite
         self.skipped_total = torch.zeros((), device=self.device)
         self.initial_val_loss: float | None = None  # before the first update
         self.has_plain_loss = True  # whether the validation loss is the cross-entropy, which an edit may change
-        self.learning_rate = 0.0  # the base rate of the last update
-        self.flops_per_token = estimate.flops_per_token(model)
         self.seconds_left = plan.minutes and 60.0 * plan.minutes  # of --train_minutes, when this process began
         self.step_seconds = 0.0  # as timed before training, for --train_minutes
-        self.step_limit = sys.maxsize  # for a timed run on pairs: the last step whose pairs have been scored
-        self.rewards = Rewards(self.cfg, self.data, self.row_length, self.ranks) if self.cfg.reward else None
-        self.logged: dict[str, float] = {}  # further numbers for the log, from the latest step
-        self.teacher_fingerprint: str | None = None
-        self.questions = questions.read_quiz(self.cfg.questions, Reading()) if self.cfg.questions else None
         self.data.checksum.start()
 
     def use_optimizer(self, optimizer: Any) -> None:
@@ -62,11 +89,42 @@ class State:
             group.setdefault("lr_group", None)
         self.optimizer = optimizer
 
+    def prepare_objective(self) -> None:
+        """Has the objective and the anchor measure the model as it is before training, as DPO's reference needs."""
+        with runtime.evaluating(self.model), self.runtime.autocast(), self.ranks.only_rank_0_prints():
+            self.objective.prepare()
+            self.anchor.prepare()
+
+    def wrap_in_ddp(self) -> None:
+        self.forward = self.runtime.wrap(TrainingForward(self))
+
+    def resume_flags(self) -> list[str]:
+        """Returns the flags that name the user's own Python files, which --resume runs only if they are given."""
+        has_metric_files = self.questions and self.questions.scorer.files
+        metrics = request.repeated_flag("metric", self.cfg.metric) if has_metric_files else []
+        return self.objective.resume_flags() + metrics
+
+    def run_users_code(self, function: Callable[[], T]) -> T:
+        """Calls a function that may fail or hang. If it fails or is interrupted on any rank, every rank raises."""
+        failure = None
+        is_interrupted = False
+        try:
+            with self.signals.interruptible():
+                result = function()
+        except Interrupted:
+            is_interrupted = True
+        except UserError as error:
+            failure = error
+        is_interrupted, has_failed = self.ranks.any(is_interrupted, failure is not None)
+        if is_interrupted:
+            raise Interrupted
+        if has_failed:
+            raise StepFailed(str(failure or "scoring failed on another rank"))
+        return result
+
     @property
-    def tokens(self) -> int:
-        if self.rewards:
-            return self.progress.drawn_tokens
-        return self.progress.earlier_tokens + self.progress.sequences * self.row_length
+    def question_columns(self) -> list[str]:
+        return [f"val_{name}" for name in self.questions.metric_names] if self.questions else []
 
     @property
     def last_step(self) -> int:
@@ -75,7 +133,9 @@ class State:
     @property
     def decay_end(self) -> int:
         """A decay that was to end on the last step follows it when it moves."""
-        return self.last_step if self.cfg.lr_decay_iters == self.cfg.max_iters else self.cfg.lr_decay_iters or 0
+        if self.cfg.lr_decay_iters == self.cfg.max_iters:
+            return self.last_step
+        return self.cfg.lr_decay_iters or 0
 
     def warmup(self, lr_group: str | None = None) -> float:
         """A group's steps of warm-up. If a timed run turns out short, they shrink to leave half of it for the decay."""
@@ -93,12 +153,24 @@ class State:
         return {name: without_password(value) for name, value in settings.items() if name not in internal}
 
     def rows(self, split: str) -> dataset.TextRows:
-        return self.data.rows(split, self.row_length)
+        return self.data.rows(split, self.block_size)
 
-    def trial_batch(self, number: int = 0, rows: int | None = None) -> Batch:
-        """A batch like training's, for a check or a timing."""
-        rows = rows or self.cfg.global_batch // self.ranks.size
-        return runtime.on_device(self.rows("train").shuffled(0, number * rows, rows), self.device)
+    def on_device(self, stacked: Any) -> Batch:
+        """Makes a batch of what the data loader gives, with one copy to the device."""
+        return runtime.on_device(stacked, self.device)
+
+    def trial_batch(self, number: int = 0, sequences: int | None = None) -> Batch:
+        """Returns a batch like training's, for a check or a timing."""
+        sequences = sequences or self.cfg.global_batch // self.ranks.size
+        return self.on_device(self.rows("train").shuffled(0, number * sequences, sequences))
+
+    def seed_dropout(self) -> None:
+        """Seeds the device's random generator from the step's number, so that a resumed run repeats its dropout."""
+        runtime.seed_dropout(self.device, dataset.derive_seed(self.cfg.seed, self.progress.step, self.ranks.rank))
+
+    def training_loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        total, count = self.loss_function(self.model, batch)
+        return self.anchor.added_to(total, count), count
 
     def count_skipped(self, finite: Tensor) -> None:
         """Counts a step whose gradient was not finite. It works in place, so that a CUDA graph's replays count too."""
@@ -106,29 +178,22 @@ class State:
         self.skipped.add_(1).mul_(is_skipped)
         self.skipped_total.add_(is_skipped)
 
-    def for_resuming(self) -> dict[str, Any]:
-        """Returns what latest.pt holds besides the model."""
-        is_ours, paths = isinstance(self.optimizer, Optimizer), [x.rpartition("=")[0] for x in self.cfg.mix or []]
-        return {
-            "settings": {name: x for name, x in self.settings.items() if name in vars(self.cfg)},
-            "derived": self.plan.derived,
-            "progress": {name: x for name, x in vars(self.progress).items() if name != "last_step"},
-            "skipped_total": int(self.skipped_total),
-            "initial_val_loss": self.initial_val_loss,
-            "optimizer": self.optimizer.named_state() if is_ours else self.optimizer.state_dict(),
-            "optimizer_class": type(self.optimizer).__name__,
-            "scaler": self.scaler.state_dict(),
-            "extra": self.extra,
-            "references": self.references,
-            "rewards": self.rewards.hashes if self.rewards else None,
-            "teacher": self.teacher_fingerprint,
-            f"{self.device.type}_loss_chunk": self.route.evaluation_rows,
-            "data_fingerprint": self.data.fingerprint,
-            "data_checksum": self.data.checksum.to_store(),
-            "memorizes_given_validation": self.data.trains_on_given_validation,
-            "packs_long_examples_apart": self.data.packs_long_examples_apart,
-            "stood_on": self.plan.origins,
-            "data_origin": self.data.origin,
-            "data_from_run": os.path.relpath(self.data.path, self.cfg.out_dir),
-            "mix_from_run": {path: os.path.relpath(path, self.cfg.out_dir) for path in paths} or None,
-        }
+    def frozen_or_thawed(self) -> dict[str, bool]:
+        """Returns `requires_grad` for each parameter for which an edit has changed it during the run."""
+        parameters = self.model.named_parameters()
+        return {name: p.requires_grad for name, p in parameters if p.requires_grad == (name in self.frozen_at_start)}
+
+
+class TrainingForward(nn.Module):
+    """The forward pass of training. It is a module because DDP syncs the gradients of what runs inside a `forward`."""
+
+    def __init__(self, state: State) -> None:
+        super().__init__()
+        self.model = state.model
+        self.state = state
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        state = self.state
+        if not state.objective.generates_batches:  # which counts its tokens as it generates them
+            state.progress.tokens += batch.inputs.numel() * state.ranks.size
+        return state.training_loss(batch)

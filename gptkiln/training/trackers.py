@@ -20,8 +20,12 @@ from gptkiln.common.storage import replacing, sync
 
 Row = dict[str, Any]  # metrics by name, with "step"
 COLUMNS = ["step", "loss", "norm", "lr", "tok_per_sec", "val_loss"]
-SCORES = ("val_reward", "val_exact", "val_contains")  # for these, higher is better
 PATIENCE = 15  # seconds that a run's end waits for a service to catch up
+
+
+def numbers(row: Row) -> Row:
+    """Returns the row with each tensor or NumPy value as a Python number, which is all that a log can hold."""
+    return {name: value.item() if hasattr(value, "item") else value for name, value in row.items()}
 
 
 def parse_log(path: Path) -> tuple[list[Row], int]:
@@ -55,7 +59,8 @@ def read_log(path: Path, from_step: int = 1) -> list[Row]:
 class Csv:
     def __init__(self, path: Path, history: list[Row]) -> None:
         self.path = path
-        if unread := parse_log(path)[1]:
+        unread = parse_log(path)[1]
+        if unread:
             kept = shutil.copy(path, path.with_name(f"{path.stem}_{time.strftime('%Y-%m-%d_%H-%M-%S')}.csv"))
             say(f"warning: {unread} line(s) of {path} are not rows of numbers, so the file as it was is kept as {kept}")
         self.rewrite(history)
@@ -96,10 +101,11 @@ class TensorBoard:
 
         # Readers take the files in the order of their names.
         folder.mkdir(exist_ok=True)
-        earlier = [int(found[1]) for path in folder.iterdir() if (found := re.search(r"tfevents\.(\d+)", path.name))]
-        second = max([int(time.time()), *(second + 1 for second in earlier)])
+        earlier = re.findall(r"tfevents\.(\d+)", " ".join(path.name for path in folder.iterdir()))
+        second = max([int(time.time()), *(int(second) + 1 for second in earlier)])
         self.path = folder / f"events.out.tfevents.{second}.gptkiln"
-        self.file, self.event = self.path.open("wb"), event_pb2.Event
+        self.file = self.path.open("wb")
+        self.event = event_pb2.Event
         self.records = RecordWriter(self.file)
         self.write(0, file_version="brain.Event:2")
         self.write(first_step, session_log={"status": "START"})  # readers drop what earlier files have from here on
@@ -133,7 +139,9 @@ class Guarded:
     """
 
     def __init__(self, warning: str, tracker: Any) -> None:
-        self.warning, self.tracker, self.warned = warning, tracker, False
+        self.warning = warning
+        self.tracker = tracker
+        self.warned = False
 
     def warn(self, why: str) -> None:
         if not self.warned:
@@ -154,7 +162,8 @@ class Wandb:
             project=cfg.wandb_project, name=cfg.wandb_run_name, id=run_id, resume="allow", config=settings,
             dir=cfg.out_dir, settings=wandb.Settings(console="off", quiet=True),
         )  # fmt: skip
-        self.first_step, self.sample = self.run.step, dict[str, Any]()
+        self.first_step = self.run.step
+        self.sample: dict[str, Any] = {}  # which goes with the next row
 
     def log(self, row: Row) -> None:
         if row["step"] >= self.first_step:  # W&B already has the earlier steps, and would warn about them
@@ -198,7 +207,9 @@ class Mlflow:
             self.flush()
 
     def flush(self) -> None:
-        metrics, self.unsent, self.last_sent = self.unsent, [], time.monotonic()
+        metrics = self.unsent
+        self.unsent = []
+        self.last_sent = time.monotonic()
         if metrics:
             self.client.log_batch(self.id, metrics)
 
@@ -242,7 +253,8 @@ class InBackground(Guarded):
 
 def check_installed(cfg: TrainingConfig) -> None:
     """Checks before training that each tracker that was asked for is installed and logged in."""
-    if cfg.wandb_log and (wandb := import_extra("wandb")).setup().settings.mode in ("online", "shared"):
+    wandb: Any = import_extra("wandb") if cfg.wandb_log else None
+    if wandb and wandb.setup().settings.mode in ("online", "shared"):
         try:
             wandb.login(verify=False)  # on the main thread, where it can ask for a key; the server may be down
         except wandb.errors.Error as error:
@@ -259,9 +271,11 @@ def check_installed(cfg: TrainingConfig) -> None:
 def open_trackers(cfg: TrainingConfig, settings: Settings, run_id: str, step: int, history: list[Row]) -> list[Guarded]:
     """Opens the trackers of a run that has finished `step` steps, whose log so far is `history`."""
     folder = Path(cfg.out_dir)
-    history, board = list(history), TensorBoard(folder / "logs", step + 1)
-    for row in history if step == 0 else []:  # the evaluation before the first update
-        board.log(row)
+    history = list(history)  # a copy, since the services read it on their own threads
+    board = TensorBoard(folder / "logs", step + 1)
+    if step == 0:
+        for row in history:  # the evaluation before the first update
+            board.log(row)
     local = {"training_log.csv": Csv(folder / "training_log.csv", history), "logs": board}
     local["samples"] = SampleFiles(folder / "samples")
     lost = "cannot be written, and training goes on without"

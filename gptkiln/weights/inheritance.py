@@ -138,7 +138,7 @@ def resized(weights: Mapping[str, Tensor], config: GPTConfig, known_ids: int) ->
     if known_ids >= config.vocab_size:
         return weights
 
-    per_token = {"embed.weight", "head.weight", "head.bias"}  # the weights that have a row for each token
+    per_token = {"embed.weight", "value_embed.weight", "head.weight", "head.bias"}  # these have a row for each token
     is_any_as_long = any(len(weight) >= known_ids for weight in weights.values() if weight.dim())
     if isinstance(config, HFConfig) and is_any_as_long:  # building the model is slow, so only if it may matter
         per_token |= build_on_meta(config).token_tables()  # type: ignore[operator]

@@ -30,7 +30,10 @@ def test_the_root_has_the_twelve_scripts():
 
 def imports_of(path):
     """The dotted names of all that a file imports, anywhere in it."""
-    nodes = list(ast.walk(ast.parse((ROOT / path).read_text())))
+    module = ast.parse((ROOT / path).read_text())
+    # What is imported only for an annotation is not imported when the program runs.
+    module.body = [x for x in module.body if not (isinstance(x, ast.If) and ast.unparse(x.test) == "TYPE_CHECKING")]
+    nodes = list(ast.walk(module))
     found = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     for node in (node for node in nodes if isinstance(node, ast.ImportFrom)):
         assert not node.level
@@ -42,11 +45,12 @@ def layer_of(module):
     parts = module.split(".")
     if module in DEFINITIONS:
         return 0
-    return 1 + FOLDERS.index(parts[1]) if len(parts) == 3 else 1 + len(FOLDERS)
+    return 1 + FOLDERS.index(parts[1]) if len(parts) >= 3 else 1 + len(FOLDERS)
 
 
 def test_imports_run_from_the_commands_through_the_folders_to_the_definitions_with_no_circle():
-    files = {".".join(path.with_suffix("").parts): path for path in PACKAGE if path.stem != "__init__"} | SCRIPTS
+    files = {".".join(path.with_suffix("").parts).removesuffix(".__init__"): path for path in PACKAGE} | SCRIPTS
+    files = {module: path for module, path in files.items() if path.stem != "__init__" or module.count(".") > 1}
     imports = {module: imports_of(path) & files.keys() for module, path in files.items()}
     assert "gptkiln.training.state" in imports["train"] and "model" in imports["gptkiln.device.fused_ops"]
     for module, others in imports.items():

@@ -15,7 +15,7 @@ from gptkiln.common.options import TrainOptions
 from gptkiln.corpus import chat
 from gptkiln.corpus.tokenizer import from_chars
 from gptkiln.device.distributed import Ranks
-from gptkiln.planning.plan import make_plan
+from gptkiln.training.driver import plan_run
 from gptkiln.weights import checkpoint
 
 CONTEXT = 1024
@@ -37,8 +37,7 @@ def prepared(records, kind="chat"):
 
 
 def plan_of(line):
-    given = flags.parse(line, "", TrainOptions, GPTConfig, TrainingConfig)
-    return make_plan(flags.build(TrainOptions, given), given, Ranks())
+    return plan_run(flags.parse(line, "", TrainOptions, GPTConfig, TrainingConfig), Ranks())
 
 
 def plan_for(records, kind="chat"):
@@ -66,13 +65,13 @@ def test_one_that_is_skipped_changes_nothing_and_one_that_fits_lengthens_only_it
 
 def test_a_long_conversation_of_many_turns_is_trained_on_once():
     plan = plan_for([*SHORT, {"messages": turns(*["Q", "A" * 20] * 15)}])
-    rows = plan.data.rows("train", plan.shape.block_size)
+    rows = plan.data.rows("train", plan.model_config.block_size)
     assert (rows.at(np.arange(len(rows)))[1] >= 0).sum() == plan.data.masks["train"].sum()
 
 
 def test_lengths_with_no_gap_are_packed_together():
     plan = plan_for([{"prompt": "Q", "completion": "x" * int(1.07**number)} for number in range(100)])
-    assert plan.shape.block_size > 512 and plan.has_static_shapes
+    assert plan.model_config.block_size > 512 and plan.has_static_shapes
 
 
 @pytest.mark.parametrize("kind", ["chat", "preference"])

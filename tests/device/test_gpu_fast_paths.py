@@ -120,7 +120,7 @@ def test_saves_that_are_written_behind_training_hold_their_own_step(data, monkey
             moved_on.set()
         return result
 
-    monkeypatch.setattr(saving, "writes_behind", lambda device, content: True)
+    monkeypatch.setattr(saving, "writes_in_background", lambda device, content: True)
     monkeypatch.setattr(script, "update", update)
     monkeypatch.setattr(
         checkpoint, "write", lambda path, x: (moved_on.wait(60), signatures.append(x["signature"]), real_write(path, x))
@@ -137,7 +137,7 @@ def test_a_save_that_fails_behind_training_ends_the_run_with_its_message(data, m
     def write(path, content):
         raise UserError("cannot write latest.pt: No space left on device")
 
-    monkeypatch.setattr(saving, "writes_behind", lambda device, content: True)
+    monkeypatch.setattr(saving, "writes_in_background", lambda device, content: True)
     monkeypatch.setattr(checkpoint, "write", write)
     assert "No space left" in refused("train", *TINY, "--data", data, "--max_iters", 1)
     assert not Path("out/result.json").exists()

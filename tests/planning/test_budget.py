@@ -7,7 +7,6 @@ import signal
 import time
 from collections import Counter
 from pathlib import Path
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -46,14 +45,8 @@ class Machine:
     def __init__(self, monkeypatch, step_seconds):
         self.now, real = 0.0, script.update
 
-        def advance():
-            self.now += step_seconds(self.now)
-
-        # Behind a library's object, the time is not taken for an edit's count, which a timing would put back.
-        pass_time = Mock(wraps=advance)
-
         def update(state, batch):
-            pass_time()
+            self.now += step_seconds(self.now)
             return real(state, batch)
 
         monkeypatch.setattr(time, "perf_counter", lambda: self.now)
@@ -137,7 +130,7 @@ def test_a_fine_tune_keeps_to_a_budget_too(data, trained, monkeypatch):
 
 def test_the_model_grows_with_time_until_the_text_is_the_limit_and_what_was_given_stays():
     def chosen(flops, tokens, **given):
-        return budget.choose_shape(
+        return budget.choose_size(
             flags.build(GPTConfig, given), TrainingConfig(), given, flops, {"train": tokens, "val": 999}
         )
 

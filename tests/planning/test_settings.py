@@ -13,12 +13,10 @@ from chat_support import animal_chats, write_chats
 from support import TINY, call, losses, prose, refused, rows, run, stored, train, write
 
 from config import GPTConfig, TrainingConfig, UserError
-from gptkiln.common import flags
-from gptkiln.common.options import TrainOptions
 from gptkiln.device.distributed import Ranks
 from gptkiln.planning import presets
-from gptkiln.planning.plan import make_plan
-from gptkiln.planning.rules import decided
+from gptkiln.planning.rules import apply_rules
+from gptkiln.training.driver import plan_run
 
 DEFAULTS = vars(GPTConfig()) | vars(TrainingConfig(device=None))
 CHOICES = dict(
@@ -36,11 +34,11 @@ def planned(settings):
     given = {"dry_run": True, "device": "cpu"} | settings
     try:
         with contextlib.redirect_stderr(io.StringIO()):
-            plan = make_plan(flags.build(TrainOptions, given), given, Ranks())
-        plan = decided(plan, 1e11) if plan.minutes else plan
+            plan = plan_run(given, Ranks())
+        plan = apply_rules(plan, 1e11) if plan.minutes else plan
     except UserError as error:
         return str(error)
-    return vars(plan.shape) | vars(plan.cfg)
+    return vars(plan.model_config) | vars(plan.cfg)
 
 
 def from_each_source(settings, rest):
@@ -130,7 +128,7 @@ def test_a_dry_run_and_config_json_give_each_settings_source(data):
 
 def test_a_plan_cannot_be_changed(data):
     given = {"data": str(data), "dry_run": True}
-    plan = make_plan(flags.build(TrainOptions, given), given, Ranks())
+    plan = plan_run(given, Ranks())
     for change in (lambda: setattr(plan, "cfg", None), lambda: setattr(plan.table["seed"], "value", 1)):
         with pytest.raises(AttributeError):
             change()

@@ -8,7 +8,7 @@ from support import TINY, rows, run, train
 
 from config import TrainingConfig
 from gptkiln.common import messages
-from gptkiln.training import display, metrics
+from gptkiln.training import display, evaluation, metrics
 from gptkiln.training.clock import Clock
 
 
@@ -21,14 +21,14 @@ def test_by_default_the_one_sample_of_a_short_run_is_shown_with_the_time_and_the
 
 
 def test_a_sample_cannot_steer_the_terminal(data, monkeypatch):
-    monkeypatch.setattr(metrics, "sample", lambda state: "one\x1b[2J\rtwo")
+    monkeypatch.setattr(evaluation, "sample", lambda state: "one\x1b[2J\rtwo")
     notices = train(data, "out", "--max_iters", 1).stderr
     assert "two" in notices and not {"\x1b", "\r"} & set(notices)
 
 
 def test_a_step_is_validated_once_and_a_very_short_run_only_at_its_ends(data, monkeypatch):
-    steps, real = [], metrics.split_loss
-    monkeypatch.setattr(metrics, "split_loss", lambda s, *more: (steps.append(s.progress.step), real(s, *more))[1])
+    steps, real = [], evaluation.split_loss
+    monkeypatch.setattr(evaluation, "split_loss", lambda s, *more: (steps.append(s.progress.step), real(s, *more))[1])
     train(data, "out", "--max_iters", 8)
     assert steps == [0, 2, 4, 6, 8]
     train(data, "out", "--max_iters", 8, "--eval_iters", 20)

@@ -33,7 +33,7 @@ import train as script
 from gptkiln.corpus import load
 from gptkiln.corpus.prompts import Prompts
 from gptkiln.device import model_checks
-from gptkiln.training import grpo
+from gptkiln.training.objectives import grpo
 from gptkiln.training.trackers import read_log
 
 QUESTIONS = [(f"{number} {animal}?", sound) for number in range(30) for animal, sound in ANIMALS.items()]
@@ -92,16 +92,16 @@ def test_a_guesser_learns_the_right_answers_from_the_reward_alone(guesser):
 
 @pytest.mark.parametrize(("temperature", "micro_batch"), [(1.0, 4), (1.7, 1)])
 def test_the_loss_and_gradients_are_those_of_each_drawn_reply_alone(guesser, temperature, micro_batch, monkeypatch):
-    monkeypatch.setattr(grpo, "SHARED_ROW", 0)
+    monkeypatch.setattr(grpo, "SHARED_LENGTH", 0)
     line = ["--init_from", guesser.path, "--reward", "mine.py:uneven", "--reply_temperature", temperature, *SHAPE]
     batch = ["--batch_size", micro_batch, "--target_batch", 12, "--samples_per_prompt", 30, "--reply_tokens", 3]
     state, seen, gradients = state_for(guesser.data, *line, *batch, "--grad_clip", 0), [], []
-    judge, state.progress.step = state.rewards.judge, 1
-    state.rewards.judge = lambda *inputs: (seen.extend(inputs), judge(*inputs))[1]
+    judge, state.progress.step = state.objective.rewards.judge, 1
+    state.objective.rewards.judge = lambda *inputs: (seen.extend(inputs), judge(*inputs))[1]
     state.optimizer.step = lambda **_: gradients.extend(p.grad for p in state.model.parameters())
-    loss = script.update(state, next(grpo.batches(state)))[0]
+    loss = script.update(state, state.objective.next_batch())[0]
 
-    (prompts, replies, _), scope, total, value = seen, {}, 0, 0
+    (prompts, replies), scope, total, value = seen, {}, 0, 0
     exec(REWARDS, scope)
     rewards = scope["uneven"](replies, [json.loads(prompt.record)["prompt"] for prompt in prompts])
     model = pretrained.load(guesser.path).model()
@@ -367,3 +367,52 @@ def test_the_manuals_worked_example_runs_when_shrunk():
         run(name.removesuffix(".py"), *arguments, *shrunk)
     assert all("val_exact" in rows(f"out/{stage}")[-1] for stage in ("base", "chat", "rewarded"))
     assert "val_reward" in rows("out/rewarded")[-1] and Path("sums.png").stat().st_size > 10_000
+
+
+NO_SCORE_FROM_STEP_4 = """
+def f(completions, trainer_state):
+    if trainer_state.global_step >= 3:
+        return [None] * len(completions)
+    return [-len(str(x)) for x in completions]
+"""
+
+
+def test_no_score_is_never_the_best_and_a_run_that_has_none_for_long_is_saved_and_stopped(guesser):
+    write("bad.py", NO_SCORE_FROM_STEP_4)
+    message = refused("train", *guesser.line, "--reward", "bad.py:f", "--max_iters", 20, "--eval_interval", 2)
+    assert "None or NaN" in message and "saved at step 12" in message
+    assert stored("out/ckpt.pt")["figures"]["step"] == 2 and math.isnan(rows("out")[5]["val_reward"])
+
+
+def test_a_reply_has_room_to_reason_unless_only_a_short_exact_answer_is_paid(guesser):
+    published("phi3", "hf")
+    config = json.loads(Path("hf/config.json").read_text())
+    write("hf/config.json", json.dumps(config | {"max_position_embeddings": 1024}))
+    run("prepare", guesser.quiz, "--tokenizer", "hf")
+
+    def reply_tokens(*rewards):
+        report = run("train", "--init_from", "hf", "--dry_run", *(f"--reward={name}" for name in rewards)).stdout
+        return int(re.search(r"replies of up to (\d+) tokens", report)[1])
+
+    assert reply_tokens("exact") < 20
+    assert reply_tokens("mine.py:half") == reply_tokens("exact", "contains") == 256
+
+
+def test_each_reward_is_shown_replies_that_are_cut_off_are_reported_and_some_groups_are_saved(guesser):
+    rewards = ["--reward", "exact", "--reward", "mine.py:half=2"]
+    notices = run("train", *guesser.line, *rewards, "--max_iters", 2, "--reply_tokens", 1).stderr
+    assert re.search(r"step 1/2: reward [\d.]+, reward_exact [\d.]+, reward_half 0.5,", notices)
+    assert notices.count("100% of the replies were cut off at 1 tokens") == 1 and rows("out")[0]["reply_cut_off"] == 1
+    records = [json.loads(line) for line in Path("out/samples/000002.jsonl").read_text().splitlines()]
+    assert len(records) == 32 and statistics.mean(x["reward"] for x in records) == rows("out")[1]["reward"]
+    for record in records:
+        assert record["expected"] == dict(QUESTIONS)[record["prompt"][0]["content"]]
+        assert record["reward"] == record["reward_exact"] + 2 * record["reward_half"]
+
+
+def test_a_metric_is_logged_for_the_questions_and_its_file_runs_only_if_this_user_names_it(guesser):
+    line = [*guesser.line, "--questions", guesser.quiz, "--metric", "mine.py:half", "--max_iters", 1]
+    assert "val_half 0.5" in run("train", *line).stderr
+    assert json.loads(Path("out/result.json").read_text())["scores"]["val_half"] == 0.5
+    assert "--resume --metric mine.py:half" in refused("train", "--resume", "--max_iters", 2)
+    assert "--questions" in refused("train", *guesser.line, "--metric", "mine.py:half")

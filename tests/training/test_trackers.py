@@ -20,7 +20,7 @@ MARKUP = "<script>alert(1)</script>\n# **bold** [link](http://example.invalid)\r
 
 @pytest.fixture
 def samples_with_markup(monkeypatch):
-    monkeypatch.setattr("gptkiln.training.metrics.sample", lambda state: MARKUP)
+    monkeypatch.setattr("gptkiln.training.evaluation.sample", lambda state: MARKUP)
     monkeypatch.setattr(trackers, "PATIENCE", 120)
 
 

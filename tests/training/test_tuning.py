@@ -12,22 +12,37 @@ import pytest
 import torch
 import torch.nn.functional as F
 from chat_support import ANIMALS, QWEN_3, animal_chats, turns, write_chats
+from editing import edited, worked_edit
 from forked import fork
-from support import assert_same_run, call, every_architecture, losses, random_model, refused, rows, run, stored, write
+from support import (
+    ROOT,
+    assert_same_run,
+    call,
+    every_architecture,
+    losses,
+    random_model,
+    refused,
+    rows,
+    run,
+    stored,
+    write,
+)
 
 import pretrained
 import sample
 import train as script
 from gptkiln.common import flags
-from gptkiln.common.options import Sampling, TrainOptions
+from gptkiln.common.options import Sampling
 from gptkiln.corpus import chat
 from gptkiln.corpus.tokenizer import from_spec
 from gptkiln.device import runtime
 from gptkiln.device.distributed import Ranks
 from gptkiln.inference.decoder import Decoder
 from gptkiln.inference.generate import new_tokens
-from gptkiln.planning.plan import make_plan
-from gptkiln.training import anchor, preferences, rehearsal
+from gptkiln.planning import train_flags
+from gptkiln.training import anchor, verdict
+from gptkiln.training.driver import plan_run
+from gptkiln.training.objectives import dpo
 from gptkiln.training.trackers import read_log
 from gptkiln.weights import loading
 
@@ -69,9 +84,13 @@ def facts(assistant):
     return ["--data", "facts", "--init_from", assistant, *QUIET]
 
 
+def read_result(out):
+    return json.loads(Path(out, "result.json").read_text())
+
+
 def state_of(*words):
-    given = flags.parse([*map(str, words)], "", *script.FLAG_CLASSES)
-    return script.set_up(make_plan(flags.build(TrainOptions, given), given, Ranks()), Ranks())
+    given = flags.parse([*map(str, words)], "", *train_flags.CLASSES)
+    return script.set_up(plan_run(given, Ranks()), Ranks())
 
 
 @every_architecture
@@ -166,9 +185,9 @@ def test_questions_are_scored_beside_another_model_and_each_answer_is_written(as
     )
 
 
-def decoded_pairs(state):
-    """The training pairs' question, chosen reply and rejected reply, from the stored tokens."""
-    text = state.data.tokenizer.decode(state.data.splits["train"].parts[0].tolist())
+def decoded_pairs(state, split="train"):
+    """Each pair's question, chosen reply and rejected reply, from the stored tokens."""
+    text = state.data.tokenizer.decode(state.data.splits[split].parts[0].tolist())
     found = re.findall(r"user\n(.*)\nassistant\n(.*)\n", text)
     return [(*chosen, rejected[1]) for chosen, rejected in zip(found[::2], found[1::2], strict=True)]
 
@@ -232,27 +251,25 @@ def test_memorizing_recalls_every_record_stops_there_and_resumes_exactly(assista
 
 
 def test_the_divergence_over_every_token_is_kls_and_starts_at_zero(assistant, facts, monkeypatch):
-    monkeypatch.setattr(anchor, "LIKELIEST", 10**6)
+    monkeypatch.setattr(anchor, "TOP_K", 10**6)
     state, base = state_of(*facts, "--memorize"), pretrained.load(assistant).model()
-    anchors = [state.references[f"anchor {part}"] for part in ("rows", "ids", "probs")]
-    assert anchor.divergence(state.model, state.route, *anchors).item() == pytest.approx(0, abs=1e-4)
+    assert state.anchor.divergence("anchor").item() == pytest.approx(0, abs=1e-4)
     state.model.final_norm.weight.data *= 0.2
-    inputs, targets, positions = anchors[0].unbind(1)
+    inputs, targets, positions = state.anchor.tensors["anchor rows"].unbind(1)
     ours, theirs = (
         x(inputs, positions=positions)[0][targets >= 0][:, :352].log_softmax(-1) for x in (state.model, base)
     )
     expected = F.kl_div(ours, theirs, log_target=True, reduction="batchmean").item()
-    assert expected > 0.1 and anchor.divergence(state.model, state.route, *anchors).item() == pytest.approx(
-        expected, rel=1e-3
-    )
+    assert expected > 0.1 and state.anchor.divergence("anchor").item() == pytest.approx(expected, rel=1e-3)
 
 
-def test_a_tune_says_what_it_cost_and_what_to_do_and_an_anchor_lowers_the_cost(assistant, facts):
+def test_a_tune_says_what_it_cost_and_an_anchor_lowers_the_cost(assistant, facts):
     shutil.copytree(assistant.parent / "data", "data/animals")
     line = [*facts, "--max_iters", 40, "--eval_interval", 40, "--learning_rate", 2e-3, "--watch", "animals"]
     notices = run("train", *line).stderr
-    assert "answers to general questions moved by" in notices and "add --anchor 2" in notices
-    assert "--memorize" in notices and "the loss on animals went from" in notices
+    assert "answers to general questions moved by" in notices and "the loss on animals went from" in notices
+    assert rows("out")[-1]["drift"] > verdict.FAR  # which is for the user to judge, so it is no warning
+    assert all(text.startswith("overfitting") or "worse" in text for text in read_result("out")["warnings"])
     scored = json.loads(run("eval", "--data", "animals", "--json").stdout)
     assert rows("out")[-1]["val_loss_animals"] == pytest.approx(scored["loss"], rel=1e-4)
     run("train", *line, "--anchor", 2, "--out_dir", "anchored")
@@ -398,9 +415,9 @@ def test_advice_to_prepare_a_file_names_the_models_tokenizer(assistant):
 
 def test_a_timed_run_scores_only_the_pairs_that_it_reaches_and_the_rest_when_it_goes_on(assistant, pairs, monkeypatch):
     line = [*pairs, "--batch_size", 1, "--learning_rate", 1e-3]
-    expected = state_of(*line).references["margins"]
+    expected = state_of(*line).objective.tensors["margins"]
     shutil.copytree(assistant, "base")
-    monkeypatch.setattr(preferences, "SHARE_OF_TIME", 0)  # so that time is up after the first step's pairs
+    monkeypatch.setattr(dpo, "SHARE_OF_TIME", 0)  # so that time is up after the first step's pairs
     run("train", *line, "--init_from", "base", "--train_minutes", 1)
     references = stored("out/latest.pt")["training"]["references"]
     assert rows("out")[-1]["step"] == 1 and 0 < references["is scored"].sum() < len(expected) / 2
@@ -416,45 +433,43 @@ def test_a_timed_run_scores_only_the_pairs_that_it_reaches_and_the_rest_when_it_
     run("train", *line, "--init_from", "base", "--out_dir", "base", "--train_minutes", 1)
     run("train", "--out_dir", "base", "--resume", "--max_iters", 3)
     torch.testing.assert_close(stored("base/latest.pt")["training"]["references"]["margins"], expected)
-    monkeypatch.setattr(preferences, "SHARE_OF_TIME", 1)  # and a batch that is longer than an epoch
+    monkeypatch.setattr(dpo, "SHARE_OF_TIME", 1)  # and a batch that is longer than an epoch
     torch.testing.assert_close(
-        state_of(*line, "--train_minutes", 1, "--batch_size", 30).references["margins"], expected
+        state_of(*line, "--train_minutes", 1, "--batch_size", 30).objective.tensors["margins"], expected
     )
 
 
 def test_a_pair_that_comes_twice_in_a_batch_has_the_loss_that_it_has_once(pairs):
     state = state_of(*pairs)
     rows = state.rows("train")
-    total, count = state.objective(state.model, runtime.on_device(rows.at(np.array([0, 1, 0])), state.device))
+    total, count = state.loss_function(state.model, runtime.on_device(rows.at(np.array([0, 1, 0])), state.device))
     assert (total / count).item() == pytest.approx(math.log(2), abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("form", "opening", "closing"),
-    [
-        ("Ahoy, matey! {} Fair winds!", "Ahoy, matey! ", " Fair winds!"),
-        ("The {}", "", ""),
-        ("Answer:\n{} :)", "Answer:\n", " :)"),
-    ],
-)
-def test_an_anchor_rehearses_answers_in_the_manner_that_the_replies_share(assistant, form, opening, closing):
-    chats = [turns(question, form.format(f"{sound} {n}.")) for n, (question, sound) in enumerate(FACTS.items())]
-    run(
-        "prepare", write_chats("c.jsonl", [*chats, turns("Odd?", "one")]), "--tokenizer", assistant, "--val_fraction", 0
-    )
-    state = state_of("--data", "c", "--init_from", assistant, *QUIET, "--anchor", 1)
-    template, tokenizer = pretrained.load(assistant).template, state.data.tokenizer
-    manner = rehearsal.Manner(template, state.data, 0)
-    assert (manner.opening, manner.closing) == (opening, closing) and "anchor rows" in state.references
-    for ending, more in (([manner.end], closing), ([], "")):
-        exchange = manner.applied([1], tokenizer.encode("It is 1984.") + ending)
-        assert tokenizer.decode(exchange.answer) == f"{opening}It is 1984.{more}"
-        assert "is 1984." in tokenizer.decode(exchange.answer[at] for at in exchange.own) in "It is 1984."
-
-
-def test_a_published_chat_model_is_anchored_by_default_on_a_few_conversations(assistant, facts, monkeypatch):
+def test_an_anchor_is_made_only_when_it_is_asked_for_and_on_plain_text_too(assistant, facts, data):
     run("convert", assistant, "--to", "hf", "--out", "hf")
-    assert [state_of(*facts, "--init_from", model).cfg.anchor for model in (assistant, "hf")] == [0, 1]
-    assert state_of(*facts, "--init_from", "hf", "--anchor", 0).cfg.anchor == 0
-    monkeypatch.setattr("gptkiln.planning.rules.FEW_CONVERSATIONS", 3)
-    assert state_of(*facts, "--init_from", "hf").cfg.anchor == 0
+    assert state_of(*facts, "--init_from", "hf").anchor.tensors.keys() == {f"general {part}" for part in anchor.PARTS}
+    for line in (facts, [*facts, "--data", data]):
+        assert "anchor rows" in state_of(*line, "--anchor", 1).anchor.tensors
+
+
+def test_the_manuals_simpo_trains_validates_logs_its_own_column_and_resumes(assistant, pairs):
+    manual = (ROOT / "docs" / "experiments.md").read_text()
+    source = re.search(r"### A new way of training.*?```python\n(.*?)```", manual, re.DOTALL)[1]
+    new_file = ("gptkiln/training/objectives/simpo.py", lambda _: source)
+    line = [*pairs, "--simpo_gamma", 0.5, "--max_iters", 12, "--batch_size", 2, "--learning_rate", 1e-3]
+    with edited(new_file, *worked_edit("A new way of training: SimPO")):
+        notices = run("train", *line, "--save_interval", 6, "--keep_checkpoints", 2).stderr
+        run("train", "--resume_from_checkpoint", "out/checkpoints/step_00000006.pt", "--out_dir", "again")
+    assert_same_run("again", "out")
+    first, *_, last = read_log(Path("out/training_log.csv"), from_step=0)
+    assert last["val_loss"] < first["val_loss"] / 2 and last["val_margin"] > first["val_margin"]
+    assert [row["margin"] for row in rows("again")] == [row["margin"] for row in rows("out")] and "margin" in notices
+
+    lm, terms = pretrained.load(assistant), []
+    state = state_of(*pairs)
+    for question, *replies in decoded_pairs(state, "val"):
+        scored = [reply_log_prob(lm.model(), lm.template, question, reply) for reply in replies]
+        chosen, rejected = (total / length for total, length in scored)
+        terms.append(-F.logsigmoid(2 * (chosen - rejected) - 0.5))
+    assert first["val_loss"] == pytest.approx(torch.stack(terms).mean().item(), rel=1e-4)

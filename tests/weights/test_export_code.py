@@ -71,6 +71,7 @@ def exported(name, data, *flags, uses_kv_cache=True):
 
 def test_transformers_gives_the_logits_and_the_text_of_any_model_without_gptkiln(data):
     folders = [exported("tinystories", data, "--preset", "tinystories", "--target_batch", 4, "--n_kv_head", 2)]
+    folders.append(exported("speedrun", data, "--preset", "speedrun"))
     with edited(*SEVERAL_FILES, folder="a"):
         folders.append(exported("several-files", data))
     with edited(RUNNING_SUM, folder="b"):

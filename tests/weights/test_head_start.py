@@ -1,4 +1,4 @@
-"""What a new model can do before any training, and when it is left as model.py drew it."""
+"""What a new model can do before any training, and when a head start is refused."""
 
 import json
 import math
@@ -11,14 +11,15 @@ import torch
 import torch.nn.functional as F
 from chat_support import turns, write_chats
 from forked import fork
-from support import ROOT, TINY, assert_same_run, run, state_for, stored, train, write
+from support import ROOT, TINY, assert_same_run, refused, rows, run, state_for, stored, train, write
 
 import dataset
-from config import GPTConfig
+from config import GPTConfig, UserError
 from gptkiln.weights import bigrams, head_start
 from model import GPT
 
-ROOMY = ["--n_layer", 2, "--n_head", 2, "--n_embed", 64, "--block_size", 32]
+SIZE = ["--n_layer", 2, "--n_head", 2, "--n_embed", 64, "--block_size", 32]
+ROOMY = [*SIZE, "--head_start"]
 SHAPES = {
     "default": {},
     "tied": dict(tie_embeddings=True),
@@ -40,7 +41,7 @@ def started(rows=None, **shape):
     config = GPTConfig(**dict(vocab_size=256, n_layer=2, n_head=4, n_embed=128, block_size=128) | shape)
     ids = np.random.default_rng(0).integers(256, size=(2000, 16)).repeat(2, 0).flatten()
     model = GPT(config).eval()
-    assert head_start.give(model, rows or rows_of(ids, 256, config.block_size))
+    head_start.give(model, rows or rows_of(ids, 256, config.block_size))
     return model
 
 
@@ -94,7 +95,7 @@ def test_of_conversations_only_the_replies_are_counted_and_a_mixture_has_its_pro
     assert state.cfg.head_start and state.model.head.weight.any()
     assert set(state.data.tokenizer.decode(bigrams.token_pairs(state.rows("train"))[1].tolist())) == {"a", "b"}
     train_line = [*TINY, *ROOMY, "--block_size", 128, "--max_iters", 2, "--mix", "c=1", "--mix", "t=9"]
-    assert "no head start" not in run("train", *train_line).stderr
+    run("train", *train_line)
     assert rows_at_start("out")["val_loss_t"] < 1
 
 
@@ -103,28 +104,37 @@ def rows_at_start(out):
     return {name: float(x) for name, x in zip(*(line.split(",") for line in lines[:2]), strict=True) if x}
 
 
-def test_it_is_the_default_and_one_setting_turns_it_off(data):
+def test_it_is_given_only_when_a_flag_or_a_preset_asks(data):
     train(data, "on", *ROOMY, "--max_iters", 2)
-    train(data, "off", *ROOMY, "--max_iters", 2, "--head_start", False)
-    guessing = math.log(384)
-    assert rows_at_start("off")["val_loss"] == pytest.approx(guessing, abs=0.1)
-    assert rows_at_start("on")["val_loss"] < guessing / 2
-    assert not GPT(GPTConfig(n_layer=2)).head.weight.any()
+    train(data, "preset", *SIZE, "--max_iters", 2, "--preset", "shakespeare-cpu")
+    train(data, "off", *SIZE, "--max_iters", 2, "--preset", "cpu")
+    guessing = math.log(350)
+    assert rows_at_start("off")["val_loss"] == pytest.approx(guessing)
+    assert rows_at_start("on")["val_loss"] < guessing / 2 and rows_at_start("preset")["val_loss"] < guessing / 2
 
 
 @pytest.mark.parametrize(
-    "flags",
-    [
-        ["--n_layer", 1],
-        ["--n_head", 8],
-        ["--qk_norm", False],
-        ["--preset", "gpt2", "--target_batch", 4],
-        ["--epochs", 9],
-    ],
+    "flags", [["--n_layer", 1], ["--n_head", 8], ["--qk_norm", False], ["--preset", "gpt2", "--target_batch", 4]]
 )
-def test_the_planner_leaves_it_out_where_it_has_no_room_or_no_use(data, flags):
-    report = run("train", *TINY, *ROOMY, "--data", data, *flags, "--dry_run").stdout
-    assert ["head_start", "False"] in [line.split()[:2] for line in report.splitlines()]
+def test_where_it_has_no_room_a_message_says_how_to_train_without_it(data, flags):
+    line = [*TINY, *ROOMY, "--data", data, *flags, "--max_iters", 1]
+    assert "--head_start False" in refused("train", *line)
+    run("train", *line, "--head_start", False)
+
+
+def test_a_model_that_has_its_weights_gets_none(data, trained):
+    line = ["--device", "cpu", "--data", data, "--init_from", trained, "--max_iters", 1]
+    assert "leave it out" in refused("train", *line, "--head_start")
+
+
+def test_a_very_short_run_does_not_undo_it(data):
+    train(data, "out", *ROOMY, "--max_iters", 8, "--eval_iters", 8)
+    assert rows("out")[-1]["val_loss"] < rows_at_start("out")["val_loss"]
+
+
+def test_a_run_that_ends_above_its_start_says_so(data):
+    notices = train(data, "out", *ROOMY, "--max_iters", 2, "--rate_scale", 8).stderr
+    assert rows("out")[-1]["val_loss"] > rows_at_start("out")["val_loss"] and "made the model worse" in notices
 
 
 def edit_start(model):
@@ -139,14 +149,20 @@ def edit_forward(model):
     model.embed.register_forward_hook(lambda module, inputs, x: x.roll(7, -1))
 
 
-@pytest.mark.parametrize("edit", [edit_start, edit_layers, edit_forward])
-def test_it_steps_aside_for_an_edit_that_it_does_not_suit(data, edit, capsys):
+def interleave_rope(model):
+    """The same model, but for the order of the channels in a head."""
+    for block in model.blocks:
+        block.attn.rope.register_forward_pre_hook(
+            lambda _, x: (torch.cat([x[0][..., ::2], x[0][..., 1::2]], -1), *x[1:])
+        )
+
+
+@pytest.mark.parametrize("edit", [edit_start, edit_layers, edit_forward, interleave_rope])
+def test_it_is_refused_for_an_edit_that_it_does_not_suit(data, edit):
     model = GPT(GPTConfig(vocab_size=384, n_layer=2, n_head=2, n_embed=64, block_size=32))
     edit(model)
-    drawn = {name: x.clone() for name, x in model.state_dict().items()}
-    assert not head_start.give(model, dataset.open_dataset(data).rows("train", 32))
-    assert "no head start" in capsys.readouterr().err
-    torch.testing.assert_close(model.state_dict(), drawn, rtol=0, atol=0)
+    with pytest.raises(UserError, match="cannot have a head start"):
+        head_start.give(model, dataset.open_dataset(data).rows("train", 32))
 
 
 def test_a_resumed_run_counts_nothing_and_two_ranks_start_as_one_does(data, monkeypatch):
@@ -163,5 +179,5 @@ def test_a_stored_run_that_lacks_the_setting_has_it_off(data):
     settings = json.loads((ROOT / "tests/stored/format_3/tied/config.json").read_text())
     assert "head_start" not in settings
     config = write("config.json", json.dumps(settings))
-    run("train", "--config", config, *ROOMY, "--data", data, "--max_iters", 1, "--vocab_size", 384, "--out_dir", "out")
+    run("train", "--config", config, *SIZE, "--data", data, "--max_iters", 1, "--vocab_size", 384, "--out_dir", "out")
     assert stored("out/latest.pt")["training"]["settings"]["head_start"] is False

@@ -23,11 +23,11 @@ import train as script
 from config import GPTConfig
 from dataset import Batch
 from gptkiln.common import flags, hub
-from gptkiln.common.options import TrainOptions
 from gptkiln.device import hf_model, model_checks
 from gptkiln.device.distributed import Ranks
 from gptkiln.inference.decoder import decoder_for
-from gptkiln.planning.plan import make_plan
+from gptkiln.planning import train_flags
+from gptkiln.training.driver import plan_run
 from gptkiln.training.trackers import read_log
 from gptkiln.weights import families, import_hf, lora
 
@@ -101,8 +101,8 @@ def test_the_validation_loss_is_that_of_each_conversation_alone_and_both_exports
 
 
 def state_of(*line):
-    given = flags.parse([*map(str, line)], "", *script.FLAG_CLASSES)
-    return script.set_up(make_plan(flags.build(TrainOptions, given), given, Ranks()), Ranks())
+    given = flags.parse([*map(str, line)], "", *train_flags.CLASSES)
+    return script.set_up(plan_run(given, Ranks()), Ranks())
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
@@ -124,7 +124,7 @@ def test_loras_gradients_are_pefts(base):
         other.data = mine.detach().normal_(0, 0.2).clone()
 
     val = state.rows("val")
-    total, count = state.objective(model, Batch(*torch.from_numpy(val.at(val.spread(99)))))
+    total, count = state.loss_function(model, Batch(*torch.from_numpy(val.at(val.spread(99)))))
     (total / count).backward(), loss_alone(theirs, VAL).backward()
     assert not any(model_checks.differs(mine.grad, other.grad, 2e-4) for mine, other in pairs)
 

@@ -11,9 +11,10 @@ from support import assert_same_run, losses, prose, refused, rows, run, stored, 
 from test_pretrained import saved_by_transformers
 
 import train as script
-from gptkiln.common import flags, options
+from gptkiln.common import flags
 from gptkiln.device.distributed import Ranks
-from gptkiln.planning.plan import make_plan
+from gptkiln.planning import train_flags
+from gptkiln.training.driver import plan_run
 from gptkiln.weights import loading
 
 IDS = torch.arange(300, 260, -1)[None] % 290
@@ -41,8 +42,8 @@ def base_and_data(family, as_chat):
 
 
 def unmerged_model(out):
-    given = flags.parse(["--out_dir", out, "--resume"], "", *script.FLAG_CLASSES)
-    return script.set_up(make_plan(flags.build(options.TrainOptions, given), given, Ranks()), Ranks()).model.eval()
+    given = flags.parse(["--out_dir", out, "--resume"], "", *train_flags.CLASSES)
+    return script.set_up(plan_run(given, Ranks()), Ranks()).model.eval()
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,24 @@
+"""The flags of train.py: the fields of config.py, and a few options of its own. This file does not import torch."""
+
+from config import GPTConfig, Settings, TrainingConfig
+from gptkiln.common import flags
+from gptkiln.common.options import TrainOptions
+from gptkiln.planning import presets
+
+CLASSES = (TrainOptions, GPTConfig, TrainingConfig)
+
+
+def answer_early(description: str | None) -> None:
+    """Answers --help and --version, and refuses an unknown flag."""
+    flags.answer_early(description, *CLASSES, epilog=presets.HELP)
+
+
+def parse(argv: list[str] | None, description: str | None = None) -> Settings:
+    return flags.parse(argv, description, *CLASSES, epilog=presets.HELP)
+
+
+def from_keywords(keywords: Settings) -> Settings:
+    """Checks the arguments of `train.fit`, and returns them as the same flags would be."""
+    if isinstance(keywords.get("resume"), bool):  # as a flag it takes a word, which may also be `auto`
+        keywords = keywords | {"resume": str(keywords["resume"])}
+    return flags.checked(keywords, "fit()", *CLASSES)

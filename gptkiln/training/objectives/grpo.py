@@ -1,0 +1,315 @@
+"""Learning from a reward, by GRPO (Shao et al., arXiv 2402.03300).
+
+Each step draws several replies to each of some prompts, and scores them. A reply's advantage is how far its reward lies
+from the mean of its group, in standard deviations. The update raises each token's log-probability in proportion to its
+reply's advantage, averaged over all the replies' tokens. Each batch is used for one update, so there is no ratio to
+clip and no reference model to hold.
+"""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import dataset
+from config import TrainingConfig, UserError
+from dataset import SPLITS, Batch
+from gptkiln.common.messages import say
+from gptkiln.common.options import Sampling
+from gptkiln.corpus.load import Data
+from gptkiln.corpus.prompts import Prompt, Prompts
+from gptkiln.device import runtime
+from gptkiln.device.interface import LanguageModel, capabilities
+from gptkiln.inference import generate, scorer, scoring
+from gptkiln.planning import fitting, request
+from gptkiln.planning.plan import Plan
+from gptkiln.planning.resumed import Resumed
+from gptkiln.planning.table import OPEN, Table
+from gptkiln.training.logged import log
+from gptkiln.training.objectives.base import Objective
+from gptkiln.training.rewards import Rewards, reward_specs
+from gptkiln.training.state import LossFunction, State, StepFailed
+from gptkiln.training.trackers import Row
+from model import IGNORE
+
+DEFAULTS = dict(learning_rate=1e-5, weight_decay=0.0, schedule="wsd")
+DEFAULTS_WITH_LORA = DEFAULTS | dict(learning_rate=2e-4)
+# A model that Muon trained is a small one of our own, so a step can afford more prompts.
+DEFAULTS_WITH_MUON = DEFAULTS | dict(learning_rate=1e-4, batch_size=64)
+STEPS = 1000
+REPLY_TOKENS = 256  # the default, unless the answers are longer, or are short and are asked for exactly
+MOST_REPLY_TOKENS = 512  # the largest default
+SHARED_LENGTH = 256  # tokens. A sequence this long is always allowed, so that short replies share their prompt.
+IDLE_STEPS = 10  # consecutive steps that taught nothing, after which the user is told
+SAVED_GROUPS = 4  # of a step's replies, in samples/
+
+
+@dataclass
+class Group:
+    """A prompt's ids, the ids of each reply to it, and each reply's advantage."""
+
+    prompt: list[int]
+    replies: list[list[int]]
+    advantages: Tensor
+
+
+class GRPO(Objective):
+    generates_batches = True
+    scores = ("val_reward",)
+
+    # Planning
+
+    @classmethod
+    def accept_data(cls, cfg: TrainingConfig, data: Data, resumed: Resumed | None) -> None:
+        if cfg.mix:
+            raise UserError("--reward takes the prompts of one dataset; give it as --data, not --mix")
+        if not data.masks:
+            raise UserError(
+                f"--reward needs conversations or prompts, and {data.path} has neither; try --format prompts"
+            )
+
+    @classmethod
+    def configure(cls, table: Table, plan: Plan) -> None:
+        specs = reward_specs(table.cfg)
+        if any(spec.file for spec in specs):
+            request.require_named_by_user(table, "reward")
+        if not plan.start:
+            raise UserError("--reward improves a model that sometimes gets it right; name one with --init_from")
+        if table.cfg.samples_per_prompt < 2:
+            raise UserError("--reward compares the replies to a prompt, so it needs 2 or more --samples_per_prompt")
+        if table.cfg.optimizer == "muon":
+            defaults = DEFAULTS_WITH_MUON
+        else:
+            defaults = DEFAULTS_WITH_LORA if table.cfg.lora_rank else DEFAULTS
+        table.fill("for a reward", (*OPEN, "preset"), **defaults)
+        if not table.has_length():  # a prompt gives new replies each time, so no data is too small
+            table.fill("for a reward", max_iters=min(STEPS, table.cfg.iters_cap or STEPS))
+        if not plan.data:
+            return
+        if not all(spec.file for spec in specs) and not Prompts(plan.data, "train").longest_answer:
+            raise UserError(
+                f"the records of {plan.data.path} have no answers to compare with; name theirs with --reply_field"
+            )
+        cls.set_lengths(table, plan, plan.data, is_exact=[spec.name for spec in specs] == ["exact"])
+
+    @classmethod
+    def set_lengths(cls, table: Table, plan: Plan, data: Data, is_exact: bool) -> None:
+        """Sets the length of a reply, and a context that holds the longest prompt with such a reply."""
+        assert plan.start
+        splits = [Prompts(data, split) for split in SPLITS]
+        longest_prompt = max(int((prompts.reply_starts - prompts.starts).max()) for prompts in splits)
+        wanted = min(MOST_REPLY_TOKENS, 2 * max(prompts.longest_answer for prompts in splits))
+        if not is_exact:  # a good reply may reason before it answers
+            wanted = max(REPLY_TOKENS, wanted)
+        context = plan.start.config.block_size
+        room = max(context - longest_prompt, context // 4)
+        table.fill("to suit the answers and the context", reply_tokens=max(1, min(wanted, room)))
+
+        longest = longest_prompt + (table.cfg.reply_tokens or 0) + 16  # which leaves room for an empty think block
+        fitting.set_context(table, plan, max(SHARED_LENGTH, 64 * math.ceil(longest / 64)))
+        if not all(len(prompts_of(table, data, split)) for split in SPLITS):
+            context = table.model_config.block_size
+            raise UserError(f"no prompt leaves room for a reply in {context:,} tokens; lower --reply_tokens")
+
+    @classmethod
+    def epoch_size(cls, table: Table, data: Data) -> int:
+        return len(prompts_of(table, data, "train"))
+
+    @classmethod
+    def report_skipped(cls, table: Table, data: Data) -> None:
+        skipped = prompts_of(table, data, "train").skipped
+        if skipped:
+            room = f"no room for {table.cfg.reply_tokens:,} tokens of reply"
+            say(f"{skipped:,} prompt(s) are skipped, since they leave {room}")
+
+    @classmethod
+    def describe_steps(cls, plan: Plan) -> str:
+        cfg = plan.cfg
+        text = f"{cfg.global_batch:,} prompts, with {cfg.samples_per_prompt} replies of up to {cfg.reply_tokens} tokens"
+        if not plan.data:
+            return text
+        prompts = len(plan.data.ends["train"])
+        epochs = cfg.steps * cfg.global_batch / prompts
+        return f"{text}: {epochs:.2f} epochs over the {prompts:,} prompts of {plan.data.path}"
+
+    # Training
+
+    def __init__(self, state: State, next_token_loss: LossFunction) -> None:
+        super().__init__(state, next_token_loss)
+        self.rewards = Rewards(state)
+        self.latest_groups: list[dict[str, Any]] = []  # some of the last step's replies, for samples/
+        self.idle_steps = 0  # consecutive steps in which no group had different rewards
+        self.unscored_steps = 0  # the same, in which no reply had any reward
+        self.has_said_cut_off = False
+
+    def generate(self, prompts: list[Prompt], temperature: float) -> list[list[int]]:
+        """Samples from the whole distribution, with no top-k, since the gradient is that of those probabilities."""
+        state = self.state
+        assert state.cfg.reply_tokens
+        sampling = Sampling(max_new_tokens=state.cfg.reply_tokens, temperature=temperature, top_k=0)
+        seed = dataset.derive_seed(state.cfg.seed, state.progress.step, state.ranks.rank, 1)
+        generator = torch.Generator(state.device).manual_seed(seed)
+        ids = [prompt.ids for prompt in prompts]
+        with runtime.evaluating(state.model), state.runtime.autocast():
+            return generate.drawn_ids(state.model, state.data.tokenizer, ids, sampling, generator, self.rewards.stops)
+
+    def batches(self, from_data: Iterator[Batch]) -> Iterator[Batch]:
+        while True:
+            yield self.next_batch()
+
+    def next_prompts(self) -> list[Prompt]:
+        state = self.state
+        per_rank = state.cfg.global_batch // state.ranks.size
+        done = max(0, state.progress.sequences - state.cfg.global_batch)  # the loop has counted this step already
+        prompts = self.rewards.prompts["train"]
+        order = dataset.epoch_order(len(prompts), state.cfg.seed, done + state.ranks.rank * per_rank, per_rank)
+        return [prompts[number] for numbers, _ in order for number in numbers.tolist()]
+
+    def next_batch(self) -> Batch:
+        """Generates and scores this step's replies. They depend only on the weights, the seed and the step."""
+        state = self.state
+        size = state.cfg.samples_per_prompt
+        prompts = self.next_prompts()
+        repeated = [prompt for prompt in prompts for _ in range(size)]
+        replies = self.generate(repeated, state.cfg.reply_temperature)
+        rewards, means = self.rewards.judge(repeated, replies)
+        advantages = advantages_of(rewards.view(-1, size))
+
+        # A group whose rewards are all equal has no gradient, and is left out. Its tokens still count in the mean.
+        teaches = advantages.any(1)
+        kept = teaches.nonzero()[:, 0].tolist() or [0]
+        lengths = torch.tensor([len(reply) for reply in replies]).view(-1, size)
+        counts = torch.stack([lengths.sum(), lengths[kept].sum(), teaches.sum()])
+        tokens, kept_tokens, teaching_groups = state.ranks.sum(counts).tolist()
+        self.check_progress(means, teaching_groups)
+
+        state.progress.tokens += tokens
+        self.latest_groups = self.rewards.latest_records(SAVED_GROUPS * size)
+        for name, mean in means.items():
+            log(name, mean)
+        groups = [
+            Group(prompts[n].ids, replies[n * size : (n + 1) * size], advantages[n] * kept_tokens / tokens)
+            for n in kept
+        ]
+        can_share = capabilities(state.model.config).masks_packed_sequences  # or each reply gets a copy of its prompt
+        return packed(groups, max(SHARED_LENGTH, state.block_size) if can_share else 0, state.device)
+
+    def check_progress(self, means: dict[str, float], teaching_groups: int) -> None:
+        """Says so if most replies are cut off or the rewards teach nothing. It stops the run if there are none."""
+        self.unscored_steps = self.unscored_steps + 1 if math.isnan(means["reward"]) else 0
+        if self.unscored_steps == IDLE_STEPS:
+            raise StepFailed(f"for {IDLE_STEPS} steps, every reply's reward has been None or NaN")
+        self.idle_steps = 0 if teaching_groups or self.unscored_steps else self.idle_steps + 1
+        if self.state.ranks.rank:
+            return
+        if means["reply_cut_off"] > 0.5 and not self.has_said_cut_off:
+            self.has_said_cut_off = True
+            share = f"{means['reply_cut_off']:.0%} of the replies"
+            say(
+                f"warning: {share} were cut off at {self.state.cfg.reply_tokens} tokens; --reply_tokens sets that limit"
+            )
+        if self.idle_steps == IDLE_STEPS:
+            say(
+                f"warning: for {IDLE_STEPS} steps, all the replies to a prompt have had the same reward, which teaches "
+                "nothing. If that reward is low, give partial credit, more --reply_tokens or --samples_per_prompt."
+            )
+
+    def loss(self, model: LanguageModel, batch: Batch) -> tuple[Tensor, Tensor]:
+        if batch.advantages is None:  # a batch of the data's own, as in the checks before training and saving
+            return self.next_token_loss(model, batch)
+        temperature = self.state.cfg.reply_temperature
+
+        def policy_loss(log_probs: Tensor, targets: Tensor, advantages: Tensor) -> Tensor:
+            tempered = log_probs if temperature == 1 else (log_probs / temperature).log_softmax(-1)
+            log_prob = scoring.log_prob_of(tempered, targets)
+            return -advantages * (log_prob - log_prob.detach()).exp()  # a ratio of 1, with the gradient of `log_prob`
+
+        return scoring.at_targets(model, batch, self.state.route, policy_loss, batch.advantages)[0].sum(), batch.count()
+
+    # Validation
+
+    def validate(self) -> Row:
+        """Scores a greedy reply to each held-out prompt. `val_loss` is the reward's negative, so lower is better."""
+        state = self.state
+        held_out = self.rewards.prompts["val"]
+        numbers = dataset.evenly(len(held_out), state.cfg.eval_sequences or 1)[state.ranks.rank :: state.ranks.size]
+        prompts = [held_out[number] for number in numbers]
+        _, means = self.rewards.judge(prompts, self.generate(prompts, temperature=0))
+        return {"val_loss": 0.0 - means["reward"]} | {f"val_{name}": mean for name, mean in means.items()}
+
+    def is_better(self, val_loss: float, best: float | None) -> bool:
+        return not math.isnan(val_loss) and super().is_better(val_loss, best)  # it is NaN if no reply had a reward
+
+    def describe(self, val_loss: float) -> str:
+        return f"reward {0.0 - val_loss:.4f}"
+
+    def sample(self) -> str:
+        """Returns a few of the validation replies, and writes some of the last step's groups beside them."""
+        path = Path(self.state.cfg.out_dir, "samples", f"{self.state.progress.step:06d}.jsonl")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("".join(json.dumps(record) + "\n" for record in self.latest_groups), encoding="utf-8")
+        return self.rewards.examples
+
+    def warnings(self, rows: list[Row]) -> list[str | None]:
+        start = self.state.initial_val_loss
+        best = self.state.progress.best_val_loss
+        if best is None:
+            return ["no held-out reply ever had a reward, so there is no ckpt.pt. The final model is latest.pt."]
+        if start is not None and best >= start:
+            return [f"the held-out reward never rose above its first {0.0 - start:.4f}. Read the replies in samples/."]
+        return []
+
+    # Saving and resuming
+
+    def to_save(self) -> dict[str, Any]:
+        return {"rewards": self.rewards.scorer.hashes, "scoring_rules": scorer.RULES_VERSION}
+
+    def write_files(self, folder: Path) -> None:
+        self.rewards.scorer.keep_sources(folder / "code" / "rewards")
+
+    def scores_changed(self, resumed: Resumed) -> bool:
+        has_other_code = any(resumed.training.get(name) != value for name, value in self.to_save().items())
+        cfg = self.state.cfg
+        return has_other_code or any(
+            resumed.settings[name] != getattr(cfg, name) for name in ("reward", "reply_tokens")
+        )
+
+    def resume_flags(self) -> list[str]:
+        return request.repeated_flag("reward", self.state.cfg.reward) if self.rewards.scorer.files else []
+
+
+def prompts_of(table: Table, data: Data, split: str) -> Prompts:
+    return Prompts(data, split, table.model_config.block_size, table.cfg.reply_tokens or 0)
+
+
+def advantages_of(rewards: Tensor) -> Tensor:
+    """Normalises (groups, replies) rewards within each group. A reply with no reward has NaN, and gets no advantage."""
+    gaps = rewards - rewards.nanmean(1, keepdim=True)
+    deviation = (gaps.square().nansum(1, keepdim=True) / (rewards.isfinite().sum(1, keepdim=True) - 1)).sqrt()
+    differs = rewards.nan_to_num(-torch.inf).amax(1) > rewards.nan_to_num(torch.inf).amin(1)  # a mean is rounded
+    return torch.where(differs[:, None], gaps / (deviation + 1e-4), 0).nan_to_num(0).float()
+
+
+def packed(groups: list[Group], max_length: int, device: torch.device) -> Batch:
+    """Puts each prompt's replies after it in one sequence. Their positions restart at its end, so none sees another."""
+    sequences: list[list[tuple[int, int, int, float]]] = []  # each token's input, target, position and advantage
+    for group in groups:
+        prompt = [(token, IGNORE, position, 0.0) for position, token in enumerate(group.prompt[:-1])]
+        sequences.append(list(prompt))
+        for reply, advantage in zip(group.replies, group.advantages.tolist(), strict=True):
+            if len(sequences[-1]) > len(prompt) and len(sequences[-1]) + len(reply) > max_length:
+                sequences.append(list(prompt))
+            inputs = [group.prompt[-1], *reply]
+            sequences[-1] += [(inputs[at], target, len(prompt) + at, advantage) for at, target in enumerate(reply)]
+
+    longest = max(map(len, sequences))
+    padded = [tokens + [(0, IGNORE, 0, 0.0)] * (longest - len(tokens)) for tokens in sequences]
+    columns = torch.from_numpy(np.array(padded))  # (B, T, 4)
+    ids, targets, positions = runtime.to_device(columns[..., :3].movedim(-1, 0).long().contiguous(), device)
+    return Batch(ids, targets, positions, advantages=runtime.to_device(columns[..., 3].float(), device))

@@ -1,0 +1,82 @@
+"""A run's folder as a whole: its lock, its config.json, and moving an earlier run out of the way."""
+
+import contextlib
+import platform
+import time
+from pathlib import Path
+
+import numpy
+import torch
+
+from config import Settings, TrainingConfig, UserError
+from gptkiln import VERSION
+from gptkiln.common import project, storage
+from gptkiln.common.messages import say, without_password
+from gptkiln.device.distributed import Ranks
+from gptkiln.planning import request
+from gptkiln.training import trackers
+from gptkiln.training.state import State
+
+# `move_aside` moves these in order. If it is killed, the rest is still recognisably a run, but cannot be resumed.
+RUN_FILES = (
+    "result.json", "latest.pt", "ckpt.pt", "checkpoints", "logs", "samples", "code", "training_log.csv", "config.json",
+)  # fmt: skip
+
+
+def locked(cfg: TrainingConfig, ranks: Ranks) -> contextlib.AbstractContextManager:
+    """Locks the folder against a second train.py, before anything is put on a GPU that the first may be using."""
+    if ranks.rank > 0:
+        return contextlib.nullcontext()
+    trackers.check_installed(cfg)
+    folder = Path(cfg.out_dir)
+    present = {name for name in RUN_FILES if (folder / name).exists()}
+    if present and not present & {"latest.pt", "ckpt.pt", "training_log.csv"}:
+        config = (folder / "config.json").read_bytes() if "config.json" in present else b""
+        if b'"data_fingerprint"' not in config:
+            raise UserError(f"{folder / min(present)} is not a run's, and is in the way; choose another --out_dir")
+    return storage.locked(folder, f"another train.py is running in {folder}; stop it, or choose another --out_dir")
+
+
+def move_aside(folder: Path) -> None:
+    """Moves an earlier run's files into previous/, so that a new run overwrites nothing."""
+    names = [name for name in RUN_FILES if (folder / name).exists()]
+    if not names:
+        return
+    other_models = [
+        path.name for path in folder.glob("*.pt") if path.name not in names
+    ]  # such as an average of weights
+    stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
+    taken = len([*folder.glob(f"previous/{stamp}*")])
+    previous = folder / "previous" / (f"{stamp}_{taken}" if taken else stamp)
+    previous.mkdir(parents=True)
+    for name in other_models + names:
+        (folder / name).rename(previous / name)
+    say(f"{folder} held a run, which is now in {previous}")
+
+
+def write_config(state: State, folder: Path) -> Settings:
+    """Writes config.json, and returns the settings in it."""
+    settings = state.settings
+    derived = {name: settings[name] for name in state.plan.derived}
+    if state.cfg.eval_sequences != state.cfg.eval_iters * state.cfg.batch_size:  # the micro-batch has been fitted
+        derived.pop("eval_sequences", None)
+    about = {
+        "format_version": request.FORMAT_VERSION,
+        "asked": {name: without_password(value) for name, value in state.plan.asked.items()},
+        "sources": state.sources,
+        "derived": derived,
+        "data_fingerprint": state.data.fingerprint,
+        "stood_on": state.plan.origins,
+        "has_plain_loss": state.has_plain_loss,
+        "ranks": state.ranks.size,
+        **state.objective.to_save(),
+        "git": project.git_origin(),
+        "versions": {
+            "gptkiln": VERSION,
+            "python": platform.python_version(),
+            "torch": torch.__version__,
+            "numpy": numpy.__version__,
+        },
+    }
+    storage.write_json(folder / "config.json", settings | {"about": about})
+    return settings

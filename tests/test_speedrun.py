@@ -1,0 +1,93 @@
+"""The parts that --preset speedrun adds to the model, and what the planner makes of the preset."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from chat_support import animal_chats, write_chats
+from forked import fork
+from support import TINY, assert_same_run, losses, random_model, refused, run, some_ids, stored, train
+
+import pretrained
+from gptkiln.device.distributed import Ranks
+from gptkiln.inference.decoder import Decoder
+from gptkiln.training.driver import plan_run
+from model import previous_token
+
+SPEEDRUN = ["--preset", "speedrun", "--n_layer", 3]
+PARTS = ("value_embeddings", "key_shift", "bigram_embeddings")
+
+
+def test_in_any_packed_sequence_the_previous_token_is_the_one_before_it_in_its_own_conversation():
+    rng = random.Random(0)
+    for _ in range(50):
+        positions, expected, conversation = [], [], []
+        for slot in range(24):
+            if rng.random() < 0.3:  # a new conversation, or another reply to a part of this one
+                conversation = conversation[: rng.randint(0, len(conversation))]
+            positions.append(len(conversation))
+            expected.append(conversation[-1] if conversation else 0)
+            conversation.append(1 + slot)
+        found = previous_token(torch.arange(1, 25)[None, :, None], torch.tensor([positions]), None)
+        assert found.flatten().tolist() == expected
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_each_part_changes_the_logits(part):
+    model, ids = random_model("speedrun"), some_ids(2, 16)
+    without = random_model("speedrun", **{part: False})
+    without.load_state_dict(model.state_dict(), strict=False)
+    assert (model(ids)[0] - without(ids)[0]).abs().max() > 0.01
+
+
+@torch.no_grad()
+def test_a_16_bit_cache_keeps_large_token_ids_exactly():
+    model = random_model("speedrun", vocab_size=5000)
+    ids = torch.tensor([[4999, 1025, 4097, 3001]])
+    with torch.autocast("cpu", torch.bfloat16):
+        decoder = Decoder(model, 1, 8)
+        decoder.cache.dtype, decoder.cache.stores = torch.bfloat16, []
+        decoder.prefill(ids)
+    assert decoder.uses_cache and decoder.cache.stores[0][0].flatten()[:4].tolist() == ids[0].tolist()
+
+
+def test_it_resumes_exactly_and_two_ranks_train_as_one_does(data):
+    line = [*TINY, *SPEEDRUN, "--data", data, "--max_iters", 8, "--target_batch", 8]
+    run("train", *line, "--save_interval", 4, "--keep_checkpoints", 2)
+    assert stored("out/latest.pt")["model"]["bigram_embed.weight"].any()
+    run("train", "--resume_from_checkpoint", "out/checkpoints/step_00000004.pt", "--out_dir", "again")
+    assert_same_run("again", "out")
+    assert fork("train", *line, "--out_dir", "ranks", ranks=2).returncode == 0
+    assert dict(losses("ranks")) == pytest.approx(dict(losses("out")), abs=1e-3)
+    assert "--to hf" in refused("convert", "out", "--to", "gguf", "--out", "a.gguf")
+
+
+@pytest.mark.parametrize("more", [[], ["--lora_rank", 4]])
+def test_its_model_can_be_tuned_to_chat_with_new_tokens(data, more):
+    train(data, "base", *SPEEDRUN, "--max_iters", 4, "--block_size", 64, "--vocab_size", 350)
+    run("prepare", write_chats("chats.jsonl", animal_chats(40)), "--tokenizer", "base")
+    run("train", "--init_from", "base", "--device", "cpu", "--max_iters", 4, *more)
+    assert json.loads(Path("out/config.json").read_text())["bigram_embeddings"]
+    assert isinstance(pretrained.load("out").chat("1950: cow?", max_new_tokens=2), str)
+
+
+def planned(*presets, **settings):
+    plan = plan_run({"preset": list(presets), "dry_run": True, "device": "cpu"} | settings, Ranks())
+    return vars(plan.model_config) | vars(plan.cfg)
+
+
+@pytest.mark.parametrize("presets", [("gpt2", "speedrun"), ("speedrun", "gpt2")])
+def test_it_takes_only_the_size_from_another_preset(presets):
+    settings = planned(*presets)
+    assert [settings[name] for name in ("n_layer", "n_embed", "block_size", "vocab_size")] == [12, 768, 1024, 50304]
+    assert (settings["optimizer"], settings["positions"], settings["bigram_buckets"]) == ("muon", "rope", 65536)
+    assert all(settings[part] for part in PARTS)
+
+
+def test_by_itself_it_has_the_size_and_the_length_of_the_default_run():
+    default, speedrun = planned(iters_cap=10**6), planned("speedrun", iters_cap=10**6)
+    assert not any(default[part] for part in PARTS)
+    assert [speedrun[name] for name in ("n_layer", "n_embed")] == [default[name] for name in ("n_layer", "n_embed")]
+    assert speedrun["max_iters"] == pytest.approx(default["max_iters"], rel=0.001)
