@@ -25,7 +25,7 @@ class UserError(ValueError):
 
 
 def auto(gpu: Any, cpu: Any = ...) -> Any:
-    """Marks a default that the planner may replace. With `cpu`, it starts from that where there is no GPU."""
+    """Marks a default that the planner may replace. With `cpu`, it starts from that on a CPU or a Mac."""
     return field(default=gpu, metadata={"auto": True} | ({} if cpu is ... else {"cpu": cpu}))
 
 

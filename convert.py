@@ -11,11 +11,10 @@ from gptkiln.common.options import ConvertOptions
 if __name__ == "__main__":
     flags.answer_early(__doc__, ConvertOptions)
 
-import shlex
 from pathlib import Path
 
 from config import UserError
-from gptkiln.common.messages import command
+from gptkiln.common.messages import command, shell_join
 from gptkiln.weights import export_code, export_gguf, export_hf, export_peft, loading
 from gptkiln.weights.checkpoint import Checkpoint
 from gptkiln.weights.families import NotStock
@@ -58,7 +57,7 @@ def how_to_use_own_code(saved: Checkpoint, options: ConvertOptions) -> str:
     ]
     if options.quantize:
         words += ["--quantize", options.quantize]
-    return f"Export it with its own code: {shlex.join(words)}"
+    return f"Export it with its own code: {shell_join(words)}"
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -23,7 +23,7 @@ from config import UserError
 from gptkiln.common.messages import command
 from gptkiln.common.storage import replacing
 from gptkiln.corpus import records
-from gptkiln.device import memory, runtime
+from gptkiln.device import cpu_threads, memory, runtime
 from gptkiln.inference import questions, scoring, tasks
 from gptkiln.inference.lm import LM
 from gptkiln.weights import loading
@@ -119,11 +119,12 @@ def main(argv: list[str] | None = None) -> None:
         reading = flags.build(Reading, given)
         check_options(options)
         records.check_encoding(reading)
-        if options.questions:
-            ask_questions(options, model_options, reading)
-            return
+        with cpu_threads.sharing_cores(runtime.device_for(model_options.device)):
+            if options.questions:
+                ask_questions(options, model_options, reading)
+                return
+            scores = score_likelihood(options, model_options, reading)
 
-        scores = score_likelihood(options, model_options, reading)
         if options.json:
             print(json.dumps(scores))
             return

@@ -234,7 +234,7 @@ class GPT(nn.Module):
         if cache is not None:
             cache.start_pass(positions)
         if self.training and config.token_noise:  # the model then cannot learn a small text by heart
-            others = ids.take(torch.randint_like(ids, ids.numel()))
+            others = ids.flatten()[torch.randint_like(ids, ids.numel())]
             ids = torch.where(torch.rand(ids.shape, device=device) < config.token_noise, others, ids)
 
         x = self.embed(ids)  # (B, T, C)

@@ -15,7 +15,6 @@ import hashlib
 import itertools
 import json
 import os
-import shlex
 import sys
 from collections import Counter
 from dataclasses import replace
@@ -25,7 +24,7 @@ from typing import Any
 from config import UserError
 from gptkiln import VERSION
 from gptkiln.common import flags, project, storage
-from gptkiln.common.messages import command, program, say
+from gptkiln.common.messages import command, program, say, shell_join
 from gptkiln.common.options import PrepareOptions
 from gptkiln.corpus import chat, chat_files, conversations, records, shards, sources, tokenize, unused_fields
 from gptkiln.corpus.sources import File, what_was_skipped
@@ -272,7 +271,7 @@ def main(argv: list[str] | None = None) -> None:
         folder = prepare(PrepareOptions(**flags.parse(argv, __doc__, PrepareOptions)))
         print(summary(folder))
         if folder.resolve().parent != Path("data").resolve():
-            say(f"train.py looks under data/, so name it: {shlex.join([*program('train'), '--data', str(folder)])}")
+            say(f"train.py looks under data/, so name it: {shell_join([*program('train'), '--data', str(folder)])}")
 
 
 if __name__ == "__main__":

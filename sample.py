@@ -31,7 +31,7 @@ from gptkiln.corpus import chat, load, records
 from gptkiln.corpus.chat_files import Prompt, read_prompts
 from gptkiln.corpus.fields import header_advice
 from gptkiln.corpus.tokenizer import Tokenizer, without_surrogates
-from gptkiln.device import memory, runtime
+from gptkiln.device import cpu_threads, memory, runtime
 from gptkiln.inference import novelty
 from gptkiln.inference.decoder import Decoder, decoder_for
 from gptkiln.inference.generate import as_completed, check_sampling, generate, prompt_ids, seeded_generator
@@ -207,7 +207,8 @@ def make_decoder(model: GPT, prompt_length: int, sampling: Sampling) -> Decoder:
 
 
 def main(argv: list[str] | None = None) -> None:
-    with command(), memory.out_of_memory(lambda: "lower --num_samples or --max_new_tokens, or pass --dtype bfloat16"):
+    memory_advice = "lower --num_samples or --max_new_tokens, or pass --dtype bfloat16"
+    with command(), memory.out_of_memory(lambda: memory_advice), contextlib.ExitStack() as stack:
         given = flags.parse(argv, __doc__, SampleOptions, Sampling, ModelOptions)
         options = flags.build(SampleOptions, given)
         sampling = flags.build(Sampling, given)
@@ -222,6 +223,7 @@ def main(argv: list[str] | None = None) -> None:
         training_data = load.open_data(load.find_data(options.novelty)) if options.novelty else None
 
         device = runtime.pick_device(model_options.device)
+        stack.enter_context(cpu_threads.sharing_cores(device.type))
         name = model_options.model if options.init_from in (None, "resume") else options.init_from
         lm = pretrained.load(name, device=str(device), dtype=model_options.dtype)
         if (

@@ -15,7 +15,6 @@ FLAG_CLASSES = (SweepOptions, TrainOptions, GPTConfig, TrainingConfig)
 if __name__ == "__main__":
     flags.answer_early(__doc__, *FLAG_CLASSES)
 
-import shlex
 import sys
 import tempfile
 from dataclasses import replace
@@ -26,7 +25,7 @@ import torch
 import train
 from gptkiln import VERSION
 from gptkiln.common import project, storage
-from gptkiln.common.messages import STOPPED, command, program, say
+from gptkiln.common.messages import STOPPED, command, program, say, shell_join
 from gptkiln.device.distributed import Ranks
 from gptkiln.planning.plan import Plan
 from gptkiln.sweeps import comparison, fairness, results, runner
@@ -103,7 +102,7 @@ def main(argv: list[str] | None = None) -> None:
         fairness.rescoring_weights(trials)  # this refuses runs that could not be compared, before any is trained
         if dry_run:
             for trial in trials:
-                print(shlex.join([*program("train"), *trial.arguments]))
+                print(shell_join([*program("train"), *trial.arguments]))
             return
 
         environments = runner.worker_environments(options.jobs, shared.get("device"))

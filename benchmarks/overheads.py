@@ -1,6 +1,7 @@
 """The cost of trackers, a busy core, saving and SwiGLU; and a long run's memory."""
 
 import argparse
+import contextlib
 import re
 import statistics
 import subprocess
@@ -72,6 +73,24 @@ def busy_core(folder: Path, runs: int, other: Path | None) -> None:
     alternate(sides, runs)
 
 
+def busy_sampling(folder: Path, runs: int) -> None:
+    def measure(env: dict[str, str], run: int) -> dict[str, float]:
+        line = ["--model", folder / "out", "--max_new_tokens", 500, "--device", "cpu", "--stop_at_eot", False]
+        output = python("sample.py", *line, env=env).output
+        return {"tokens/s": float(re.findall(r"([\d,.]+) tokens/s", output)[-1].replace(",", ""))}
+
+    heading("sample.py on a model of the cpu preset, beside a busy loop for each core")
+    ours("train", "--preset", "cpu", "--max_iters", 1, "--data", folder / "data", "--out_dir", folder / "out")
+    cores = psutil.cpu_count()
+    sides = {f"{threads} thread(s)": partial(measure, {"OMP_NUM_THREADS": str(threads)}) for threads in (cores, 1)}
+    with contextlib.ExitStack() as stack:
+        for _ in range(cores):
+            spinner = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+            stack.callback(spinner.kill)
+        every_core, one_thread = alternate(sides, runs).values()
+    print(f"  ratio {every_core['tokens/s'] / one_thread['tokens/s']:.2f}")
+
+
 def saving(folder: Path) -> None:
     heading("A whole run of the cpu preset, at the default intervals")
     process = python("-c", TIMED_SAVES, "--preset", "cpu", "--data", folder / "data", "--out_dir", folder / "out")
@@ -94,7 +113,7 @@ def memory(folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", default=["trackers", "relu2", "busy", "saving", "memory"])
+    parser.add_argument("--parts", nargs="+", default=["trackers", "relu2", "busy", "sampling", "saving", "memory"])
     parser.add_argument("--other", type=Path, help="for busy: another checkout to measure as well")
     parser.add_argument("--runs", type=int, default=3)
     args = parser.parse_args()
@@ -102,6 +121,7 @@ def main() -> None:
         "trackers": partial(trackers, runs=args.runs),
         "relu2": partial(relu2, runs=args.runs),
         "busy": partial(busy_core, runs=args.runs, other=args.other),
+        "sampling": partial(busy_sampling, runs=args.runs),
         "saving": saving,
         "memory": memory,
     }

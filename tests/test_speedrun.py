@@ -91,3 +91,10 @@ def test_by_itself_it_has_the_size_and_the_length_of_the_default_run():
     assert not any(default[part] for part in PARTS)
     assert [speedrun[name] for name in ("n_layer", "n_embed")] == [default[name] for name in ("n_layer", "n_embed")]
     assert speedrun["max_iters"] == pytest.approx(default["max_iters"], rel=0.001)
+
+
+def test_several_samples_of_one_prompt_share_its_cache(data):
+    train(data, "out", *SPEEDRUN, "--max_iters", 4)
+    lm = pretrained.load("out")
+    greedy = dict(temperature=0, max_new_tokens=6)
+    assert lm.generate(["The cat"] * 2, **greedy) == [lm.generate("The cat", **greedy)] * 2

@@ -7,9 +7,10 @@ import importlib
 import io
 import os
 import re
+import shlex
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any, TextIO
 
@@ -21,6 +22,7 @@ DIVERGED = 3
 STOPPED = 75  # EX_TEMPFAIL in sysexits.h: the run is saved and wants to be started again
 ABORTED = 130  # by Ctrl-C
 
+IS_WINDOWS = os.name == "nt"
 SLOW_SECONDS = 3
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -56,6 +58,32 @@ def said_if_slow(what: str) -> Iterator[None]:
 def program(script: str) -> list[str]:
     """Returns the words with which this user starts a command: `python train.py`, or the installed `gptkiln train`."""
     return ["gptkiln", script] if os.environ.get("GPTKILN_COMMAND") else ["python", f"{script}.py"]
+
+
+def shell_quote(word: str) -> str:
+    """Quotes a word for the user's shell. On Windows, only double quotes work in both cmd and PowerShell."""
+    if not IS_WINDOWS:
+        return shlex.quote(word)
+    if re.fullmatch(r"[\w+=:./\\-]+", word):
+        return word
+    # There a backslash is an escape only before a double quote, and the closing quote counts as one.
+    backslashes_doubled = re.sub(r'(\\+)(?="|\Z)', r"\1\1", word)
+    return '"' + backslashes_doubled.replace('"', '\\"') + '"'
+
+
+def shell_join(words: Iterable[str]) -> str:
+    """Returns a command that the user can paste."""
+    return " ".join(shell_quote(word) for word in words)
+
+
+def shell_split(text: str) -> list[str]:
+    """Splits flags that were given as one argument. On Windows a backslash is part of a path, and not an escape."""
+    lexer = shlex.shlex(text, posix=True)
+    lexer.whitespace_split = True
+    lexer.commenters = ""
+    if IS_WINDOWS:
+        lexer.escape = ""
+    return list(lexer)
 
 
 def first_line(error: BaseException) -> str:

@@ -3,20 +3,23 @@
 import contextlib
 import json
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from config import UserError
+from gptkiln.common import messages
 from gptkiln.common.messages import first_line
 
 PARTIAL = ".gptkiln-partial"  # ends the name of a file that is still being written
 MAX_JSON_BYTES = 2**27  # the largest tokenizer files are about a quarter of this
+READER_SECONDS = 60  # how long a save waits, on Windows, for another program to close the file
 
 
 def sync(path: Path) -> None:
     """Waits until a file's bytes, or a folder's entries, are on the disk."""
-    if os.name == "nt" and path.is_dir():  # Windows cannot open a folder
+    if messages.IS_WINDOWS and path.is_dir():  # Windows cannot open a folder
         return
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
@@ -34,6 +37,19 @@ def writing(path: Path, outcome: str = "") -> Iterator[None]:
         raise UserError(f"cannot write {path}: {error.strerror or error}{outcome}") from None
 
 
+def rename_over(new: Path, path: Path) -> None:
+    """Windows cannot replace a file that is open, as ckpt.pt is while sample.py reads it, so there this waits."""
+    deadline = time.monotonic() + READER_SECONDS
+    while True:
+        try:
+            new.replace(path)
+            return
+        except PermissionError:
+            if not messages.IS_WINDOWS or time.monotonic() > deadline:
+                raise
+            time.sleep(0.1)
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary path to write to. Once that is safely on the disk, it is renamed to `path`."""
@@ -42,7 +58,7 @@ def replacing(path: Path) -> Iterator[Path]:
         with writing(path, "; what was there is unchanged"):
             yield partial
             sync(partial)
-            partial.replace(path)
+            rename_over(partial, path)
             sync(path.parent)
     finally:
         partial.unlink(missing_ok=True)

@@ -5,7 +5,6 @@ import contextlib
 import json
 import re
 import reprlib
-import shlex
 import warnings
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from config import UserError
-from gptkiln.common.messages import program
+from gptkiln.common.messages import program, shell_join, shell_quote
 from gptkiln.common.options import Reading, unescaped
 
 PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")  # as in Python, a doubled brace stands for itself
@@ -143,7 +142,7 @@ def token_ids_advice() -> str:
     train = [*program("train"), "--data", "ids.bin", "--token_dtype", "uint32", "--tokenizer", "none"]
     return (
         "Token ids need no preparing. Save them end to end with np.array(ids, 'uint32').tofile('ids.bin'), "
-        f"and run: {shlex.join(train)} --vocab_size N"
+        f"and run: {shell_join(train)} --vocab_size N"
     )
 
 
@@ -162,9 +161,9 @@ def advice(record: Any, path: Path) -> str:
     if not texts:
         return "Choose another field with --text_field, or write each document as one string."
 
-    command = shlex.join([*program("prepare"), str(path)])
+    command = shell_join([*program("prepare"), str(path)])
     longest_first = sorted(texts, key=lambda name: -len(texts[name]))
-    one_field = f"--text_field {shlex.quote(longest_first[0])}"
+    one_field = f"--text_field {shell_quote(longest_first[0])}"
     if len(texts) == 1:
         return f"Try: {command} {one_field}"
 
@@ -172,11 +171,11 @@ def advice(record: Any, path: Path) -> str:
     if prompts:
         reply = next(name for name in longest_first if name != prompts[0])
         if "." not in reply:
-            return f"Try: {command} {shlex.join(['--prompt_field', prompts[0], '--reply_field', reply])}"
+            return f"Try: {command} {shell_join(['--prompt_field', prompts[0], '--reply_field', reply])}"
 
     prose = [name for name in texts if " " in texts[name] or not texts[name].isascii()]
     names = prose if len(prose) > 1 else list(texts)
-    template = "--template " + shlex.quote("\\n".join("{" + name + "}" for name in names[:6]))
+    template = "--template " + shell_quote("\\n".join("{" + name + "}" for name in names[:6]))
     as_chat = "for conversations, name the two fields with --prompt_field and --reply_field"
     if len(prose) > 1:  # one of them alone might be the questions without their answers
         return f"Try: {command} {template}  # for plain text; {as_chat}"

@@ -6,10 +6,10 @@ chance, as in blood_test.csv.
 """
 
 import re
-import shlex
 from pathlib import PurePosixPath
 
 from config import UserError
+from gptkiln.common.messages import shell_join, shell_quote
 from gptkiln.corpus import records
 
 SPLIT_WORDS = {
@@ -111,7 +111,7 @@ def check_no_name_is_ambiguous(names: list[str], prefix: str) -> None:
     train_on_all = "name each file as a source of its own" if prefix.startswith("hf:") else "add --named_splits False"
 
     if 0 < len(held_out) < len(names):
-        flags = shlex.join(word for name in held_out for word in ("--val", name))
+        flags = shell_join(word for name in held_out for word in ("--val", name))
         raise UserError(
             f"the name of {held_out[0]} may or may not mean that it is held out.\n"
             f"To train on every file, {train_on_all}; to validate on it instead, add {flags}"
@@ -119,7 +119,7 @@ def check_no_name_is_ambiguous(names: list[str], prefix: str) -> None:
     if 0 < len(training) < len(names):
         raise UserError(
             f"the name of {training[0]} may or may not mean that the other files are held out.\n"
-            f"To train on every file, {train_on_all}; otherwise give only {shlex.join(training)}"
+            f"To train on every file, {train_on_all}; otherwise give only {shell_join(training)}"
         )
 
 
@@ -133,5 +133,5 @@ def check_one_training_split(names: list[str]) -> None:
     if len(globs) > 1:
         raise UserError(
             f"there are several training splits: {', '.join(globs)}.\n"
-            f"Name the one that you want as the source, as in: {shlex.quote(list(globs.values())[-1])}"
+            f"Name the one that you want as the source, as in: {shell_quote(list(globs.values())[-1])}"
         )

@@ -8,7 +8,6 @@ import json
 import os
 import random
 import re
-import shlex
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,7 +18,7 @@ import numpy as np
 from config import UserError
 from gptkiln import VERSION
 from gptkiln.common import flags, storage
-from gptkiln.common.messages import program
+from gptkiln.common.messages import program, shell_join
 from gptkiln.corpus.tokenizer import Tokenizer, from_spec, named
 
 # Each kind of data is written in the oldest version that can hold it. Version 4 added prompts, and version 5 added the
@@ -293,4 +292,4 @@ def prepare_command(origin: Any, **changes: object) -> str:
             continue
         for item in value if isinstance(value, list) else [value]:
             words += [f"--{name}", str(item)]
-    return shlex.join([*program("prepare"), *words])
+    return shell_join([*program("prepare"), *words])

@@ -18,7 +18,7 @@ import numpy as np
 from tqdm import tqdm
 
 from config import UserError
-from gptkiln.common.messages import say, say_once
+from gptkiln.common.messages import say, say_once, shell_quote
 from gptkiln.common.options import PrepareOptions
 from gptkiln.corpus import chat, records, rendered, sandbox, sources, turns, unused_fields
 from gptkiln.corpus.conversations import Conversation, without
@@ -143,7 +143,7 @@ class TextEncoder:
     def advise_on(self, text: str, split: str) -> None:
         """Looks at the first text of a split for signs that it was meant to be read in another way."""
         if split == "train" and not self.options.separator and looks_like_a_list(text):
-            say("this looks like a list; if each line is a document of its own, add --separator '\\n'")
+            say("this looks like a list; if each line is a document of its own, add --separator " + shell_quote("\\n"))
         if rendered.is_rendered(text):
             say_once("a chat template has written this text, and as plain text its markers are only letters")
 

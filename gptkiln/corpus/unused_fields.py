@@ -1,12 +1,11 @@
 """Tells the user which fields of their records prepare.py did not use, and which flags would use them."""
 
 import itertools
-import shlex
 from collections.abc import Iterable
 from typing import Any
 
 from config import UserError
-from gptkiln.common.messages import say_once
+from gptkiln.common.messages import say_once, shell_join, shell_quote
 from gptkiln.common.options import PrepareOptions
 from gptkiln.corpus import chat_files, fields, named_fields, records, shards
 from gptkiln.corpus.chat_names import RECORD
@@ -84,7 +83,7 @@ def say_for_text(files: list[File], options: PrepareOptions, given_flags: dict[s
     )
     instead = ", in place of --text_field," if options.text_field else ""
     say_once(
-        f"--template {shlex.quote(longer)}{instead} would make {example} a part of each text. "
+        f"--template {shell_quote(longer)}{instead} would make {example} a part of each text. "
         f"To train a model to reply with it, as a classifier does:\n{command}"
     )
 
@@ -101,12 +100,12 @@ def say_for_conversations(unused: list[str], record: dict[str, Any], options: Pr
     if not texts:  # they are all parts of messages, which no flag can name
         return
     example = max(texts, key=lambda name: len(texts[name]))
-    for_the_reply = f"--reply_field {shlex.quote(example)} would make it the reply"
+    for_the_reply = f"--reply_field {shell_quote(example)} would make it the reply"
     prompt = prompt_as_template(record, options)
     if not prompt:
-        say_once(f"--prompt_field {shlex.quote(example)} would make that field the prompt, and {for_the_reply}")
+        say_once(f"--prompt_field {shell_quote(example)} would make that field the prompt, and {for_the_reply}")
         return
-    flags = shlex.join(["--format", options.format, "--template", prompt + "\\n\\n" + placeholder(example)])
+    flags = shell_join(["--format", options.format, "--template", prompt + "\\n\\n" + placeholder(example)])
     instead = ", in place of the flag that names the prompt," if named_fields.prompt_paths(options) else ""
     say_once(f"{flags}{instead} would add {example} to the prompt, and {for_the_reply}")
 

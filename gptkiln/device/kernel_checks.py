@@ -1,4 +1,4 @@
-"""As a run starts, compares our kernels and cuDNN's attention with plain PyTorch, on this device at these widths."""
+"""As a run starts, compares our kernels with plain PyTorch, on this device and at this model's widths."""
 
 import importlib
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from config import GPTConfig
 from gptkiln.common.messages import first_line, say
-from gptkiln.device import fused_ops, packing, runtime
+from gptkiln.device import fused_ops, packing
 from gptkiln.device.model_checks import differs
 from model import IGNORE
 
@@ -118,22 +118,6 @@ def attention_results(
     results = Results(device, dtype)
     results.add_attention(function, config, length)
     return results
-
-
-def check_cudnn_attention(config: GPTConfig, is_packed: bool, device: torch.device, dtype: torch.dtype) -> None:
-    """On an H100, PyTorch chooses cuDNN's attention. This turns it off if it fails or is wrong here."""
-    length = min(config.block_size, 1024)
-    mask = torch.ones(2, 1, length, length, dtype=torch.bool, device=device).tril() if is_packed else None
-    is_grouped = config.kv_heads < config.n_head
-    attend = partial(fused_ops.attention, attn_mask=mask, is_causal=mask is None, enable_gqa=is_grouped)
-    compute = partial(attention_results, attend, config, length, device, dtype)
-
-    with runtime.without_cudnn_attention():
-        expected = compute()
-    problem = find_problem(compute, expected)
-    if problem:
-        say(f"training without cuDNN's attention, which is slower but gives the same model: {problem}")
-        torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def has_packed_attention(config: GPTConfig, device: torch.device, dtype: torch.dtype) -> bool:

@@ -33,6 +33,7 @@ def speed_up(model: Model, dtype: torch.dtype = torch.float32) -> Model:
 
     The logits of a batch are then never all in memory, so `model(x, y)` returns None and the loss.
     """
+    runtime.turn_off_cudnn_attention()
     chunked_loss = choose_fast_paths(model, dtype, model.config.vocab_size)
     vars(model).update(chunked_loss.methods(model))
     model.register_forward_hook(without_logits)

@@ -95,7 +95,17 @@ def pick_device(name: str | None) -> torch.device:
         torch.cuda.set_device(device)
     if device.type == "cuda":
         check_architecture(device)
+        turn_off_cudnn_attention()
     return device
+
+
+def turn_off_cudnn_attention() -> None:
+    """Leaves attention to PyTorch's flash and memory-efficient kernels, on an H100 as on any other GPU.
+
+    With a mask, cuDNN's kernel can give NaN gradients at lengths of 64, 192, 320 and so on (pytorch/pytorch#196678).
+    It also makes a new plan for each shape, which takes far longer than a short attention does.
+    """
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def check_architecture(device: torch.device) -> None:
@@ -169,17 +179,6 @@ def full_float32() -> Iterator[None]:
         yield
     finally:
         matmul.allow_tf32 = True
-
-
-@contextlib.contextmanager
-def without_cudnn_attention() -> Iterator[None]:
-    """cuDNN makes a new plan for each shape, which takes far longer than a short attention does."""
-    was_on = torch.backends.cuda.cudnn_sdp_enabled()
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    try:
-        yield
-    finally:
-        torch.backends.cuda.enable_cudnn_sdp(was_on)
 
 
 # What the device can do
@@ -318,7 +317,7 @@ def uses_cuda_graphs(cfg: TrainingConfig, step_flops: float, is_possible: bool) 
     """Whether to record the update as a CUDA graph. graphs.py may still fall back to eager steps after its check."""
     if cfg.cuda_graphs is not None:
         if cfg.cuda_graphs and not is_possible:
-            say("--cuda_graphs needs CUDA, a single rank and batches of one shape, so running without")
+            say("the updates are eager, since a CUDA graph of one needs CUDA, a single rank and batches of one shape")
         return cfg.cuda_graphs and is_possible
 
     saves_time = cfg.steps >= GRAPH_STEPS and step_flops / cfg.gradient_accumulation_steps < GRAPH_FLOPS

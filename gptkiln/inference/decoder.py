@@ -1,6 +1,8 @@
 """Runs a model one token at a time with a KV cache: `prefill` reads the prompts, and `advance` adds a token to each."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -13,6 +15,7 @@ from gptkiln.device.interface import LanguageModel, capabilities
 from model import KVCache
 
 CHECKED_TOKENS = 6  # the length of the text on which a decoder is compared with the plain model
+MAY_RECORD = ContextVar("may_record", default=True)
 
 
 class Decoder:
@@ -43,7 +46,7 @@ class Decoder:
         self.fast_step: Callable[[], Tensor] | None = None  # the compiled or recorded step
         self.allocate(batch)
 
-        with torch.no_grad(), runtime.evaluating(model), runtime.without_cudnn_attention():
+        with torch.no_grad(), runtime.evaluating(model):
             if not self.matches_plain_model():
                 say_once("with a KV cache this model gives other logits, so decoding without one, which is slower")
                 self.uses_cache = False
@@ -63,7 +66,7 @@ class Decoder:
     def select(self, rows: Tensor) -> None:
         """Goes on with only these sequences, of which some may repeat. It is not for a decoder with fixed shapes."""
         self.cache.batch = len(rows)
-        self.cache.stores = [[keys[rows], values[rows]] for keys, values in self.cache.stores]
+        self.cache.stores = [[buffer[rows] for buffer in buffers] for buffers in self.cache.stores]
         self.ids = self.ids[rows]
         self.token = self.token[rows]
         if self.ragged:
@@ -109,7 +112,6 @@ class Decoder:
         expected = expected[first_length - 1 : first_length + steps]
         return not model_checks.differs(torch.stack(found), expected, tolerance)
 
-    @runtime.without_cudnn_attention()
     def prefill(self, ids: Tensor, lengths: list[int] | None = None, shared: int = 0) -> Tensor:
         """Returns the (B, V) logits that follow the prompts. With `lengths`, they are padded on the right.
 
@@ -136,7 +138,6 @@ class Decoder:
         last = self.filled - 1 - start - self.padding
         return self.model.logits(hidden.take_along_dim(last.view(-1, 1, 1), 1))[:, 0]
 
-    @runtime.without_cudnn_attention()
     def advance(self, token: Tensor) -> Tensor:
         """Appends one token to each sequence, and returns the (B, V) logits for the next."""
         self.token.copy_(token[:, None])
@@ -222,5 +223,15 @@ def decoder_for(
 ) -> Decoder:
     """Returns the decoder that suits the model. With a cache that grows, a step cannot be recorded or compiled."""
     if capabilities(model.config).takes_kv_cache:
-        return Decoder(model, batch, length, graphed, compiled, ragged)
+        return Decoder(model, batch, length, graphed and MAY_RECORD.get(), compiled, ragged)
     return GrowingCacheDecoder(model, batch, length, ragged=ragged)
+
+
+@contextlib.contextmanager
+def allowing_graphs(is_allowed: bool) -> Iterator[None]:
+    """Applies --cuda_graphs False to all the decoding inside this block: of samples, questions and replies."""
+    token = MAY_RECORD.set(is_allowed)
+    try:
+        yield
+    finally:
+        MAY_RECORD.reset(token)

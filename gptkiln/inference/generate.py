@@ -1,6 +1,7 @@
 """The generation loop: sampling filters, batches of prompts, and streaming the text."""
 
 import codecs
+import itertools
 import math
 import numbers
 import secrets
@@ -20,6 +21,7 @@ from gptkiln.corpus.tokenizer import Tokenizer
 from gptkiln.device import memory, runtime
 from gptkiln.device.interface import LanguageModel
 from gptkiln.inference.decoder import Decoder, decoder_for
+from gptkiln.inference.kept_decoders import KeptDecoders
 
 MAX_SAMPLES = 4096
 MAX_BATCH_SIZE = 256  # when different prompts are decoded together
@@ -284,7 +286,7 @@ def largest_batch_size(model: LanguageModel, length: int) -> int:
 
 
 def batches_of(
-    model: LanguageModel, prompts: list[list[int]], sampling: Sampling
+    model: LanguageModel, prompts: list[list[int]], sampling: Sampling, kept: KeptDecoders | None = None
 ) -> Iterator[tuple[Decoder, list[int], list[list[int]]]]:
     """Divides prompts into batches. Yields each one's decoder, its prompts' indices, and the prompts.
 
@@ -293,11 +295,18 @@ def batches_of(
     context = model.config.block_size
     graphed = runtime.has_graphs(model.device)
     compiled = sampling.compile and runtime.can_compile(model.device)
-    for group in group_by_length(prompts, context, sampling.max_new_tokens):
+    groups = group_by_length(prompts, context, sampling.max_new_tokens)
+    if kept and prompts and max(map(len, prompts)) + sampling.max_new_tokens <= context:
+        groups = [list(itertools.chain(*groups))]  # groups of changing sizes would each be a new shape to record
+
+    for group in groups:
         length = min(context, len(prompts[group[-1]]) + sampling.max_new_tokens)
         batch_count = math.ceil(len(group) / largest_batch_size(model, length))
         batch_size = math.ceil(len(group) / batch_count)  # about equal, so that the last is hardly padded
-        decoder = decoder_for(model, batch_size, length, graphed, compiled, ragged=batch_size > 1)
+        if kept:
+            decoder = kept.get(batch_size, length)
+        else:
+            decoder = decoder_for(model, batch_size, length, graphed, compiled, ragged=batch_size > 1)
         for first in range(0, len(group), batch_size):
             indices = group[first : first + batch_size]
             padding = indices[:1] * (batch_size - len(indices))
@@ -312,13 +321,14 @@ def drawn_ids(
     generator: torch.Generator,
     stops: Collection[int],
     show_progress: bool = False,
+    kept: KeptDecoders | None = None,
 ) -> list[list[int]]:
     """Returns the ids that follow each prompt, with the stop token that ends them if one came in time."""
     replies: list[list[int]] = [[] for _ in prompts]
     with tqdm(
         total=len(prompts), unit=" prompts", leave=False, delay=1, disable=None if show_progress else True
     ) as bar:
-        for decoder, indices, batch in batches_of(model, prompts, sampling):
+        for decoder, indices, batch in batches_of(model, prompts, sampling, kept):
             for tokens in new_tokens(decoder, batch, tokenizer.vocab_size, sampling, generator, stops=stops):
                 for index, token in zip(indices, tokens, strict=False):
                     reply = replies[index]

@@ -77,7 +77,6 @@ def chunking_for(model: LanguageModel, known_ids: int) -> ChunkedLoss:
 
 
 @torch.no_grad()
-@runtime.without_cudnn_attention()
 def token_scores(model: LanguageModel, stacked: np.ndarray, known_ids: int) -> tuple[Tensor, Tensor]:
     """Scores (2, B, T) inputs and targets. Returns each target's loss, and 1 where it is not the likeliest token.
 

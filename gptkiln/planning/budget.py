@@ -21,13 +21,14 @@ TIMED_TOKENS_PER_PARAMETER = 4.0  # the fewest training tokens for each paramete
 PARAMETERS_PER_TOKEN = 15.0  # the most parameters for each token of the text
 SMALL_TEXT = 100_000  # tokens
 SMALL_TEXT_CONTEXT = 64
+ASSUMED_FLOPS = {"cpu": 5e10, "mps": 1e12, "cuda": 5e13}  # a second. Most Macs have a small GPU, and it uses float32.
 WIDTHS = (64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048)
 CONTEXTS = ((96, 64), (256, 128), (512, 256), (math.inf, 512))  # the context for a model that is below each width
 
 
 def assumed_speed(device: str) -> float:
     """FLOPs per second, for planning before anything has been timed."""
-    return 5e10 if runtime.device_for(device) == "cpu" else 5e13
+    return ASSUMED_FLOPS.get(runtime.device_for(device), ASSUMED_FLOPS["cuda"])
 
 
 def training_seconds(minutes: float) -> float:

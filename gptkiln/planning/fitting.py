@@ -5,6 +5,7 @@ from dataclasses import replace
 from config import TrainingConfig, UserError
 from gptkiln.corpus import load
 from gptkiln.device import memory, runtime
+from gptkiln.inference import kept_decoders
 from gptkiln.planning import estimate
 from gptkiln.planning.plan import Plan, trained_meta_model
 from gptkiln.planning.table import OPEN, Table
@@ -73,6 +74,8 @@ def fit_micro_batch(table: Table, plan: Plan) -> None:
     model = trained_meta_model(table.model_config, table.cfg, plan.adapter)
     device = runtime.pick_device(name)
     free = memory.memory_for_training(device) - estimate.state_bytes(model, table.cfg)
+    if plan.objective.generates_batches and runtime.has_graphs(device):
+        free -= kept_decoders.most_kept_bytes(model, device)
     if free <= 0 and not is_packed:
         return
 

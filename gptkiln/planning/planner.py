@@ -83,10 +83,11 @@ def announce(plan: Plan) -> None:
         machine = "on this machine" if plan.speed else "at a guessed speed, since a dry run times nothing"
         say(f"for a run of {plan.minutes:g} min {machine}: {size}, and as many steps as fit")
     elif not plan.start and plan.table["n_embed"].reason == request.CPU_VALUES:
-        say(f"no GPU in use, so the model is small: {size}")
+        say(f"no CUDA GPU in use, so the model is small: {size}")
     is_capped = plan.table["iters_cap"].reason == request.CPU_VALUES and plan.cfg.steps == plan.cfg.iters_cap
     if is_capped and "max_iters" in plan.derived:
-        say(f"without a GPU a run stops after {plan.cfg.steps} steps; --max_iters or --train_minutes makes it longer")
+        advice = "--max_iters or --train_minutes makes it longer"
+        say(f"without a CUDA GPU a run stops after {plan.cfg.steps} steps; {advice}")
     for reason in rules.ANNOUNCED:
         chosen = [f"{name}={shown(entry.value)}" for name, entry in plan.table.items() if entry.reason == reason]
         if chosen:

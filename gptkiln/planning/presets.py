@@ -49,7 +49,7 @@ def sized(family: Settings, n_layer: int, n_head: int, n_embed: int) -> Preset:
 PRESETS = {
     "none": Preset("config.py's gpu values, even with no GPU", "stdlib", {}),
     "cpu": Preset(
-        "config.py's cpu values; applied when there is no GPU and no preset", "stdlib",
+        "config.py's cpu values; applied on a CPU or a Mac, if there is no preset", "stdlib",
         {x.name: x.metadata["cpu"] for x in (*fields(GPTConfig), *fields(TrainingConfig)) if "cpu" in x.metadata},
     ),
     "speedrun": Preset(

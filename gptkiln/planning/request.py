@@ -1,7 +1,6 @@
 """Fills the table of settings from config.py, presets, a saved run, a --config file and flags, weakest first."""
 
 import math
-import shlex
 import tomllib
 from collections import defaultdict
 from dataclasses import MISSING, fields, replace
@@ -11,7 +10,7 @@ from typing import Any
 import config
 from config import GPTConfig, Settings, TrainingConfig, UserError, best_device
 from gptkiln.common import flags
-from gptkiln.common.messages import first_line, program, say
+from gptkiln.common.messages import first_line, program, say, shell_join
 from gptkiln.common.options import TrainOptions
 from gptkiln.common.storage import check_version, read_json
 from gptkiln.device import meta_model, runtime
@@ -32,7 +31,7 @@ ARCHITECTURE = (
 )  # fmt: skip
 # A run's values of these may differ from its preset's.
 ADAPTED_TO_THE_DATA = ("vocab_size", "block_size", "value_embeddings", "bigram_embeddings")
-CPU_VALUES = "config.py's cpu values, since no GPU is in use"
+CPU_VALUES = "config.py's cpu values, since no CUDA GPU is in use"
 OF_THE_BASE = "the model to fine-tune"
 
 
@@ -113,7 +112,7 @@ def require_named_by_user(table: Table, name: str) -> None:
     if table[name].source in ("flag", "config"):
         return
     words = ["--out_dir", table.cfg.out_dir, "--resume"] if table[name].source == "saved" else ["..."]
-    command = shlex.join([*program("train"), *words, *repeated_flag(name, table[name].value)])
+    command = shell_join([*program("train"), *words, *repeated_flag(name, table[name].value)])
     raise UserError(f"a file of --{name} is code, so it runs only if you name it yourself. If you trust it:\n{command}")
 
 
@@ -165,7 +164,7 @@ def new_table(options: TrainOptions, file: Settings, flagged: Settings, base: Ch
         wanted |= values
 
     has_size = any(not preset.is_recipe for _, preset in chosen) or (wanted.get("train_minutes") and not base)
-    if runtime.device_for(wanted.get("device")) == "cpu" and not has_size:
+    if runtime.device_for(wanted.get("device")) in ("cpu", "mps") and not has_size:
         table.fill(CPU_VALUES, **presets.find("cpu").settings)
     if base:
         carried = {

@@ -2,14 +2,13 @@
 
 import itertools
 import os
-import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from config import GPTConfig, Settings, TrainingConfig, UserError
 from gptkiln import VERSION
 from gptkiln.common import flags, project, storage
-from gptkiln.common.messages import without_password
+from gptkiln.common.messages import shell_join, shell_split, without_password
 from gptkiln.common.options import SweepOptions, TrainOptions
 from gptkiln.planning import request
 from gptkiln.planning.plan import Plan
@@ -72,7 +71,7 @@ def read_arms(arm_flags: list[str]) -> Axis:
     axis: Axis = {BASELINE: {}}
     for arm in arm_flags:
         try:
-            settings = flags.parse(shlex.split(arm), "", *TRAIN_FLAGS)
+            settings = flags.parse(shell_split(arm), "", *TRAIN_FLAGS)
         except ValueError as error:  # a UserError, or an unclosed quotation
             raise UserError(f"in --arm {arm!r}: {error}") from None
         if refused := settings.keys() & CANNOT_VARY:
@@ -140,7 +139,7 @@ def how_to_continue(folder: Path) -> str:
     """Returns the advice for a sweep that was begun by other code than this."""
     code = folder / "code"
     latest_copy = max(code.glob("edit-*"), key=os.path.getmtime, default=code)
-    command = shlex.join(["python", str(latest_copy / "sweep.py")])
+    command = shell_join(["python", str(latest_copy / "sweep.py")])
     return f"Choose another --out_dir or, if the sweep is your own, give these flags to its copy of the code: {command}"
 
 

@@ -38,9 +38,6 @@ def check_model(state: State) -> None:
 
 def add_fast_paths(state: State) -> None:
     """Gives the model the kernels that pass their checks, the chunked loss, and activation checkpointing if asked."""
-    dtype = state.runtime.dtype
-    if state.device.type == "cuda" and dtype != torch.float32:
-        kernel_checks.check_cudnn_attention(state.model.config, bool(state.data.chat_datasets), state.device, dtype)
     with said_if_slow("checking the speed-ups that suit the model"):
         state.route = chunked_loss_for(state)
     routes.wrap_blocks(state.model, compiled=False, recompute=state.cfg.recompute)

@@ -1,6 +1,5 @@
 """What a run shows in the terminal: its progress, each evaluation, and its last lines."""
 
-import shlex
 import sys
 import textwrap
 import time
@@ -9,7 +8,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from config import TrainingConfig
-from gptkiln.common.messages import program, say
+from gptkiln.common.messages import program, say, shell_join
 from gptkiln.device import memory
 from gptkiln.planning import request
 from gptkiln.training.clock import Clock
@@ -111,7 +110,7 @@ class Display:
             words += ["--model", state.cfg.out_dir]
         if state.data.chat_datasets and state.data.tokenizer.chat_template:
             words += ["--chat", "--interactive"]
-        return shlex.join(words)
+        return shell_join(words)
 
     def is_default_cpu_run(self) -> bool:
         """Whether this is a run with no settings but its paths, on a machine with no GPU, that saw its text once."""

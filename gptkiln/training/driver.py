@@ -15,6 +15,7 @@ from gptkiln.common.messages import STOPPED, command, said_if_slow
 from gptkiln.common.options import TrainOptions
 from gptkiln.device import cpu, cpu_threads, memory, runtime
 from gptkiln.device.distributed import Ranks, joined_ranks
+from gptkiln.inference import decoder
 from gptkiln.planning import fitting, planner, rules, train_flags
 from gptkiln.planning.plan import Plan
 from gptkiln.training import graphs, objectives, run_folder
@@ -70,6 +71,7 @@ class Driver:
                 memory.out_of_memory(lambda: fitting.memory_advice(plan.cfg, ranks.size)),
                 memory.limited_to_free_memory(runtime.pick_device(plan.cfg.device), plan.cfg.fit_batch),
                 cpu_threads.sharing_cores(plan.cfg.device),
+                decoder.allowing_graphs(plan.cfg.cuda_graphs is not False),
             ):
                 state = self.set_up_timed_run(plan, ranks) if plan.minutes else self.set_up(plan, ranks)
                 run = Run(state, started)

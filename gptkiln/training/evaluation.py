@@ -119,7 +119,7 @@ def sample(state: State) -> str:
         prompt_length = max(1, int(chats[0].masks["val"].argmax()))
         prompt = chats[0].splits["val"].read(np.array([0]), prompt_length)[0].tolist()
         tokenizer = chat.without_healing(tokenizer)
-    graphed = runtime.has_graphs(state.device) and state.cfg.cuda_graphs is not False
+    graphed = runtime.has_graphs(state.device)
     with runtime.evaluating(state.model):
         decoder = decoder_for(state.model, 1, len(prompt) + sampling.max_new_tokens, graphed)
         written = "".join(text for _, text, _ in generate(decoder, tokenizer, prompt, sampling, generator))

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import shlex
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 
 from config import UserError
 from gptkiln.common import project, storage
-from gptkiln.common.messages import DIVERGED, program, said_if_slow, say
+from gptkiln.common.messages import DIVERGED, program, said_if_slow, say, shell_join
 from gptkiln.device import meta_model, runtime
 from gptkiln.planning import estimate, planner, report, rules
 from gptkiln.planning.resumed import Progress, run_of
@@ -395,4 +394,4 @@ class Run:
         if self.state.ranks.size > 1:
             script = ["-m", "gptkiln.launch", "train"] if words[0] == "gptkiln" else ["train.py"]
             words = ["torchrun", f"--nproc_per_node={os.environ.get('LOCAL_WORLD_SIZE', 1)}", *script]
-        return shlex.join([*words, "--out_dir", str(self.folder), "--resume", *self.state.resume_flags()])
+        return shell_join([*words, "--out_dir", str(self.folder), "--resume", *self.state.resume_flags()])

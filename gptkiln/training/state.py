@@ -149,6 +149,8 @@ class State:
         """Every setting as it is in effect."""
         ends = {"max_iters": self.last_step, "lr_decay_iters": self.decay_end, "warmup_iters": int(self.warmup())}
         settings = vars(self.model.config) | vars(self.cfg) | self.runtime.settings | ends
+        if self.plan.objective.generates_batches and self.cfg.cuda_graphs:  # only its updates are eager
+            settings["cuda_graphs"] = runtime.has_graphs(self.device)
         internal = meta_model.internal_settings(settings)
         return {name: without_password(value) for name, value in settings.items() if name not in internal}
 

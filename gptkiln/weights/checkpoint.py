@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from config import GPTConfig, Settings, TrainingConfig, UserError
-from gptkiln.common import flags, project
+from gptkiln.common import flags, messages, project
 from gptkiln.common.limits import check_shape
 from gptkiln.common.messages import first_line, say
 from gptkiln.common.storage import check_version, replacing
@@ -177,7 +177,7 @@ def write(path: Path, content: dict[str, Any]) -> None:
 
 
 def read(path: Path) -> dict[str, Any]:
-    """Reads a checkpoint file. Tensors are memory-mapped, so one that claims an absurd size allocates nothing."""
+    """Reads a checkpoint file. Its tensors are memory-mapped, except on Windows, which could not then save over it."""
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > path.stat().st_size:
@@ -185,7 +185,7 @@ def read(path: Path) -> dict[str, Any]:
             if archive.testzip():
                 raise ValueError("a checksum is wrong")
         with warnings.catch_warnings(action="ignore"):  # of the pickle's protocol, which says nothing to a user
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=not messages.IS_WINDOWS)
     except pickle.UnpicklingError as error:
         if "GPTConfig" in str(error):
             raise UserError(f"{path} looks like build-nanogpt's, whose config is pickled.\n{READABLE}") from None

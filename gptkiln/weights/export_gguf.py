@@ -5,7 +5,6 @@ import functools
 import hashlib
 import math
 import re
-import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor
 
 from config import GPTConfig, UserError
-from gptkiln.common.messages import import_extra, say
+from gptkiln.common.messages import import_extra, say, shell_join
 from gptkiln.common.options import Sampling
 from gptkiln.common.storage import exporting_to, replacing
 from gptkiln.corpus import chat
@@ -189,7 +188,7 @@ def write_modelfile(path: Path, text: str, model_name: str) -> None:
             return
     with replacing(path) as unfinished:
         unfinished.write_text(f"{mark_of(text)}\n{text}", encoding="utf-8")
-    say(f"for Ollama: {shlex.join(['ollama', 'create', model_name, '-f', str(path)])}")
+    say(f"for Ollama: {shell_join(['ollama', 'create', model_name, '-f', str(path)])}")
 
 
 def ggml_type(name: str, shape: torch.Size, quantize: str, gguf: Any) -> Any:

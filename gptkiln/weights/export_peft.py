@@ -1,6 +1,5 @@
 """Writes a LoRA run's adapter, without its base, as a folder for PEFT."""
 
-import shlex
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
@@ -10,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from config import UserError
-from gptkiln.common.messages import program, say
+from gptkiln.common.messages import program, say, shell_join
 from gptkiln.device.hf_model import HFConfig, their_model
 from gptkiln.weights import export_files, families, import_hf, lora, stock
 from gptkiln.weights.checkpoint import EMBED_AND_HEAD, Base, Checkpoint
@@ -55,7 +54,7 @@ def lora_factors(updates: lora.Changes, layer_of: dict[str, str], rank: int, sca
 def say_how_to_load(saved: Checkpoint, base: Base, out: Path) -> None:
     """Says what other programs need in order to use an adapter that is out of the ordinary."""
     if Path(base.name).is_file():
-        export_base = shlex.join([*program("convert"), base.name, "--to", "hf", "--out", f"{out}-base"])
+        export_base = shell_join([*program("convert"), base.name, "--to", "hf", "--out", f"{out}-base"])
         say(
             "PEFT cannot read this adapter's base, which is a checkpoint. Export the base too, load that, "
             f"and pass it to PeftModel.from_pretrained:\n{export_base}"
@@ -67,7 +66,7 @@ def say_how_to_load(saved: Checkpoint, base: Base, out: Path) -> None:
             f"this adapter has new chat tokens: give its base resize_token_embeddings({saved.config.vocab_size}), "
             f"and eos_token_id={saved.tokenizer.stops}"
         )
-        merge = shlex.join([*program("convert"), saved.origin[0], "--to", "hf", "--out", f"{out}-merged"])
+        merge = shell_join([*program("convert"), saved.origin[0], "--to", "hf", "--out", f"{out}-merged"])
         say(f"vLLM refuses an adapter with trained tokens, so give it the merged model:\n{merge}")
 
 

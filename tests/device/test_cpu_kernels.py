@@ -1,5 +1,6 @@
 """Our C kernels against plain PyTorch in float64, and the runs that use them."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -11,10 +12,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same_run, every_architecture, losses, random_model, some_ids, train, wait_for
+from support import assert_same_run, every_architecture, losses, random_model, run, some_ids, train, wait_for
 
 from gptkiln.device import cpu_kernels, cpu_threads, fused_ops, model_checks, routes
-from model import IGNORE, Attention
+from model import GPT, IGNORE, Attention
 
 pytestmark = pytest.mark.skipif(os.uname().sysname != "Linux" or not shutil.which("gcc"), reason="needs gcc")
 TOLERANCE = {torch.float32: 2e-6, torch.bfloat16: 6e-3}
@@ -154,3 +155,21 @@ def test_idle_threads_are_held_only_while_another_program_takes_the_cores(monkey
         wait_for(lambda: len(openmp_threads()) + 2 > len(os.sched_getaffinity(0)), 20)
         rate[0] = 0.0
         wait_for(lambda: not openmp_threads(), 20)
+
+
+@pytest.mark.parametrize("script", ["sample", "eval"])
+def test_sampling_and_scoring_share_the_cores_as_training_does(script, data, trained, monkeypatch):
+    events = []
+
+    @contextlib.contextmanager
+    def sharing_cores(device):
+        events.append(device)
+        yield
+        events.append("end")
+
+    real = GPT.hidden
+    monkeypatch.setattr(cpu_threads, "sharing_cores", sharing_cores)
+    monkeypatch.setattr(GPT, "hidden", lambda *given: (events.append("forward"), real(*given))[1])
+    more = ["--max_new_tokens", 2] if script == "sample" else ["--data", data, "--limit", 20]
+    run(script, "--model", trained, "--device", "cpu", *more)
+    assert (events[0], set(events[1:-1]), events[-1]) == ("cpu", {"forward"}, "end")

@@ -14,39 +14,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import model
 import train as script
-from config import GPTConfig, UserError
-from gptkiln.common.options import Sampling
-from gptkiln.device import fused_ops, kernel_checks, packing, routes, runtime
+from config import UserError
+from gptkiln.device import fused_ops, packing, routes, runtime
 from gptkiln.inference.decoder import Decoder
-from gptkiln.inference.generate import new_tokens
 from gptkiln.training import saving
 from gptkiln.weights import checkpoint
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 
 
-@pytest.mark.parametrize("fault", [None, "an error", "a wrong result"])
-def test_cudnns_attention_is_turned_off_if_it_fails_its_check(fault, monkeypatch, capsys):
-    real = F.scaled_dot_product_attention
-
-    def attention(*inputs, **named):
-        if fault == "an error" and torch.backends.cuda.cudnn_sdp_enabled():
-            raise RuntimeError("cuDNN Frontend error: No execution plans support the graph")
-        return real(*inputs, **named) * (2 if fault and torch.backends.cuda.cudnn_sdp_enabled() else 1)
-
-    monkeypatch.setattr(F, "scaled_dot_product_attention", attention)
-    with runtime.without_cudnn_attention():  # which puts the setting back
-        torch.backends.cuda.enable_cudnn_sdp(True)
-        kernel_checks.check_cudnn_attention(GPTConfig(block_size=16), False, CPU, torch.float32)
-        assert torch.backends.cuda.cudnn_sdp_enabled() == (not fault)
-    assert ("without cuDNN's attention" in capsys.readouterr().err) == bool(fault)
-
-
-def test_decoding_never_takes_cudnns_attention():
-    gpt, seen = random_model(), []
-    gpt.blocks[0].register_forward_hook(lambda *_: seen.append(torch.backends.cuda.cudnn_sdp_enabled()))
-    assert len([*new_tokens(Decoder(gpt, 1, 16), [1, 2], 64, Sampling(30), torch.Generator())]) == 30
-    assert seen and not any(seen) and torch.backends.cuda.cudnn_sdp_enabled()
+def test_choosing_a_gpu_turns_off_cudnns_attention(monkeypatch):
+    monkeypatch.setattr(runtime, "is_available", lambda name: True)
+    monkeypatch.setattr(runtime, "check_architecture", lambda device: None)
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    runtime.pick_device("cuda")
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_decoding_under_autocast_keeps_its_cache():

@@ -108,5 +108,5 @@ def test_on_mps_the_estimate_counts_attention_scores_and_the_default_fits_8_gb(m
 
     monkeypatch.setattr(runtime, "is_available", lambda name: True)
     monkeypatch.setattr("gptkiln.device.memory.total_memory", lambda device: 8 * 2**30)
-    report = run("train", "--dry_run", "--device", "mps").stdout
+    report = run("train", "--dry_run", "--device", "mps", "--preset", "none").stdout
     assert "32 sequences, as 4 x 8" in report and float(re.search(r"roughly ([\d.]+) GB", report)[1]) < 4.3

@@ -11,9 +11,10 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
+from chat_support import animal_chats, write_chats
 from editing import among_imports, edited
 from fallbacks import watch_fallbacks
-from support import ROOT, TINY, assert_same_run, state_for, train
+from support import ROOT, TINY, assert_same_run, rows, run, state_for, stored, train, write
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -21,6 +22,7 @@ import train as script
 from dataset import Batch
 from gptkiln.device import cuda_graph, runtime, shipped
 from gptkiln.training import graphs
+from gptkiln.training.logged import log
 from model import GPT
 from optim import Optimizer
 
@@ -51,6 +53,9 @@ class Recorder(TorchDispatchMode):
             again = function(*tree_map(current, arguments), **tree_map(current, named))
             pairs = zip(tree_leaves(result), tree_leaves(again), strict=True)
             newer |= {old: new for old, new in pairs if isinstance(old, torch.Tensor)}
+        for function, _, _, result in self.operations:  # a graph writes to the same memory, which `log` relies on
+            if function is torch.ops.aten.clone.default:
+                result.data.copy_(newer[result])
         return tree_map(current, output)
 
 
@@ -228,3 +233,65 @@ def test_the_check_runs_two_micro_batches_of_each_update_however_many_a_step_has
     assert used_a_graph("out")
     sizes = [len(call.args[1].inputs) // 4 for call in real.call_args_list]
     assert sizes[8:] == [2] * (2 * len(graphs.RATE_FACTORS) + 1) + [5]  # the last is only recorded
+
+
+def test_replays_log_each_steps_own_numbers_and_count_its_tokens(data, monkeypatch):
+    real = script.next_token_loss
+
+    def next_token_loss(model, batch):
+        log("mean_id", batch.inputs.float().mean())
+        log("width", batch.inputs.size(1))
+        return real(model, batch)
+
+    monkeypatch.setattr(script, "next_token_loss", next_token_loss)
+    trains_as_eagerly(data)
+    assert used_a_graph("out")
+    for column in ("mean_id", "width", "val_mean_id", "tokens"):
+        assert [row.get(column) for row in rows("out")] == [row.get(column) for row in rows("eager")]
+    assert len({row["mean_id"] for row in rows("out")}) == 8
+    assert stored("out/latest.pt")["figures"]["tokens"] == 8 * 2 * 4 * 16
+
+
+@pytest.fixture
+def recordings(monkeypatch):
+    """Has decoders use the recorder too. The list gets an entry for each step that they record."""
+    recorded = []
+
+    def replayable(step, device):
+        step()
+        recorded.append(step)
+        return cuda_graph.record_graph(step, device)
+
+    monkeypatch.setattr(cuda_graph, "replayable", replayable)
+    return recorded
+
+
+@pytest.fixture
+def grpo_flags(data):
+    run("prepare", write_chats("chats.jsonl", animal_chats(20)), "--tokenizer", data)
+    train("chats", "base", "--preset", "speedrun", "--max_iters", 3, "--block_size", 128, "--sample_tokens", 0)
+    write("mine.py", "def odd(completion_ids):\n    return [sum(ids) % 2 for ids in completion_ids]")
+    settings = "--device cpu --init_from base --data chats --reward mine.py:odd --reply_tokens 4 --log_interval 1"
+    return [*settings.split(), "--max_iters", 4, "--batch_size", 2, "--eval_sequences", 2, "--learning_rate", 0.02]
+
+
+@pytest.mark.parametrize("more", ["--dtype bfloat16", "--dtype float32 --lora_rank 2"])
+def test_grpo_records_each_shape_once_and_its_replies_follow_the_weights(grpo_flags, more, recordings, monkeypatch):
+    monkeypatch.setattr(shipped, "why_code_may_differ", lambda: "you have edited model.py")
+    run("train", *grpo_flags, *more.split(), "--out_dir", "edited")
+    assert len(recordings) > 4 + 1  # in every step, since an edit might change what a step computes
+    recordings.clear()
+
+    monkeypatch.setattr(shipped, "why_code_may_differ", lambda: None)
+    run("train", *grpo_flags, *more.split())
+    assert len(recordings) == 3  # for training's batch, for validation's, and for the answers that `drift` follows
+    assert_same_run("out", "edited")
+
+
+def test_without_cuda_graphs_no_decoding_is_recorded_either(grpo_flags, recordings, monkeypatch):
+    monkeypatch.setattr(shipped, "why_code_may_differ", lambda: None)
+    line = [*grpo_flags, "--max_iters", 1, "--questions", "chats.jsonl"]
+    run("train", *line, "--cuda_graphs", "False")
+    assert not recordings
+    run("train", *line, "--cuda_graphs", "--out_dir", "asked")
+    assert recordings and used_a_graph("asked")

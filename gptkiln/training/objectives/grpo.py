@@ -24,9 +24,10 @@ from gptkiln.common.messages import say
 from gptkiln.common.options import Sampling
 from gptkiln.corpus.load import Data
 from gptkiln.corpus.prompts import Prompt, Prompts
-from gptkiln.device import runtime
+from gptkiln.device import runtime, shipped
 from gptkiln.device.interface import LanguageModel, capabilities
 from gptkiln.inference import generate, scorer, scoring
+from gptkiln.inference.kept_decoders import KeptDecoders
 from gptkiln.planning import fitting, request
 from gptkiln.planning.plan import Plan
 from gptkiln.planning.resumed import Resumed
@@ -147,6 +148,7 @@ class GRPO(Objective):
         self.idle_steps = 0  # consecutive steps in which no group had different rewards
         self.unscored_steps = 0  # the same, in which no reply had any reward
         self.has_said_cut_off = False
+        self.decoders = KeptDecoders(state.model) if keeps_decoders(state) else None
 
     def generate(self, prompts: list[Prompt], temperature: float) -> list[list[int]]:
         """Samples from the whole distribution, with no top-k, since the gradient is that of those probabilities."""
@@ -156,8 +158,10 @@ class GRPO(Objective):
         seed = dataset.derive_seed(state.cfg.seed, state.progress.step, state.ranks.rank, 1)
         generator = torch.Generator(state.device).manual_seed(seed)
         ids = [prompt.ids for prompt in prompts]
+        tokenizer = state.data.tokenizer
+        stops = self.rewards.stops
         with runtime.evaluating(state.model), state.runtime.autocast():
-            return generate.drawn_ids(state.model, state.data.tokenizer, ids, sampling, generator, self.rewards.stops)
+            return generate.drawn_ids(state.model, tokenizer, ids, sampling, generator, stops, kept=self.decoders)
 
     def batches(self, from_data: Iterator[Batch]) -> Iterator[Batch]:
         while True:
@@ -282,6 +286,13 @@ class GRPO(Objective):
 
     def resume_flags(self) -> list[str]:
         return request.repeated_flag("reward", self.state.cfg.reward) if self.rewards.scorer.files else []
+
+
+def keeps_decoders(state: State) -> bool:
+    """Whether a decoding graph serves later steps too. By default it does not after an edit, which it could miss."""
+    if not (runtime.has_graphs(state.device) and capabilities(state.model.config).takes_kv_cache):
+        return False
+    return shipped.why_code_may_differ() is None if state.cfg.cuda_graphs is None else state.cfg.cuda_graphs
 
 
 def prompts_of(table: Table, data: Data, split: str) -> Prompts:
