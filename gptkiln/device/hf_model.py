@@ -24,6 +24,8 @@ from gptkiln.device import memory, model_checks, runtime
 from gptkiln.device.interface import Capabilities
 from model import IGNORE
 
+OLDEST_VERSION = (5, 27)  # of transformers
+REQUIREMENT = "'transformers>=5.27,<6'"
 # Keys of a config that could name a kernel on the hub. `__float__` is how transformers writes an infinity.
 CODE_KEYS = re.compile(r"^_(?!_float__$)|implementation$|^auto_map$|^transformers_weights$")
 # Keys of a config that add noise in training. They are set to zero, as dropout is when one of our models is fine-tuned.
@@ -41,13 +43,17 @@ class HFConfig(GPTConfig):
         follows_config=False,
         masks_packed_sequences=False,
         takes_kv_cache=False,
-        has_float32_residual=False,
         has_fused_blocks=False,
     )
 
 
 def library() -> Any:
-    return import_extra("transformers", "'transformers>=5.27,<6'")
+    """Imports transformers. An older version would take `cache=` for an unknown keyword, and ignore it."""
+    transformers = import_extra("transformers", REQUIREMENT)
+    version = tuple(int(part) for part in transformers.__version__.split(".")[:2])
+    if version < OLDEST_VERSION:
+        raise UserError(f"transformers {transformers.__version__} is too old for this: pip install {REQUIREMENT}")
+    return transformers
 
 
 def cleaned(value: Any) -> Any:
@@ -273,6 +279,15 @@ class HFModel(nn.Module):
 
     def parameter_count(self) -> int:
         return sum(p.numel() for p in self.parameters())
+
+    @cached_property
+    def rope_switch(self) -> int | None:
+        """The length past which LongRoPE changes its frequencies for all of a sequence, or None for any other RoPE."""
+        rope = getattr(self.whole.config.get_text_config(), "rope_parameters", None) or {}
+        for settings in (rope, *rope.values()):  # each type of layer may have its own
+            if isinstance(settings, dict) and settings.get("rope_type") == "longrope":
+                return settings["original_max_position_embeddings"]
+        return None
 
     # For loading and export
 

@@ -73,11 +73,9 @@ class Capabilities:
     # its own, so its shapes change from batch to batch, and a prompt that is shared is still computed many times.
     masks_packed_sequences: bool = True
 
-    # `hidden` takes model.py's KVCache, whose shapes are static. If not, the model has `run`, with a cache that grows.
+    # `hidden` takes model.py's KVCache, whose shapes are static. If not, the model has `run`, with a cache that grows,
+    # and `rope_switch`.
     takes_kv_cache: bool = True
-
-    # Under float16 autocast the residual stream is float32, so a model that was trained in bfloat16 cannot overflow.
-    has_float32_residual: bool = True
 
     # The norms and activations are fused. If not, they keep float32 copies, which about doubles a block's memory.
     has_fused_blocks: bool = True

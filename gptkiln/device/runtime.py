@@ -145,6 +145,15 @@ def training_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.float16 if device.type == "cuda" else torch.float32
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def frozen_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """Returns the dtype to hold frozen weights in, such as LoRA's base or a teacher, given that of autocast."""
+    return dtype if device.type == "cuda" else torch.float32
+
+
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """Returns autocast's dtype, or None if it is off."""
     is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
@@ -280,7 +289,7 @@ class Runtime:
             "compile": self.compiled,
             "cuda_graphs": self.cuda_graphs,
             "cpu_kernels": self.cpu_kernels,
-            "dtype": str(self.dtype).removeprefix("torch."),
+            "dtype": dtype_name(self.dtype),
             "loss_chunk": self.loss_chunk,
         }
 

@@ -140,16 +140,23 @@ class Decoder:
 
     def advance(self, token: Tensor) -> Tensor:
         """Appends one token to each sequence, and returns the (B, V) logits for the next."""
-        self.token.copy_(token[:, None])
-        torch.sub(self.filled, self.padding, out=self.position)
-        self.filled += 1
+        self.take(token)
         if not self.uses_cache:
-            longer = torch.cat([self.ids, self.token], 1)
-            self.ids = longer.scatter(1, self.position.expand_as(self.token), self.token)
+            self.extend_ids()
             return self.last_logits(0)
 
         self.cache.span = self.length if self.fixed_shapes else self.filled
         return self.fast_step() if self.fast_step else self.eager_step()
+
+    def take(self, token: Tensor) -> None:
+        """Makes these tokens the input of the next step."""
+        self.token.copy_(token[:, None])
+        torch.sub(self.filled, self.padding, out=self.position)
+        self.filled += 1
+
+    def extend_ids(self) -> None:
+        longer = torch.cat([self.ids, self.token], 1)
+        self.ids = longer.scatter(1, self.position.expand_as(self.token), self.token)
 
     def eager_step(self) -> Tensor:
         return self.forward(self.token, self.position)
@@ -161,13 +168,13 @@ class Decoder:
 class GrowingCacheDecoder(Decoder):
     """Decodes with a cache that the model's `run` makes and extends, as in transformers. Prompts are left-padded."""
 
-    past: Any  # the model's cache
+    past: Any = None  # the model's cache
     is_real: Tensor  # for each token in that, whether it is not padding
     pad_id = 0
 
     def select(self, rows: Tensor) -> None:
         super().select(rows)
-        if self.uses_cache:
+        if self.past is not None:
             self.past.reorder_cache(rows)
             self.is_real = self.is_real[rows]
 
@@ -195,6 +202,7 @@ class GrowingCacheDecoder(Decoder):
         return not model_checks.differs(found[0], found[1], 1e-6)
 
     def prefill(self, ids: Tensor, lengths: list[int] | None = None, shared: int = 0) -> Tensor:
+        self.past = None
         return super().prefill(ids, lengths)  # left padding moves the shared tokens, so they are computed for each
 
     def last_logits(self, start: int) -> Tensor:
@@ -218,12 +226,50 @@ class GrowingCacheDecoder(Decoder):
         return self.model.logits(hidden)[:, 0]
 
 
+class LongRopeDecoder(GrowingCacheDecoder):
+    """For a model whose RoPE changes, at every position, once a sequence is longer than its `rope_switch`.
+
+    The cache is then stale, and is made again. The model chooses its RoPE for a whole batch, so while some sequences
+    are past the switch and others are not, the two groups run apart, without a cache.
+    """
+
+    cache_is_long = False  # whether the cache was made past the switch
+
+    def lengths(self) -> Tensor:
+        return (self.filled - self.padding).flatten().expand(len(self.ids))
+
+    def advance(self, token: Tensor) -> Tensor:
+        self.take(token)
+        self.extend_ids()
+        is_long = self.lengths() > self.model.rope_switch
+        if self.past is not None and (is_long == self.cache_is_long).all():
+            return self.eager_step()
+        return self.last_logits(0)
+
+    def last_logits(self, start: int) -> Tensor:
+        lengths = self.lengths()
+        is_long = lengths > self.model.rope_switch
+        if self.uses_cache and (is_long == is_long[0]).all():
+            self.cache_is_long = bool(is_long[0])
+            return super().last_logits(start)
+
+        self.past = None
+        groups = [rows for rows in (is_long.nonzero()[:, 0], (~is_long).nonzero()[:, 0]) if len(rows)]
+        logits = []
+        for rows in groups:
+            hidden = self.model.hidden(self.ids[rows, : int(lengths[rows].max())])
+            logits.append(self.model.logits(hidden.take_along_dim(lengths[rows, None, None] - 1, 1))[:, 0])
+        return torch.cat(logits)[torch.cat(groups).argsort()]
+
+
 def decoder_for(
     model: LanguageModel, batch: int, length: int, graphed: bool = False, compiled: bool = False, ragged: bool = False
 ) -> Decoder:
     """Returns the decoder that suits the model. With a cache that grows, a step cannot be recorded or compiled."""
     if capabilities(model.config).takes_kv_cache:
         return Decoder(model, batch, length, graphed and MAY_RECORD.get(), compiled, ragged)
+    if model.rope_switch and model.rope_switch < length:
+        return LongRopeDecoder(model, batch, length, ragged=ragged)
     return GrowingCacheDecoder(model, batch, length, ragged=ragged)
 
 

@@ -16,21 +16,24 @@ from gptkiln.corpus.tokenizer import Tokenizer
 from gptkiln.device import fused_ops, memory, meta_model, model_checks, runtime
 from gptkiln.inference.generate import check_sampling, completions, prompt_ids, seeded_generator
 from gptkiln.inference.scoring import log_probabilities
-from gptkiln.weights import checkpoint, inheritance, precision
+from gptkiln.weights import checkpoint, dtype_trial, inheritance, precision
 from gptkiln.weights.checkpoint import Checkpoint
 from model import GPT
 
 
+def fits_in_float32(saved: Checkpoint, device: torch.device) -> bool:
+    return 4 * sum(weight.numel() for weight in saved.weights.values()) <= 0.7 * memory.total_memory(device)
+
+
 def automatic_dtype(saved: Checkpoint, device: torch.device) -> torch.dtype:
-    """Returns the dtype for `--dtype auto`.
+    """Returns the dtype that `--dtype auto` tries.
 
     That is bfloat16 on a GPU if the model was published in it and no fine-tuning would be rounded away, or if float32
     would not fit. Otherwise it is float32.
     """
     if device.type != "cuda" or not runtime.has_native_bf16(device):
         return torch.float32
-    float32_bytes = 4 * sum(weight.numel() for weight in saved.weights.values())
-    if float32_bytes > 0.7 * memory.total_memory(device):
+    if not fits_in_float32(saved, device):
         return torch.bfloat16
     if saved.dtype == torch.bfloat16 and saved.keeps_tune(saved.dtype):
         return torch.bfloat16
@@ -57,6 +60,22 @@ class LM:
         """The model that generates and scores. It is built on first use."""
         device = runtime.pick_device(self.device)
         dtype = automatic_dtype(self.saved, device) if self.dtype == "auto" else getattr(torch, self.dtype)
+        if self.dtype != "auto" or dtype == torch.float32:
+            return self.build(device, dtype)
+
+        expected = dtype_trial.in_float32(self.saved, device)  # first, while the device's memory is free
+        model = self.build(device, dtype)
+        problem = dtype_trial.difference(dtype_trial.logits_of(self.saved, model), expected, dtype)
+        if not problem:
+            return model
+        if not fits_in_float32(self.saved, device):
+            say(f"warning: this model {problem}, and float32 would not fit here; --device cpu runs it in float32")
+            return model
+        say(f"running in float32, since this model {problem}")
+        del model  # before another one is built
+        return self.build(device, torch.float32)
+
+    def build(self, device: torch.device, dtype: torch.dtype) -> GPT:
         if not self.saved.keeps_tune(dtype):
             say(f"warning: {dtype} rounds away a part of this model's fine-tuning; --dtype float32 keeps all of it")
         model = self.model(device, dtype)

@@ -14,7 +14,7 @@ from gptkiln.common.options import TrainOptions
 from gptkiln.corpus.load import Data
 from gptkiln.device import meta_model, runtime
 from gptkiln.device.distributed import Ranks
-from gptkiln.planning import fitting, inputs, lineage, report, request, rules
+from gptkiln.planning import fitting, inputs, lineage, precision, report, request, rules
 from gptkiln.planning.plan import Plan
 from gptkiln.planning.resumed import Resumed
 from gptkiln.planning.table import MACHINE, POSITIONS, Table
@@ -45,6 +45,8 @@ def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks, choose_obj
     for dataset, _ in datasets:
         objective.accept_data(table.cfg, dataset, resumed)
     data = inputs.training_data(datasets, table, start, resumed) if datasets else None
+    if start and not options.dry_run:
+        precision.choose_dtype(table, start, resumed, ranks)
 
     plan = Plan(
         table.model_config,

@@ -9,8 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 
-import torch
-
 from config import LR_GROUPS, TrainingConfig, UserError
 from gptkiln.common.limits import check_ranges, check_shape
 from gptkiln.corpus import load
@@ -27,9 +25,8 @@ FEW_HELD_OUT = 10  # conversations. By chance, the loss on fewer may prefer a ch
 MIN_EVALUATIONS = 4  # in a run that has the time for them, unless eval_interval is given
 HOW_TO_CONTINUE = "a larger --max_iters or --epochs, or --train_minutes, continues it"
 REPEATS = "for this many epochs, the regularisation is raised"
-MAY_OVERFLOW = "this GPU has no bfloat16, and a model that was trained in it may overflow in float16"
 # The reasons for choices that the user might not expect, which are printed as a run starts
-ANNOUNCED = (fitting.FITS_CHATS, REPEATS, fitting.FITS_MEMORY, MAY_OVERFLOW)
+ANNOUNCED = (fitting.FITS_CHATS, REPEATS, fitting.FITS_MEMORY)
 
 
 def vocabulary(table: Table, plan: Plan) -> None:
@@ -117,15 +114,6 @@ def fixed_architecture(table: Table, plan: Plan) -> None:
     longest = plan.start.context or plan.start.config.block_size
     if table.model_config.block_size > longest:
         raise UserError(f"--block_size must be at most this model's context, {longest:,}")
-
-
-def float16_overflow(table: Table, plan: Plan) -> None:
-    """A GPU without bfloat16 would use float16, in which a model that was trained in bfloat16 may overflow."""
-    if not plan.start or plan.start.precision != "bfloat16" or capabilities(plan.start.config).has_float32_residual:
-        return
-    name = runtime.device_for(table.cfg.device)
-    if name.startswith("cuda") and runtime.is_available(name) and not runtime.has_native_bf16(torch.device(name)):
-        table.fill(MAY_OVERFLOW, dtype="float32")
 
 
 def batch(table: Table, plan: Plan) -> None:
@@ -298,7 +286,6 @@ RULES = (
     anchor,
     question_metrics,
     fixed_architecture,
-    float16_overflow,
     batch,
     length,
     rate_scale,

@@ -140,15 +140,17 @@ def starting_model(plan: Plan, hardware: runtime.Runtime) -> GPT:
         weights |= {name: tensor for name, tensor in GPT(plan.model_config).state_dict().items() if name in added}
     checkpoint.check_tensors(weights, expected, plan.cfg.init_from)
 
-    dtype = hardware.dtype if plan.adapter and device.type == "cuda" else torch.float32  # LoRA's frozen base is 16-bit
+    dtype = runtime.frozen_dtype(device, hardware.dtype) if plan.adapter else torch.float32
     # The weights are copied, since the originals may be memory-mapped from a file that is about to be replaced.
     for name, weight in weights.items():
         weights[name] = weight.to(device, dtype if weight.is_floating_point() else None, copy=True)
     model: Any = replace(plan.start, config=plan.model_config, weights=weights).model(device, dtype).train()
     if plan.adapter:
-        left_out = lora.left_out(model)
+        if not plan.resumed:
+            plan.adapter.left_out = lora.layers_without_gradient(model)
+        left_out = lora.left_out(model, plan.adapter.left_out)
         if left_out and hardware.ranks.rank == 0:
-            say(f"LoRA leaves these as they are, since they are not linear layers of a block: {', '.join(left_out)}")
+            say(f"LoRA leaves these as they are, since no block runs them as linear layers: {', '.join(left_out)}")
         lora.adapt(model, plan.adapter).load_state_dict(plan.start.adapter_weights, strict=False)
         plan.start.adapter_weights = {}
     return model

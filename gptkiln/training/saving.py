@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gptkiln.common import storage
-from gptkiln.device import memory
+from gptkiln.device import memory, runtime
 from gptkiln.training.state import State
 from gptkiln.weights import checkpoint
 from optim import Optimizer
@@ -33,6 +33,7 @@ def training_content(state: State) -> dict[str, Any]:
     return {
         "settings": {name: value for name, value in state.settings.items() if name in vars(state.cfg)},
         "derived": state.plan.derived,
+        "fastest_dtype": runtime.dtype_name(runtime.training_dtype("auto", state.device)),
         "progress": {name: value for name, value in vars(state.progress).items() if name != "last_step"},
         "skipped_total": int(state.skipped_total),
         "initial_val_loss": state.initial_val_loss,

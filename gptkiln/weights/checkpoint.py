@@ -8,8 +8,8 @@ import warnings
 import weakref
 import zipfile
 from collections import UserDict
-from collections.abc import Mapping, MutableMapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ from gptkiln.common.storage import check_version, replacing
 from gptkiln.corpus.tokenizer import Tokenizer, from_spec
 from gptkiln.device import fused_ops, model_checks
 from gptkiln.device.hf_model import HFConfig, HFModel
+from gptkiln.device.interface import LanguageModel
 from gptkiln.device.meta_model import build_on_meta, shapes_of, stored_tensors
 from gptkiln.weights import families, old_formats
 from gptkiln.weights.lora import Adapter, Changes, trained_tensors
@@ -58,13 +59,13 @@ class OnDemand(UserDict):
 class FetchWeight(nn.Module):
     """A parametrization that reads a weight each time that it is used, in place of the module's own parameter."""
 
-    def __init__(self, weights: OnDemand, name: str) -> None:
+    def __init__(self, weights: Mapping[str, Tensor], name: str) -> None:
         super().__init__()
         self.weights = weights
         self.name = name
 
     def forward(self, placeholder: Tensor) -> Tensor:
-        return self.weights[self.name].to(placeholder.dtype)
+        return self.weights[self.name].to(placeholder.device).to(placeholder.dtype)  # a GPU casts faster
 
 
 @dataclass
@@ -120,36 +121,51 @@ class Checkpoint:
 
     def model(self, device: torch.device, dtype: torch.dtype = torch.float32) -> GPT:
         """Builds a GPT around the weights, without copying them if they already have this device and dtype."""
+        model = self.build(device, dtype, lambda name, p: self.weights[name])
+        if isinstance(model, HFModel):
+            model.try_head()
+        return model
+
+    def build(self, device: torch.device, dtype: torch.dtype, value_of: Callable[[str, Tensor], Tensor]) -> GPT:
+        """Builds the model in eval mode. `value_of` is given each parameter's name and meta tensor."""
         model = build_on_meta(self.config)
         for name, p in model.named_parameters():  # swapped, so that a parameter which two modules share stays shared
-            weight = self.weights[name].to(device, dtype if p.is_floating_point() else None)
+            weight = value_of(name, p).to(device, dtype if p.is_floating_point() else None)
             torch.utils.swap_tensors(p, nn.Parameter(weight, p.requires_grad))
         buffers = {name: self.weights[name] for name, _ in model.named_buffers() if name in self.weights}
         model.load_state_dict(buffers, strict=False, assign=True)
-        if isinstance(model, HFModel):  # its buffers keep their dtypes: RoPE's frequencies need float32
-            model.to(device).try_head()
-            return fused_ops.swap(model).eval()
-        return fused_ops.swap(model.to(device, dtype)).eval()
+        keeps_buffer_dtypes = isinstance(model, HFModel)  # RoPE's frequencies need float32
+        model.to(device, None if keeps_buffer_dtypes else dtype)
+        return fused_ops.swap(model).eval()
+
+    def streaming_model(self, device: torch.device, dtype: torch.dtype = torch.float32) -> GPT:
+        """Builds a model for a forward pass or two, which has a weight on the device only while it is in use."""
+
+        def placeholder(name: str, p: Tensor) -> Tensor:
+            """A single zero that is expanded to the parameter's shape takes no memory."""
+            return torch.zeros((), device=device, dtype=dtype if p.is_floating_point() else p.dtype).expand(p.shape)
+
+        model = self.build(device, dtype, placeholder)
+        fetchers = {id(p): FetchWeight(self.weights, name) for name, p in model.named_parameters()}
+        for module in list(model.modules()):
+            for attribute, p in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                parametrize.register_parametrization(module, attribute, fetchers[id(p)], unsafe=True)
+
+        if isinstance(model, HFModel):
+            model.head_is = "inseparable"  # which is right for any model, and takes no passes to find out
+            for block in model.blocks:  # a mixture reads its stacked experts once for each expert
+                block.forward = parametrize.cached()(block.forward)
+        return model
 
     def checking_model(self) -> GPT:
         """Builds a float32 GPT on the CPU for a forward pass or two. It holds `OnDemand` weights one at a time."""
         cpu = torch.device("cpu")
         if not isinstance(self.weights, OnDemand) or isinstance(self.config, HFConfig):
             return self.model(cpu)
-
-        # Each parameter is first a single zero that is expanded to its shape, which takes no memory.
-        parameters = build_on_meta(self.config).named_parameters()
-        placeholders = {name: torch.zeros((), dtype=p.dtype).expand(p.shape) for name, p in parameters}
-        model = replace(self, weights=OnDemand(self.weights.data | placeholders)).model(cpu)
-
-        fetchers = {id(p): FetchWeight(self.weights, name) for name, p in model.named_parameters()}
-        for module in list(model.modules()):
-            for attribute, p in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-                parametrize.register_parametrization(module, attribute, fetchers[id(p)], unsafe=True)
-        return model
+        return self.streaming_model(cpu)
 
 
-def content_of(model: GPT, tokenizer: Tokenizer, figures: dict[str, Any], **more: Any) -> dict[str, Any]:
+def content_of(model: LanguageModel, tokenizer: Tokenizer, figures: dict[str, Any], **more: Any) -> dict[str, Any]:
     """Returns what a checkpoint holds. If `more` has an `adapter`, only the adapter's tensors are included."""
     return {
         "format_version": FORMAT_VERSION,
@@ -161,7 +177,7 @@ def content_of(model: GPT, tokenizer: Tokenizer, figures: dict[str, Any], **more
     } | more
 
 
-def save(path: Path, model: GPT, tokenizer: Tokenizer, figures: dict[str, Any], **more: Any) -> None:
+def save(path: Path, model: LanguageModel, tokenizer: Tokenizer, figures: dict[str, Any], **more: Any) -> None:
     write(path, content_of(model, tokenizer, figures, **more))
 
 

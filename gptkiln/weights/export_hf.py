@@ -14,7 +14,7 @@ from gptkiln.common import project
 from gptkiln.common.messages import say
 from gptkiln.device.hf_model import HFConfig
 from gptkiln.device.meta_model import build_on_meta
-from gptkiln.weights import export_code, export_files, families, hf_weights, model_sources, stock
+from gptkiln.weights import dtype_trial, export_code, export_files, families, hf_weights, model_sources, stock
 from gptkiln.weights.checkpoint import Checkpoint, OnDemand
 from gptkiln.weights.export_files import DTYPES, Documents, write_safetensors
 from gptkiln.weights.families import NotStock
@@ -107,12 +107,21 @@ def write_model_with_code(saved: Checkpoint, out: Path, dtype: torch.dtype, reas
         say("with a KV cache this model gives other logits, so the export generates without one, which is slower")
 
 
-def to_hf(saved: Checkpoint, out: Path, quantize: str | None = None) -> None:
+def export_dtype(saved: Checkpoint, quantize: str | None) -> torch.dtype:
+    """Returns what --quantize asked for, or else the published dtype if the model is the same in it, or float32."""
     # transformers runs a model in the dtype of its weights, and float16 could overflow where bfloat16 did not.
     published = next((name for name, dtype in DTYPES.items() if dtype == saved.dtype), "f32")
     chosen = export_files.choose_precision(saved, quantize, published, lambda weight, name: weight.to(DTYPES[name]))
-    dtype = DTYPES[chosen]
+    if quantize or chosen == "f32":
+        return DTYPES[chosen]
+    problem = dtype_trial.problem_in_export(saved, DTYPES[chosen])
+    if problem:
+        say(f"writing f32, since this model {problem}")
+    return torch.float32 if problem else DTYPES[chosen]
 
+
+def to_hf(saved: Checkpoint, out: Path, quantize: str | None = None) -> None:
+    dtype = export_dtype(saved, quantize)
     if isinstance(saved.config, HFConfig):
         hf_config = hf_weights.config_to_export(saved, dtype)
         write_model(saved, out, hf_config, partial(hf_weights.write_weights, saved, dtype), code={})

@@ -7,8 +7,9 @@ import contextlib
 import hashlib
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,10 +18,10 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from config import GPTConfig, UserError
-from gptkiln.device import fused_ops
+from gptkiln.device import fused_ops, model_checks
+from gptkiln.device.fused_ops import Model
 from gptkiln.device.interface import LanguageModel, unwrapped
 from gptkiln.device.meta_model import shapes_of
-from model import GPT
 
 ROWS = ".parametrizations.weight.0.rows"  # the end of the parameter name of `TrainedRows.rows`
 # What adapters do to one weight: first `weight[ids] = rows`, and then `weight += B @ A`. Either pair may be absent.
@@ -39,6 +40,7 @@ class Adapter:
     revision: str | None = None  # its commit on the hub
     from_run: str | None = None  # the path to a local base from the run's folder, in case both are moved
     trained_rows: list[int] = field(default_factory=list)  # ids of special tokens that the base has not learnt
+    left_out: list[str] = field(default_factory=list)  # linear layers of the blocks: see `layers_without_gradient`
 
 
 class TrainedRows(nn.Module):
@@ -64,32 +66,60 @@ def add_update(layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
     return output + F.linear(low_rank, layer.lora_B.to(x.dtype))
 
 
-def adapted_layers(model: LanguageModel) -> list[nn.Linear]:
-    """Returns the linear layers of the blocks."""
-    layers = [module for module in model.blocks.modules() if isinstance(module, nn.Linear)]
-    if unwrapped(model) is model:
-        return layers
+def adapted_layers(model: LanguageModel, left_out: Collection[str] = ()) -> dict[str, nn.Linear]:
+    """Returns the linear layers of the blocks by their names, apart from those in `left_out`."""
     # In a wrapped model, a subclass with its own `forward`, such as an expert router, may not return a plain matmul.
     plain_forwards = (nn.Linear.forward, fused_ops.Linear.forward)
-    return [layer for layer in layers if type(layer).forward in plain_forwards]
+    layers = {}
+    for name, module in model.blocks.named_modules(prefix="blocks"):
+        is_matmul = unwrapped(model) is model or type(module).forward in plain_forwards
+        if isinstance(module, nn.Linear) and is_matmul and name not in left_out:
+            layers[name] = module
+    return layers
 
 
-def left_out(model: GPT) -> list[str]:
+def kind_of(name: str) -> str:
+    """Returns the name of a layer or a weight without the numbers of its block and its expert."""
+    return re.sub(r"^blocks\.\d+\.|^whole\.|\.\d+(?=\.)|\.weight$", "", name)
+
+
+def layers_without_gradient(model: LanguageModel) -> list[str]:
+    """Names the linear layers whose adapters could never learn, as when the model reads the weight and calls no layer.
+
+    It goes by the kind of layer, since a few tokens do not reach every expert of a mixture.
+    """
+    layers = adapted_layers(model)
+    learning_kinds = set()
+
+    def note(name: str, layer: nn.Module, inputs: Any, output: Tensor) -> None:
+        if torch.is_grad_enabled():
+            learning_kinds.add(kind_of(name))
+
+    with contextlib.ExitStack() as hooks, torch.enable_grad(), model_checks.repeatable(model):
+        for name, layer in layers.items():
+            hooks.enter_context(layer.register_forward_hook(partial(note, name)))
+        model.hidden(model_checks.fixed_ids(model, 8))
+    return [name for name in layers if kind_of(name) not in learning_kinds]
+
+
+def left_out(model: LanguageModel, layers_left_out: Collection[str] = ()) -> list[str]:
     """Names each kind of trainable matrix that LoRA does not adapt, apart from embeddings and the head."""
     embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    covered = {id(module.weight) for module in (*adapted_layers(model), *embeddings, model.head)}
+    covered = {
+        id(module.weight) for module in (*adapted_layers(model, layers_left_out).values(), *embeddings, model.head)
+    }
     kinds = []
     for name, p in model.named_parameters():
         if p.dim() > 1 and p.requires_grad and id(p) not in covered:
-            kinds.append(re.sub(r"^blocks\.\d+\.|^whole\.|\.weight$", "", name))
+            kinds.append(kind_of(name))
     return list(dict.fromkeys(kinds))
 
 
-def adapt(model: GPT, adapter: Adapter) -> GPT:
+def adapt(model: Model, adapter: Adapter) -> Model:
     """Freezes the model and gives it the adapter's float32 parameters. B starts at zero, so nothing changes yet."""
     fused_ops.make_constant(model)
     layer: Any
-    for layer in adapted_layers(model):
+    for layer in adapted_layers(model, adapter.left_out).values():
         device = layer.weight.device
         bound = 1 / math.sqrt(layer.in_features)
         start = (2 * torch.rand(adapter.rank, layer.in_features) - 1) * bound  # drawn on the CPU, as all weights are
@@ -108,7 +138,7 @@ def adapt(model: GPT, adapter: Adapter) -> GPT:
 
 
 @contextlib.contextmanager
-def switched_off(model: nn.Module) -> Iterator[None]:
+def switched_off(model: LanguageModel | nn.Module) -> Iterator[None]:
     """Runs the model without the low-rank updates. While B is still zero, that gives the same logits sooner."""
     scales: dict[Any, Any] = {layer: layer.lora_scale for layer in model.modules() if hasattr(layer, "lora_scale")}
     try:
@@ -120,7 +150,7 @@ def switched_off(model: nn.Module) -> Iterator[None]:
             layer.lora_scale = scale
 
 
-def trained_tensors(model: nn.Module) -> dict[str, Tensor]:
+def trained_tensors(model: LanguageModel) -> dict[str, Tensor]:
     return {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
 
 

@@ -20,7 +20,7 @@ from support import assert_same_run, losses, prose, refused, rows, run, write
 
 import pretrained
 import train as script
-from config import GPTConfig
+from config import GPTConfig, TrainingConfig
 from dataset import Batch
 from gptkiln.common import flags, hub
 from gptkiln.device import hf_model, model_checks
@@ -29,7 +29,7 @@ from gptkiln.inference.decoder import decoder_for
 from gptkiln.planning import train_flags
 from gptkiln.training.driver import plan_run
 from gptkiln.training.trackers import read_log
-from gptkiln.weights import families, import_hf, lora
+from gptkiln.weights import dtype_trial, families, import_hf, loading, lora
 
 RUN = ["--device", "cpu", "--dtype", "float32", "--batch_size", 2, "--log_interval", 1, "--sample_tokens", 2]
 REFUSED_BY_PEFT = ["unseen: falcon_h1"]  # which takes no adapter on the output of a Mamba layer
@@ -98,6 +98,15 @@ def test_the_validation_loss_is_that_of_each_conversation_alone_and_both_exports
         adapted = peft.PeftModel.from_pretrained(loaded(base.path), "adapter")
         assert not model_checks.differs(adapted(input_ids=IDS).logits, trained, 1e-5)
     assert not model_checks.differs(pretrained.load("adapter").model()(IDS)[0], trained, 1e-5)
+
+
+@torch.no_grad()
+def test_a_model_can_be_tried_in_16_bits_with_its_weights_read_as_they_are_needed(base):
+    saved = loading.load(base.path)
+    cpu = torch.device("cpu")
+    assert not model_checks.differs(saved.streaming_model(cpu)(IDS)[0], base.theirs(input_ids=IDS).logits, 1e-5)
+    assert dtype_trial.problem_in_training(saved, cpu, torch.float16, is_frozen=False) is None
+    assert dtype_trial.problem_in_export(saved, torch.float16) is None
 
 
 def state_of(*line):
@@ -224,6 +233,38 @@ def test_lora_names_the_matrices_that_it_leaves_out(bases):
     assert lora.left_out(pretrained.load(bases("phi3").path).model()) == []
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_lora_leaves_out_and_names_a_layer_whose_weight_the_model_reads_without_calling_it(monkeypatch):
+    shape = dict(vocab_size=VOCABULARY, hidden_size=16, num_hidden_layers=2, state_size=4, eos_token_id=2)
+    monkeypatch.setitem(FAMILIES, "mamba", ("mamba", shape))
+    published("mamba", "hf")
+    run("prepare", write("a.txt", prose(100)), "--tokenizer", "hf")
+    notices = run("train", *RUN, "--init_from", "hf", "--lora_rank", 2, "--block_size", 8, "--max_iters", 2).stderr
+    assert "mixer.dt_proj" in notices
+    run("train", "--resume", "--max_iters", 3)
+    updates = {name: change["B"] for name, change in pretrained.load("out/latest.pt").saved.changes.items()}
+    assert {name.split(".")[-2] for name in updates} == {"in_proj", "x_proj", "out_proj"}
+    assert all(update.any() for update in updates.values())
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("lengths", [[13], [13, 13], [20, 20], [19, 14, 11]], ids=str)
+def test_decoding_past_longropes_switch_gives_each_sequence_the_logits_of_the_uncached_model(lengths, monkeypatch):
+    rope = dict(rope_type="longrope", rope_theta=1e4, short_factor=[1.0] * 4, long_factor=[8.0] * 4)
+    shape = FAMILIES["phi3"][1] | dict(original_max_position_embeddings=16, rope_parameters=rope)
+    monkeypatch.setitem(FAMILIES, "longrope", ("phi3", shape))
+    theirs = published("longrope", "hf")
+    ids = torch.randint(3, VOCABULARY, (len(lengths), 32), generator=torch.Generator().manual_seed(0))
+    decoder = decoder_for(pretrained.load("hf").model(), len(lengths), 32, ragged=len(set(lengths)) > 1)
+    found = decoder.prefill(ids[:, : max(lengths)], lengths)
+    for step in range(9):
+        for row, length in enumerate(lengths):
+            expected = theirs(input_ids=ids[row : row + 1, : length + step], use_cache=False).logits[0, -1]
+            assert not model_checks.differs(found[row], expected, 1e-4), (step, row)
+        found = decoder.advance(ids[range(len(lengths)), [length + step for length in lengths]])
+    assert decoder.past.get_seq_length() == max(lengths) + 9
+
+
 def with_config(path, **changes):
     shutil.copytree(path, "hf", dirs_exist_ok=True)
     write("hf/config.json", json.dumps(json.loads(Path(path, "config.json").read_text()) | changes))
@@ -266,7 +307,13 @@ def test_what_does_not_apply_gets_a_message(bases, monkeypatch):
     with_config(base.path, num_hidden_layers=3, layer_types=["full_attention"] * 3)
     assert "lacks tensor model.layers.2" in refused("sample", "--model", "hf")
     report = run("train", *base.line, "--dry_run").stdout
-    assert "embed_tokens" in report and "Chinchilla" not in report and "model_type" not in report
+    settings = {line.split()[0] for line in report.split("\n\n")[0].splitlines()[1:]}
+    assert "init_from" in settings and settings <= {*vars(GPTConfig()), *vars(TrainingConfig())}  # each is a flag
+    assert "embed_tokens" in report
+    assert report.splitlines()[-1].startswith("memory: ")  # a new model's predicted loss would follow
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.20.0")
+    advice = "transformers 5.20.0 is too old for this: pip install 'transformers>=5.27,<6'"
+    assert advice in refused("sample", "--model", base.path)
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert "pip install 'transformers" in refused("sample", "--model", base.path)
 

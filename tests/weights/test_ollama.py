@@ -191,5 +191,5 @@ def test_ollama_gives_the_default_model_its_own_ids(ollama):
     save_tiny(chat.SIMPLE_TEMPLATE, "default")
     notices = export(out="qwen3.gguf")
     ollama.create(notices)
-    assert "warning" not in notices
+    assert notices == "for Ollama: ollama create qwen3 -f qwen3.Modelfile\n"
     assert_same_prompts(ollama, "model.pt", CONVERSATIONS[:2])  # from a Qwen3's earlier replies, it drops the thinking

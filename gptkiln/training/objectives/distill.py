@@ -1,5 +1,6 @@
 """Distillation (Hinton et al., arXiv 1503.02531): the model learns a teacher's probabilities for each next token."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +9,17 @@ from torch import Tensor
 
 from config import UserError
 from dataset import Batch
-from gptkiln.device import fused_ops, model_checks
+from gptkiln.common.messages import say
+from gptkiln.corpus.tokenizer import Tokenizer
+from gptkiln.device import fused_ops, model_checks, runtime
 from gptkiln.device.chunks import sum_in_chunks
-from gptkiln.device.interface import LanguageModel, capabilities
+from gptkiln.device.interface import LanguageModel
 from gptkiln.planning.plan import Plan
 from gptkiln.planning.resumed import run_of
-from gptkiln.planning.table import Table
+from gptkiln.planning.table import OPEN, Table
 from gptkiln.training.objectives.base import Objective
 from gptkiln.training.state import LossFunction, State
-from gptkiln.weights import loading, precision
+from gptkiln.weights import dtype_trial, loading, precision
 from gptkiln.weights.checkpoint import Checkpoint
 from model import IGNORE
 
@@ -35,7 +38,9 @@ class Distill(Objective):
         saved = loading.load(name)
         self.fingerprint = precision.fingerprint(saved.weights)
         self.check_teacher(saved, name)
-        self.teacher = saved.model(state.device, state.runtime.dtype if state.device.type == "cuda" else torch.float32)
+        self.needs_float32 = self.is_changed_by_autocast(saved)
+        dtype = torch.float32 if self.needs_float32 else runtime.frozen_dtype(state.device, state.runtime.dtype)
+        self.teacher = saved.model(state.device, dtype)
         model_checks.check_logits(self.teacher)
         fused_ops.make_constant(self.teacher)
 
@@ -43,12 +48,9 @@ class Distill(Objective):
         state = self.state
         if run_of(Path(saved.origin[0]).resolve()) == Path(state.cfg.out_dir).resolve():
             raise UserError(f"this run would move its teacher, {name}, aside; choose another --out_dir")
-        state.data.check_tokenizer(saved.tokenizer, name)
+        self.check_tokenizer(saved.tokenizer, name)
         if saved.config.block_size < state.block_size:
             raise UserError(f"the teacher's context is {saved.config.block_size:,} tokens; give that as --block_size")
-        may_overflow = saved.precision == "bfloat16" and not capabilities(saved.config).has_float32_residual
-        if state.runtime.dtype == torch.float16 and may_overflow:
-            raise UserError(f"{name} was trained in bfloat16, and may overflow in float16; pass --dtype float32")
 
         resumed = state.plan.resumed
         if not resumed or (state.sources["teacher"] != "saved" and not resumed.is_restart):
@@ -58,6 +60,31 @@ class Distill(Objective):
                 f"{name} has changed since it taught this run; to go on with it, pass --resume and --teacher"
             )
 
+    def check_tokenizer(self, tokenizer: Tokenizer, name: str) -> None:
+        """The teacher may have more tokens than the data. The student learns its probabilities among the others."""
+        data = self.state.data
+        if tokenizer.tokens[: data.tokenizer.vocab_size] == data.tokenizer.tokens:
+            return
+        if self.state.plan.start and not data.tokenizer.extends(tokenizer):  # the data must keep the student's
+            raise UserError(
+                f"the teacher, {name}, has another tokenizer than the student; choose one whose vocabulary starts "
+                f"with the student's {data.tokenizer.vocab_size:,} tokens"
+            )
+        data.check_tokenizer(tokenizer, name)
+
+    def is_changed_by_autocast(self, saved: Checkpoint) -> bool:
+        """Tries the teacher in the student's dtype, unless the user has chosen that."""
+        state = self.state
+        if state.runtime.dtype == torch.float32 or state.sources["dtype"] not in OPEN:
+            return False
+        problem = dtype_trial.problem_in_training(saved, state.device, state.runtime.dtype, is_frozen=True)
+        if problem and state.ranks.rank == 0:
+            say(f"the teacher runs in float32, since it {problem}")
+        return bool(problem)
+
+    def teachers_precision(self) -> contextlib.AbstractContextManager:
+        return runtime.without_autocast(self.state.device) if self.needs_float32 else contextlib.nullcontext()
+
     def loss(self, model: LanguageModel, batch: Batch) -> tuple[Tensor, Tensor]:
         """The KL divergence from the teacher. Validation keeps the plain loss, so that it compares with other runs'."""
         if not model.training:
@@ -66,11 +93,13 @@ class Distill(Objective):
 
         def divergence(hidden: Tensor, targets: Tensor, teacher_hidden: Tensor) -> Tensor:
             ours = model.logits(hidden)[..., : route.known_ids].float().log_softmax(-1)
-            theirs = self.teacher.logits(teacher_hidden)[..., : route.known_ids].float().log_softmax(-1)
+            with self.teachers_precision():
+                theirs = self.teacher.logits(teacher_hidden)[..., : route.known_ids].float().log_softmax(-1)
             return ((theirs.exp() * (theirs - ours)).sum(-1) * (targets != IGNORE)).sum()
 
         hidden = model.hidden(batch.inputs, batch.positions)
-        teacher_hidden = self.teacher.hidden(batch.inputs, batch.positions)
+        with self.teachers_precision():
+            teacher_hidden = self.teacher.hidden(batch.inputs, batch.positions)
         chunk = route.plain_rows(route.evaluation_rows)
         total = sum_in_chunks(divergence, hidden, batch.targets, chunk, model.parameters(), teacher_hidden)
         return total, batch.count()

@@ -1,0 +1,55 @@
+"""Chooses the dtype for a run that starts from a model: the fastest in which that is still the same model."""
+
+import torch
+
+from gptkiln.common.messages import say
+from gptkiln.device import memory, runtime
+from gptkiln.device.distributed import Ranks
+from gptkiln.planning.resumed import Resumed
+from gptkiln.planning.table import Table
+from gptkiln.weights import dtype_trial
+from gptkiln.weights.checkpoint import PRECISIONS, Checkpoint
+
+
+def fast_dtypes(device: torch.device) -> list[torch.dtype]:
+    """Returns the 16-bit dtypes that are fast on this device. float16 is finer, but is last since it may overflow."""
+    dtypes = [torch.bfloat16] if runtime.has_native_bf16(device) else []
+    return [*dtypes, torch.float16] if device.type == "cuda" else dtypes
+
+
+def dtype_to_keep(resumed: Resumed, fastest: torch.dtype) -> torch.dtype | None:
+    """Returns the dtype that was chosen for a run, unless that was on a machine whose fastest dtype is another."""
+    had = resumed.training["settings"].get("dtype")
+    is_same_machine = resumed.training.get("fastest_dtype", had) == runtime.dtype_name(fastest)
+    return PRECISIONS.get(had) if is_same_machine and "dtype" in resumed.training["derived"] else None
+
+
+def dtype_by_trial(start: Checkpoint, device: torch.device, is_frozen: bool, ranks: Ranks) -> torch.dtype:
+    """Tries each fast dtype in turn, and says why if it does not choose the first."""
+    chosen = torch.float32
+    problems = []
+    for dtype in fast_dtypes(device):
+        with memory.out_of_memory(lambda: "free some of it, or use a smaller model"):
+            problem = dtype_trial.problem_in_training(start, device, dtype, is_frozen)
+        problem = next(filter(None, ranks.gather(problem)), None)  # so that all ranks choose the same
+        if not problem:
+            chosen = dtype
+            break
+        problems.append(problem)
+    torch.cuda.empty_cache()  # the run is then fitted to the memory that is free
+
+    if problems:
+        say(f"training in {runtime.dtype_name(chosen)}, since this model {' and '.join(problems)}")
+    return chosen
+
+
+def choose_dtype(table: Table, start: Checkpoint, resumed: Resumed | None, ranks: Ranks) -> None:
+    """Fills in an open --dtype if the fastest does not suit. It comes before the rules, which fit the run to memory."""
+    if table.cfg.dtype != "auto":
+        return
+    device = runtime.pick_device(table.cfg.device)
+    fastest = runtime.training_dtype("auto", device)
+    kept = dtype_to_keep(resumed, fastest) if resumed else None
+    chosen = kept or dtype_by_trial(start, device, bool(table.cfg.lora_rank), ranks)
+    if chosen != fastest:
+        table.fill(f"the model is not the same in {runtime.dtype_name(fastest)}", dtype=runtime.dtype_name(chosen))
