@@ -1,12 +1,16 @@
 """Chooses how to run on this hardware: the device, the precision, and whether to use torch.compile and CUDA graphs."""
 
 import contextlib
+import importlib.util
 import math
 import os
 import re
+import shutil
 import subprocess
+import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -195,6 +199,13 @@ def full_float32() -> Iterator[None]:
 
 def has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cuda" or (device.type == "cpu" and dtype in CPU_KERNEL_DTYPES)
+
+
+def has_triton() -> bool:
+    """Whether Triton is installed, with the C compiler and the Python headers that it builds its launchers with."""
+    has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    has_headers = Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists()
+    return bool(importlib.util.find_spec("triton") and has_compiler and has_headers)
 
 
 def has_graphs(device: torch.device) -> bool:

@@ -94,7 +94,8 @@ def activation_bytes(model: LanguageModel, cfg: TrainingConfig, batch_size: int,
     is_old_gpu = is_cuda and runtime.is_available(name) and not runtime.has_native_bf16(device)
     is_float16 = cfg.dtype == "float16" or is_old_gpu
     itemsize = 4 if is_float32 else 2
-    has_kernels = is_cuda and cfg.gpu_kernels
+    is_elsewhere = not runtime.is_available(name)  # a dry run for another machine's GPU, which will have Triton
+    has_kernels = is_cuda and cfg.gpu_kernels and (is_elsewhere or runtime.has_triton())
 
     # What one block keeps for each token
     mlp_tensors = 4 if config.gated else 2
@@ -104,15 +105,27 @@ def activation_bytes(model: LanguageModel, cfg: TrainingConfig, batch_size: int,
     in_block = itemsize * (stream_tensors * config.n_embed + mlp_tensors * config.mlp_width)
     if not is_float32 and (is_float16 or not config.bf16_stream):
         in_block += (4 if is_cuda else 7) * config.n_embed  # a float32 residual stream, and its 16-bit copies
+    if config.dropout:
+        in_block += 2 * config.n_embed  # its two masks
+    if config.key_shift:  # every second layer keeps two more tensors of the keys' size
+        in_block += itemsize * config.kv_heads * config.head_width
     if not capabilities(config).has_fused_blocks:
         in_block *= 2
     if name == "mps":  # it has no fused attention for training, so each head stores its scores for the whole context
         in_block += itemsize * config.n_head * config.block_size
     in_blocks = in_block + 4 * config.n_embed * config.n_layer if cfg.recompute else in_block * config.n_layer
     in_mask = (itemsize + 4) * config.block_size if is_packed else 0  # with the boolean masks that it is made from
+    in_embeddings = 16 * config.n_embed if is_cuda else 0  # with the final norm, and the first gradients
+    if config.value_embeddings:
+        in_embeddings += itemsize * config.kv_heads * config.head_width
+    in_casts = 0  # autocast's 16-bit copies of the weights
+    if is_cuda and not is_float32:
+        weights = [each.weight for each in model.modules() if isinstance(each, nn.Linear)]
+        in_casts = sum(itemsize * weight.numel() for weight in weights if weight.dtype == torch.float32)
 
     tokens = batch_size * config.block_size
     has_fused_loss = has_kernels and chunks.plain_head_weight(model) is not None
     logit_bytes = itemsize if has_fused_loss else runtime.PLAIN_LOGIT_BYTES
     chunk = runtime.loss_rows(device, config.vocab_size, logit_bytes) if cfg.loss_chunk is None else cfg.loss_chunk
-    return tokens * (in_blocks + in_mask) + min(tokens, chunk or tokens) * config.vocab_size * logit_bytes
+    in_logits = min(tokens, chunk or tokens) * config.vocab_size * logit_bytes
+    return tokens * (in_blocks + in_mask + in_embeddings) + in_logits + in_casts

@@ -29,7 +29,7 @@ from dataset import Batch
 from gptkiln.common import flags, project
 from gptkiln.corpus import chat
 from gptkiln.corpus.tokenizer import from_chars
-from gptkiln.device import cuda_graph, fused_ops, routes, shipped
+from gptkiln.device import cuda_graph, fused_ops, routes, runtime, shipped
 from gptkiln.device.meta_model import shapes_of
 from gptkiln.inference.decoder import Decoder
 from gptkiln.planning import estimate
@@ -40,6 +40,8 @@ from model import GPT
 SHAPE = dict(device="cuda", n_layer=2, n_head=4, n_embed=64, block_size=32, batch_size=4, eval_iters=1, sample_tokens=4)
 SMALL = flags.to_arguments(SHAPE | {"preset": ["none"], "dtype": "auto"})
 OPTIMIZERS, PRECISIONS = ("muon", "adamw", "lion"), ("bfloat16", "float16", "float32")
+GPT2_SIZE = "--n_layer 12 --n_head 12 --n_embed 768 --block_size 1024 --vocab_size 50257"
+EIGHT_GB = 8 * 10**9 // 2**20 - 500  # in MiB, less what a real card's context takes
 HAS_BF16 = torch.cuda.get_device_capability()[0] >= 8
 # Every pair of an architecture, an optimizer and a precision occurs.
 CASES = [
@@ -52,6 +54,12 @@ CASES = [
 def as_the_shipped_command(monkeypatch):
     """A command that runs inside pytest then gets a CUDA graph by default, as it does for a user."""
     monkeypatch.setattr(shipped, "why_code_may_differ", lambda: None)
+
+
+@pytest.fixture(autouse=True)
+def with_the_gpu_picked():
+    """Every command does this first. The driver has no cuDNN, whose attention an H100 would otherwise take."""
+    runtime.pick_device("cuda")
 
 
 @pytest.fixture
@@ -80,8 +88,21 @@ def test_a_run_trains_and_resumes_as_a_graph_and_then_samples_and_scores(
 
 
 def test_a_new_model_has_its_head_start_on_the_gpu(data):
-    notices = run("train", *SMALL, "--data", data, "--max_iters", 2).stderr
-    assert resolved()["head_start"] and "no head start" not in notices
+    run("train", *SMALL, "--data", data, "--max_iters", 2, "--head_start")
+    assert resolved()["head_start"] and rows("out")[-1]["step"] == 2
+
+
+def test_a_speedrun_at_the_default_size_is_a_graph_and_so_is_its_decoding(data, fallbacks):
+    notices = run("train", "--preset", "speedrun", "--data", data, "--max_iters", 50, "--eval_iters", 1).stderr
+    assert resolved()["cuda_graphs"] and resolved()["key_shift"] and resolved()["n_embed"] == 512
+    replays = counts()["replays"]
+    run("sample", "--max_new_tokens", 40, "--prompts", write("prompts.txt", "The cat\nA small dog found\n"))
+    assert counts()["replays"] > replays + 30 and fallbacks == [], notices
+
+
+def test_a_speedrun_on_packed_conversations_is_a_few_launches_and_no_sync(data, fallbacks):
+    run("prepare", write_chats("chats.jsonl", animal_chats(50)), "--tokenizer", data)
+    assert cost_of_steps("chats", 10, "--preset", "speedrun", "--block_size", 128) <= 20 and fallbacks == []
 
 
 def cost_of_steps(data, steps, *more):
@@ -144,6 +165,14 @@ def test_grouped_heads_get_a_fused_kernel_where_there_is_no_flash_kernel():
     assert torch.cuda.max_memory_allocated() - before < 4 * 8 * 2048 * 2048  # the scores, at one byte each
 
 
+def test_masked_attention_at_a_length_of_64_is_not_cudnns(data):
+    torch.backends.cuda.enable_cudnn_sdp(True)  # as a process starts
+    state = state_for(data, *SMALL, "--block_size", 64, "--sliding_window", 16)
+    with step_bytes.Traffic() as traffic:
+        script.update(state, next(steps_of(state)))
+    assert {re.search("cudnn|efficient", name)[0] for name in traffic.calls if "attention" in name} == {"efficient"}
+
+
 def test_packed_rows_get_a_fused_kernel_and_one_mask_for_all_the_layers():
     model, ids = (
         fused_ops.swap(random_model("llama", n_layer=3, n_embed=64)).cuda().train(),
@@ -156,7 +185,7 @@ def test_packed_rows_get_a_fused_kernel_and_one_mask_for_all_the_layers():
 
 
 @pytest.mark.parametrize(
-    ("size", "most_gb"), [("", 13), ("--n_layer 12 --n_head 12 --n_embed 768 --block_size 1024 --vocab_size 50257", 70)]
+    ("size", "most_gb"), [("", 13), (GPT2_SIZE, 66), (f"{GPT2_SIZE} --preset speedrun", 1.25 * 65.8)]
 )
 def test_an_eager_step_moves_few_bytes_outside_its_matmuls(size, most_gb):
     traffic = step_bytes.count(step_bytes.eager_state(size.split(), Path()))
@@ -187,6 +216,13 @@ def test_only_a_run_that_is_long_enough_is_compiled_and_it_is_then_a_graph_too(d
 
 
 @pytest.mark.one_capability
+def test_a_compiled_speedrun_on_packed_conversations_is_a_graph_too(data, fallbacks):
+    run("prepare", write_chats("chats.jsonl", animal_chats(50)), "--tokenizer", data)
+    line = ["--preset", "speedrun", "--block_size", 128, "--compile"]
+    assert cost_of_steps("chats", 5, *line) <= 20 and fallbacks == []
+
+
+@pytest.mark.one_capability
 @torch.no_grad()
 def test_compiled_decoding_writes_one_position_and_does_not_copy_the_cache():
     model = random_model(block_size=2**16, n_embed=256).cuda().bfloat16()
@@ -210,14 +246,12 @@ def on_a_card(mib, capability, *arguments, monkeypatch):
     return json.loads(result.stdout.splitlines()[-1]), result.stderr
 
 
-@pytest.mark.one_capability
-def test_the_bare_run_keeps_its_budgets(monkeypatch):
-    totals, notices = on_a_card(81920, 90, monkeypatch=monkeypatch)
+def test_the_bare_run_keeps_its_budgets_and_fits_8_gb(monkeypatch):
+    major, minor = torch.cuda.get_device_capability()
+    totals, notices = on_a_card(EIGHT_GB, 10 * major + minor, monkeypatch=monkeypatch)
     assert totals["launches"] + totals["replays"] <= 120_000 and totals["peak_gb"] <= 4.5
     assert totals["replays"] > resolved()["max_iters"] > 500 and not resolved()["compile"], notices
-    assert resolved()["head_start"] and "no head start" not in notices
-    on_a_card(8 * 10**9 // 2**20 - 500, 75, monkeypatch=monkeypatch)  # less what a real card's context takes
-    assert (resolved()["cuda_graphs"], resolved()["batch_size"], resolved()["dtype"]) == (True, 32, "float16")
+    assert (resolved()["batch_size"], resolved()["dtype"]) == (32, "bfloat16" if HAS_BF16 else "float16")
 
 
 @pytest.mark.one_capability
@@ -238,16 +272,30 @@ def test_batch_size_auto_finds_the_largest_that_fits_when_compiled(data, monkeyp
     assert sizes == [24, 48]
 
 
-@pytest.mark.parametrize("dtype", PRECISIONS[not HAS_BF16 :])
-def test_the_estimate_of_memory_is_near_the_allocators_peak(data, dtype):
-    state = state_for(
-        data, *SMALL, "--dtype", dtype, "--n_layer", 8, "--n_embed", 512, "--block_size", 512, "--batch_size", 32
-    )
-    torch.cuda.reset_peak_memory_stats()
+def estimated_and_used(data, *more):
+    """Returns the bytes that the planner expects a step at the default size to need, and the allocator's peak."""
+    gc.collect()
     before = torch.cuda.memory_allocated()
+    size = ["--n_layer", 8, "--n_head", 8, "--n_embed", 512, "--block_size", 512, "--batch_size", 32]
+    state = state_for(data, *SMALL, *size, "--vocab_size", 4096, *more)
+    torch.cuda.reset_peak_memory_stats()
     script.update(state, next(steps_of(state)))
-    used = torch.cuda.max_memory_allocated() - before
-    assert estimate.activation_bytes(state.model, state.cfg, 32) == pytest.approx(used, rel=0.15)
+    estimated = estimate.state_bytes(state.model, state.cfg) + estimate.activation_bytes(state.model, state.cfg, 32)
+    return estimated, torch.cuda.max_memory_allocated() - before
+
+
+@pytest.mark.parametrize("more", ["", "--dtype float16", "--dtype float32", "--preset speedrun --dropout 0.1"])
+def test_the_estimate_of_memory_is_a_little_over_the_allocators_peak(data, more):
+    estimated, used = estimated_and_used(data, *more.split())
+    assert used <= estimated <= 1.15 * used
+
+
+def test_without_triton_the_estimate_is_not_under(data, monkeypatch, fallbacks):
+    with_triton, _ = estimated_and_used(data)
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.delitem(sys.modules, "gptkiln.device.gpu_kernels")
+    estimated, used = estimated_and_used(data)
+    assert len(fallbacks) == 1 and with_triton < used <= estimated <= 1.25 * used
 
 
 def test_running_out_of_memory_is_a_message(data):
@@ -305,7 +353,7 @@ def test_lora_on_the_shape_of_qwen3_1_7b_fits_8_gb(monkeypatch):
     chats = [turns(f"Question {number}", "A long reply. " * 70) for number in range(40)]
     run("prepare", write_chats("chats.jsonl", chats), "--tokenizer", "base.pt")
     line = ["--init_from", "base.pt", "--lora_rank", 16, "--block_size", 1024, "--max_iters", 50, "--eval_iters", 1]
-    totals, notices = on_a_card(8 * 10**9 // 2**20 - 500, 86, *line, "--target_batch", 2, monkeypatch=monkeypatch)
+    totals, notices = on_a_card(EIGHT_GB, 86, *line, "--target_batch", 2, monkeypatch=monkeypatch)
     Path("base.pt").unlink()
     print(totals, notices)
     assert resolved()["cuda_graphs"] and rows("out")[-1]["step"] == 50, notices
@@ -416,7 +464,7 @@ def test_lora_on_the_shape_of_gemma_3_270m_fits_8_gb_at_a_context_of_2048(monkey
     model.save_pretrained("hf"), chat_tokenizer().save_pretrained("hf")
     run("prepare", write("a.txt", prose(5000)), "--tokenizer", "hf")
     line = ["--init_from", "hf", "--lora_rank", 16, "--block_size", 2048, "--max_iters", 2, "--sample_tokens", 4]
-    totals, notices = on_a_card(8 * 10**9 // 2**20 - 500, 86, *line, monkeypatch=monkeypatch)
+    totals, notices = on_a_card(EIGHT_GB, 86, *line, monkeypatch=monkeypatch)
     shutil.rmtree("hf")
     print(totals, notices)
     assert rows("out")[-1]["step"] == 2 and resolved()["target_batch"] == 8
@@ -431,6 +479,19 @@ def test_a_reward_draws_its_replies_by_a_graph_and_a_teacher_is_part_of_one(chat
     assert counts()["replays"] > replays + 4 * 8 and fallbacks == [], notices
     assert rows("out")[-1]["step"] == 4 and 0.9 < rows("out")[-1]["reward"] < 1.1
     assert cost_of_steps("chats", 10, *chat_model, *lora, "--teacher", "base") <= 20
+
+
+def test_grpo_records_no_graph_after_its_first_step_and_none_if_told_not_to(chat_model, monkeypatch):
+    recorded, real = [], cuda_graph.record_graph
+    monkeypatch.setattr(cuda_graph, "record_graph", lambda *given: (recorded.append(given), real(*given))[1])
+
+    def recordings(*more):
+        recorded.clear()
+        run("train", *SMALL, *chat_model, "--reward", "exact", "--reply_tokens", 4, "--eval_interval", 1, *more)
+        return len(recorded)
+
+    assert recordings("--max_iters", 1) == recordings("--max_iters", 3) > 0
+    assert recordings("--max_iters", 1, "--cuda_graphs", "False") == 0
 
 
 @pytest.mark.one_capability
