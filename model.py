@@ -27,6 +27,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "relu2": lambda x: F.relu(x).square(),
 }
+GATE_INPUTS = 16  # the channels that a value embedding's gate reads
 Angles = tuple[Tensor, Tensor]  # RoPE's cosines and sines
 
 
@@ -88,6 +89,18 @@ class BigramEmbedding(nn.Embedding):
         return self((1_000_003 * previous_ids + ids) % self.num_embeddings)
 
 
+class ValueGate(nn.Module):
+    """Adds the value embedding to a layer's values. The layer's input decides how much of it each head takes."""
+
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.gate = make_linear(min(GATE_INPUTS, config.n_embed), config.kv_heads, bias=False, std=0)
+
+    def forward(self, v: Tensor, embedded: Tensor, x: Tensor) -> Tensor:
+        share = 2 * self.gate(x[..., :GATE_INPUTS]).sigmoid()  # (B, T, H), which starts at 1
+        return torch.addcmul(v, embedded.view_as(v), share[..., None])
+
+
 class KeyShift(nn.Module):
     """Mixes each key with the previous token's, by a learned weight for each channel.
 
@@ -119,8 +132,9 @@ class Attention(nn.Module):
         self.q_norm = nn.RMSNorm(config.head_width, config.norm_eps) if config.qk_norm else nn.Identity()
         self.k_norm = nn.RMSNorm(config.head_width, config.norm_eps) if config.qk_norm else nn.Identity()
         self.rope = RoPE() if config.positions == "rope" and layer not in config.layers_without_rope else None
-        self.has_extras = (config.n_layer - layer) % 2 == 1  # every second layer, counting back from the last
-        self.key_shift = KeyShift(config) if config.key_shift and self.has_extras else None
+        has_extras = (config.n_layer - layer) % 2 == 1  # every second layer, counting back from the last
+        self.key_shift = KeyShift(config) if config.key_shift and has_extras else None
+        self.value_gate = ValueGate(config) if config.value_embeddings and has_extras else None
 
     def forward(
         self,
@@ -129,15 +143,15 @@ class Attention(nn.Module):
         mask: Tensor | None = None,
         cache: "KVCache | None" = None,
         positions: Tensor | None = None,
-        extra_values: Tensor | None = None,
+        value_embedding: Tensor | None = None,
     ) -> Tensor:
         B, T, _ = x.shape
         q, k, v = self.q(x), self.k(x), self.v(x)
         if self.key_shift is not None:
             k = self.key_shift(k, positions, cache)
-        if extra_values is not None and self.has_extras:
-            v = v + extra_values
         q, k, v = (t.view(B, T, -1, self.config.head_width) for t in (q, k, v))  # (B, T, H, D)
+        if self.value_gate is not None:
+            v = self.value_gate(v, value_embedding, x)
         q, k = self.q_norm(q), self.k_norm(k)
         if self.rope is not None:
             q, k = self.rope(q, *angles), self.rope(k, *angles)
@@ -193,9 +207,9 @@ class Block(nn.Module):
         mask: Tensor | None = None,
         cache: "KVCache | None" = None,
         positions: Tensor | None = None,
-        extra_values: Tensor | None = None,
+        value_embedding: Tensor | None = None,
     ) -> Tensor:
-        x = x + self.drop(self.attn(self.attn_norm(x), angles, mask, cache, positions, extra_values))
+        x = x + self.drop(self.attn(self.attn_norm(x), angles, mask, cache, positions, value_embedding))
         return x + self.drop(self.mlp(self.mlp_norm(x)))
 
 
@@ -250,9 +264,9 @@ class GPT(nn.Module):
 
         angles = rope_angles(config, positions) if config.positions == "rope" else None
         mask = attention_mask(config, positions, cache, dtype)
-        extra_values = None if self.value_embed is None else self.value_embed(ids).to(dtype)
+        value_embedding = None if self.value_embed is None else self.value_embed(ids).to(dtype)
         for block in self.blocks:
-            x = block(x, angles, mask, cache, positions, extra_values)
+            x = block(x, angles, mask, cache, positions, value_embedding)
         return self.final_norm(x)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -38,8 +38,6 @@ def vocabulary(table: Table, plan: Plan) -> None:
         table.adapt("the data's, padded to a multiple of 64", vocab_size=request.padded(table["vocab_size"].value))
     elif table["vocab_size"].value < needed and plan.data.tokenizer.extends(plan.start.tokenizer):
         table.fill("with the chat tokens", ("saved",), vocab_size=needed)
-    if table.model_config.bigram_embeddings and not plan.start:
-        table.fill("from the vocabulary", bigram_buckets=budget.bigram_buckets(table["vocab_size"].value))
     if table["vocab_size"].value < needed and not (plan.start or plan.data.origin):  # .bin files name no tokenizer
         raise UserError(
             f"--vocab_size is below the {needed:,} of the tokenizer that {plan.data.path} is read with.\n"
@@ -47,6 +45,11 @@ def vocabulary(table: Table, plan: Plan) -> None:
         )
     if table["vocab_size"].value < needed:
         raise UserError(f"--vocab_size is below the {needed:,} of {plan.data.path}; leave it out")
+
+
+def bigram_buckets(table: Table, plan: Plan) -> None:
+    if table.model_config.bigram_embeddings and not plan.start:
+        table.fill("from the vocabulary", bigram_buckets=budget.bigram_buckets(table["vocab_size"].value))
 
 
 def size_for_the_time(table: Table, plan: Plan) -> None:
@@ -279,6 +282,7 @@ def evaluation(table: Table, plan: Plan) -> None:
 
 RULES = (
     vocabulary,
+    bigram_buckets,
     size_for_the_time,
     context,
     objective_defaults,
