@@ -12,6 +12,8 @@ Format 1's own_fields also had `--loss_chunk 0`, because the chunked loss of tha
 Left out are logs/, the lock files, the finished sweep run's latest.pt, and code/, which `restore_code` writes again.
 stored/other_kinds has an untied run of format 1, conversations and LoRA runs of formats 2 and 3, and pairs.
 stored/records has one record as prepared data of versions 3 to 5; tests/corpus/test_fields.py opens those.
+stored/format_4 has a run for each way of training, stopped by SIGTERM at step 4 of 8, with their data and their base.
+Its anchors were made with 3 questions and the 2 likeliest tokens, to keep them small.
 Add a folder for each new release; never change those that are there.
 """
 
@@ -25,7 +27,7 @@ from pathlib import Path
 
 import pytest
 from editing import as_field, edited, in_place_of_return
-from support import ROOT, call, losses, message_of, refused, run
+from support import ROOT, call, losses, message_of, refused, rows, run
 
 RELEASES = {
     1: "dba1f4c4a65d73ba983084940b2247cbd957f3fa",
@@ -187,3 +189,20 @@ def test_a_lora_run_of_format_2_chats_scores_and_resumes():
     assert scored["loss"] == pytest.approx(expected["val_loss"], rel=1e-4)
     assert "resuming after step 3" in run("train", "--out_dir", "format_2/run", "--resume").stderr
     assert [loss for _, loss in losses("format_2/run")] == pytest.approx(expected["losses"], rel=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["anchor", "memorize", "dpo", "reward", "teacher", "head_start"])
+def test_each_kind_of_run_that_the_last_release_left_half_finished_goes_on_as_it_would_have(kind):
+    expected = unpack(4)[kind]
+    # The teacher was stored by its absolute path, and a reward's file runs only if it is named.
+    again = {"reward": ["--reward", "reward.py:uneven"], "teacher": ["--teacher", "base"]}.get(kind, [])
+    assert "resuming after step 4" in run("train", "--out_dir", kind, "--resume", *again).stderr
+    assert dict(losses(kind)) == pytest.approx(dict(expected["losses"]), rel=1e-4, abs=1e-6)
+    assert rows(kind)[-1]["tokens"] == expected["tokens"]
+    assert rows(kind)[-1]["val_loss"] == pytest.approx(expected["val_loss"], rel=1e-4)
+
+
+def test_the_config_of_a_run_that_had_the_head_start_by_default_repeats_it():
+    expected = unpack(4)["head_start"]
+    run("train", "--config", "head_start/config.json", "--data", "data/text", "--out_dir", "again")
+    assert_losses("again", expected)

@@ -170,7 +170,7 @@ def content_of(model: LanguageModel, tokenizer: Tokenizer, figures: dict[str, An
     return {
         "format_version": FORMAT_VERSION,
         "model": trained_tensors(model) if "adapter" in more else stored_tensors(model),
-        "config": dict(vars(model.config)),
+        "config": old_formats.without_unused_parts(vars(model.config)),
         "tokenizer": json.dumps(tokenizer.spec),  # one string unpickles far faster than 50,000
         "figures": figures,
         "signature": model_checks.signature(model),

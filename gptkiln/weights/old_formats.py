@@ -8,10 +8,11 @@ from typing import Any
 
 from config import Settings
 
+OPTIONAL_PARTS: Settings = dict(value_embeddings=False, key_shift=False, bigram_embeddings=False, bigram_buckets=16384)
 MODEL_SETTINGS: Settings = dict(
     qkv_bias=False, sliding_window=None, rope_scaling=None, layers_without_rope=(), attention_dropout=None,
-    token_noise=0.0, value_embeddings=False, key_shift=False, bigram_embeddings=False, bigram_buckets=16384,
-)  # fmt: skip
+    token_noise=0.0,
+) | OPTIONAL_PARTS  # fmt: skip
 TRAINING_SETTINGS: Settings = dict(
     mix=None, train_minutes=None, epochs=None, lora_rank=None, lora_alpha=None, embed_weight_decay=0.0,
     gpu_kernels=True, memorize=False, anchor=0.0, dpo_beta=0.1, watch=None, allow_lookahead=False,
@@ -43,3 +44,10 @@ def changed_rules(about: dict[str, Any]) -> set[str]:
         changed |= {"max_iters", "weight_decay", "embed_weight_decay", "dropout", "attention_dropout", "token_noise"}
         changed |= {"tie_embeddings"}
     return changed
+
+
+def without_unused_parts(config: Settings) -> Settings:
+    """A model without the speedrun's parts is stored as format 3 always was, so that its run's code/ still opens it."""
+    return {
+        name: value for name, value in config.items() if name not in OPTIONAL_PARTS or value != OPTIONAL_PARTS[name]
+    }
