@@ -95,7 +95,7 @@ def compare(model: str | Path, conversations: int, runs: int) -> None:
 
         def gptkiln(run: int) -> dict[str, float]:
             flags = f"--lora_rank 16 --block_size {CONTEXT} --batch_size {ROWS} --max_iters {steps} --dtype float32"
-            flags += " --device cpu --log_interval 1 --eval_interval 1e6 --sample_tokens 0 --anchor 0"
+            flags += " --device cpu --log_interval 1 --eval_interval 1e6 --sample_tokens 0"
             process = ours("train", *flags.split(), "--init_from", model, "--data", data, "--out_dir", out)
             seconds = [ROWS * CONTEXT / row["tok_per_sec"] for row in read_log(out / "training_log.csv")[1:]]
             return {"tokens/s": tokens / rows * ROWS * len(seconds) / sum(seconds), "peak MB": process.peak_mb}

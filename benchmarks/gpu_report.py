@@ -151,15 +151,17 @@ def bare_run(visit: Visit) -> Iterator[str]:
     yield from (f"    {line}" for line in process.output.splitlines() if line.startswith("training "))
 
 
-def head_start(visit: Visit) -> Iterator[str]:
-    """The head start, on and off"""
+def recipes(visit: Visit) -> Iterator[str]:
+    """The default, the head start and the speedrun, at equal steps"""
     ours("prepare", "stdlib", "--out", data := visit.folder / "stdlib")
     sizes = {"the default": ("--max_iters=300", 300), "124M": (f"{GPT2} --batch_size=8 --max_iters=100", 100)}
     sizes = {"small": (f"{TINY} --n_layer=2 --max_iters=20", 20)} if visit.small else sizes
-    yield "| Size | Steps | Validation loss with it | Without |\n|---|---|---|---|"
+    yield "| Size | Steps | Validation loss: default | `--head_start` | `--preset speedrun` |\n|---|---|---|---|---|"
     for name, (size, steps) in sizes.items():
         flags = f"--preset none {size} --data {data} --compile False --eval_sequences 64 --eval_interval 1e6"
-        found = (visit.train(f"{flags} --head_start {is_on}")[0][-1]["val_loss"] for is_on in (True, False))
+        found = (
+            visit.train(f"{flags} {more}")[0][-1]["val_loss"] for more in ("", "--head_start", "--preset speedrun")
+        )
         yield f"| {name} | {steps} | " + " | ".join(visit.figure(f"{loss:.3f}") for loss in found) + " |"
 
 
@@ -225,7 +227,6 @@ def lora(visit: Visit) -> Iterator[str]:
     yield f"Rank 16 on {model.parameter_count():,} random weights, in 4 rows of {context:,} tokens.\n"
     del model
     flags = f"--init_from {base} --data {visit.chats(str(base))} --lora_rank 16 --block_size {context} --batch_size 4"
-    flags += " --anchor 0"
     yield "| Route | Tokens/s | Peak GB |\n|---|---|---|"
     for route, more in {"the default": "", "without our kernels": "--gpu_kernels False"}.items():
         rows, given_up = visit.train(f"{flags} --max_iters 50 --log_interval 5 --compile False {more}")
@@ -262,7 +263,7 @@ def costliest(visit: Visit) -> Iterator[str]:
 
 # The most important first, each with its share of the time. What one leaves over goes to those after it.
 PARTS = {
-    agreement: 75, bare_run: 40, head_start: 45, throughput: 150, time_to_loss: 40, lora: 45, decoding: 45,
+    agreement: 75, bare_run: 40, recipes: 60, throughput: 150, time_to_loss: 40, lora: 45, decoding: 45,
     costliest: 25,
 }  # fmt: skip
 

@@ -33,7 +33,7 @@ path.write_text(json.dumps(content))
 def agreement(folder: Path, runs: int) -> None:
     chat_tuning.write_conversations(folder / "chats.jsonl", 40)
     cases = {
-        chat_tuning.MODEL: (folder / "chats.jsonl", "--anchor 0 --block_size 128"),
+        chat_tuning.MODEL: (folder / "chats.jsonl", "--block_size 128"),
         "gpt2": (ROOT / "docs", "--block_size 32"),
     }
     for model, (source, more) in cases.items():

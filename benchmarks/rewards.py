@@ -18,7 +18,7 @@ from benchmarks.chat_tuning import MODEL
 from benchmarks.harness import alternate, evaluated, heading, ours, python
 from gptkiln.training.trackers import read_log
 
-SMALL = "--n_layer 2 --n_head 4 --n_embed 64 --block_size 128 --batch_size 16 --head_start False --sample_tokens 0"
+SMALL = "--n_layer 2 --n_head 4 --n_embed 64 --block_size 128 --batch_size 16 --sample_tokens 0"
 TRAINER = """
 import json, sys, time, datasets, torch, transformers, trl
 def trainer_for(name, path, reward, prompts, samples, rollout_func=None, **settings):
