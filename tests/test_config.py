@@ -13,7 +13,7 @@ from config import GPTConfig, TrainingConfig
 from gptkiln.common import flags
 from gptkiln.common.options import TrainOptions
 from gptkiln.device.distributed import Ranks
-from gptkiln.planning import presets
+from gptkiln.planning import presets, rules
 from gptkiln.training.driver import plan_run
 
 
@@ -124,7 +124,7 @@ def test_a_size_stacks_on_a_recipe_in_either_order():
 
 def test_the_cpu_preset_applies_aloud_unless_turned_off():
     notice = run("train", "--dry_run", "--device", "cpu", "--n_layer", 3).stderr
-    assert "cpu values" in notice and "n_embed=128" in notice and "n_layer" not in notice
+    assert notice.startswith("no CUDA GPU in use, so the model is small: depth 3, width 128, context 128")
     assert planned("--preset none")["n_embed"] == 512
 
 
@@ -132,9 +132,10 @@ def test_a_text_too_short_to_learn_from_gets_a_warning_unless_the_length_was_cho
     run("prepare", write("poem.txt", prose(200)))
     line = ["--dry_run", "--device", "cpu"]
     result = run("train", *line)
-    assert "will teach it little" in result.stderr and "worse than a guess" in result.stdout
+    assert "will teach it little" in result.stderr
     result = run("train", *line, "--max_iters", 10**6, "--n_embed", 512)
-    assert "warning" not in result.stderr and "worse than a guess" not in result.stdout
+    assert [notice.partition(":")[0] for notice in result.stderr.splitlines()] == [rules.REPEATS]
+    assert result.stdout.splitlines()[-1].startswith("memory:")  # no loss is predicted for text that repeats
 
 
 def test_changing_one_number_changes_what_follows_from_it():
@@ -220,7 +221,7 @@ def test_a_dry_run_counts_a_presets_parameters_and_writes_nothing(name):
 @pytest.mark.parametrize("name", presets.PRESETS)
 def test_every_preset_learns_when_shrunk(data, name):
     shrunk = ["--max_iters", 30, "--eval_interval", 30, "--n_embed", 64, "--gradient_accumulation_steps", 1]
-    train(data, "out", "--preset", name, *shrunk)
+    train(data, "out", "--preset", name, *shrunk, "--head_start", False)
     assert rows("out")[-1]["val_loss"] < rows("out")[0]["loss"] - 0.2
 
 

@@ -431,8 +431,8 @@ def test_a_block_that_keeps_a_tensor_or_cannot_be_counted_still_trains(data):
     with edited(before_return("model.py", "Block.forward", keeping)):
         train(data, "out", "--max_iters", 2, "--batch_size", "auto")
     train(data, "stock", "--max_iters", 2)
-    counted, expected = (json.loads(Path(out, "result.json").read_text())["flops"] for out in ("out", "stock"))
-    assert counted == expected
+    counted, expected = (json.loads(Path(out, "result.json").read_text()) for out in ("out", "stock"))
+    assert counted["flops"] / counted["tokens"] == expected["flops"] / expected["tokens"]
 
 
 @pytest.mark.parametrize("more", ["", "--tie_embeddings --loss_chunk 7", "--loss_chunk 0"])

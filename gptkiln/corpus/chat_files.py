@@ -330,4 +330,7 @@ def read_prompts(path: Path, reading: Reading, is_chat: bool) -> Iterator[Prompt
                     prompt.messages, prompt.tools = conversations.prompt_in(asked, names, unused=[])
         except Unusable as reason:
             prompt.problem = f"it is one of the {reason}"
+            missing = named_fields.missing_path([record], reading) if isinstance(record, dict) else None
+            if missing in named_fields.prompt_paths(reading):
+                prompt.problem = f"it has no field {missing!r}"
         yield prompt

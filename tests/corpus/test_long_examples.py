@@ -52,14 +52,17 @@ def sizes(plan):
 def test_one_that_is_skipped_changes_nothing_and_one_that_fits_lengthens_only_its_own_batch(kind):
     alone = plan_for(SHORT, kind)
     skipped = plan_for(with_long(3 * CONTEXT), kind)
-    assert (skipped.shape, sizes(skipped)) == (alone.shape, sizes(alone)) and alone.shape.block_size == 128
+    assert (skipped.model_config, sizes(skipped)) == (
+        alone.model_config,
+        sizes(alone),
+    ) and alone.model_config.block_size == 128
 
     fits = plan_for(with_long(900), kind)
-    assert sizes(fits) == sizes(alone) and fits.shape.block_size > 900
+    assert sizes(fits) == sizes(alone) and fits.model_config.block_size > 900
     assert alone.has_static_shapes and not fits.has_static_shapes
-    rows = fits.data.rows("train", fits.shape.block_size)
+    rows = fits.data.rows("train", fits.model_config.block_size)
     epoch = [rows.shuffled(0, number, 1) for number in range(len(rows))]
-    assert sorted(batch.shape[2] for batch in epoch) == [128] * (len(rows) - 1) + [fits.shape.block_size]
+    assert sorted(batch.shape[2] for batch in epoch) == [128] * (len(rows) - 1) + [fits.model_config.block_size]
     assert sum(int((batch[1] >= 0).sum()) for batch in epoch) == fits.data.masks["train"].sum()
 
 

@@ -132,10 +132,10 @@ def test_rewards_are_weighted_and_no_score_is_not_a_score(chatbot):
     line = [*CONTEXT, "--init_from", chatbot / "model", "--reply_tokens", 2, "--reward", "none.py:h"]
 
     def judged(*more):
-        rewards = state_for(chatbot / "data", *line, *more).rewards
+        rewards = state_for(chatbot / "data", *line, *more).objective.rewards
         stop = min(rewards.stops)
         (a,) = rewards.tokenizer.encode("a")
-        return rewards, *rewards.judge([rewards.prompts["train"][0]] * 3, [[a, stop], [stop], [a, a]], 1)
+        return rewards, *rewards.judge([rewards.prompts["train"][0]] * 3, [[a, stop], [stop], [a, a]])
 
     rewards, totals, means = judged("--reward", "mine.py:f=3", "--reward", "mine.py:g=0.5")
     assert totals[:2].tolist() == [5.5, -2] and totals[2].isnan()

@@ -207,7 +207,7 @@ def test_a_mixed_run_logs_each_sets_loss_and_is_exact_on_resuming_and_on_two_ran
     run("train", "--resume_from_checkpoint", "out/checkpoints/step_00000002.pt", "--out_dir", "again")
     assert_same_run("again", "out")
     two_ranks = fork("train", *line, "--out_dir", "ranks", ranks=2)
-    assert two_ranks.returncode == 0 and two_ranks.stderr.count("config.py's cpu values") == 1
+    assert two_ranks.returncode == 0 and two_ranks.stderr.count("peak learning rates") == 1
     assert dict(losses("ranks")) == pytest.approx(dict(losses("out")), rel=1e-4)
 
 

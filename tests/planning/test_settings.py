@@ -116,6 +116,7 @@ def test_on_a_small_text_a_setting_changes_neither_the_length_nor_the_other_choi
 
 def test_a_dry_run_and_config_json_give_each_settings_source(data):
     line = [*TINY, "--data", data, "--preset", "shakespeare-cpu", "--config", write("c.toml", "max_iters = 2")]
+    line += ["--head_start", False]
     table = run("train", *line, "--dry_run").stdout
     for row in ("n_layer 1 flag", "max_iters 2 file --config c.toml", "beta1 0.6 preset --preset shakespeare-cpu"):
         assert re.search(f"^{row.replace(' ', ' +')}$", table, re.MULTILINE), row

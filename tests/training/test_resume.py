@@ -281,7 +281,7 @@ def test_two_nodes_sync_once_an_update_and_skip_one_ranks_bad_gradient_alike(dat
 @pytest.mark.parametrize("case", ["budget", "fine-tune", "branch", "auto batch"])
 def test_an_unchanged_command_goes_on_from_its_own_last_save(data, trained, case, monkeypatch):
     line = {
-        "budget": [*TINY, "--preset", "shakespeare-cpu", "--train_tokens", 400],
+        "budget": [*TINY, "--preset", "shakespeare-cpu", "--head_start", False, "--train_tokens", 400],
         "fine-tune": ["--device", "cpu", "--preset", "cpu", "--init_from", trained, "--max_iters", 6],
         "branch": ["--resume_from_checkpoint", trained, "--max_iters", 126],
         "auto batch": [*TINY, "--batch_size", "auto", "--max_iters", 6],

@@ -191,9 +191,9 @@ def test_a_tables_columns_reach_a_reward_without_the_spaces_of_its_header(guesse
 def test_a_reply_that_names_every_choice_gets_no_reward(guesser):
     source = write_records("a.jsonl", [{"question": "cat?", "choices": ["moo", "meow"], "answer": 1}])
     run("prepare", source, "--format", "prompts", "--tokenizer", guesser.path, "--val_fraction", 0)
-    rewards = state_for("a", *SHAPE, "--init_from", guesser.path, "--reward", "contains").rewards
+    rewards = state_for("a", *SHAPE, "--init_from", guesser.path, "--reward", "contains").objective.rewards
     replies = [rewards.tokenizer.encode(text) for text in ("It is meow", "B", "moo", "moo or meow")]
-    assert rewards.judge([rewards.prompts["train"][0]] * 4, replies, 1)[0].tolist() == [1, 1, 0, 0]
+    assert rewards.judge([rewards.prompts["train"][0]] * 4, replies)[0].tolist() == [1, 1, 0, 0]
 
 
 def test_a_model_with_no_template_continues_plain_prompts_and_questions(trained):
