@@ -1,8 +1,8 @@
 """The data loader: it memory-maps the token shards that prepare.py wrote, orders their rows, and makes each batch.
 
-A batch is a pure function of the seed and its position in the run, so there is no loader state to save. Text is cut
-into rows of equal length, and conversations are packed several to a row. The order of the rows is decided in
-`epoch_order`.
+A row is one sequence of a batch. Text is cut into rows of equal length, and conversations are packed several to a row.
+`epoch_order` decides the order of the rows. A batch depends only on the seed and on its position in the run, so there
+is no loader state to save.
 """
 
 import bisect
@@ -26,12 +26,12 @@ SPLITS = ("train", "val")
 # A shard has llm.c's format: a header of 256 int32 (a magic number, a version, the token count, zeros), then the ids.
 HEADER_BYTES = 1024
 SHARD_DTYPES = {(20240520, 1): "uint16", (20240801, 7): "uint32"}
-PAGE = 4096  # places in the order that are shuffled in one go
+PAGE = 4096  # an epoch's order is computed this many rows at a time
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Some rows of tokens, each (B, T). It unpacks into the tensors that it has: `inputs, targets = batch`."""
+    """B sequences of T tokens. Each tensor is (B, T). It unpacks into the tensors that it has: `inputs, targets = batch`."""
 
     inputs: Tensor
     targets: Tensor  # the token after each input, or IGNORE
@@ -40,7 +40,8 @@ class Batch:
     advantages: Tensor | None = None  # only under --reward: how much better each token's reply was than the others
 
     def tensors(self) -> dict[str, Tensor]:
-        return {x.name: tensor for x in fields(self) if (tensor := getattr(self, x.name)) is not None}
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {name: tensor for name, tensor in values.items() if tensor is not None}
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter(self.tensors().values())
@@ -65,7 +66,8 @@ class Batch:
 
 def map_file(path: Path, number: int) -> np.ndarray:
     """Returns the bytes of a split's `number`th file as an array. The system reads only the parts that are used."""
-    if not (size := path.stat().st_size):
+    size = path.stat().st_size
+    if not size:
         return np.zeros(0, np.uint8)
     if number < 100:
         return np.asarray(np.memmap(path, np.uint8, "r"))
@@ -76,7 +78,8 @@ def map_file(path: Path, number: int) -> np.ndarray:
 def map_shard(path: Path, number: int) -> np.ndarray:
     content = map_file(path, number)
     magic, version, count = np.frombuffer(content[:12].tobytes().ljust(12, b"\0"), "<i4").tolist()
-    if not (dtype := SHARD_DTYPES.get((magic, version))):
+    dtype = SHARD_DTYPES.get((magic, version))
+    if not dtype:
         raise UserError(f"{path} is damaged, or a shard of an unknown version; get or prepare it again")
     if count < 0 or len(content) != HEADER_BYTES + count * np.dtype(dtype).itemsize:
         raise UserError(f"{path} is cut short or damaged: {len(content):,} bytes for {count:,} ids. Get it again")
@@ -96,12 +99,15 @@ class Tokens:
     def read(self, starts: np.ndarray, length: int) -> np.ndarray:
         """Returns (len(starts), length) ids. A row may run from one shard into the next."""
         rows = np.empty((len(starts), length), np.int64)
-        numbers = np.searchsorted(self.starts, starts, "right") - 1
-        for row, number, offset in zip(rows, numbers.tolist(), (starts - self.starts[numbers]).tolist(), strict=True):
-            while len(piece := self.parts[number][offset : offset + len(row)]) < len(row):
-                row[: len(piece)] = piece
-                row, number, offset = row[len(piece) :], number + 1, 0
-            row[:] = piece
+        shards = np.searchsorted(self.starts, starts, "right") - 1
+        offsets = starts - self.starts[shards]
+        for unfilled, shard, offset in zip(rows, shards.tolist(), offsets.tolist(), strict=True):
+            while len(unfilled):
+                piece = self.parts[shard][offset : offset + len(unfilled)]
+                unfilled[: len(piece)] = piece
+                unfilled = unfilled[len(piece) :]
+                shard += 1
+                offset = 0
         return rows
 
 
@@ -146,12 +152,15 @@ def open_dataset(folder: Path) -> Dataset:
     for split in SPLITS:
         parts: list[np.ndarray] = []
         for name, count in meta[split]["shards"].items():
-            if not (folder / name).exists() or len(shard := map_shard(folder / name, len(parts))) != count:
-                raise UserError(f"{folder / name} is missing, or is not the shard in meta.json; prepare the data again")
+            path = folder / name
+            shard = map_shard(path, len(parts)) if path.exists() else None
+            if shard is None or len(shard) != count:
+                raise UserError(f"{path} is missing, or is not the shard in meta.json; prepare the data again")
             parts.append(shard)
         data.splits[split] = Tokens(parts or [np.zeros(0, np.uint16)])
         if meta.get("chat"):
-            masks, ends = folder / f"{split}.mask", folder / f"{split}.ends"
+            masks = folder / f"{split}.mask"
+            ends = folder / f"{split}.ends"
             data.ends[split] = np.fromfile(ends, "<i8")
             lengths = np.diff(data.ends[split], prepend=0)
             is_whole = (lengths > 0).all() and lengths.sum() == len(data.splits[split]) == masks.stat().st_size
@@ -186,8 +195,9 @@ class TextRows:
         return self.at(np.concatenate([numbers * self.length + key % offsets for numbers, key in order]))
 
     def spread(self, count: int) -> np.ndarray:
-        """For evaluation: the places of up to `count` rows from all over the split, which are always the same ones."""
-        return evenly((len(self.data.splits[self.split]) - 1) // self.length, count) * self.length
+        """For evaluation: where up to `count` rows from all over the split begin. They are always the same ones."""
+        whole_rows = (len(self.data.splits[self.split]) - 1) // self.length
+        return evenly(whole_rows, count) * self.length
 
     def at(self, places: np.ndarray) -> np.ndarray:
         """Returns a (2, len(places), length) array: the inputs, and the targets, which are one token later."""
@@ -208,6 +218,7 @@ def batches(rows: TextRows, seed: int, count: int, first: int = 0, stride: int |
 
 
 def evenly(items: int, count: int) -> np.ndarray:
+    """Returns up to `count` evenly spaced indices below `items`."""
     count = min(count, items)
     return np.arange(count) * items // count
 
@@ -221,7 +232,9 @@ def epoch_order(items: int, seed: int, first: int, count: int) -> Iterator[tuple
     while position < first + count:
         epoch, index = divmod(position, items)
         key = derive_seed(seed, epoch)
-        order = permuted(items, key, index // PAGE)[index % PAGE :][: first + count - position]
+        page, start = divmod(index, PAGE)
+        still_needed = first + count - position
+        order = permuted(items, key, page)[start : start + still_needed]
         yield order, key
         position += len(order)
 
@@ -237,7 +250,8 @@ def permuted(count: int, key: int, page: int) -> np.ndarray:
     values = np.arange(page * PAGE, min((page + 1) * PAGE, count), dtype=np.uint64)
     outside = np.ones(len(values), bool)
     while outside.any():
-        left, right = values[outside] >> half, values[outside] & mask
+        left = values[outside] >> half
+        right = values[outside] & mask
         for turn in range(6):
             left, right = right, left ^ (scramble(right, key + turn) & mask)
         values[outside] = (left << half) | right
@@ -282,20 +296,27 @@ class PackedRows(TextRows):
 
     def at(self, places: np.ndarray) -> np.ndarray:
         """Returns (3, len(places), length) inputs, targets and positions. For pairs, the examples are a fourth."""
-        data, rows = self.data, self.packed().rows
-        is_target, batch = data.masks[self.split], np.zeros((4, len(places), self.length), np.int64)
-        batch[1] = IGNORE
-        first_example = len(data.ends["train"]) if self.split == "val" else 0
-        for (inputs, targets, positions, examples), number in zip(batch.swapaxes(0, 1), places.tolist(), strict=True):
+        data = self.data
+        tokens = data.splits[self.split]
+        is_target = data.masks[self.split]
+        first_example = len(data.ends["train"]) if self.split == "val" else 0  # the splits share one numbering
+        batch = np.zeros((4, len(places), self.length), np.int64)
+        inputs, targets, positions, examples = batch
+        targets[:] = IGNORE  # which is what the padding keeps
+
+        for row, place in enumerate(places.tolist()):
             filled = 0
-            for order, (start, length) in enumerate(rows[number]):
-                skip = shared_inputs(is_target, start, length) if data.is_pairs and order % 2 else 0
-                ids = data.check_ids(data.splits[self.split].read(np.array([start + skip]), length - skip)[0])
-                place = slice(filled, filled := filled + len(ids) - 1)
-                inputs[place], positions[place] = ids[:-1], np.arange(skip, length - 1)
-                targets[place] = np.where(is_target[start + skip + 1 : start + length], ids[1:], IGNORE)
+            for order, (start, length) in enumerate(self.packed().rows[place]):
+                is_rejected_reply = data.is_pairs and order % 2 == 1
+                skip = shared_inputs(is_target, start, length) if is_rejected_reply else 0
+                ids = data.check_ids(tokens.read(np.array([start + skip]), length - skip)[0])
+                columns = slice(filled, filled + len(ids) - 1)
+                filled = columns.stop
+                inputs[row, columns] = ids[:-1]
+                targets[row, columns] = np.where(is_target[start + skip + 1 : start + length], ids[1:], IGNORE)
+                positions[row, columns] = np.arange(skip, length - 1)
                 if data.is_pairs:
-                    examples[place] = first_example + np.searchsorted(data.ends[self.split], start, "right")
+                    examples[row, columns] = first_example + np.searchsorted(data.ends[self.split], start, "right")
         return batch if data.is_pairs else batch[:3]
 
     def most_targets(self) -> int:
@@ -303,6 +324,7 @@ class PackedRows(TextRows):
 
 
 Span = tuple[int, int]  # where an example starts in its split, and how many of its tokens are used
+Item = tuple[int, list[Span]]  # an example, or a pair that must share a row, with the number of its inputs
 
 
 @dataclass
@@ -325,52 +347,78 @@ def shared_inputs(is_target: np.ndarray, start: int, length: int) -> int:
     return max(0, int(is_target[start : start + length].argmax()) - 1)
 
 
-def whole_items(data: Dataset, split: str) -> Iterator[tuple[int, list[Span]]]:
-    """Yields each example, or each pair of them, with the number of inputs that it has."""
-    ends = data.ends[split].tolist()
-    spans = [(start, end - start) for start, end in zip([0, *ends], ends, strict=False)]
+def whole_items(data: Dataset, split: str) -> Iterator[Item]:
+    """Yields each example, or each pair of them, before any is cut to fit a row."""
+    bounds = [0, *data.ends[split].tolist()]
+    spans = [(start, end - start) for start, end in itertools.pairwise(bounds)]
     if not data.is_pairs:
-        return ((length - 1, [(start, length)]) for start, length in spans)
-    pairs = zip(spans[::2], spans[1::2], strict=True)
-    return ((a[1] + b[1] - 2 - shared_inputs(data.masks[split], *b), [a, b]) for a, b in pairs)
+        for start, length in spans:
+            yield length - 1, [(start, length)]  # the last token is only a target
+        return
+    for chosen, rejected in zip(spans[::2], spans[1::2], strict=True):
+        inputs = (chosen[1] - 1) + (rejected[1] - 1) - shared_inputs(data.masks[split], *rejected)
+        yield inputs, [chosen, rejected]
+
+
+def best_fit_decreasing(items: list[Item], row_length: int) -> list[list[Span]]:
+    """Packs items into rows. Longest first, each goes into the fullest row that has room for it."""
+    rows: list[list[Span]] = []
+    rows_with_room: dict[int, list[int]] = {}  # the rows' numbers, by how much room they have
+    rooms: list[int] = []  # that dictionary's keys, in order
+    for size, spans in sorted(items, key=lambda item: -item[0]):
+        tightest = bisect.bisect_left(rooms, size)
+        if tightest < len(rooms):
+            room = rooms[tightest]
+            number = rows_with_room[room].pop()
+            if not rows_with_room[room]:
+                del rows_with_room[room]
+                del rooms[tightest]
+        else:
+            room = row_length
+            number = len(rows)
+            rows.append([])
+        rows[number] += spans
+        room -= size
+        if room not in rows_with_room:
+            bisect.insort(rooms, room)
+            rows_with_room[room] = []
+        rows_with_room[room].append(number)
+    return rows
 
 
 def pack(data: Dataset, split: str, row_length: int) -> Packed:
-    """Best-fit decreasing: longest first, each example goes into the fullest row that has room for it."""
+    """Packs a split into rows. A conversation that is too long loses its later turns, and such a pair is skipped."""
     if (split, row_length) in data.packed:
         return data.packed[split, row_length]
-    is_target, ends = data.masks[split], data.ends[split].tolist()
-    items, cut = list[tuple[int, list[Span]]](), 0  # what stays together, with the room that it takes
+    is_target = data.masks[split]
+    items: list[Item] = []
+    cut = 0
+    skipped = 0
     for size, spans in whole_items(data, split):
-        start = spans[0][0]
         if data.is_pairs:
-            items += [(size, spans)] if size <= row_length else []
-        elif (length := fitting_length(is_target[start : start + size + 1], row_length)) > 1:
-            items.append((length - 1, [(start, length)]))
-            cut += bool(is_target[start + length : start + size + 1].any())
+            if size <= row_length:
+                items.append((size, spans))
+            else:
+                skipped += 1
+            continue
+        start, whole_length = spans[0]
+        length = fitting_length(is_target[start : start + whole_length], row_length)
+        if length <= 1:
+            skipped += 1
+            continue
+        items.append((length - 1, [(start, length)]))
+        if is_target[start + length : start + whole_length].any():
+            cut += 1
     if not items:
         raise UserError(
             f"no reply in the {split} split of {data.path} ends within {row_length:,} tokens; raise --block_size"
         )
 
-    rows: list[list[Span]] = []
-    rows_with_room: dict[int, list[int]] = {}  # by how much room they have
-    rooms: list[int] = []  # that table's keys, in order
-    for size, spans in sorted(items, key=lambda item: -item[0]):
-        if (at := bisect.bisect_left(rooms, size)) < len(rooms):
-            room, number = rooms[at], rows_with_room[rooms[at]].pop()
-            if not rows_with_room[room]:
-                del rows_with_room[room], rooms[at]
-        else:
-            room, number = row_length, len(rows)
-            rows.append([])
-        rows[number] += spans
-        if (room := room - size) not in rows_with_room:
-            bisect.insort(rooms, room)
-        rows_with_room.setdefault(room, []).append(number)
-    most_targets = max(sum(int(is_target[start + 1 : start + length].sum()) for start, length in row) for row in rows)
-    skipped = len(ends) // (1 + data.is_pairs) - len(items)
-    data.packed[split, row_length] = Packed(rows, cut, skipped, most_targets)
+    def count_targets(row: list[Span]) -> int:
+        return sum(int(is_target[start + 1 : start + length].sum()) for start, length in row)
+
+    rows = best_fit_decreasing(items, row_length)
+    data.packed[split, row_length] = Packed(rows, cut, skipped, max(map(count_targets, rows)))
     return data.packed[split, row_length]
 
 
@@ -387,7 +435,8 @@ def default_data() -> Path:
     if not last_prepared():
         print("no data under data/, so preparing the built-in corpus: Python's standard library", file=sys.stderr)
         subprocess.run([sys.executable, Path(__file__).with_name("prepare.py"), "stdlib"], stdout=2, check=False)
-    if not (path := last_prepared()):
+    path = last_prepared()
+    if not path:
         raise UserError("there is no data; make some with `python prepare.py SOURCE`")
     print(f"using {path}, the newest dataset under data/; --data names any other", file=sys.stderr)
     return path
