@@ -34,8 +34,11 @@ def longest_that_fits(table: Table, plan: Plan, length: int) -> int:
     total = memory.memory_for_training(runtime.pick_device(device))
     while length > ALWAYS_FITS:
         model = trained_meta_model(replace(table.model_config, block_size=length), cfg, plan.adapter)
+        state_bytes = estimate.state_bytes(model, cfg)
+        if state_bytes > memory.total_memory(runtime.pick_device(device)):  # `check_memory` will say so
+            break
         # If the weights and the optimizer take nearly all of the memory, no shorter sequence would help.
-        free = max(total - estimate.state_bytes(model, cfg), total / 5)
+        free = max(total - state_bytes, total / 5)
         if estimate.activation_bytes(model, cfg, 1, is_packed=True) <= free:
             break
         length = max(ALWAYS_FITS, length * 3 // 4 // 64 * 64)
@@ -108,6 +111,8 @@ def check_memory(plan: Plan) -> None:
     total = memory.total_memory(runtime.pick_device(cfg.device))
     if needed > total:
         sizes = f"{needed / 1e9:,.0f} GB, and {cfg.device} has {total / 1e9:.0f}"
-        raise UserError(f"the weights and optimizer need {sizes}; make the model smaller")
+        can_adapt = plan.start and not (plan.resumed or plan.adapter)
+        advice = "add --lora_rank 16, or choose a smaller model" if can_adapt else "make the model smaller"
+        raise UserError(f"the weights and optimizer need {sizes}; {advice}")
     if not cfg.fit_batch and estimate.activation_bytes(model, cfg, cfg.batch_size) > 3 * total:
         raise UserError(f"a micro-batch is far beyond the memory of {cfg.device}; {memory_advice(cfg, plan.ranks)}")

@@ -3,7 +3,8 @@ import re
 
 import pytest
 import torch
-from support import TINY, refused, run, spawn, write
+from chat_support import turns, write_chats
+from support import TINY, refused, run, spawn, train, write
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import config
@@ -110,3 +111,12 @@ def test_on_mps_the_estimate_counts_attention_scores_and_the_default_fits_8_gb(m
     monkeypatch.setattr("gptkiln.device.memory.total_memory", lambda device: 8 * 2**30)
     report = run("train", "--dry_run", "--device", "mps", "--preset", "none").stdout
     assert "32 sequences, as 4 x 8" in report and float(re.search(r"roughly ([\d.]+) GB", report)[1]) < 4.3
+
+
+def test_a_fine_tune_whose_weights_cannot_fit_is_told_so_and_keeps_its_context(data, monkeypatch):
+    train(data, "base", "--max_iters", 1, "--n_embed", 64, "--block_size", 1024, "--batch_size", 1)
+    chats = [turns(f"Question {number}", "xyz " * 150) for number in range(20)]
+    run("prepare", write_chats("chats.jsonl", chats), "--tokenizer", "base")
+    monkeypatch.setattr("gptkiln.device.memory.total_memory", lambda device: 10**6)
+    message = refused("train", "--init_from", "base", "--data", "chats", "--device", "cpu")
+    assert "the weights and optimizer need" in message and "--lora_rank 16" in message
