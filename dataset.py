@@ -31,7 +31,7 @@ PAGE = 4096  # an epoch's order is computed this many rows at a time
 
 @dataclass(frozen=True)
 class Batch:
-    """B sequences of T tokens. Each tensor is (B, T). It unpacks into the tensors that it has: `inputs, targets = batch`."""
+    """Tensors that are each (B, T). It unpacks into those that it has: `inputs, targets = batch`."""
 
     inputs: Tensor
     targets: Tensor  # the token after each input, or IGNORE
