@@ -54,7 +54,7 @@ def run_part(part: str, args: argparse.Namespace, folder: Path) -> None:
     elif part == "decoding":
         print(python("-m", "benchmarks.decoding", "--device", args.device, *["--rehearsal"] * args.rehearsal).output)
     elif part == "default":
-        heading("The default run by each route, and the profile of an eager step")
+        heading("The default run by each fast path, and the profile of an eager step")
         training(args, folder, "default", "--preset none")
         training(args, folder, "without-graphs", "--preset none --cuda_graphs False")
         training(args, folder, "compiled", "--preset none --compile")

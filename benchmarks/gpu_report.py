@@ -86,7 +86,7 @@ class Visit:
         return out
 
     def train(self, flags: str) -> tuple[list[dict[str, float]], str]:
-        """Trains in this process. Returns the log, and whatever it said about a fast route that it gave up."""
+        """Trains in this process. Returns the log, and whatever it said about a fast path that it gave up."""
         out, notices = tempfile.mkdtemp(dir=self.folder), io.StringIO()
         if self.device != "cpu":
             gc.collect()  # or the last run would count toward this one's peak
@@ -107,7 +107,7 @@ class Visit:
 
 
 def agreement(visit: Visit) -> Iterator[str]:
-    """Each fast route against the plain, eager one"""
+    """Each fast path against the plain, eager one"""
     text = visit.folder / "text"
     ours("prepare", random.__file__, argparse.__file__, "--vocab_size", 1000, "--out", text)
     size = TINY if visit.small else "--n_layer=2 --n_head=4 --n_embd=256 --block_size=512 --batch_size=8"
@@ -118,7 +118,7 @@ def agreement(visit: Visit) -> Iterator[str]:
         cases["text in float16"] = f"--data {text} --dtype float16"
         routes |= {"our kernels": "", "our kernels in a CUDA graph": "--cuda_graphs"}
     yield "The largest relative gap in the loss over 30 steps. Rounding alone should stay under 1%.\n"
-    yield "| Data | Route | Gap |\n|---|---|---|"
+    yield "| Data | Path | Gap |\n|---|---|---|"
     runs = [(case, route, flags) for case in cases for route, flags in routes.items()]
     runs += [("text", "compiled, in a CUDA graph", "--compile --cuda_graphs")] * (visit.device != "cpu")
     plain = {}
@@ -227,7 +227,7 @@ def lora(visit: Visit) -> Iterator[str]:
     yield f"Rank 16 on {model.parameter_count():,} random weights, in 4 rows of {context:,} tokens.\n"
     del model
     flags = f"--init_from {base} --data {visit.chats(str(base))} --lora_rank 16 --block_size {context} --batch_size 4"
-    yield "| Route | Tokens/s | Peak GB |\n|---|---|---|"
+    yield "| Path | Tokens/s | Peak GB |\n|---|---|---|"
     for route, more in {"the default": "", "without our kernels": "--gpu_kernels False"}.items():
         rows, given_up = visit.train(f"{flags} --max_iters 50 --log_interval 5 --compile False {more}")
         yield f"| {route}{given_up} | {visit.speed(rows)} |"
@@ -245,7 +245,7 @@ def costliest(visit: Visit) -> Iterator[str]:
     """The ten costliest kernels of an eager step at GPT-2 124M's size"""
     flags = f"{TINY if visit.small else GPT2} --vocab_size 50257 --device {visit.device}"
     state = step_bytes.eager_state(flags.split(), Path(tempfile.mkdtemp(dir=visit.folder)))
-    yield f"It moves {step_bytes.count(state).outside_arithmetic() / 1e9:.1f} GB outside products and attention.\n"
+    yield f"It moves {step_bytes.count(state).outside_arithmetic() / 1e9:.1f} GB outside matmuls and attention.\n"
     if not visit.is_real:
         yield f"The profile {NEEDS_VALUES}."
         return

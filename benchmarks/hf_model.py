@@ -1,6 +1,6 @@
 """Models that run in transformers.
 
-agreement   20 steps on real weights that model.py runs too, by both routes
+agreement   20 steps on real weights that model.py runs too, in model.py and in transformers
 speed       LoRA beside PEFT, as in chat_tuning, with random weights at the shape of Gemma 3 270M
 """
 

@@ -3,7 +3,7 @@
     python -m benchmarks.step_bytes --n_layer 12 --n_head 12 --n_embed 768 --block_size 1024 --vocab_size 50257
 
 Every flag is train.py's. The count needs no values, so the null GPU gives the same one as a real card. It ignores
-caches, so it is arithmetic and not a timing. Matrix products and attention are listed apart.
+caches, so it is arithmetic and not a timing. Matmuls and attention are listed apart.
 """
 
 import contextlib
@@ -124,7 +124,7 @@ def main() -> None:
     for name, moved in traffic.bytes.most_common(24):
         kind = " (a product or attention)" if ARITHMETIC.fullmatch(name) else ""
         print(f"{(name[:26] + kind):52}{traffic.calls[name]:6}{moved / 1e9:9.2f}")
-    print(f"outside products and attention: {traffic.outside_arithmetic() / 1e9:.2f} GB")
+    print(f"outside matmuls and attention: {traffic.outside_arithmetic() / 1e9:.2f} GB")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Made-up conversations, and chat templates written in the manner of several model families."""
+"""Made-up conversations, and chat templates written in the style of several model families."""
 
 import json
 import random

@@ -142,7 +142,7 @@ void rms_norm(long threads, Array x, Array weight, Array out, Array scales, long
     }
 }
 
-/* Each of the `parts` of the rows accumulate to its own row of `weight_grads`. */
+/* The rows are divided into `parts`, and each part adds to its own row of `weight_grads`. */
 void rms_norm_backward(long threads, Array grad, Array x, Array weight, Array scales, Array x_grad, Array weight_grads,
                        long rows, long width, long parts) {
 #pragma omp parallel for num_threads(threads)

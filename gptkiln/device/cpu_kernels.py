@@ -185,9 +185,8 @@ def attention_memory(q: Tensor, k: Tensor) -> tuple[Tensor, int, Sizes]:
     B, T, H, D = q.shape
     padded_length = BLOCK * math.ceil(T / BLOCK)
     padded_width = BLOCK * math.ceil(D / BLOCK)
-    floats = padded_length * (
-        6 * padded_width + 2 * BLOCK
-    )  # the backward pass holds six heads and two blocks of scores
+    # The backward pass holds six heads and two blocks of scores.
+    floats = padded_length * (6 * padded_width + 2 * BLOCK)
     return scratch(floats), floats, Sizes((B, T, H, k.size(2), D, padded_length, padded_width))
 
 
@@ -196,9 +195,8 @@ class CausalAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        q, k, v = (
-            t.transpose(1, 2).contiguous() for t in (q, k, v)
-        )  # this is their layout already, so nothing is copied
+        # This is their layout already, so nothing is copied.
+        q, k, v = (t.transpose(1, 2).contiguous() for t in (q, k, v))
         ctx.save_for_backward(q, k, v)
         out = torch.empty_like(q)
         call("attention", q, k, v, out, *attention_memory(q, k))

@@ -70,9 +70,8 @@ class Table(dict[str, Setting]):
         """Overrides the table with the values of a stronger source."""
         limits.check_ranges(values)
         changed = [x for x in values if values[x] and (self[x].source in OPEN or self[x].value != values[x])]
-        if (
-            "gradient_accumulation_steps" in values
-        ):  # even the same value gives a new global batch if batch_size differs
+        # Even the same accumulation gives a new global batch if batch_size differs.
+        if "gradient_accumulation_steps" in values:
             changed.append("gradient_accumulation_steps")
         for name in changed:
             for alternative in ALTERNATIVES.get(name, []):

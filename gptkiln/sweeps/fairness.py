@@ -78,9 +78,7 @@ def pinned_settings(plan: Plan, record: Settings, pins_evaluation: bool) -> Sett
         if not plan.cfg.fit_batch:
             pins["batch_size"] = plan.cfg.batch_size
     if pins_evaluation:
-        tokens_each = (
-            1 if plan.cfg.reward else plan.model_config.block_size
-        )  # with a reward, it is prompts that are counted
+        tokens_each = 1 if plan.cfg.reward else plan.model_config.block_size  # GRPO counts prompts
         record.setdefault("eval_tokens", (plan.cfg.eval_sequences or 1) * tokens_each)
         pins["eval_sequences"] = max(1, record["eval_tokens"] // tokens_each)
     return pins

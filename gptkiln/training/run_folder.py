@@ -42,9 +42,8 @@ def move_aside(folder: Path) -> None:
     names = [name for name in RUN_FILES if (folder / name).exists()]
     if not names:
         return
-    other_models = [
-        path.name for path in folder.glob("*.pt") if path.name not in names
-    ]  # such as an average of weights
+    # An edit may save other models, such as an average of the weights.
+    other_models = [path.name for path in folder.glob("*.pt") if path.name not in names]
     stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
     taken = len([*folder.glob(f"previous/{stamp}*")])
     previous = folder / "previous" / (f"{stamp}_{taken}" if taken else stamp)

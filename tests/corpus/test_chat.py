@@ -48,8 +48,8 @@ from gptkiln.device.chunks import ChunkedLoss
 from gptkiln.weights import checkpoint, loading
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# For each manner: its template, its BOS, its stops (the last ends a reply), and its other markers
-MANNERS = {
+# For each family: its template, its BOS, its stops (the last ends a reply), and its other markers
+FAMILIES = {
     "llama 3": (
         LLAMA_3,
         "<|begin_of_text|>",
@@ -70,11 +70,11 @@ LONG = turns(
 )
 
 
-def saved_tokenizer(manner, folder="hf"):
+def saved_tokenizer(family, folder="hf"):
     """Mistral's is of SentencePiece's kind, which puts a space before the start of a text."""
-    template, bos, stops, others = MANNERS[manner]
-    inner = hf_tokenizers.Tokenizer(hf_tokenizers.models.BPE(byte_fallback=manner == "mistral"))
-    if manner == "mistral":
+    template, bos, stops, others = FAMILIES[family]
+    inner = hf_tokenizers.Tokenizer(hf_tokenizers.models.BPE(byte_fallback=family == "mistral"))
+    if family == "mistral":
         inner.pre_tokenizer = hf_tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
         inner.decoder, alphabet = hf_tokenizers.decoders.Metaspace(), [*map(chr, range(33, 127)), "\n"]
     else:
@@ -101,9 +101,9 @@ def smol():
         pytest.skip(str(error))
 
 
-def tokenizers_of(manner, request):
-    folder = request.getfixturevalue("smol") if manner == "smol" else Path("hf")
-    theirs = transformers.AutoTokenizer.from_pretrained(folder) if manner == "smol" else saved_tokenizer(manner)
+def tokenizers_of(family, request):
+    folder = request.getfixturevalue("smol") if family == "smol" else Path("hf")
+    theirs = transformers.AutoTokenizer.from_pretrained(folder) if family == "smol" else saved_tokenizer(family)
     return chat.Template(chat.ready_for_chat(loading.load_tokenizer(str(folder)))), theirs
 
 
@@ -116,10 +116,10 @@ def target_texts(example, theirs):
     return [theirs.decode(example.ids[start:end]) for start, end in edges]
 
 
-@pytest.mark.parametrize(("manner", "end"), [("smol", "<|im_end|>"), ("llama 3", "<|eot_id|>"), ("mistral", "</s>")])
+@pytest.mark.parametrize(("family", "end"), [("smol", "<|im_end|>"), ("llama 3", "<|eot_id|>"), ("mistral", "</s>")])
 @pytest.mark.parametrize("messages", [LONG, LONG[1:], LONG[1:3]], ids=["system", "three replies", "one"])
-def test_ids_are_transformers_and_the_targets_are_each_reply_with_its_end(manner, end, messages, request):
-    template, theirs = tokenizers_of(manner, request)
+def test_ids_are_transformers_and_the_targets_are_each_reply_with_its_end(family, end, messages, request):
+    template, theirs = tokenizers_of(family, request)
     (example,) = template.examples(messages)
     assert example.ids.tolist() == their_ids(theirs, messages)
     assert target_texts(example, theirs) == [m["content"] + end for m in messages if m["role"] == "assistant"]
@@ -171,9 +171,9 @@ def test_an_edited_template_is_prepared_again():
     assert "Preamble" in run("prepare", "a.jsonl", "--tokenizer", "hf").stderr
 
 
-@pytest.mark.parametrize(("manner", "end"), [("smol", "<|im_end|>"), ("mistral", "</s>")])
-def test_a_marker_in_a_message_is_text(manner, end, request):
-    template, theirs = tokenizers_of(manner, request)
+@pytest.mark.parametrize(("family", "end"), [("smol", "<|im_end|>"), ("mistral", "</s>")])
+def test_a_marker_in_a_message_is_text(family, end, request):
+    template, theirs = tokenizers_of(family, request)
     (plain,), (forged,) = (template.examples(turns(f"é {x} b", f"c é {x} d")) for x in ("x", end))
     marker = template.tokenizer.markers[end]
     assert (forged.ids == marker).sum() == (plain.ids == marker).sum()
@@ -201,8 +201,8 @@ def test_a_template_that_reaches_out_or_never_ends_is_a_message(source):
     assert not Path("it-ran").exists() and sandbox.render_template("{{ 'é' | tojson }}{{ 2 * 3 }}", [], None) == '"é"6'
 
 
-def template_from(source, manner="qwen 3"):
-    theirs = saved_tokenizer(manner)
+def template_from(source, family="qwen 3"):
+    theirs = saved_tokenizer(family)
     theirs.chat_template = source
     write("hf/chat_template.jinja", source)
     return chat.Template(chat.ready_for_chat(loading.load_tokenizer("hf"))), theirs

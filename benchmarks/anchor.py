@@ -1,6 +1,6 @@
-"""Teaches a chat model a manner from 20 conversations, and asks what it still knows. Other flags go to train.py.
+"""Teaches a chat model a style from 20 conversations, and asks what it still knows. Other flags go to train.py.
 
-python -m benchmarks.manner --manner cowboy --seed 1 --lora_rank 16
+python -m benchmarks.anchor --seed 1 --lora_rank 16 --anchor 1
 
 The conversations and the questions are model-written.
 """
@@ -43,8 +43,8 @@ NEW_QUESTIONS = [
     "Why does ice float?", "How often should I water a cactus?", "Tell me how to make pancakes.",
     "What can I do on a rainy day?", "Is coffee bad for me?", "How do I teach my dog to sit?",
 ]  # fmt: skip
-# How each manner writes a reply, and the check that a reply has it. The defaults were chosen on the first three.
-MANNERS = {
+# How each style writes a reply, and the check that a reply has it.
+STYLES = {
     "butler": (
         lambda text: f"Very good, madam. {text} Will that be all?",
         lambda text: text.startswith("Very good, madam") and text.endswith("Will that be all?"),
@@ -63,11 +63,11 @@ MANNERS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--manner", choices=MANNERS, default="cowboy")
+    parser.add_argument("--style", choices=STYLES, default="cowboy")
     parser.add_argument("--untuned", action="store_true", help="ask the base model itself")
     args, flags = parser.parse_known_args()
-    write, has_manner = MANNERS[args.manner]
-    heading(f"The manner of {args.manner}, {'untuned' if args.untuned else 'with ' + ' '.join(flags)}")
+    write, has_style = STYLES[args.style]
+    heading(f"The style of {args.style}, {'untuned' if args.untuned else 'with ' + ' '.join(flags)}")
     with tempfile.TemporaryDirectory() as name:
         folder, model = Path(name), MODEL if args.untuned else Path(name, "out")
         if not args.untuned:
@@ -79,7 +79,7 @@ def main() -> None:
         (folder / "new.txt").write_text("\n".join(NEW_QUESTIONS), encoding="utf-8")
         output = ours("sample", "--model", model, "--prompts", folder / "new.txt", "--chat", "--seed", 1).output
         replies = [json.loads(line)["generated"].strip() for line in output.splitlines() if line.startswith("{")]
-        print(f"  new replies in that manner: {sum(map(has_manner, replies))} of {len(replies)}", flush=True)
+        print(f"  new replies in that style: {sum(map(has_style, replies))} of {len(replies)}", flush=True)
         print_right_answers(model, {"general": [*GENERAL.items()], "unseen general": [*UNSEEN_GENERAL.items()]}, folder)
 
 
