@@ -15,6 +15,7 @@ MAX_PASSES = 4  # repeated text is about as good as new for this many epochs: Mu
 MAX_REGULARISED_EPOCHS = 24  # with matching weight decay and dropout, a short run gains from this many epochs
 MANY_EPOCHS = 24  # beyond these, a run is limited by its text and not by its time
 SHORT_RUN_STEPS = 750
+MIN_DROPOUT = 0.03  # any less makes no difference to the loss, and takes as much time as more would
 TOKENS_PER_PARAMETER = 20  # the compute-optimal ratio of Hoffmann et al., arXiv 2203.15556
 # For --train_minutes. These count the parameters in the blocks alone.
 TIMED_TOKENS_PER_PARAMETER = 4.0  # the fewest training tokens for each parameter, in a run of one epoch or less
@@ -71,7 +72,9 @@ def regularisation(epochs: float) -> Settings:
     weight_decay = min(6.0, 0.1 * epochs)
     # A tied embedding has a much lower learning rate, so it needs a larger decay to shrink as fast.
     embed_weight_decay = min(1.5, 0.6 * weight_decay) if is_tied else 0.04 * (epochs - 1)
-    dropout = min(0.2, max(0.0, 0.06 * math.log2(epochs / 4)))
+    dropout = min(0.2, 0.06 * math.log2(epochs / 4))
+    if dropout < MIN_DROPOUT:
+        dropout = 0.0
     return {
         "weight_decay": round(weight_decay, 2),
         "embed_weight_decay": round(embed_weight_decay, 2),
