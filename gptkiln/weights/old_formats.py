@@ -39,10 +39,9 @@ def changed_rules(about: dict[str, Any]) -> set[str]:
     changed = {"head_start"}  # up to version 0.4, a rule turned it on
     version = about["versions"].get("gptkiln") if isinstance(about.get("versions"), dict) else None
     if version is None or str(version).startswith(("0.1.", "0.2.", "0.3.", "0.4.")):
-        changed |= {"rate_scale"}
+        changed |= {"rate_scale", "dropout", "attention_dropout"}
     if "sources" not in about:  # before version 0.4
-        changed |= {"max_iters", "weight_decay", "embed_weight_decay", "dropout", "attention_dropout", "token_noise"}
-        changed |= {"tie_embeddings"}
+        changed |= {"max_iters", "weight_decay", "embed_weight_decay", "token_noise", "tie_embeddings"}
     return changed
 
 
