@@ -19,13 +19,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from config import GPTConfig, UserError
-from gptkiln.common.messages import first_line, import_extra
+from gptkiln.common.messages import first_line, import_extra, shell_quote
 from gptkiln.device import memory, model_checks, runtime
 from gptkiln.device.interface import Capabilities
 from model import IGNORE
 
 OLDEST_VERSION = (5, 27)  # of transformers
-REQUIREMENT = "'transformers>=5.27,<6'"
+REQUIREMENT = "transformers>=5.27,<6"
 # Keys of a config that could name a kernel on the hub. `__float__` is how transformers writes an infinity.
 CODE_KEYS = re.compile(r"^_(?!_float__$)|implementation$|^auto_map$|^transformers_weights$")
 # Keys of a config that add noise in training. They are set to zero, as dropout is when one of our models is fine-tuned.
@@ -49,10 +49,11 @@ class HFConfig(GPTConfig):
 
 def library() -> Any:
     """Imports transformers. An older version would take `cache=` for an unknown keyword, and ignore it."""
-    transformers = import_extra("transformers", REQUIREMENT)
+    requirement = shell_quote(REQUIREMENT)
+    transformers = import_extra("transformers", requirement)
     version = tuple(int(part) for part in transformers.__version__.split(".")[:2])
     if version < OLDEST_VERSION:
-        raise UserError(f"transformers {transformers.__version__} is too old for this: pip install {REQUIREMENT}")
+        raise UserError(f"transformers {transformers.__version__} is too old for this: pip install {requirement}")
     return transformers
 
 

@@ -9,7 +9,9 @@ import pytest
 from support import ROOT, assert_same_run, refused, run, stored, train
 
 import pretrained
+from config import UserError
 from gptkiln.common import messages, storage
+from gptkiln.device import hf_model
 
 
 @pytest.fixture(autouse=True)
@@ -57,6 +59,12 @@ def test_a_printed_command_has_double_quotes(data):
     assert 'python sample.py --model "my run"' in train(data, "my run", "--max_iters", 1).stderr
     Path("a b.csv").write_text("first,second\n" + "some words,more words\n" * 9)
     assert 'prepare.py "a b.csv" --template "{first}\\n{second}"' in refused("prepare", "a b.csv")
+
+
+def test_the_command_that_installs_transformers_has_double_quotes(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(UserError, match=r'pip install "transformers>=[^"]+"$'):
+        hf_model.library()
 
 
 @pytest.mark.parametrize("word", ["", "C:\\data\\book", "C:\\my data\\", 'say "hi" \\"', "it's here"])
