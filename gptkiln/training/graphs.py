@@ -114,11 +114,14 @@ def record(update: Update, set_learning_rates: SetLearningRates, state: State, s
         set_learning_rates(state)
         state.optimizer.send_learning_rates()
 
-    send_learning_rates()  # now the recorded update finds them unchanged, and records no copy of them
+    with logged.collecting() as by_schedule:
+        send_learning_rates()  # now the recorded update finds them unchanged, and records no copy of them
     tokens_before = state.progress.tokens
     with logged.collecting() as recorded:  # each replay writes new values into the tensors that the update logged
         replay_graph = cuda_graph.record_graph(lambda: update(state, static_batch), state.device)
     tokens = state.progress.tokens - tokens_before
+    for name in by_schedule.values:  # the schedule runs before each replay, and logs its new values itself
+        recorded.values.pop(name, None)
 
     def replay(state: State, batch: Batch) -> tuple[Tensor, Tensor]:
         send_learning_rates()
@@ -151,16 +154,20 @@ def run_updates(update: Update, state: State, batches: list[Batch], rewind: Call
     multipliers = [group["gain"] for group in groups]
 
     results = []
+    logs: Samples = defaultdict(lambda: torch.zeros(len(batches)))
     for number, (batch, factor) in enumerate(zip(batches, RATE_FACTORS, strict=True)):
         state.progress.step = max(1, state.cfg.steps * number // (len(batches) - 1))  # from the first to the last
         for group, multiplier in zip(groups, multipliers, strict=True):
             group["gain"] = multiplier * factor
         runtime.seed_dropout(state.device, number)
-        results.append(torch.stack(update(state, batch)))  # a copy, since the next replay overwrites its outputs
+        with logged.collecting() as given:
+            results.append(torch.stack(update(state, batch)))  # a copy, since the next replay overwrites its outputs
+        for name, mean in given.take_means(state.ranks).items():
+            logs[f"logged number {name}"][number] = mean
 
     losses, norms = torch.stack(results).cpu().T
     scaler_state = torch.tensor([float(value) for value in state.scaler.state_dict().values()]).log1p()
-    return {"loss": losses, "gradient norm": norms, "loss scale": scaler_state} | sample_tensors(state)
+    return {"loss": losses, "gradient norm": norms, "loss scale": scaler_state} | sample_tensors(state) | dict(logs)
 
 
 def changing_tensors(state: State) -> dict[str, Tensor]:
@@ -220,7 +227,8 @@ def compare(start: Samples, eager: Samples, eager_again: Samples, replayed: Samp
         return (a.nan_to_num(0, 0, 0) - b.nan_to_num(0, 0, 0)).double().norm().item()
 
     for kind, expected in eager.items():
-        moved = distance(expected, start.get(kind, torch.zeros_like(expected)))
-        allowed = TOLERANCE * moved + 3 * distance(expected, eager_again[kind])
-        if distance(expected, replayed[kind]) > allowed:
+        zeros = torch.zeros_like(expected)  # a number may be logged in only some steps
+        moved = distance(expected, start.get(kind, zeros))
+        allowed = TOLERANCE * moved + 3 * distance(expected, eager_again.get(kind, zeros))
+        if distance(expected, replayed.get(kind, zeros)) > allowed:
             raise UnsafeGraph(f"replayed and eager updates disagree on the {kind}")

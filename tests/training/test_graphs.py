@@ -252,6 +252,32 @@ def test_replays_log_each_steps_own_numbers_and_count_its_tokens(data, monkeypat
     assert stored("out/latest.pt")["figures"]["tokens"] == 8 * 2 * 4 * 16
 
 
+def test_a_number_that_the_schedule_logs_is_each_steps_own_in_a_replay(data, monkeypatch):
+    real = script.set_learning_rates
+    monkeypatch.setattr(script, "set_learning_rates", lambda state: (real(state), log("rate", state.learning_rate)))
+    trains_as_eagerly(data)
+    assert used_a_graph("out")
+    assert [row["rate"] for row in rows("out")] == [row["lr"] for row in rows("out")]
+
+
+def test_an_update_that_logs_a_changing_python_number_is_not_replayed(data, monkeypatch):
+    real = script.update
+    monkeypatch.setattr(script, "update", lambda state, batch: (log("own", state.progress.step), real(state, batch))[1])
+    trains_as_eagerly(data)
+    assert [row["own"] for row in rows("out")] == list(range(1, 9))
+
+
+def test_a_graph_that_was_the_default_is_not_kept_by_resuming_or_repeating_after_an_edit(data, monkeypatch):
+    monkeypatch.setattr(runtime, "GRAPH_STEPS", 1)
+    monkeypatch.setattr(shipped, "why_code_may_differ", lambda: None)
+    train(data, "out", *RUN, "--max_iters", 2)
+    assert used_a_graph("out")
+    monkeypatch.setattr(shipped, "why_code_may_differ", lambda: "you have edited model.py")
+    run("train", "--config", "out/config.json", "--out_dir", "again")
+    run("train", "--resume", "--max_iters", 3)
+    assert not used_a_graph("again") and not used_a_graph("out")
+
+
 @pytest.fixture
 def recordings(monkeypatch):
     """Has decoders use the recorder too. The list gets an entry for each step that they record."""
