@@ -31,7 +31,8 @@ def fixed_batches(state: State, rows: TextRows, sequences: int | None = None) ->
 
 def estimated(function: LossFunction, state: State, rows: TextRows, sequences: int | None) -> float:
     batches = (runtime.on_device(stacked, state.device) for stacked in fixed_batches(state, rows, sequences))
-    return state.estimate_loss(state, batches, function)
+    with runtime.evaluating(state.model):  # `model.train()` would also reach a module that an edit keeps in eval mode
+        return state.estimate_loss(state, batches, function)
 
 
 def mean_of(function: LossFunction, state: State, rows: TextRows, sequences: int | None = None) -> float:

@@ -33,7 +33,7 @@ def damaged(resumed: Resumed, what: str) -> UserError:
 
 
 def restore_requires_grad(resumed: Resumed, state: State) -> None:
-    """Freezes or thaws the parameters that an edit of the loop had frozen or thawed by then."""
+    """Freezes or thaws the parameters that an edit of train.py had frozen or thawed by then."""
     changed = resumed.training.get("requires_grad", {})
     if not isinstance(changed, dict):
         raise damaged(resumed, "list of frozen parameters")
@@ -54,12 +54,14 @@ def restore_optimizer(resumed: Resumed, optimizer: Any) -> None:
             group["gain"] = gain
         return
 
-    # A parameter that was frozen at the start has no moments yet, but has stored ones if it was thawed later.
+    # A parameter that was frozen at the start has stored moments only if it was thawed later.
     have_moments = {str(name).rpartition(".")[0] for name in stored} if isinstance(stored, dict) else set()
     for group in optimizer.param_groups:
         for name, p in zip(group["param_names"], group["params"], strict=True):
             if name in have_moments:
                 optimizer.moments(p, group["rule"])
+            elif not p.requires_grad:
+                optimizer.state.pop(p, None)
     live = optimizer.named_state()
     checkpoint.check_tensors(stored, live, resumed.path)
     for name, tensor in live.items():

@@ -66,7 +66,8 @@ class State:
         self.model = model
         self.block_size = model.config.block_size
         self.flops_per_token = estimate.flops_per_token(model)
-        self.frozen_at_start = {name for name, p in model.named_parameters() if not p.requires_grad}
+        as_on_resuming: Any = model if plan.start else plan.meta_model()  # which does not call train.new_model
+        self.frozen_when_built = {name for name, p in as_on_resuming.named_parameters() if not p.requires_grad}
         self.use_optimizer(optimizer)
         self.scaler = runtime.scaler()  # a GradScaler, which does nothing except in float16
         self.extra = extra  # the user's own tensors: see train.extra_state
@@ -181,9 +182,9 @@ class State:
         self.skipped_total.add_(is_skipped)
 
     def frozen_or_thawed(self) -> dict[str, bool]:
-        """Returns `requires_grad` for each parameter for which an edit has changed it during the run."""
+        """Returns `requires_grad` for each parameter for which an edit has changed it since the model was built."""
         parameters = self.model.named_parameters()
-        return {name: p.requires_grad for name, p in parameters if p.requires_grad == (name in self.frozen_at_start)}
+        return {name: p.requires_grad for name, p in parameters if p.requires_grad == (name in self.frozen_when_built)}
 
 
 class TrainingForward(nn.Module):
