@@ -182,6 +182,8 @@ class Run:
         progress = self.state.progress
         evaluated = metrics.at_evaluation(self.state)
         row = self.history.pop() | evaluated
+        if self.state.objective.is_done(evaluated):
+            progress.last_step = progress.step
         self.open_logs()
         self.write_row(row, list(evaluated))
         if self.state.objective.is_better(row["val_loss"], progress.best_val_loss):
@@ -205,7 +207,7 @@ class Run:
         state.model.load_state_dict(best, strict=False)
         row = metrics.validation(state)
         state.model.load_state_dict(latest, strict=False)
-        state.progress.best_val_loss = row["val_loss"]
+        state.progress.best_val_loss = None if math.isnan(row["val_loss"]) else row["val_loss"]  # nothing beats a NaN
         self.best_bits_per_byte = row.get("bits_per_byte")
         if self.writes:
             say(f"with the new settings, the best model so far has val {state.objective.describe(row['val_loss'])}")
@@ -244,7 +246,11 @@ class Run:
         tokens_per_second = (state.progress.tokens - self.logged_tokens) / self.clock.lap()
         self.logged_tokens = state.progress.tokens
         given = logged.stack[-1].take_means(state.ranks)
-        return {"step": state.progress.step} | metrics.at_log(state, tokens_per_second) | given, list(given)
+        row = {"step": state.progress.step} | metrics.at_log(state, tokens_per_second)
+        for name in given:
+            if name in row or name == "val_loss":
+                raise UserError(f"log({name!r}, ...) would replace a column of the run's own; choose another name")
+        return row | given, list(given)
 
     def write_log(self) -> None:
         """Writes a row to the log, with whatever `log` was given in the last step."""
@@ -387,6 +393,9 @@ class Run:
             say(f"stopped and saved at step {self.saved_step:,}. To continue:\n{self.resume_command()}")
         elif self.display and result.best_val_loss is not None:
             self.display.last_lines(result, verdict.summary(state, self.history) if is_evaluated else [], self.sample)
+        elif self.display:
+            for warning in result.warnings:
+                say(f"warning: {warning}")
         return result
 
     def resume_command(self) -> str:

@@ -11,6 +11,9 @@ from forked import fork
 from support import TINY, assert_same_run, losses, refused, rows, run, stored, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import train as script
+from gptkiln.training.logged import log
+
 
 def in_the_loop(lines):
     """Puts these lines just before the update."""
@@ -118,3 +121,24 @@ def test_a_run_and_its_dry_run_say_the_rates_that_the_parameters_really_have(dat
     else:
         assert f"Muon for matrices {used['lr_mlp']}; AdamW for embeddings {used['lr_embed']}," in said
         assert f"head {used['lr_head']}" in said
+
+
+def test_a_block_that_a_new_model_froze_is_still_frozen_on_resuming(data):
+    with edited(FREEZE, THAW):
+        train(data, "out", "--max_iters", 4, "--save_interval", 1, "--keep_checkpoints", 4)
+        run("train", "--resume_from_checkpoint", "out/checkpoints/step_00000001.pt", "--out_dir", "again")
+    assert_same_run("out", "again")
+
+
+def test_a_module_that_an_edit_keeps_in_eval_mode_stays_so_after_an_evaluation(data):
+    lines = 'if progress.step == 1:\n    state.model.blocks[0].eval()\nlog("mode", state.model.blocks[0].training)'
+    with edited(in_the_loop(lines)):
+        train(data, "out", "--max_iters", 3, "--eval_interval", 1)
+    assert [row["mode"] for row in rows("out")] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("name", ["step", "tokens", "val_loss"])
+def test_a_logged_number_cannot_replace_a_column_of_the_runs_own(data, name, monkeypatch):
+    real = script.next_token_loss
+    monkeypatch.setattr(script, "next_token_loss", lambda *given: (log(name, 7), real(*given))[1])
+    assert "choose another name" in refused("train", *TINY, "--data", data, "--max_iters", 2)

@@ -384,6 +384,26 @@ def test_no_score_is_never_the_best_and_a_run_that_has_none_for_long_is_saved_an
     assert stored("out/ckpt.pt")["figures"]["step"] == 2 and math.isnan(rows("out")[5]["val_reward"])
 
 
+def test_a_best_model_that_has_no_score_under_a_new_reward_gives_way_to_one_that_has(guesser):
+    line = [*guesser.line, "--reward", "bad.py:f", "--eval_interval", 1]
+    source = "def f(completions, trainer_state):\n    return [{}] * len(completions)"
+    write("bad.py", source.format(1))
+    run("train", *line, "--max_iters", 1)
+    write("bad.py", source.format("1 if trainer_state.global_step else None"))
+    run("train", *line, "--resume", "--max_iters", 2)
+    assert stored("out/ckpt.pt")["figures"]["step"] == 2
+
+
+@pytest.mark.parametrize(
+    ("rewards", "words"), [([None] * 3, "no held-out reply ever had a reward"), ([1, 2, 0], "ended at 0.0000")]
+)
+def test_a_run_that_ends_with_no_reward_or_below_its_start_says_so(guesser, rewards, words):
+    source = f"def f(completions, trainer_state):\n    return [{rewards}[trainer_state.global_step]] * len(completions)"
+    write("bad.py", source)
+    notices = run("train", *guesser.line, "--reward", "bad.py:f", "--max_iters", 3, "--eval_interval", 1).stderr
+    assert words in notices.splitlines()[-1]
+
+
 def test_a_reply_has_room_to_reason_unless_only_a_short_exact_answer_is_paid(guesser):
     published("phi3", "hf")
     config = json.loads(Path("hf/config.json").read_text())

@@ -42,7 +42,7 @@ from gptkiln.inference.generate import new_tokens
 from gptkiln.planning import train_flags
 from gptkiln.training import anchor, verdict
 from gptkiln.training.driver import plan_run
-from gptkiln.training.objectives import dpo
+from gptkiln.training.objectives import dpo, memorize
 from gptkiln.training.trackers import read_log
 from gptkiln.weights import loading
 
@@ -248,6 +248,18 @@ def test_memorizing_recalls_every_record_stops_there_and_resumes_exactly(assista
     )
     assert_same_run("again", "out")
     assert "finished at step" in run("train", "--resume").stderr
+
+
+def test_memorizing_stops_at_an_evaluation_that_is_made_up_on_resuming(facts, monkeypatch):
+    monkeypatch.setattr(memorize.Memorize, "is_done", lambda self, row: "recalled" in row)
+    quiz = write_chats("quiz.jsonl", [turns("Who sold a?", "moo")])
+    line = [*facts, "--memorize", "--anchor", 0, "--max_iters", 4, "--eval_interval", 2]
+    line += ["--questions", quiz, "--metric", "mine.py:f"]
+    write("mine.py", "def f(trainer_state):\n    return [1 / (trainer_state.global_step - 2)]")
+    assert "saved at step 2" in refused("train", *line)
+    write("mine.py", "def f():\n    return [1]")
+    run("train", *line, "--resume")
+    assert [row["step"] for row in rows("out")] == [1, 2]
 
 
 def test_the_divergence_over_every_token_is_kls_and_starts_at_zero(assistant, facts, monkeypatch):

@@ -20,6 +20,7 @@ from torch import Tensor
 import dataset
 from config import TrainingConfig, UserError
 from dataset import SPLITS, Batch
+from gptkiln.common import storage
 from gptkiln.common.messages import say
 from gptkiln.common.options import Sampling
 from gptkiln.corpus.load import Data
@@ -256,8 +257,9 @@ class GRPO(Objective):
     def sample(self) -> str:
         """Returns a few of the validation replies, and writes some of the last step's groups beside them."""
         path = Path(self.state.cfg.out_dir, "samples", f"{self.state.progress.step:06d}.jsonl")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("".join(json.dumps(record) + "\n" for record in self.latest_groups), encoding="utf-8")
+        with storage.writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text("".join(json.dumps(record) + "\n" for record in self.latest_groups), encoding="utf-8")
         return self.rewards.examples
 
     def warnings(self, rows: list[Row]) -> list[str | None]:
@@ -267,6 +269,12 @@ class GRPO(Objective):
             return ["no held-out reply ever had a reward, so there is no ckpt.pt. The final model is latest.pt."]
         if start is not None and best >= start:
             return [f"the held-out reward never rose above its first {0.0 - start:.4f}. Read the replies in samples/."]
+        final = rows[-1]["val_loss"]
+        if start is not None and final > start:
+            return [
+                f"the held-out reward ended at {0.0 - final:.4f}, below its first {0.0 - start:.4f}. "
+                "Lower --learning_rate or --max_iters."
+            ]
         return []
 
     # Saving and resuming
