@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gptkiln.device import chunks, cpu, runtime
 from gptkiln.device.distributed import Ranks
+from gptkiln.training import anchor
 from gptkiln.training.driver import plan_run
 
 
@@ -86,6 +87,17 @@ def test_tuning_a_speedrun_on_packed_conversations_has_mps_kernels(data, operati
     run("sample", "--chat", "--prompts", "chats.jsonl", "--max_new_tokens", 4)
     chunks.gather_targets(torch.zeros(1, 4, 2), torch.zeros(1, 4).long(), 2)  # which a CPU does not call
     assert "searchsorted.Tensor" in operations and without_a_kernel(operations) == []
+
+
+def test_memorizing_with_an_anchor_and_distilling_have_mps_kernels(data, operations, monkeypatch):
+    monkeypatch.setattr(anchor, "MIN_QUESTIONS", 4)
+    monkeypatch.setattr(anchor, "MAX_QUESTIONS", 4)
+    run("prepare", write_chats("chats.jsonl", animal_chats(20)), "--tokenizer", data)
+    train("chats", "base", "--block_size", 128, "--max_iters", 1, "--sample_tokens", 0)
+    line = ["--device", "cpu", "--dtype", "float32", "--max_iters", 1, "--eval_sequences", 2, "--sample_tokens", 0]
+    run("train", *line, "--init_from", "base", "--data", "chats", "--memorize")
+    run("train", *line, "--init_from", "base", "--data", "chats", "--teacher", "base", "--log_sharpness")
+    assert "xlogy.Tensor" in operations and without_a_kernel(operations) == []
 
 
 def test_a_mac_is_planned_for_as_a_small_machine(data, monkeypatch):

@@ -124,6 +124,13 @@ def test_a_teacher_that_bfloat16_would_change_teaches_in_float32(models):
     assert losses("rounded")[0][1] > 0.05
 
 
+def test_a_teacher_in_float32_stays_so_on_resuming(models):
+    line = [*models.line, "--init_from", models.ordinary, "--teacher", models.sharp]
+    run("train", *line, "--save_interval", 1, "--keep_checkpoints", 2)
+    run("train", "--resume_from_checkpoint", "out/checkpoints/step_00000001.pt", "--out_dir", "again")
+    assert_same_run("out", "again")
+
+
 def test_a_teacher_with_two_more_tokens_than_the_student_teaches_it_the_others(models):
     line = [*models.line, "--init_from", models.ordinary, "--dtype", "float32", "--max_iters", 1]
     teacher = publish("teacher", more_tokens=["<think>", "</think>"])

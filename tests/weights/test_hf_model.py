@@ -299,6 +299,14 @@ def test_what_cannot_be_trained_is_refused_before_its_weights_are_fetched(config
     assert "config.json" in asked and not any("safetensors" in name for name in asked)
 
 
+def test_only_training_says_that_model_py_is_not_used_and_its_flops_are_counted(bases):
+    base = bases("gemma3")
+    assert "edits to model.py do not reach it" in run("train", *base.line, "--max_iters", 1).stderr
+    assert json.loads(Path("out/result.json").read_text())["flops"] > 0
+    (notice,) = run("sample", "--model", base.path, "--max_new_tokens", 2, "--dtype", "float32").stderr.splitlines()
+    assert notice.endswith("tokens/s")
+
+
 def test_what_does_not_apply_gets_a_message(bases, monkeypatch):
     base = bases("gemma3")
     assert "convert_hf_to_gguf.py" in refused("convert", base.path, "--to", "gguf", "--out", "a.gguf")
