@@ -93,6 +93,10 @@ def refused(script, *arguments):
     return message_of(call(script, *arguments))
 
 
+def assert_only_its_speed_is_said(sampled):
+    assert [line.split()[-1] for line in sampled.stderr.splitlines()] == ["tokens/s"], sampled.stderr
+
+
 def train(data, out, *more):
     return run("train", *TINY, "--data", data, "--out_dir", out, *more)
 

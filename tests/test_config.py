@@ -123,8 +123,9 @@ def test_a_size_stacks_on_a_recipe_in_either_order():
 
 
 def test_the_cpu_preset_applies_aloud_unless_turned_off():
-    notice = run("train", "--dry_run", "--device", "cpu", "--n_layer", 3).stderr
-    assert notice.startswith("no CUDA GPU in use, so the model is small: depth 3, width 128, context 128")
+    size, length = run("train", "--dry_run", "--device", "cpu", "--n_layer", 3).stderr.splitlines()
+    assert size.startswith("no CUDA GPU in use, so the model is small: depth 3, width 128, context 128")
+    assert length.endswith("--max_iters or --train_minutes makes it longer")
     assert planned("--preset none")["n_embed"] == 512
 
 

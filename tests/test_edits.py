@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -28,6 +29,7 @@ from forked import fork
 from support import (
     ROOT,
     TINY,
+    assert_only_its_speed_is_said,
     assert_same_run,
     call,
     ids_in,
@@ -77,11 +79,12 @@ def resolved(out):
 
 def assert_resumes_exactly(data, *more):
     line = ["--max_iters", 8, "--n_layer", 2, "--dropout", 0.1, "--save_interval", 3, "--keep_checkpoints", 9, *more]
-    notices = train(data, "out", *line).stderr
-    notices += run("train", "--resume_from_checkpoint", "out/checkpoints/step_00000003.pt", "--out_dir", "again").stderr
+    train(data, "out", *line)
+    with mock.patch("gptkiln.weights.checkpoint.warn_that_code_differs") as warn:
+        run("train", "--resume_from_checkpoint", "out/checkpoints/step_00000003.pt", "--out_dir", "again")
+    warn.assert_not_called()
     assert_same_run("out", "again")
-    assert "warning" not in notices
-    return notices
+    assert json.loads(Path("again/result.json").read_text())["warnings"] == []
 
 
 def assert_samples_as_without_a_cache(out):
@@ -98,7 +101,8 @@ def assert_samples_as_without_a_cache(out):
 def test_a_cap_on_the_logits_is_in_training_evaluation_and_sampling_chunked_or_not(data):
     with edited(CAP):
         for chunk in (0, 7):
-            assert "chunks" not in train(data, chunk, "--max_iters", 60, "--loss_chunk", chunk).stderr
+            train(data, chunk, "--max_iters", 60, "--loss_chunk", chunk)
+            assert resolved(str(chunk))["loss_chunk"] == chunk
         assert dict(losses("7")) == pytest.approx(dict(losses("0")), rel=1e-3)
         floor = math.log(1 + 349 * math.exp(-4))  # with the right token at 2 and all the others at -2
         scored = json.loads(run("eval", "--model", "7", "--data", data, "--json").stdout)["loss"]
@@ -256,7 +260,8 @@ def test_a_new_field_of_any_plain_type_comes_typed_from_a_flag_a_file_and_a_resu
         train(data, "file", "--max_iters", 1, "--config", "c.toml")
         run("train", "--config", "flag/config.json", "--out_dir", "json")
         notices = run("train", "--out_dir", "flag", "--resume", "--max_iters", 2).stderr
-        assert not re.search("changed from the saved run: .*mine", notices)
+        (changes,) = re.findall("changed from the saved run: (.*)", notices)
+        assert "max_iters" in changes and "mine" not in changes
     for out in ("flag", "file", "json"):
         assert repr(stored(f"{out}/latest.pt")["training"]["settings"]["mine"]) == repr(value)
 
@@ -291,7 +296,7 @@ def test_a_layer_that_runs_twice_has_a_cache_for_each_run(data):
 
     with edited(edit("model.py", "GPT.hidden", loop_twice)):
         assert_resumes_exactly(data)
-        assert "without" not in assert_samples_as_without_a_cache("out")
+        assert len(assert_samples_as_without_a_cache("out").splitlines()) == 1  # its speed, and no fallback
         assert "has its own code" in run("convert", "out", "--to", "hf", "--out", "x").stderr
 
 
@@ -591,7 +596,8 @@ def test_a_copy_of_the_code_has_the_users_files_that_are_imported_and_no_others(
         assert theirs == {"layers/moe.py", "layers/gains.py", "layers/other.py", "private.py"}
         assert (code / "private.py").stat().st_mode & 0o777 == 0o600
     own = fork("out/code/sample.py", "--max_new_tokens", 2)
-    assert own.returncode == 0 and "warning" not in own.stderr
+    assert own.returncode == 0
+    assert_only_its_speed_is_said(own)
 
 
 @pytest.mark.parametrize(

@@ -166,7 +166,8 @@ def test_interactive_streams_replies_and_ctrl_c_ends_only_the_reply(trained):
         process.stdin.close()
         process.stdout.read()
         assert process.wait() == 0
-        assert "tokens/s" not in process.stderr.read()  # neither reply reached its end, so both were streamed
+        (notice,) = process.stderr.read().strip().splitlines()  # no speed: neither reply ended, so both were streamed
+        assert notice.startswith("Type a prompt")
 
 
 def test_a_prompt_that_ends_in_a_space_goes_on_with_a_word_that_begins_with_it(trained):

@@ -27,7 +27,7 @@ from pathlib import Path
 
 import pytest
 from editing import as_field, edited, in_place_of_return
-from support import ROOT, call, losses, message_of, refused, rows, run
+from support import ROOT, assert_only_its_speed_is_said, call, losses, message_of, refused, rows, run
 
 RELEASES = {
     1: "dba1f4c4a65d73ba983084940b2247cbd957f3fa",
@@ -80,7 +80,7 @@ def contents(folder):
 def assert_samples_and_scores(model, expected):
     sampled = run("sample", "--model", model, *GREEDY)
     assert sampled.stdout == expected["sample"]
-    assert "warning" not in sampled.stderr
+    assert_only_its_speed_is_said(sampled)
     scored = json.loads(run("eval", "--model", model, "--data", "data", "--json").stdout)
     assert scored["loss"] == pytest.approx(expected["val_loss"], rel=1e-4)
 
@@ -184,7 +184,8 @@ def test_a_lora_run_of_format_2_chats_scores_and_resumes():
     expected = json.loads(Path("format_2/expected.json").read_text())
     greedy = ["--chat", "--prompt", "a", "--temperature", 0, "--max_new_tokens", 8, "--device", "cpu"]
     result = run("sample", "--model", "format_2/run", *greedy)
-    assert result.stdout == expected["sample"] and "warning" not in result.stderr
+    assert result.stdout == expected["sample"]
+    assert_only_its_speed_is_said(result)
     scored = json.loads(run("eval", "--model", "format_2/run", "--data", "format_2/data", "--json").stdout)
     assert scored["loss"] == pytest.approx(expected["val_loss"], rel=1e-4)
     assert "resuming after step 3" in run("train", "--out_dir", "format_2/run", "--resume").stderr

@@ -316,7 +316,10 @@ def test_tools_go_through_the_template_in_each_form_and_the_calls_are_targets():
     arguments = json.dumps(CALL["arguments"])
     records = [as_openai(arguments), as_openai(json.dumps(arguments)), as_sharegpt(), as_openai("{oops")]
     result = run("prepare", write("a.json", json.dumps(records)), "--tokenizer", "hf", "--val_fraction", 0)
-    assert "a tool call that cannot be read: 1" in result.stdout and "not used" not in result.stderr
+    assert "a tool call that cannot be read: 1" in result.stdout
+    with_a_note = write("b.json", json.dumps([record | {"note": 1} for record in records]))
+    notices = run("prepare", with_a_note, "--tokenizer", "hf", "--val_fraction", 0).stderr
+    assert "not used: note\n" in notices and "not used" not in result.stderr
     data = load.open_data(Path("data/a"))
     tools = [{"type": "function", "function": WEATHER}]
     assert ids_in("data/a", "train") == their_ids(theirs, AS_TEMPLATES_TAKE_IT, tools=tools) * 3

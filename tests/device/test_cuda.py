@@ -12,6 +12,7 @@ import torch
 from chat_support import animal_chats, write_chats
 from fallbacks import watch_fallbacks
 from support import (
+    assert_only_its_speed_is_said,
     command_line,
     every_architecture,
     losses,
@@ -97,7 +98,7 @@ def test_200_graphed_steps_follow_the_eager_ones(data, more, record_property, fa
 
 def test_a_checkpoint_from_the_gpu_raises_no_alarm_on_the_cpu(data):
     run("train", *SMALL, "--data", data, "--max_iters", 100)
-    assert "warning" not in run("sample", "--device", "cpu", "--max_new_tokens", 2).stderr
+    assert_only_its_speed_is_said(run("sample", "--device", "cpu", "--max_new_tokens", 2))
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="only CUDA reports a sync")

@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 from chat_support import animal_chats, write_chats
-from support import TINY, prose, random_model, refused, rows, run, train, write
+from support import TINY, assert_only_its_speed_is_said, prose, random_model, refused, rows, run, train, write
 
 import pretrained
 from gptkiln.common.options import Sampling
@@ -83,7 +83,8 @@ def test_a_loop_of_ones_own_changes_what_is_written_and_saves_a_model_that_every
     assert lm.generate("The", temperature=0, max_new_tokens=4).startswith(" z")
     lm.save("mine/model.pt")
     result = run("sample", "--model", "mine/model.pt", "--prompt", "The", "--temperature", 0, "--max_new_tokens", 4)
-    assert result.stdout.startswith("The z") and "warning" not in result.stderr
+    assert result.stdout.startswith("The z")
+    assert_only_its_speed_is_said(result)
     (
         run("eval", "--model", "mine/model.pt", "--data", data),
         run("convert", "mine/model.pt", "--to", "hf", "--out", "hf"),

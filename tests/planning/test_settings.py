@@ -165,9 +165,10 @@ def test_a_run_goes_on_with_new_data_or_a_longer_context_and_keeps_its_optimizer
     run("prepare", write("b.txt", prose(100).upper()), "--tokenizer", data)
     best = Path("out/ckpt.pt").read_bytes()
     assert "nothing to do" in refused("train", "--resume", *change)
-    assert "from the saved weights and optimizer" in run("train", "--resume", *change, "--max_iters", 6).stderr
+    new_run = "a new run, from the saved weights and optimizer"
+    assert new_run in run("train", "--resume", *change, "--max_iters", 6).stderr
     assert next(Path("out/previous").iterdir()).joinpath("ckpt.pt").read_bytes() == best
-    assert "is new" not in run("train", "--resume", "auto", *change, "--max_iters", 7).stderr
+    assert new_run not in run("train", "--resume", "auto", *change, "--max_iters", 7).stderr
     assert stored("out/latest.pt")["training"]["optimizer"]["embed.weight.count"] == 7
     assert rows("out")[-1]["tokens"] == 4 * (4 * 16 + 3 * row) and stored("out/ckpt.pt")["figures"]["step"] > 4
 

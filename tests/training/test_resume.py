@@ -63,6 +63,12 @@ def stop_at(step, monkeypatch, *arguments):
         assert call("train", *arguments).returncode == 75
 
 
+def resume_with_no_setting_changed(*line):
+    words = "changed from the saved run"
+    assert words in run("train", *line, "--grad_clip", 2, "--dry_run").stderr
+    assert words not in run("train", *line).stderr
+
+
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP])
 def test_a_signal_saves_and_the_printed_command_continues_exactly(data, unbroken, sent):
     with Forked("train", *LONG, "--data", data, "--out_dir", "my run") as process:
@@ -71,7 +77,7 @@ def test_a_signal_saves_and_the_printed_command_continues_exactly(data, unbroken
         notices = process.communicate()[1]
     assert process.returncode == 75 and notices.endswith("python train.py --out_dir 'my run' --resume\n")
     assert stored("my run/latest.pt")["figures"]["step"] == rows("my run")[-1]["step"] < 120
-    assert "changed" not in run("train", "--out_dir", "my run", "--resume").stderr
+    resume_with_no_setting_changed("--out_dir", "my run", "--resume")
     assert_same_run("my run", unbroken)
     assert board_steps("my run") == list(range(1, 121))
 
@@ -97,7 +103,7 @@ def test_every_recipe_resumes_exactly_from_an_unchanged_command(data, more, monk
     ]
     run("train", *line, "--out_dir", "whole")
     stop_at(4, monkeypatch, *line)
-    assert "changed" not in run("train", *line).stderr
+    resume_with_no_setting_changed(*line)
     assert_same_run("out", "whole")
 
 
@@ -273,7 +279,7 @@ def test_two_nodes_sync_once_an_update_and_skip_one_ranks_bad_gradient_alike(dat
     ):
         outputs = [node.communicate(timeout=200) for node in (first, second)]
     assert all(out.endswith("syncs 5\n") for out, _ in outputs), outputs
-    assert "step" not in outputs[1][1]
+    assert ["step" in notices for _, notices in outputs] == [True, False]
     assert stored("out/latest.pt")["training"]["optimizer"]["embed.weight.count"] == 4
     assert rows("out")[-1]["tokens"] == 5 * 2 * 3 * 4 * 16
 

@@ -4,6 +4,7 @@ import socket
 import struct
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from forked import fork
@@ -28,7 +29,9 @@ def crash_and_resume(data, *more):
     """Logs steps 1 to 4, loses the save of step 4, and resumes from step 2 up to 6."""
     train(data, "out", "--max_iters", 4, "--save_interval", 2, "--keep_checkpoints", 2, "--decay_lr", "False", *more)
     Path("out/checkpoints/step_00000002.pt").replace("out/latest.pt")
-    return run("train", "--resume", "--max_iters", 6)
+    with mock.patch.object(trackers.Guarded, "warn") as warn:
+        run("train", "--resume", "--max_iters", 6)
+    warn.assert_not_called()
 
 
 def test_tensorboard_has_the_csvs_numbers_and_shows_samples_as_text(data, samples_with_markup):
@@ -63,9 +66,7 @@ def wandb_records(path):
 
 
 def test_wandb_gets_the_config_the_metrics_and_escaped_samples_in_one_run(data, samples_with_markup):
-    assert (
-        "warning" not in crash_and_resume(data, "--wandb_log", "--wandb_project", "p", "--wandb_run_name", "n").stderr
-    )
+    crash_and_resume(data, "--wandb_log", "--wandb_project", "p", "--wandb_run_name", "n")
     files = sorted(Path("out/wandb").glob("offline-run-*/run-*.wandb"))
     assert len({file.name for file in files}) == 1
     records = list(wandb_records(files[-1]))
@@ -103,10 +104,7 @@ def test_mlflow_continues_one_run_with_each_step_once(data, mlflow_server, sampl
 
     monkeypatch.setattr(trackers.Mlflow, "close", close_after_a_system_sample)
     monkeypatch.setenv("MLFLOW_SYSTEM_METRICS_SAMPLING_INTERVAL", "0.05")
-    assert (
-        "warning"
-        not in crash_and_resume(data, "--mlflow_tracking_uri", mlflow_server, "--mlflow_experiment", "e").stderr
-    )
+    crash_and_resume(data, "--mlflow_tracking_uri", mlflow_server, "--mlflow_experiment", "e")
     (found,) = client.search_runs([client.get_experiment_by_name("e").experiment_id])
     run_id = found.info.run_id
     assert sorted((m.step, m.value) for m in client.get_metric_history(run_id, "loss")) == losses("out")

@@ -13,9 +13,10 @@ from gptkiln.training.trackers import read_log
 
 
 def test_a_short_run_is_evaluated_at_step_0_and_four_more_times_in_bits_per_byte_too(data):
-    notices = train(data, "out", "--max_iters", 20, "--batch_size", 64, "--eval_sequences", 9999).stderr
+    train(data, "out", "--max_iters", 20, "--batch_size", 64, "--eval_sequences", 9999)
     evaluated = [row for row in read_log(Path("out/training_log.csv"), from_step=0) if "val_loss" in row]
-    assert [row["step"] for row in evaluated] == [0, 5, 10, 15, 20] and "warning" not in notices
+    assert [row["step"] for row in evaluated] == [0, 5, 10, 15, 20]
+    assert json.loads(Path("out/result.json").read_text())["warnings"] == []
     assert evaluated[0]["val_loss"] == pytest.approx(math.log(350))
     scored = json.loads(run("eval", "--data", data, "--json").stdout)
     assert evaluated[-1]["bits_per_byte"] == pytest.approx(scored["bits_per_byte"], rel=2e-3)
