@@ -80,13 +80,10 @@ def make_objective(state: State) -> objectives.LossFunction:
 def estimate_loss(state: State, batches: Iterable[Batch], loss_function: objectives.LossFunction) -> float:
     """Returns the mean loss over this rank's batches and those of the other ranks, without dropout."""
     sums = torch.zeros(2, device=state.device)
-    was_training = state.model.training
-    state.model.eval()
-    with state.runtime.autocast():
+    with runtime.evaluating(state.model), state.runtime.autocast():  # model.eval(), and afterwards its modes are back
         for batch in batches:
             total, count = loss_function(state.model, batch)
             sums += torch.stack([total, count])
-    state.model.train(was_training)
     total, count = state.ranks.sum(sums).tolist()
     return total / max(1, count)
 
@@ -125,6 +122,7 @@ def set_up(plan: Plan, ranks: Any) -> State:
     autotune.check_model(state)  # refuses an edit that lets a position see later tokens
     autotune.add_fast_paths(state)  # fused kernels, and a loss that is computed in chunks
     state.prepare_objective()
+    autotune.check_loss(state)  # says so if an edit of the loss also changes val_loss
     autotune.size_and_compile(state)  # --batch_size auto, and torch.compile if the run is long enough to repay it
     state.wrap_in_ddp()
     return state

@@ -15,7 +15,7 @@ from gptkiln.common import project
 
 # They are kept in a Python file, so that a wheel, `gptkiln init` and a run's code/ all carry them.
 CHECKSUMS = {
-    "train.py": "216562a6d1b7d5be",
+    "train.py": "dd0d533041f74b26",
     "model.py": "6892926ce31cf7b1",
     "optim.py": "9482e82d2ca55324",
     "gptkiln/training/objectives/__init__.py": "1e53195506710173",  # a new way of training is selected there

@@ -12,10 +12,11 @@ import dataset
 from config import UserError
 from dataset import SPLITS
 from gptkiln.common.messages import said_if_slow, say
-from gptkiln.device import chunks, kernel_checks, memory, model_checks, packing, routes, runtime
+from gptkiln.device import chunks, kernel_checks, memory, model_checks, packing, routes, runtime, shipped
 from gptkiln.device.interface import capabilities
 from gptkiln.planning import estimate
 from gptkiln.planning.fitting import micro_batches, with_micro_batch
+from gptkiln.training import logged
 from gptkiln.training.state import State
 
 COMPILE_SECONDS = 30  # about what compiling for a GPU takes
@@ -33,6 +34,27 @@ def check_model(state: State) -> None:
         say(
             "model.py changes the loss in evaluation too, so val_loss is not the cross-entropy of other runs. "
             "To compare them, put the change under `if self.training:`"
+        )
+
+
+@torch.no_grad()
+def check_loss(state: State) -> None:
+    """Notices a term that an edit of train.py has added to the validation loss, since runs then cannot be compared."""
+    is_next_token = not (state.data.is_pairs or state.objective.generates_batches)
+    if not (is_next_token and state.has_plain_loss and shipped.why_code_may_differ()):
+        return
+    model = state.model
+    batch = state.trial_batch(sequences=1)
+    with model_checks.with_random_weights(model), runtime.evaluating(model), state.runtime.autocast():
+        with model_checks.repeatable(model), logged.collecting():
+            total, count = state.loss_function(model, batch)
+        with model_checks.repeatable(model):
+            cross_entropy = state.route.loss(model, batch)
+    if model_checks.differs(total / count, cross_entropy, 1e-3):
+        state.has_plain_loss = False
+        say(
+            "train.py changes the loss in evaluation too, so val_loss is not the cross-entropy of other runs. "
+            "To compare them, put the change under `if model.training:`"
         )
 
 

@@ -31,8 +31,7 @@ def fixed_batches(state: State, rows: TextRows, sequences: int | None = None) ->
 
 def estimated(function: LossFunction, state: State, rows: TextRows, sequences: int | None) -> float:
     batches = (runtime.on_device(stacked, state.device) for stacked in fixed_batches(state, rows, sequences))
-    with runtime.evaluating(state.model):  # `model.train()` would also reach a module that an edit keeps in eval mode
-        return state.estimate_loss(state, batches, function)
+    return state.estimate_loss(state, batches, function)
 
 
 def mean_of(function: LossFunction, state: State, rows: TextRows, sequences: int | None = None) -> float:

@@ -142,3 +142,12 @@ def test_a_logged_number_cannot_replace_a_column_of_the_runs_own(data, name, mon
     real = script.next_token_loss
     monkeypatch.setattr(script, "next_token_loss", lambda *given: (log(name, 7), real(*given))[1])
     assert "choose another name" in refused("train", *TINY, "--data", data, "--max_iters", 2)
+
+
+@pytest.mark.parametrize(("condition", "is_plain"), [("True", False), ("model.training", True)])
+def test_a_term_that_the_script_adds_to_the_validation_loss_is_noticed(data, condition, is_plain):
+    term = f"if {condition}:\n    loss = loss + 0.1 * logits.square().mean()"
+    with edited(before_return("train.py", "next_token_loss", term)):
+        notices = run("train", *TINY, "--data", data, "--max_iters", 1).stderr
+    assert ("train.py changes the loss in evaluation too" in notices) is not is_plain
+    assert json.loads(Path("out/config.json").read_text())["about"]["has_plain_loss"] is is_plain
