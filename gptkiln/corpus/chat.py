@@ -1,6 +1,15 @@
 """Chat templates: turns a conversation into token ids, with a mask that marks the assistant's tokens as the targets.
 
 A model that has no Jinja template of its own gets SIMPLE_TEMPLATE, which is then stored with the prepared data.
+
+Terms in this file:
+
+    reply         a message from the assistant
+    marker        a special token. `tokenizer.markers` maps each special token's name, such as <|im_end|>, to its id
+    think block   a reasoning model's chain of thought between <think> and </think>, which comes before its answer
+    prefill       the first words of a reply, when the prompt supplies them for the model to continue
+    probe         a made-up conversation that we render in order to learn how a template behaves
+    spec          `tokenizer.spec`, the JSON description from which `from_spec` builds a tokenizer
 """
 
 import contextlib
@@ -14,7 +23,7 @@ from typing import Any
 import numpy as np
 
 from config import UserError
-from gptkiln.corpus.sandbox import CANNOT_BE_USED, Refused, render_template
+from gptkiln.corpus.sandbox import BAD_TEMPLATE_MESSAGE, ConversationRefused, render_template
 from gptkiln.corpus.tokenizer import Pretrained, Tokenizer, from_spec, without_surrogates
 
 START = "<|im_start|>"
@@ -25,24 +34,29 @@ SIMPLE_TEMPLATE = (  # ChatML, which llama.cpp and Ollama know too
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
-# Inserted into any special token that a message spells out, so that it stays text. No message has this lone surrogate.
+# When a message's own text contains the name of a special token, ESCAPE is inserted into that name, so that the name is
+# encoded as ordinary text. ESCAPE is a lone surrogate, which valid Unicode text never contains.
 ESCAPE = "\ud800"
 THINK = "<think>"
 END_THINK = "</think>"
-# To learn how a template behaves, we render these and look for them in what it writes.
+# To learn how a template behaves, we render these messages and look for their text in the output.
 PROBE_QUESTION = {"role": "user", "content": "A question."}
-PROBE_TEXT = "THE REPLY."
-PROBE_REPLY = {"role": "assistant", "content": PROBE_TEXT}
+PROBE_REPLY_TEXT = "THE REPLY."
+PROBE_REPLY = {"role": "assistant", "content": PROBE_REPLY_TEXT}
 
-# A message has a `role` and a `content`. A reply may also have `reasoning_content` and `tool_calls`, as transformers
-# takes them, and `is_target`, which is False if the reply is only context. An assistant's message with `is_prefill` is
-# the end of a prompt: it has the reply's first words, and the model continues them.
+# A message has a `role` and a `content`. A reply may also have `reasoning_content` and `tool_calls`, as in
+# transformers, and `is_target`, which is False if the reply is left out of the loss. An assistant's message with
+# `is_prefill` is the end of a prompt: it has the reply's first words, and the model continues them.
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 
 
 class Unusable(Exception):
-    """A conversation that is skipped. The text says why, as prepare.py's summary counts it, with any detail in ()."""
+    """Raised for a conversation that must be skipped.
+
+    prepare.py's summary prints the message after a count, so the message is a plural phrase, such as "conversations
+    with an empty reply". A detail about this particular conversation may follow in parentheses.
+    """
 
 
 @dataclass
@@ -50,7 +64,7 @@ class Example:
     """One training sequence."""
 
     ids: np.ndarray
-    is_target: np.ndarray  # for each id, whether the model learns to write it
+    is_target: np.ndarray  # for each id, whether the loss is computed on it
 
 
 def with_markers(tokenizer: Tokenizer, names: list[str]) -> Tokenizer:
@@ -71,7 +85,7 @@ def with_simple_template(tokenizer: Tokenizer) -> Tokenizer:
     tokenizer = with_markers(tokenizer, [START, END])
     named_tokens = tokenizer.named_tokens | {"eos_token": END}
     template = SIMPLE_TEMPLATE
-    if tokenizer.prefix:
+    if tokenizer.prefix:  # the ids that start any prompt, such as a BOS token
         names = {i: name for name, i in tokenizer.markers.items()}
         named_tokens["bos_token"] = names[tokenizer.prefix[0]]
         template = "{{ bos_token }}" + template
@@ -82,7 +96,8 @@ def ready_for_chat(tokenizer: Tokenizer) -> Tokenizer:
     """Returns the tokenizer with a chat template, and with the token that ends a reply among its stop tokens."""
     if tokenizer.name == "none":
         raise UserError("conversations need a tokenizer, and that model or data has none")
-    if "prefix" in tokenizer.spec:  # the template says how a conversation starts
+    # `prefix` holds ids to put before any prompt, such as BOS. In a chat, the template adds those itself.
+    if "prefix" in tokenizer.spec:
         spec = {key: value for key, value in tokenizer.spec.items() if key != "prefix"}
         tokenizer = from_spec(spec, "the chat template")
     if not tokenizer.chat_template:
@@ -96,14 +111,17 @@ def ready_for_chat(tokenizer: Tokenizer) -> Tokenizer:
 
 
 def without_healing(tokenizer: Tokenizer) -> Tokenizer:
-    """Returns the tokenizer with token healing off, since a chat prompt must have the ids that it had in training."""
-    plain = copy.copy(tokenizer)  # building a large vocabulary again would take a second
-    plain.heals_prompts = False
-    return plain
+    """Returns the tokenizer with token healing off, since a chat prompt must have the ids that it had in training.
+
+    Token healing removes a trailing space from a prompt, so that the model can generate the space with the next word.
+    """
+    copied = copy.copy(tokenizer)  # building a large vocabulary again would take a second
+    copied.heals_prompts = False
+    return copied
 
 
 def with_every_stop(tokenizer: Tokenizer) -> Tokenizer:
-    """Adds the token that ends a reply to the stop tokens, for an export. A model's own config may lack it."""
+    """Adds the token that ends a reply to the stop tokens, for an export. A model's config may lack that token."""
     with contextlib.suppress(UserError):  # another program may be able to run a template that we cannot
         return ready_for_chat(tokenizer) if tokenizer.chat_template else tokenizer
     return tokenizer
@@ -121,7 +139,7 @@ def thinking_and_answer(reply: Message) -> tuple[str, str]:
 
 
 def with_think_markers(tokenizer: Tokenizer, ids: list[int]) -> str:
-    """Decodes ids. Special tokens have no text, except that <think> and </think> are written out."""
+    """Decodes ids to text. Special tokens are dropped, except for <think> and </think>."""
     markers = {tokenizer.markers[name]: name.encode() for name in (THINK, END_THINK) if name in tokenizer.markers}
     return b"".join(markers.get(i) or tokenizer.tokens[i] for i in ids).decode(errors="replace")
 
@@ -133,7 +151,7 @@ def with_thinking_as_text(message: Message) -> Message:
 
 
 def with_prefills_joined(messages: list[Message]) -> list[Message]:
-    """Makes one message of each prefill and the reply that continues it. Its `prefill` says which words were given."""
+    """Merges each prefill with the reply that continues it. The merged message's `prefill` key keeps the prefill."""
     joined: list[Message] = []
     for message in messages:
         if joined and joined[-1].get("is_prefill"):
@@ -143,8 +161,8 @@ def with_prefills_joined(messages: list[Message]) -> list[Message]:
     return joined
 
 
-def any_of(names: list[str]) -> re.Pattern[str]:
-    """Returns a pattern for the longest of these names at each place. With no names, it never matches."""
+def pattern_for_any(names: list[str]) -> re.Pattern[str]:
+    """Returns a regex that matches any of these names, and prefers the longest. With no names, it never matches."""
     return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")
 
 
@@ -153,36 +171,36 @@ class Template:
 
     def __init__(self, tokenizer: Tokenizer, date: str | None = None) -> None:
         self.tokenizer = tokenizer
-        self.date = date  # for a template that writes the date; by default, today's
-        self.special_token_pattern = any_of(list(tokenizer.markers))
-        self.escaped_pattern = any_of([name for name in tokenizer.markers if name not in (THINK, END_THINK)])
-        self.known_turns: dict[str, array] = {}  # a cache of the ids of each turn that was encoded lately
-        self.left_out: set[str] = set()  # the parts of conversations that the template has dropped so far
+        self.date = date  # for a template that includes the date; None means today
+        self.special_token_pattern = pattern_for_any(list(tokenizer.markers))
+        self.pattern_to_escape = pattern_for_any([name for name in tokenizer.markers if name not in (THINK, END_THINK)])
+        self.ids_cache: dict[str, array] = {}  # the token ids of recently encoded turns, by their text
+        self.left_out: set[str] = set()  # for a warning: what the template has dropped, such as "a system message"
 
-        # The token that ends a reply is the first special token that the template writes after one.
+        # The token that ends a reply is the first special token that the template puts after the reply's text.
         try:
-            _, has_reply, after_reply = self.render([PROBE_QUESTION, PROBE_REPLY]).rpartition(PROBE_TEXT)
+            _, has_reply, after_reply = self.render([PROBE_QUESTION, PROBE_REPLY]).rpartition(PROBE_REPLY_TEXT)
         except Unusable as error:
-            raise UserError(CANNOT_BE_USED.format(f"a plain question and reply is one of the {error}")) from None
-        written_end = self.special_token_pattern.search(after_reply)
+            raise UserError(BAD_TEMPLATE_MESSAGE.format(f"a plain question and reply is one of the {error}")) from None
+        end_token_match = self.special_token_pattern.search(after_reply)
         stop_names = [name for name, i in tokenizer.markers.items() if i in tokenizer.stops]
-        if not has_reply or not (written_end or stop_names):
-            raise UserError(CANNOT_BE_USED.format("it shows no reply, or has no token that could end one"))
-        self.writes_end = bool(written_end)  # if it does not, we add a stop token after each reply
-        self.end_marker = written_end[0] if written_end else stop_names[0]
+        if not has_reply or not (end_token_match or stop_names):
+            raise UserError(BAD_TEMPLATE_MESSAGE.format("it shows no reply, or has no token that could end one"))
+        self.renders_end_token = bool(end_token_match)  # if False, we add a stop token after each reply
+        self.end_marker = end_token_match[0] if end_token_match else stop_names[0]
 
     def __getstate__(self) -> tuple[dict[str, Any], str | None]:
         return self.tokenizer.spec, self.date
 
     def __setstate__(self, state: tuple[dict[str, Any], str | None]) -> None:
-        """A worker process builds its own copy, and its tokenizer's tables with it."""
+        """Rebuilds the template and its tokenizer when they are unpickled in a worker process (see sandbox.py)."""
         spec, date = state
         Template.__init__(self, from_spec(spec, "the chat template"), date)
-        self.ids_of(self.end_marker)  # builds the tables now, before the worker's memory is limited
+        self.ids_of(self.end_marker)  # builds the tokenizer's lazy tables before the worker's memory is limited
 
     @cached_property
-    def has_tools(self) -> bool:
-        """Whether the template shows a tool's definition, a call and its result. Most drop them silently."""
+    def supports_tools(self) -> bool:
+        """Whether the template renders tool definitions, calls and results. Most templates drop them silently."""
         schema = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
         tool = {"type": "function", "function": {"name": "f", "description": "THE TOOL", "parameters": schema}}
         call = {"type": "function", "function": {"name": "f", "arguments": {"x": "THE CALL"}}, "id": "123456789"}
@@ -198,7 +216,7 @@ class Template:
 
     @cached_property
     def takes_thinking_as_text(self) -> bool:
-        """Whether the template ignores `reasoning_content`, but shows a think block that is a part of the content."""
+        """Whether the template ignores `reasoning_content`, but keeps a think block that is part of the content."""
         reply = {"role": "assistant", "content": "A reply.", "reasoning_content": "THE THOUGHT"}
         as_field = self.render([PROBE_QUESTION, reply])
         as_text = self.render([PROBE_QUESTION, with_thinking_as_text(reply)])
@@ -206,16 +224,24 @@ class Template:
 
     @cached_property
     def no_thinking(self) -> str:
-        """The empty think block that a plain reply begins with, if it does. After it, the model answers at once."""
+        """The empty think block that the template puts before a reply without reasoning, or "" if it puts none.
+
+        Appending this text to a prompt makes a reasoning model answer at once.
+        """
         prompt = self.render([PROBE_QUESTION], add_generation_prompt=True)
-        reply = self.written_after(prompt, [PROBE_QUESTION], PROBE_REPLY, tools=None)
-        opening = reply.partition(PROBE_TEXT)[0]
+        reply = self.reply_text_after(prompt, [PROBE_QUESTION], PROBE_REPLY, tools=None)
+        opening = reply.partition(PROBE_REPLY_TEXT)[0]
         return opening if END_THINK in opening else ""
 
     def escaped(self, content: Any) -> Any:
-        """Returns a text, or any JSON value, in which no special token's name will become that token."""
+        """Inserts ESCAPE into the names of special tokens in a text or JSON value, so that they stay ordinary text.
+
+        <think> and </think> are not escaped.
+        """
         if isinstance(content, str):
-            return self.escaped_pattern.sub(lambda name: name[0][0] + ESCAPE + name[0][1:], without_surrogates(content))
+            return self.pattern_to_escape.sub(
+                lambda name: name[0][0] + ESCAPE + name[0][1:], without_surrogates(content)
+            )
         if isinstance(content, dict):
             return {self.escaped(key): self.escaped(value) for key, value in content.items()}
         if isinstance(content, list):
@@ -223,18 +249,19 @@ class Template:
         return content
 
     def render(self, messages: list[Message], add_generation_prompt: bool = False, tools: Tools = None) -> str:
-        """Returns the text that the template writes for these messages, as `apply_chat_template` would."""
+        """Returns the rendered text of these messages, as transformers' `apply_chat_template` would."""
         return self.render_escaped(self.escaped(messages), self.escaped(tools), add_generation_prompt)
 
     def render_escaped(self, messages: list[Message], tools: Tools, add_generation_prompt: bool = False) -> str:
+        """Like `render`, for messages and tools that have already been through `escaped`."""
         variables = self.tokenizer.named_tokens | {"add_generation_prompt": add_generation_prompt, "tools": tools}
         try:
             return render_template(self.tokenizer.chat_template or "", messages, self.date, **variables)
-        except Refused as reason:
+        except ConversationRefused as reason:
             raise Unusable(f"conversations that the template refuses ({str(reason)[:80]})") from None
 
     def ids_of(self, text: str) -> array:
-        """Returns a rendered text's ids. Only here can text become a special token."""
+        """Encodes rendered text. Unlike `tokenizer.encode`, it turns the name of a special token into that token."""
         if isinstance(self.tokenizer, Pretrained) and ESCAPE not in text:
             return self.tokenizer.encode_by_word(text)
 
@@ -247,28 +274,29 @@ class Template:
                 ids += self.tokenizer.encode(piece.replace(ESCAPE, ""))
         return array("I", ids)
 
-    def ids_by_turn(self, text: str) -> array:
-        """Gives what `ids_of` does, but encodes a turn only once, however many prompts it is part of."""
+    def cached_ids_of(self, text: str) -> array:
+        """Returns the same ids as `ids_of`, but encodes each turn only once, however many prompts contain that turn."""
         ids = array("I")
         turns = text.split(self.end_marker)
         for number, turn in enumerate(turns):
-            # A turn is encoded between its two end tokens, since a special token may swallow the spaces beside it.
+            # A turn is encoded together with the end tokens before and after it, since a special token may absorb the
+            # spaces beside it.
             if number > 0:
                 turn = self.end_marker + turn
             if number < len(turns) - 1:
                 turn += self.end_marker
-            if turn not in self.known_turns:
-                self.known_turns[turn] = self.ids_of(turn)
-            turn_ids = self.known_turns[turn]
-            ids += turn_ids[1:] if number > 0 else turn_ids  # the turn before has added the first end token
+            if turn not in self.ids_cache:
+                self.ids_cache[turn] = self.ids_of(turn)
+            turn_ids = self.ids_cache[turn]
+            ids += turn_ids[1:] if number > 0 else turn_ids  # the previous turn already added this end token
         return ids
 
     def prompt_text(self, messages: list[Message], tools: Tools = None, may_think: bool = True) -> str:
-        """Returns the text that the model is given when it is to write the next reply."""
+        """Returns the prompt from which the model generates the next reply. `may_think=False` turns reasoning off."""
         if messages[-1].get("is_prefill"):
             prompt = self.render(messages[:-1], add_generation_prompt=True, tools=tools)
             prefill = self.escaped(messages[-1]["content"])
-            if prompt.rstrip().endswith(THINK):  # the template has opened the block already
+            if prompt.rstrip().endswith(THINK):  # the template has already opened the think block
                 prefill = prefill.removeprefix(THINK).lstrip("\n")
             return prompt + prefill
         prompt = self.render(messages, add_generation_prompt=True, tools=tools)
@@ -281,38 +309,41 @@ class Template:
             raise UserError(f"this is one of the {error}") from None
 
     def examples(self, messages: list[Message], tools: Tools = None) -> list[Example]:
-        """Returns training examples. A reply's targets are what it adds to its prompt, including its end token.
+        """Returns a conversation's training examples. The targets are each reply's tokens, including its end token.
 
-        Usually one example holds all the replies. A reply gets an example of its own if its ids are different once it
-        is in the history, as when Qwen3's template drops its thinking.
+        Usually one example holds all the replies. But some templates render a reply differently once later turns follow
+        it: Qwen3's drops the think block. Such a reply gets an example of its own, in which it is the last message.
         """
         uses_tools = tools or any(message["role"] == "tool" or message.get("tool_calls") for message in messages)
-        if uses_tools and not self.has_tools:
+        if uses_tools and not self.supports_tools:
             raise Unusable("conversations with tools, which the model's template does not show")
         if any("reasoning_content" in message for message in messages) and self.takes_thinking_as_text:
             messages = [with_thinking_as_text(message) for message in messages]
         messages = self.escaped(with_prefills_joined(messages))
         tools = self.escaped(tools)
 
-        # We go from the last reply to the first. A reply joins the latest example if that one begins with its ids.
+        # We go from the last reply to the first. If the example that was created most recently begins with this reply's
+        # prompt and tokens, the reply is marked as a target in that example. Otherwise it gets a new example.
         examples: list[Example] = []
         latest_ids = array("I")
-        for number in range(len(messages) - 1, 0, -1):
-            if messages[number]["role"] != "assistant" or not messages[number].get("is_target", True):
+        for index in range(len(messages) - 1, 0, -1):
+            if messages[index]["role"] != "assistant" or not messages[index].get("is_target", True):
                 continue
-            prompt = self.render_escaped(messages[:number], tools, add_generation_prompt=True)
-            reply = self.written_after(prompt, messages[:number], messages[number], tools)
+            prompt = self.render_escaped(messages[:index], tools, add_generation_prompt=True)
+            reply = self.reply_text_after(prompt, messages[:index], messages[index], tools)
             self.check_system_is_shown(messages, prompt)
-            prefill = messages[number].get("prefill")
-            if prefill and prefill in reply:  # those words are given, and so are no targets
+            prefill = messages[index].get("prefill")
+            if prefill and prefill in reply:  # the prefill is part of the prompt, so it is left out of the loss
                 before, _, reply = reply.partition(prefill)
                 prompt += before + prefill
 
-            prompt_ids = self.ids_by_turn(prompt)
-            ids = self.ids_by_turn(prompt + reply)
+            prompt_ids = self.cached_ids_of(prompt)
+            ids = self.cached_ids_of(prompt + reply)
             start = len(prompt_ids)
-            if ids[:start] != prompt_ids:  # a token spans the two, which cannot happen when the model writes
-                # The NUL takes the space that some tokenizers put before a text.
+            if ids[:start] != prompt_ids:
+                # One token spans the end of the prompt and the start of the reply. That cannot happen in generation, so
+                # the reply is encoded separately. Some tokenizers put a space before any text; we let a leading NUL
+                # character receive that space, and then drop the NUL's ids.
                 ids = prompt_ids + self.ids_of("\0" + reply)[len(self.ids_of("\0")) :]
             try:
                 end = ids.index(self.tokenizer.markers[self.end_marker], start) + 1
@@ -326,75 +357,88 @@ class Template:
         return examples[::-1]
 
     def check_system_is_shown(self, escaped_messages: list[Message], prompt: str) -> None:
+        """Notes in `left_out` if the conversation's system message is missing from the rendered prompt."""
         first = escaped_messages[0]
         if first["role"] == "system" and first["content"].strip() not in prompt:
             self.left_out.add("a system message")
 
-    def written_after(self, prompt: str, history: list[Message], reply: Message, tools: Tools) -> str:
-        """Returns what the model must write after this prompt. Thinking that the template strips is put back."""
+    def reply_text_after(self, prompt: str, history: list[Message], reply: Message, tools: Tools) -> str:
+        """Returns the text that the model must generate after `prompt` in order to give this reply.
+
+        `prompt` is the rendered `history`. If the template strips the reply's think block, the block is put back.
+        """
         think_block, answer = thinking_and_answer(reply)
         after_opening_tag = think_block.lstrip().removeprefix(THINK).lstrip("\n")
         thought = after_opening_tag.rstrip().removesuffix(END_THINK).strip()
         without_thinking = {key: value for key, value in reply.items() if key != "reasoning_content"}
         without_thinking["content"] = answer
 
-        def render_with(last: Message) -> str:
-            text = self.render_escaped([*history, last], tools)
-            return text if self.writes_end else text.rstrip() + self.end_marker
+        def render_with(last_message: Message) -> str:
+            text = self.render_escaped([*history, last_message], tools)
+            return text if self.renders_end_token else text.rstrip() + self.end_marker
 
-        def reply_in(text: str, preceded_by: str) -> str:
-            """Finds the reply in a text that does not begin with the prompt, as where Mistral moves the system turn."""
-            head = render_with(PROBE_REPLY).rpartition(PROBE_TEXT)[0]
-            if not (head and text.startswith(head.rstrip())):
+        def extract_reply(text: str, preceded_by: str) -> str:
+            """Returns the reply's part of a rendered conversation that does not begin with the prompt.
+
+            Mistral's template causes this, because it moves the system message. `preceded_by` is the text that will
+            come before the result.
+            """
+            before_reply = render_with(PROBE_REPLY).rpartition(PROBE_REPLY_TEXT)[0]
+            if not (before_reply and text.startswith(before_reply.rstrip())):
                 raise Unusable("conversations whose reply cannot be found in what the template makes of them")
-            has_space = preceded_by[-1:].isspace() and text.startswith(head)  # which the reply then need not repeat
-            return text.removeprefix(head if has_space else head.rstrip())
+            # If whitespace already precedes the reply, the reply need not repeat the template's whitespace.
+            has_space = preceded_by[-1:].isspace() and text.startswith(before_reply)
+            return text.removeprefix(before_reply if has_space else before_reply.rstrip())
 
-        def has_thought(written: str) -> bool:
-            before_answer = written.rpartition(answer.strip())[0] if answer.strip() else written
+        def contains_thought(reply_text: str) -> bool:
+            before_answer = reply_text.rpartition(answer.strip())[0] if answer.strip() else reply_text
             return thought in before_answer
 
-        if prompt.rstrip().endswith(THINK):  # the template opens the block, so the model must always close it
+        if prompt.rstrip().endswith(THINK):  # the template opens the think block, so the model must always close it
             text = render_with(reply)
-            written = text[len(prompt) :]
-            if text.startswith(prompt) and END_THINK in written and has_thought(written):
-                return written
+            reply_text = text[len(prompt) :]
+            if text.startswith(prompt) and END_THINK in reply_text and contains_thought(reply_text):
+                return reply_text
             rest_of_block = after_opening_tag if thought else f"\n{END_THINK}\n\n"
-            return rest_of_block + reply_in(render_with(without_thinking), "\n")
+            return rest_of_block + extract_reply(render_with(without_thinking), "\n")
 
-        can_think = not prompt.rstrip().endswith(END_THINK)  # some close an empty block, to turn thinking off
+        # Some templates turn reasoning off by ending the prompt with an empty think block.
+        can_think = not prompt.rstrip().endswith(END_THINK)
         text = render_with(reply if can_think else without_thinking)
-        written = text[len(prompt) :] if text.startswith(prompt) else reply_in(text, prompt)
-        if not has_thought(written):
+        reply_text = text[len(prompt) :] if text.startswith(prompt) else extract_reply(text, prompt)
+        if not contains_thought(reply_text):
             if can_think and not reply.get("tool_calls"):
-                return think_block + reply_in(render_with(without_thinking), "\n")
+                return think_block + extract_reply(render_with(without_thinking), "\n")
             self.left_out.add("a reply's thinking")
-        if reply.get("tool_calls") and answer.strip() not in written:
+        if reply.get("tool_calls") and answer.strip() not in reply_text:
             self.left_out.add("the text beside a tool call")
-        return written
+        return reply_text
 
     def examples_of_all(self, job: list[tuple[list[list[Message]], Tools]]) -> tuple[list[Any], set[str]]:
-        """Runs in a worker process. Each item of the job is one conversation, or the two sides of a preference pair.
+        """Makes the examples for a batch of conversations. It runs in a worker process.
 
-        Returns each item's examples, or the reason why it is Unusable, and all that the template has left out.
+        Each item of `job` has a list of conversations, and their tools. The list has one conversation, or for a
+        preference pair two: the one with the chosen reply and the one with the rejected reply.
+
+        Returns, for each item, its examples or its Unusable error; and also `left_out`, for the parent process.
         """
         results: list[list[Example] | Unusable] = []
-        self.known_turns.clear()
-        for sides, tools in job:
+        self.ids_cache.clear()
+        for conversations, tools in job:
             try:
-                results.append([example for messages in sides for example in self.examples(messages, tools)])
+                results.append([example for messages in conversations for example in self.examples(messages, tools)])
             except Unusable as reason:
                 results.append(reason)
         return results, self.left_out
 
     @cached_property
     def spellings(self) -> list[bytes]:
-        """Each id's text, with a special token spelled by its name."""
+        """The text of each token, indexed by id. A special token's text is its name, such as <|im_end|>."""
         names = {i: name.encode() for name, i in self.tokenizer.markers.items()}
         return [names.get(i, token) for i, token in enumerate(self.tokenizer.tokens)]
 
     def shown(self, example: Example, limit: int = 1200) -> str:
-        """Returns an example as text, with each run of targets between [[ and ]]."""
+        """Formats an example for printing, with each run of target tokens between [[ and ]]."""
         edges = np.flatnonzero(np.diff(example.is_target, prepend=False, append=False))
         shown = ""
         for number, run in enumerate(np.split(example.ids, edges)):  # context and targets alternate

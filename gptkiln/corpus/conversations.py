@@ -1,4 +1,12 @@
-"""Reads chat datasets: turns each record, whatever its dataset's names for things, into a plain `Conversation`."""
+"""Converts one record of a chat dataset to a `Conversation`, whatever names and layout the dataset uses.
+
+A "record" is one JSON value or one row of a table, and a "reply" is a message from the assistant. A reply is a "target"
+if the loss is computed on it. A "quiz" is a file of questions whose generated answers are scored, as by `eval.py
+--questions`; a question in a quiz may have several correct answers.
+
+`Fields` looks up a record's fields by meaning, using the tables in chat_names.py. Functions that take a list named
+`unused` append to it a description of anything that they ignore, so that prepare.py can tell the user.
+"""
 
 import json
 import re
@@ -9,14 +17,14 @@ from typing import Any, Literal
 from gptkiln.common.messages import say_once
 from gptkiln.corpus import choices, fields, rendered, tokenizer
 from gptkiln.corpus.chat import Message, Tools, Unusable, thinking_and_answer
-from gptkiln.corpus.chat_names import RECORD
+from gptkiln.corpus.chat_names import RECORD_FIELDS
 from gptkiln.corpus.choices import Choices
-from gptkiln.corpus.fields import Fields, Names, parsed, truth_of
+from gptkiln.corpus.fields import FieldNames, Fields, as_bool, parse_if_json
 from gptkiln.corpus.named_fields import REPLY_KEY
 from gptkiln.corpus.turns import (
     answers_in,
     as_context,
-    listed,
+    as_list,
     messages_from,
     text_of,
     tools_in,
@@ -25,35 +33,38 @@ from gptkiln.corpus.turns import (
     with_system,
 )
 
-MAX_TURNS = 1000  # finding the targets renders a conversation again for each reply
+MAX_TURNS = 1000  # a limit is needed because chat.py renders the conversation once for each reply
 Format = Literal["text", "chat", "preference", "prompts"]
 
 
 @dataclass
 class Conversation:
-    """One record of a chat dataset, in the one form that the rest of the code knows."""
+    """One record of a chat dataset, converted to the standard layout that the rest of the code uses."""
 
-    messages: list[Message]  # it ends with a reply that is a target
+    messages: list[Message]  # the last message is a reply that is a target
     tools: Tools = None
-    rejected: Message | None = None  # for a preference pair: a worse reply, in place of the last
-    unused: list[str] = field(default_factory=list)  # the names of the record's other fields
-    place: str = ""  # its file and line
+    rejected: Message | None = None  # for a preference pair: the rejected alternative to the last reply
+    unused: list[str] = field(default_factory=list)  # the names of the record's fields that were ignored
+    place: str = ""  # the record's file and line, for messages
     choices: Choices = field(default_factory=dict)  # of a multiple-choice question
-    accepted: list[str] = field(default_factory=list)  # for a quiz: the answers that are right besides the last reply
-    record: dict[str, Any] = field(default_factory=dict)  # its fields as the file has them; see prompts.py
+    accepted: list[str] = field(default_factory=list)  # for a quiz: other correct answers, besides the last reply
+    record: dict[str, Any] = field(default_factory=dict)  # the record's original fields, for GRPO's reward functions
 
     # Only for --format prompts
-    stored_prompt: str | list[Message] = ""  # as in TRL, it has the record's own form: text, or messages
+    stored_prompt: str | list[Message] = ""  # as in TRL, a string or a list of messages, whichever the record had
     no_answer: str = ""  # why `accepted` is empty, if it is
 
     @property
     def has_prefill(self) -> bool:
-        """Whether the prompt has the first words of the last reply."""
+        """Whether the prompt ends with the first words of the last reply, for the model to continue."""
         return bool(self.messages[-2].get("is_prefill"))
 
     @cached_property
     def asks(self) -> str:
-        """All but the replies, without letter case or spacing. Records that ask the same belong in one split."""
+        """The text of all messages except the replies, with letter case and whitespace normalised.
+
+        Conversations in which this text is equal go into the same split, so that no validation prompt is trained on.
+        """
         contents = [message["content"] for message in self.messages if message["role"] != "assistant"]
         return " ".join(" ".join(contents).casefold().split())
 
@@ -64,14 +75,14 @@ class Conversation:
 
     @property
     def sides(self) -> list[list[Message]]:
-        """The conversation, and for a preference pair also the one with the rejected reply."""
+        """A list of one conversation, or for a preference pair of two: with the chosen and with the rejected reply."""
         if self.rejected:
             return [self.messages, [*self.messages[:-1], self.rejected]]
         return [self.messages]
 
     @property
     def text(self) -> str:
-        """All that it holds, for placing it in a split and for training a vocabulary."""
+        """The whole conversation as plain text, for assigning it to a split and for training a tokenizer."""
         lines = [json.dumps(self.tools, ensure_ascii=False)] if self.tools else []
         messages = [*self.messages, self.rejected] if self.rejected else self.messages
         for message in messages:
@@ -86,8 +97,8 @@ def without(record: dict[str, Any], *keys: str) -> dict[str, Any]:
     return {key: value for key, value in record.items() if key not in keys}
 
 
-def fields_of(record: Any, names: Names) -> Fields:
-    """Returns a record's fields by their meanings, after unwrapping the forms that keep their messages elsewhere."""
+def fields_of(record: Any, names: FieldNames) -> Fields:
+    """Returns a record's fields by meaning. Messages that are nested or already rendered are first unpacked."""
     if isinstance(record, list):  # a bare list of messages, as in nanochat
         return Fields({"messages": record}, names)
     if not isinstance(record, dict):
@@ -99,76 +110,79 @@ def fields_of(record: Any, names: Names) -> Fields:
         if format_of(others):  # the text is only a rendering of its other fields
             return others
         if "text" in names.table["prompt"] and not rendered.END_OF_REPLY.search(record["text"]):
-            return Fields(record, names)  # it is a prompt, whose last turn is still open
-        return Fields(others.left | {"messages": rendered.chatml_turns(record["text"])}, names)
+            return Fields(record, names)  # the text has no final end token, so it is a prompt
+        return Fields(others.unused | {"messages": rendered.chatml_turns(record["text"])}, names)
     return Fields(record, names)
 
 
 def format_of(record: Fields) -> Format | None:
-    """Returns "chat" or "preference" if the record has the fields of one, and otherwise None."""
+    """Returns "chat" or "preference" if the record has the fields of that format, and otherwise None."""
     if record.has("chosen") and record.has("rejected"):
         return "preference"
-    has_turns = any(isinstance(turn, dict | list) for turn in listed(parsed(record.peek("turns"))))
+    has_turns = any(isinstance(turn, dict | list) for turn in as_list(parse_if_json(record.peek("turns"))))
     has_exchange = record.has("prompt") and (record.has("reply") or record.has("chosen"))
     if not (has_turns or has_exchange):
         return None
-    worse = record.peek("rejected")  # beside a whole conversation, it is another last reply, unless it is a yes or no
-    return "preference" if worse is not None and truth_of(worse) is None else "chat"
+    # A `rejected` field beside a whole conversation is an alternative last reply, unless it is only a boolean.
+    rejected = record.peek("rejected")
+    return "preference" if rejected is not None and as_bool(rejected) is None else "chat"
 
 
-def history_in(record: Fields, unused: list[str], offered: Choices) -> list[Message]:
-    """Returns the record's list of turns, or else its prompt with its choices, after any history."""
-    turns = parsed(record.peek("turns"))
+def history_in(record: Fields, unused: list[str], answer_choices: Choices) -> list[Message]:
+    """Returns the record's list of turns. If it has none, returns its `history`, then its prompt with any choices."""
+    turns = parse_if_json(record.peek("turns"))
     if isinstance(turns, list) and turns:
         record.take("turns")
         return turns_from(turns, unused)
     prompt = messages_from(record.take("prompt"), "user", unused, may_be_transcript=record.has("rejected"))
     if prompt and prompt[-1]["role"] == "user":
         texts = [prompt[-1]["content"], *map(text_of, record.take_all("context"))]
-        if any(map(str.strip, texts)):  # choices alone are no question
-            texts.append(choices.as_lines(offered))
+        if any(map(str.strip, texts)):  # choices without a question are not a prompt
+            texts.append(choices.as_lines(answer_choices))
         prompt[-1]["content"] = "\n\n".join(text for text in texts if text.strip())
     return turns_from(record.take("history"), unused) + as_context(prompt)
 
 
-def with_reply(history: list[Message], value: Any, unused: list[str], in_pair: bool) -> list[Message]:
-    """Puts a reply after its history. In some datasets the reply's field repeats the whole conversation."""
-    turns = messages_from(value, "assistant", unused, may_be_transcript=in_pair)
+def with_reply(history: list[Message], value: Any, unused: list[str], is_preference_pair: bool) -> list[Message]:
+    """Returns `history` followed by the reply in `value`. In some datasets, `value` repeats the whole conversation."""
+    turns = messages_from(value, "assistant", unused, may_be_transcript=is_preference_pair)
     if not turns:
         raise Unusable("conversations with an empty reply")
     if turns[0]["role"] not in ("system", "user"):
-        if in_pair and history and history[-1]["role"] == "assistant":
+        if is_preference_pair and history and history[-1]["role"] == "assistant":
             raise Unusable("pairs whose prompt already ends with a reply")
         if turns[0]["role"] == "assistant":
             history = with_prefill(history)
         return history + turns
 
-    # The field starts with a prompt of its own. If that repeats the history, it takes the history's place.
-    asked = {message["content"].strip() for message in turns if message["role"] != "assistant"} | {""}
-    is_repeated = all(message["content"].strip() in asked for message in history if message["role"] != "assistant")
+    # The reply's field starts with a prompt of its own. If that prompt repeats the history, the history is dropped.
+    prompt_texts = {message["content"].strip() for message in turns if message["role"] != "assistant"} | {""}
+    is_repeated = all(
+        message["content"].strip() in prompt_texts for message in history if message["role"] != "assistant"
+    )
     return turns if is_repeated else history + turns
 
 
-def refuse_rendered(message: Message) -> None:
+def check_not_rendered(message: Message) -> None:
     if rendered.is_rendered(message["content"]):
-        raise Unusable(f"{rendered.BY_ANOTHER_TEMPLATE} (inside a message)")
+        raise Unusable(f"{rendered.ALREADY_RENDERED_REASON} (inside a message)")
 
 
-def checked(messages: list[Message], unused: list[str]) -> list[Message]:
-    """Returns the messages up to the last reply that is a target, unless something is wrong with them."""
-    replies = [number for number, message in enumerate(messages) if message["role"] == "assistant" and number > 0]
-    targets = [number for number in replies if messages[number].get("is_target", True)]
-    if not targets:
-        lacking = "reply that is marked for training" if replies else "reply"
+def validated_messages(messages: list[Message], unused: list[str]) -> list[Message]:
+    """Returns the messages up to the last reply that is a target. Raises Unusable if they cannot be trained on."""
+    reply_indices = [index for index, message in enumerate(messages) if message["role"] == "assistant" and index > 0]
+    target_indices = [index for index in reply_indices if messages[index].get("is_target", True)]
+    if not target_indices:
+        lacking = "reply that is marked for training" if reply_indices else "reply"
         raise Unusable(f"conversations with no {lacking}")
-    if targets[-1] >= MAX_TURNS:
+    if target_indices[-1] >= MAX_TURNS:
         raise Unusable(f"conversations of more than {MAX_TURNS:,} turns")
-    if targets[-1] < len(messages) - 1:
+    if target_indices[-1] < len(messages) - 1:
         unused.append("the turns after the last reply")
 
-    messages = messages[: targets[-1] + 1]
+    messages = messages[: target_indices[-1] + 1]
     for message in messages:
-        refuse_rendered(message)
+        check_not_rendered(message)
         if message["role"] == "assistant":
             message["content"] = rendered.without_end_marker(message["content"])
         if message["role"] in ("user", "assistant") and not (message["content"].strip() or "tool_calls" in message):
@@ -176,19 +190,20 @@ def checked(messages: list[Message], unused: list[str]) -> list[Message]:
     return messages
 
 
-def reply_and_others(value: Any, offered: Choices, is_quiz: bool) -> tuple[Any, list[str]]:
-    """Returns what a reply's field says, and the other answers that a quiz accepts."""
-    label = choices.label_of(value, offered) if offered and isinstance(value, str | int) else None
+def reply_and_alternatives(value: Any, answer_choices: Choices, is_quiz: bool) -> tuple[Any, list[str]]:
+    """Returns the reply that a field's value gives, and the other answers that a quiz also accepts as correct."""
+    label = choices.label_of(value, answer_choices) if answer_choices and isinstance(value, str | int) else None
     if label:
-        in_full = f"{label}. {offered[label]}"
-        written = str(value).strip()
-        is_index = written.isdecimal() and written not in (label, offered[label])
-        reply = in_full if is_index else value  # the prompt shows no indices, so a model could not learn one
-        return reply, [label, offered[label], in_full]
+        label_and_text = f"{label}. {answer_choices[label]}"
+        answer_text = str(value).strip()
+        is_index = answer_text.isdecimal() and answer_text not in (label, answer_choices[label])
+        # The prompt shows labels and no indices, so an index is replaced by the choice's label and text.
+        reply = label_and_text if is_index else value
+        return reply, [label, answer_choices[label], label_and_text]
 
-    answers = answers_in(parsed(value)) if is_quiz else []
+    answers = answers_in(parse_if_json(value)) if is_quiz else []
     # "['a', 'b']" is how a table's cell holds a list of answers, whereas "[1, 2]" is one answer.
-    if isinstance(value, str) and not any(isinstance(item, str) for item in listed(parsed(value))):
+    if isinstance(value, str) and not any(isinstance(item, str) for item in as_list(parse_if_json(value))):
         answers = []
     if answers:
         return answers[0], answers[1:]
@@ -202,81 +217,84 @@ def take_system(record: Fields, messages: list[Message], unused: list[str]) -> l
     return []
 
 
-def rejected_reply(chosen_side: list[Message], rejected_side: list[Message]) -> Message:
-    """Returns the last reply of a pair's worse side, which must differ from the better side in nothing else."""
-    if as_context(rejected_side[:-1]) != chosen_side[:-1] or rejected_side[-1] == chosen_side[-1]:
+def rejected_reply(chosen_messages: list[Message], rejected_messages: list[Message]) -> Message:
+    """Returns a preference pair's rejected reply. The two conversations must differ in their last reply alone."""
+    if as_context(rejected_messages[:-1]) != chosen_messages[:-1] or rejected_messages[-1] == chosen_messages[-1]:
         raise Unusable("pairs that do not differ in their last reply alone")
-    return rejected_side[-1]
+    return rejected_messages[-1]
 
 
-def refuse_unreadable_turns(record: Fields) -> None:
-    """Names the cause where a field of messages is only a string, as a table's cell with broken JSON is."""
+def check_turns_are_parsed(record: Fields) -> None:
+    """Raises Unusable if the field of messages is a string that cannot be parsed, such as a cell with broken JSON."""
     turns = record.peek("turns")
-    if isinstance(parsed(turns), str):
+    if isinstance(parse_if_json(turns), str):
         raise Unusable(f"records whose messages are not a list in valid JSON ({turns!r:.40})")
 
 
-def refuse_media(record: Fields, prompt: list[Message]) -> None:
+def check_no_media(record: Fields, prompt: list[Message]) -> None:
+    """Raises Unusable if the conversation depends on an image, audio or video."""
     mentions_a_recording = any(re.search("<(audio|video)>", message["content"]) for message in prompt)
     if record.peek("images") or (record.peek("recordings") and mentions_a_recording):
-        raise Unusable(f"conversations about images, sound or video (it has {', '.join(record.left):.100})")
+        raise Unusable(f"conversations about images, sound or video (it has {', '.join(record.unused):.100})")
 
 
-def conversation_in(value: Any, names: Names = RECORD, as_pair: bool = False, is_quiz: bool = False) -> Conversation:
+def conversation_in(
+    value: Any, names: FieldNames = RECORD_FIELDS, as_pair: bool = False, is_quiz: bool = False
+) -> Conversation:
     """Reads one record, or raises Unusable. Unless `as_pair`, a preference pair gives only its chosen reply."""
     record = fields_of(value, names)
     if fields.is_blank(value):
         raise Unusable("empty records")
-    kind = format_of(record)
-    is_pair = kind == "preference"
-    if not kind:
-        refuse_unreadable_turns(record)
-    if not kind or (as_pair and not is_pair):
-        there = f"it has {', '.join(value):.100}" if isinstance(value, dict) else f"it is {value!r:.40}"
-        raise Unusable(f"records that are not {'pairs' if as_pair else 'conversations'} ({there})")
-    is_labelled = fields.is_boolean(record.peek("is_good"))  # as in KTO's data
-    if is_labelled and not truth_of(record.take("is_good")):
+    record_format = format_of(record)
+    is_preference_pair = record_format == "preference"
+    if not record_format:
+        check_turns_are_parsed(record)
+    if not record_format or (as_pair and not is_preference_pair):
+        description = f"it has {', '.join(value):.100}" if isinstance(value, dict) else f"it is {value!r:.40}"
+        raise Unusable(f"records that are not {'pairs' if as_pair else 'conversations'} ({description})")
+    has_quality_label = fields.is_boolean(record.peek("is_good"))  # datasets for KTO label each reply as good or bad
+    if has_quality_label and not as_bool(record.take("is_good")):
         raise Unusable("conversations whose label marks the reply as bad")
 
-    # The prompt, and then the reply, which is either the last of the turns or a field of its own
+    # Read the prompt, and then the reply, which is either the last of the turns or a field of its own.
     unused: list[str] = []
     accepted: list[str] = []
     reply_field = "chosen" if record.has("chosen") else "reply"
-    offered = {} if record.peek("turns") else choices.take_choices(record)
-    turns_may_have_reply = record.peek("turns") and not (is_pair and reply_field == "chosen")
-    history = history_in(record, unused, offered)
+    answer_choices = {} if record.peek("turns") else choices.take_choices(record)
+    turns_may_have_reply = record.peek("turns") and not (is_preference_pair and reply_field == "chosen")
+    history = history_in(record, unused, answer_choices)
     messages = history
     has_last_reply = bool(turns_may_have_reply and history and history[-1]["role"] == "assistant")
-    if has_last_reply and REPLY_KEY in record.keys[reply_field]:  # --reply_field takes its place
+    if has_last_reply and REPLY_KEY in record.keys[reply_field]:  # --reply_field replaces the last reply
         unused.append("the last reply among the messages")
         history = history[:-1]
         has_last_reply = False
     if has_last_reply:
         history = as_context(history[:-1])
     elif record.has(reply_field):
-        reply, accepted = reply_and_others(record.take(reply_field), offered, is_quiz)
-        messages = with_reply(history, reply, unused, is_pair)
-    if is_pair or is_labelled:  # the verdict is on the last reply alone
+        reply, accepted = reply_and_alternatives(record.take(reply_field), answer_choices, is_quiz)
+        messages = with_reply(history, reply, unused, is_preference_pair)
+    if is_preference_pair or has_quality_label:  # the preference or the label applies only to the last reply
         messages = as_context(messages[:-1]) + messages[-1:]
 
     system = take_system(record, messages, unused)
-    messages = checked(system + messages, unused)
-    conversation = Conversation(messages, tools_in(record.take("tools")), choices=offered, accepted=accepted)
+    messages = validated_messages(system + messages, unused)
+    conversation = Conversation(messages, tools_in(record.take("tools")), choices=answer_choices, accepted=accepted)
     if as_pair:
-        rejected_side = system + with_reply(history, record.take("rejected"), unused, is_pair)
-        conversation.rejected = rejected_reply(messages, checked(rejected_side, unused))
+        rejected_messages = system + with_reply(history, record.take("rejected"), unused, is_preference_pair)
+        conversation.rejected = rejected_reply(messages, validated_messages(rejected_messages, unused))
     elif isinstance(record.peek("thinking"), str) and not thinking_and_answer(messages[-1])[0]:
         messages[-1]["reasoning_content"] = text_of(record.take("thinking"))
 
-    refuse_media(record, messages[:-1])
-    conversation.unused = [*fields.leaf_paths(record.left), *unused]
+    check_no_media(record, messages[:-1])
+    conversation.unused = [*fields.non_empty_paths(record.unused), *unused]
     return conversation
 
 
-def prompt_in(value: Any, names: Names, unused: list[str]) -> tuple[list[Message], Tools]:
-    """Returns what a record asks: its messages without a last reply, or else its text as a user's message."""
-    record = fields_of({"prompt": value}, RECORD) if isinstance(value, str) else fields_of(value, names)
-    turns = parsed(record.peek("turns"))
+def prompt_in(value: Any, names: FieldNames, unused: list[str]) -> tuple[list[Message], Tools]:
+    """Returns a record's prompt, as messages, and its tools. Any final reply is dropped."""
+    record = fields_of({"prompt": value}, RECORD_FIELDS) if isinstance(value, str) else fields_of(value, names)
+    turns = parse_if_json(record.peek("turns"))
     has_turns = isinstance(turns, list) and bool(turns)
     if has_turns and all(isinstance(turn, str) for turn in turns):  # only questions, as in MT-Bench
         if len(turns) > 1:
@@ -285,12 +303,12 @@ def prompt_in(value: Any, names: Names, unused: list[str]) -> tuple[list[Message
         messages = [{"role": "user", "content": text_of(turns[0])}]
     elif has_turns:
         messages = history_in(record, unused, {})
-        while messages and messages[-1]["role"] == "assistant":  # a conversation's last reply is the one to write
+        while messages and messages[-1]["role"] == "assistant":  # the model is to generate the last reply itself
             messages.pop()
     elif record.has("prompt"):
         messages = with_prefill(history_in(record, unused, choices.take_choices(record)))
     else:
-        refuse_unreadable_turns(record)
+        check_turns_are_parsed(record)
         messages = []
 
     if all(message["role"] == "assistant" for message in messages):
@@ -300,16 +318,16 @@ def prompt_in(value: Any, names: Names, unused: list[str]) -> tuple[list[Message
     if not messages[-1]["content"].strip():
         raise Unusable("records with an empty prompt")
     for message in messages:
-        refuse_rendered(message)
+        check_not_rendered(message)
 
     messages = take_system(record, messages, unused) + messages
     tools = tools_in(record.take("tools"))
-    unused[:0] = fields.leaf_paths(record.left)
+    unused[:0] = fields.non_empty_paths(record.unused)
     return messages, tools
 
 
-def prompt_with_answers(value: Any, names: Names, system: str | None) -> Conversation:
-    """Reads a record for --format prompts. Its last reply is left empty, and any right answers are in `accepted`."""
+def prompt_with_answers(value: Any, names: FieldNames, system: str | None) -> Conversation:
+    """Reads a record for --format prompts. The last reply is left empty, and any correct answers go in `accepted`."""
     if fields.is_blank(value):
         raise Unusable("empty records")
     unused: list[str] = []
@@ -318,7 +336,7 @@ def prompt_with_answers(value: Any, names: Names, system: str | None) -> Convers
     conversation = Conversation([*as_context(messages), {"role": "assistant", "content": ""}], tools, unused=unused)
 
     record = fields_of(value, names)
-    if len(messages) == 1 and not isinstance(parsed(record.peek("turns") or record.peek("prompt")), list):
+    if len(messages) == 1 and not isinstance(parse_if_json(record.peek("turns") or record.peek("prompt")), list):
         conversation.stored_prompt = messages[0]["content"]
     else:
         conversation.stored_prompt = [without(message, "is_target", "is_prefill") for message in messages]

@@ -1,4 +1,8 @@
-"""Finds things in one record of a JSON, CSV or Parquet file: by a field's name, a dotted path, or a template."""
+"""Finds values in a record, by a field's name, by a dotted path such as `doc.body`, or with --template.
+
+A record is one JSON value, or one row of a CSV or Parquet file. `Reading` holds the flags that say how to read files,
+such as --text_field and --template. A `place` is a record's position for error messages, such as "line 3".
+"""
 
 import ast
 import contextlib
@@ -15,24 +19,28 @@ from config import UserError
 from gptkiln.common.messages import program, shell_join, shell_quote
 from gptkiln.common.options import Reading, unescaped
 
-PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")  # as in Python, a doubled brace stands for itself
-# NumPy prints an array of objects with no commas between them. This finds those gaps; its group skips over a string.
-BETWEEN_OBJECTS = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|\}\s+\{""")
+PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")  # {name}, or {{ or }} for a literal brace, as in str.format
+# NumPy prints an array of dicts with no commas between them. This pattern matches each such gap. Its first alternative
+# captures a whole quoted string, so that braces inside a string are not mistaken for a gap.
+MISSING_COMMA = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|\}\s+\{""")
 
 
 class NotRecords(UserError):
-    """A record has no text. If it is the first in a file that was found in a folder, the file is simply skipped."""
+    """Raised when a record has no text to read.
+
+    If the record is the first in its file, and the file was found by searching a folder, the file is skipped instead.
+    """
 
 
-def wanted_names(reading: Reading) -> list[str]:
+def wanted_names(read_options: Reading) -> list[str]:
     """Returns the names of the fields that a document's text may come from."""
-    if reading.template:
-        return [name for name in PLACEHOLDER.findall(reading.template) if name]
-    return [reading.text_field] if reading.text_field else ["text", "content"]
+    if read_options.template:
+        return [name for name in PLACEHOLDER.findall(read_options.template) if name]
+    return [read_options.text_field] if read_options.text_field else ["text", "content"]
 
 
 def matching(keys: Iterable[str], name: str) -> list[str]:
-    """Returns the keys that match this name: exactly if any does, and otherwise in any letter case."""
+    """Returns the keys that equal `name`. If there are none, it ignores letter case and outer spaces."""
     keys = list(keys)
     return [key for key in keys if key == name] or [key for key in keys if key.strip().lower() == name.lower()]
 
@@ -46,7 +54,7 @@ def wanted_columns(names: list[str], wanted: list[str]) -> list[str]:
 
 
 def values_at(value: Any, path: str) -> list[Any]:
-    """Returns the values at a dotted path such as `doc.body`. A list of objects gives a value for each."""
+    """Returns the values at a dotted path such as `doc.body`. If the path crosses a list, each item adds its value."""
     if isinstance(value, list):
         return [found for item in value for found in values_at(item, path)]
     if not isinstance(value, dict):
@@ -67,23 +75,24 @@ def values_at(value: Any, path: str) -> list[Any]:
 
 def without_paths(record: dict[str, Any], paths: list[str]) -> dict[str, Any]:
     """Returns what is left of a record without the fields at these names or dotted paths."""
-    left = dict(record)
+    remaining = dict(record)
     for path in paths:
         first, _, rest = path.partition(".")
-        keys = matching(left, path) or matching(left, first)
+        keys = matching(remaining, path) or matching(remaining, first)
         if not keys:
             continue
-        value = left.pop(keys[0])
+        value = remaining.pop(keys[0])
         if rest and not matching(keys, path):
-            inner = parsed(value)
-            inner = inner[0] if isinstance(inner, list) and inner else inner  # the objects of a list are alike
+            inner = parse_if_json(value)
+            # A list's items have the same keys, so the first item is enough.
+            inner = inner[0] if isinstance(inner, list) and inner else inner
             if isinstance(inner, dict):
-                left[keys[0]] = without_paths(inner, [rest])
-    return left
+                remaining[keys[0]] = without_paths(inner, [rest])
+    return remaining
 
 
-def leaf_paths(record: dict[str, Any]) -> list[str]:
-    """Returns the names of a record's fields that are not empty. An object stands for the fields directly in it."""
+def non_empty_paths(record: dict[str, Any]) -> list[str]:
+    """Returns the names of a record's non-empty fields. A nested object's fields are listed as `outer.inner`."""
     paths = []
     for key, value in record.items():
         if isinstance(value, dict):
@@ -93,8 +102,8 @@ def leaf_paths(record: dict[str, Any]) -> list[str]:
     return paths
 
 
-def spelled(value: Any) -> str:
-    """Returns any value as text: a string or a list of lines as it is, and anything else as JSON."""
+def as_text_or_json(value: Any) -> str:
+    """Converts any value to text. A string stays as it is, a list of strings is joined, and the rest becomes JSON."""
     if is_empty(value):
         return ""
     text = as_text(value)
@@ -111,7 +120,7 @@ def as_text(value: Any) -> str | None:
 
 
 def paths_to_text(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
-    """Yields the dotted path of each text in a record, with that text."""
+    """Yields the dotted path and the text of each field that holds text. Only the first item of a list is searched."""
     text = as_text(value)
     if text:
         yield path, text
@@ -123,7 +132,7 @@ def paths_to_text(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
 
 
 def header_advice(record: Any, path: Path) -> str | None:
-    """If a table's first row looks like data, says how to give it a header."""
+    """If the column names of a CSV or TSV file look like data, returns advice to add a header row."""
     is_table = any(suffix.lower() in (".csv", ".tsv") for suffix in path.suffixes)
     if not (is_table and isinstance(record, dict)):
         return None
@@ -146,8 +155,8 @@ def token_ids_advice() -> str:
     )
 
 
-def advice(record: Any, path: Path) -> str:
-    """Suggests the command that would read this record: its longest text, or all of its texts together."""
+def advice_for_record(record: Any, path: Path) -> str:
+    """Returns advice for an error message: a command that would read this record's longest text, or all its texts."""
     about_the_header = header_advice(record, path)
     if about_the_header:
         return about_the_header
@@ -156,7 +165,8 @@ def advice(record: Any, path: Path) -> str:
 
     texts = {}
     for name, text in paths_to_text(record):
-        if name and len(name) < 100 and "rejected" not in name.lower():  # never a preference pair's bad reply
+        # Never suggest a preference pair's rejected reply.
+        if name and len(name) < 100 and "rejected" not in name.lower():
             texts[name] = text
     if not texts:
         return "Choose another field with --text_field, or write each document as one string."
@@ -173,56 +183,58 @@ def advice(record: Any, path: Path) -> str:
         if "." not in reply:
             return f"Try: {command} {shell_join(['--prompt_field', prompts[0], '--reply_field', reply])}"
 
-    prose = [name for name in texts if " " in texts[name] or not texts[name].isascii()]
-    names = prose if len(prose) > 1 else list(texts)
+    prose_fields = [name for name in texts if " " in texts[name] or not texts[name].isascii()]
+    names = prose_fields if len(prose_fields) > 1 else list(texts)
     template = "--template " + shell_quote("\\n".join("{" + name + "}" for name in names[:6]))
-    as_chat = "for conversations, name the two fields with --prompt_field and --reply_field"
-    if len(prose) > 1:  # one of them alone might be the questions without their answers
-        return f"Try: {command} {template}  # for plain text; {as_chat}"
-    return f"Try: {command} {one_field}  # or, for several fields: {template}; {as_chat}"
+    chat_advice = "for conversations, name the two fields with --prompt_field and --reply_field"
+    if len(prose_fields) > 1:  # a single field might hold only the questions, without their answers
+        return f"Try: {command} {template}  # for plain text; {chat_advice}"
+    return f"Try: {command} {one_field}  # or, for several fields: {template}; {chat_advice}"
 
 
-def missing(record: dict[str, Any], names: list[str], path: Path, place: str) -> NotRecords:
+def missing_field_error(record: dict[str, Any], names: list[str], path: Path, place: str) -> NotRecords:
     """Returns the error for a record that has none of these fields."""
-    there = ", ".join(repr(key[:40]) for key in list(record)[:20])
+    existing = ", ".join(repr(key[:40]) for key in list(record)[:20])
     wanted = " or ".join(map(repr, names))
-    return NotRecords(f"{path}, {place} has no field {wanted}. Its fields are: {there}.\n{advice(record, path)}")
+    return NotRecords(
+        f"{path}, {place} has no field {wanted}. Its fields are: {existing}.\n{advice_for_record(record, path)}"
+    )
 
 
 def filled_template(record: dict[str, Any], template: str, path: Path, place: str) -> str:
     """Returns the text of --template, with the record's fields in place of their names."""
 
-    def fill(found: re.Match) -> str:
-        if not found[1]:  # a doubled brace
-            return found[0][0]
-        values = values_at(record, found[1])
+    def fill(match: re.Match) -> str:
+        if not match[1]:  # a doubled brace
+            return match[0][0]
+        values = values_at(record, match[1])
         if not values:
-            raise missing(record, [found[1]], path, place)
+            raise missing_field_error(record, [match[1]], path, place)
         texts = [str(value) if isinstance(value, int | float) else as_text(value) for value in values]
         if None in texts:
-            raise NotRecords(f"{path}, {place}: the field {found[1]!r} is not text.\n{advice(record, path)}")
+            raise NotRecords(f"{path}, {place}: the field {match[1]!r} is not text.\n{advice_for_record(record, path)}")
         return "\n".join(map(str, texts))
 
     return PLACEHOLDER.sub(fill, unescaped(template))
 
 
-def texts_in(record: Any, reading: Reading, path: Path, place: str) -> list[str]:
+def texts_in(record: Any, read_options: Reading, path: Path, place: str) -> list[str]:
     """Returns the documents in one record. There are several if a dotted path goes through a list of objects."""
     values = [None if record == {} else record]
     if isinstance(record, dict) and record:
-        if reading.template:
-            return [filled_template(record, reading.template, path, place)]
-        names = wanted_names(reading)
+        if read_options.template:
+            return [filled_template(record, read_options.template, path, place)]
+        names = wanted_names(read_options)
         for name in names:
             values = values_at(record, name)
             if values:
                 break
         else:
-            raise missing(record, names, path, place)
+            raise missing_field_error(record, names, path, place)
     texts = [as_text(value) for value in values]
     if None in texts:
         shown = reprlib.repr(values[texts.index(None)])
-        raise NotRecords(f"{path}, {place}: {shown:.80} is not text.\n{advice(record, path)}")
+        raise NotRecords(f"{path}, {place}: {shown:.80} is not text.\n{advice_for_record(record, path)}")
     return [text or "" for text in texts]
 
 
@@ -238,27 +250,30 @@ def is_blank(record: Any) -> bool:
     return all(is_empty(value.strip() if isinstance(value, str) else value) for value in values)
 
 
-def truth_of(value: Any) -> bool | None:
-    """Reads a yes or a no, as JSON or a spreadsheet spells it. Anything else gives None."""
-    spellings = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
-    return spellings.get(str(value).strip().lower())
+def as_bool(value: Any) -> bool | None:
+    """Parses true, false, 1 or 0, whether as a JSON value or as a table's cell. Anything else gives None."""
+    booleans = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+    return booleans.get(str(value).strip().lower())
 
 
 def is_boolean(value: Any) -> bool:
-    """Whether a value is true or false. 0 and 1 are not, since they may be classes or scores."""
+    """Whether a value is true or false. 0 and 1 do not count, since they may be class labels or scores."""
     return str(value).strip().lower() in ("true", "false")
 
 
-def parsed(value: Any) -> Any:
-    """Returns what a string spells in JSON, or as pandas writes a list into a cell. Anything else stays as it is."""
+def parse_if_json(value: Any) -> Any:
+    """Parses a string that holds JSON, or a Python literal as pandas saves it in a cell. Other values are unchanged."""
     with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        while isinstance(value, str) and value.lstrip().startswith(("[", "{", '"')):  # some encode it twice
+        # Some datasets encode their JSON twice.
+        while isinstance(value, str) and value.lstrip().startswith(("[", "{", '"')):
             try:
                 value = json.loads(value)
             except ValueError:
-                with warnings.catch_warnings(action="ignore"):  # about escapes, in what is not Python after all
-                    with_commas = BETWEEN_OBJECTS.sub(lambda found: found[1] or "}, {", value.strip())
-                    value = json.loads(json.dumps(ast.literal_eval(with_commas)))  # so that it has only JSON's types
+                # Text that is not Python can cause warnings about invalid escape sequences.
+                with warnings.catch_warnings(action="ignore"):
+                    with_commas = MISSING_COMMA.sub(lambda found: found[1] or "}, {", value.strip())
+                    # The round trip through JSON leaves only JSON's types, so that a tuple becomes a list.
+                    value = json.loads(json.dumps(ast.literal_eval(with_commas)))
     return value
 
 
@@ -271,10 +286,11 @@ def depth_of(value: Any) -> int:
     return 1 + max(map(depth_of, value), default=0)
 
 
-class Names:
+class FieldNames:
     """A table from each meaning, such as "prompt", to the names that datasets give a field with that meaning.
 
-    The names are a tuple, or one string with spaces between them.
+    Each keyword argument is a meaning. Its value is a tuple of names, or one string of names separated by spaces, in
+    order of preference. chat_names.py has the tables.
     """
 
     def __init__(self, **table: str | tuple[str, ...]) -> None:
@@ -283,13 +299,13 @@ class Names:
             self.table[meaning] = tuple(names.split()) if isinstance(names, str) else names
         self.all = [name for names in self.table.values() for name in names]
 
-    def replaced(self, changes: dict[str, tuple[str, ...]]) -> "Names":
-        """Returns the table with these changes. A name in them loses any other meaning."""
+    def replaced(self, changes: dict[str, tuple[str, ...]]) -> "FieldNames":
+        """Returns a copy with new names for the meanings in `changes`. Those names lose any other meaning."""
         taken = {normalized(name) for names in changes.values() for name in names}
         table = {}
         for meaning, names in self.table.items():
             table[meaning] = tuple(name for name in names if normalized(name) not in taken)
-        return Names(**table | changes)
+        return FieldNames(**table | changes)
 
 
 def normalized(name: str) -> str:
@@ -298,8 +314,8 @@ def normalized(name: str) -> str:
 
 
 @lru_cache(maxsize=1024)  # a file's records mostly have the same keys
-def keys_by_meaning(keys: tuple[str, ...], names: Names) -> dict[str, list[str]]:
-    """Returns, for each meaning, those of a record's keys that have it, best first."""
+def keys_by_meaning(keys: tuple[str, ...], names: FieldNames) -> dict[str, list[str]]:
+    """Returns, for each meaning, the record's keys that have that meaning, in order of preference."""
     keys_by_name: dict[str, list[str]] = {}
     for key in keys:
         keys_by_name.setdefault(normalized(key), []).append(key)
@@ -310,34 +326,39 @@ def keys_by_meaning(keys: tuple[str, ...], names: Names) -> dict[str, list[str]]
 
 
 class Fields:
-    """An object's fields, by their meanings. Each is taken at most once, so those that are `left` were not used."""
+    """Looks up a JSON object's fields by meaning, such as "prompt", whatever the dataset calls them.
 
-    def __init__(self, value: Any, names: Names) -> None:
+    `take` removes a field from `unused`. After a record has been read, `unused` therefore holds the non-empty fields
+    that were ignored, which prepare.py reports to the user.
+    """
+
+    def __init__(self, value: Any, names: FieldNames) -> None:
         value = value if isinstance(value, dict) else {}
         self.keys = keys_by_meaning(tuple(value), names)
-        self.left = {key: item for key, item in value.items() if not is_empty(item)}
+        self.unused = {key: item for key, item in value.items() if not is_empty(item)}
 
     def has(self, meaning: str) -> bool:
-        """Whether there is such a field, even an empty one."""
+        """Whether the object has a field with this meaning, even an empty one."""
         return bool(self.keys[meaning])
 
     def peek(self, meaning: str) -> Any:
-        """Returns the best field with this meaning that is not empty or taken, or None."""
+        """Returns the value of the preferred field with this meaning, or None. Empty and used fields are ignored."""
         for key in self.keys[meaning]:
-            if key in self.left:
-                return self.left[key]
+            if key in self.unused:
+                return self.unused[key]
         return None
 
     def take(self, meaning: str) -> Any:
-        """Returns what `peek` does, and marks that field as used."""
+        """Returns the same value as `peek`, and marks that field as used."""
         for key in self.keys[meaning]:
-            if key in self.left:
-                return self.left.pop(key)
+            if key in self.unused:
+                return self.unused.pop(key)
         return None
 
     def take_all(self, meaning: str) -> list[Any]:
-        return [self.left.pop(key) for key in self.keys[meaning] if key in self.left]
+        """Returns the values of all the unused fields with this meaning, and marks those fields as used."""
+        return [self.unused.pop(key) for key in self.keys[meaning] if key in self.unused]
 
     def unknown(self) -> list[str]:
-        """Returns the keys that have no meaning in the table."""
-        return [key for key in self.left if not any(key in keys for keys in self.keys.values())]
+        """Returns the unused keys that have no meaning in the table of names."""
+        return [key for key in self.unused if not any(key in keys for keys in self.keys.values())]

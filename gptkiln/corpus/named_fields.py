@@ -1,45 +1,50 @@
-"""Carries out the flags that say where a record's prompt and reply are, for conversations, pairs and prompts.
+"""Applies the flags that say which fields of a dataset's row (a "record") hold the prompt and the reply.
 
-The value that a flag names, even by a dotted path or a template, is moved to a key of its own. The rest of the code
-then finds it as it finds any other field.
+The flags are --prompt_field, --reply_field, --text_field and --template, and `Reading` holds their values. The value
+that a flag selects is moved to the standard key PROMPT_KEY or REPLY_KEY. The rest of the code then looks it up like any
+other field. A "path" is a field's name, or a dotted path into nested objects, such as `doc.body`.
 """
 
 from typing import Any
 
 from gptkiln.common.options import Reading, unescaped
 from gptkiln.corpus import fields
-from gptkiln.corpus.chat_names import RECORD
-from gptkiln.corpus.fields import Names
+from gptkiln.corpus.chat_names import RECORD_FIELDS
+from gptkiln.corpus.fields import FieldNames
 
 PROMPT_KEY = "<prompt>"
 REPLY_KEY = "<reply>"
 
 
-def prompt_paths(reading: Reading) -> list[str]:
-    """Returns the fields that the flags make the prompt from."""
-    if reading.template or reading.text_field:
-        return fields.wanted_names(reading)
-    return [reading.prompt_field] if reading.prompt_field else []
+def prompt_paths(read_options: Reading) -> list[str]:
+    """Returns the paths of the fields from which the flags build the prompt."""
+    if read_options.template or read_options.text_field:
+        return fields.wanted_names(read_options)
+    return [read_options.prompt_field] if read_options.prompt_field else []
 
 
-def all_paths(reading: Reading) -> list[str]:
-    return prompt_paths(reading) + ([reading.reply_field] if reading.reply_field else [])
+def prompt_and_reply_paths(read_options: Reading) -> list[str]:
+    return prompt_paths(read_options) + ([read_options.reply_field] if read_options.reply_field else [])
 
 
-def names_for(reading: Reading, as_pairs: bool = False, as_prompts: bool = False) -> Names:
-    """Returns the table of field names. What the user has named is the whole prompt, or the whole reply."""
+def field_names_for(read_options: Reading, as_pairs: bool = False, as_prompts: bool = False) -> FieldNames:
+    """Returns the table of field names, adjusted for the flags.
+
+    If a flag names the prompt or the reply, no other field adds to that prompt or reply. `as_pairs` is for reading
+    preference pairs, and `as_prompts` is for reading prompts that need no reply.
+    """
     changes: dict[str, tuple[str, ...]] = {}
-    if prompt_paths(reading):
+    if prompt_paths(read_options):
         changes |= {"prompt": (PROMPT_KEY,), "context": (), "turns": ()}
-    elif as_prompts or reading.reply_field:  # a `text` is then no document, and can only be the prompt
-        changes["prompt"] = (*RECORD.table["prompt"], "text", "content")
-        changes["context"] = RECORD.table["context"]  # `input` is in both lists, and must keep both meanings
-    if reading.reply_field:
+    elif as_prompts or read_options.reply_field:  # in these cases a `text` field must be the prompt
+        changes["prompt"] = (*RECORD_FIELDS.table["prompt"], "text", "content")
+        changes["context"] = RECORD_FIELDS.table["context"]  # `input` is in both lists, and must keep both meanings
+    if read_options.reply_field:
         changes |= {"chosen": (), "reply": ()}
         changes["chosen" if as_pairs else "reply"] = (REPLY_KEY,)
-    if as_prompts:  # the model is shown only text, and such a field is stored like any other
+    if as_prompts:  # a prompt's media fields are stored like any other field, and the model sees only the text
         changes |= {"images": (), "recordings": ()}
-    return RECORD.replaced(changes)
+    return RECORD_FIELDS.replaced(changes)
 
 
 def values_at(record: Any, path: str) -> list[Any]:
@@ -47,7 +52,7 @@ def values_at(record: Any, path: str) -> list[Any]:
     values = fields.values_at(record, path)
     first, dot, rest = path.partition(".")
     if dot and not values:
-        values = fields.values_at([fields.parsed(value) for value in fields.values_at(record, first)], rest)
+        values = fields.values_at([fields.parse_if_json(value) for value in fields.values_at(record, first)], rest)
     return values
 
 
@@ -63,34 +68,34 @@ def filled_template(record: dict[str, Any], template: str) -> str:
     """Returns the prompt that --template makes. A field that this record lacks is left empty."""
     values = {name: value_at(record, name) for name in fields.PLACEHOLDER.findall(template) if name}
     if all(map(fields.is_empty, values.values())):
-        return ""  # the template's own words are no question
+        return ""  # the template's fixed text alone is not a prompt
 
-    def fill(found: Any) -> str:
-        if not found[1]:  # a doubled brace
-            return found[0][0]
-        return fields.spelled(values[found[1]])
+    def fill(match: Any) -> str:
+        if not match[1]:  # a doubled brace
+            return match[0][0]
+        return fields.as_text_or_json(values[match[1]])
 
     return fields.PLACEHOLDER.sub(fill, template)
 
 
-def with_named_fields(record: Any, reading: Reading) -> Any:
-    """Returns the record with what the flags name under PROMPT_KEY and REPLY_KEY, in place of the named fields."""
-    paths = all_paths(reading)
+def with_standard_keys(record: Any, read_options: Reading) -> Any:
+    """Returns a copy of the record in which the fields that the flags name have moved to PROMPT_KEY and REPLY_KEY."""
+    paths = prompt_and_reply_paths(read_options)
     if not paths or not isinstance(record, dict) or fields.is_blank(record):
         return record
     result = fields.without_paths(record, paths)
-    if reading.template:
-        result[PROMPT_KEY] = filled_template(record, unescaped(reading.template))
-    elif prompt_paths(reading):
-        result[PROMPT_KEY] = value_at(record, prompt_paths(reading)[0])
-    if reading.reply_field:
-        result[REPLY_KEY] = value_at(record, reading.reply_field)
+    if read_options.template:
+        result[PROMPT_KEY] = filled_template(record, unescaped(read_options.template))
+    elif prompt_paths(read_options):
+        result[PROMPT_KEY] = value_at(record, prompt_paths(read_options)[0])
+    if read_options.reply_field:
+        result[REPLY_KEY] = value_at(record, read_options.reply_field)
     return result
 
 
-def missing_path(some_records: list[Any], reading: Reading) -> str | None:
-    """Returns a field that a flag names and that none of these records has, such as a misspelt one."""
-    for path in all_paths(reading):
+def missing_path(some_records: list[Any], read_options: Reading) -> str | None:
+    """Returns a path that a flag names and that none of these records has, such as a misspelt path, or else None."""
+    for path in prompt_and_reply_paths(read_options):
         if some_records and not any(values_at(record, path) for record in some_records):
             return path
     return None

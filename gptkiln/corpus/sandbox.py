@@ -1,7 +1,7 @@
 """Runs a chat template safely, for chat.py.
 
-A template is code from a stranger, so it runs only in Jinja's sandbox, in a worker process with limited time and
-memory.
+A template is untrusted code that comes with a downloaded model, so it runs only in Jinja's sandbox, in a worker process
+with limited time and memory.
 """
 
 import contextlib
@@ -26,23 +26,24 @@ from config import UserError
 from gptkiln.common import project
 from gptkiln.common.messages import first_line
 
-MAX_SIZE = 2**27  # characters that one rendering may write
-MAX_SECONDS = 3  # of the CPU's time, for one rendering
-MAX_MEMORY = 2**29  # bytes by which a worker may grow during a request, and 500 more for each byte of the request
-CANNOT_BE_USED = "the model's chat template cannot be used: {}.\nMend the template, or choose another model."
+MAX_RENDERED_CHARACTERS = 2**27
+MAX_SECONDS = 3  # of CPU time, for one rendering
+# The bytes by which a worker may grow during a request. It also gets 500 bytes for each byte of the request.
+MAX_MEMORY = 2**29
+BAD_TEMPLATE_MESSAGE = "the model's chat template cannot be used: {}.\nMend the template, or choose another model."
 
 
-class Refused(Exception):
+class ConversationRefused(Exception):
     """The template does not accept this conversation."""
 
 
 def refuse(reason: str) -> NoReturn:
-    """This is what a template calls as `raise_exception`."""
-    raise Refused(reason)
+    """Implements `raise_exception`, which templates call to reject a conversation."""
+    raise ConversationRefused(reason)
 
 
-class Generation(jinja2.ext.Extension):
-    """Accepts transformers' `{% generation %}` tag, and ignores it: the replies are found without its help."""
+class GenerationTag(jinja2.ext.Extension):
+    """Accepts transformers' `{% generation %}` tag and ignores it, since chat.py finds the replies without the tag."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -52,60 +53,65 @@ class Generation(jinja2.ext.Extension):
 
 
 class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    def is_safe_attribute(self, holder: Any, name: str, value: Any) -> bool:
-        # Jinja's own check would be much of a simple template's time, and allows `loop.first` and the like anyway.
-        is_loop_variable = type(holder) is jinja2.runtime.LoopContext and not name.startswith("_")
-        return is_loop_variable or super().is_safe_attribute(holder, name, value)
+    """Jinja's sandbox, with a faster check of loop variables, and an immediate error for any unsafe attribute."""
 
-    def unsafe_undefined(self, holder: Any, name: str) -> NoReturn:
+    def is_safe_attribute(self, obj: Any, name: str, value: Any) -> bool:
+        # Jinja's own check would take much of a simple template's running time. We skip it for attributes such as
+        # `loop.first`, which it would allow anyway.
+        is_loop_variable = type(obj) is jinja2.runtime.LoopContext and not name.startswith("_")
+        return is_loop_variable or super().is_safe_attribute(obj, name, value)
+
+    def unsafe_undefined(self, obj: Any, name: str) -> NoReturn:
         raise jinja2.sandbox.SecurityError(f"it reaches for Python's {name}")
 
 
 @cache
 def compile_template(source: str) -> jinja2.Template:
-    sandbox = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[Generation, jinja2.ext.loopcontrols])
+    sandbox = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, jinja2.ext.loopcontrols])
     sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
     sandbox.globals |= {"raise_exception": refuse}
     template = sandbox.from_string(source)
-    template.globals = dict(template.globals)  # each rendering copies these, which is slow for Jinja's ChainMap
+    template.globals = dict(template.globals)  # each rendering copies the globals, and Jinja's ChainMap is slow to copy
     return template
 
 
 def render_template(source: str, messages: list[Any], date: str | None, **variables: Any) -> str:
-    """Runs a chat template as transformers does, but stops one that takes too much time or memory.
+    """Runs a chat template as transformers does, but stops a template that takes too much time or memory.
 
-    `date` is what the template is told that today is.
+    If `date` is given, the template's `strftime_now` uses it in place of today's date.
     """
     if not is_worker:
         return in_worker(None, render_template, source, messages, date, **variables)
 
-    def strftime_now(form: str) -> str:
+    def strftime_now(date_format: str) -> str:
         now = datetime.fromisoformat(date) if date else datetime.now()
-        return now.strftime(form)
+        return now.strftime(date_format)
 
     variables["strftime_now"] = strftime_now
     try:
         limit_time(MAX_SECONDS)
         text = compile_template(source).render({"messages": messages, "tools": None, "documents": None} | variables)
-    except (Refused, TypeError, jinja2.UndefinedError) as error:  # the last two: a message lacks what it expects
-        raise Refused(first_line(error)) from None
+    except (ConversationRefused, TypeError, jinja2.UndefinedError) as error:
+        # A TypeError or an UndefinedError means that a message lacks something that the template expects.
+        raise ConversationRefused(first_line(error)) from None
     except MemoryError:
         raise
     except Exception as error:  # a template can raise anything
-        raise UserError(CANNOT_BE_USED.format(first_line(error))) from None
+        raise UserError(BAD_TEMPLATE_MESSAGE.format(first_line(error))) from None
     finally:
         limit_time(0)
-    if len(text) > MAX_SIZE:
+    if len(text) > MAX_RENDERED_CHARACTERS:
         raise MemoryError
     return text
 
 
 is_worker = False  # whether this process is one of the workers
-idle_workers: list[tuple[subprocess.Popen, Any]] = []  # each with the `owner` object that it has a copy of
+# Each worker process, with the object that the worker holds a copy of (see `instance` in `in_worker`).
+idle_workers: list[tuple[subprocess.Popen, Any]] = []
 
 
 def start_worker() -> subprocess.Popen:
-    # Not multiprocessing: it would import the caller's script again, and its workers outlive a killed parent.
+    # We avoid multiprocessing: it would import the caller's script again, and its workers outlive a killed parent.
     program = f"import sys; sys.path[:0] = sys.argv[1:]; from {__name__} import serve; serve()"
     return subprocess.Popen(
         [sys.executable, "-P", "-c", program, project.ROOT, project.PACKAGE.parent],
@@ -116,53 +122,53 @@ def start_worker() -> subprocess.Popen:
     )
 
 
-def in_worker(owner: Any, function: Callable, *arguments: Any, **keywords: Any) -> Any:
-    """Calls a function in a worker process, and returns its result. Several threads may do so at once.
+def in_worker(instance: Any, function: Callable, *arguments: Any, **keywords: Any) -> Any:
+    """Calls a function in a worker process, and returns its result. Several threads may call this at once.
 
-    With an `owner`, the function is a method, and is called on the worker's copy of that object. The worker keeps the
-    copy, so it is sent only once.
+    If `instance` is not None, `function` is a method, and is called on the worker's copy of `instance`. The worker
+    keeps that copy, so the object is sent to each worker only once.
     """
     try:
-        worker, loaded_owner = idle_workers.pop()
+        worker, cached_instance = idle_workers.pop()
     except IndexError:
         worker = start_worker()
-        loaded_owner = None
+        cached_instance = None
     assert worker.stdin and worker.stdout
 
-    new_owner = pickle.dumps(owner) if owner and owner is not loaded_owner else None
+    pickled_instance = pickle.dumps(instance) if instance and instance is not cached_instance else None
     request = pickle.dumps((function, arguments, keywords))
     try:
-        pickle.dump((new_owner, bool(owner), request), worker.stdin)
+        pickle.dump((pickled_instance, bool(instance), request), worker.stdin)
         worker.stdin.flush()
         result = pickle.load(worker.stdout)
-    except (EOFError, OSError, pickle.UnpicklingError):  # the system ended the worker, for its time or its memory
+    except (EOFError, OSError, pickle.UnpicklingError):  # the worker was killed for exceeding its time or memory
         result = MemoryError()
 
     if isinstance(result, MemoryError):
         worker.kill()
         worker.communicate()
-        raise UserError(CANNOT_BE_USED.format(f"it needs over {MAX_SECONDS} seconds or {MAX_MEMORY >> 20} MB"))
-    idle_workers.append((worker, owner or loaded_owner))
+        raise UserError(BAD_TEMPLATE_MESSAGE.format(f"it needs over {MAX_SECONDS} seconds or {MAX_MEMORY >> 20} MB"))
+    idle_workers.append((worker, instance or cached_instance))
     if isinstance(result, Exception):
         raise result
     return result
 
 
 def serve() -> NoReturn:
-    """The worker's loop: it answers requests until its parent exits, which closes the pipes."""
+    """The worker's main loop: it answers requests until the parent process exits, which closes the pipes."""
     global is_worker
     is_worker = True
-    owner = None
+    instance = None
     with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
-            new_owner, is_method, request = pickle.load(sys.stdin.buffer)
+            pickled_instance, is_method, request = pickle.load(sys.stdin.buffer)
             try:
-                if new_owner:
-                    owner = pickle.loads(new_owner)  # before the limit is set, since a tokenizer can be large
+                if pickled_instance:
+                    instance = pickle.loads(pickled_instance)  # before the limit is set, since a tokenizer can be large
                 limit_memory(MAX_MEMORY + 500 * len(request))
                 function, arguments, keywords = pickle.loads(request)
                 if is_method:
-                    arguments = (owner, *arguments)
+                    arguments = (instance, *arguments)
                 result = function(*arguments, **keywords)
             except Exception as error:
                 result = error
@@ -173,13 +179,13 @@ def serve() -> NoReturn:
 
 
 def limit_time(seconds: float) -> None:
-    """Ends this process after so much CPU time, even in the middle of a long call into C. 0 lifts the limit."""
+    """Kills this process after `seconds` of CPU time, even in the middle of a long call into C. 0 lifts the limit."""
     if sys.platform != "win32":
         signal.setitimer(signal.ITIMER_PROF, seconds)
 
 
 def limit_memory(growth: int) -> None:
-    """Lets this process's address space grow by at most so many bytes."""
+    """Lets this process's address space grow by at most `growth` bytes."""
     if sys.platform == "linux":  # other systems do not enforce it
         import resource
 
