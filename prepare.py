@@ -30,9 +30,10 @@ from gptkiln.corpus import chat, chat_files, conversations, records, shards, sou
 from gptkiln.corpus.sources import File, what_was_skipped
 from gptkiln.corpus.tokenizer import MAX_VOCAB, Tokenizer
 
-VALIDATION_BYTES = 20_000_000  # by default, about the most that is held out
-# The options that were added since version 0.1
-NEWER_OPTIONS = (
+MAX_VALIDATION_BYTES = 20_000_000  # the default --val_fraction holds out at most about this much text
+# These options enter the fingerprint only when they differ from their defaults. Version 0.1 did not have them, and the
+# fingerprints of data that it prepared must still match.
+RECORDED_ONLY_IF_GIVEN = (
     "template", "tsv_quotes", "val", "val_from", "format", "prompt_field", "reply_field", "shuffle", "seed", "date",
     "named_splits", "system",
 )  # fmt: skip
@@ -48,7 +49,7 @@ def find_tokenizer(name: str) -> Tokenizer:
     return loading.load_tokenizer(name)
 
 
-def check(options: PrepareOptions) -> None:
+def check_options(options: PrepareOptions) -> None:
     """Refuses flags that are out of range, or that contradict each other."""
     if not options.sources:
         raise UserError("name what to prepare, as in: python prepare.py book.txt (--help lists the kinds of source)")
@@ -77,11 +78,14 @@ def check(options: PrepareOptions) -> None:
 
 
 def find_files(options: PrepareOptions, folder: Path, skipped: Counter[str]) -> list[File]:
-    """Returns the files to read, with the validation files first, so that --max_tokens cannot end the job early."""
+    """Returns the files to read, and counts the others in `skipped`, by reason.
+
+    The validation files come first, so that they have been read before --max_tokens stops the encoding.
+    """
 
     def find(names: list[str]) -> list[File]:
         found = sources.find(names, options, skipped)
-        return [file for file in found if file.remote or not is_output(Path(file.name), folder)]
+        return [file for file in found if file.remote or not is_output_file(Path(file.name), folder)]
 
     # A file that --val names is for validation, whatever its name may say.
     validation = find(options.val)
@@ -89,14 +93,14 @@ def find_files(options: PrepareOptions, folder: Path, skipped: Counter[str]) -> 
     files = [file for file in find(options.sources) if sources.identity(file) not in named_by_val]
     if options.named_splits:
         files = sources.with_named_splits(files, skipped)
-    if options.val or options.val_fraction == 0:  # then a dataset's own validation split has no use
+    if options.val or options.val_fraction == 0:  # then a validation split that came with the dataset is not used
         skipped += Counter({"files of a validation split": sum(file.split == "val" for file in files)})
         files = sources.with_validation(files, validation)
     return sorted(files, key=lambda file: file.split != "val")
 
 
-def say_share_read(files: list[File], options: PrepareOptions, kept_bytes: int) -> None:
-    """Says how much of the text --max_tokens kept. The total is estimated from the first few megabytes."""
+def report_fraction_kept(files: list[File], options: PrepareOptions, kept_bytes: int) -> None:
+    """Prints what fraction of the text --max_tokens kept. The total is estimated from the first few megabytes."""
     read_before = records.CountedFile.bytes_read
     documents = sources.documents(files, options, Counter())
     chunks = (chunk for _, first, rest in documents for chunk in itertools.chain([first], rest))
@@ -116,11 +120,14 @@ def say_share_read(files: list[File], options: PrepareOptions, kept_bytes: int) 
 
 
 def recorded_options(options: PrepareOptions) -> dict[str, Any]:
-    """Returns the options that affect the tokens. The newer ones count only if given, so that old data stays valid."""
+    """Returns the options that affect the tokens, and that therefore belong in the fingerprint."""
     values = vars(replace(options, sources=[], out=None, workers=None))
     defaults = vars(PrepareOptions())
-    names = sorted(values, key=lambda name: name in ("prompt_field", "reply_field"))  # the order in old fingerprints
-    return {name: values[name] for name in names if name not in NEWER_OPTIONS or values[name] != defaults[name]}
+    # The hash depends on the order of the keys, and stored fingerprints have these two keys last.
+    names = sorted(values, key=lambda name: name in ("prompt_field", "reply_field"))
+    return {
+        name: values[name] for name in names if name not in RECORDED_ONLY_IF_GIVEN or values[name] != defaults[name]
+    }
 
 
 def given_flags(options: PrepareOptions) -> dict[str, Any]:
@@ -130,7 +137,10 @@ def given_flags(options: PrepareOptions) -> dict[str, Any]:
 
 
 def template_date(options: PrepareOptions, folder: Path) -> str:
-    """Returns the date for a chat template to write. The data keeps it, so that another day gives the same tokens."""
+    """Returns the date for a chat template that includes today's date, as Llama 3's does.
+
+    The date is stored in meta.json and reused, so that preparing the data on another day gives the same tokens.
+    """
     date = options.date
     with contextlib.suppress(UserError, OSError, LookupError, TypeError):
         date = date or str(shards.read_meta(folder)["flags"]["date"])
@@ -140,42 +150,45 @@ def template_date(options: PrepareOptions, folder: Path) -> str:
         raise UserError(f"--date is {date!r}; write it as YYYY-MM-DD") from None
 
 
-def input_fingerprint(files: list[File], options: PrepareOptions, tokenizer: Tokenizer | None, kind: str) -> str:
-    """Hashes the files' names, sizes and times, the options and the tokenizer: all that could change the output."""
+def input_fingerprint(files: list[File], options: PrepareOptions, tokenizer: Tokenizer | None, data_format: str) -> str:
+    """Hashes all that affects the output: the files' names, sizes and times, the options and the tokenizer."""
     inputs = [[file.name if file.remote else os.path.abspath(file.name), file.size, file.modified] for file in files]
-    described: list[Any] = [inputs, recorded_options(options), tokenizer and tokenizer.fingerprint]
-    if tokenizer and (tokenizer.chat_template or tokenize.has_own_start(tokenizer)):
-        described += [tokenizer.chat_template, tokenizer.named_tokens, tokenizer.stops, tokenizer.prefix]
-    if kind != "text":
-        described.append(kind)
-    return hashlib.sha256(json.dumps(described).encode()).hexdigest()
+    to_hash: list[Any] = [inputs, recorded_options(options), tokenizer and tokenizer.fingerprint]
+    if tokenizer and (tokenizer.chat_template or tokenize.has_separate_bos(tokenizer)):
+        to_hash += [tokenizer.chat_template, tokenizer.named_tokens, tokenizer.stops, tokenizer.prefix]
+    if data_format != "text":
+        to_hash.append(data_format)
+    return hashlib.sha256(json.dumps(to_hash).encode()).hexdigest()
 
 
 def code_hash() -> str:
-    """Hashes the code that prepares data, so that an edit to it takes effect."""
-    ours = (content for name, content in project.CONTENTS.items() if name == "prepare.py" or "/corpus/" in name)
-    return hashlib.sha256(b"".join(ours)).hexdigest()[:16]
+    """Hashes the code that prepares data, so that the data is prepared again after that code is edited."""
+    code = (content for name, content in project.CONTENTS.items() if name == "prepare.py" or "/corpus/" in name)
+    return hashlib.sha256(b"".join(code)).hexdigest()[:16]
 
 
-def is_current(folder: Path, fingerprint: str, tokenizer: Tokenizer | None) -> bool:
-    """Whether a folder is whole, and was made from these inputs by this code.
+def is_up_to_date(folder: Path, fingerprint: str, tokenizer: Tokenizer | None) -> bool:
+    """Whether a folder holds a complete dataset that was made from these inputs by this code.
 
-    Data from another version counts, unless its chat template has been edited, since a run may need its very tokens.
+    Data that another version of gptkiln made also counts as up to date, since a run can resume only on exactly the same
+    tokens. The exception is data whose chat template was gptkiln's built-in one, if that template has since been
+    edited.
     """
     try:
-        shards.finish_moving_in(folder)
+        shards.finish_interrupted_install(folder)
         meta = shards.read_meta(folder)
         code_was_edited = meta.get("gptkiln") == VERSION and meta.get("code") != code_hash()
         if meta.get("fingerprint") != fingerprint or code_was_edited:
             return False
-        from gptkiln.corpus import load  # this too imports torch
+        from gptkiln.corpus import load  # imported only here, because it imports torch, which is slow
 
         template = load.open_prepared(folder).tokenizer.chat_template or ""
     except (UserError, OSError):
         return False
 
     has_conversations = meta.get("chat") and meta.get("format") != "prompts"
-    if has_conversations and not (tokenizer and tokenizer.chat_template):  # they were written with our own template
+    # Then they were rendered with the built-in template.
+    if has_conversations and not (tokenizer and tokenizer.chat_template):
         return template.removeprefix("{{ bos_token }}") == chat.SIMPLE_TEMPLATE
     return True
 
@@ -184,66 +197,71 @@ def split_sizes(files: list[File], options: PrepareOptions) -> tuple[float, dict
     """Returns the fraction to hold out, and the most tokens that each split may have."""
     max_tokens = options.max_tokens or sys.maxsize
     size = min(sum(file.size for file in files), max_tokens * tokenize.CHARS_PER_TOKEN)
-    fraction = min(0.1, VALIDATION_BYTES / max(size, 1)) if options.val_fraction is None else options.val_fraction
+    fraction = min(0.1, MAX_VALIDATION_BYTES / max(size, 1)) if options.val_fraction is None else options.val_fraction
     val_limit = min(max(2, round(max_tokens * fraction)), max_tokens - 2) if fraction else 0
     return fraction, {"train": max_tokens - val_limit, "val": val_limit}
 
 
 def prepare(options: PrepareOptions) -> Path:
     """Prepares the sources, unless their folder is already up to date, and returns that folder."""
-    check(options)
+    check_options(options)
     folder = Path(options.out) if options.out else shards.default_folder(options.sources[0])
     tokenizer = None if options.tokenizer in ("bpe", "char") else find_tokenizer(options.tokenizer)
     skipped: Counter[str] = Counter()
     files = find_files(options, folder, skipped)
-    own_validation = any(file.split == "val" for file in files)
+    has_validation_files = any(file.split == "val" for file in files)
 
-    # Looking into a remote file would download it, even for a corpus that is already prepared.
+    # Detecting a remote file's format would download the file. So first check whether it is already prepared as text.
     is_remote = any(file.remote for file in files)
-    is_known = is_remote and is_current(folder, input_fingerprint(files, options, tokenizer, "text"), tokenizer)
-    kind: conversations.Format = "text" if is_known else chat_files.format_of_files(files, options)
-    if options.system and kind == "text":
+    is_prepared_as_text = is_remote and is_up_to_date(
+        folder, input_fingerprint(files, options, tokenizer, "text"), tokenizer
+    )
+    data_format: conversations.Format = "text" if is_prepared_as_text else chat_files.format_of_files(files, options)
+    if options.system and data_format == "text":
         raise UserError(
             "--system is for conversations and prompts, and these files are read as plain text.\n"
             "Leave it out, or add --format prompts, or name two fields with --prompt_field and --reply_field."
         )
-    fingerprint = input_fingerprint(files, options, tokenizer, kind)
-    if not options.out and not is_current(folder, fingerprint, tokenizer):
-        folder = shards.default_folder(options.sources[0], may_be_old=False)
-    if is_current(folder, fingerprint, tokenizer):
-        # Written again, so that train.py takes it as the newest dataset. Before version 0.4 it lacked this key.
-        storage.write_json(folder / "meta.json", shards.read_meta(folder) | {"own_validation": own_validation})
+    fingerprint = input_fingerprint(files, options, tokenizer, data_format)
+    if not options.out and not is_up_to_date(folder, fingerprint, tokenizer):
+        folder = shards.default_folder(options.sources[0], allow_other_version=False)
+    if is_up_to_date(folder, fingerprint, tokenizer):
+        # Rewrite meta.json, so that train.py sees this as the newest dataset. Data from before version 0.4 lacks the
+        # key "own_validation", which says whether the sources came with validation files.
+        storage.write_json(folder / "meta.json", shards.read_meta(folder) | {"own_validation": has_validation_files})
         say(f"{folder} is up to date")
         return folder
 
     with shards.building(folder) as staging:
         if shards.is_prepared(folder):
             say(f"replacing the dataset in {folder}; a run on the old one resumes only if the tokens come out the same")
-        if kind != "text" and tokenizer and "strftime_now" in (tokenizer.chat_template or ""):
+        if data_format != "text" and tokenizer and "strftime_now" in (tokenizer.chat_template or ""):
             options = replace(options, date=template_date(options, folder))
-        reading = replace(options, format=kind)
-        fraction, limits = split_sizes(files, options)
-        tokenizer, writers = tokenize.write_splits(files, reading, tokenizer, fraction, limits, staging, skipped)
-        if kind == "text":
+        resolved_options = replace(options, format=data_format)
+        val_fraction, token_limits = split_sizes(files, options)
+        tokenizer, writers = tokenize.write_splits(
+            files, resolved_options, tokenizer, val_fraction, token_limits, staging, skipped
+        )
+        if data_format == "text":
             unused_fields.say_for_text(files, options, given_flags(options))
-        if writers["train"].full and kind == "text" and not any(file.remote for file in files):
-            say_share_read(files, options, sum(writer.bytes for writer in writers.values()))
+        if writers["train"].full and data_format == "text" and not any(file.remote for file in files):
+            report_fraction_kept(files, options, sum(writer.bytes for writer in writers.values()))
 
         details: dict[str, Any] = {
             "sources": options.sources,
             "flags": given_flags(options),
             "gptkiln": VERSION,
-            "format": kind,
+            "format": data_format,
         }
-        if kind != "text":
+        if data_format != "text":
             details["chat"] = True
-        details |= {"own_validation": own_validation, "skipped": skipped}
+        details |= {"own_validation": has_validation_files, "skipped": skipped}
         shards.write_meta(staging, tokenizer, writers, **details, fingerprint=fingerprint, code=code_hash())
     return folder
 
 
-def is_output(path: Path, folder: Path) -> bool:
-    """Whether this is one of our own output files, which can happen when --out is also a source folder."""
+def is_output_file(path: Path, folder: Path) -> bool:
+    """Whether prepare.py itself wrote this file, which can happen if --out is also a source folder."""
     return path.name in ("meta.json", "tokenizer.json") and path.parent.resolve() == folder.resolve()
 
 

@@ -22,7 +22,8 @@ from config import Settings, UserError
 from gptkiln import VERSION
 from gptkiln.common.messages import command, program, say_once
 
-# Other trainers' flags, and our fields for them. A command accepts an alias if it has one of the fields.
+# The flags of other training scripts, and the fields here that mean the same. A command accepts such a flag if it has
+# one of the listed fields.
 ALIASES = {
     "max_lr": ["learning_rate"],
     "steps": ["max_iters"],
@@ -49,12 +50,12 @@ HINTS = {
     "--always_save_checkpoint": "latest.pt is always saved, and ckpt.pt holds the best model",
     "--backend": "the backend follows the device",
 }
-# Flags that take one value, and what someone who gives two probably wants.
-MEANT_AS_LIST = {
+# Flags that take only one value, and the hint for a user who passes such a flag twice.
+HINTS_IF_REPEATED = {
     "data": "--mix DATA=WEIGHT trains on several datasets",
     "text_field": "--template joins several fields",
 }
-BRIEF_ABOVE = 40  # with more flags than this, -h shows only the common ones
+MAX_FLAGS_IN_SHORT_HELP = 40  # with more flags than this, -h shows only the common ones
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 TYPE_NAMES = {int: "a whole number", float: "a number", bool: "True or False", str: "text"}
 NUMBER = re.compile(r"[-+]?(\d[\d_]{0,40}\.?\d{0,40}|\.\d{1,40})(e[-+]?\d\d?)?")  # such as 3e-4 or 10_000
@@ -73,9 +74,9 @@ def field_types(*classes: type) -> dict[str, Any]:
     return {field.name: hints[cls][field.name] for cls in classes for field in dataclasses.fields(cls)}
 
 
-def alternatives(kind: Any) -> tuple[Any, ...]:
+def alternatives(annotation: Any) -> tuple[Any, ...]:
     """Returns the members of a union such as `int | None`, or the type itself."""
-    return get_args(kind) if get_origin(kind) in (Union, type(int | None)) else (kind,)
+    return get_args(annotation) if get_origin(annotation) in (Union, type(int | None)) else (annotation,)
 
 
 def split_items(text: str) -> list[str]:
@@ -91,47 +92,48 @@ def split_items(text: str) -> list[str]:
     return [item.strip() for item in items if item.strip()]
 
 
-def convert(name: str, kind: Any, value: Any) -> Any:
+def convert(name: str, annotation: Any, value: Any) -> Any:
     """Converts a flag's text, or a value from a file, to the field's type."""
-    kinds = [option for option in alternatives(kind) if option is not NoneType]
-    is_none = value is None or (str(value).strip().lower() == "none" and kinds != [str])
-    if is_none and NoneType in alternatives(kind):
+    allowed_types = [candidate for candidate in alternatives(annotation) if candidate is not NoneType]
+    is_none = value is None or (str(value).strip().lower() == "none" and allowed_types != [str])
+    if is_none and NoneType in alternatives(annotation):
         return None
 
-    *first_kinds, last_kind = sorted(kinds, key=lambda option: option is str)  # any text is a str, so that is last
-    for option in first_kinds:
+    # Str is tried last, since it accepts any text.
+    *first_types, last_type = sorted(allowed_types, key=lambda candidate: candidate is str)
+    for candidate in first_types:
         with contextlib.suppress(UserError):
-            return convert(name, option, value)
-    if (get_origin(last_kind) or last_kind) in (list, tuple, dict):
-        return convert_container(name, last_kind, value)
-    return convert_scalar(name, last_kind, value)
+            return convert(name, candidate, value)
+    if (get_origin(last_type) or last_type) in (list, tuple, dict):
+        return convert_container(name, last_type, value)
+    return convert_scalar(name, last_type, value)
 
 
-def convert_scalar(name: str, kind: Any, value: Any) -> Any:
-    if kind is Any:
+def convert_scalar(name: str, annotation: Any, value: Any) -> Any:
+    if annotation is Any:
         return value
     text = str(value).strip().lower()
-    if get_origin(kind) is Literal:
-        choices = {str(choice).lower(): choice for choice in get_args(kind)}
+    if get_origin(annotation) is Literal:
+        choices = {str(choice).lower(): choice for choice in get_args(annotation)}
         if text not in choices:
             raise UserError(f"--{name} is {value!r:.60}; it must be one of {', '.join(choices)}")
         return choices[text]
-    if kind not in TYPE_NAMES:
+    if annotation not in TYPE_NAMES:
         raise UserError(
-            f"the field {name} has the type {kind}; use numbers, bool, str, or a list, tuple or dict of them"
+            f"the field {name} has the type {annotation}; use numbers, bool, str, or a list, tuple or dict of them"
         )
 
-    if kind is float and type(value) is float and not math.isnan(value):
+    if annotation is float and type(value) is float and not math.isnan(value):
         return value
-    if kind is str and isinstance(value, str | os.PathLike) and "\0" not in str(value):
+    if annotation is str and isinstance(value, str | os.PathLike) and "\0" not in str(value):
         return os.fspath(value)
-    if kind is bool and text in BOOLEANS:
+    if annotation is bool and text in BOOLEANS:
         return BOOLEANS[text]
-    if kind in (int, float) and NUMBER.fullmatch(text):
+    if annotation in (int, float) and NUMBER.fullmatch(text):
         number = Decimal(text)  # this is exact, so 2e9 can be a whole number
-        if kind is float or number == int(number):
-            return kind(number)
-    raise UserError(f"--{name} is {value!r:.60}; it must be {TYPE_NAMES[kind]}")
+        if annotation is float or number == int(number):
+            return annotation(number)
+    raise UserError(f"--{name} is {value!r:.60}; it must be {TYPE_NAMES[annotation]}")
 
 
 def parse_container(text: str) -> Any:
@@ -143,11 +145,11 @@ def parse_container(text: str) -> Any:
     return split_items(text.strip().strip("[]()"))
 
 
-def convert_container(name: str, kind: Any, value: Any) -> Any:
-    container = get_origin(kind) or kind
-    item_types = get_args(kind)
+def convert_container(name: str, annotation: Any, value: Any) -> Any:
+    container = get_origin(annotation) or annotation
+    item_types = get_args(annotation)
     if isinstance(value, str):
-        if kind == list[str]:  # a comma may be part of a path or of a stop string
+        if annotation == list[str]:  # a comma may be part of a path or of a stop string
             return [value]
         value = parse_container(value)
 
@@ -166,35 +168,41 @@ def convert_container(name: str, kind: Any, value: Any) -> Any:
     return container(convert(name, item_type, item) for item_type, item in zip(item_types, value, strict=True))
 
 
-def field_named(key: object, origin: str, *classes: type) -> str:
-    """Returns the field that a key stands for, even if it is spelled with hyphens or is another trainer's name."""
+def field_named(key: object, source_name: str, *classes: type) -> str:
+    """Returns the name of the field that a key means, even if the key has hyphens or is one of the ALIASES.
+
+    `source_name` says where the key came from, for the error message.
+    """
     types = field_types(*classes)
     name = str(key).replace("-", "_")
     for candidate in (name, *ALIASES.get(name, [])):
         if candidate in types:
             return candidate
-    raise UserError(f"{origin} has an unknown setting {key!r:.60}{did_you_mean(name, types)}")
+    raise UserError(f"{source_name} has an unknown setting {key!r:.60}{did_you_mean(name, types)}")
 
 
-def checked(values: Any, origin: str, *classes: type) -> Settings:
-    """Checks settings that come from a file or a function call against the same names and types as flags."""
+def checked(values: Any, source_name: str, *classes: type) -> Settings:
+    """Returns settings from a file or a function call, checked and converted as flags would be.
+
+    `source_name` says where the settings came from, for error messages.
+    """
     if not isinstance(values, dict):
-        raise UserError(f"{origin} must hold a table of settings, as a run's config.json does")
+        raise UserError(f"{source_name} must hold a table of settings, as a run's config.json does")
     settings = Settings()
     for key, value in values.items():
-        name = field_named(key, origin, *classes)
+        name = field_named(key, source_name, *classes)
         try:
             settings |= setting(name, field_types(*classes)[name], value)
         except UserError as error:
-            raise UserError(f"in {origin}, {str(error).removeprefix('--')}") from None
+            raise UserError(f"in {source_name}, {str(error).removeprefix('--')}") from None
     return settings
 
 
-def setting(name: str, kind: Any, value: Any) -> Settings:
-    """Returns the converted setting. `--batch_size auto` is another way to write `--fit_batch`."""
+def setting(name: str, annotation: Any, value: Any) -> Settings:
+    """Returns {name: converted value}. `--batch_size auto` is another way to write `--fit_batch`."""
     if (name, value) == ("batch_size", "auto"):
         return {"fit_batch": True}
-    return {name: convert(name, kind, value)}
+    return {name: convert(name, annotation, value)}
 
 
 def to_arguments(settings: Settings) -> list[str]:
@@ -213,6 +221,8 @@ def build(cls: type, settings: Settings) -> Any:
 
 
 class Parser(argparse.ArgumentParser):
+    """An ArgumentParser that raises a UserError, where argparse would print its usage and exit."""
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}; see --help")
 
@@ -221,22 +231,27 @@ class JoinValues(argparse.Action):
     """Makes `--betas 0.9 0.95` mean `--betas 0.9,0.95`. A list's flag may also be repeated, to add to it."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
-        earlier = [getattr(namespace, self.dest)] if self.const and self.dest in namespace else []
+        may_repeat = self.const  # set by `argparse_options`
+        earlier = [getattr(namespace, self.dest)] if may_repeat and self.dest in namespace else []
         setattr(namespace, self.dest, ",".join([*earlier, *values]))
 
 
 class LastValue(argparse.Action):
-    """Keeps a flag's last value, as usual, but tells someone who gave two what they probably wanted."""
+    """Keeps a flag's last value, as argparse does, but prints a hint if the flag was given two different values."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
         if getattr(namespace, self.dest, value) != value:
-            say_once(f"{flag} was given twice, so only {value} counts; {MEANT_AS_LIST[self.dest]}")
+            say_once(f"{flag} was given twice, so only {value} counts; {HINTS_IF_REPEATED[self.dest]}")
         setattr(namespace, self.dest, value)
 
 
 @cache
-def comments_of(cls: type) -> dict[str, tuple[str, str]]:
-    """Returns each field's heading, which is the last comment on a line of its own, and the comment beside it."""
+def field_comments(cls: type) -> dict[str, tuple[str, str]]:
+    """Reads a dataclass's source, and returns (heading, comment) for each field, for --help.
+
+    The heading is the nearest comment above the field that has a line to itself. The comment is the one beside the
+    field.
+    """
     base_classes_first = cls.__mro__[-2::-1]  # without `object`
     source = "".join(map(inspect.getsource, base_classes_first))
     comments = {}
@@ -254,34 +269,38 @@ def help_for(field: dataclasses.Field, comment: str) -> str:
     if field.default not in (None, dataclasses.MISSING):
         on_a_cpu = f"; {field.metadata['cpu']} on a CPU" if "cpu" in field.metadata else ""
         comment += f" (default: {field.default!r}{on_a_cpu})"
-    return comment.replace("%", "%%")  # argparse formats it
+    return comment.replace("%", "%%")  # argparse applies %-formatting to help texts
 
 
-def argparse_options(field: dataclasses.Field, kind: Any) -> dict[str, Any]:
+def argparse_options(field: dataclasses.Field, annotation: Any) -> dict[str, Any]:
     """Returns the keywords of `add_argument` that say how a flag takes its values."""
     options: dict[str, Any] = {"metavar": "X"}
-    if get_origin(kind) is Literal:
-        options["metavar"] = "{" + ",".join(map(str, get_args(kind))) + "}"
-    if kind is bool or "bare" in field.metadata:  # the flag may stand without a value
+    if get_origin(annotation) is Literal:
+        options["metavar"] = "{" + ",".join(map(str, get_args(annotation))) + "}"
+    # The flag may be given without a value; metadata["bare"] is the value that it then gets.
+    if annotation is bool or "bare" in field.metadata:
         options |= {"nargs": "?", "const": field.metadata.get("bare", "true")}
-    if kind == list[str]:
+    if annotation == list[str]:
         options["action"] = "append"
-    elif field.name in MEANT_AS_LIST:
+    elif field.name in HINTS_IF_REPEATED:
         options["action"] = LastValue
-    elif (get_origin(kind) or kind) in (list, tuple):
-        may_repeat = get_origin(kind) is list
+    elif (get_origin(annotation) or annotation) in (list, tuple):
+        may_repeat = get_origin(annotation) is list
         options |= {"action": JoinValues, "nargs": "+", "metavar": "X,Y", "const": may_repeat}
     return options
 
 
 def add_flags(parser: Parser, cls: Any, types: dict[str, Any], is_brief: bool) -> None:
-    """Adds a flag for each field, with its comment as help. Brief help shows only those under the first heading."""
+    """Adds a flag for each field, with the field's comment as its help.
+
+    With `is_brief`, which is for -h, the help shows only the flags under the dataclass's first heading.
+    """
     groups: dict[str, Any] = {"": parser}
     fields = dataclasses.fields(cls)
-    comments = comments_of(cls)
+    comments = field_comments(cls)
     for field in fields:
         name = field.name
-        kind = alternatives(types[name])[0]
+        annotation = alternatives(types[name])[0]
         heading, comment = comments.get(name, ("", ""))
         if heading not in groups:  # argparse hides a heading with no flags under it
             groups[heading] = parser.add_argument_group(heading)
@@ -289,12 +308,12 @@ def add_flags(parser: Parser, cls: Any, types: dict[str, Any], is_brief: bool) -
         help_text = argparse.SUPPRESS if is_hidden else help_for(field, comment)
 
         if field.metadata.get("positional"):
-            groups[heading].add_argument(name, nargs="*" if get_origin(kind) is list else "?", help=help_text)
+            groups[heading].add_argument(name, nargs="*" if get_origin(annotation) is list else "?", help=help_text)
             continue
-        spellings = [f"--{name}"]
+        flag_names = [f"--{name}"]
         if not is_brief:
-            spellings += [f"--{alias}" for alias, meant in ALIASES.items() if name in meant and alias not in types]
-        groups[heading].add_argument(*spellings, dest=name, help=help_text, **argparse_options(field, kind))
+            flag_names += [f"--{alias}" for alias, targets in ALIASES.items() if name in targets and alias not in types]
+        groups[heading].add_argument(*flag_names, dest=name, help=help_text, **argparse_options(field, annotation))
 
 
 def normalize_arguments(arguments: Sequence[str]) -> list[str]:
@@ -303,7 +322,7 @@ def normalize_arguments(arguments: Sequence[str]) -> list[str]:
     for word in arguments:
         previous = words[-1] if words else ""
         flag, equals, value = word.partition("=")
-        if previous == "--arm":  # its value is itself a string of flags
+        if previous == "--arm":  # this flag of sweep.py takes a string of other flags as its value
             words[-1] = f"{previous}={word}"
         elif re.fullmatch(r"--[a-zA-Z][\w-]*", flag):
             words.append("--" + flag[2:].replace("-", "_") + equals + value)
@@ -333,7 +352,7 @@ def parse(argv: Sequence[str] | None, description: str | None, *classes: type, e
     """Returns only the settings that the command line gives, without any defaults."""
     arguments = sys.argv[1:] if argv is None else argv
     types = field_types(*classes)
-    is_brief = "-h" in arguments and len(types) > BRIEF_ABOVE
+    is_brief = "-h" in arguments and len(types) > MAX_FLAGS_IN_SHORT_HELP
     parser = Parser(
         usage=argparse.SUPPRESS,
         description=re.sub(r"python (\w+)\.py", lambda match: " ".join(program(match[1])), description or ""),
@@ -356,6 +375,7 @@ def parse(argv: Sequence[str] | None, description: str | None, *classes: type, e
 
 
 def answer_early(description: str | None, *classes: type, epilog: str = "") -> None:
-    """A script calls this before it imports torch, so that --help and a mistyped flag are answered at once."""
-    with command(), contextlib.redirect_stderr(io.StringIO()):  # `main` parses again, and gives any notices then
+    """Handles --help and mistyped flags at once. A script calls this before its slow import of torch."""
+    # `main` parses the flags again, and prints any notices then.
+    with command(), contextlib.redirect_stderr(io.StringIO()):
         parse(None, description, *classes, epilog=epilog)

@@ -12,7 +12,7 @@ from gptkiln.common.messages import first_line
 
 
 @contextlib.contextmanager
-def reaching(repo: str, kind: str = "model") -> Iterator[None]:
+def hub_errors_as_user_errors(repo: str, kind: str = "model") -> Iterator[None]:
     """Turns any failure of the hub's client into a short message."""
     try:
         yield
@@ -32,16 +32,17 @@ def reaching(repo: str, kind: str = "model") -> Iterator[None]:
 
 def dataset_files(repo: str) -> tuple[str | None, dict[str, int]]:
     """Returns a dataset's current revision, and the size of each of its files."""
-    with reaching(repo, "dataset"):
+    with hub_errors_as_user_errors(repo, "dataset"):
         api = huggingface_hub.HfApi()
-        revision = api.dataset_info(repo, timeout=10).sha  # its own list of files is cut short in a large dataset
+        # The list of files in `dataset_info` is truncated for a large dataset, so the tree is listed instead.
+        revision = api.dataset_info(repo, timeout=10).sha
         tree = api.list_repo_tree(repo, recursive=True, revision=revision, repo_type="dataset")
-        return revision, {entry.path: entry.size for entry in tree if hasattr(entry, "size")}  # a folder has none
+        return revision, {entry.path: entry.size for entry in tree if hasattr(entry, "size")}  # folders have no size
 
 
 def download(repo: str, name: str, revision: str | None = None, kind: str = "model") -> Path:
     """Returns the path of one file of a repository, in the hub's cache."""
-    with reaching(repo, kind):
+    with hub_errors_as_user_errors(repo, kind):
         return Path(huggingface_hub.hf_hub_download(repo, name, revision=revision, repo_type=kind))
 
 
@@ -50,12 +51,12 @@ def download_model(repo: str, patterns: list[str], revision: str | None = None) 
     from huggingface_hub.utils import tqdm
 
     class DelayedBar(tqdm):
-        """Shows only after a second, and so not for files that are in the cache."""
+        """A progress bar that appears only after a second, and so not for files that are already in the cache."""
 
-        def __init__(self, *arguments: Any, **named: Any) -> None:
-            super().__init__(*arguments, **named | {"delay": 1, "leave": False})
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"delay": 1, "leave": False})
 
-    with reaching(repo):
+    with hub_errors_as_user_errors(repo):
         folder = huggingface_hub.snapshot_download(
             repo, allow_patterns=patterns, revision=revision, tqdm_class=DelayedBar
         )

@@ -1,4 +1,4 @@
-"""The range that each setting must lie in. A field of your own is checked only if you list it here."""
+"""The range that each setting must lie in. A field that you add to config.py is checked only if you list it here."""
 
 from config import LR_GROUPS, GPTConfig, Settings, UserError
 
@@ -31,13 +31,13 @@ NOT_NEGATIVE = {
     *("save_minutes", "keep_checkpoints", "max_new_tokens", "num_samples", "temperature", "top_k", "top_p", "min_p"),
     "repetition_penalty",
 }
-LIMITED = {*POSITIVE, *BELOW_ONE, *AT_MOST, *NOT_NEGATIVE}
+SETTINGS_WITH_LIMITS = {*POSITIVE, *BELOW_ONE, *AT_MOST, *NOT_NEGATIVE}
 
 
 def check_ranges(settings: Settings) -> None:
     """Raises a UserError for the first number that is outside its limits."""
     for name, value in settings.items():
-        if not (isinstance(value, int | float) and name in LIMITED):
+        if not (isinstance(value, int | float) and name in SETTINGS_WITH_LIMITS):
             continue
         if name in POSITIVE and value <= 0:
             raise UserError(f"--{name} is {value}; it must be above 0")
@@ -50,16 +50,18 @@ def check_ranges(settings: Settings) -> None:
             raise UserError(f"--{name} is {value}; it must be at most {highest}")
 
 
-def check_shape(c: GPTConfig) -> None:
+def check_shape(config: GPTConfig) -> None:
     """Raises a UserError if no model can be built from these settings."""
-    check_ranges(vars(c))
-    if not c.head_size and c.n_embed % c.n_head:
-        raise UserError(f"--n_embed {c.n_embed} is not divisible by --n_head {c.n_head}; change one of them")
-    if c.n_head % c.kv_heads:
-        raise UserError(f"--n_head {c.n_head} is not divisible by --n_kv_head {c.kv_heads}; change one of them")
-    if c.positions == "rope" and c.head_width % 2:
+    check_ranges(vars(config))
+    if not config.head_size and config.n_embed % config.n_head:
+        raise UserError(f"--n_embed {config.n_embed} is not divisible by --n_head {config.n_head}; change one of them")
+    if config.n_head % config.kv_heads:
         raise UserError(
-            f"RoPE rotates pairs of channels, and a head is {c.head_width} wide; make n_embed / n_head even"
+            f"--n_head {config.n_head} is not divisible by --n_kv_head {config.kv_heads}; change one of them"
         )
-    if c.rope_scaling and not (min(c.rope_scaling) > 0 and c.rope_scaling[1] < c.rope_scaling[2]):
+    if config.positions == "rope" and config.head_width % 2:
+        raise UserError(
+            f"RoPE rotates pairs of channels, and a head is {config.head_width} wide; make n_embed / n_head even"
+        )
+    if config.rope_scaling and not (min(config.rope_scaling) > 0 and config.rope_scaling[1] < config.rope_scaling[2]):
         raise UserError("--rope_scaling needs numbers above 0, with its low factor below its high one")

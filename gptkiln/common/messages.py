@@ -17,13 +17,13 @@ from typing import Any, TextIO
 from config import UserError
 
 # Exit statuses. 0 is success.
-MISTAKE = 1  # the default for a UserError
-DIVERGED = 3
-STOPPED = 75  # EX_TEMPFAIL in sysexits.h: the run is saved and wants to be started again
+USER_ERROR = 1  # the default for a UserError
+DIVERGED = 3  # training diverged
+STOPPED = 75  # EX_TEMPFAIL in sysexits.h: the run was stopped and saved, and should be started again to resume
 ABORTED = 130  # by Ctrl-C
 
 IS_WINDOWS = os.name == "nt"
-SLOW_SECONDS = 3
+SLOW_SECONDS = 3  # how long `said_if_slow` waits before it prints
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -34,19 +34,19 @@ def without_password(value: Any) -> Any:
 
 def say(text: str, stream: TextIO | None = None) -> None:
     """Prints a notice to standard error, above any progress bar."""
-    from tqdm import tqdm  # here, so that --help does not wait for it
+    from tqdm import tqdm  # imported here, so that --help does not wait for the import
 
     with contextlib.suppress(OSError):  # a terminal that has hung up must not keep a run from saving
         tqdm.write(without_password(text), file=stream or sys.stderr)
 
 
-say_once = functools.cache(say)
+say_once = functools.cache(say)  # like `say`, but prints each distinct text only once
 
 
 @contextlib.contextmanager
-def said_if_slow(what: str) -> Iterator[None]:
-    """Says what is going on, once it has taken a few seconds."""
-    timer = threading.Timer(SLOW_SECONDS, say, [f"{what}...", sys.stderr])
+def said_if_slow(activity: str) -> Iterator[None]:
+    """Prints `activity` as a notice if the body of the `with` statement takes more than a few seconds."""
+    timer = threading.Timer(SLOW_SECONDS, say, [f"{activity}...", sys.stderr])
     timer.daemon = True
     timer.start()
     try:
@@ -66,7 +66,7 @@ def shell_quote(word: str) -> str:
         return shlex.quote(word)
     if re.fullmatch(r"[\w+=:./\\-]+", word):
         return word
-    # There a backslash is an escape only before a double quote, and the closing quote counts as one.
+    # On Windows a backslash is an escape only before a double quote, and that includes the closing quote added here.
     backslashes_doubled = re.sub(r'(\\+)(?="|\Z)', r"\1\1", word)
     return '"' + backslashes_doubled.replace('"', '\\"') + '"'
 
@@ -87,7 +87,7 @@ def shell_split(text: str) -> list[str]:
 
 
 def first_line(error: BaseException) -> str:
-    """Returns the start of an error's message, to quote in one of ours."""
+    """Returns the first line of an error's message, to be quoted in a UserError."""
     return (str(error).strip() or type(error).__name__).splitlines()[0][:200]
 
 
@@ -95,8 +95,9 @@ def first_line(error: BaseException) -> str:
 def command() -> Iterator[None]:
     """Wraps each `main`, and turns a user's mistake into a message. Any other error keeps its traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # a model's text, whatever the locale
-    if sys.stderr is None:  # it was closed, and libraries would write their notices among the results
+        # Generated text may hold any character, whatever the locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
+    if sys.stderr is None:  # standard error was closed, and libraries would then print their notices to standard output
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     say_once.cache_clear()
     try:
@@ -105,14 +106,14 @@ def command() -> Iterator[None]:
             sys.stdout.flush()
     except BrokenPipeError:  # as in `sample.py | head`
         sys.stdout = None  # or the interpreter fails again when it flushes on exit
-        sys.exit(MISTAKE)
+        sys.exit(USER_ERROR)
     except (UserError, OSError) as error:
         # Our own writes name their file, so a full disk with no file name means a redirected standard output.
         if isinstance(error, OSError) and error.errno in DISK_FULL and not error.filename:
             error = UserError(f"cannot write to standard output: {error.strerror}")
             sys.stdout = None
         say(f"error: {error}")
-        sys.exit(getattr(error, "status", MISTAKE))
+        sys.exit(getattr(error, "status", USER_ERROR))
     except KeyboardInterrupt:
         sys.exit(ABORTED)
 

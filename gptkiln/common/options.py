@@ -1,4 +1,9 @@
-"""Each command's own flags, as dataclasses. Unlike the settings in config.py, they are not saved with a run."""
+"""Each command's own flags, as dataclasses. Unlike the settings in config.py, they are not saved with a run.
+
+flags.py makes --help from this source: the comment beside a field is that flag's help, and a comment on a line of its
+own is a heading. In a field's metadata, "positional" makes it a positional argument, and "bare" is the value that the
+flag gets when it is given without one. A record is one JSON object or table row of an input file.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -13,6 +18,8 @@ def unescaped(text: str) -> str:
 
 @dataclass
 class TrainOptions:
+    """The flags of train.py that choose where its settings come from, and whether it resumes a run."""
+
     preset: list[str] = field(default_factory=list)  # named settings, which --help lists; repeat the flag to stack them
     config: str | None = None  # a JSON or TOML file of settings, such as a run's config.json
     resume: str | None = field(default=None, metadata={"bare": "true"})  # continue --out_dir; `auto`: if it has a run
@@ -25,6 +32,8 @@ class TrainOptions:
 
 @dataclass
 class SweepOptions:
+    """The flags of sweep.py. An arm is one variant of the settings, which is compared with the baseline."""
+
     # The sweep
     vary: list[str] = field(default_factory=list)  # FIELD=V1,V2,... or preset=A,B+C; repeat the flag for a grid
     arm: list[str] = field(default_factory=list)  # "FLAGS" of one change, to compare with a baseline; repeatable
@@ -34,6 +43,8 @@ class SweepOptions:
 
 @dataclass
 class Reading:
+    """Options for reading input files, which prepare.py, sample.py and eval.py share."""
+
     # Reading text
     text_field: str | None = None  # the field, column or dotted path that has the text; default: `text` or `content`
     separator: str | None = None  # splits each text into documents; \n and \t are understood
@@ -47,6 +58,8 @@ class Reading:
 
 @dataclass
 class PrepareOptions(Reading):
+    """The flags of prepare.py."""
+
     # What to prepare
     sources: list[str] = field(default_factory=list, metadata={"positional": True})  # files, folders, globs, corpora
     out: str | None = None  # the folder to write; default: data/NAME, after the first source
@@ -67,6 +80,8 @@ class PrepareOptions(Reading):
 
 @dataclass
 class ModelOptions:
+    """The flags that say which model to load, on which device and in which precision."""
+
     # The model
     model: str = TrainingConfig.out_dir  # a run, a checkpoint, a Hugging Face folder or a hub id
     device: str | None = None  # cuda, cuda:1, mps or cpu; default: the best one here
@@ -75,6 +90,8 @@ class ModelOptions:
 
 @dataclass
 class Sampling:
+    """The flags that control text generation."""
+
     # Sampling
     max_new_tokens: int = 300  # the most tokens in a sample
     num_samples: int = 1  # samples, decoded together as one batch
@@ -91,6 +108,8 @@ class Sampling:
 
 @dataclass
 class SampleOptions(Reading):
+    """The flags of sample.py, besides those of `ModelOptions` and `Sampling`."""
+
     # What to write
     prompt: str = ""  # the text to continue; FILE:path reads it from a file
     interactive: bool = False  # ask for prompts; Ctrl-C ends a reply, /reset a chat, Ctrl-D the program
@@ -103,6 +122,8 @@ class SampleOptions(Reading):
 
 @dataclass
 class EvalOptions(Reading):
+    """The flags of eval.py, besides those of `ModelOptions`."""
+
     # What to score: one of --data, --text, --task and --questions
     data: str | None = None  # the whole validation split of this prepared data
     text: str | None = None  # this file or folder, read as prepare.py reads it, with a sliding window
@@ -122,6 +143,8 @@ class EvalOptions(Reading):
 
 @dataclass
 class ConvertOptions:
+    """The flags of convert.py."""
+
     model: str = field(default=TrainingConfig.out_dir, metadata={"positional": True})  # a run, or any other model
     to: Literal["hf", "gguf", "peft"] | None = None  # for transformers, for llama.cpp, or a LoRA adapter for PEFT
     out: str | None = None  # the folder or file to write
@@ -130,6 +153,8 @@ class ConvertOptions:
 
 @dataclass
 class PlotOptions:
+    """The flags of plot.py."""
+
     runs: list[str] = field(default_factory=list, metadata={"positional": True})  # run folders, or one sweep's
     out: str | None = None  # a .png, .svg or .pdf file; default: plot.png in the first run
     x: Literal["steps", "tokens", "time", "parameters", "flops"] = "steps"  # the horizontal axis

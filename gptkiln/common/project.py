@@ -1,6 +1,7 @@
-"""The project's own files: where they are, which git commit they come from, and how to copy them.
+"""The project's own source files: where they are, which git commit they come from, and how to copy them.
 
-`gptkiln init`, a run's code/ and a sweep all get the same copy: our files, and whichever of the user's they import.
+The code is copied by `gptkiln init`, into each run's code/ folder, and for each sweep. Every copy holds the same files:
+gptkiln's own, and any of the user's modules that those import.
 """
 
 import ast
@@ -21,7 +22,10 @@ ORIGIN_FILE = "origin.json"  # in a copy: the commit that it came from
 
 
 def imported_names(source: bytes, package: tuple[str, ...]) -> Iterator[list[str]]:
-    """Yields the dotted names that a file may import, as lists. `package` is its own, for relative imports."""
+    """Yields each dotted name that a file's source may import, split at the dots.
+
+    `package` is the package that the file is in, which is needed to resolve relative imports.
+    """
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             for alias in node.names:
@@ -36,8 +40,9 @@ def imported_names(source: bytes, package: tuple[str, ...]) -> Iterator[list[str
 
 
 def imported_files(root: Path, name: str, source: bytes) -> Iterator[str]:
-    """Yields the paths, relative to `root`, of the files there that the file of this name imports."""
-    with contextlib.suppress(SyntaxError):  # it is half-way through an edit, and Python will say so if it matters
+    """Yields the files under `root` that the file `name` imports. All paths are relative to `root`."""
+    # The file may be half edited; Python will report the error if the file is ever imported.
+    with contextlib.suppress(SyntaxError):
         for parts in imported_names(source, Path(name).parent.parts):
             for length in range(1, len(parts) + 1):  # importing a.b also imports a
                 stem = "/".join(parts[:length])
@@ -55,7 +60,7 @@ def find_files(root: Path, package: Path) -> dict[str, Path]:
             files[path.relative_to(package.parent).as_posix()] = path
     files = {name: path for name, path in files.items() if path.is_file()}
 
-    # Parsing all of our files would slow every start, so a regex first finds those that may import one of the user's.
+    # Parsing every file would slow each start, so a regex first finds the files that may import a user's module.
     user_modules = {re.escape(path.stem) for path in root.iterdir() if path.stem not in (*SCRIPTS, package.name)}
     user_import = rf"(?:from |import |import_module\(.)(?:[\w. ]+, *)*(?:{'|'.join(user_modules)})\b".encode()
     to_parse = [name for name, path in files.items() if re.search(user_import, path.read_bytes())]
@@ -72,10 +77,11 @@ def contents(files: dict[str, Path]) -> dict[str, bytes]:
     return {name: path.read_bytes() for name, path in files.items()}
 
 
-# The files are read now, as Python reads them, since they may be edited while a run or a notebook goes on.
+# The files are read at import time, so that a copy holds the code that is running, even if the files are edited while a
+# run or a notebook goes on.
 FILES = find_files(ROOT, PACKAGE)
 CONTENTS = contents(FILES)
-MODES = {name: path.stat().st_mode for name, path in FILES.items()}
+FILE_MODES = {name: path.stat().st_mode for name, path in FILES.items()}
 
 
 def is_copy(folder: Path) -> bool:
@@ -84,7 +90,10 @@ def is_copy(folder: Path) -> bool:
 
 
 def code_folder(run: Path) -> Path:
-    """Returns where a resumed run keeps this code: code/ if it holds the same, or else code/edit-N/."""
+    """Returns the folder, relative to a resumed run, that should hold the copy of the running code.
+
+    It is code/ unless that holds different code, and otherwise the first code/edit-N/ that is absent or the same.
+    """
     folder = Path("code")
     number = 0
     while (run / folder).exists() and not is_copy(run / folder):
@@ -95,7 +104,10 @@ def code_folder(run: Path) -> Path:
 
 @functools.cache
 def git_origin() -> dict[str, Any]:
-    """Returns the code's commit, and whether it differs from that. Both are None outside of a git checkout."""
+    """Returns the git "commit" of the code, and whether the code has been "edited" since.
+
+    A copy reads both from its origin.json. Otherwise, both are None outside of a git checkout.
+    """
 
     def git(*arguments: str) -> str:
         return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, check=True).stdout.decode().strip()
@@ -112,12 +124,15 @@ def git_origin() -> dict[str, Any]:
 def write_files(folder: Path) -> None:
     for name, content in CONTENTS.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).touch(MODES[name] | 0o600)  # a private file stays private
+        (folder / name).touch(FILE_MODES[name] | 0o600)  # a private file stays private
         (folder / name).write_bytes(content)
 
 
 def write_copy(folder: Path) -> None:
-    """Writes a copy with its commit. It is written under another name first, so a kill leaves no half of one."""
+    """Writes a copy of the code, with its commit in origin.json.
+
+    The folder is written under another name and then renamed, so a killed process never leaves a partial copy.
+    """
     staging = folder.with_name(f".{folder.name}-unfinished")
     write_files(staging)
     (staging / ORIGIN_FILE).write_text(json.dumps(git_origin()), encoding="utf-8")

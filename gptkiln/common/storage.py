@@ -1,4 +1,4 @@
-"""Folder locks, JSON files, and atomic writes, after which a file is whole or unchanged, even if we are killed."""
+"""Folder locks, JSON files, and atomic writes, which leave a file complete or unchanged if the process is killed."""
 
 import contextlib
 import json
@@ -30,7 +30,10 @@ def sync(path: Path) -> None:
 
 @contextlib.contextmanager
 def writing(path: Path, outcome: str = "") -> Iterator[None]:
-    """Turns an OSError into a message that names the path, which the error for a full disk does not."""
+    """Turns an OSError into a UserError that names the path, since the error for a full disk names no file.
+
+    `outcome` is appended to the message, to say what state the file was left in.
+    """
     try:
         yield
     except OSError as error:
@@ -38,7 +41,11 @@ def writing(path: Path, outcome: str = "") -> Iterator[None]:
 
 
 def rename_over(new: Path, path: Path) -> None:
-    """Windows cannot replace a file that is open, as ckpt.pt is while sample.py reads it, so there this waits."""
+    """Renames `new` to `path`, replacing any file there.
+
+    Windows cannot replace a file that is open, as ckpt.pt is while sample.py reads it. So on Windows this retries for a
+    while.
+    """
     deadline = time.monotonic() + READER_SECONDS
     while True:
         try:
@@ -66,7 +73,10 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def locked(folder: Path, if_busy: str, name: str = ".lock") -> Iterator[None]:
-    """Locks a folder. The system drops the lock when the process ends, so a killed run leaves none behind."""
+    """Locks a folder, or raises a UserError with the message `if_busy` if another process holds the lock.
+
+    The system releases the lock when the process ends, so a killed run leaves no stale lock.
+    """
     import filelock
 
     with writing(folder):
@@ -81,14 +91,18 @@ def locked(folder: Path, if_busy: str, name: str = ".lock") -> Iterator[None]:
 
 @contextlib.contextmanager
 def exporting_to(path: Path, shown_as: Path | None = None) -> Iterator[None]:
-    """Locks a file against a second export. The lock's own file does not stay, since the folder is the user's."""
+    """Locks an output file, so that two exports cannot write it at once. `shown_as` is its name in the error.
+
+    The lock file is deleted afterwards, so that nothing extra is left in the user's folder.
+    """
     lock = path.with_name(f".{path.name}.lock")
     if_busy = f"another export is writing {shown_as or path}; wait for it, or choose another --out"
     with locked(path.parent, if_busy, lock.name):
         try:
             yield
         finally:
-            with contextlib.suppress(OSError):  # Windows cannot remove an open file, and filelock does it there
+            # Windows cannot remove an open file, but there filelock removes it on release.
+            with contextlib.suppress(OSError):
                 lock.unlink()
 
 

@@ -1,4 +1,9 @@
-"""Opens a prepared folder, another trainer's .bin files or a mixture of them as `Data`: tokens with a tokenizer."""
+"""Opens a prepared folder, another trainer's .bin files or a mixture of them as `Data`: tokens with a tokenizer.
+
+A prepared folder is one that prepare.py wrote. `context` is the context length in tokens. A "row" is one training
+sequence, that is, one row of a batch, and `TextRows` (in dataset.py) serves a split as such sequences. Only
+conversations have `masks`, which mark the tokens that the loss is computed on.
+"""
 
 import contextlib
 import hashlib
@@ -20,7 +25,14 @@ from config import UserError
 from dataset import SPLITS, Dataset, TextRows, Tokens, derive_seed, whole_items
 from gptkiln.common.messages import first_line, say, say_once
 from gptkiln.corpus import fields, long_examples, shards
-from gptkiln.corpus.shards import finish_moving_in, is_prepared, own_files, prepare_command, read_meta, stored_tokenizer
+from gptkiln.corpus.shards import (
+    finish_interrupted_install,
+    is_prepared,
+    own_files,
+    prepare_command,
+    read_meta,
+    stored_tokenizer,
+)
 from gptkiln.corpus.tokenizer import Tokenizer, from_chars, gpt2
 
 
@@ -37,13 +49,13 @@ class Checksum:
     def __init__(self, files: list[Path]) -> None:
         self.files = files
         self.value: int | None = None
-        # The files' sizes and times. While these stay the same, the files need not be read again.
+        # The files' sizes and modification times. While these stay the same, the files need not be read again.
         self.stamp = repr([(file.stat().st_size, file.stat().st_mtime_ns) for file in files])
         self.thread = threading.Thread(target=self.compute, daemon=True)
 
     def compute(self) -> None:
         value = 0
-        with contextlib.suppress(OSError):  # the files are mapped, so training goes on even if they were deleted
+        with contextlib.suppress(OSError):  # the files are memory-mapped, so training goes on even if they were deleted
             for path in self.files:
                 with path.open("rb") as file:
                     while block := file.read(2**22):
@@ -55,7 +67,10 @@ class Checksum:
             self.thread.start()
 
     def to_store(self) -> dict[str, Any]:
-        """Returns the checksum for a checkpoint. It waits only briefly, so early saves on huge data may lack it."""
+        """Returns the checksum, to be saved in a checkpoint.
+
+        This waits only briefly for the thread, so in early checkpoints of a run on a huge dataset "crc32" may be None.
+        """
         if self.thread.is_alive():
             self.thread.join(0.2)
         return {"crc32": self.value, "stamp": zlib.crc32(self.stamp.encode())}
@@ -78,14 +93,18 @@ class Data(Dataset):
     tokenizer: Tokenizer
     origin: dict[str, Any] = field(default_factory=dict)  # the sources and flags that prepare.py was given
     checksum: Checksum = field(default_factory=lambda: Checksum([]))
-    trains_on_given_validation: bool = False  # only in a run that began before version 0.4
-    packs_long_examples_apart: bool = False  # see long_examples.py. A run that began without this goes on without it.
-    usual_lengths: dict[int, int] = field(default_factory=dict)  # a cache, by context
-    rows_apart: dict[tuple[str, int], TextRows] = field(default_factory=dict)  # a cache, by split and context
+    # Whether the user's validation files are trained on too, which is so only when resuming a run from before version
+    # 0.4.
+    trains_on_given_validation: bool = False
+    # Whether very long conversations get sequences of their own (see long_examples.py). A resumed run keeps the choice
+    # that it began with.
+    packs_long_examples_apart: bool = False
+    usual_length_cache: dict[int, int] = field(default_factory=dict)  # by context length
+    long_example_cache: dict[tuple[str, int], TextRows] = field(default_factory=dict)  # by split and context length
 
     @property
     def parts(self) -> dict[str, tuple["Data", float]]:
-        """The datasets that are evaluated apart, by name, each with its share of the mean."""
+        """The datasets in a mixture, by name, each with its weight in the mean loss. A single dataset is one part."""
         return {"": (self, 1.0)}
 
     @property
@@ -94,36 +113,47 @@ class Data(Dataset):
 
     @property
     def is_prompts(self) -> bool:
+        """Whether the data holds prompts with no replies, for reinforcement learning."""
         return self.origin.get("format") == "prompts"
 
     def usual_length(self, context: int) -> int:
-        """Returns the length of most batches. It is the context, unless a few conversations are very long."""
+        """Returns the sequence length of most batches.
+
+        It equals `context`, unless a few conversations are far longer than the rest. Then only the batches that hold
+        those conversations are as long as `context`.
+        """
         if not (self.masks and self.packs_long_examples_apart):
             return context
-        if context not in self.usual_lengths:
-            self.usual_lengths[context] = long_examples.usual_length(self, context)
-        return self.usual_lengths[context]
+        if context not in self.usual_length_cache:
+            self.usual_length_cache[context] = long_examples.usual_length(self, context)
+        return self.usual_length_cache[context]
 
     def rows(self, split: str, length: int) -> TextRows:
-        usual = self.usual_length(length)
-        if usual == length:
+        """Returns a split as training sequences of up to `length` tokens."""
+        usual_length = self.usual_length(length)
+        if usual_length == length:
             return super().rows(split, length)
-        if (split, length) not in self.rows_apart:
-            packed, short_rows = long_examples.pack_apart(self, split, length, usual)
-            rows = long_examples.RowsWithLongExamples(self, split, length, usual, packed, short_rows)
-            self.rows_apart[split, length] = rows
-        return self.rows_apart[split, length]
+        if (split, length) not in self.long_example_cache:
+            packed, short_sequence_count = long_examples.pack_apart(self, split, length, usual_length)
+            sequences = long_examples.RowsWithLongExamples(
+                self, split, length, usual_length, packed, short_sequence_count
+            )
+            self.long_example_cache[split, length] = sequences
+        return self.long_example_cache[split, length]
 
     def training_tokens(self, context: int) -> int:
-        """Returns the tokens that an epoch has in sequences of the usual length. A run's length follows from them."""
+        """Returns the tokens in one epoch, from which the number of training steps is computed.
+
+        Examples that are longer than `usual_length` are not counted.
+        """
         total = 0
         for data, _ in self.parts.values():
-            usual = data.usual_length(context)
-            if not data.masks or (not data.is_pairs and np.diff(data.ends["train"], prepend=0).max() <= usual):
+            usual_length = data.usual_length(context)
+            if not data.masks or (not data.is_pairs and np.diff(data.ends["train"], prepend=0).max() <= usual_length):
                 total += len(data.splits["train"])
                 continue
             for size, spans in long_examples.usable_items(data, "train", context):
-                if size <= usual:
+                if size <= usual_length:
                     total += sum(length for _, length in spans)
         return max(1, total)
 
@@ -138,15 +168,16 @@ class Data(Dataset):
             self.masks["val"] = self.masks["train"]
             self.ends["val"] = self.ends["train"]
 
-    def train_and_validate_on_all(self, with_given_validation: bool) -> None:
+    def train_and_validate_on_all(self, include_validation_files: bool) -> None:
         """Joins the splits of conversations, so that each conversation is both trained on and validated on.
 
-        Validation files that the user gave are left out of both, unless `with_given_validation`.
+        If the validation split came from files that the user gave, it is left out of both training and validation,
+        unless `include_validation_files` is true.
         """
-        self.trains_on_given_validation = with_given_validation
+        self.trains_on_given_validation = include_validation_files
         flags = self.origin.get("flags")
-        has_given_validation = self.origin.get("own_validation") or (isinstance(flags, dict) and flags.get("val"))
-        if has_given_validation and not with_given_validation:
+        has_validation_files = self.origin.get("own_validation") or (isinstance(flags, dict) and flags.get("val"))
+        if has_validation_files and not include_validation_files:
             say(f"the validation files of {self.path} are not trained on; eval.py --data scores the model on them")
             self.validate_on_training_data()
             return
@@ -168,7 +199,11 @@ class Data(Dataset):
             self.check_ids(sample_of(tokens))
 
     def check_tokenizer(self, tokenizer: Tokenizer, model_name: str, may_grow: bool = False) -> None:
-        """Refuses data from another tokenizer. With `may_grow`, it may have chat tokens that the model lacks."""
+        """Raises a UserError unless this data was encoded with the model's `tokenizer`.
+
+        With `may_grow`, the data's vocabulary may also have special tokens for chat that the model's lacks, since the
+        caller will enlarge the model's embedding.
+        """
         if tokenizer.extends(self.tokenizer):
             return
         if self.tokenizer.extends(tokenizer):
@@ -193,15 +228,15 @@ class Data(Dataset):
 def say_what_was_cut(data: Data, split: str, context: int) -> None:
     """Tells the user how many conversations are too long for this context."""
     packed = dataset.pack(data, split, context)
-    lost = []
+    notices = []
     if packed.cut:
-        lost.append(f"{packed.cut:,} conversation(s) are cut after an earlier reply")
+        notices.append(f"{packed.cut:,} conversation(s) are cut after an earlier reply")
     if packed.skipped and data.is_pairs:
-        lost.append(f"{packed.skipped:,} pair(s) are skipped, since a row must hold the prompt and both replies")
+        notices.append(f"{packed.skipped:,} pair(s) are skipped, since a row must hold the prompt and both replies")
     elif packed.skipped:
-        lost.append(f"{packed.skipped:,} conversation(s) are skipped, since their first reply does not fit")
-    if lost:
-        say(f"with a context of {context:,}, {', and '.join(lost)}; all would need {context_for(data, (split,)):,}")
+        notices.append(f"{packed.skipped:,} conversation(s) are skipped, since their first reply does not fit")
+    if notices:
+        say(f"with a context of {context:,}, {', and '.join(notices)}; all would need {context_for(data, (split,)):,}")
 
 
 def context_for(data: Data, splits: tuple[str, ...] = SPLITS) -> int:
@@ -211,7 +246,10 @@ def context_for(data: Data, splits: tuple[str, ...] = SPLITS) -> int:
 
 
 def context_within(data: Data, limit: int) -> int:
-    """Returns the shortest context that holds all that `limit` would. An example that is skipped anyway has no say."""
+    """Returns the shortest context that loses no more of the conversations than a context of `limit` would.
+
+    An example that would be skipped even at `limit` does not affect the result.
+    """
     sizes = [size for chats in data.chat_datasets for size in long_examples.usable_sizes(chats, limit)]
     if not sizes:  # so that the error names the real limit
         return limit
@@ -220,30 +258,34 @@ def context_within(data: Data, limit: int) -> int:
 
 def open_prepared(folder: Path) -> Data:
     """Opens a folder that prepare.py wrote."""
-    finish_moving_in(folder)
+    finish_interrupted_install(folder)
     meta = read_meta(folder)
     tokenizer = stored_tokenizer(folder)
     if meta.get("vocab_size") != tokenizer.vocab_size:
         raise UserError(f"{folder / 'meta.json'} does not describe the tokenizer beside it; prepare the data again")
     tokens = dataset.open_dataset(folder)
-    # The records of conversations do not count, so that the same tokens are the same data, whichever version made them.
+    # A chat dataset's .records files (its examples' metadata) are left out of the checksum. Older versions did not
+    # write them, and the same tokens should count as the same data.
     ignored = (".json", ".records") if meta.get("format") == "chat" else (".json",)
     checksum = Checksum([folder / name for name in sorted(own_files(folder)) if not name.endswith(ignored)])
     origin = {key: meta.get(key) for key in ("sources", "flags", "gptkiln", "own_validation", "format")}
     return Data(**vars(tokens), tokenizer=tokenizer, origin=origin, checksum=checksum)
 
 
-def map_ids(path: Path, number: int, dtype: str | None) -> np.ndarray:
-    """Memory-maps the `number`th file of a dataset: a shard with llm.c's header, or else bare ids of this dtype."""
+def memory_map_ids(path: Path, file_index: int, dtype: str | None) -> np.ndarray:
+    """Memory-maps a file of token ids: a shard with llm.c's header, or else headerless ids of this dtype.
+
+    `file_index` is the file's position in its dataset. It lets dataset.py limit how many files stay open.
+    """
     with path.open("rb") as file:
         magic = int.from_bytes(file.read(4), "little")
     if magic in (known for known, _ in dataset.SHARD_DTYPES):
-        return dataset.map_shard(path, number)
+        return dataset.map_shard(path, file_index)
     if not dtype:
         raise UserError(f"{path} has no shard header. If it is bare ids, pass --token_dtype uint16 or uint32")
     if path.stat().st_size % np.dtype(dtype).itemsize:
         raise UserError(f"{path} is cut short or damaged: it does not hold a whole number of {dtype} ids. Get it again")
-    ids = dataset.map_file(path, number).view(dtype)
+    ids = dataset.map_file(path, file_index).view(dtype)
     if dtype == "uint16" and len(ids) >= 64 and not ids[1:4096:2].any():
         raise UserError(f"every other id in {path} is 0, so its ids are wider; pass --token_dtype uint32")
     return ids
@@ -267,7 +309,11 @@ def nanogpt_characters(path: Path) -> Tokenizer:
 
 
 def split_bin_files(ids: dict[Path, np.ndarray]) -> dict[str, Tokens]:
-    """Validates on the end of a single file, on the files that are named for validation, or else on the first file."""
+    """Divides .bin files into a training and a validation split.
+
+    Of a single file, the end is for validation. Of several, those with "val" in their names are for validation, or the
+    first file if there are none such. Files with "test" in their names are not trained on.
+    """
     files = list(ids)
     if len(files) == 1:
         only = ids[files[0]]
@@ -281,12 +327,12 @@ def split_bin_files(ids: dict[Path, np.ndarray]) -> dict[str, Tokens]:
 
 
 def open_bin_files(path: Path, tokenizer: Tokenizer | None, token_dtype: str | None) -> Data:
-    """Opens nanoGPT's train.bin and val.bin, llm.c's shards, smolGPT's bare shards, or a single file of ids."""
+    """Opens nanoGPT's train.bin and val.bin, llm.c's shards, smolGPT's headerless shards, or a single file of ids."""
     files = sorted(path.glob("*.bin")) if path.is_dir() else [path]
     from_nanogpt = all(file.name in ("train.bin", "val.bin") for file in files)
     if from_nanogpt and not token_dtype:
         token_dtype = "uint16"
-    ids = {file: map_ids(file, number, token_dtype) for number, file in enumerate(files)}
+    ids = {file: memory_map_ids(file, number, token_dtype) for number, file in enumerate(files)}
 
     first = files[0]
     has_header = ids[first].nbytes < first.stat().st_size  # as llm.c's shards do
@@ -322,9 +368,11 @@ def open_data(
     model: str | None = None,
     may_be_prompts: bool = False,
 ) -> Data:
-    """Opens a prepared folder or .bin files, for the named model if there is one.
+    """Opens a prepared folder or .bin files.
 
-    `tokenizer` and `token_dtype` are for files that do not record theirs.
+    `tokenizer` and `token_dtype` are for .bin files that do not record their own. `model` names the model that the data
+    is for, and is used only to suggest a command in an error message. Prompts with no replies are refused unless
+    `may_be_prompts` is true.
     """
     has_bin_files = any(path.glob("*.bin")) if path.is_dir() else path.suffix.lower() == ".bin"
     if not (is_prepared(path) or has_bin_files):
@@ -344,9 +392,13 @@ def open_data(
 
 @dataclass(kw_only=True)
 class Mixture(Data):
-    """Several datasets with one tokenizer, for --mix. Its own `splits` are theirs joined, and serve only for sizes."""
+    """Several datasets with one tokenizer, for --mix.
 
-    sets: dict[str, tuple[Data, float]]  # by its name in the log: each dataset, and its share of the sequences
+    The mixture's `splits` are the datasets' splits concatenated. They serve only to count tokens, since batches come
+    from `MixedRows`.
+    """
+
+    sets: dict[str, tuple[Data, float]]  # each dataset and its fraction of the sequences, by its name in the log
 
     @property
     def parts(self) -> dict[str, tuple[Data, float]]:
@@ -366,29 +418,30 @@ def log_name(data: Data, taken: Collection[str]) -> str:
     return f"{name}_{len(taken) + 1}" if name in taken else name
 
 
-def mixture(sets: list[Data], weights: list[float]) -> Mixture:
+def mixture(datasets: list[Data], weights: list[float]) -> Mixture:
     """Mixes datasets that share a tokenizer."""
     names: list[str] = []
-    fullest = max(sets, key=lambda data: (data.tokenizer.vocab_size, bool(data.masks)))  # it has any chat tokens
-    for data in sets:
-        data.check_tokenizer(fullest.tokenizer, str(fullest.path))
+    # If any dataset has special tokens for chat, this one has them.
+    with_largest_vocab = max(datasets, key=lambda data: (data.tokenizer.vocab_size, bool(data.masks)))
+    for data in datasets:
+        data.check_tokenizer(with_largest_vocab.tokenizer, str(with_largest_vocab.path))
         if data.is_pairs:
             raise UserError(
                 f"{data.path} holds preference pairs, which cannot be mixed; prepare all the pairs together"
             )
-        if data.masks and data.tokenizer.chat_template != fullest.tokenizer.chat_template:
+        if data.masks and data.tokenizer.chat_template != with_largest_vocab.tokenizer.chat_template:
             raise UserError(
-                f"{data.path} and {fullest.path} have different chat templates; use one --tokenizer for both"
+                f"{data.path} and {with_largest_vocab.path} have different chat templates; use one --tokenizer for both"
             )
         names.append(log_name(data, names))
 
     splits = {}
     for split in SPLITS:
-        splits[split] = Tokens([part for data in sets for part in data.splits[split].parts])
-    checksum = Checksum([file for data in sets for file in data.checksum.files])
-    parts = {name: (data, weight / sum(weights)) for name, data, weight in zip(names, sets, weights, strict=True)}
+        splits[split] = Tokens([part for data in datasets for part in data.splits[split].parts])
+    checksum = Checksum([file for data in datasets for file in data.checksum.files])
+    parts = {name: (data, weight / sum(weights)) for name, data, weight in zip(names, datasets, weights, strict=True)}
     path = Path(" + ".join(names))
-    tokenizer = fullest.tokenizer
+    tokenizer = with_largest_vocab.tokenizer
     return Mixture(
         path=path, vocab_size=tokenizer.vocab_size, splits=splits, tokenizer=tokenizer, checksum=checksum, sets=parts
     )
@@ -399,43 +452,48 @@ class MixedRows(TextRows):
 
     data: Mixture
 
-    def each(self) -> list[TextRows]:
+    def per_dataset(self) -> list[TextRows]:
         return [data.rows(self.split, self.length) for data, _ in self.data.sets.values()]
 
     def __len__(self) -> int:
-        return sum(map(len, self.each()))
+        return sum(map(len, self.per_dataset()))
 
     def shuffled(self, seed: int, first: int, count: int) -> np.ndarray:
-        """Returns the run's sequences `first` to `first + count`.
+        """Returns `count` sequences, starting at position `first` in the order in which the run sees its sequences.
 
-        The first dataset takes evenly spaced slots in the run's order, in proportion to its weight. The next does the
-        same with the slots that remain. So the number of sequences that a dataset has supplied by any point is known
-        without replaying the run.
+        Each position in that order is a slot. The first dataset takes evenly spaced slots, in proportion to its weight.
+        The next dataset does the same with the slots that remain, and so on. So the number of sequences that a dataset
+        has supplied by any point is known without replaying the run.
         """
-        shares = [max(1, round(weight * 2**20)) for _, weight in self.data.sets.values()]
+        weights = [max(1, round(weight * 2**20)) for _, weight in self.data.sets.values()]
         free_slots = list(range(count))  # of this batch
-        filled_slots = []  # in the order of the sequences in `pieces`
-        pieces = []
-        for number, rows in enumerate(self.each()):
+        filled_slots = []  # in the order of the sequences in `sub_batches`
+        sub_batches = []
+        for index, sequences in enumerate(self.per_dataset()):
             # supplied[i] is how many sequences this dataset has supplied before the ith free slot.
-            remaining_shares = sum(shares[number:])
-            supplied = [(first + i) * shares[number] // remaining_shares for i in range(len(free_slots) + 1)]
+            remaining_weight = sum(weights[index:])
+            supplied = [(first + i) * weights[index] // remaining_weight for i in range(len(free_slots) + 1)]
             if supplied[-1] > supplied[0]:
-                pieces.append(rows.shuffled(derive_seed(seed, number), supplied[0], supplied[-1] - supplied[0]))
+                sub_batches.append(
+                    sequences.shuffled(derive_seed(seed, index), supplied[0], supplied[-1] - supplied[0])
+                )
             filled_slots += [slot for i, slot in enumerate(free_slots) if supplied[i + 1] > supplied[i]]
             free_slots = [slot for i, slot in enumerate(free_slots) if supplied[i + 1] == supplied[i]]
             first -= supplied[0]  # the next dataset counts only the slots that this one left
 
         if self.data.chat_datasets:
-            pieces = [with_positions(piece) for piece in pieces]
-        return np.concatenate(pieces, 1)[:, np.argsort(filled_slots)]
+            sub_batches = [with_positions(sub_batch) for sub_batch in sub_batches]
+        return np.concatenate(sub_batches, 1)[:, np.argsort(filled_slots)]
 
     def most_targets(self) -> int:
-        return max(rows.most_targets() for rows in self.each())
+        return max(rows.most_targets() for rows in self.per_dataset())
 
 
 def with_positions(batch: np.ndarray) -> np.ndarray:
-    """Gives a (2, B, T) batch of plain text the positions that a (3, B, T) batch of packed conversations has."""
+    """Adds position ids to a batch of plain text, so that it can be joined with a batch of packed conversations.
+
+    A (2, B, T) array of inputs and targets becomes (3, B, T). A batch that already has positions is unchanged.
+    """
     if len(batch) == 3:
         return batch
     inputs, targets = batch

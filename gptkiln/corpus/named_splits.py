@@ -1,8 +1,8 @@
-"""Tells from their names which of a dataset's files are for training, and which it has held out itself.
+"""Tells from their names which of a dataset's files are for training, and which its authors have held out.
 
-A word such as `test` names a split in only two places: as the whole name of a file or a folder (test.jsonl,
-test/a.txt), or as all that tells two files apart (faq_test.txt beside faq.txt). Anywhere else it may be there by
-chance, as in blood_test.csv.
+A word such as `test` names a split in only two cases: if it is the whole name of a file or a folder (test.jsonl,
+test/a.txt), or if it is the only difference between two files' names (faq_test.txt beside faq.txt). Anywhere else the
+word may be there by chance, as in blood_test.csv.
 """
 
 import re
@@ -17,23 +17,24 @@ SPLIT_WORDS = {
     **dict.fromkeys(["test", "eval"], "test"),
     **dict.fromkeys(["train", "training"], "train"),
 }
-HELD_OUT = ("val", "test")
-PROSE = (".txt", ".md", ".tokens", ".raw")
-# The notes that come with a dataset or a program
-NOTES = re.compile(r"(readme|licen[cs]e|dataset_\w+|state)(\.\w+)?|.*requirements.*\.txt", re.IGNORECASE)
+HELD_OUT_SPLITS = ("val", "test")
+TEXT_SUFFIXES = (".txt", ".md", ".tokens", ".raw")
+# "Notes" are files that accompany a dataset or a program and are not data: a README, a licence, metadata.
+NOTE_FILE_NAME = re.compile(r"(readme|licen[cs]e|dataset_\w+|state)(\.\w+)?|.*requirements.*\.txt", re.IGNORECASE)
 
 
-def is_records(name: str) -> bool:
+def has_record_format(name: str) -> bool:
+    """Whether a file holds records (JSON objects or table rows), judging by its extension."""
     return records.suffix(name) in records.FORMATS
 
 
 def is_note(name: str) -> bool:
-    return bool(NOTES.fullmatch(PurePosixPath(name).name))
+    return bool(NOTE_FILE_NAME.fullmatch(PurePosixPath(name).name))
 
 
 def is_data(name: str) -> bool:
-    """Whether a file may belong to a split. Source code never does, so a program's test_*.py is text like the rest."""
-    return (is_records(name) or records.suffix(name) in PROSE) and not is_note(name)
+    """Whether a file may belong to a split. Source code never does, so a program's test_*.py is not held out."""
+    return (has_record_format(name) or records.suffix(name) in TEXT_SUFFIXES) and not is_note(name)
 
 
 def words_by_part(name: str) -> list[list[str]]:
@@ -44,23 +45,26 @@ def words_by_part(name: str) -> list[list[str]]:
 
 
 def split_among(words: list[str]) -> str | None:
-    """Returns the split that one of these words stands for. A held-out split wins over training."""
+    """Returns the split that one of these words names, if any. "val" and "test" take priority over "train"."""
     found = {SPLIT_WORDS.get(word) for word in words}
-    return next((split for split in (*HELD_OUT, "train") if split in found), None)
+    return next((split for split in (*HELD_OUT_SPLITS, "train") if split in found), None)
 
 
 def split_mentioned(name: str) -> str | None:
+    """Returns the split that any word in the path names, if any, even though the word may be there by chance."""
     return split_among([word for part in words_by_part(name) for word in part])
 
 
 def split_by_whole_name(name: str) -> str | None:
+    """Returns the split, if the name of the file or of one of its folders is a single word that names a split."""
     parts = words_by_part(name)
     if records.suffix(name) == ".md":  # docs/training.md is a page about training
         parts = parts[:-1]
     return split_among([part[0] for part in parts if len(part) == 1])
 
 
-def other_words(name: str) -> tuple[str, ...]:
+def non_split_words(name: str) -> tuple[str, ...]:
+    """Returns the words of a path that name no split: ("faq",) for both faq_test.txt and faq.txt."""
     return tuple(word for part in words_by_part(name) for word in part if word not in SPLIT_WORDS)
 
 
@@ -71,16 +75,18 @@ def named_splits(names: list[str]) -> dict[str, str]:
         split = split_by_whole_name(name)
         if split:
             splits[name] = split
-    has_plain_training_split = "train" in splits.values()  # as train.jsonl is, beside train_socratic.jsonl
+    # Beside train.jsonl, a file such as train_socratic.jsonl is not part of the training split.
+    has_file_named_just_train = "train" in splits.values()
 
-    held_out = {other_words(name) for name in names if split_mentioned(name) in HELD_OUT}
-    not_held_out = {other_words(name) for name in names if split_mentioned(name) not in HELD_OUT}
-    twins = held_out & not_held_out
+    # Find the names that differ only in a split word, such as faq_test.txt and faq.txt.
+    held_out = {non_split_words(name) for name in names if split_mentioned(name) in HELD_OUT_SPLITS}
+    not_held_out = {non_split_words(name) for name in names if split_mentioned(name) not in HELD_OUT_SPLITS}
+    shared_names = held_out & not_held_out
     for name in names:
         split = split_mentioned(name)
-        is_beside_other_words = any(len(part) > 1 and split_among(part) for part in words_by_part(name))
-        is_twin = is_beside_other_words and other_words(name) in twins
-        if split and is_twin and name not in splits and not (split == "train" and has_plain_training_split):
+        has_split_word_in_longer_name = any(len(part) > 1 and split_among(part) for part in words_by_part(name))
+        has_counterpart = has_split_word_in_longer_name and non_split_words(name) in shared_names
+        if split and has_counterpart and name not in splits and not (split == "train" and has_file_named_just_train):
             splits[name] = split
     return splits
 
@@ -88,25 +94,29 @@ def named_splits(names: list[str]) -> dict[str, str]:
 def splits_of(names: list[str], prefix: str) -> dict[str, str]:
     """Returns "train", "val", "test" or "other" for each of a dataset's data files, from their paths within it.
 
-    "other" is for a file beside a training split. It may be a quiz, so it must not be trained on. `prefix` makes a path
-    into a source that the user can type.
+    "other" is for a file that names no split, in a dataset that does have a training split. Such a file may be an
+    evaluation set, so it must not be trained on. `prefix` is put before each path in error messages, to make a source
+    that the user can pass to prepare.py.
     """
     splits = named_splits(names)
-    rest = [name for name in names if splits.get(name) not in HELD_OUT]
-    if not rest:  # the user has asked for nothing but held-out files, and so means to train on them
+    not_held_out = [name for name in names if splits.get(name) not in HELD_OUT_SPLITS]
+    if not not_held_out:  # the user has asked for nothing but held-out files, and so means to train on them
         return dict.fromkeys(names, "train")
-    if not any(split_by_whole_name(name) == "train" for name in rest):
-        check_one_training_split([prefix + name for name in rest if is_records(name)])
+    if not any(split_by_whole_name(name) == "train" for name in not_held_out):
+        check_one_training_split([prefix + name for name in not_held_out if has_record_format(name)])
     if "train" in splits.values():
         return {name: splits.get(name, "other") for name in names}
-    check_no_name_is_ambiguous(rest, prefix)
+    check_no_name_is_ambiguous(not_held_out, prefix)
     return {name: splits.get(name, "train") for name in names}
 
 
 def check_no_name_is_ambiguous(names: list[str], prefix: str) -> None:
-    """Refuses files of records whose names may or may not mean a split. In the title of a text, the word means none."""
-    mentions = {name: split_mentioned(name) if is_records(name) else None for name in names}
-    held_out = [prefix + name for name in names if mentions[name] in HELD_OUT]
+    """Raises a UserError if some JSON, CSV or Parquet files have a split word that may be there by chance.
+
+    Plain text files are not checked, since a word such as "test" in the title of a text does not mean a split.
+    """
+    mentions = {name: split_mentioned(name) if has_record_format(name) else None for name in names}
+    held_out = [prefix + name for name in names if mentions[name] in HELD_OUT_SPLITS]
     training = [prefix + name for name in names if mentions[name] == "train"]
     train_on_all = "name each file as a source of its own" if prefix.startswith("hf:") else "add --named_splits False"
 
@@ -124,8 +134,8 @@ def check_no_name_is_ambiguous(names: list[str], prefix: str) -> None:
 
 
 def check_one_training_split(names: list[str]) -> None:
-    """Refuses a dataset with several training splits, such as train_sft and train_gen, which are for different ends."""
-    globs = {}  # for each split, one that matches its files
+    """Refuses a dataset with several training splits, such as train_sft and train_gen, whose purposes differ."""
+    globs = {}  # for each training split, a glob that matches its files
     for name in names:
         found = re.fullmatch(r"((?:.*/)?(train_[a-z]{2,})([.]|-(?=\d)))[^/]*", name, re.IGNORECASE)
         if found:

@@ -1,4 +1,7 @@
-"""Streams one file, compressed or not: its text, or its records in JSON or Parquet. tables.py reads CSV."""
+"""Streams one file, compressed or not: its text, or its records in JSON or Parquet. tables.py reads CSV.
+
+A record is one entry of a dataset: a JSON value, or a row of a table.
+"""
 
 import bz2
 import contextlib
@@ -19,19 +22,19 @@ from gptkiln.common.options import Reading
 from gptkiln.corpus import fields
 from gptkiln.corpus.fields import NotRecords
 
-MAX_RECORD = 2**26  # characters in one JSON record or CSV row. A text file has no limit.
+MAX_RECORD = 2**26  # the most characters in one JSON record or CSV row. A text file has no limit.
 BLOCK = 2**18  # characters that are read at a time
 FORMATS = {".parquet": "parquet", ".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv"}
-NEXT_RECORD = re.compile(r"\n[{\[]")
+NEXT_RECORD_START = re.compile(r"\n[{\[]")
 BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")  # files that were concatenated have byte-order marks inside
 BETWEEN_ITEMS = re.compile(r"[\s,]*")
 IsTurn = Callable[[Any], bool]  # tells whether a JSON value is one message of a conversation
 
 
 class CountedFile(io.FileIO):
-    """Counts bytes as they leave the disk, beneath any decompressor, so that a progress bar can tell the time left."""
+    """A file that counts the bytes read from the disk, before any decompression, for the progress bar."""
 
-    bytes_read = 0
+    bytes_read = 0  # the total over all files
 
     def readinto(self, buffer: Any) -> int:
         count = super().readinto(buffer) or 0
@@ -57,7 +60,8 @@ class Zstd(io.RawIOBase):
             if count:
                 return count
             between_frames = not self.frame or self.frame.eof
-            data = (self.frame and self.frame.unused_data) or self.file.read(4096)  # it may expand 30,000-fold
+            # The reads are small, since compressed data may expand 30,000-fold.
+            data = (self.frame and self.frame.unused_data) or self.file.read(4096)
             if not data and between_frames:
                 return 0
             if not data:
@@ -70,7 +74,7 @@ class Zstd(io.RawIOBase):
                 raise OSError(str(error)) from None
 
 
-COMPRESSIONS: dict[str, Callable[[BinaryIO], Any]] = {
+DECOMPRESSORS: dict[str, Callable[[BinaryIO], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
@@ -81,23 +85,25 @@ COMPRESSIONS: dict[str, Callable[[BinaryIO], Any]] = {
 def suffix(name: str) -> str:
     """Returns the file's extension, ignoring that of any compression: .jsonl for a.jsonl.gz."""
     path = Path(name.lower())
-    return path.with_suffix("").suffix if path.suffix in COMPRESSIONS else path.suffix
+    return path.with_suffix("").suffix if path.suffix in DECOMPRESSORS else path.suffix
 
 
-def check_encoding(reading: Reading) -> None:
+def check_encoding(read_options: Reading) -> None:
     """Checks --encoding and --template before any file is read."""
     try:
-        "a".encode(reading.encoding)
+        "a".encode(read_options.encoding)
     except (LookupError, ValueError):
-        raise UserError(f"--encoding {reading.encoding!r} is unknown; try utf-8, cp1252, latin-1 or utf-16") from None
-    if reading.template is not None and (reading.text_field or not fields.wanted_names(reading)):
+        raise UserError(
+            f"--encoding {read_options.encoding!r} is unknown; try utf-8, cp1252, latin-1 or utf-16"
+        ) from None
+    if read_options.template is not None and (read_options.text_field or not fields.wanted_names(read_options)):
         raise UserError('--template takes the place of --text_field, and names fields in braces: "{title}\\n{body}"')
 
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[BinaryIO]:
     """Opens a file for reading bytes, and decompresses it if its extension says so."""
-    decompress = COMPRESSIONS.get(path.suffix.lower())
+    decompress = DECOMPRESSORS.get(path.suffix.lower())
     try:
         with io.BufferedReader(CountedFile(path)) as file:
             yield decompress(file) if decompress else file
@@ -105,10 +111,13 @@ def opened(path: Path) -> Iterator[BinaryIO]:
         raise UserError(f"cannot read {path}: {getattr(error, 'strerror', None) or first_line(error)}") from None
 
 
-def decoded(path: Path, reading: Reading, by_line: bool = False) -> Iterator[str]:
+def decoded(path: Path, read_options: Reading, by_line: bool = False) -> Iterator[str]:
     """Yields a file's text in blocks or lines, with no byte-order mark and with every line end as \\n."""
     try:
-        with opened(path) as stream, io.TextIOWrapper(stream, reading.encoding, reading.encoding_errors) as file:
+        with (
+            opened(path) as stream,
+            io.TextIOWrapper(stream, read_options.encoding, read_options.encoding_errors) as file,
+        ):
             read = file.readline if by_line else file.read
             size = MAX_RECORD + 1 if by_line else BLOCK
             first = read(size).removeprefix("\ufeff")
@@ -118,7 +127,7 @@ def decoded(path: Path, reading: Reading, by_line: bool = False) -> Iterator[str
             yield from iter(lambda: read(size), "")
     except UnicodeError as error:
         raise UserError(
-            f"{path} is not {reading.encoding} text ({getattr(error, 'reason', error)}).\n"
+            f"{path} is not {read_options.encoding} text ({getattr(error, 'reason', error)}).\n"
             "Name its encoding, as in --encoding cp1252 or utf-16, or pass --encoding_errors replace."
         ) from None
 
@@ -127,32 +136,34 @@ def parse_int(digits: str) -> int | float:
     return int(digits) if len(digits) < 99 else float(digits)  # Python refuses to make a very long int
 
 
-def json_values(path: Path, reading: Reading, is_turn: IsTurn | None = None) -> Iterator[tuple[str, Any]]:
-    """Yields the values of a JSON Lines file, or the items of a JSON array, each with its line number.
+def json_values(path: Path, read_options: Reading, is_turn: IsTurn | None = None) -> Iterator[tuple[str, Any]]:
+    """Yields ("line N", value) for each value of a JSON Lines file, or for each item of a JSON array.
 
-    `is_turn` is for conversations. An array of turns is then one value, and a broken line yields its error.
+    A caller that reads conversations passes `is_turn`, which tells whether a value is a chat message. An array of
+    messages is then yielded as one value. Also, for a broken line of a JSON Lines file, the JSONDecodeError is then
+    yielded in place of a value, so that the caller can skip the line.
     """
-    blocks = decoded(path, reading)
+    blocks = decoded(path, read_options)
     decoder = json.JSONDecoder(parse_int=parse_int)
     text = ""  # the part of the file that is in memory
     start = 0  # where the next value starts in that text
-    line = 1  # and its line in the file
+    line = 1  # the line of the file on which the next value starts
     in_array = False
     has_more = True  # whether the file may go on after `text`
 
-    def end_of_gap(gap: re.Pattern[str], position: int) -> int:
-        found = gap.match(text, position)
-        assert found  # a gap may be empty
+    def skip_separators(separators: re.Pattern[str], position: int) -> int:
+        found = separators.match(text, position)
+        assert found  # the patterns also match the empty string
         return found.end()
 
     def opens_a_conversation() -> bool:
         if not is_turn or in_array:
             return False
-        first_item = end_of_gap(BETWEEN_VALUES, start + 1)
+        first_item = skip_separators(BETWEEN_VALUES, start + 1)
         return not text.startswith("]", first_item) and is_turn(decoder.raw_decode(text, first_item)[0])
 
     while has_more or start < len(text):
-        end = end_of_gap(BETWEEN_ITEMS if in_array else BETWEEN_VALUES, start)
+        end = skip_separators(BETWEEN_ITEMS if in_array else BETWEEN_VALUES, start)
         line += text.count("\n", start, end)
         start = end
         try:
@@ -168,13 +179,13 @@ def json_values(path: Path, reading: Reading, is_turn: IsTurn | None = None) -> 
             fails_at_the_end = error.msg.startswith("Unterminated") or error.pos > len(text) - 16
             is_broken = start < len(text) and not (fails_at_the_end and has_more)
             if is_broken and (not is_turn or in_array or suffix(path.name) == ".json"):
-                raise broken_json(path, line, error) from None
-            next_record = NEXT_RECORD.search(text, start) if is_broken else None
+                raise broken_json_error(path, line, error) from None
+            next_record = NEXT_RECORD_START.search(text, start) if is_broken else None
             if is_broken and (next_record or not has_more):
                 value = error
                 end = next_record.start() if next_record else len(text)
             elif len(text) - start > MAX_RECORD:
-                end = len(text)  # which is refused below
+                end = len(text)  # so that the check below raises its error for an overlong record
             else:
                 # Doubling the text in memory keeps the time to parse a long record linear.
                 new_text = "".join(itertools.islice(blocks, 1 + (len(text) - start) // BLOCK))
@@ -192,30 +203,33 @@ def json_values(path: Path, reading: Reading, is_turn: IsTurn | None = None) -> 
         raise UserError(f"{path}, line {line}: the JSON array never closes, so the file is cut short")
 
 
-def broken_json(path: Path, line: int, error: json.JSONDecodeError) -> UserError:
+def broken_json_error(path: Path, line: int, error: json.JSONDecodeError) -> UserError:
     reason = error.msg.removesuffix(" at").removesuffix(" starting")
     message = f"{path}, line {line}: broken JSON ({reason}); mend or remove that record"
     # In a folder, such a file may be a program's settings and not data at all. NotRecords lets it be skipped.
     return NotRecords(message) if suffix(path.name) in (".json", ".ipynb") else UserError(message)
 
 
-def parquet_records(path: Path, reading: Reading, wanted: list[str], whole: bool = False) -> Iterator[tuple[str, Any]]:
-    """Yields each row of a Parquet file as a dict, with its number. It has only the wanted columns, unless `whole`.
+def parquet_records(
+    path: Path, read_options: Reading, wanted_fields: list[str], whole: bool = False
+) -> Iterator[tuple[str, Any]]:
+    """Yields ("row N", row as a dict) for each row of a Parquet file.
 
-    If no wanted column exists, all are read, so that the error can suggest one.
+    Only the columns in `wanted_fields` are read, unless `whole` is true. If none of those columns exists, all are read,
+    so that the error message can suggest one.
     """
     arrow = import_extra("pyarrow")
     parquet = import_extra("pyarrow.parquet")
     try:
         with opened(path) as stream:
             file = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-            columns = list(dict.fromkeys(fields.wanted_columns(file.schema_arrow.names, wanted)))
+            columns = list(dict.fromkeys(fields.wanted_columns(file.schema_arrow.names, wanted_fields)))
             batches = file.iter_batches(256, columns=columns if columns and not whole else None, use_threads=False)
             rows = (record for batch in batches for record in batch.to_pylist())
             for number, record in enumerate(rows, 1):
                 for name, value in record.items():
-                    if isinstance(value, bytes) and name in columns:  # some writers do not mark text as text
-                        record[name] = value.decode(reading.encoding, reading.encoding_errors)
+                    if isinstance(value, bytes) and name in columns:  # some programs store strings in binary columns
+                        record[name] = value.decode(read_options.encoding, read_options.encoding_errors)
                 yield f"row {number}", record
     except (arrow.ArrowException, UnicodeError) as error:
         raise UserError(f"cannot read {path} as Parquet: {first_line(error)}") from None

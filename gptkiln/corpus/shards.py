@@ -21,14 +21,17 @@ from gptkiln.common import flags, storage
 from gptkiln.common.messages import program, shell_join
 from gptkiln.corpus.tokenizer import Tokenizer, from_spec, named
 
-# Each kind of data is written in the oldest version that can hold it. Version 4 added prompts, and version 5 added the
-# records of conversations.
+# The "format_version" in meta.json. Each kind of data is written in the oldest version that can hold it, so that older
+# code can still read it. Prompts need version 4, and the .records files of conversations need version 5.
 FORMAT_VERSIONS = {"text": 3, "preference": 3, "prompts": 4, "chat": 5}
 SPLITS = ("train", "val")
 SHARD_TOKENS = 10**8
 HEADER_BYTES = 1024
-HEADERS = {"uint16": (20240520, 1), "uint32": (20240801, 7)}  # magic, version
-MANY_DOCUMENTS = 100  # a model that has seen so many expects a prompt to start as they did
+# The first two numbers of a shard's header, as in llm.c.
+MAGIC_AND_VERSION = {"uint16": (20240520, 1), "uint32": (20240801, 7)}
+# A model that is trained on this many documents has learned that text starts after an end-of-text token, so prompts get
+# that token too.
+MIN_DOCUMENTS_FOR_EOT_PREFIX = 100
 # A new dataset is written into the sub-folder BUILDING, which is renamed to BUILT once it is complete.
 BUILDING = ".gptkiln-building"
 BUILT = ".gptkiln-built"
@@ -44,12 +47,13 @@ class ShardWriter:
         self.dtype = "uint16" if vocab_size <= 2**16 else "uint32"
         self.shards: dict[str, int] = {}  # each finished shard's name and number of tokens
         self.file: BinaryIO | None = None  # the shard that is being written
-        self.written = 0  # tokens
-        self.bytes = 0  # of text
+        self.written = 0  # the tokens written to shards so far
+        self.bytes = 0  # the UTF-8 bytes of the text that the tokens encode
         self.documents = 0
         self.shuffle_buffer: list[bytes] = []  # short documents, as uint32 ids, that wait to be shuffled
         self.buffered_tokens = 0
-        self.side_files: dict[str, BinaryIO] = {}  # the files that conversations have beside their shards, by name
+        # For conversations: the open .mask, .ends and .records files, by name.
+        self.side_files: dict[str, BinaryIO] = {}
         if is_chat:
             for name in chat_files(split):
                 self.side_file(name)
@@ -63,6 +67,7 @@ class ShardWriter:
         return self.tokens >= self.limit
 
     def buffer(self, document: bytes) -> None:
+        """Adds a document, given as the bytes of its uint32 ids, to the shuffle buffer."""
         self.shuffle_buffer.append(document)
         self.buffered_tokens += len(document) // 4
 
@@ -99,6 +104,7 @@ class ShardWriter:
         self.side_file(ends).write(self.tokens.to_bytes(8, "little"))
 
     def write_record(self, record: dict[str, Any]) -> None:
+        """Appends one example's metadata to the split's .records file."""
         self.side_file(records_file(self.split)).write(json.dumps(record, default=str).encode() + b"\n")
 
     def close(self) -> None:
@@ -114,7 +120,7 @@ class ShardWriter:
         path = Path(self.file.name)
         count = self.written - sum(self.shards.values())
         self.file.seek(0)
-        self.file.write(np.array([*HEADERS[self.dtype], count], "<i4").tobytes())
+        self.file.write(np.array([*MAGIC_AND_VERSION[self.dtype], count], "<i4").tobytes())
         self.file.close()
         storage.sync(path)
         self.shards[path.name] = count
@@ -136,12 +142,19 @@ def read_meta(folder: Path) -> dict[str, Any]:
 
 
 def chat_files(split: str) -> tuple[str, str]:
-    """Names a split's files for conversations: a byte for each token (1 for a target), and examples' int64 ends."""
+    """Returns the names of the two files that a split of conversations has beside its shards.
+
+    The .mask file has one byte for each token, which is 1 if the loss is computed on that token. The .ends file has, as
+    int64, the token offset at which each example ends.
+    """
     return f"{split}.mask", f"{split}.ends"
 
 
 def records_file(split: str) -> str:
-    """Names the file that has a line of JSON for each example, with the fields of its record. prompts.py reads it."""
+    """Returns the name of the file that has a line of JSON for each example, which prompts.py reads.
+
+    The line holds the example's record: the fields of the JSON object or table row that the example was made from.
+    """
     return f"{split}.records"
 
 
@@ -150,7 +163,7 @@ def has_records(meta: dict[str, Any], split: str) -> bool:
 
 
 def own_files(folder: Path) -> set[str]:
-    """Returns the names of the files that prepare.py wrote in this folder. It touches no others."""
+    """Returns the names of the files that prepare.py wrote in this folder. It never changes any other file there."""
     if not (folder / "meta.json").exists():
         return set()
     meta = read_meta(folder)
@@ -164,8 +177,11 @@ def own_files(folder: Path) -> set[str]:
     return names
 
 
-def move_in(folder: Path) -> None:
-    """Replaces the old dataset with a finished new one. After a kill, whoever opens the folder next completes this."""
+def install_built_dataset(folder: Path) -> None:
+    """Replaces the folder's dataset with the complete one in its BUILT sub-folder, if there is one.
+
+    If the process is killed midway, the next process that opens the folder finishes the move.
+    """
     built = folder / BUILT
     if (built / "meta.json").exists():
         for name in own_files(folder) - own_files(built):
@@ -180,10 +196,10 @@ def lock(folder: Path) -> contextlib.AbstractContextManager[None]:
     return storage.locked(folder, f"another prepare.py is writing {folder}; wait for it to finish")
 
 
-def finish_moving_in(folder: Path) -> None:
+def finish_interrupted_install(folder: Path) -> None:
     if (folder / BUILT).exists():
         with lock(folder):
-            move_in(folder)
+            install_built_dataset(folder)
 
 
 @contextlib.contextmanager
@@ -192,11 +208,13 @@ def building(folder: Path) -> Iterator[Path]:
     was_there = folder.exists()
     staging = folder / BUILDING
     with lock(folder):
-        move_in(folder)
-        ours = own_files(folder)
+        install_built_dataset(folder)
+        old_dataset_files = own_files(folder)
         for path in folder.iterdir():
-            has_our_name = re.fullmatch(r"(train|val)(_\d{6}\.bin|\.mask|\.ends|\.records)|tokenizer\.json", path.name)
-            if has_our_name and path.name not in ours:
+            has_output_name = re.fullmatch(
+                r"(train|val)(_\d{6}\.bin|\.mask|\.ends|\.records)|tokenizer\.json", path.name
+            )
+            if has_output_name and path.name not in old_dataset_files:
                 raise UserError(f"{path} was not written by prepare.py, and is in the way; choose another --out")
 
         shutil.rmtree(staging, ignore_errors=True)
@@ -210,7 +228,7 @@ def building(folder: Path) -> Iterator[Path]:
                 shutil.rmtree(folder)
             raise
         staging.rename(folder / BUILT)  # the moment at which the new dataset takes over
-        move_in(folder)
+        install_built_dataset(folder)
 
 
 def write_meta(folder: Path, tokenizer: Tokenizer, writers: dict[str, ShardWriter], **details: Any) -> None:
@@ -228,23 +246,28 @@ def is_prepared(path: Path) -> bool:
 
 
 def stored_tokenizer(folder: Path) -> Tokenizer:
-    """Returns a prepared folder's tokenizer. If the data has many documents, its prompts start as they do."""
+    """Returns a prepared folder's tokenizer.
+
+    If the data has many documents, the tokenizer's `prefix` is set to the end-of-text token, so that a prompt starts as
+    each training document did.
+    """
     spec = storage.read_json(folder / "tokenizer.json")
     meta = read_meta(folder)
-    documents = 0 if spec.get("chat_template") else meta["train"].get("documents")  # a template has its own start
-    spec.pop("prefix", None)  # it would describe the dataset that the tokenizer was taken from
-    if isinstance(documents, int) and documents >= MANY_DOCUMENTS and spec.get("eot") is not None:
+    # A chat template decides for itself how a prompt starts.
+    documents = 0 if spec.get("chat_template") else meta["train"].get("documents")
+    spec.pop("prefix", None)  # a stored prefix belongs to the dataset that the tokenizer was copied from
+    if isinstance(documents, int) and documents >= MIN_DOCUMENTS_FOR_EOT_PREFIX and spec.get("eot") is not None:
         spec["prefix"] = [spec["eot"]]
     return from_spec(spec, folder)
 
 
 def known_tokenizer(name: str) -> Tokenizer | None:
-    """Returns a tiktoken encoding by name, or a prepared folder's tokenizer. None means that it may name a model."""
+    """Returns a tiktoken encoding by name, or a prepared folder's tokenizer, or None if `name` may be a model's."""
     encoding = named(name)
     if encoding:
         return encoding
     if is_prepared(Path(name)):
-        finish_moving_in(Path(name))
+        finish_interrupted_install(Path(name))
         return stored_tokenizer(Path(name))
     if not Path(name).exists() and "/" not in name and not name.startswith("gpt2-"):
         hint = flags.did_you_mean(name, ["bpe", "char", "gpt2", "cl100k_base", "o200k_base"])
@@ -252,35 +275,38 @@ def known_tokenizer(name: str) -> Tokenizer | None:
     return None
 
 
-def default_folder(source: str, may_be_old: bool = True) -> Path:
+def default_folder(source: str, allow_other_version: bool = True) -> Path:
     """Returns data/NAME, after the source, or NAME-2 and so on if another source of that name is already there.
 
-    Unless it `may_be_old`, it also avoids a dataset that another version made. This one might tokenize or split the
-    same files differently, and an old run needs its exact tokens.
+    If `allow_other_version` is false, a folder that another version of gptkiln prepared is avoided too. This version
+    might tokenize or split the same files differently, and a run on the old data needs its exact tokens to resume.
     """
     before_any_wildcard = re.split(r"[*?\[]", source.removeprefix("hf:"))[0]
     file_name = Path(before_any_wildcard).expanduser().resolve().name
     name = file_name.lstrip(".").partition(".")[0] or "corpus"
     folder = Path("data") / name
     number = 1
-    while (folder / "meta.json").exists() and not is_made_from(folder, source, may_be_old):
+    while (folder / "meta.json").exists() and not is_made_from(folder, source, allow_other_version):
         number += 1
         folder = Path("data") / f"{name}-{number}"
     return folder
 
 
-def is_made_from(folder: Path, source: str, may_be_old: bool) -> bool:
-    """Whether this was the first source of the folder's data."""
+def is_made_from(folder: Path, source: str, allow_other_version: bool) -> bool:
+    """Whether `source` was the first source of the folder's data. See `default_folder` for `allow_other_version`."""
     meta = read_meta(folder)
     sources = meta.get("sources")
-    if not isinstance(sources, list) or not (may_be_old or meta.get("gptkiln") == VERSION):
+    if not isinstance(sources, list) or not (allow_other_version or meta.get("gptkiln") == VERSION):
         return False
     first = str(sources[0]) if sources else ""
     return os.path.realpath(first) == os.path.realpath(source)
 
 
 def prepare_command(origin: Any, **changes: object) -> str:
-    """Returns the command that made a dataset, with some flags changed. `origin` is from a file, so is not trusted."""
+    """Returns the prepare.py command that made a dataset, with the flags in `changes` replaced.
+
+    `origin` holds the dataset's "sources" and "flags". It was read from a file, so its types are checked here.
+    """
     if not isinstance(origin, dict):
         origin = {}
     sources = origin["sources"] if isinstance(origin.get("sources"), list) else ["YOUR_TEXT"]

@@ -1,4 +1,8 @@
-"""Finds the files that paths, folders, globs and named corpora stand for, and yields their documents."""
+"""Finds the files that prepare.py's sources (paths, folders, globs, named corpora) refer to, and yields documents.
+
+A record is one JSON object or table row. Throughout, `skipped` counts the files and records that are left out, by
+reason, for the summary that prepare.py prints.
+"""
 
 import fnmatch
 import glob
@@ -20,9 +24,10 @@ from gptkiln.common import flags, hub, storage
 from gptkiln.common.messages import first_line, say
 from gptkiln.common.options import Reading, unescaped
 from gptkiln.corpus import fields, records, text_files, tokenizer
-from gptkiln.corpus.named_splits import HELD_OUT, is_data, is_note, is_records, named_splits, splits_of
+from gptkiln.corpus.named_splits import HELD_OUT_SPLITS, has_record_format, is_data, is_note, named_splits, splits_of
 
-# Each is one or more hub datasets, as OWNER/NAME/FILES. A file is for validation if its path says so.
+# The corpora that can be given by name. Each is one or more datasets on the Hugging Face hub, as OWNER/NAME/FILES. A
+# file is for validation if its path says so.
 HUB_CORPORA = {
     "tinystories": ["roneneldan/TinyStories/data/*.parquet"],
     "openwebtext": ["Skylion007/openwebtext/plain_text/*.parquet"],
@@ -34,15 +39,30 @@ HUB_CORPORA = {
 SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 SHAKESPEARE_BYTES = 1_115_394
 SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
-# Folders that the built-in corpus leaves out. `encodings` is mostly generated tables.
-NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
-PROSE = (".txt", ".md")
+# The folders of Python's standard library that the `stdlib` corpus leaves out. `encodings` is mostly generated tables.
+SKIPPED_STDLIB_FOLDERS = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
+TEXT_SUFFIXES = (".txt", ".md")
 VALIDATION_REPO = re.compile(r"/(.*[-_.])?(val|valid|validation)([-_.]|$)", re.IGNORECASE)
-# The splits whose files are not read at all, and what the summary calls those files
+# The splits whose files are not read at all, and what the summary calls those files. "other" is for files that name no
+# split, in a dataset that has a training split.
 LEFT_OUT = {"test": "files of a test split", "other": "files beside the splits"}
-FIRST_AT = ", first at "
-NOT_TEXT = (".svg", ".eps", ".ps", ".rtf", ".png", ".jpg", ".jpeg", ".gif")
-CONTAINERS = (".zip", ".tar", ".tgz", ".7z", ".rar", ".pdf", ".epub", ".doc", ".docx", ".odt", ".xls", ".xlsx", ".ods")
+LOCATION_SEPARATOR = ", first at "  # in a key of `skipped`: between the reason and where it first occurred
+IMAGE_AND_MARKUP_SUFFIXES = (".svg", ".eps", ".ps", ".rtf", ".png", ".jpg", ".jpeg", ".gif")
+ARCHIVE_AND_OFFICE_SUFFIXES = (
+    ".zip",
+    ".tar",
+    ".tgz",
+    ".7z",
+    ".rar",
+    ".pdf",
+    ".epub",
+    ".doc",
+    ".docx",
+    ".odt",
+    ".xls",
+    ".xlsx",
+    ".ods",
+)
 
 
 @dataclass
@@ -51,32 +71,32 @@ class File:
 
     name: str  # a path, or a hub file with its revision
     size: int
-    fetch: Callable[[], Path]  # downloads it the first time, if it is remote
-    modified: int = 0  # in nanoseconds
-    split: str | None = None  # where its dataset has a validation split of its own: "train" or "val"
+    fetch: Callable[[], Path]  # returns the local path, after downloading the file if it is remote
+    modified: int = 0  # the modification time, in nanoseconds
+    split: str | None = None  # "train" or "val" if the whole file belongs to that split; None lets holdout.py divide it
     remote: bool = False
-    in_folder: bool = False  # found by walking a folder, so that nobody has said that it holds text
+    in_folder: bool = False  # found by walking a folder, so it is skipped without an error if it holds no text
 
 
-def count_skipped(skipped: Counter[str], reason: str, place: str) -> None:
-    """Counts a skipped record under its reason. The counter's key keeps the place of the first such record.
+def count_skipped(skipped: Counter[str], reason: str, location: str) -> None:
+    """Counts a skipped record under its reason. The counter's key also holds the location of the first such record.
 
     A reason may end with a detail in brackets, and only the first record's detail is kept.
     """
-    what, bracket, detail = reason.partition(" (")
+    summary, bracket, detail = reason.partition(" (")
     for key in skipped:
-        if key.startswith(what + FIRST_AT):
+        if key.startswith(summary + LOCATION_SEPARATOR):
             skipped[key] += 1
             return
-    skipped[f"{what}{FIRST_AT}{place}{bracket}{' '.join(detail.split())}"] += 1
+    skipped[f"{summary}{LOCATION_SEPARATOR}{location}{bracket}{' '.join(detail.split())}"] += 1
 
 
 def what_was_skipped(skipped: dict[str, int]) -> list[str]:
-    """Returns a line for each reason."""
+    """Returns a line of the summary for each reason for which something was skipped."""
     lines = []
     for key, count in skipped.items():
-        what, first_at, place = key.partition(FIRST_AT)
-        lines.append(f"skipped {what}: {count:,}{first_at}{place}")
+        reason, separator, location = key.partition(LOCATION_SEPARATOR)
+        lines.append(f"skipped {reason}: {count:,}{separator}{location}")
     return lines
 
 
@@ -99,29 +119,29 @@ def walk(folder: Path, skipped: Counter[str], visited: set[Path], ignore: Iterab
             yield from walk(path, skipped, visited, ignore) if path.is_dir() else [path]
 
 
-def holds_text(path: Path, reading: Reading) -> bool:
-    """Judges by the file's extension if that tells, or else by git's rule: a binary file has a NUL near its start."""
-    kind = records.suffix(path.name)
-    if kind in (*PROSE, *records.FORMATS, ".ipynb"):
+def holds_text(path: Path, read_options: Reading) -> bool:
+    """Whether a file is text, by its extension or else by git's rule: a binary file has a NUL near its start."""
+    suffix = records.suffix(path.name)
+    if suffix in (*TEXT_SUFFIXES, *records.FORMATS, ".ipynb"):
         return True
-    if kind in (*CONTAINERS, *NOT_TEXT):
+    if suffix in (*ARCHIVE_AND_OFFICE_SUFFIXES, *IMAGE_AND_MARKUP_SUFFIXES):
         return False
     with records.opened(path) as file:
-        return "\0" not in file.read(8000).decode(reading.encoding, "ignore")
+        return "\0" not in file.read(8000).decode(read_options.encoding, "ignore")
 
 
-def in_folder(folder: Path, reading: Reading, skipped: Counter[str]) -> Iterator[File]:
+def files_in_folder(folder: Path, read_options: Reading, skipped: Counter[str]) -> Iterator[File]:
     """Yields the files below a folder that hold text."""
     for path in walk(folder, skipped, {folder.resolve()}):
-        if holds_text(path, reading):
+        if holds_text(path, read_options):
             yield local(path, in_folder=True)
         else:
             skipped["files that are not text"] += 1
 
 
 def in_stdlib() -> list[File]:
-    """Returns the built-in corpus. Empty files are left out here, since the user need not be told about them."""
-    paths = walk(Path(sysconfig.get_path("stdlib")), Counter(), set(), NOT_STDLIB)
+    """Returns the `stdlib` corpus: the source files of Python's standard library, silently leaving out empty ones."""
+    paths = walk(Path(sysconfig.get_path("stdlib")), Counter(), set(), SKIPPED_STDLIB_FOLDERS)
     return [local(path) for path in paths if path.suffix == ".py" and has_any_text(path)]
 
 
@@ -153,39 +173,41 @@ def is_shakespeare(files: list[File]) -> bool:
 
 
 def first_few(names: list[str]) -> str:
+    """Lists up to ten names, for a message."""
     more = f" and {len(names) - 10:,} more" if len(names) > 10 else ""
     return ", ".join(names[:10]) + more
 
 
 def local_splits(files: list[File]) -> dict[str, str]:
-    """Returns each local file's split, as `splits_of` names them, by the file's name."""
+    """Returns "train", "val", "test" or "other" for each local file, judging by the paths. See named_splits.py."""
     root = os.path.commonpath([os.path.abspath(file.name) for file in files])
-    data = {Path(os.path.relpath(file.name, root)).as_posix(): file for file in files if is_data(file.name)}
-    others = [file for file in files if not is_data(file.name)]
+    data_files = {Path(os.path.relpath(file.name, root)).as_posix(): file for file in files if is_data(file.name)}
+    non_data_files = [file for file in files if not is_data(file.name)]
     result = {file.name: "train" for file in files}
 
-    code_bytes = sum(file.size for file in others if not is_note(file.name))
-    if sum(file.size for file in data.values()) <= code_bytes:
-        # This is a program with a few data files. They say nothing of how its code is split, and could not validate it.
-        for name, split in named_splits(list(data)).items():
-            if split in HELD_OUT:
-                result[data[name].name] = "test"
+    code_bytes = sum(file.size for file in non_data_files if not is_note(file.name))
+    if sum(file.size for file in data_files.values()) <= code_bytes:
+        # These files are mostly a program's source code. The names of its few data files say nothing about how to split
+        # the code, and those files would be no use for validation. So any that are named as held out are not read.
+        for name, split in named_splits(list(data_files)).items():
+            if split in HELD_OUT_SPLITS:
+                result[data_files[name].name] = "test"
         return result
 
     # A message shows the files' paths from the current folder, if they are below it.
     prefix = os.path.join(root, "").removeprefix(os.path.join(os.getcwd(), ""))
-    splits = splits_of(list(data), prefix.replace(os.sep, "/"))
-    result |= {data[name].name: split for name, split in splits.items()}
-    if named_splits(list(data)):
-        only_records = all(map(is_records, data))
-        for file in others:
+    splits = splits_of(list(data_files), prefix.replace(os.sep, "/"))
+    result |= {data_files[name].name: split for name, split in splits.items()}
+    if named_splits(list(data_files)):
+        only_records = all(map(has_record_format, data_files))
+        for file in non_data_files:
             if file.in_folder and (only_records or is_note(file.name)):  # such as the dataset's README or its load.py
                 result[file.name] = "other"
     return result
 
 
 def with_named_splits(files: list[File], skipped: Counter[str]) -> list[File]:
-    """Goes by the local files' names: assigns a validation split's files to it, and drops those that are left out."""
+    """Assigns local files to splits by their names, and drops the files whose split is in LEFT_OUT."""
     local_files = [file for file in files if not file.remote]
     if len(local_files) < 2:
         return files
@@ -207,8 +229,8 @@ def with_named_splits(files: list[File], skipped: Counter[str]) -> list[File]:
     return kept + [file for file in files if file.remote]
 
 
-def with_validation(files: list[File], validation: list[File]) -> list[File]:
-    """Assigns the files of --val to validation, in place of a dataset's own, and all other files to training."""
+def with_validation_files(files: list[File], validation: list[File]) -> list[File]:
+    """Assigns the files of --val to validation and the rest to training, and drops a dataset's own validation files."""
     training = [replace(file, split="train") for file in files if file.split != "val"]
     return training + [replace(file, split="val") for file in validation]
 
@@ -228,14 +250,14 @@ def data_files_on_hub(all_names: Iterable[str], pattern: str) -> list[str]:
             names.append(name)
 
     # Many datasets hold the same text in several formats, so only the first format that is there is read.
-    for kind in (*records.FORMATS, *PROSE):
-        of_this_kind = [name for name in names if records.suffix(name) == kind]
-        if of_this_kind:
-            return of_this_kind
+    for suffix in (*records.FORMATS, *TEXT_SUFFIXES):
+        with_this_suffix = [name for name in names if records.suffix(name) == suffix]
+        if with_this_suffix:
+            return with_this_suffix
     return []
 
 
-def on_hub(addresses: list[str], skipped: Counter[str], among_others: bool = False) -> list[File]:
+def files_on_hub(addresses: list[str], skipped: Counter[str], has_other_sources: bool = False) -> list[File]:
     """Returns the files of hub datasets. Each address is OWNER/NAME, perhaps with a folder or a glob after it."""
     files = []
     has_validation_repo = False
@@ -249,8 +271,9 @@ def on_hub(addresses: list[str], skipped: Counter[str], among_others: bool = Fal
         if not names:
             raise UserError(f"hf:{address} has no Parquet, JSON, CSV or text files; check the dataset's page")
 
-        # The hub calls a repository's only split "train", so the repository's own name comes first.
-        if (among_others or len(addresses) > 1) and VALIDATION_REPO.search(repo):
+        # The hub calls a repository's only split "train", even if the repository holds validation data. So a repository
+        # name such as codeparrot-valid takes priority over the names of its files.
+        if (has_other_sources or len(addresses) > 1) and VALIDATION_REPO.search(repo):
             has_validation_repo = True
             splits = dict.fromkeys(names, "val")
         else:
@@ -271,23 +294,23 @@ def on_hub(addresses: list[str], skipped: Counter[str], among_others: bool = Fal
     return files
 
 
-def on_disk(path: Path, is_named: bool, reading: Reading, skipped: Counter[str]) -> Iterator[File]:
-    """Yields the files at a path. The user has either named it, or given a glob that matches it."""
+def files_on_disk(path: Path, is_explicit: bool, read_options: Reading, skipped: Counter[str]) -> Iterator[File]:
+    """Yields the files at a path. `is_explicit` says that the user typed this path, and not a glob that matches it."""
     if path.is_dir():
-        yield from in_folder(path, reading, skipped)
+        yield from files_in_folder(path, read_options, skipped)
     elif not path.is_file():
         raise UserError(f"{path} is not a regular file, and is read more than once; save it to one first")
-    elif is_named and records.suffix(path.name) in (".npy", ".npz"):
+    elif is_explicit and records.suffix(path.name) in (".npy", ".npz"):
         raise UserError(f"{path} is a NumPy array, not text.\n{fields.token_ids_advice()}")
-    elif is_named and records.suffix(path.name) in CONTAINERS:
+    elif is_explicit and records.suffix(path.name) in ARCHIVE_AND_OFFICE_SUFFIXES:
         raise UserError(f"{path} is not a text file; unpack it into a folder, or save it as text or CSV")
-    elif is_named or holds_text(path, reading):
+    elif is_explicit or holds_text(path, read_options):
         yield local(path)
     else:
         skipped["files that are not text"] += 1
 
 
-def find(sources: list[str], reading: Reading, skipped: Counter[str]) -> list[File]:
+def find(sources: list[str], read_options: Reading, skipped: Counter[str]) -> list[File]:
     """Returns the files that the sources name, each once. Nothing is downloaded yet."""
     files: list[File] = []
     for source in sources:
@@ -295,14 +318,14 @@ def find(sources: list[str], reading: Reading, skipped: Counter[str]) -> list[Fi
         matches = [path] if path.exists() else [Path(name) for name in sorted(glob.glob(str(path), recursive=True))]
         if source and matches:
             for match in matches:
-                files += on_disk(match, match == path, reading, skipped)
+                files += files_on_disk(match, match == path, read_options, skipped)
         elif source == "stdlib":
             files += in_stdlib()
         elif source == "shakespeare":
             files.append(File(SHAKESPEARE_URL, SHAKESPEARE_BYTES, shakespeare, remote=True))
         elif source in HUB_CORPORA or source.startswith("hf:"):
             addresses = HUB_CORPORA.get(source, [source.removeprefix("hf:")])
-            files += on_hub(addresses, skipped, among_others=len(sources) > 1)
+            files += files_on_hub(addresses, skipped, has_other_sources=len(sources) > 1)
         else:
             hint = flags.did_you_mean(source, ["stdlib", "shakespeare", *HUB_CORPORA])
             raise UserError(f"{source!r} is not a file, a folder or a named corpus{hint or '; see --help'}")
@@ -310,24 +333,28 @@ def find(sources: list[str], reading: Reading, skipped: Counter[str]) -> list[Fi
 
 
 def documents(
-    files: Iterable[File], reading: Reading, skipped: Counter[str]
+    files: Iterable[File], read_options: Reading, skipped: Counter[str]
 ) -> Iterator[tuple[File, str, Iterator[str]]]:
-    """Yields each document's file, its first chunk, and its further chunks, so that none is held in memory whole."""
-    separator = unescaped(reading.separator or "")
+    """Yields each document's file, its first chunk, and an iterator over its further chunks.
+
+    A document comes in chunks so that it never has to be held in memory whole.
+    """
+    separator = unescaped(read_options.separator or "")
     for file in files:
-        started = False
+        has_yielded_text = False
         try:
-            for text in text_files.texts(file.fetch(), reading):
-                started = True
+            for text in text_files.texts(file.fetch(), read_options):
+                has_yielded_text = True
                 for blocks in text_files.separated(text, separator) if separator else [text]:
-                    pieces = tokenizer.chunks(blocks)
-                    first = next(pieces, "")
-                    if first.strip() or len(first) >= tokenizer.CHUNK // 2:
-                        yield file, first, pieces
+                    chunks = tokenizer.chunks(blocks)
+                    first = next(chunks, "")
+                    if first.strip() or len(first) >= tokenizer.CHUNK_CHARS // 2:
+                        yield file, first, chunks
                     else:
                         skipped["empty texts"] += 1
         except fields.NotRecords as error:
-            if started or not file.in_folder:
+            if has_yielded_text or not file.in_folder:
                 raise
-            reason = f"files without texts ({first_line(error)})"  # all such files are counted under the first's reason
+            # All such files are counted under one key, which quotes the error of the first file.
+            reason = f"files without texts ({first_line(error)})"
             skipped[next((key for key in skipped if key.startswith("files without")), reason)] += 1

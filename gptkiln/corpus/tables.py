@@ -1,4 +1,7 @@
-"""Reads CSV and TSV files as spreadsheets and pandas save them: with any usual delimiter, and perhaps below a title."""
+"""Reads CSV and TSV files as spreadsheets and pandas save them: with any usual delimiter, and perhaps below a title.
+
+Throughout, `wanted` lists the names of the columns that the caller is looking for. They identify the header line.
+"""
 
 import csv
 import itertools
@@ -13,7 +16,7 @@ from gptkiln.common.messages import say_once
 from gptkiln.common.options import Reading
 from gptkiln.corpus import fields, records
 
-TITLE_LINES = 10  # the most lines that may stand above a table's header
+MAX_TITLE_LINES = 10  # the most lines that may stand above a table's header
 EMPTY_LINE = re.compile(r"[\s,;]*|sep=.\s*")  # Excel may put its `sep=;` above the table
 
 
@@ -31,7 +34,7 @@ class Line(NamedTuple):
 
 
 def split_line(number: int, text: str, wanted: list[str], path: Path) -> Line:
-    """Splits a line at the delimiter that shows a wanted column name, or else at the one that gives the most cells."""
+    """Splits a line at the delimiter that yields a wanted column name, or else at the one that gives the most cells."""
     delimiters = "\t,;|" if records.suffix(path.name) == ".tsv" else ",;\t|"
     candidates = []
     for delimiter in delimiters:
@@ -43,7 +46,8 @@ def split_line(number: int, text: str, wanted: list[str], path: Path) -> Line:
 def find_header(lines: Iterator[str], wanted: list[str], path: Path) -> tuple[Line, list[str]]:
     """Returns a table's header, and any lines below it that were read in the search.
 
-    The header is the first line that has a wanted name, below any title. If none has, it is the first line with a cell.
+    The header is the first line that has a wanted column name and has only titles above it. If there is no such line,
+    the header is the first line that is not empty.
     """
     above: list[Line] = []
     for number, text in enumerate(lines, 1):
@@ -57,7 +61,7 @@ def find_header(lines: Iterator[str], wanted: list[str], path: Path) -> tuple[Li
                 say_once(f"{path}: the header is on line {number}, so what stands above it is left out")
             return line, []
         above.append(line)
-        if len(above) > TITLE_LINES:
+        if len(above) > MAX_TITLE_LINES:
             break
     if not above:
         return Line(0, "", ",", []), []
@@ -65,11 +69,15 @@ def find_header(lines: Iterator[str], wanted: list[str], path: Path) -> tuple[Li
 
 
 def table_rows(
-    path: Path, reading: Reading, wanted: list[str], quoted: bool, may_trim: bool = False
+    path: Path, read_options: Reading, wanted: list[str], quoted: bool, may_trim: bool = False
 ) -> Iterator[tuple[str, dict[str, str]]]:
-    """Yields each row with its line. With `may_trim`, spaces after a delimiter are dropped if the header has them."""
+    """Yields ("line N", row as a dict) for each row below the header.
+
+    `quoted` says whether quotes enclose cells, or are ordinary characters. With `may_trim`, spaces after a delimiter
+    are dropped if the header has such spaces too.
+    """
     csv.field_size_limit(records.MAX_RECORD)
-    lines = records.decoded(path, reading, by_line=True)
+    lines = records.decoded(path, read_options, by_line=True)
     rows: Any = csv.reader([])
     header_number = 0
     try:
@@ -77,9 +85,9 @@ def table_rows(
         header_number = header.number
         names = header.cells
         for name in wanted:
-            same = fields.matching(names, name)
-            if len(same) > 1:
-                raise UserError(f"{path} has {len(same)} fields named {same[0]!r}; rename all but one")
+            matches = fields.matching(names, name)
+            if len(matches) > 1:
+                raise UserError(f"{path} has {len(matches)} fields named {matches[0]!r}; rename all but one")
 
         # A row may lack its last cells, as long as it has the wanted ones.
         columns = fields.wanted_columns(names, wanted)
@@ -114,40 +122,45 @@ def table_rows(
 def tsv_has_quotes(path: Path, stamp: tuple[int, int], encoding: str, errors: Any, wanted: tuple[str, ...]) -> bool:
     """Whether quotes in a TSV file enclose cells, as a spreadsheet writes them, or are just text.
 
-    `stamp` is the file's size and time, so that the cached answer is not used for a changed file.
+    `stamp` is the file's size and modification time, so that the cached answer is not used for a changed file.
     """
-    reading = Reading(encoding=encoding, encoding_errors=errors)
+    read_options = Reading(encoding=encoding, encoding_errors=errors)
 
     def row_count(quoted: bool) -> int | None:
         try:
-            return sum(1 for _ in table_rows(path, reading, list(wanted), quoted))
+            return sum(1 for _ in table_rows(path, read_options, list(wanted), quoted))
         except BrokenTable:
             return None
 
-    header, _ = find_header(records.decoded(path, reading, by_line=True), list(wanted), path)
-    if not fields.wanted_columns(header.cells, list(wanted)):  # only its first row will be read, for a message
+    header, _ = find_header(records.decoded(path, read_options, by_line=True), list(wanted), path)
+    # No wanted column exists, so only the first row will be read, for an error message.
+    if not fields.wanted_columns(header.cells, list(wanted)):
         return True
-    if not any('"' in block for block in records.decoded(path, reading)):
+    if not any('"' in block for block in records.decoded(path, read_options)):
         return True
 
-    rows_as_text = row_count(quoted=False)
-    if rows_as_text is None:
+    unquoted_rows = row_count(quoted=False)
+    if unquoted_rows is None:
         return True
-    rows_as_quoted = row_count(quoted=True)
-    if rows_as_quoted not in (None, rows_as_text):
+    quoted_rows = row_count(quoted=True)
+    if quoted_rows not in (None, unquoted_rows):
         raise UserError(
-            f"{path} has {rows_as_text:,} rows if its quotes are text, and {rows_as_quoted:,} if they enclose cells.\n"
+            f"{path} has {unquoted_rows:,} rows if its quotes are text, and {quoted_rows:,} if they enclose cells.\n"
             "Pass --tsv_quotes False for the first reading, or True for the second."
         )
-    return rows_as_quoted is not None
+    return quoted_rows is not None
 
 
-def csv_records(path: Path, reading: Reading, wanted: list[str], may_trim: bool = False) -> Iterator[tuple[str, Any]]:
-    """Yields each row of a CSV or TSV file as a dict, with its line. The header is found by the `wanted` names."""
-    quoted = reading.tsv_quotes if records.suffix(path.name) == ".tsv" else True
+def csv_records(
+    path: Path, read_options: Reading, wanted: list[str], may_trim: bool = False
+) -> Iterator[tuple[str, Any]]:
+    """Yields ("line N", row as a dict) for each row of a CSV or TSV file. See `table_rows` for `may_trim`."""
+    quoted = read_options.tsv_quotes if records.suffix(path.name) == ".tsv" else True
     if quoted is None:
         read_before = records.CountedFile.bytes_read
         stamp = (path.stat().st_size, path.stat().st_mtime_ns)
-        quoted = tsv_has_quotes(path.resolve(), stamp, reading.encoding, reading.encoding_errors, tuple(wanted))
-        records.CountedFile.bytes_read = read_before  # that reading must not move the progress bar
-    return table_rows(path, reading, wanted, quoted, may_trim)
+        quoted = tsv_has_quotes(
+            path.resolve(), stamp, read_options.encoding, read_options.encoding_errors, tuple(wanted)
+        )
+        records.CountedFile.bytes_read = read_before  # this extra pass over the file must not move the progress bar
+    return table_rows(path, read_options, wanted, quoted, may_trim)

@@ -1,4 +1,7 @@
-"""Reads the plain texts in one file, whether it is a text file, a notebook, or records with a text field."""
+"""Reads the plain texts in one file: a text file, a notebook, or a file of records that have a text field.
+
+A record is one JSON object, or one row of a CSV or Parquet file. A block is as much of a long text as is read at once.
+"""
 
 import itertools
 import re
@@ -10,35 +13,38 @@ from gptkiln.common.options import Reading
 from gptkiln.corpus import fields, records, tables, tokenizer
 
 
-def records_in(path: Path, reading: Reading, wanted: list[str]) -> Iterator[tuple[str, Any]]:
-    """Yields each record of a JSON, CSV or Parquet file, with its line or row, and at least the `wanted` fields."""
-    kind = records.FORMATS[records.suffix(path.name)]
-    if kind == "json":
-        return records.json_values(path, reading)
-    if kind == "csv":
-        return tables.csv_records(path, reading, wanted)
-    return records.parquet_records(path, reading, wanted)
+def records_in(path: Path, read_options: Reading, wanted_fields: list[str]) -> Iterator[tuple[str, Any]]:
+    """Yields (location, record) for each record of a JSON, CSV or Parquet file.
+
+    The location, such as "line 3" or "row 3", is for messages. Fields other than `wanted_fields` may be left out.
+    """
+    file_format = records.FORMATS[records.suffix(path.name)]
+    if file_format == "json":
+        return records.json_values(path, read_options)
+    if file_format == "csv":
+        return tables.csv_records(path, read_options, wanted_fields)
+    return records.parquet_records(path, read_options, wanted_fields)
 
 
-def notebook_text(path: Path, reading: Reading) -> str:
+def notebook_text(path: Path, read_options: Reading) -> str:
     """Returns the source of a Jupyter notebook's cells, without their outputs or the pictures pasted into them."""
-    _, notebook = next(records.json_values(path, reading), ("", None))
+    _, notebook = next(records.json_values(path, read_options), ("", None))
     cells = [fields.as_text(source) for source in fields.values_at(notebook, "cells.source")]
     if not cells or None in cells:
         raise fields.NotRecords(f"{path} has no cells with a source; save it again from Jupyter")
     return re.sub(r"data:[\w/+.-]+;base64,[\w+/=]+", "", "\n\n".join(filter(None, cells)))
 
 
-def texts(path: Path, reading: Reading) -> Iterator[Iterable[str]]:
-    """Yields each text in the file, in blocks. A plain file or a notebook is one text; otherwise each record is."""
-    kind = records.suffix(path.name)
-    if kind == ".ipynb":
-        yield [tokenizer.without_surrogates(notebook_text(path, reading))]
-    elif kind not in records.FORMATS:
-        yield records.decoded(path, reading)
+def texts(path: Path, read_options: Reading) -> Iterator[Iterable[str]]:
+    """Yields each text in the file, in blocks. A plain file or a notebook is one text, and so is each record."""
+    suffix = records.suffix(path.name)
+    if suffix == ".ipynb":
+        yield [tokenizer.without_surrogates(notebook_text(path, read_options))]
+    elif suffix not in records.FORMATS:
+        yield records.decoded(path, read_options)
     else:
-        for place, record in records_in(path, reading, fields.wanted_names(reading)):
-            for text in fields.texts_in(record, reading, path, place):
+        for location, record in records_in(path, read_options, fields.wanted_names(read_options)):
+            for text in fields.texts_in(record, read_options, path, location):
                 yield [tokenizer.without_surrogates(text)]
 
 

@@ -1,4 +1,9 @@
-"""For prepare.py: learns a tokenizer from the text, and encodes text or conversations into shards, on threads."""
+"""For prepare.py: trains a tokenizer on the text, and encodes text or conversations into shards, on threads.
+
+The input arrives as `Piece`s from holdout.py. A piece is a chunk of a document, or a whole conversation, with the split
+that it goes to. A job is a list of pieces that one thread encodes. A piece is "surveyed" if its document is among the
+first of the corpus, which holdout.py measures and assigns so that neither split is empty.
+"""
 
 import contextlib
 import itertools
@@ -22,18 +27,18 @@ from gptkiln.common.messages import say, say_once, shell_quote
 from gptkiln.common.options import PrepareOptions
 from gptkiln.corpus import chat, records, rendered, sandbox, sources, turns, unused_fields
 from gptkiln.corpus.conversations import Conversation, without
-from gptkiln.corpus.holdout import WHOLE, Holdout, Piece, conversation_holdout, is_chat, plan_holdout
+from gptkiln.corpus.holdout import ALL_CHARS, Holdout, Piece, hold_out_conversations, is_chat, plan_holdout
 from gptkiln.corpus.shards import ShardWriter
 from gptkiln.corpus.sources import File, what_was_skipped
 from gptkiln.corpus.tokenizer import Tokenizer, default_vocabulary, from_chars, train_bpe
 
-JOB_CHARS = 2**18  # text for one thread at a time
+JOB_CHARS = 2**18  # the characters in one job
 SAMPLE_CHARS = 20_000_000  # the most text that a vocabulary is trained on
-CHARS_PER_TOKEN = 3  # a low guess, for deciding how much to read before there is a tokenizer to ask
+CHARS_PER_TOKEN = 3  # a low estimate, for deciding how much text to read before a tokenizer exists
 POOL_TOKENS = 2**21  # the size of the buffer in which short documents are shuffled
 
-# What becomes of a conversation: its training examples, or the reason why it is skipped
-Encoded = list[chat.Example] | chat.Unusable
+# The result of encoding a conversation: its training examples, or the reason why it is skipped
+ExamplesOrReason = list[chat.Example] | chat.Unusable
 
 
 @contextlib.contextmanager
@@ -43,18 +48,21 @@ def progress(description: str, files: list[File]) -> Iterator[Callable[[float], 
     read_before = records.CountedFile.bytes_read
     with tqdm(desc=description, total=size, unit="B", unit_scale=True, leave=False, disable=None) as bar:
 
-        def report(share: float) -> None:
+        def report(fraction_done: float) -> None:
             done = records.CountedFile.bytes_read - read_before
             if done > bar.n:
-                expected = min(size, done / share) if share else size
+                expected = min(size, done / fraction_done) if fraction_done else size
                 bar.total = max(done, expected)
                 bar.update(done - bar.n)
 
         yield report
 
 
-def training_cost(text: str) -> int:
-    """Estimates the BPE trainer's memory. It grows with the distinct words, which text without spaces is full of."""
+def bpe_memory_cost(text: str) -> int:
+    """Estimates the memory that the BPE trainer needs for a text, in characters of ordinary prose.
+
+    The memory grows with the number of distinct words, and in text without spaces nearly every word is distinct.
+    """
     return len(text) if text.count(" ") * 20 > len(text) else 5 * len(text.encode())
 
 
@@ -75,14 +83,14 @@ def learn_characters(files: list[File], options: PrepareOptions, holdout: Holdou
     """Returns a tokenizer with an id for each character of both splits."""
     # A job is encoded whole, even where --max_tokens falls inside it.
     limit = (options.max_tokens or sys.maxsize) + 2 * JOB_CHARS
-    alphabet = set("system user assistant\n" if is_chat(options) else "")  # a template writes the roles
+    alphabet = set("system user assistant\n" if is_chat(options) else "")  # a chat template adds the names of the roles
     for piece in pieces_up_to(limit, files, options, holdout):
         alphabet.update(piece.text)
-    return from_chars(sorted(alphabet), with_eot=not holdout.one_document)
+    return from_chars(sorted(alphabet), with_eot=not holdout.is_single_document)
 
 
 def learn_bpe(files: list[File], options: PrepareOptions, holdout: Holdout) -> Tokenizer:
-    """Trains a BPE on an even sample of the training split."""
+    """Trains a BPE on texts that are sampled evenly from across the training split."""
     limit = (options.max_tokens or sys.maxsize) * CHARS_PER_TOKEN
     files = [file for file in files if file.split != "val"]
     training_texts = (piece.text for piece in pieces_up_to(limit, files, options, holdout) if piece.split == "train")
@@ -96,19 +104,19 @@ def learn_bpe(files: list[File], options: PrepareOptions, holdout: Holdout) -> T
         chars += len(text)
         if number % stride == 0:
             sample.append(text)
-            sample_cost += training_cost(text)
+            sample_cost += bpe_memory_cost(text)
         if sample_cost > SAMPLE_CHARS:
             sample = sample[::2]
             stride *= 2
-            sample_cost = sum(map(training_cost, sample))
+            sample_cost = sum(map(bpe_memory_cost, sample))
 
-    wanted = options.vocab_size or default_vocabulary(chars)
+    vocab_size = options.vocab_size or default_vocabulary(chars)
     if is_chat(options):
         say("this vocabulary is for a new model; to tune an existing one, name it with --tokenizer")
-    say(f"training a BPE of {wanted:,} tokens on {sum(map(len, sample)):,} characters")
-    tokenizer = train_bpe(sample, wanted)
+    say(f"training a BPE of {vocab_size:,} tokens on {sum(map(len, sample)):,} characters")
+    tokenizer = train_bpe(sample, vocab_size)
     if tokenizer.vocab_size < (options.vocab_size or 0):
-        say(f"the text is too small for a vocabulary of {wanted:,}, so it has {tokenizer.vocab_size:,}")
+        say(f"the text is too small for a vocabulary of {vocab_size:,}, so it has {tokenizer.vocab_size:,}")
     return tokenizer
 
 
@@ -121,8 +129,8 @@ def looks_like_a_list(text: str) -> bool:
 class TextEncoder:
     """Encodes pieces of text, and appends them to a split. Threads are enough, since the tokenizers release the GIL.
 
-    Short documents are shuffled. Several of them share a training sequence, and in a sorted list each would give away
-    most of the next.
+    Short documents are shuffled. Several of them share a training sequence, and in a sorted list the model could
+    predict most of each document from the one before it.
     """
 
     def __init__(self, tokenizer: Tokenizer, options: PrepareOptions) -> None:
@@ -130,7 +138,7 @@ class TextEncoder:
         self.options = options
         self.rng = random.Random(options.seed)
         self.separator = [] if tokenizer.eot is None else [tokenizer.eot]  # the ids between two documents
-        if has_own_start(tokenizer):
+        if has_separate_bos(tokenizer):
             self.separator += tokenizer.prefix
 
     def encode(self, job: list[Piece]) -> list[np.ndarray]:
@@ -140,27 +148,28 @@ class TextEncoder:
             encoded.append(encode(piece.text))
         return encoded
 
-    def advise_on(self, text: str, split: str) -> None:
+    def warn_if_misread(self, text: str, split: str) -> None:
         """Looks at the first text of a split for signs that it was meant to be read in another way."""
         if split == "train" and not self.options.separator and looks_like_a_list(text):
             say("this looks like a list; if each line is a document of its own, add --separator " + shell_quote("\\n"))
-        if rendered.is_rendered(text):
+        if rendered.is_rendered(text):  # it is the output of a chat template
             say_once("a chat template has written this text, and as plain text its markers are only letters")
 
     def append(self, writer: ShardWriter, piece: Piece, ids: np.ndarray) -> None:
-        start = self.separator if piece.starts_document else []
+        leading_ids = self.separator if piece.starts_document else []
         if piece.starts_document and not writer.tokens:
-            self.advise_on(piece.text, writer.split)
-            if has_own_start(self.tokenizer):
-                start = self.tokenizer.prefix  # with no EOS before it, so this document must stay first
+            self.warn_if_misread(piece.text, writer.split)
+            if has_separate_bos(self.tokenizer):
+                # The first document has a BOS but no EOS before it, so it must not be shuffled.
+                leading_ids = self.tokenizer.prefix
 
-        kept = ids[: max(0, writer.limit - writer.tokens - len(start))]
-        if piece.is_short and self.options.shuffle and start == self.separator:
-            writer.buffer(array("I", start).tobytes() + kept.astype(np.uint32).tobytes())
+        kept = ids[: max(0, writer.limit - writer.tokens - len(leading_ids))]
+        if piece.is_short and self.options.shuffle and leading_ids == self.separator:
+            writer.buffer(array("I", leading_ids).tobytes() + kept.astype(np.uint32).tobytes())
             if writer.buffered_tokens >= POOL_TOKENS:
                 writer.write_buffer(self.rng)
         else:
-            writer.write(np.array(start))
+            writer.write(np.array(leading_ids))
             writer.write(kept)
 
         if piece.starts_document:
@@ -173,87 +182,98 @@ class TextEncoder:
     def finish(self, writers: dict[str, ShardWriter]) -> None:
         for writer in writers.values():
             writer.write_buffer(self.rng)
-            if has_own_start(self.tokenizer) and writer.tokens and not writer.full:
+            if has_separate_bos(self.tokenizer) and writer.tokens and not writer.full:
                 writer.write(np.array([self.tokenizer.eot]))  # the end of the last document
 
 
 class ChatEncoder:
-    """Encodes conversations, and appends them to a split. Each thread has a worker process run the template."""
+    """Encodes conversations, and appends them to a split.
+
+    A chat template is code that came with the model, so each thread runs it in a sandboxed worker process.
+    """
 
     def __init__(self, tokenizer: Tokenizer, options: PrepareOptions, skipped: Counter[str]) -> None:
         self.tokenizer = tokenizer
         self.options = options
         self.skipped = skipped
-        self.first: chat.Example | None = None  # which is shown to the user
-        self.unused: dict[str, None] = {}  # the names of the fields that were not used, as an ordered set
-        self.record_with_unused: dict[str, Any] = {}  # the first that had any
-        self.refused: list[Piece] = []  # the surveyed conversations that the template could not render
+        self.first_example: chat.Example | None = None  # shown to the user at the end
+        # An ordered set of the fields in the input records (JSON objects or table rows) that were not used.
+        self.unused_field_names: dict[str, None] = {}
+        self.first_record_with_unused: dict[str, Any] = {}  # the first input record that had an unused field
+        self.unrenderable: list[Piece] = []  # the surveyed conversations that the template could not render
         if tokenizer.chat_template:
             self.template = chat.Template(tokenizer, options.date)
 
-    def encode(self, job: list[Piece]) -> list[Encoded]:
+    def encode(self, job: list[Piece]) -> list[ExamplesOrReason]:
+        # `sides` holds one list of messages, or two for a preference pair: the chosen and the rejected conversation.
         work = [(piece.conversation.sides, piece.conversation.tools) for piece in job if piece.conversation]
         results, left_out = sandbox.in_worker(self.template, chat.Template.examples_of_all, work)
-        self.template.left_out |= left_out
+        self.template.left_out |= left_out  # what the template dropped, such as "a system message"
         return results
 
-    def append(self, writer: ShardWriter, piece: Piece, examples: Encoded) -> None:
+    def append(self, writer: ShardWriter, piece: Piece, examples: ExamplesOrReason) -> None:
         assert piece.conversation
         if isinstance(examples, chat.Unusable):
             sources.count_skipped(self.skipped, str(examples), piece.conversation.place)
             if piece.surveyed:
-                self.refused.append(piece)
+                self.unrenderable.append(piece)
             return
 
         for example in examples:
             writer.write_example(example.ids, example.is_target)
             writer.bytes += int(self.tokenizer.token_bytes[example.ids].sum())
             if self.options.format != "preference":
-                writer.write_record(self.stored_line(piece.conversation, is_last=example is examples[-1]))
+                writer.write_record(self.example_metadata(piece.conversation, is_last=example is examples[-1]))
         writer.documents += 1
-        self.first = self.first or examples[0]
-        if piece.conversation.unused and len(self.unused) < 100:
-            self.unused |= dict.fromkeys(piece.conversation.unused)
-            self.record_with_unused = self.record_with_unused or piece.conversation.record
+        self.first_example = self.first_example or examples[0]
+        if piece.conversation.unused and len(self.unused_field_names) < 100:
+            self.unused_field_names |= dict.fromkeys(piece.conversation.unused)
+            self.first_record_with_unused = self.first_record_with_unused or piece.conversation.record
 
-    def stored_line(self, conversation: Conversation, is_last: bool) -> dict[str, Any]:
-        """Returns what is stored beside one example. A template may make several examples of one conversation."""
-        line: dict[str, Any] = {"record": conversation.record}
+    def example_metadata(self, conversation: Conversation, is_last: bool) -> dict[str, Any]:
+        """Returns the JSON object that is stored with one example, which holds the fields of its input record.
+
+        A template may make several examples of one conversation, and `is_last` says whether this is the last of them.
+        """
+        metadata: dict[str, Any] = {"record": conversation.record}
         if "answer" in conversation.record and not any(name.split(".")[0] == "answer" for name in conversation.unused):
-            line["record"] = without(conversation.record, "answer")  # it is the reply, which the tokens have
-        if is_last and conversation.has_prefill:
-            line["has_prefill"] = True
-        return line
+            # "answer" was used as the reply, so the tokens already hold it.
+            metadata["record"] = without(conversation.record, "answer")
+        if is_last and conversation.has_prefill:  # the prompt includes the first words of the reply
+            metadata["has_prefill"] = True
+        return metadata
 
     def finish(self, writers: dict[str, ShardWriter]) -> None:
-        if self.unused:
-            unused_fields.say_for_conversations(list(self.unused), self.record_with_unused, self.options)
+        if self.unused_field_names:
+            unused_fields.say_for_conversations(
+                list(self.unused_field_names), self.first_record_with_unused, self.options
+            )
         if self.tokenizer.chat_template and self.template.left_out:
             left_out = " and ".join(sorted(self.template.left_out))
             say_once(f"in some conversations, the model's template leaves out {left_out}")
-        if self.first:
-            self.show(self.first)
+        if self.first_example:
+            self.show(self.first_example)
 
     def show(self, example: chat.Example) -> None:
         say_once(f"The first example. Its targets are what stands between [[ and ]]:\n{self.template.shown(example)}")
 
 
 class PromptEncoder(ChatEncoder):
-    """Encodes the prompts of --format prompts, and stores their right answers too.
+    """Encodes the prompts of --format prompts, and stores their expected answers too.
 
-    An example is the prompt and one placeholder token where a reply would be, so that it is stored as a conversation
-    is. A model with no chat template is given the prompt as plain text.
+    Each example is the prompt followed by one placeholder token in place of a reply, so that prompts can be stored in
+    the same format as conversations. A model with no chat template is given the prompt as plain text.
     """
 
     def __init__(self, tokenizer: Tokenizer, options: PrepareOptions, skipped: Counter[str]) -> None:
         super().__init__(tokenizer, options, skipped)
-        self.unanswered = 0
+        self.unanswered_count = 0
         self.first_unanswered: Conversation | None = None
 
-    def encode(self, job: list[Piece]) -> list[Encoded]:
+    def encode(self, job: list[Piece]) -> list[ExamplesOrReason]:
         return [self.example_of(piece.conversation) for piece in job if piece.conversation]
 
-    def example_of(self, conversation: Conversation) -> Encoded:
+    def example_of(self, conversation: Conversation) -> ExamplesOrReason:
         messages = conversation.messages[:-1]
         try:
             if self.tokenizer.chat_template:
@@ -267,18 +287,18 @@ class PromptEncoder(ChatEncoder):
         is_target = np.arange(len(ids) + 1) == len(ids)
         return [chat.Example(np.array([*ids, 0]), is_target)]
 
-    def stored_line(self, conversation: Conversation, is_last: bool) -> dict[str, Any]:
-        if not conversation.accepted:
-            self.unanswered += 1
+    def example_metadata(self, conversation: Conversation, is_last: bool) -> dict[str, Any]:
+        if not conversation.accepted:  # `accepted` lists the answers that count as correct
+            self.unanswered_count += 1
             self.first_unanswered = self.first_unanswered or conversation
-        line = super().stored_line(conversation, is_last)
-        line["record"] = conversation.record | {"prompt": conversation.stored_prompt}
-        return line | {"answers": conversation.accepted, "choices": conversation.choices}
+        metadata = super().example_metadata(conversation, is_last)
+        metadata["record"] = conversation.record | {"prompt": conversation.stored_prompt}
+        return metadata | {"answers": conversation.accepted, "choices": conversation.choices}
 
     def finish(self, writers: dict[str, ShardWriter]) -> None:
         if self.first_unanswered:
             first = self.first_unanswered
-            count = f"{self.unanswered:,} prompt(s) have no expected answer"
+            count = f"{self.unanswered_count:,} prompt(s) have no expected answer"
             say_once(f"{count}. The first is at {first.place}, one of the {first.no_answer}")
         super().finish(writers)
 
@@ -305,7 +325,7 @@ def encoder_for(tokenizer: Tokenizer, options: PrepareOptions, skipped: Counter[
     return ChatEncoder(chat.ready_for_chat(tokenizer), options, skipped)
 
 
-def encode_on_threads(pieces: Iterable[Piece], encoder: Encoder, workers: int) -> Iterator[tuple[Piece, Any]]:
+def encode_in_parallel(pieces: Iterable[Piece], encoder: Encoder, workers: int) -> Iterator[tuple[Piece, Any]]:
     """Yields each piece with what the encoder makes of it, in order."""
 
     def encode(job: list[Piece]) -> list[tuple[Piece, Any]]:
@@ -342,7 +362,8 @@ def write_shards(
     train = writers["train"]
     val = writers["val"]
     workers = options.workers or os.cpu_count() or 1
-    # The local files are one group. Each remote file is a group of its own, so that none is downloaded in vain.
+    # The local files are one group. Each remote file is a group of its own, so that it is not downloaded if the splits
+    # are already full.
     groups = [list(group) for _, group in itertools.groupby(files, lambda file: file.remote and file.name)]
 
     with progress("encoding", files) as report:
@@ -352,13 +373,13 @@ def write_shards(
             if main_writer.full and (given_split or val.tokens or val.full):
                 continue
             pieces = holdout.pieces(group, options, skipped)
-            wanted = (piece for piece in pieces if not (writers[piece.split].full and piece.surveyed))
-            for piece, ids in encode_on_threads(wanted, encoder, workers):
+            needed_pieces = (piece for piece in pieces if not (writers[piece.split].full and piece.surveyed))
+            for piece, ids in encode_in_parallel(needed_pieces, encoder, workers):
                 writer = writers[piece.split]
                 if not writer.full:
                     encoder.append(writer, piece, ids)
                     report((train.tokens + val.tokens) / (options.max_tokens or sys.maxsize))
-                # With training full, we read on only for surveyed documents that validation still needs.
+                # Once the training split is full, we read on only for surveyed documents that validation still needs.
                 if main_writer.full and (given_split or val.full or not piece.surveyed):
                     break
 
@@ -367,7 +388,7 @@ def write_shards(
         writer.close()
 
 
-def has_own_start(tokenizer: Tokenizer) -> bool:
+def has_separate_bos(tokenizer: Tokenizer) -> bool:
     """Whether documents have separate BOS and EOS tokens, as Llama's do. Most tokenizers have a single separator."""
     return tokenizer.eot is not None and tokenizer.prefix not in ([], [tokenizer.eot])
 
@@ -384,10 +405,10 @@ def check_splits(
     if not empty_splits(writers):
         return
     split = empty_splits(writers)[0]
-    its_files = [file.name for file in files if file.split == split]
+    split_files = [file.name for file in files if file.split == split]
     if not is_chat(options):
-        if its_files:
-            raise UserError(f"{its_files[0]} has no text, so the {split} split would be empty; give another file")
+        if split_files:
+            raise UserError(f"{split_files[0]} has no text, so the {split} split would be empty; give another file")
         tokens = writers[split].tokens
         raise UserError(f"the {split} split would have {tokens} tokens; give more text, or change --val_fraction")
 
@@ -396,8 +417,8 @@ def check_splits(
     if not any(writer.tokens for writer in writers.values()):
         cause = "no conversation suits this model's template"
         fix = "Name another model with --tokenizer."
-    elif its_files:
-        fix = f"Put some in {its_files[0]}, or leave that file out."
+    elif split_files:
+        fix = f"Put some in {split_files[0]}, or leave that file out."
     raise UserError("; ".join([cause, *what_was_skipped(skipped)]) + f".\n{fix}")
 
 
@@ -405,15 +426,18 @@ def write_splits(
     files: list[File],
     options: PrepareOptions,
     tokenizer: Tokenizer | None,
-    fraction: float,
+    val_fraction: float,
     limits: dict[str, int],
     folder: Path,
     skipped: Counter[str],
 ) -> tuple[Tokenizer, dict[str, ShardWriter]]:
-    """Splits the files into training and validation, trains a tokenizer if none is given, and writes the shards."""
-    spread = options.val_from == "spread" and not sources.is_shakespeare(files)
+    """Divides the files into training and validation, trains a tokenizer if none is given, and writes the shards.
+
+    `limits` holds the most tokens for each split. What is skipped is counted in `skipped`, by reason.
+    """
+    hold_out_evenly = options.val_from == "spread" and not sources.is_shakespeare(files)
     max_chars = (options.max_tokens or sys.maxsize) * CHARS_PER_TOKEN
-    holdout = plan_holdout(files, options, fraction, max_chars, skipped, spread)
+    holdout = plan_holdout(files, options, val_fraction, max_chars, skipped, hold_out_evenly)
     if not tokenizer:
         learn = learn_characters if options.tokenizer == "char" else learn_bpe
         tokenizer = learn(files, options, holdout)
@@ -427,12 +451,13 @@ def write_splits(
 
     skipped_before = skipped.copy()
     writers = write()
-    if isinstance(encoder, ChatEncoder) and encoder.first and encoder.refused and empty_splits(writers):
-        # The template refused all that one split was given, so we split again, with only the conversations it accepts.
-        refused = Counter(holdout.key(piece.text, piece.conversation) for piece in encoder.refused)
-        all_for_training = dict.fromkeys(holdout.copies, WHOLE)
-        holdout = replace(holdout, copies=holdout.copies - refused, training_chars=all_for_training)
-        conversation_holdout(holdout)
+    if isinstance(encoder, ChatEncoder) and encoder.first_example and encoder.unrenderable and empty_splits(writers):
+        # The chat template could render none of the conversations in one of the splits. So the splits are chosen again,
+        # from only the conversations that it can render.
+        unrenderable_copies = Counter(holdout.key(piece.text, piece.conversation) for piece in encoder.unrenderable)
+        all_for_training = dict.fromkeys(holdout.copies, ALL_CHARS)
+        holdout = replace(holdout, copies=holdout.copies - unrenderable_copies, training_chars=all_for_training)
+        hold_out_conversations(holdout)
         skipped.clear()
         skipped.update(skipped_before)
         writers = write()

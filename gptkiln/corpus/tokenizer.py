@@ -1,7 +1,7 @@
 """Tokenizers, which turn text into ids and back: a BPE trained here, characters, tiktoken's, and Hugging Face's.
 
-Text never becomes a special token here: a literal <|endoftext|> is encoded as its characters. A stored tokenizer lists
-its special tokens under `markers`, so the code calls them that too.
+`encode` never turns text into a special token: a literal <|endoftext|> is encoded as its characters. "Markers" means
+special tokens, after the key under which a stored tokenizer lists them.
 """
 
 import base64
@@ -22,37 +22,43 @@ from gptkiln.common.messages import first_line
 
 # A pre-tokenizer pattern cuts text into words, and no token spans two of them. A BPE that is trained here uses Qwen's
 # pattern, since Ollama assumes that one for every model of the Qwen3 architecture.
-SPACES = r"\s+(?!\S)|\s+"
-GPT2_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|" + SPACES
+WHITESPACE_PATTERN = r"\s+(?!\S)|\s+"
+GPT2_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|" + WHITESPACE_PATTERN
 QWEN_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|" + SPACES
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|"
+    + WHITESPACE_PATTERN
 )
 GPT2_REVISION = "607a30d783dfa663caf39e06633721c8d4cfcd7e"  # a fixed commit needs no network once it is cached
 MAX_VOCAB = 2**24
 
-# Byte-level BPE files spell each byte as a printable character. A printable byte stands for itself, and the others are
-# numbered from U+0100.
+# Byte-level BPE files represent each byte as a printable character. A printable byte is represented by itself, and the
+# other bytes by the characters from U+0100 upwards.
 PRINTABLE_BYTES = [*range(33, 127), *range(161, 173), *range(174, 256)]
 OTHER_BYTES = [byte for byte in range(256) if byte not in PRINTABLE_BYTES]
 CHAR_OF_BYTE = {byte: chr(byte) for byte in PRINTABLE_BYTES}
 CHAR_OF_BYTE |= {byte: chr(256 + number) for number, byte in enumerate(OTHER_BYTES)}
 BYTE_OF_CHAR = {char: byte for byte, char in CHAR_OF_BYTE.items()}
 
-CHUNK = 16_384  # characters to encode at once. tiktoken's regex overflows its stack on a long enough run of spaces.
+CHUNK_CHARS = (
+    16_384  # characters to encode at once. tiktoken's regex overflows its stack on a long enough run of spaces.
+)
 # No token spans these places: before a space that follows a word, or a line end or comma that follows a letter.
-BOUNDARY = re.compile(r"(?<=\S) |(?<=[^\W_])[\n,\u3002\uff0c]")
+TOKEN_BOUNDARY = re.compile(r"(?<=\S) |(?<=[^\W_])[\n,\u3002\uff0c]")
 MAX_CACHED_WORDS = 2**18
-BETWEEN_WORDS = re.compile(r" (?<=[!-~] )")  # a space that follows a visible ASCII character
+SPACE_AFTER_WORD = re.compile(r" (?<=[!-~] )")  # a space that follows a visible ASCII character
 
 
-def chunks(blocks: Iterable[str], size: int = CHUNK) -> Iterator[str]:
-    """Cuts a text into pieces that can be encoded separately. The cuts do not depend on the sizes of the `blocks`."""
+def chunks(blocks: Iterable[str], size: int = CHUNK_CHARS) -> Iterator[str]:
+    """Cuts a text, which arrives in `blocks`, into chunks of up to `size` characters that can be encoded separately.
+
+    Where the cuts fall does not depend on the sizes of the blocks.
+    """
     text = ""
     for block in blocks:
         text += block
         start = 0
         while len(text) - start > size:
-            boundary = BOUNDARY.search(text, start + size // 2, start + size)
+            boundary = TOKEN_BOUNDARY.search(text, start + size // 2, start + size)
             end = boundary.start() if boundary else start + size
             yield text[start:end]
             start = end
@@ -67,10 +73,15 @@ def without_surrogates(text: str) -> str:
 
 
 class Tokenizer:
-    """What all tokenizers share. `spec` is plain JSON, and is all that a prepared folder or a checkpoint stores."""
+    """The base class of all tokenizers.
+
+    `spec` describes the tokenizer in plain JSON, and is all that a prepared folder or a checkpoint stores of it.
+    """
 
     tokens: Sequence[bytes]  # each id's text; empty for a special token
-    heals_prompts = True  # token healing: generation takes a space off the end of a prompt, to write it with its word
+    # Whether generation does token healing: it removes a trailing space from the prompt, so that the model can generate
+    # the space and the next word as one token.
+    heals_prompts = True
 
     def __init__(self, spec: dict[str, Any]) -> None:
         self.spec = spec
@@ -79,9 +90,10 @@ class Tokenizer:
         self.stops: list[int] = spec.get("stops", [] if self.eot is None else [self.eot])  # the ids that end a sample
         self.prefix: list[int] = spec.get("prefix", [])  # the ids that start any prompt, such as a BOS
         self.chat_template: str | None = spec.get("chat_template")
-        self.named_tokens: dict[str, str] = spec.get("named_tokens", {})  # such as bos_token, which templates use
+        # The variables, such as bos_token, that chat templates use.
+        self.named_tokens: dict[str, str] = spec.get("named_tokens", {})
 
-        # The special tokens' ids, by name. Only chat.py ever makes one from text.
+        # The special tokens' ids, by name. Only chat.py ever turns such a name in a text into its id.
         end_of_text = {} if self.eot is None else {"<|endoftext|>": self.eot}
         self.markers: dict[str, int] = end_of_text | spec.get("markers", {})
 
@@ -124,7 +136,7 @@ class Tokenizer:
 
     @cached_property
     def token_bytes(self) -> np.ndarray:
-        """The length of each id's text, for bits per byte. It is 0 where the text is not known."""
+        """The length in bytes of each id's text, for computing bits per byte. It is 0 where the text is not known."""
         return np.array([0 if self.name == "none" else len(token) for token in self.tokens])
 
     @cached_property
@@ -145,12 +157,13 @@ class BPE(Tokenizer):
         if any(bytes([byte]) not in self.ranks for byte in range(256)):
             raise ValueError("a byte has no token")
 
-        # This token is never produced. With no special token at all, tiktoken would look for one at every character.
+        # This special token is never produced. It is here for speed: with no special token at all, tiktoken would
+        # search for special tokens at every character.
         special = {"<|endoftext|>": len(self.tokens)}
-        # The look-ahead in SPACES makes tiktoken try each alternative in turn. Grouping the other alternatives into one
-        # gives the same matches, faster.
-        words, has_spaces, _ = spec["pattern"].rpartition(f"|{SPACES}")
-        pattern = f"(?:{words})|{SPACES}" if has_spaces else spec["pattern"]
+        # The look-ahead in WHITESPACE_PATTERN makes tiktoken try each alternative in turn. Grouping the other
+        # alternatives into one gives the same matches, faster.
+        words, has_spaces, _ = spec["pattern"].rpartition(f"|{WHITESPACE_PATTERN}")
+        pattern = f"(?:{words})|{WHITESPACE_PATTERN}" if has_spaces else spec["pattern"]
         self.encoding = tiktoken.Encoding(
             self.name, pat_str=pattern, mergeable_ranks=self.ranks, special_tokens=special
         )
@@ -178,7 +191,10 @@ class Characters(Tokenizer):
 
 
 class WordCache(dict[str, bytes]):
-    """Each word's ids as packed uint32, which join much faster than lists. A new word is encoded when asked for."""
+    """A cache of each word's ids, as the bytes of uint32s, which join much faster than lists.
+
+    A word that is not in the cache is encoded when it is looked up.
+    """
 
     def __init__(self, encode: Callable[[str], list[int]]) -> None:
         self.encode = encode
@@ -187,7 +203,7 @@ class WordCache(dict[str, bytes]):
         ids = array("I", self.encode(word)).tobytes()
         if len(self) >= MAX_CACHED_WORDS:
             self.clear()
-        if len(word) < 64:  # a longer one will hardly come again
+        if len(word) < 64:  # a longer word is unlikely to occur again
             self[word] = ids
         return ids
 
@@ -199,42 +215,44 @@ class Pretrained(Tokenizer):
         import tokenizers
 
         super().__init__(spec)
-        self.inner = tokenizers.Tokenizer.from_str(json.dumps(spec["json"]))
-        self.inner.no_truncation()
-        self.inner.no_padding()
-        self.inner.encode_special_tokens = True  # despite its name, this encodes their names as plain text
+        self.hf_tokenizer = tokenizers.Tokenizer.from_str(json.dumps(spec["json"]))
+        self.hf_tokenizer.no_truncation()
+        self.hf_tokenizer.no_padding()
+        # Despite its name, this option makes the names of special tokens encode as plain text.
+        self.hf_tokenizer.encode_special_tokens = True
 
-        # The special tokens that it puts before any text, such as a BOS
-        probe = self.inner.encode("a")
+        # The special tokens that the tokenizer puts before any text, such as a BOS
+        probe = self.hf_tokenizer.encode("a")
         self.prefix = probe.ids[: probe.special_tokens_mask.index(0)] or self.prefix
 
         byte_level = "ByteLevel" in json.dumps(spec["json"]["decoder"])
         if not byte_level and not spec["json"]["model"].get("byte_fallback"):
             raise ValueError("it is neither a byte-level BPE nor one with byte fallback")
-        vocab = self.inner.get_vocab()
+        vocab = self.hf_tokenizer.get_vocab()
         if max(vocab.values()) >= MAX_VOCAB:
             raise ValueError("its ids are out of range")
 
-        added = self.inner.get_added_tokens_decoder()
+        added = self.hf_tokenizer.get_added_tokens_decoder()
         self.markers = {token.content: i for i, token in added.items() if token.special}
         tokens = [b""] * (max(vocab.values()) + 1)
         for token, i in vocab.items():
             if i in added and added[i].special:
                 continue
+            # An added token is literal text, unless "has_added_spaces" says to decode it like any other token.
             if i in added and not spec.get("has_added_spaces"):
                 tokens[i] = token.encode()
             elif byte_level:
                 tokens[i] = bytes(BYTE_OF_CHAR[char] for char in token)
-            elif re.fullmatch(r"<0x[0-9A-F]{2}>", token):  # SentencePiece's spelling of one byte
+            elif re.fullmatch(r"<0x[0-9A-F]{2}>", token):  # SentencePiece's notation for one byte
                 tokens[i] = bytes.fromhex(token[3:5])
             else:
-                tokens[i] = token.replace("\u2581", " ").encode()  # and of a space
+                tokens[i] = token.replace("\u2581", " ").encode()  # SentencePiece writes a space as U+2581
         self.tokens = tokens
 
     @cached_property
     def with_special_tokens(self) -> Any:
         """The tokenizer as transformers runs it, in which a special token's name becomes that token."""
-        return type(self.inner).from_str(self.inner.to_str())
+        return type(self.hf_tokenizer).from_str(self.hf_tokenizer.to_str())
 
     def encode_whole(self, text: str) -> list[int]:
         """Encodes a text in one call, turning the names of special tokens into those tokens."""
@@ -242,39 +260,39 @@ class Pretrained(Tokenizer):
 
     @cached_property
     def word_caches(self) -> tuple[WordCache, WordCache] | None:
-        """One cache for a text's first word, and one for the words after a space.
+        """Two caches: one for a text's first word, and one for the words that follow a space.
 
-        There are none if a word's ids may depend on its neighbours.
+        This is None if a word's ids may depend on its neighbours, since words cannot then be encoded separately.
         """
-        words = ["It's", "one,", " two.", "\n3 4a", "caf\u00e9s", "of", "the", "end\n"]
-        apart = [i for word in words for i in self.encode_whole(" " + word)]
+        test_words = ["It's", "one,", " two.", "\n3 4a", "caf\u00e9s", "of", "the", "end\n"]
+        ids_word_by_word = [i for word in test_words for i in self.encode_whole(" " + word)]
         every_token = b"\0".join([*self.tokens, *map(str.encode, self.markers)]).decode("latin-1")
-        added = self.inner.get_added_tokens_decoder().values()
+        added = self.hf_tokenizer.get_added_tokens_decoder().values()
         if (
-            BETWEEN_WORDS.search(every_token)
+            SPACE_AFTER_WORD.search(every_token)
             or any(token.rstrip for token in added)
-            or self.encode_whole("So " + " ".join(words)) != self.encode_whole("So") + apart
+            or self.encode_whole("So " + " ".join(test_words)) != self.encode_whole("So") + ids_word_by_word
         ):
             return None
         return WordCache(self.encode_whole), WordCache(lambda word: self.encode_whole(" " + word))
 
     def encode_by_word(self, text: str) -> array:
-        """Gives what `encode_whole` does, several times faster, since most words have been seen before."""
+        """Returns the same ids as `encode_whole`, several times faster, since most words are already in the cache."""
         if not self.word_caches:
             return array("I", self.encode_whole(text))
         first_words, later_words = self.word_caches
-        first, *others = BETWEEN_WORDS.split(text)
+        first, *others = SPACE_AFTER_WORD.split(text)
         return array("I", first_words[first] + b"".join(map(later_words.__getitem__, others)))
 
     def encode_chunk(self, text: str) -> np.ndarray:
-        # Only the batch form lets other threads run.
-        return np.array(self.inner.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.uint32)
+        # Only the batch methods of `tokenizers` release the GIL.
+        return np.array(self.hf_tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.uint32)
 
     @cached_property
     def dummy_prefix_length(self) -> int:
-        """For a tokenizer that puts a space before every text, as Llama 2's does: the ids in that space and a NUL.
+        """The number of ids that a NUL encodes to, if the tokenizer has a dummy prefix, and otherwise 0.
 
-        It is 0 for other tokenizers.
+        A dummy prefix is the space that SentencePiece tokenizers, such as Llama 2's, put before every text.
         """
         nul = self.encode_chunk("\0")
         return len(nul) if self.decode(nul).startswith(" ") else 0
@@ -282,11 +300,12 @@ class Pretrained(Tokenizer):
     def encode_later_chunk(self, text: str) -> np.ndarray:
         if not self.dummy_prefix_length:
             return self.encode_chunk(text)
-        # The middle of a text must not get that space, so a NUL takes it, and both are cut off.
+        # A chunk from the middle of a text must not get the dummy prefix. So a NUL is put first, the space goes before
+        # the NUL, and the ids of both are dropped.
         return self.encode_chunk("\0" + text)[self.dummy_prefix_length :]
 
 
-def with_listed_tokens(content: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+def with_listed_tokens(tokenizer_json: dict[str, Any], tokenizer_config: dict[str, Any]) -> dict[str, Any]:
     """Returns a tokenizer.json with the tokens that tokenizer_config.json lists in `added_tokens_decoder`.
 
     As in transformers, they are added in the order of their ids, and their flags replace those in tokenizer.json.
@@ -294,26 +313,26 @@ def with_listed_tokens(content: dict[str, Any], settings: dict[str, Any]) -> dic
     import tokenizers
 
     try:
-        listed = [{"id": int(i)} | token for i, token in (settings.get("added_tokens_decoder") or {}).items()]
-        known = {token["id"]: token for token in content.get("added_tokens", [])}
+        listed = [{"id": int(i)} | token for i, token in (tokenizer_config.get("added_tokens_decoder") or {}).items()]
+        known = {token["id"]: token for token in tokenizer_json.get("added_tokens", [])}
         new = [token for token in listed if token != known.get(token["id"])]
         if not new:
-            return content
+            return tokenizer_json
 
-        inner = tokenizers.Tokenizer.from_str(json.dumps(content))
+        hf_tokenizer = tokenizers.Tokenizer.from_str(json.dumps(tokenizer_json))
         flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
         additions = []
         for token in sorted(new, key=lambda token: token["id"]):
-            its_flags = {flag: token[flag] for flag in flags if flag in token}
-            additions.append(tokenizers.AddedToken(token["content"], **its_flags))
-        inner.add_tokens(additions)
-        return content | {"added_tokens": json.loads(inner.to_str())["added_tokens"]}
+            token_flags = {flag: token[flag] for flag in flags if flag in token}
+            additions.append(tokenizers.AddedToken(token["content"], **token_flags))
+        hf_tokenizer.add_tokens(additions)
+        return tokenizer_json | {"added_tokens": json.loads(hf_tokenizer.to_str())["added_tokens"]}
     except Exception as error:  # `tokenizers` raises plain Exception
         raise UserError(f"the model's tokenizer files are damaged ({first_line(error)}); get them again") from None
 
 
 class Numbers(Tokenizer):
-    """Stands in for a tokenizer that we do not have, under `--tokenizer none`. An id's text is the number itself."""
+    """A placeholder for `--tokenizer none`, when the real tokenizer is not available. An id's text is its number."""
 
     def __init__(self, spec: dict[str, Any]) -> None:
         super().__init__(spec)
