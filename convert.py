@@ -30,6 +30,7 @@ def check_options(options: ConvertOptions) -> None:
 
 
 def export(saved: Checkpoint, options: ConvertOptions) -> None:
+    """Writes the loaded checkpoint in the format that --to names."""
     out = Path(str(options.out))
     export_code.check_logits_are_as_saved(saved)
     if options.to == "hf":
@@ -40,13 +41,17 @@ def export(saved: Checkpoint, options: ConvertOptions) -> None:
         export_peft.to_peft(saved, out)
 
 
-def how_to_use_own_code(saved: Checkpoint, options: ConvertOptions) -> str:
-    """Says how to export a model with the code that trained it. Only the user can choose to run that code."""
+def advice_for_changed_code(saved: Checkpoint, options: ConvertOptions) -> str:
+    """Returns advice on how to export a model with the code that trained it.
+
+    `saved.code` is the folder in which the training run kept a copy of its scripts. That code is never run
+    automatically, because the folder may have come from anyone.
+    """
     if saved.code is None:
         return "Put back the model.py that trained it."
-    if not export_code.can_export_any_model(saved.code):
+    if not export_code.supports_code_export(saved.code):
         return f"Make model.py compute what {saved.code / 'model.py'} does."
-    words = [
+    arguments = [
         "python",
         str(saved.code / "convert.py"),
         options.model,
@@ -56,8 +61,8 @@ def how_to_use_own_code(saved: Checkpoint, options: ConvertOptions) -> str:
         str(options.out),
     ]
     if options.quantize:
-        words += ["--quantize", options.quantize]
-    return f"Export it with its own code: {shell_join(words)}"
+        arguments += ["--quantize", options.quantize]
+    return f"Export it with its own code: {shell_join(arguments)}"
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -67,10 +72,10 @@ def main(argv: list[str] | None = None) -> None:
         saved = loading.open_model(options.model)
         try:
             export(saved, options)
-        except NotStock as reason:
+        except NotStock as reason:  # no standard architecture, such as Llama, gives this model's logits
             raise UserError(f"{reason}.\nUse --to hf, which exports such a model with its own code.") from None
         except export_code.CodeHasChanged:
-            advice = how_to_use_own_code(saved, options)
+            advice = advice_for_changed_code(saved, options)
             raise UserError(f"the model's code has changed since {options.model} was trained.\n{advice}") from None
         print(options.out)
 

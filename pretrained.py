@@ -1,4 +1,4 @@
-"""Load a model from Python: a run, a checkpoint of ours or nanoGPT's, or a Hugging Face model or adapter.
+"""Load a model from Python: a run's folder, a gptkiln or nanoGPT checkpoint, or a Hugging Face model or adapter.
 
 lm = pretrained.load("out")
 print(lm.generate("Once", max_new_tokens=40))
@@ -13,6 +13,6 @@ from gptkiln.weights import loading
 
 
 def load(name: str | Path, device: str | None = None, dtype: str = "float32") -> LM:
-    """Loads a model, which will run on that device and in that dtype, as with sample.py's flags."""
+    """Loads a model from a path or a hub id. `device` and `dtype` take the same values as sample.py's flags."""
     dtype = flags.checked({"dtype": str(dtype).removeprefix("torch.")}, "load()", ModelOptions)["dtype"]
     return LM(loading.load(name), device, dtype)

@@ -1,7 +1,9 @@
-"""Tries a loaded model in a 16-bit dtype beside float32, to see whether it is still the same model.
+"""Runs a loaded model in a 16-bit dtype and in float32 on a short text, to see whether its predictions agree.
 
-Most models are. But one whose attention scores are in the thousands attends to other tokens once they are rounded, and
-one that was trained in bfloat16 may overflow in float16. Nothing in a config says so.
+For most models they do. But a model whose attention scores are in the thousands attends to different tokens once the
+scores are rounded, and a model that was trained in bfloat16 may overflow in float16. A config reveals neither problem.
+
+Shapes: T is the number of tokens, and V is the size of the vocabulary.
 """
 
 import math
@@ -18,9 +20,10 @@ from gptkiln.device.meta_model import shapes_of
 from gptkiln.weights.checkpoint import Checkpoint
 from model import GPT
 
-MAX_LOGIT_ERROR = 0.15  # which adds about half its square, 0.01, to the loss. docs/models.md has measurements.
-LIKELIEST = 16  # the tokens whose logits are compared at each position
-TOKENS = 128
+# A logit error adds about half its square to the loss, here 0.01. docs/models.md has measurements.
+MAX_LOGIT_ERROR = 0.15
+TOP_K = 16  # how many of the likeliest tokens have their logits compared at each position
+MAX_TOKENS = 128
 TEXT = (
     "The ferry left the harbour at seven, an hour before the storm. Maria had counted 42 passengers, most of them on "
     "their way to the market in the next town, and she wrote the number in the log. When the wind rose, the captain "
@@ -32,17 +35,17 @@ TEXT = (
 )
 
 
-def trial_ids(saved: Checkpoint, model: LanguageModel) -> Tensor:
-    """Returns the (1, T) ids of TEXT, or arbitrary ones if the model's tokenizer cannot encode it."""
+def probe_ids(saved: Checkpoint, model: LanguageModel) -> Tensor:
+    """Returns the (1, T) ids of TEXT after any BOS token, or arbitrary ids if the tokenizer cannot encode TEXT."""
     try:
         ids = [*saved.tokenizer.prefix, *saved.tokenizer.encode(TEXT)]
     except UserError:
-        return model_checks.fixed_ids(model, TOKENS) % saved.tokenizer.vocab_size
-    return runtime.to_device(torch.tensor([ids[: min(TOKENS, saved.config.block_size)]]), model.device)
+        return model_checks.fixed_ids(model, MAX_TOKENS) % saved.tokenizer.vocab_size
+    return runtime.to_device(torch.tensor([ids[: min(MAX_TOKENS, saved.config.block_size)]]), model.device)
 
 
 def with_every_weight(saved: Checkpoint) -> Checkpoint:
-    """Gives its initial value to any parameter that model.py has gained since the model was saved."""
+    """Returns the checkpoint with initial values for any parameters that model.py has gained since it was saved."""
     if shapes_of(saved.config).keys() <= saved.weights.keys():
         return saved
     return replace(saved, weights=GPT(saved.config).state_dict() | dict(saved.weights))
@@ -50,30 +53,31 @@ def with_every_weight(saved: Checkpoint) -> Checkpoint:
 
 @torch.no_grad()
 def logits_of(saved: Checkpoint, model: LanguageModel) -> Tensor:
-    """Returns the model's (T, V) logits for the trial's text."""
+    """Returns the model's (T, V) logits for TEXT."""
     with runtime.full_float32(), model_checks.repeatable(model):
-        logits = model(trial_ids(saved, model))[0][0]
+        logits = model(probe_ids(saved, model))[0][0]  # the model returns (logits, loss), for a batch of one
     return logits[:, : saved.tokenizer.vocab_size].float()
 
 
 def in_float32(saved: Checkpoint, device: torch.device) -> Tensor:
-    """Returns the logits to compare with. The device holds only a small part of the model at a time."""
+    """Returns the float32 reference logits for TEXT. The device holds only a small part of the model at a time."""
     return logits_of(saved, saved.streaming_model(device))
 
 
-def logit_error(found: Tensor, expected: Tensor) -> float:
+def logit_error(actual: Tensor, expected: Tensor) -> float:
     """Returns how far the logits of the likeliest tokens have moved relative to each other, on average.
 
     A loss or a KL divergence would hide the error of a fine-tuned model that is sure of its next token on this text.
     """
-    likeliest, ids = expected.topk(min(LIKELIEST, expected.size(-1)))
-    errors = torch.where(likeliest.isneginf(), 0, found.gather(-1, ids) - likeliest)  # an edit may forbid tokens
+    top_logits, ids = expected.topk(min(TOP_K, expected.size(-1)))
+    # An edited model.py may forbid tokens with a logit of -inf.
+    errors = torch.where(top_logits.isneginf(), 0, actual.gather(-1, ids) - top_logits)
     return errors.std(-1, correction=0).mean().item()
 
 
-def difference(found: Tensor, expected: Tensor, dtype: torch.dtype) -> str | None:
-    """Says how a model's logits in this dtype differ from float32's, or returns None if they hardly do."""
-    error = logit_error(found, expected)
+def difference(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> str | None:
+    """Describes how the logits in this dtype differ from the float32 logits, or returns None if they are close."""
+    error = logit_error(actual, expected)
     if not math.isfinite(error):
         return f"overflows in {runtime.dtype_name(dtype)}"
     if error > MAX_LOGIT_ERROR:
@@ -82,23 +86,26 @@ def difference(found: Tensor, expected: Tensor, dtype: torch.dtype) -> str | Non
 
 
 def problem_in_training(saved: Checkpoint, device: torch.device, dtype: torch.dtype, is_frozen: bool) -> str | None:
-    """Tries the model under autocast. On a GPU, the weights of a frozen model are held in that dtype too."""
+    """Runs the model under autocast, and describes what goes wrong in this dtype, or returns None if nothing does.
+
+    On a GPU, a frozen model's weights are also stored in this dtype, as they would be in training.
+    """
     saved = with_every_weight(saved)
     model = saved.streaming_model(device, runtime.frozen_dtype(device, dtype) if is_frozen else torch.float32)
-    with torch.autocast(device.type, dtype, cache_enabled=False):  # its cache would keep a copy of each weight
-        found = logits_of(saved, model)
-    return difference(found, in_float32(saved, device), dtype)
+    with torch.autocast(device.type, dtype, cache_enabled=False):  # autocast's cache would keep a copy of each weight
+        actual = logits_of(saved, model)
+    return difference(actual, in_float32(saved, device), dtype)
 
 
 def linear_through_float32(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Computes what a 16-bit matmul does, which sums in float32. Most CPUs are far slower at the real one."""
+    """Emulates a 16-bit matmul, which accumulates in float32. Most CPUs are far slower at a real 16-bit matmul."""
     return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
 
 
 def problem_in_export(saved: Checkpoint, dtype: torch.dtype) -> str | None:
-    """Tries the model as transformers runs an export: wholly in the dtype of its weights."""
+    """Runs the model wholly in this dtype, as transformers would, and describes what goes wrong, or returns None."""
     cpu = torch.device("cpu")
     model = saved.streaming_model(cpu, dtype)
     with fused_ops.Replacing(F.linear, linear_through_float32):
-        found = logits_of(saved, model)
-    return difference(found, in_float32(saved, cpu), dtype)
+        actual = logits_of(saved, model)
+    return difference(actual, in_float32(saved, cpu), dtype)

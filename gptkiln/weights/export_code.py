@@ -1,7 +1,10 @@
-"""Exports a model that no stock architecture computes: with its own code, for transformers' `trust_remote_code=True`.
+"""Exports a model together with its code, for transformers' `trust_remote_code=True`.
 
-The code that is exported and checked is always the code that is running. Code in a run's folder is only read, to see
-whether it is the same, because a folder that gptkiln opens may have come from anyone.
+This is for a model that no stock architecture (one built into transformers, such as Llama) can compute. The export has
+model.py, the files that it imports, and "the wrapper": hf_wrapper.py, which makes a transformers model of the GPT.
+
+A training run keeps a copy of its scripts in the folder `Checkpoint.code`. That copy is only compared with the running
+code, and is never run or exported, because a folder that gptkiln opens may have come from anyone.
 """
 
 import contextlib
@@ -26,39 +29,44 @@ from gptkiln.device.meta_model import build_on_meta
 from gptkiln.weights import hf_weights, model_sources
 from gptkiln.weights.checkpoint import Checkpoint, OnDemand
 from gptkiln.weights.families import OWN_CODE_MODEL_TYPE
-from gptkiln.weights.stock import TOLERANCE, trial_logits
+from gptkiln.weights.stock import TOLERANCE, probe_logits
 
 ARCHITECTURE = "GPTKilnForCausalLM"
 
 
 class CodeHasChanged(Exception):
-    """The running model.py is not the one that trained the model. convert.py says how to export the right one."""
+    """The running model.py is not the one that trained the model. convert.py catches this and advises the user."""
 
 
-def can_export_any_model(code: Path) -> bool:
-    """Whether a run's copy of the scripts is from a version that has this kind of export."""
+def supports_code_export(code: Path) -> bool:
+    """Whether a run's copy of the scripts is from a version of gptkiln that can export a model with its code."""
     return (code / model_sources.WRAPPER).exists()
 
 
 def check_logits_are_as_saved(saved: Checkpoint) -> None:
-    """Every export needs this: the running model.py gives the logits that were stored with the weights."""
+    """Raises CodeHasChanged if the running model.py does not reproduce the logits that were stored with the weights."""
     if not saved.code_differs or isinstance(saved.config, hf_model.HFConfig):
         return
-    if saved.code and project.is_copy(saved.code):  # this is the run's own code, so there is no better one to use
+    if saved.code and project.is_copy(saved.code):  # the running code is the run's own, so no better code exists
         return
     raise CodeHasChanged
 
 
 def check_sources_are_as_saved(saved: Checkpoint) -> None:
-    """The few stored logits cannot show every edit, so an export with code also needs the very files of the run."""
-    if saved.code is None or not can_export_any_model(saved.code):
+    """Raises CodeHasChanged if the source files to be exported differ from the training run's copies.
+
+    The few stored logits cannot reveal every edit, so an export with code compares the source text as well.
+    """
+    if saved.code is None or not supports_code_export(saved.code):
         return
-    run_files = project.contents(project.find_files(saved.code, saved.code / project.PACKAGE.name))
+    saved_files = project.contents(project.find_files(saved.code, saved.code / project.PACKAGE.name))
     try:
-        run_modules = model_sources.model_modules(run_files)
-    except (UserError, SyntaxError):  # those cannot be exported, so the running files are the user's way to mend them
+        saved_modules = model_sources.model_modules(saved_files)
+    # The run's files cannot be exported, so the user must be free to export corrected files.
+    except (UserError, SyntaxError):
         return
-    if run_modules != model_sources.model_modules(project.CONTENTS):
+    running_modules = model_sources.model_modules(project.CONTENTS)  # CONTENTS has the running source files
+    if saved_modules != running_modules:
         raise CodeHasChanged
 
 
@@ -86,7 +94,7 @@ def config_json(saved: Checkpoint) -> dict[str, Any]:
 
 
 def wrapper_weights(saved: Checkpoint) -> OnDemand:
-    """Returns the weights under the wrapper's names. A shared tensor is there once, under its first name."""
+    """Returns the weights under the wrapper's names. A tied tensor appears only once, under its first name."""
     first_names: dict[int, str] = {}
     for name, tensor in build_on_meta(saved.config).state_dict(keep_vars=True).items():
         first_names.setdefault(id(tensor), name)
@@ -119,22 +127,23 @@ def kv_cache_is_right(wrapped: Any, ids: Tensor) -> bool:
     expected = wrapped(ids, mask).logits[:, prompt_length - 1 :]
     try:
         output = wrapped(ids[:, :prompt_length], mask[:, :prompt_length], use_cache=True)
-        found = [output.logits[:, -1]]
+        cached_logits = [output.logits[:, -1]]
         for end in range(prompt_length + 1, ids.size(1) + 1):
             output = wrapped(ids[:, end - 1 : end], mask[:, :end], cache=output.cache, use_cache=True)
-            found.append(output.logits[:, -1])
-    except (RuntimeError, IndexError) as error:  # as when an edit takes its input to be the whole sequence
+            cached_logits.append(output.logits[:, -1])
+    # For example, an edited model.py may assume that its input is the whole sequence.
+    except (RuntimeError, IndexError) as error:
         if memory.is_out_of_memory(error):
             raise
         return False
-    return not model_checks.differs(torch.stack(found, dim=1), expected, TOLERANCE)
+    return not model_checks.differs(torch.stack(cached_logits, dim=1), expected, TOLERANCE)
 
 
 @torch.no_grad()
 def checked_config(saved: Checkpoint, files: dict[str, str], weights: OnDemand) -> dict[str, Any]:
-    """Returns config.json, after checking that transformers gives the model's logits with it and these files."""
-    hf_model.library()  # if it is not installed, this says how to install it
-    ids, positions, expected = trial_logits(saved)
+    """Returns the content of config.json, after checking that transformers reproduces the model's logits."""
+    hf_model.library()  # imports transformers, or tells the user how to install it
+    ids, positions, expected = probe_logits(saved)
     config = config_json(saved)
     try:
         with imported_wrapper(files) as wrapper, hf_weights.quietly():
@@ -142,7 +151,7 @@ def checked_config(saved: Checkpoint, files: dict[str, str], weights: OnDemand) 
             wrapped = wrapper.GPTKilnForCausalLM.from_pretrained(
                 None, config=hf_config, state_dict=dict(weights), dtype=torch.float32
             )
-            found = wrapped(ids).logits[0, positions]
+            actual = wrapped(ids).logits[0, positions]
             config["uses_kv_cache"] = kv_cache_is_right(wrapped, ids)
     except Exception as error:  # the user's code may raise anything
         if memory.is_out_of_memory(error):
@@ -152,7 +161,7 @@ def checked_config(saved: Checkpoint, files: dict[str, str], weights: OnDemand) 
             "An export has only the checkpoint's tensors, and the Python files that model.py imports."
         ) from None
 
-    if model_checks.differs(found, expected, TOLERANCE) or found.isnan().any():
+    if model_checks.differs(actual, expected, TOLERANCE) or actual.isnan().any():
         raise UserError(
             "model.py gives other logits in transformers, so nothing was written.\n"
             "Keep any random or changing state of the model in a parameter or a buffer, so that it is saved."

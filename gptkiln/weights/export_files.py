@@ -26,18 +26,21 @@ SAFETENSORS_DTYPES = {
     torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL", torch.uint8: "U8",
     torch.int8: "I8", torch.int16: "I16", torch.int32: "I32", torch.int64: "I64", torch.complex64: "C64",
 }  # fmt: skip
-Documents = dict[str, Any]  # a file's name -> its text, or the value to write in it as JSON
+FileContents = dict[
+    str, Any
+]  # maps the name of each small file of an export to its text, or to a value to write as JSON
 
 
 def bos_id(tokenizer: Tokenizer) -> int | None:
-    """Returns the BOS token: an imported model's own, or else the one that documents start with."""
-    own = tokenizer.spec.get("bos")
-    if isinstance(own, int) and 0 <= own < tokenizer.vocab_size:
-        return own
+    """Returns the BOS token's id: an imported model's own BOS, or else the token that starts a prompt or a document."""
+    imported_bos = tokenizer.spec.get("bos")
+    if isinstance(imported_bos, int) and 0 <= imported_bos < tokenizer.vocab_size:
+        return imported_bos
     return tokenizer.prefix[0] if tokenizer.prefix else tokenizer.eot
 
 
-def tokenizer_documents(saved: Checkpoint) -> Documents:
+def tokenizer_files(saved: Checkpoint) -> FileContents:
+    """Returns the contents of tokenizer.json and tokenizer_config.json. `eot` is the end-of-text token's id."""
     tokenizer = saved.tokenizer
     content = tokenizer_json(tokenizer)
     names = token_names(content)
@@ -49,7 +52,8 @@ def tokenizer_documents(saved: Checkpoint) -> Documents:
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_max_length": saved.config.block_size,
         "model_input_names": ["input_ids", "attention_mask"],
-        # A literal <|endoftext|> is text, as it was in training. But a chat template needs its special tokens.
+        # Without a chat template, a literal <|endoftext|> in the input is encoded as plain text, as it was in training.
+        # With a chat template, special tokens must be recognised, because the template writes them.
         "split_special_tokens": not tokenizer.chat_template,
         "clean_up_tokenization_spaces": False,
     }
@@ -59,35 +63,39 @@ def tokenizer_documents(saved: Checkpoint) -> Documents:
 
 
 def generation_settings(saved: Checkpoint) -> dict[str, Any]:
-    """Returns generation_config.json: the settings of the model that this was fine-tuned from, or else sample.py's."""
-    tokenizer = chat.with_every_stop(saved.tokenizer)
+    """Returns the content of generation_config.json.
+
+    A model that came from Hugging Face keeps its sampling settings. Any other model gets sample.py's defaults.
+    """
+    tokenizer = chat.with_every_stop(saved.tokenizer)  # adds the token that ends a chat reply to the stop tokens
     settings: dict[str, Any] = {"pad_token_id": tokenizer.eot}
     if saved.sampling is None:
         settings |= {"do_sample": True, "temperature": Sampling.temperature, "top_k": Sampling.top_k}
     else:
         settings |= saved.sampling
-    settings.pop("_from_model_config", None)  # with it, transformers may make the settings anew from config.json
+    settings.pop("_from_model_config", None)  # with this key, transformers may rebuild the settings from config.json
 
-    stops = tokenizer.stops if len(tokenizer.stops) > 1 else next(iter(tokenizer.stops), None)
-    return settings | {"bos_token_id": bos_id(tokenizer), "eos_token_id": stops}
+    eos_token_id = tokenizer.stops if len(tokenizer.stops) > 1 else next(iter(tokenizer.stops), None)
+    return settings | {"bos_token_id": bos_id(tokenizer), "eos_token_id": eos_token_id}
 
 
 def choose_precision(
-    saved: Checkpoint, asked: str | None, default: str, round_to: Callable[[Tensor, str], Tensor]
+    saved: Checkpoint, requested: str | None, default: str, round_to: Callable[[Tensor, str], Tensor]
 ) -> str:
-    """Returns what --quantize asked for. Without it, returns `default`, or f32 if rounding would undo the fine-tuning.
+    """Returns the name of the precision to export in. `requested` is the value of --quantize, and wins if it is given.
 
-    `round_to(weight, name)` gives a matrix as it would be read back from a file of that precision.
+    Otherwise the result is `default`, or f32 if rounding to `default` would lose too much of the fine-tuning update.
+    `round_to(weight, name)` returns a matrix as it would be read back from a file of that precision.
     """
-    name = asked or default
+    name = requested or default
     error = 0.0 if name == "f32" else saved.rounding_error(lambda weight: round_to(weight, name))
     if error <= precision.MAX_ERROR:
         return name
 
     problem = f"in {name}, rounding would change the weights by {error:.0%} of what fine-tuning changed"
-    if asked:
+    if requested:
         say(f"warning: {problem}; without --quantize, all of it is kept")
-        return asked
+        return requested
     say(f"writing f32, since {problem}")
     return "f32"
 
@@ -102,7 +110,10 @@ def as_bytes(weight: Tensor, dtype: torch.dtype) -> np.ndarray:
 def write_safetensors(
     weights: Mapping[str, Tensor], dtype: torch.dtype, path: Path, metadata: dict[str, str] | None = None
 ) -> None:
-    """Writes one tensor at a time, where the library's writer needs them all in memory. Only floats are cast."""
+    """Writes a safetensors file one tensor at a time. Only floating-point tensors are cast to `dtype`.
+
+    The safetensors library's own writer would need all the tensors in memory at once.
+    """
     header: dict[str, Any] = {"__metadata__": {"format": "pt"} | (metadata or {})}
     dtypes = {}
     start = 0
@@ -115,7 +126,7 @@ def write_safetensors(
             "data_offsets": [start, end],
         }
         start = end
-        del weight  # before the next one is read
+        del weight  # frees this tensor before the next tensor is read
 
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)  # so that the tensors are aligned
@@ -131,7 +142,10 @@ def file_hash(path: Path) -> str:
 
 
 def check_may_overwrite(out: Path, names: list[str], manifest: dict[str, str]) -> None:
-    """An export replaces only files that an earlier export wrote, and that nobody has edited since."""
+    """Refuses to overwrite any file unless an earlier export wrote the file and nobody has edited it since.
+
+    `manifest` maps the hash of each file that earlier exports wrote in `out` to the file's name.
+    """
     for name in names:
         if (out / name).exists() and file_hash(out / name) not in manifest:
             raise UserError(f"{out / name} was not written by an export, or was edited since; choose another --out")
@@ -140,12 +154,15 @@ def check_may_overwrite(out: Path, names: list[str], manifest: dict[str, str]) -
             raise UserError(f"{out} holds {name}, from an export of another kind; choose another --out")
 
 
-def write_folder(out: Path, documents: Documents, weights_name: str, write_weights: Callable[[Path], None]) -> None:
+def write_folder(
+    out: Path, small_files: FileContents, weights_name: str, write_weights: Callable[[Path], None]
+) -> None:
     """Writes an export's files into a staging folder, and moves them into `out` once all of them are complete."""
-    names = [weights_name, *documents]
+    names = [weights_name, *small_files]
     staging = out / PARTIAL
+    # `exporting_to` locks out a second export, and `writing` turns a failed write into a message for the user.
     with exporting_to(out / MANIFEST, shown_as=out), writing(out):
-        manifest = read_json_if_there(out / MANIFEST)  # a file's hash -> its name
+        manifest = read_json_if_there(out / MANIFEST)  # the hash of each file of earlier exports -> its name
         check_may_overwrite(out, names, manifest)
         for path in out.glob(".gptkiln-*"):
             if path.is_dir():  # the staging folder of an export that was killed
@@ -153,8 +170,8 @@ def write_folder(out: Path, documents: Documents, weights_name: str, write_weigh
 
         staging.mkdir()
         try:
-            for name, document in documents.items():
-                text = document if isinstance(document, str) else json.dumps(document, indent=1, ensure_ascii=False)
+            for name, content in small_files.items():
+                text = content if isinstance(content, str) else json.dumps(content, indent=1, ensure_ascii=False)
                 (staging / name).write_text(text, encoding="utf-8")
             write_weights(staging / weights_name)
 

@@ -1,4 +1,9 @@
-"""Writes a GGUF file for llama.cpp, and beside it a Modelfile for Ollama. convert.py calls this."""
+"""Writes a GGUF file for llama.cpp, and beside it a Modelfile for Ollama. convert.py calls this.
+
+A GGUF can hold only a stock architecture: a standard one such as GPT-2 or Llama. `family` is transformers' `model_type`
+for that architecture. Of a gptkiln tokenizer's attributes, `markers` maps the names of special tokens to their ids,
+`stops` has the ids that end generation, and `prefix` has the ids that start every prompt, such as BOS.
+"""
 
 import contextlib
 import functools
@@ -25,15 +30,16 @@ from gptkiln.weights.checkpoint import Checkpoint, OnDemand
 from gptkiln.weights.export_files import DTYPES, as_bytes, bos_id, choose_precision
 from model import rope_frequencies
 
-# llama.cpp has a fixed list of pre-tokenizers. This maps the steps of a tokenizer.json's pre-tokenizer to its name.
-WORDS = (
+# The regex with which Qwen2 and Llama 3 split text into words. They differ only in what replaces DIGITS.
+WORD_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# llama.cpp has a fixed list of pre-tokenizers. This maps the steps of a tokenizer.json's pre-tokenizer to its name.
 LLAMA_CPP_SPLITS = {
     ("ByteLevel",): "gpt-2",
     ("Digits", "ByteLevel"): "smollm",
-    (WORDS.replace("DIGITS", r"\p{N}"), "ByteLevel"): "qwen2",
-    (WORDS.replace("DIGITS", r"\p{N}{1,3}"), "ByteLevel"): "llama-bpe",
+    (WORD_PATTERN.replace("DIGITS", r"\p{N}"), "ByteLevel"): "qwen2",
+    (WORD_PATTERN.replace("DIGITS", r"\p{N}{1,3}"), "ByteLevel"): "llama-bpe",
 }
 # The sampling settings: their name in transformers and sample.py -> their name in a GGUF, and in a Modelfile
 SAMPLING_NAMES = {
@@ -43,10 +49,11 @@ SAMPLING_NAMES = {
     "min_p": ("min_p", "min_p"),
     "repetition_penalty": ("penalty_repeat", "repeat_penalty"),
 }
-# The contexts that a Modelfile asks for. Ollama's default holds a shorter one, and a longer one is left to Ollama,
-# because it allocates the whole KV cache at once.
-OLLAMA_CONTEXTS = range(4097, 8193)
-MODELFILE_MARK = "# Written by gptkiln, which replaces this file unless you have edited it: "  # and then its hash
+# The context lengths for which a Modelfile sets num_ctx. Ollama's default is enough for a shorter context. A longer
+# context is not requested, because Ollama allocates the whole KV cache at once.
+EXPLICIT_CONTEXT_LENGTHS = range(4097, 8193)
+# A Modelfile's first line is this header, followed by a hash of the rest of the file.
+MODELFILE_HEADER = "# Written by gptkiln, which replaces this file unless you have edited it: "
 
 
 def pre_tokenizer_name(content: dict[str, Any], tokenizer: Tokenizer) -> str:
@@ -99,32 +106,34 @@ def token_types(tokenizer: Tokenizer, content: dict[str, Any]) -> list[Any]:
 
 
 def add_vocabulary(writer: Any, tokenizer: Tokenizer, content: dict[str, Any]) -> None:
-    """Adds the tokenizer, whose tokenizer.json has this content."""
+    """Adds the tokenizer to the GGUF. `content` is the content of its tokenizer.json."""
     names = tokenizer_export.token_names(content)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(pre_tokenizer_name(content, tokenizer))
     writer.add_token_list([names.get(i, f"<|unused {i}|>") for i in range(tokenizer.vocab_size)])
     writer.add_token_types(token_types(tokenizer, content))
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in content["model"]["merges"]]
-    writer.add_token_merges(merges or ["\u0100 \u0100\u0100"])  # it needs one; this one can never apply
+    # llama.cpp needs at least one merge, and this dummy merge can never apply.
+    writer.add_token_merges(merges or ["\u0100 \u0100\u0100"])
     if bos_id(tokenizer) is not None:
         writer.add_bos_token_id(bos_id(tokenizer))
 
-    # llama.cpp stops at any of three tokens. The first is also what a chat template gets as `eos_token`.
+    # A GGUF can name three stop tokens. The first is also what a chat template gets as `eos_token`.
     eos = tokenizer.markers.get(tokenizer.named_tokens.get("eos_token", ""))
     stops = sorted(tokenizer.stops, key=lambda i: i != eos)
-    ways_to_stop = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
-    for add_stop, i in zip(ways_to_stop, stops, strict=False):
+    stop_token_setters = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+    for add_stop, i in zip(stop_token_setters, stops, strict=False):
         add_stop(i)
     if stops:
-        writer.add_array("tokenizer.ggml.eos_token_ids", stops)  # Ollama's own engine reads this, and not those
+        # Ollama's own engine reads this list instead of the three stop tokens above.
+        writer.add_array("tokenizer.ggml.eos_token_ids", stops)
     if stops[3:]:
         say(f"warning: GGUF has room for three stop tokens, so llama.cpp may not stop at {stops[3:]}")
     if tokenizer.chat_template:
         writer.add_chat_template(tokenizer.chat_template)
 
 
-def add_shape(writer: Any, config: GPTConfig) -> None:
+def add_hyperparameters(writer: Any, config: GPTConfig) -> None:
     writer.add_context_length(min(config.block_size, config.sliding_window or config.block_size))
     writer.add_embedding_length(config.n_embed)
     writer.add_block_count(config.n_layer)
@@ -142,14 +151,17 @@ def add_shape(writer: Any, config: GPTConfig) -> None:
 
 
 def is_our_gguf(path: Path) -> bool:
-    """Whether we wrote this file. A copy that someone has quantised keeps our mark, but is smaller than it says."""
+    """Whether gptkiln wrote this file, judging by the description that `add_tensor_infos` puts in it.
+
+    A copy that someone has quantised keeps the description, but is smaller than the size that the description states.
+    """
     with path.open("rb") as file:
-        mark = re.search(rb"exported by gptkiln with (\d+) bytes", file.read(4096))
-    return bool(mark and int(mark[1]) < path.stat().st_size)
+        size_match = re.search(rb"exported by gptkiln with (\d+) bytes", file.read(4096))
+    return bool(size_match and int(size_match[1]) < path.stat().st_size)
 
 
-def sampling_of(saved: Checkpoint) -> dict[str, float]:
-    """Returns the sampling settings of the model that this was fine-tuned from, with sample.py's where it has none."""
+def sampling_settings(saved: Checkpoint) -> dict[str, float]:
+    """Returns the sampling settings that came with a Hugging Face model, with sample.py's defaults for missing ones."""
     inherited = saved.sampling or {}
     values = {}
     for name in SAMPLING_NAMES:
@@ -163,9 +175,10 @@ def sampling_of(saved: Checkpoint) -> dict[str, float]:
 
 def modelfile(saved: Checkpoint, tokenizer: Tokenizer, template: str | None, gguf_name: str) -> str:
     lines = [f"FROM ./{gguf_name}"]
-    # All are given, because Ollama's own defaults are others: it has a repetition penalty, even when it is greedy.
-    lines += [f"PARAMETER {SAMPLING_NAMES[name][1]} {value}" for name, value in sampling_of(saved).items()]
-    if saved.config.block_size in OLLAMA_CONTEXTS:
+    # Every setting is written, because Ollama's defaults differ from sample.py's. For example, Ollama applies a
+    # repetition penalty even in greedy decoding.
+    lines += [f"PARAMETER {SAMPLING_NAMES[name][1]} {value}" for name, value in sampling_settings(saved).items()]
+    if saved.config.block_size in EXPLICIT_CONTEXT_LENGTHS:
         lines.append(f"PARAMETER num_ctx {saved.config.block_size}")
     # A Modelfile has no escapes, so a name that would need one is left to the GGUF's own list of stop tokens.
     stops = [name for name, i in tokenizer.markers.items() if i in tokenizer.stops]
@@ -176,18 +189,18 @@ def modelfile(saved: Checkpoint, tokenizer: Tokenizer, template: str | None, ggu
 
 
 def write_modelfile(path: Path, text: str, model_name: str) -> None:
-    """Writes the Modelfile, unless the one that is there holds something of the user's."""
+    """Writes the Modelfile, unless the user wrote or edited the Modelfile that is already there."""
 
-    def mark_of(text: str) -> str:
-        return MODELFILE_MARK + hashlib.sha256(text.encode()).hexdigest()[:16]
+    def header_for(text: str) -> str:
+        return MODELFILE_HEADER + hashlib.sha256(text.encode()).hexdigest()[:16]
 
     if path.exists():
-        mark, _, old_text = path.read_text("utf-8", "replace").partition("\n")
-        if mark != mark_of(old_text):
+        header, _, old_text = path.read_text("utf-8", "replace").partition("\n")
+        if header != header_for(old_text):
             say(f"warning: {path} is your own or was edited, so it is left as it is; remove it to get a new one")
             return
     with replacing(path) as unfinished:
-        unfinished.write_text(f"{mark_of(text)}\n{text}", encoding="utf-8")
+        unfinished.write_text(f"{header_for(text)}\n{text}", encoding="utf-8")
     say(f"for Ollama: {shell_join(['ollama', 'create', model_name, '-f', str(path)])}")
 
 
@@ -195,36 +208,39 @@ def ggml_type(name: str, shape: torch.Size, quantize: str, gguf: Any) -> Any:
     """Returns the type to store a tensor in. As in llama.cpp, vectors and position embeddings stay float32."""
     if len(shape) == 1 or name.startswith("position_embd"):
         return gguf.GGMLQuantizationType.F32
-    if quantize == "q8_0" and shape[-1] % 32:  # it quantises each row in groups of 32
+    if quantize == "q8_0" and shape[-1] % 32:  # q8_0 quantises each row in groups of 32 values
         return gguf.GGMLQuantizationType.F16
     return gguf.GGMLQuantizationType[quantize.upper()]
 
 
-def stored_bytes(weight: Tensor, kind: Any, gguf: Any) -> Any:
-    if kind.name.lower() in DTYPES:
-        return as_bytes(weight, DTYPES[kind.name.lower()])
-    # A few rows at a time, since they pass through float32.
-    return np.concatenate([gguf.quants.quantize(rows.float().numpy(), kind) for rows in weight.detach().split(1024)])
+def stored_bytes(weight: Tensor, tensor_type: Any, gguf: Any) -> Any:
+    if tensor_type.name.lower() in DTYPES:
+        return as_bytes(weight, DTYPES[tensor_type.name.lower()])
+    # Quantising a few rows at a time saves memory, since the rows are first converted to float32.
+    return np.concatenate(
+        [gguf.quants.quantize(rows.float().numpy(), tensor_type) for rows in weight.detach().split(1024)]
+    )
 
 
 def read_back(weight: Tensor, quantize: str) -> Tensor:
     """Returns a matrix as llama.cpp would read it from a file of this precision."""
     gguf = import_extra("gguf")
-    kind = ggml_type("", weight.shape, quantize, gguf)
-    return torch.tensor(gguf.quants.dequantize(stored_bytes(weight, kind, gguf), kind))
+    tensor_type = ggml_type("", weight.shape, quantize, gguf)
+    return torch.tensor(gguf.quants.dequantize(stored_bytes(weight, tensor_type, gguf), tensor_type))
 
 
 def gguf_weights(weights: OnDemand, config: GPTConfig, family: str) -> OnDemand:
-    """Rearranges transformers' weights for llama.cpp, and adds the one that only it has."""
+    """Renames and rearranges transformers' weights for llama.cpp, and adds its tensor of RoPE scaling factors."""
 
     def rearranged(name: str) -> Tensor:
         weight = weights[name]
         if family in ("llama", "smollm3") and re.search(r"\.[qk]_proj", name):
-            # llama.cpp's RoPE pairs neighbouring channels for these, and ours pairs the two halves of a head.
+            # For these families, llama.cpp's RoPE rotates neighbouring channels together, whereas model.py pairs each
+            # channel in the first half of a head with a channel in the second half.
             return weight.unflatten(0, (-1, 2, config.head_width // 2)).transpose(1, 2).reshape(weight.shape)
         return weight
 
-    def rope_factors() -> Tensor:  # llama.cpp divides each of RoPE's frequencies by one of these
+    def rope_factors() -> Tensor:  # llama.cpp divides each RoPE frequency by its factor
         cpu = torch.device("cpu")
         return rope_frequencies(replace(config, rope_scaling=None), cpu) / rope_frequencies(config, cpu)
 
@@ -260,7 +276,7 @@ def check_out_file(out: Path) -> None:
 
 
 def add_tensor_infos(writer: Any, weights: OnDemand, quantize: str) -> dict[str, Any]:
-    """Adds each tensor's shape and type, and the mark that `is_our_gguf` looks for. Returns the types."""
+    """Adds each tensor's shape and type, and the description that `is_our_gguf` looks for. Returns the types."""
     gguf = import_extra("gguf")
     types = {}
     total_bytes = 0
@@ -278,7 +294,7 @@ def add_tensor_infos(writer: Any, weights: OnDemand, quantize: str) -> dict[str,
 
 
 def add_sampling(writer: Any, saved: Checkpoint) -> None:
-    for name, value in sampling_of(saved).items():
+    for name, value in sampling_settings(saved).items():
         add_number = writer.add_int32 if isinstance(value, int) else writer.add_float32
         add_number(f"general.sampling.{SAMPLING_NAMES[name][0]}", value)
 
@@ -297,14 +313,15 @@ def to_gguf(saved: Checkpoint, out: Path, quantize: str | None = None) -> None:
     tokenizer, adds_bos, template = chat_format(saved.tokenizer)
     content = tokenizer_export.tokenizer_json(tokenizer)
     pre_tokenizer = pre_tokenizer_name(content, tokenizer)
-    # float16 holds a bfloat16 weight to within 3e-8. Given bfloat16, llama.cpp would round the activations to it too.
+    # A 16-bit model is written as float16, which holds a bfloat16 weight to within 3e-8. With bfloat16 weights,
+    # llama.cpp would round the activations to bfloat16 too.
     quantize = choose_precision(saved, quantize, "f16" if saved.dtype.itemsize == 2 else "f32", read_back)
 
     writer = gguf.GGUFWriter(None, family)
     types = add_tensor_infos(writer, weights, quantize)
     add_sampling(writer, saved)
     writer.add_add_bos_token(adds_bos)
-    add_shape(writer, config)
+    add_hyperparameters(writer, config)
     add_vocabulary(writer, tokenizer, content)
     with exporting_to(out), replacing(out) as unfinished, contextlib.closing(writer):
         writer.write_header_to_file(unfinished)

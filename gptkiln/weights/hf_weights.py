@@ -1,4 +1,8 @@
-"""Reads a Hugging Face folder into the weights of an `HFModel`, and writes them back as transformers stores them."""
+"""Reads a Hugging Face folder into the weights of an `HFModel`, and writes them back as transformers stores them.
+
+An `HFModel` wraps a transformers model whose architecture model.py cannot express, and gives it GPT's interface. Its
+config is an `HFConfig`, and its attribute `whole` is the wrapped model.
+"""
 
 import contextlib
 import json
@@ -18,16 +22,21 @@ from gptkiln.device.hf_model import HFConfig, HFModel
 from gptkiln.weights import checkpoint, families
 from gptkiln.weights.checkpoint import Checkpoint
 
-UNLIMITED_CONTEXT = 2**15  # for a model that names none, such as a recurrent one
+DEFAULT_CONTEXT = 2**15  # for a model whose config gives no context length, such as a recurrent model
 
 
 def config_from(content: dict[str, Any], origin: object) -> HFConfig:
-    """Converts a config.json. Most of the sizes that it finds there serve only for estimates of time and memory."""
-    hf_config = hf_model.class_and_config(content, origin)[1]
+    """Converts the content of a config.json to an HFConfig.
+
+    transformers builds the model from the original JSON. Most of the other fields only serve to estimate time and
+    memory.
+    """
+    _, hf_config = hf_model.class_and_config(content, origin)
     text_config = hf_config.get_text_config()
 
     def size(name: str, default: int) -> int:
-        with contextlib.suppress(AttributeError, RuntimeError):  # it may differ from layer to layer
+        # A size that differs from layer to layer cannot be read.
+        with contextlib.suppress(AttributeError, RuntimeError):
             value = getattr(text_config, name)
             if type(value) is int and value > 0:
                 return value
@@ -39,7 +48,7 @@ def config_from(content: dict[str, Any], origin: object) -> HFConfig:
         transformers=json.dumps(hf_model.cleaned(content)),
         tie_embeddings=bool(getattr(hf_config, "tie_word_embeddings", False)),
         vocab_size=size("vocab_size", 0),
-        block_size=min(2**24, size("max_position_embeddings", UNLIMITED_CONTEXT)),
+        block_size=min(2**24, size("max_position_embeddings", DEFAULT_CONTEXT)),
         n_layer=size("num_hidden_layers", 1),
         n_embed=width,
         n_head=heads,
@@ -59,10 +68,10 @@ def config_from(content: dict[str, Any], origin: object) -> HFConfig:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Hides transformers' progress bars and loading reports. The callers check what those would show."""
+    """Hides transformers' progress bars and loading reports. The callers check for loading problems themselves."""
     logging = hf_model.library().logging
     verbosity = logging.get_verbosity()
-    hook = logging.set_tqdm_hook(without_bar)
+    hook = logging.set_tqdm_hook(hide_progress_bar)
     logging.set_verbosity_error()
     try:
         yield
@@ -71,28 +80,31 @@ def quietly() -> Iterator[None]:
         logging.set_tqdm_hook(hook)
 
 
-def without_bar(factory: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def hide_progress_bar(factory: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return factory(*args, **kwargs | {"disable": True})
 
 
 @torch.no_grad()
 def read(config: HFConfig, stored: Mapping[str, Tensor], folder: Path) -> tuple[HFConfig, dict[str, Tensor]]:
-    """Has transformers rename and join the stored tensors. It is given only those, and never sees the folder."""
+    """Lets transformers rename and fuse a folder's stored tensors, and returns the HFModel's config and weights.
+
+    transformers is given only the tensors, and never sees the folder. `folder` is used in error messages.
+    """
     model_class, hf_config = hf_model.their_model(config)
     try:
         with quietly():
-            whole, report = model_class.from_pretrained(
+            transformers_model, loading_info = model_class.from_pretrained(
                 None, config=hf_config, state_dict=dict(stored), dtype="auto", output_loading_info=True
             )
-        model = HFModel(config, whole)
-    except Exception as error:  # it raises many kinds
+        model = HFModel(config, transformers_model)
+    except Exception as error:  # transformers raises many kinds of exception
         if memory.is_out_of_memory(error):
             raise
         raise UserError(f"transformers cannot load {folder} ({first_line(error)})") from None
 
-    if report["missing_keys"]:
-        raise UserError(f"{folder} lacks tensor {min(report['missing_keys'])}")
-    unused = sorted(report["unexpected_keys"])
+    if loading_info["missing_keys"]:
+        raise UserError(f"{folder} lacks tensor {min(loading_info['missing_keys'])}")
+    unused = sorted(loading_info["unexpected_keys"])
     if unused:
         say_once(f"transformers has no use for {len(unused)} of the model's tensors, such as {unused[0]}")
     return replace(config, tie_embeddings=model.head.weight is model.embed.weight), meta_model.stored_tensors(model)
@@ -112,12 +124,12 @@ def config_to_export(saved: Checkpoint, dtype: torch.dtype) -> dict[str, Any]:
 def write_weights(saved: Checkpoint, dtype: torch.dtype, path: Path) -> None:
     """Writes the weights with the names and the layout of the published files, which other programs expect."""
     model: Any = meta_model.build_on_meta(saved.config)
-    names = model.their_names()
+    hf_names = model.their_names()
     transposed = model.transposed_names()
     tensors = {}
     for name, weight in saved.weights.items():
         weight = weight.to(dtype) if weight.is_floating_point() else weight
-        tensors[names[name]] = weight.T.contiguous() if name in transposed else weight
+        tensors[hf_names[name]] = weight.T.contiguous() if name in transposed else weight
     with tempfile.TemporaryDirectory(dir=path.parent) as folder, quietly():
         model.whole.save_pretrained(folder, state_dict=tensors, max_shard_size=2**60)
         Path(folder, path.name).replace(path)

@@ -1,7 +1,7 @@
 """Runs the GPT of model.py as a causal language model in transformers.
 
 `convert.py --to hf` copies this file into an export, as modeling_gptkiln.py, beside the model's own code. There it
-needs only torch and transformers. gptkiln itself never imports it from here.
+needs only torch and transformers. gptkiln itself imports only such copies, and never this original.
 
     model = AutoModelForCausalLM.from_pretrained(FOLDER, trust_remote_code=True)
 
@@ -21,7 +21,7 @@ from model import GPT, KVCache
 
 
 class GPTKilnConfig(PreTrainedConfig):
-    """Its `gpt_config` has GPTConfig's fields. Its `uses_kv_cache` is False if a KV cache changes the logits."""
+    """The export's config. `gpt_config` has GPTConfig's fields. `uses_kv_cache` is False if a cache changes logits."""
 
     model_type = "gptkiln"
 
@@ -36,7 +36,7 @@ def gpt_config_from(values: dict[str, Any]) -> GPTConfig:
 
 
 def tied_names(model: nn.Module) -> dict[str, str]:
-    """Maps each further name of a shared tensor, such as a tied head, to the tensor's first name."""
+    """Maps the second and later names of each shared tensor, such as a tied head, to the tensor's first name."""
     first_names: dict[int, str] = {}
     tied = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
@@ -62,7 +62,7 @@ class DecodingCache:
         return self.ids.size(1)
 
     def reorder_cache(self, beams: Tensor) -> None:
-        """Continues with these sequences, as beam search asks."""
+        """Keeps the sequences whose indices are in `beams`, in that order. Beam search calls this."""
         self.ids = self.ids[beams]
         if self.kv_cache is not None:
             self.kv_cache.batch = len(beams)
@@ -109,22 +109,23 @@ class GPTKilnForCausalLM(PreTrainedModel, GenerationMixin):
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
         """Takes the usual arguments of a causal language model. Padding may be on either side."""
-        cache = cache or kwargs.get("past_key_values")  # its older name
+        cache = cache or kwargs.get("past_key_values")  # transformers' older name for the same argument
         ids = input_ids if cache is None else torch.cat([cache.ids, input_ids], dim=1)
-        is_token = torch.ones_like(ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
-        if is_token.shape != ids.shape:
+        # (B, T): False at padding
+        is_real_token = torch.ones_like(ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
+        if is_real_token.shape != ids.shape:
             raise ValueError("attention_mask must have one value for each token, including those in the cache")
 
         kv_cache = cache.kv_cache if cache is not None else None
-        if kv_cache is not None and input_ids.size(1) == 1 and can_take_step(kv_cache, is_token):
-            hidden = self.hidden_of_next_token(input_ids, is_token, kv_cache)
-        elif cache is None and position_ids is not None and goes_back(position_ids, is_token):
+        if kv_cache is not None and input_ids.size(1) == 1 and can_decode_from_cache(kv_cache, is_real_token):
+            hidden = self.hidden_of_next_token(input_ids, is_real_token, kv_cache)
+        elif cache is None and position_ids is not None and has_packed_sequences(position_ids, is_real_token):
             hidden = self.gpt.hidden(ids, position_ids.expand_as(ids))  # several sequences packed into each row
         else:
             if logits_to_keep == 1:  # generation may go on past the context, and then sees only the latest tokens
-                is_token = last_tokens(is_token, self.gpt.config.block_size)
-            kv_cache = self.new_kv_cache(is_token) if use_cache else None
-            hidden = self.hidden_of_all_tokens(ids, is_token, kv_cache)[:, -input_ids.size(1) :]
+                is_real_token = keep_last_tokens(is_real_token, self.gpt.config.block_size)
+            kv_cache = self.new_kv_cache(is_real_token) if use_cache else None
+            hidden = self.hidden_of_all_tokens(ids, is_real_token, kv_cache)[:, -input_ids.size(1) :]
 
         # The GPT's vocabulary may be padded to a round size, with ids that the tokenizer does not have.
         logits = self.gpt.logits(hidden[:, -logits_to_keep:])[..., : self.config.vocab_size].contiguous()
@@ -134,43 +135,43 @@ class GPTKilnForCausalLM(PreTrainedModel, GenerationMixin):
         new_cache: Any = DecodingCache(ids, kv_cache) if use_cache else None
         return CausalLMOutputWithPast(loss=loss, logits=logits, cache=new_cache)
 
-    def new_kv_cache(self, is_token: Tensor) -> KVCache | None:
+    def new_kv_cache(self, is_real_token: Tensor) -> KVCache | None:
         """Returns a cache with room for the sequences to double in length, or None if a cache is of no use."""
-        longest = int(is_token.sum(1).max())
+        longest = int(is_real_token.sum(1).max())
         block_size = self.gpt.config.block_size
         if not self.config.uses_kv_cache or longest >= block_size:
             return None
-        return KVCache(len(is_token), min(2 * longest, block_size), self.dtype)
+        return KVCache(len(is_real_token), min(2 * longest, block_size), self.dtype)
 
-    def hidden_of_all_tokens(self, ids: Tensor, is_token: Tensor, kv_cache: KVCache | None) -> Tensor:
+    def hidden_of_all_tokens(self, ids: Tensor, is_real_token: Tensor, kv_cache: KVCache | None) -> Tensor:
         """Returns (B, T, C). GPT takes no padding mask, so padding is moved to the right, where no token sees it."""
-        longest = int(is_token.sum(1).max())
-        tokens_first = (~is_token).byte().argsort(dim=1, stable=True)
+        longest = int(is_real_token.sum(1).max())
+        padding_last_order = (~is_real_token).byte().argsort(dim=1, stable=True)
         if kv_cache is not None:
-            kv_cache.span = longest
-        hidden = self.gpt.hidden(ids.gather(1, tokens_first[:, :longest]), None, kv_cache)
+            kv_cache.span = longest  # the number of cache slots that attention reads
+        hidden = self.gpt.hidden(ids.gather(1, padding_last_order[:, :longest]), None, kv_cache)
 
-        positions = (is_token.cumsum(1) - 1).clamp(min=0)  # where each token was moved to
+        positions = (is_real_token.cumsum(1) - 1).clamp(min=0)  # where each token was moved to
         return hidden.take_along_dim(positions[:, :, None], dim=1)
 
-    def hidden_of_next_token(self, next_ids: Tensor, is_token: Tensor, kv_cache: KVCache) -> Tensor:
+    def hidden_of_next_token(self, next_ids: Tensor, is_real_token: Tensor, kv_cache: KVCache) -> Tensor:
         """Returns (B, 1, C). Each sequence has its own position, so its next token overwrites its padding."""
-        lengths = is_token.sum(1, keepdim=True)
+        lengths = is_real_token.sum(1, keepdim=True)
         kv_cache.span = int(lengths.max())
         return self.gpt.hidden(next_ids, lengths - 1, kv_cache)
 
 
-def can_take_step(kv_cache: KVCache, is_token: Tensor) -> bool:
+def can_decode_from_cache(kv_cache: KVCache, is_real_token: Tensor) -> bool:
     """Whether every sequence has a new token, and the cache has room for it."""
-    return bool(is_token[:, -1].all()) and int(is_token.sum(1).max()) <= kv_cache.length
+    return bool(is_real_token[:, -1].all()) and int(is_real_token.sum(1).max()) <= kv_cache.length
 
 
-def goes_back(position_ids: Tensor, is_token: Tensor) -> bool:
+def has_packed_sequences(position_ids: Tensor, is_real_token: Tensor) -> bool:
     """Whether the positions start again between two tokens of a row, as they do when sequences are packed."""
-    return bool(((position_ids.diff() <= 0) & is_token[:, 1:] & is_token[:, :-1]).any())
+    return bool(((position_ids.diff() <= 0) & is_real_token[:, 1:] & is_real_token[:, :-1]).any())
 
 
-def last_tokens(is_token: Tensor, count: int) -> Tensor:
+def keep_last_tokens(is_real_token: Tensor, count: int) -> Tensor:
     """Returns the mask with only the last `count` tokens of each sequence left in it."""
-    later_tokens = is_token.sum(1, keepdim=True) - is_token.cumsum(1)
-    return is_token & (later_tokens < count)
+    later_tokens = is_real_token.sum(1, keepdim=True) - is_real_token.cumsum(1)
+    return is_real_token & (later_tokens < count)

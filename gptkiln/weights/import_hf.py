@@ -1,4 +1,8 @@
-"""Reads other people's whole models: a Hugging Face folder with its tokenizer, or a checkpoint of nanoGPT."""
+"""Imports models from other programs: a Hugging Face folder with its tokenizer, or a checkpoint of nanoGPT.
+
+import_peft.py handles adapters. A tokenizer's "spec" is the JSON dictionary from which gptkiln builds the tokenizer. A
+"family" is transformers' `model_type`, such as "llama".
+"""
 
 import contextlib
 import re
@@ -32,7 +36,7 @@ SPACE_MARK = "\u2581"  # SentencePiece writes a space as this
 def chat_settings(folder: Path) -> dict[str, Any]:
     """Returns the chat template of a Hugging Face folder, and its named special tokens, such as `bos_token`."""
     settings = read_json_if_there(folder / "tokenizer_config.json")
-    if "added_tokens_decoder" not in settings:  # as in transformers, the older file then counts
+    if "added_tokens_decoder" not in settings:  # only then does transformers read the older special_tokens_map.json
         settings |= read_json_if_there(folder / "special_tokens_map.json")
 
     named_tokens = {}
@@ -44,13 +48,13 @@ def chat_settings(folder: Path) -> dict[str, Any]:
     template = settings.get("chat_template")
     if (folder / "chat_template.jinja").exists():
         template = (folder / "chat_template.jinja").read_text("utf-8-sig", "replace")
-    elif isinstance(template, list):  # several, of which the others are for tools or documents
+    elif isinstance(template, list):  # a list of named templates; the non-default ones are for tools or documents
         template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
     return {"named_tokens": named_tokens} | ({"chat_template": template} if template else {})
 
 
 def without_tokens_beyond(content: dict[str, Any], vocab_size: Any) -> dict[str, Any]:
-    """Drops the added tokens that the model has no embedding for, such as the image token of a larger relative."""
+    """Drops the added tokens that the model has no embedding for, such as the image token of its multimodal version."""
     added = content.get("added_tokens")
     if not (isinstance(vocab_size, int) and isinstance(added, list)):
         return content
@@ -68,22 +72,22 @@ def text_settings(folder: Path) -> dict[str, Any]:
 
 
 def has_added_spaces(content: dict[str, Any], added_tokens: list[dict[str, Any]]) -> bool:
-    """Whether some added tokens stand for runs of spaces, as in Gemma."""
+    """Whether the tokenizer has added tokens that represent runs of spaces, as Gemma's does."""
     if SPACE_MARK not in str(content.get("decoder")):
         return False
     return any(SPACE_MARK in str(token.get("content")) and not token.get("special") for token in added_tokens)
 
 
-def char_spec(content: dict[str, Any], stops: list[int]) -> dict[str, Any]:
-    """Returns the settings that turn an export of our `char` tokenizer back into one."""
+def char_spec(content: dict[str, Any], stop_ids: list[int]) -> dict[str, Any]:
+    """Returns the spec that turns an exported character-level tokenizer back into gptkiln's `char` tokenizer."""
     vocab = content["model"]["vocab"]
     chars = [name for name in sorted(vocab, key=vocab.get) if len(name) == 1]
     spec: dict[str, Any] = {"kind": "char", "name": "char", "json": None, "chars": chars}
     if content.get("post_processor"):
-        spec["prefix"] = stops[:1]
-    markers = {name: i for name, i in vocab.items() if len(name) > 1 and name != "<|endoftext|>"}
-    if markers:
-        spec |= {"markers": markers, "eot": vocab.get("<|endoftext|>")}
+        spec["prefix"] = stop_ids[:1]
+    special_tokens = {name: i for name, i in vocab.items() if len(name) > 1 and name != "<|endoftext|>"}
+    if special_tokens:
+        spec |= {"markers": special_tokens, "eot": vocab.get("<|endoftext|>")}
     return spec
 
 
@@ -92,7 +96,7 @@ def hf_tokenizer(path: Path) -> Tokenizer:
     if not path.exists():
         raise UserError(f"{path} is missing; transformers' `tokenizer.save_pretrained` writes it")
     content = read_json(path)
-    if "kind" in content:  # ours, from a prepared folder
+    if "kind" in content:  # this is gptkiln's own spec, from a folder that prepare.py wrote
         return from_spec(content, path)
 
     folder = path.parent
@@ -102,28 +106,30 @@ def hf_tokenizer(path: Path) -> Tokenizer:
     added_tokens = [token for token in content.get("added_tokens") or [] if isinstance(token, dict)]
 
     settings |= read_json_if_there(folder / "generation_config.json")
-    stops: Any = settings.get("eos_token_id")
-    if not isinstance(stops, list):
-        stops = [] if stops is None else [stops]
+    stop_ids: Any = settings.get("eos_token_id")
+    if not isinstance(stop_ids, list):
+        stop_ids = [] if stop_ids is None else [stop_ids]
     spec: dict[str, Any] = {
         "kind": "hf",
         "name": "pretrained",
         "json": content,
-        "eot": stops[0] if stops else None,
-        "stops": stops,
+        "eot": stop_ids[0] if stop_ids else None,
+        "stops": stop_ids,
         "bos": settings.get("bos_token_id"),
     }
     spec |= chat_settings(folder)
 
     if has_added_spaces(content, added_tokens):
-        spec["has_added_spaces"] = True  # a setting, since data from before 0.4 decodes them as they are written
-    if stops and spec.get("chat_template") and not (folder / "generation_config.json").exists():
-        # config.json may know only the end of a document, and not the end of a reply.
+        # This is stored rather than detected on loading, because data that was prepared before version 0.4 must go on
+        # decoding these tokens literally.
+        spec["has_added_spaces"] = True
+    if stop_ids and spec.get("chat_template") and not (folder / "generation_config.json").exists():
+        # config.json may list only the token that ends a document, and not the token that ends a chat reply.
         eos_token = spec["named_tokens"].get("eos_token")
         eos_ids = [token.get("id") for token in added_tokens if token.get("content") == eos_token]
-        spec["stops"] = list(dict.fromkeys(stops + eos_ids))
+        spec["stops"] = list(dict.fromkeys(stop_ids + eos_ids))
     if content.get("decoder") == {"type": "Fuse"} and not content.get("pre_tokenizer"):  # as convert.py writes `char`
-        spec |= char_spec(content, stops)
+        spec |= char_spec(content, stop_ids)
     return from_spec(spec, path)
 
 
@@ -139,7 +145,7 @@ def config_from(content: dict[str, Any], origin: Path) -> GPTConfig:
         )
     try:
         return checkpoint.checked_config(families.settings_from(content), origin)
-    except families.NotOurs:
+    except families.NeedsTransformers:
         return hf_weights.config_from(content, origin)
 
 
@@ -148,19 +154,27 @@ def read_config(folder: Path) -> GPTConfig:
 
 
 def hf_names(config: GPTConfig) -> tuple[dict[str, str], set[str]]:
-    """Returns transformers' name for each of our tensors that it has, and our names of those that it transposes."""
+    """Returns a map from gptkiln's tensor names to transformers' names, and the tensors that transformers transposes.
+
+    The transposed tensors are given by their names in gptkiln.
+    """
     model = build_on_meta(config)
     if isinstance(model, HFModel):
         return model.their_names(), model.transposed_names()
     family = families.family_of(config)
-    names = {name: families.their_name(name, family) for name in model.state_dict() if families.has_name(name, family)}
+    names = {
+        name: families.their_name(name, family) for name in model.state_dict() if families.has_hf_name(name, family)
+    }
     return names, {name for name in names if family == "gpt2" and name.startswith("blocks")}
 
 
-def renamed(
+def rename_weights(
     config: GPTConfig, family: str, tensors: Mapping[str, Tensor], is_transposed: bool, origin: Path
 ) -> OnDemand:
-    """Returns another format's weights under our names. Any left over are kept, so that the later check names them."""
+    """Returns the weights of a transformers or nanoGPT model under the names that model.py uses.
+
+    A stored tensor that model.py has no place for is kept as an empty tensor, so that `check_weights` reports it.
+    """
     stored_names = {NAME_PREFIXES.sub("", name): name for name in tensors}
     unused = {name for name in stored_names if not name.endswith(NOT_WEIGHTS)}
 
@@ -168,7 +182,7 @@ def renamed(
         return NAME_PREFIXES.sub("", families.their_name(name, family))
 
     def find(name: str) -> str | None:
-        """Returns the name that a tensor of ours has in the file, and marks it as used."""
+        """Returns the name that a tensor of model.py has in the file, and marks the tensor as used."""
         unused.discard(short_hf_name(name))
         return stored_names.get(short_hf_name(name))
 
@@ -181,19 +195,19 @@ def renamed(
             tensor = tensor.tensor_split(3)["qkv".index(qkv[1])]
         return tensor
 
-    if config.tie_embeddings and "lm_head.weight" in stored_names:  # a file may have the one tensor under either name
+    if config.tie_embeddings and "lm_head.weight" in stored_names:  # a file may store the tied tensor under either name
         stored_names.setdefault(short_hf_name("embed.weight"), stored_names["lm_head.weight"])
 
     weights = OnDemand()
     for name in shapes_of(config):
-        stored_name = find(name) if families.has_name(name, family) else None
+        stored_name = find(name) if families.has_hf_name(name, family) else None
         if not stored_name:
             continue
         weights[name] = partial(read, name, stored_name)
         if families.is_also_gate(name, config, family):
             gate = find(name.replace(".up.", ".gate."))
             if not gate or not torch.equal(tensors[gate], weights[name]):
-                raise families.NotOurs("a gated ReLU")
+                raise families.NeedsTransformers("a gated ReLU")
 
     head = find("head.weight") if config.tie_embeddings else None
     if head and "embed.weight" in weights and not torch.equal(tensors[head], weights["embed.weight"]):
@@ -202,16 +216,19 @@ def renamed(
     return weights
 
 
-def converted(
+def convert_model(
     content: dict[str, Any], tensors: Mapping[str, Tensor], folder: Path
 ) -> tuple[GPTConfig, MutableMapping[str, Tensor]]:
-    """Converts a config.json and its tensors to our config and weights, for model.py if it can run them."""
+    """Converts a config.json and its tensors to gptkiln's config and weights.
+
+    The config is a GPTConfig if model.py can run the model, and an HFConfig if transformers must run it.
+    """
     config = config_from(content, folder / "config.json")
     if not isinstance(config, HFConfig):
         family = content["model_type"]
         try:
-            return config, renamed(config, family, tensors, is_transposed=family == "gpt2", origin=folder)
-        except families.NotOurs:
+            return config, rename_weights(config, family, tensors, is_transposed=family == "gpt2", origin=folder)
+        except families.NeedsTransformers:
             config = hf_weights.config_from(content, folder)
     return hf_weights.read(config, tensors, folder)
 
@@ -225,7 +242,7 @@ def open_safetensors(path: Path) -> Any:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Returns the one file, or else the shards that the index lists. Other shards may be from an earlier save."""
+    """Returns model.safetensors, or else the shards that the index lists. Unlisted shards may be stale."""
     if (folder / "model.safetensors").exists():
         return [folder / "model.safetensors"]
     weight_map = read_json_if_there(folder / "model.safetensors.index.json").get("weight_map")
@@ -242,7 +259,8 @@ def weight_files(folder: Path) -> list[Path]:
 def stored_tensors(folder: Path, keep_open: bool = True) -> OnDemand:
     """Returns a folder's tensors under the names that they have there.
 
-    Without `keep_open`, a file is opened anew for each tensor, so that its pages stay mapped only while that is in use.
+    Without `keep_open`, a file is opened anew for each tensor, so that the file's pages stay mapped only while that
+    tensor is in use.
     """
     files = weight_files(folder)
     if not files:
@@ -262,10 +280,10 @@ def stored_tensors(folder: Path, keep_open: bool = True) -> OnDemand:
 
 
 def from_hf(folder: Path, may_lack: bool = False) -> Checkpoint:
-    """Opens a Hugging Face folder that has a whole model."""
+    """Opens a Hugging Face folder that has a whole model. `may_lack` allows missing tensors; see `check_weights`."""
     needs_all_at_once = isinstance(read_config(folder), HFConfig)
     tensors = stored_tensors(folder, keep_open=needs_all_at_once)
-    config, weights = converted(read_json(folder / "config.json"), tensors, folder)
+    config, weights = convert_model(read_json(folder / "config.json"), tensors, folder)
 
     saved = Checkpoint(config, weights, hf_tokenizer(folder / "tokenizer.json"))
     checkpoint.check_weights(saved, folder, may_lack)
@@ -278,7 +296,10 @@ def from_hf(folder: Path, may_lack: bool = False) -> Checkpoint:
 
 
 def nanogpt_tokenizer(content: dict[str, Any], path: Path, vocab_size: int) -> Tokenizer:
-    """Finds a nanoGPT model's tokenizer. Its characters are in the data's folder, which the checkpoint only names."""
+    """Finds a nanoGPT model's tokenizer.
+
+    A character-level vocabulary is not in the checkpoint, but in meta.pkl in the folder of the dataset that it names.
+    """
     dataset = str(content["config"].get("dataset")) if isinstance(content.get("config"), dict) else ""
     for folder in (path.parent, path.resolve().parent.parent / "data" / dataset, Path("data") / dataset):
         if (folder / "meta.pkl").exists():
@@ -300,13 +321,13 @@ def from_nanogpt(content: dict[str, Any], path: Path, may_lack: bool = False) ->
     """Converts the content of nanoGPT's ckpt.pt."""
     arguments = content["model_args"]
     if isinstance(arguments, dict) and {"dim", "n_layers"} <= arguments.keys():
-        raise UserError(f"{path} is a checkpoint of llama2.c.\n{checkpoint.READABLE}")
+        raise UserError(f"{path} is a checkpoint of llama2.c.\n{checkpoint.SUPPORTED_FORMATS_HINT}")
     if not (isinstance(arguments, dict) and is_state_dict(content.get("model"), path.stat().st_size)):
         raise UserError(f"{path} is damaged: it has no model")
 
     defaults = families.IMPORTED | families.GPT2 | {"qk_norm": False, "bias": False}
     config = checkpoint.checked_config(defaults | arguments, path)
-    weights = renamed(config, "gpt2", content["model"], is_transposed=False, origin=path)
+    weights = rename_weights(config, "gpt2", content["model"], is_transposed=False, origin=path)
     saved = Checkpoint(config, weights, nanogpt_tokenizer(content, path, config.vocab_size))
     checkpoint.check_weights(saved, path, may_lack)
     return saved

@@ -1,4 +1,8 @@
-"""Reads an adapter that PEFT saved. Plain LoRA is converted here, and any other kind is merged by `peft` itself."""
+"""Reads an adapter that Hugging Face's PEFT library saved, and applies it to its base model.
+
+"Plain" LoRA has only low-rank updates of linear layers, all scaled by alpha / rank. It is converted here to
+`lora.Changes`, gptkiln's description of an adapter. Any other kind, such as DoRA, is merged by `peft` itself.
+"""
 
 import json
 import re
@@ -26,13 +30,15 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PLAIN_TENSOR = re.compile(
     r"(?:base_model\.model\.)?(?P<layer>.+)\.(?:lora_(?P<factor>[AB])\.weight|token_adapter\.trainable_tokens_delta)"
 )
-# The settings that leave an adapter plain LoRA, whatever their values. One that PEFT adds later is not taken on trust.
+# The keys of adapter_config.json that a plain LoRA adapter may set to any value. Setting an unlisted key, such as one
+# that PEFT adds in future, makes an adapter not plain.
 PLAIN_SETTINGS = {
     "auto_mapping", "base_model_name_or_path", "exclude_modules", "fan_in_fan_out", "inference_mode", "layers_pattern",
     "layers_to_transform", "lora_alpha", "lora_dropout", "megatron_core", "peft_version", "qalora_group_size", "r",
     "revision", "target_modules", "task_type",
 }  # fmt: skip
-# Those that leave it plain with these values. Other ways to initialise it, such as PiSSA, alter the base.
+# The keys that a plain adapter may set only to these values. Other initialisations, such as PiSSA, alter the base
+# model.
 PLAIN_VALUES: dict[str, list[Any]] = {"peft_type": ["LORA"], "bias": ["none"], "init_lora_weights": [True, "gaussian"]}
 
 
@@ -43,7 +49,7 @@ class PeftAdapter:
     folder: Path
     settings: dict[str, Any]
     tensors: dict[str, Tensor]
-    metadata: dict[str, str]  # of the tensors' file. convert.py writes base_sha256 there.
+    metadata: dict[str, str]  # the safetensors file's metadata, in which convert.py writes base_sha256
 
 
 def read_adapter(folder: Path) -> PeftAdapter:
@@ -63,75 +69,84 @@ def cannot_be_applied(adapter: PeftAdapter, error: Exception) -> UserError:
     )
 
 
-def adapter_tokenizer(folder: Path, base: Tokenizer) -> Tokenizer:
-    """Returns the tokenizer that was saved with an adapter. Whatever was not saved comes from its base's."""
-    own = import_hf.hf_tokenizer(folder / "tokenizer.json") if (folder / "tokenizer.json").exists() else base
-    spec = dict(own.spec)
+def adapter_tokenizer(folder: Path, base_tokenizer: Tokenizer) -> Tokenizer:
+    """Returns the tokenizer that was saved with an adapter. Anything missing comes from the base model's tokenizer."""
+    tokenizer = (
+        import_hf.hf_tokenizer(folder / "tokenizer.json") if (folder / "tokenizer.json").exists() else base_tokenizer
+    )
+    spec = dict(tokenizer.spec)
     for key in ("chat_template", "named_tokens"):
-        if not spec.get(key) and key in base.spec:
-            spec[key] = base.spec[key]
+        if not spec.get(key) and key in base_tokenizer.spec:
+            spec[key] = base_tokenizer.spec[key]
     spec |= {key: value for key, value in import_hf.chat_settings(folder).items() if value}
 
-    if own is base or not own.stops:  # a trainer that changes the end token says so only in tokenizer_config.json
-        stops = list(base.stops)
-        end = own.markers.get(spec.get("named_tokens", {}).get("eos_token"))
-        if end is not None and end not in stops:
-            stops.append(end)
-        spec |= {"eot": base.eot, "stops": stops, "bos": base.spec.get("bos")}
+    if (
+        tokenizer is base_tokenizer or not tokenizer.stops
+    ):  # a trainer that changes the end token says so only in tokenizer_config.json
+        stop_ids = list(base_tokenizer.stops)
+        eos_id = tokenizer.markers.get(spec.get("named_tokens", {}).get("eos_token"))
+        if eos_id is not None and eos_id not in stop_ids:
+            stop_ids.append(eos_id)
+        spec |= {"eot": base_tokenizer.eot, "stops": stop_ids, "bos": base_tokenizer.spec.get("bos")}
     return from_spec(spec, folder)
 
 
-def is_plain_lora(adapter: PeftAdapter, base: GPTConfig) -> bool:
-    """Whether it is what convert.py writes, or only low-rank updates of linear layers, all scaled by alpha / rank."""
-    harmless = PLAIN_SETTINGS
-    if "base_sha256" in adapter.metadata:  # ours may have new chat tokens. Its patterns keep alpha / rank as it is.
-        harmless = harmless | {"trainable_token_indices", "rank_pattern", "alpha_pattern"}
+def is_plain_lora(adapter: PeftAdapter, base_config: GPTConfig) -> bool:
+    """Whether the adapter is plain LoRA. One that convert.py wrote may also have trained embeddings for new tokens."""
+    allowed_keys = PLAIN_SETTINGS
+    # convert.py wrote this adapter. It may have new chat tokens, and its rank and alpha patterns do not change the
+    # ratio alpha / rank.
+    if "base_sha256" in adapter.metadata:
+        allowed_keys = allowed_keys | {"trainable_token_indices", "rank_pattern", "alpha_pattern"}
     for key, value in adapter.settings.items():
-        if value and key not in harmless and value not in PLAIN_VALUES.get(key, []):
+        if value and key not in allowed_keys and value not in PLAIN_VALUES.get(key, []):
             return False
 
-    head = import_hf.hf_names(base)[0]["head.weight"].removesuffix("weight")
-    adapts_head = any(name.endswith(f"{head}lora_A.weight") for name in adapter.tensors)  # which may be tied
+    hf_names, _ = import_hf.hf_names(base_config)
+    head_prefix = hf_names["head.weight"].removesuffix("weight")
+    # An adapted output head does not count as plain, because the head may be tied to the embedding.
+    adapts_head = any(name.endswith(f"{head_prefix}lora_A.weight") for name in adapter.tensors)
     return not adapts_head and all(PLAIN_TENSOR.fullmatch(name) for name in adapter.tensors)
 
 
-def plain_changes(adapter: PeftAdapter, base: GPTConfig) -> lora.Changes:
-    """Converts a plain LoRA adapter to changes of our weights."""
+def plain_changes(adapter: PeftAdapter, base_config: GPTConfig) -> lora.Changes:
+    """Converts a plain LoRA adapter to `lora.Changes`, keyed by gptkiln's names for the weights."""
     scale = adapter.settings.get("lora_alpha", 8) / adapter.settings.get("r", 8)
     by_hf_name = lora.Changes()
     for name, tensor in adapter.tensors.items():
-        found = PLAIN_TENSOR.fullmatch(name)
-        assert found
-        change = by_hf_name.setdefault(f"{found['layer']}.weight", {})
-        if found["factor"] == "A":
+        match = PLAIN_TENSOR.fullmatch(name)
+        assert match
+        change = by_hf_name.setdefault(f"{match['layer']}.weight", {})
+        if match["factor"] == "A":
             change["A"] = tensor.float()
-        elif found["factor"] == "B":
+        elif match["factor"] == "B":
             change["B"] = scale * tensor.float()
         else:
-            ids = adapter.settings["trainable_token_indices"][found["layer"].rpartition(".")[2]]
+            ids = adapter.settings["trainable_token_indices"][match["layer"].rpartition(".")[2]]
             change |= {"ids": torch.tensor(ids), "rows": tensor}
 
-    hf_names = import_hf.hf_names(base)[0]
+    hf_names, _ = import_hf.hf_names(base_config)
     unknown = by_hf_name.keys() - hf_names.values()
     if unknown:
         raise ValueError(f"its base has no place for {min(unknown)}")
 
     changes = lora.Changes()
-    for name in shapes_of(base):
+    for name in shapes_of(base_config):
         hf_name = hf_names.get(name)
         if hf_name not in by_hf_name:
             continue
         changes[name] = dict(by_hf_name[hf_name])
         qkv = re.search(r"attn\.([qkv])\.", name)
-        if qkv and ".c_attn." in hf_name:  # GPT-2's q, k and v are one layer there
+        if qkv and ".c_attn." in hf_name:  # GPT-2's q, k and v are one layer in transformers
             changes[name]["B"] = changes[name]["B"].chunk(3)["qkv".index(qkv[1])]
     return changes
 
 
-def unused_rows(weights: Mapping[str, Tensor], ids: range) -> lora.Changes:
-    """Returns changes that keep these rows of the embedding and the head as they are.
+def preserve_embedding_rows(weights: Mapping[str, Tensor], ids: range) -> lora.Changes:
+    """Returns changes that keep these rows of the embedding and the output head at their present values.
 
-    A base may have more rows than tokens. In PEFT a new token keeps the row that it finds, and we would reset it.
+    A base model's embedding may have more rows than its tokenizer has tokens. PEFT gives a new token the existing row,
+    whereas gptkiln would otherwise reset that row to the mean embedding.
     """
     if not ids:
         return {}
@@ -140,7 +155,10 @@ def unused_rows(weights: Mapping[str, Tensor], ids: range) -> lora.Changes:
 
 
 def with_plain_lora(adapter: PeftAdapter, base: Checkpoint, tokenizer: Tokenizer) -> Checkpoint:
-    """Returns the base with a plain adapter applied. Its `changes` are kept, so that another can stack on it."""
+    """Returns the base model with a plain adapter applied.
+
+    The result keeps the adapter in `changes`, so that another adapter can be trained on top of it.
+    """
     try:
         changes = plain_changes(adapter, base.config)
     except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
@@ -149,35 +167,35 @@ def with_plain_lora(adapter: PeftAdapter, base: Checkpoint, tokenizer: Tokenizer
     lora.check_changes(changes, config, adapter.folder)
 
     new_ids = range(base.tokenizer.vocab_size, min(tokenizer.vocab_size, base.config.vocab_size))
-    changes = lora.stacked(unused_rows(base.weights, new_ids), changes)
+    changes = lora.stacked(preserve_embedding_rows(base.weights, new_ids), changes)
     return Checkpoint(config, changed_weights(base, config, tokenizer, changes), tokenizer, changes=changes)
 
 
-def embedding_rows(adapter: PeftAdapter, model: Any) -> int:
+def adapter_vocab_size(adapter: PeftAdapter, model: Any) -> int:
     """Returns the size of the vocabulary that the adapter was trained with, if it saved its embedding or its head."""
-    rows = len(model.get_input_embeddings().weight)
+    vocab_size = len(model.get_input_embeddings().weight)
     for name, module in model.named_modules():
         if module in (model.get_input_embeddings(), model.get_output_embeddings()):
             for key in (f"base_model.model.{name}.weight", f"base_model.model.{name}.base_layer.weight"):
-                rows = max(rows, len(adapter.tensors.get(key, [])))
-    return rows
+                vocab_size = max(vocab_size, len(adapter.tensors.get(key, [])))
+    return vocab_size
 
 
 @torch.no_grad()
 def merge(peft: Any, adapter: PeftAdapter, model: Any, vocab_size: int) -> Any:
     """Returns transformers' `model` with the adapter merged in, after checking that merging kept its logits."""
-    rows = max(vocab_size, embedding_rows(adapter, model))
-    if rows > len(model.get_input_embeddings().weight):
-        model.resize_token_embeddings(rows)
+    needed_vocab_size = max(vocab_size, adapter_vocab_size(adapter, model))
+    if needed_vocab_size > len(model.get_input_embeddings().weight):
+        model.resize_token_embeddings(needed_vocab_size)
 
     config = peft.PeftConfig.from_pretrained(str(adapter.folder))
-    config.megatron_config = None  # with it, peft would import a module that the folder names
+    config.megatron_config = None  # with this setting, peft would import a module that the folder names
     adapted = peft.get_peft_model(model, config).eval()
-    report = adapted.load_adapter(str(adapter.folder), "default", torch_device="cpu")
-    if report.unexpected_keys:
-        raise ValueError(f"its base has no place for {report.unexpected_keys[0]}")
-    if report.missing_keys:
-        raise ValueError(f"it lacks {report.missing_keys[0]}")
+    load_result = adapted.load_adapter(str(adapter.folder), "default", torch_device="cpu")
+    if load_result.unexpected_keys:
+        raise ValueError(f"its base has no place for {load_result.unexpected_keys[0]}")
+    if load_result.missing_keys:
+        raise ValueError(f"it lacks {load_result.missing_keys[0]}")
     ids = torch.arange(vocab_size - 8, vocab_size)[None]
     expected = adapted(input_ids=ids).logits
 
@@ -189,9 +207,9 @@ def merge(peft: Any, adapter: PeftAdapter, model: Any, vocab_size: int) -> Any:
     if model_checks.differs(merged(input_ids=ids).logits, expected, 1e-3):
         raise ValueError("merging it changes its logits")
 
-    is_same = torch.equal(merged.get_input_embeddings().weight, merged.get_output_embeddings().weight)
+    can_stay_tied = torch.equal(merged.get_input_embeddings().weight, merged.get_output_embeddings().weight)
     for part in (merged.config, merged.config.get_text_config()):
-        part.tie_word_embeddings = is_same
+        part.tie_word_embeddings = can_stay_tied
     return merged
 
 
@@ -217,5 +235,5 @@ def merged_by_peft(adapter: PeftAdapter, base_folder: Path, tokenizer: Tokenizer
         raise cannot_be_applied(adapter, error) from None
 
     content = json.loads(merged.config.to_json_string())
-    config, weights = import_hf.converted(content, merged.state_dict(), adapter.folder)
+    config, weights = import_hf.convert_model(content, merged.state_dict(), adapter.folder)
     return Checkpoint(config, weights, tokenizer)

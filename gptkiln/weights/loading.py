@@ -1,7 +1,11 @@
-"""Opens any model that a user can name: a run, a checkpoint of ours or nanoGPT's, or a Hugging Face model or adapter.
+"""Opens any model that a user can name: a run, a gptkiln or nanoGPT checkpoint, or a Hugging Face model or adapter.
 
-`open_model` leaves the weights `OnDemand`, so that an export can handle a model larger than the memory. `load` reads
-them all.
+`open_model` leaves the weights `OnDemand` (read from disk at each use), so that an export can handle a model larger
+than the memory. `load` reads them all.
+
+A "whole" model has all of its weights, whereas an adapter needs a base model. When a new run starts in the folder of an
+old run, the old run's files are moved to a subfolder of previous/. Wherever `may_lack` is true, the weights may lack
+parameters that model.py has gained since they were saved.
 """
 
 import hashlib
@@ -26,12 +30,13 @@ from gptkiln.weights.checkpoint import Base, Checkpoint, OnDemand
 from gptkiln.weights.import_peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PeftAdapter
 from gptkiln.weights.inheritance import changed_weights
 
-RUN_CHECKPOINTS = ("ckpt.pt", "latest.pt")  # the best, and the latest
+RUN_CHECKPOINTS = ("ckpt.pt", "latest.pt")  # the checkpoint with the best validation score, and the latest checkpoint
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 SMALL_FILES = [ADAPTER_CONFIG, "config.json", "generation_config.json", *TOKENIZER_FILES]
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json", ADAPTER_WEIGHTS]
 SIGNS_OF_HF_FOLDER = ("tokenizer.json", ADAPTER_CONFIG, "*.safetensors", "pytorch_model*.bin")
-# An adapter is applied to the base that it names, never to weights beside it, which torchtune has merged it into.
+# An adapter is applied only to the base model that it names, and never to weights in its own folder, because torchtune
+# saves weights there that already include the adapter.
 AMBIGUOUS_WEIGHTS = (
     "{folder} has whole weights, and an adapter that {why}. The weights may or may not include the adapter.\n"
     f'If they do, move {ADAPTER_CONFIG} away. If they are its base, write "." as base_model_name_or_path there.'
@@ -40,12 +45,13 @@ AMBIGUOUS_WEIGHTS = (
 
 @dataclass
 class Source:
-    """A model that has been found, and whose file has been read if it is a checkpoint."""
+    """Where a named model was found, with the content of its file if it is a checkpoint."""
 
     path: Path  # a checkpoint, or a Hugging Face folder
-    origin: tuple[str, str | None]  # its absolute path, or its hub id and revision
+    origin: tuple[str, str | None]  # (absolute path, None) or (hub id, revision)
     content: dict[str, Any] | None  # None for a folder
-    own_files: dict[Path, int]  # see `Base`
+    # The modification times of the model's files, if gptkiln wrote them; see `Base`.
+    overwritable_files: dict[Path, int]
 
     @property
     def is_lora_checkpoint(self) -> bool:
@@ -60,7 +66,7 @@ class Source:
 
 
 def previous_model(path: Path) -> Path | None:
-    """Returns the model that a run's folder held before, if a new run there was killed before it saved its own."""
+    """Returns the previous run's checkpoint, if a new run in the same folder has not saved a checkpoint of its own."""
     is_file = path.suffix == ".pt"
     folder = path.parent if is_file else path
     if (folder / "latest.pt").exists():
@@ -76,7 +82,7 @@ def previous_model(path: Path) -> Path | None:
 
 
 def locate(name: str, with_weights: bool = True, revision: str | None = None) -> Path:
-    """Returns the checkpoint file or the Hugging Face folder that a name stands for, downloading it if need be."""
+    """Returns the checkpoint file or the Hugging Face folder that a name refers to, downloading it if need be."""
     path = Path(name).expanduser()
     if path.is_file():
         return path
@@ -102,21 +108,21 @@ def locate(name: str, with_weights: bool = True, revision: str | None = None) ->
 
 
 def read_source(name: str, revision: str | None = None, on_demand: bool = True) -> Source:
-    """Finds a model. With `on_demand`, the weights of a checkpoint of ours are read only when they are used."""
+    """Finds a model. With `on_demand`, the weights of a gptkiln checkpoint are read only when they are used."""
     path = locate(name, revision=revision)
     is_local = path.is_file() or Path(name).expanduser().exists()
     origin = (os.path.abspath(path), None) if is_local else (name, path.name)
 
     if path.is_dir():
-        own_files = {}
-        if is_local and (path / checkpoint.MANIFEST).exists():  # it is an export
+        overwritable_files = {}
+        if is_local and (path / checkpoint.MANIFEST).exists():  # convert.py wrote this folder
             files = [path / file for file in ("model.safetensors", checkpoint.MANIFEST, *SMALL_FILES)]
-            own_files = {file: file.stat().st_mtime_ns for file in files if file.exists()}
-        return Source(path, origin, None, own_files)
+            overwritable_files = {file: file.stat().st_mtime_ns for file in files if file.exists()}
+        return Source(path, origin, None, overwritable_files)
 
     modified = path.stat().st_mtime_ns
     content = checkpoint.read(path)
-    if "format_version" not in content:  # it is nanoGPT's
+    if "format_version" not in content:  # this is a checkpoint of nanoGPT
         return Source(path, origin, content, {})
     if on_demand and "adapter" not in content:
         checkpoint.make_weights_on_demand(content, path, modified)
@@ -127,7 +133,7 @@ def read_source(name: str, revision: str | None = None, on_demand: bool = True) 
 
 
 def with_full_context(saved: Checkpoint, path: Path) -> Checkpoint:
-    """Gives a model that was fine-tuned on short sequences its whole context back."""
+    """Restores the full context length of a model that was fine-tuned on shorter sequences."""
     if saved.later_positions is not None and "pe.weight" in saved.weights:
         saved.weights["pe.weight"] = torch.cat([saved.weights["pe.weight"], saved.later_positions])
     can_grow = saved.config.positions == "rope" or saved.later_positions is not None
@@ -151,23 +157,23 @@ def open_base(source: Source) -> Checkpoint:
     if source.is_lora_checkpoint or (source.content is None and not (source.path / "config.json").exists()):
         raise UserError("it is not a whole model")
     saved = open_whole_model(source)
-    saved.base = Base(*source.origin, saved.config, lora.weights_hash(saved.weights), source.own_files)
+    saved.base = Base(*source.origin, saved.config, lora.weights_hash(saved.weights), source.overwritable_files)
     return saved
 
 
 def find_base(
-    places: list[str], revision: str | None, sha256: str | None, adapter_path: Path, is_merged: bool = False
+    candidates: list[str], revision: str | None, sha256: str | None, adapter_path: Path, is_merged: bool = False
 ) -> Checkpoint:
-    """Opens an adapter's base: the first of these models that has this hash, if the hash is known.
+    """Opens an adapter's base model: the first model in `candidates` whose weights have this hash, if it is known.
 
-    The first place is where the adapter says that its base is, and the only one that may be on the hub. With
-    `is_merged`, the base is itself a PEFT folder, which `peft` merges into a whole model.
+    The first candidate is the name that the adapter records, and is the only candidate that may be a hub id. With
+    `is_merged`, the base model is itself a PEFT folder, which `peft` merges into a whole model.
     """
-    name = places[0]
+    name = candidates[0]
     problem = ""
-    for place in dict.fromkeys([name, *filter(os.path.exists, places)]):
+    for candidate in dict.fromkeys([name, *filter(os.path.exists, candidates)]):
         try:
-            source = read_source(place, revision)
+            source = read_source(candidate, revision)
             saved = open_peft_folder(source) if is_merged else open_base(source)
         except (UserError, OSError) as error:
             problem = problem or (
@@ -184,29 +190,34 @@ def find_base(
 
 def open_base_of_run(adapter: lora.Adapter, path: Path) -> Checkpoint:
     """Opens the base model of a LoRA checkpoint, which must be exactly the one that the adapter was trained on."""
-    run_folders = Path(os.path.abspath(path)).parents[:3]  # a run that was moved aside is two below its old place
-    original = [adapter.base]
-    if adapter.from_run:
-        original += [str(folder / adapter.from_run) for folder in run_folders]
-    copies = [inheritance.kept_base(folder, adapter.sha256) for folder in run_folders]
+    # A run that was moved into previous/ is two levels below its original folder.
+    run_folders = Path(os.path.abspath(path)).parents[:3]
+    original_paths = [adapter.base]
+    if adapter.from_run:  # the base model's path, relative to the run's folder
+        original_paths += [str(folder / adapter.from_run) for folder in run_folders]
+    copies = [inheritance.base_copy_folder(folder, adapter.sha256) for folder in run_folders]
 
-    # For a run that kept no copy: its base's own run may have been moved aside for a new one.
-    for place in original:
-        if place.endswith(".pt"):
-            copies += sorted(Path(place).parent.glob("previous/*/*.pt"))
-    is_merged = adapter.sha256.startswith(checkpoint.MERGED)
-    return find_base([*original, *map(str, copies)], adapter.revision, adapter.sha256, path, is_merged)
+    # If the LoRA run kept no copy of its base, a newer run may have moved the base into previous/.
+    for original_path in original_paths:
+        if original_path.endswith(".pt"):
+            copies += sorted(Path(original_path).parent.glob("previous/*/*.pt"))
+    is_merged = adapter.sha256.startswith(checkpoint.MERGED_HASH_PREFIX)
+    return find_base([*original_paths, *map(str, copies)], adapter.revision, adapter.sha256, path, is_merged)
 
 
 def open_adapter(content: dict[str, Any], path: Path, merge: bool) -> Checkpoint:
-    """Opens a LoRA checkpoint. With `merge` the adapter is merged into the base; without, it can be trained further."""
+    """Opens a LoRA checkpoint.
+
+    With `merge`, the adapter is merged into the base model's weights. Otherwise it stays separate, for further
+    training.
+    """
     check_version(path, content.get("format_version"), checkpoint.FORMAT_VERSION)
     try:
         adapter = lora.Adapter(**flags.checked(content["adapter"], str(path), lora.Adapter))
     except TypeError:
         raise UserError(f"{path} is damaged: it does not describe its adapter") from None
     config = checkpoint.checked_config(content.get("config"), path)
-    if not 0 < adapter.rank <= 2**16 or not all(0 <= row < config.vocab_size for row in adapter.trained_rows):
+    if not 0 < adapter.rank <= 2**16 or not all(0 <= token_id < config.vocab_size for token_id in adapter.trained_rows):
         raise UserError(f"{path} is damaged: its adapter makes no sense")
     tensors = content.get("model")
     checkpoint.check_tensors(tensors, lora.trained_tensors(lora.adapt(build_on_meta(config), adapter)), path)
@@ -214,20 +225,21 @@ def open_adapter(content: dict[str, Any], path: Path, merge: bool) -> Checkpoint
 
     base = open_base_of_run(adapter, path)
     tokenizer = from_spec(content.get("tokenizer"), path)
-    if merge:  # it keeps its base's context, however short the sequences that it was fine-tuned on
+    if merge:  # the merged model keeps its base's context length, even if it was fine-tuned on shorter sequences
         config = replace(config, block_size=max(config.block_size, base.config.block_size))
-    changes = content.get("earlier_changes", {})  # of the adapters that this one was trained on top of
+    # The updates of any earlier adapters that this adapter was trained on top of.
+    changes = content.get("earlier_changes", {})
     lora.check_changes(changes, config, path)
     checkpoint.check_tensors(changed_weights(base, config, tokenizer, {}), shapes_of(config), path)
     if merge:
         changes = lora.stacked(changes, lora.changes_of(tensors, adapter))
 
-    # From here on it is read as a whole model's checkpoint would be.
-    whole = {key: value for key, value in content.items() if key not in ("adapter", "later_positions")}
-    whole |= {"config": vars(config), "model": changed_weights(base, config, tokenizer, changes)}
+    # With the base model's weights filled in, the content can be read like a whole model's checkpoint.
+    whole_content = {key: value for key, value in content.items() if key not in ("adapter", "later_positions")}
+    whole_content |= {"config": vars(config), "model": changed_weights(base, config, tokenizer, changes)}
     if not merge:
-        whole["signature"] = None  # those logits are the merged model's
-    saved = replace(checkpoint.unpack(whole, path), adapter=adapter, adapter_weights=tensors, changes=changes)
+        whole_content["signature"] = None  # the stored logits include the adapter, so they cannot be checked without it
+    saved = replace(checkpoint.unpack(whole_content, path), adapter=adapter, adapter_weights=tensors, changes=changes)
     saved.base = base.base
     saved.precision = base.precision
     if saved.sampling is None:
@@ -236,7 +248,10 @@ def open_adapter(content: dict[str, Any], path: Path, merge: bool) -> Checkpoint
 
 
 def open_base_of_peft(adapter: PeftAdapter) -> Checkpoint:
-    """Opens the model that a PEFT folder names. A relative path may start here, at the folder, or just above it."""
+    """Opens the base model that a PEFT folder names.
+
+    A relative path is tried from the working directory, the adapter's folder, and the two folders above that folder.
+    """
     folder = adapter.folder
     name = adapter.settings.get("base_model_name_or_path")
     revision = adapter.settings.get("revision")
@@ -247,30 +262,30 @@ def open_base_of_peft(adapter: PeftAdapter) -> Checkpoint:
         raise UserError(f"{folder / ADAPTER_CONFIG} names no base; write its path or hub id as base_model_name_or_path")
 
     if Path(name) == Path():
-        places = [str(folder)]
+        candidates = [str(folder)]
         revision = None
     else:
-        places = [name, *(str(start / name) for start in (folder, *folder.resolve().parents[:2]))]
+        candidates = [name, *(str(root / name) for root in (folder, *folder.resolve().parents[:2]))]
     sha256 = adapter.metadata.get("base_sha256")
-    if "kept_base" in adapter.metadata:  # version 0.3 wrote where the run kept its base
-        places.append(adapter.metadata["kept_base"])
+    if "kept_base" in adapter.metadata:  # an export of version 0.3 records the path of the run's copy of the base
+        candidates.append(adapter.metadata["kept_base"])
     else:
-        places += inheritance.kept_bases_near(folder, sha256)
+        candidates += inheritance.find_base_copies(folder, sha256)
 
     try:
-        return find_base(places, revision, sha256, folder)
+        return find_base(candidates, revision, sha256, folder)
     except UserError:
         if has_whole_weights:
-            why = f"is for {places[0]}, which cannot be opened"
+            why = f"is for {candidates[0]}, which cannot be opened"
             raise UserError(AMBIGUOUS_WEIGHTS.format(folder=folder, why=why)) from None
         raise
 
 
 def merged_hash(adapter: PeftAdapter, base: Base) -> str:
-    """Identifies a merged model by what it was made from, since its weights may round differently on each machine."""
+    """Hashes a merged model by its base and its adapter, since the merged weights may round differently by machine."""
     settings = {key: value for key, value in adapter.settings.items() if key != "base_model_name_or_path"}
     parts = [base.sha256, lora.weights_hash(adapter.tensors), settings]
-    return checkpoint.MERGED + hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+    return checkpoint.MERGED_HASH_PREFIX + hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 def open_peft_folder(source: Source) -> Checkpoint:
@@ -309,7 +324,7 @@ def open_model(name: str | Path, may_lack: bool = False, on_demand: bool = True)
     else:
         saved = open_whole_model(source, may_lack)
     saved.origin = source.origin
-    saved.base = saved.base or Base(*source.origin, saved.config, own_files=source.own_files)
+    saved.base = saved.base or Base(*source.origin, saved.config, overwritable_files=source.overwritable_files)
     return saved
 
 
@@ -327,7 +342,7 @@ def load(name: str | Path, may_lack: bool = False) -> Checkpoint:
 
 
 def load_to_fine_tune(name: str) -> Checkpoint:
-    """Loads the model that a new run starts from. Only here can a user expect an edit to model.py to take effect."""
+    """Loads the model that a new run starts from, and tells the user if edits to model.py will not affect it."""
     saved = load(name, may_lack=True)
     if isinstance(saved.config, HFConfig):
         say_once(f"{name} runs in transformers, so edits to model.py do not reach it")

@@ -1,6 +1,7 @@
 """LoRA (Hu et al., arXiv 2106.09685): the model stays frozen, and each block matrix W gains a low-rank update, B A.
 
-A checkpoint holds only the adapter. To be stacked or merged, ours and PEFT's are converted to one form, `Changes`.
+A LoRA checkpoint holds only the adapter. gptkiln's adapters and PEFT's are both converted to `Changes`, in which they
+can be combined with each other or merged into the base model's weights.
 """
 
 import contextlib
@@ -23,7 +24,7 @@ from gptkiln.device.fused_ops import Model
 from gptkiln.device.interface import LanguageModel, unwrapped
 from gptkiln.device.meta_model import shapes_of
 
-ROWS = ".parametrizations.weight.0.rows"  # the end of the parameter name of `TrainedRows.rows`
+TRAINED_ROWS_SUFFIX = ".parametrizations.weight.0.rows"  # the end of the parameter name of `TrainedRows.rows`
 # What adapters do to one weight: first `weight[ids] = rows`, and then `weight += B @ A`. Either pair may be absent.
 Change = dict[str, Tensor]
 Changes = dict[str, Change]  # by the weight's name
@@ -36,11 +37,12 @@ class Adapter:
     rank: int
     alpha: float  # the update is scaled by alpha / rank
     base: str  # a hub id, or an absolute path
-    sha256: str  # of the base's weights, or see `checkpoint.MERGED`
-    revision: str | None = None  # its commit on the hub
+    sha256: str  # the hash of the base model's weights; for a merged base, see `loading.merged_hash`
+    revision: str | None = None  # the base model's commit on the Hugging Face hub
     from_run: str | None = None  # the path to a local base from the run's folder, in case both are moved
     trained_rows: list[int] = field(default_factory=list)  # ids of special tokens that the base has not learnt
-    left_out: list[str] = field(default_factory=list)  # linear layers of the blocks: see `layers_without_gradient`
+    # Linear layers that get no adapter; see `layers_without_gradient`.
+    left_out: list[str] = field(default_factory=list)
 
 
 class TrainedRows(nn.Module):
@@ -68,7 +70,8 @@ def add_update(layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
 
 def adapted_layers(model: LanguageModel, left_out: Collection[str] = ()) -> dict[str, nn.Linear]:
     """Returns the linear layers of the blocks by their names, apart from those in `left_out`."""
-    # In a wrapped model, a subclass with its own `forward`, such as an expert router, may not return a plain matmul.
+    # In a transformers model, which `unwrapped` takes out of its wrapper, a subclass of nn.Linear with its own
+    # `forward`, such as an expert router, may not return a plain matmul.
     plain_forwards = (nn.Linear.forward, fused_ops.Linear.forward)
     layers = {}
     for name, module in model.blocks.named_modules(prefix="blocks"):
@@ -78,28 +81,29 @@ def adapted_layers(model: LanguageModel, left_out: Collection[str] = ()) -> dict
     return layers
 
 
-def kind_of(name: str) -> str:
-    """Returns the name of a layer or a weight without the numbers of its block and its expert."""
+def layer_kind(name: str) -> str:
+    """Returns the name of a layer or a weight without its block and expert numbers, for example "attn.q"."""
     return re.sub(r"^blocks\.\d+\.|^whole\.|\.\d+(?=\.)|\.weight$", "", name)
 
 
 def layers_without_gradient(model: LanguageModel) -> list[str]:
-    """Names the linear layers whose adapters could never learn, as when the model reads the weight and calls no layer.
+    """Names the linear layers whose adapters would never get a gradient.
 
-    It goes by the kind of layer, since a few tokens do not reach every expert of a mixture.
+    That happens when the model reads a layer's weight directly instead of calling the layer, for example. Layers are
+    judged by their `layer_kind`, since a few test tokens do not reach every expert of a mixture of experts.
     """
     layers = adapted_layers(model)
-    learning_kinds = set()
+    called_kinds = set()
 
-    def note(name: str, layer: nn.Module, inputs: Any, output: Tensor) -> None:
+    def record_call(name: str, layer: nn.Module, inputs: Any, output: Tensor) -> None:
         if torch.is_grad_enabled():
-            learning_kinds.add(kind_of(name))
+            called_kinds.add(layer_kind(name))
 
     with contextlib.ExitStack() as hooks, torch.enable_grad(), model_checks.repeatable(model):
         for name, layer in layers.items():
-            hooks.enter_context(layer.register_forward_hook(partial(note, name)))
+            hooks.enter_context(layer.register_forward_hook(partial(record_call, name)))
         model.hidden(model_checks.fixed_ids(model, 8))
-    return [name for name in layers if kind_of(name) not in learning_kinds]
+    return [name for name in layers if layer_kind(name) not in called_kinds]
 
 
 def left_out(model: LanguageModel, layers_left_out: Collection[str] = ()) -> list[str]:
@@ -111,7 +115,7 @@ def left_out(model: LanguageModel, layers_left_out: Collection[str] = ()) -> lis
     kinds = []
     for name, p in model.named_parameters():
         if p.dim() > 1 and p.requires_grad and id(p) not in covered:
-            kinds.append(kind_of(name))
+            kinds.append(layer_kind(name))
     return list(dict.fromkeys(kinds))
 
 
@@ -122,8 +126,9 @@ def adapt(model: Model, adapter: Adapter) -> Model:
     for layer in adapted_layers(model, adapter.left_out).values():
         device = layer.weight.device
         bound = 1 / math.sqrt(layer.in_features)
-        start = (2 * torch.rand(adapter.rank, layer.in_features) - 1) * bound  # drawn on the CPU, as all weights are
-        layer.lora_A = nn.Parameter(start.to(device))
+        # Sampled on the CPU, like all initial weights, so that a seed gives the same values on every device.
+        initial_A = (2 * torch.rand(adapter.rank, layer.in_features) - 1) * bound
+        layer.lora_A = nn.Parameter(initial_A.to(device))
         layer.lora_B = nn.Parameter(torch.zeros(layer.out_features, adapter.rank, device=device))
         layer.lora_scale = adapter.alpha / adapter.rank
         layer.register_forward_hook(add_update)
@@ -139,7 +144,7 @@ def adapt(model: Model, adapter: Adapter) -> Model:
 
 @contextlib.contextmanager
 def switched_off(model: LanguageModel | nn.Module) -> Iterator[None]:
-    """Runs the model without the low-rank updates. While B is still zero, that gives the same logits sooner."""
+    """Runs the model without the low-rank updates. While B is still zero, this gives the same logits faster."""
     scales: dict[Any, Any] = {layer: layer.lora_scale for layer in model.modules() if hasattr(layer, "lora_scale")}
     try:
         for layer in scales:
@@ -162,19 +167,22 @@ def changes_of(tensors: dict[str, Tensor], adapter: Adapter) -> Changes:
         if name.endswith(".lora_A"):
             layer = name.removesuffix(".lora_A")
             changes[f"{layer}.weight"] = {"A": tensor, "B": scale * tensors[f"{layer}.lora_B"]}
-        elif name.endswith(ROWS):
-            changes[f"{name.removesuffix(ROWS)}.weight"] = {"ids": torch.tensor(adapter.trained_rows), "rows": tensor}
+        elif name.endswith(TRAINED_ROWS_SUFFIX):
+            changes[f"{name.removesuffix(TRAINED_ROWS_SUFFIX)}.weight"] = {
+                "ids": torch.tensor(adapter.trained_rows),
+                "rows": tensor,
+            }
     return changes
 
 
 def stacked(earlier: Changes, later: Changes) -> Changes:
-    """Returns the changes that do what these two do, one after the other. Their ranks add up."""
+    """Returns the changes that have the effect of applying `earlier` and then `later`. Their ranks add up."""
     changes = dict(earlier)
     for name, new in later.items():
         old = dict(earlier.get(name, {}))
-        if "ids" in new and "ids" in old:  # a row that is replaced keeps nothing of what was done to it before
-            stays = ~torch.isin(old["ids"], new["ids"])
-            old |= {"ids": old["ids"][stays], "rows": old["rows"][stays]}
+        if "ids" in new and "ids" in old:  # replacing a row discards all earlier changes to that row
+            is_kept = ~torch.isin(old["ids"], new["ids"])
+            old |= {"ids": old["ids"][is_kept], "rows": old["rows"][is_kept]}
         if "ids" in new and "B" in old:
             old["B"] = old["B"] * ~torch.isin(torch.arange(len(old["B"])), new["ids"])[:, None]
 
@@ -188,12 +196,12 @@ def apply_change(weight: Tensor, change: Change) -> Tensor:
     """Changes a float32 weight in place."""
     if "ids" in change:
         weight[change["ids"]] = change["rows"].float()
-    if "A" in change:  # an embedding may have gained rows since
+    if "A" in change:  # an embedding may have gained rows since the update was trained
         weight[: len(change["B"])].addmm_(change["B"].float(), change["A"].float())
     return weight
 
 
-def fits(change: Change, shape: torch.Size) -> bool:
+def change_fits(change: Change, shape: torch.Size) -> bool:
     """Whether a change that was read from a file can be applied to a weight of this shape."""
     if change.keys() not in ({"ids", "rows"}, {"A", "B"}, {"ids", "rows", "A", "B"}):
         return False
@@ -214,7 +222,7 @@ def check_changes(changes: Any, config: GPTConfig, origin: object) -> None:
         raise UserError(f"{origin} is damaged: it does not describe its adapter")
     for name, change in changes.items():
         has_tensors = isinstance(change, dict) and all(isinstance(part, Tensor) for part in change.values())
-        if not (name in shapes and has_tensors and fits(change, shapes[name].shape)):
+        if not (name in shapes and has_tensors and change_fits(change, shapes[name].shape)):
             raise UserError(
                 f"the adapter in {origin} does not fit its base's {name}; it is damaged, or for another base"
             )

@@ -11,8 +11,8 @@ from importlib.util import decode_source, resolve_name
 from config import UserError
 from gptkiln.common import project
 
-WRAPPER = "gptkiln/weights/hf_wrapper.py"
-WRAPPER_MODULE = "modeling_gptkiln"  # its name in an export
+WRAPPER = "gptkiln/weights/hf_wrapper.py"  # the file that wraps model.py's GPT as a transformers model
+WRAPPER_MODULE = "modeling_gptkiln"  # the wrapper's module name in an export
 Files = Mapping[str, bytes]  # a project's files, by their paths from its root
 
 
@@ -45,7 +45,7 @@ class ImportRewriter:
         self.imported: set[str] = set()
 
     def add(self, module: str) -> str:
-        """Notes that the export needs this module, and returns its name there."""
+        """Records that the export needs this module, and returns the module's name in the export."""
         if module.partition(".")[0] == project.PACKAGE.name:
             raise UserError(
                 f"{self.path} imports {module}, and an exported model must run without gptkiln.\n"
@@ -55,13 +55,13 @@ class ImportRewriter:
         return flat_name(module)
 
     def plain_import(self, alias: ast.alias) -> list[str]:
-        """Returns the statements that stand for `import a.b` or `import a.b as c`."""
+        """Returns the statements that replace `import a.b` or `import a.b as c`."""
         if not is_in_project(alias.name, self.files):
             return [f"import {ast.unparse(alias)}"]
         if alias.asname:
             return [f"from . import {self.add(alias.name)} as {alias.asname}"]
 
-        # `import a.b` binds `a`, whose attribute `b` is the other module.
+        # `import a.b` binds the name `a`, so the module `a.b` must be made an attribute of `a`.
         module, *children = alias.name.split(".")
         statements = [f"from . import {self.add(module)}"]
         for child in children:
@@ -70,7 +70,7 @@ class ImportRewriter:
         return statements
 
     def from_import(self, node: ast.ImportFrom) -> list[str]:
-        """Returns the statements that stand for `from a import b`, where `b` may itself be a module."""
+        """Returns the statements that replace `from a import b`, where `b` may itself be a module."""
         module = resolve_name("." * node.level + (node.module or ""), self.package)
         if not is_in_project(module, self.files):
             return [ast.unparse(node)]
@@ -99,7 +99,7 @@ class ImportRewriter:
         return None
 
     def rewritten(self) -> str:
-        """Returns the file's text. All but its imports stays as it is, with its comments."""
+        """Returns the file's text with its imports rewritten. Everything else, including the comments, is unchanged."""
         text = decode_source(self.files[self.path])
         source = text.encode()  # ast counts columns in bytes
         line_starts = [0]
@@ -122,9 +122,9 @@ class ImportRewriter:
 def model_modules(files: Files) -> dict[str, str]:
     """Returns the rewritten text of model.py and of every module that it needs, by their names in an export."""
     modules: dict[str, str] = {}
-    waiting = ["model", "config"]
-    while waiting:
-        module = waiting.pop()
+    pending = ["model", "config"]
+    while pending:
+        module = pending.pop()
         if flat_name(module) in modules:
             continue
         path = file_of(module, files)
@@ -133,7 +133,7 @@ def model_modules(files: Files) -> dict[str, str]:
             continue
         rewriter = ImportRewriter(path, files)
         modules[flat_name(module)] = rewriter.rewritten()
-        waiting += rewriter.imported
+        pending += rewriter.imported
     return dict(sorted(modules.items()))
 
 

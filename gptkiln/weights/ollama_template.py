@@ -1,7 +1,7 @@
 """Translates a chat template for Ollama, which runs Go's templates and not Jinja's.
 
-It does not parse the Jinja. `go_template` renders trial conversations with the model's own template, and writes a Go
-template that puts the same text around each message.
+The Jinja is not parsed. Instead, `go_template` renders probe conversations, whose messages are placeholders, with the
+model's own template. It then writes a Go template that puts the same text around each message.
 """
 
 import calendar
@@ -11,10 +11,11 @@ from datetime import datetime
 from gptkiln.corpus import chat
 from gptkiln.corpus.tokenizer import Tokenizer, from_spec
 
-# Placeholders for the messages and the date in a trial conversation: private-use characters, which no template has.
-SYSTEM = "\ue000"
-TURN = "\ue001"
-DATE = "\ue002"
+# Placeholders for the system message, any other message and the date in a probe conversation. They are Unicode
+# private-use characters, which no template contains.
+SYSTEM_PLACEHOLDER = "\ue000"
+MESSAGE_PLACEHOLDER = "\ue001"
+DATE_PLACEHOLDER = "\ue002"
 # Go code for each part of a date. Ollama's `currentDate` is YYYY-MM-DD.
 GO_DATES = {
     "%Y": "{{ slice (currentDate) 0 4 }}",
@@ -22,8 +23,10 @@ GO_DATES = {
     "%d": "{{ slice (currentDate) 8 10 }}",
 }
 MONTH_NAMES = {"%b": calendar.month_abbr, "%B": calendar.month_name}
-# Go's templates cannot search or trim, so these go through $text byte by byte. Bytes up to 32 are white space.
-GO_DROP_THROUGH = (
+# Go's templates cannot search or trim, so the next three snippets loop over the bytes of $text. TAG and TEST are filled
+# in by REMOVALS. Bytes up to 32 count as white space. The first snippet removes everything up to and including the last
+# TAG.
+GO_REMOVE_UP_TO_TAG = (
     "{{ $rest := $text }}{{ range len $text }}"
     "{{ if ge (len $rest) (len TAG) }}{{ if eq (slice $rest 0 (len TAG)) TAG }}"
     "{{ $text = slice $rest (len TAG) }}{{ end }}{{ end }}"
@@ -34,25 +37,27 @@ GO_TRIM_END = (
     "{{ range len $text }}{{ $end := len (slice $text 1) }}"
     "{{ if ge 32 (index $text $end) }}{{ $text = slice $text 0 $end }}{{ end }}{{ end }}"
 )
-# What templates remove from a message: a message that has it, and the Go code that removes it from $text.
+# Chat templates may remove reasoning or white space from a message. Each key is a format that adds such text around a
+# message, and its value is the Go code that removes that text from $text.
 REMOVALS = {
-    "<think>\nHm.\n</think>\n\n{}": GO_DROP_THROUGH.replace("TAG", r'"</think>\n\n"'),
-    "<think>\nHm.\n</think>{}": GO_DROP_THROUGH.replace("TAG", '"</think>"'),
+    "<think>\nHm.\n</think>\n\n{}": GO_REMOVE_UP_TO_TAG.replace("TAG", r'"</think>\n\n"'),
+    "<think>\nHm.\n</think>{}": GO_REMOVE_UP_TO_TAG.replace("TAG", '"</think>"'),
     "\n{}": GO_TRIM_START.replace("TEST", "eq 10"),
     " {}": GO_TRIM_START.replace("TEST", "ge 32"),
     "{} \n": GO_TRIM_END,
 }
-# The text before a question depends on its place, since some templates put the system message in the first or the last.
-GO_TURNS = """{{ $is_first := true }}
+# `go_message_loop` fills in the <SLOTS>. The text before a user message depends on whether the message is the only, the
+# first, the last or a middle one, since some templates put the system message inside the first or the last.
+GO_MESSAGE_LOOP = """{{ $is_first := true }}
 {{ range $i, $message := .Messages }}{{ $text := .Content }}{{ $is_last := eq (len (slice $.Messages $i)) 1 }}
 {{ if eq .Role "user" }}
-<USER_REMOVALS>{{ if and $is_first $is_last }}<ALONE>
-{{ else if $is_first }}<FIRST>
-{{ else if $is_last }}<LAST>
-{{ else }}<MIDDLE>{{ end }}
-{{ $text }}{{ if $is_last }}<ENDING>{{ end }}{{ $is_first = false }}
+<USER_REMOVALS>{{ if and $is_first $is_last }}<BEFORE_ONLY>
+{{ else if $is_first }}<BEFORE_FIRST>
+{{ else if $is_last }}<BEFORE_LAST>
+{{ else }}<BEFORE_MIDDLE>{{ end }}
+{{ $text }}{{ if $is_last }}<GENERATION_PROMPT>{{ end }}{{ $is_first = false }}
 {{ else if eq .Role "assistant" }}
-<REPLY_REMOVALS><REPLY>{{ $text }}
+<REPLY_REMOVALS><BEFORE_REPLY>{{ $text }}
 {{ end }}{{ end }}
 """
 
@@ -72,7 +77,7 @@ def go_string(text: str) -> str:
 
 
 def go_date(directive: str) -> str:
-    """Returns Go code for one of strftime's directives, such as %Y. One that Go cannot compute gets today's value."""
+    """Returns Go code for a strftime directive, such as %Y. A directive that Go cannot compute gets today's value."""
     if directive not in MONTH_NAMES:
         return GO_DATES.get(directive) or go_text(datetime.now().strftime(directive))
     code = ""
@@ -82,74 +87,95 @@ def go_date(directive: str) -> str:
 
 
 def go_text(text: str) -> str:
-    """Returns Go code that writes a piece of a trial's prompt, with the real system message and today's date in it."""
+    """Returns Go code that outputs a piece of a rendered probe, with the real system message and date filled in."""
     code = ""
-    for piece in re.split(f"({SYSTEM}|{DATE}%.)", text):
-        if piece == SYSTEM:
+    for piece in re.split(f"({SYSTEM_PLACEHOLDER}|{DATE_PLACEHOLDER}%.)", text):
+        if piece == SYSTEM_PLACEHOLDER:
             code += "{{ $system }}"
-        elif piece.startswith(DATE):
+        elif piece.startswith(DATE_PLACEHOLDER):
             code += go_date(piece[1:])
         elif piece:
             code += "{{ " + go_string(piece) + " }}"
     return code
 
 
-def trial_prompt(template: chat.Template, questions: int, has_system: bool, **forms: str) -> str:
-    """Renders a conversation of placeholders. A role's keyword, such as user="{} ", adds text around its messages."""
+def render_probe(template: chat.Template, user_messages: int, has_system: bool, **format_by_role: str) -> str:
+    """Renders a conversation whose messages are placeholders, and which ends with a user message.
+
+    A keyword that names a role, such as user="{} ", gives a format that adds text around that role's messages.
+    """
     roles = ["system"] if has_system else []
-    roles += ["user", "assistant"] * (questions - 1) + ["user"]
+    roles += ["user", "assistant"] * (user_messages - 1) + ["user"]
     messages = []
     for role in roles:
-        placeholder = SYSTEM if role == "system" else TURN
-        messages.append({"role": role, "content": forms.get(role, "{}").format(placeholder)})
+        placeholder = SYSTEM_PLACEHOLDER if role == "system" else MESSAGE_PLACEHOLDER
+        messages.append({"role": role, "content": format_by_role.get(role, "{}").format(placeholder)})
     return template.render(messages, add_generation_prompt=True)
 
 
 def go_removals(template: chat.Template, role: str) -> str:
     """Returns Go code that removes from $text whatever the template removes from this role's messages."""
     has_system = role == "system"
-    plain = trial_prompt(template, 2, has_system)
+    plain = render_probe(template, 2, has_system)
     removals = ""
-    for form, code in REMOVALS.items():
-        if trial_prompt(template, 2, has_system, **{role: form}) == plain:
+    for message_format, code in REMOVALS.items():
+        if render_probe(template, 2, has_system, **{role: message_format}) == plain:
             removals += f"{code}\n"
     return removals
 
 
-def go_turns(template: chat.Template, has_system: bool, bos: str) -> str | None:
+def go_message_loop(template: chat.Template, has_system: bool, bos: str) -> str | None:
     """Returns Go code for all the messages, or None if the text between them does not follow a simple pattern."""
 
-    def text_between_messages(questions: int) -> list[str]:
-        return trial_prompt(template, questions, has_system).removeprefix(bos).split(TURN)
+    def text_between_messages(user_messages: int) -> list[str]:
+        return render_probe(template, user_messages, has_system).removeprefix(bos).split(MESSAGE_PLACEHOLDER)
 
-    alone = text_between_messages(1)
-    short = text_between_messages(3)
-    long = text_between_messages(5)
-    if len(short) != 6:
+    one_turn = text_between_messages(1)
+    three_turns = text_between_messages(3)
+    five_turns = text_between_messages(5)
+    if len(three_turns) != 6:  # three user messages and two replies have six pieces of text around them
         return None
-    first, reply, middle, _, last, ending = short
-    if alone[1:] != [ending] or long != [first, *[reply, middle] * 3, reply, last, ending]:
+    before_first, before_reply, before_middle, _, before_last, generation_prompt = three_turns
+    expected_five_turns = [
+        before_first,
+        *[before_reply, before_middle] * 3,
+        before_reply,
+        before_last,
+        generation_prompt,
+    ]
+    if one_turn[1:] != [generation_prompt] or five_turns != expected_five_turns:
         return None
-    pieces = {"ALONE": alone[0], "FIRST": first, "MIDDLE": middle, "LAST": last, "ENDING": ending, "REPLY": reply}
+    pieces = {
+        "BEFORE_ONLY": one_turn[0],
+        "BEFORE_FIRST": before_first,
+        "BEFORE_MIDDLE": before_middle,
+        "BEFORE_LAST": before_last,
+        "GENERATION_PROMPT": generation_prompt,
+        "BEFORE_REPLY": before_reply,
+    }
     code = {name: go_text(piece) for name, piece in pieces.items()}
     code |= {"USER_REMOVALS": go_removals(template, "user"), "REPLY_REMOVALS": go_removals(template, "assistant")}
-    return re.sub(r"<(\w+)>", lambda found: code[found[1]], GO_TURNS)
+    return re.sub(r"<(\w+)>", lambda match: code[match[1]], GO_MESSAGE_LOOP)
 
 
 def go_template(tokenizer: Tokenizer, bos: str) -> str | None:
     """Translates the chat template for Ollama, or returns None if it cannot be. Ollama itself writes `bos`."""
-    # In place of the date, this version of the template writes the date's format with a placeholder before each part.
-    undated = f"{{% macro strftime_now(form) %}}{{{{ form | replace('%', '{DATE}%') }}}}{{% endmacro %}}\n"
-    spec = tokenizer.spec | {"chat_template": undated + (tokenizer.chat_template or "")}
+    # This macro makes the template output the date's format string instead of the date, with a placeholder before each
+    # directive, so that `go_text` can find the directives.
+    date_macro = (
+        f"{{% macro strftime_now(form) %}}{{{{ form | replace('%', '{DATE_PLACEHOLDER}%') }}}}{{% endmacro %}}\n"
+    )
+    spec = tokenizer.spec | {"chat_template": date_macro + (tokenizer.chat_template or "")}
     template = chat.Template(from_spec(spec, "the chat template"))
     try:
-        without_system = go_turns(template, False, bos)
+        without_system = go_message_loop(template, False, bos)
     except chat.Unusable:
         return None
     try:
-        with_system = go_turns(template, True, bos)
+        with_system = go_message_loop(template, True, bos)
         removals = go_removals(template, "system")
-    except chat.Unusable:  # a Go template cannot raise an error, so this one fails with these words in the message
+    # A Go template cannot raise an error, so this invalid call makes it fail with these words in the message.
+    except chat.Unusable:
         with_system = '{{ call "this model takes no system message" }}\n'
         removals = ""
     if not (with_system and without_system):

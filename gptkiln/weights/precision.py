@@ -1,7 +1,7 @@
-"""Measures whether rounding to a smaller dtype would undo fine-tuning, whose changes may be smaller than its error.
+"""Measures whether rounding to a smaller dtype would undo fine-tuning, whose update may be below the rounding error.
 
-A fine-tuned checkpoint stores a small sample of the weights that it began from. That shows how far fine-tuning moved
-them, and the rounding error is measured against that distance.
+A fine-tuned checkpoint stores a small sample of the weights from before fine-tuning. The sample shows how far
+fine-tuning moved the weights, and the rounding error is measured relative to that distance.
 """
 
 import hashlib
@@ -11,9 +11,11 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-MAX_ERROR = 0.1  # of that distance. Its square, 1%, is about the share of the fine-tuning that rounding can undo.
-SAMPLE_SIZE = 256  # weights from each tensor
-Cast = Callable[[Tensor], Tensor]  # gives a matrix as it would be read back from a file
+# The largest acceptable rounding error, relative to the fine-tuning update. Its square, 1%, is roughly the fraction of
+# the fine-tuning that rounding can undo.
+MAX_ERROR = 0.1
+SAMPLE_SIZE = 256  # the number of values that are sampled from each tensor
+Cast = Callable[[Tensor], Tensor]  # returns a matrix as it would be read back from a file of lower precision
 
 
 def sample_of(weight: Tensor) -> Tensor:
@@ -23,7 +25,7 @@ def sample_of(weight: Tensor) -> Tensor:
 
 
 def fingerprint(weights: Mapping[str, Tensor]) -> str:
-    """Returns a hash that any training changes. It reads only a sample, so it is quick for a model of any size."""
+    """Returns a hash of the weights that changes with any training. It reads only a sample, so it is always quick."""
     samples = (sample_of(weights[name]).numpy().tobytes() for name in sorted(weights))
     return hashlib.sha256(b"".join(samples)).hexdigest()[:16]
 
@@ -42,18 +44,23 @@ def sample_before_tuning(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def rounding_error(
-    weights: Mapping[str, Tensor], before: dict[str, Tensor], published: torch.dtype, cast: Cast
+    weights: Mapping[str, Tensor], initial_samples: dict[str, Tensor], published_dtype: torch.dtype, cast: Cast
 ) -> float:
-    """Returns how far `cast` moves the weights, relative to how far fine-tuning moved them from `before`.
+    """Returns how far `cast` moves the weights, relative to how far fine-tuning moved them from `initial_samples`.
 
-    Where `before` has no sample, each weight is taken to have begun at the nearest value in the `published` dtype.
+    For a matrix without a sample, each weight is assumed to have begun at the nearest value in `published_dtype`, the
+    dtype of the pretrained model.
     """
     squared_error = 0.0
     squared_distance = 0.0
     for name in sampled_matrices(weights):
         weight = weights[name]
-        now = sample_of(weight)
-        was = before[name] if name in before and before[name].shape == now.shape else now.to(published).float()
-        squared_error += (sample_of(cast(weight)) - now).square().sum().item()
-        squared_distance += (now - was).square().sum().item()
+        current = sample_of(weight)
+        initial = (
+            initial_samples[name]
+            if name in initial_samples and initial_samples[name].shape == current.shape
+            else current.to(published_dtype).float()
+        )
+        squared_error += (sample_of(cast(weight)) - current).square().sum().item()
+        squared_distance += (current - initial).square().sum().item()
     return math.sqrt(squared_error / squared_distance) if squared_distance else 0.0

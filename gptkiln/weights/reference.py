@@ -1,7 +1,9 @@
-"""A second, minimal implementation of the stock architectures, with which stock.py checks an export.
+"""A second, minimal implementation of transformers' GPT-2 and Llama-like models, with which stock.py checks an export.
 
 It computes what transformers would, from transformers' own config keys and weight names. It shares no code with
-model.py on purpose: model.py is yours to edit, and the stock architectures stay as they are.
+model.py on purpose: model.py is yours to edit, whereas these standard ("stock") architectures stay as they are.
+
+Shapes: T tokens, C = the model's width, H heads, D = a head's width.
 """
 
 from collections.abc import Mapping
@@ -21,7 +23,10 @@ ACTIVATIONS: dict[str, Any] = {
 
 
 class StockModel:
-    """A config and its weights, whose matrices are all (outputs, inputs). A missing weight raises a KeyError."""
+    """Computes logits from a transformers config and weights. A missing weight raises a KeyError.
+
+    Every matrix is (outputs, inputs), even for GPT-2.
+    """
 
     def __init__(self, config: dict[str, Any], weights: Mapping[str, Tensor]) -> None:
         self.config = config
@@ -30,8 +35,8 @@ class StockModel:
     def bias(self, layer: str) -> Tensor | None:
         return self.weights[f"{layer}.bias"].float() if f"{layer}.bias" in self.weights else None
 
-    def linear(self, layer: str, x: Tensor, outputs: int) -> Tensor:
-        return F.linear(x, self.weights[f"{layer}.weight"].float(), self.bias(layer)).view(len(x), outputs)
+    def linear(self, layer: str, x: Tensor, out_features: int) -> Tensor:
+        return F.linear(x, self.weights[f"{layer}.weight"].float(), self.bias(layer)).view(len(x), out_features)
 
     def norm(self, layer: str, x: Tensor) -> Tensor:
         weight = self.weights[f"{layer}.weight"].float()
@@ -43,8 +48,8 @@ class StockModel:
         config = self.config
         width = config["n_embd"]
         x = self.weights["transformer.wte.weight"][ids].float() + self.weights["transformer.wpe.weight"][: len(ids)]
-        for number in range(config["n_layer"]):
-            block = f"transformer.h.{number}"
+        for layer_index in range(config["n_layer"]):
+            block = f"transformer.h.{layer_index}"
             qkv = self.linear(f"{block}.attn.c_attn", self.norm(f"{block}.ln_1", x), 3 * width)
             q, k, v = qkv.view(len(x), 3, config["n_head"], -1).unbind(1)
             x = x + self.linear(f"{block}.attn.c_proj", attend(q, k, v), width)
@@ -61,8 +66,8 @@ class StockModel:
         config = self.config
         width = config["hidden_size"]
         x = self.weights["model.embed_tokens.weight"][ids].float()
-        for number in range(config["num_hidden_layers"]):
-            block = f"model.layers.{number}"
+        for layer_index in range(config["num_hidden_layers"]):
+            block = f"model.layers.{layer_index}"
             normed = self.norm(f"{block}.input_layernorm", x)
             q = self.heads(f"{block}.self_attn.q_proj", normed, config["num_attention_heads"])
             k = self.heads(f"{block}.self_attn.k_proj", normed, config["num_key_value_heads"])
@@ -70,7 +75,7 @@ class StockModel:
             if config["model_type"] == "qwen3":
                 q = self.norm(f"{block}.self_attn.q_norm", q)
                 k = self.norm(f"{block}.self_attn.k_norm", k)
-            if "no_rope_layers" not in config or config["no_rope_layers"][number]:
+            if "no_rope_layers" not in config or config["no_rope_layers"][layer_index]:
                 q, k = self.rotate(q), self.rotate(k)
             x = x + self.linear(f"{block}.self_attn.o_proj", attend(q, k, v, config.get("sliding_window")), width)
 
@@ -84,9 +89,11 @@ class StockModel:
         """Applies RoPE to (T, H, D), as a multiplication of complex numbers."""
         frequencies = 1.0 / self.config["rope_theta"] ** (torch.arange(0, x.size(-1), 2) / x.size(-1))
         scaling = self.config.get("rope_scaling")
-        if scaling:
-            turns = scaling["original_max_position_embeddings"] * frequencies / (2 * torch.pi)
-            ramp = (turns - scaling["low_freq_factor"]) / (scaling["high_freq_factor"] - scaling["low_freq_factor"])
+        if scaling:  # Llama 3's scaling slows the low frequencies, and leaves the high frequencies as they are
+            rotations_per_context = scaling["original_max_position_embeddings"] * frequencies / (2 * torch.pi)
+            ramp = (rotations_per_context - scaling["low_freq_factor"]) / (
+                scaling["high_freq_factor"] - scaling["low_freq_factor"]
+            )
             frequencies = torch.lerp(frequencies / scaling["factor"], frequencies, ramp.clamp(0, 1))
         angles = torch.arange(len(x))[:, None, None] * frequencies
         rotated = torch.complex(*x.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)

@@ -1,4 +1,7 @@
-"""Converts a model to a stock architecture, such as Qwen3, and checks by its logits that this is the same model."""
+"""Converts a model to a stock architecture, and checks that the converted model gives the same logits.
+
+A stock architecture is one that is built into transformers, such as Qwen3. Its "family" is its `model_type` there.
+"""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -15,7 +18,7 @@ from gptkiln.weights import families, reference
 from gptkiln.weights.checkpoint import EMBED_AND_HEAD, Checkpoint, OnDemand
 from gptkiln.weights.families import NotStock
 
-TOLERANCE = 1e-4  # the relative difference in logits that float32 rounding may come to
+TOLERANCE = 1e-4  # the largest relative difference in logits that is put down to float32 rounding
 
 
 def hf_named_weights(saved: Checkpoint, family: str) -> OnDemand:
@@ -26,31 +29,32 @@ def hf_named_weights(saved: Checkpoint, family: str) -> OnDemand:
     config = saved.config
     shapes = shapes_of(replace(config, bias=config.bias or family == "gpt2"))  # GPT-2 always has biases
 
-    parts = defaultdict[str, list[str]](list)  # their name -> ours. GPT-2 has q, k and v in one matrix.
+    # transformers' name -> the names of model.py's tensors that are concatenated to form it (GPT-2's q, k and v)
+    source_names = defaultdict[str, list[str]](list)
     for name in shapes:
-        if not families.has_name(name, family):
+        if not families.has_hf_name(name, family):
             continue
-        parts[families.their_name(name, family)].append(name)
+        source_names[families.their_name(name, family)].append(name)
         if families.is_also_gate(name, config, family):
-            parts[families.their_name(name.replace(".up.", ".gate."), family)] = [name]
+            source_names[families.their_name(name.replace(".up.", ".gate."), family)] = [name]
 
-    def part(name: str) -> Tensor:
+    def source_tensor(name: str) -> Tensor:
         weight = saved.weights[name] if name in saved.weights else torch.zeros(shapes[name].shape)
         return weight[: saved.tokenizer.vocab_size] if name in EMBED_AND_HEAD else weight
 
-    def joined(names: list[str]) -> Tensor:
-        return torch.cat([part(name) for name in names]) if len(names) > 1 else part(names[0])
+    def concatenated(names: list[str]) -> Tensor:
+        return torch.cat([source_tensor(name) for name in names]) if len(names) > 1 else source_tensor(names[0])
 
-    return OnDemand({hf_name: partial(joined, names) for hf_name, names in parts.items()})
+    return OnDemand({hf_name: partial(concatenated, names) for hf_name, names in source_names.items()})
 
 
 @torch.no_grad()
-def trial_logits(saved: Checkpoint) -> tuple[Tensor, slice, Tensor]:
-    """Returns (1, T) ids, some of their positions, and model.py's logits there, which an export must match."""
-    model = saved.checking_model()
+def probe_logits(saved: Checkpoint) -> tuple[Tensor, slice, Tensor]:
+    """Returns fixed (1, T) ids, a slice of their positions, and model.py's logits there, which an export must match."""
+    model = saved.model_for_checks()
     model_checks.check_logits(model)
     vocab_size = saved.tokenizer.vocab_size
-    length = saved.config.block_size if saved.config.block_size <= 2048 else 512  # a longer one would take minutes
+    length = saved.config.block_size if saved.config.block_size <= 2048 else 512  # a longer sequence would take minutes
     ids = model_checks.fixed_ids(model, length) % vocab_size
     positions = slice((length - 1) % 16, None, 16)
     return ids, positions, model.logits(model.hidden(ids)[:, positions])[0, :, :vocab_size]
@@ -74,22 +78,25 @@ def checked_weights(saved: Checkpoint, hf_config: dict[str, Any]) -> OnDemand:
     """Returns `hf_named_weights`, or raises NotStock if that architecture gives other logits with them."""
     family = hf_config["model_type"]
     architecture = hf_config["architectures"][0]
-    ids, positions, expected = trial_logits(saved)
+    ids, positions, expected = probe_logits(saved)
 
-    # One input reads few entries of a tensor such as an n-gram embedding, and they may all be zero. So a tensor that
-    # the architecture has no place for is left out only if noise in it does not change the logits.
-    extra = [name for name in saved.weights if not families.has_name(name, family)]
-    if extra and not torch.equal(trial_logits(with_noise(saved, extra))[2], expected):
-        raise NotStock(f"a stock {architecture} gives other logits, and has no place for {extra[0]}")
+    # model.py may have extra tensors that the architecture has no place for. A single input reads only a few entries of
+    # a tensor such as an n-gram embedding, and those entries may all be zero. So extra tensors are left out only if
+    # adding noise to them does not change the logits.
+    extra = [name for name in saved.weights if not families.has_hf_name(name, family)]
+    if extra:
+        _, _, noisy_logits = probe_logits(with_noise(saved, extra))
+        if not torch.equal(noisy_logits, expected):
+            raise NotStock(f"a stock {architecture} gives other logits, and has no place for {extra[0]}")
 
     weights = hf_named_weights(saved, family)
     try:
-        found = reference.StockModel(hf_config, weights).logits(ids[0], positions)
+        actual = reference.StockModel(hf_config, weights).logits(ids[0], positions)
     except (KeyError, RuntimeError) as error:  # a layer is missing, or has another shape
         if memory.is_out_of_memory(error):
             raise
-        found = None
-    if found is None or model_checks.differs(found, expected, TOLERANCE):
+        actual = None
+    if actual is None or model_checks.differs(actual, expected, TOLERANCE):
         raise NotStock(f"a stock {architecture} gives other logits with these weights")
 
     if extra:

@@ -1,4 +1,8 @@
-"""Converts our tokenizers to a Hugging Face tokenizer.json that gives the same ids."""
+"""Converts a gptkiln tokenizer to a Hugging Face tokenizer.json that gives the same ids.
+
+A gptkiln tokenizer's `spec` is its JSON description, its `markers` map the names of special tokens to their ids, and
+its `prefix` has the ids that start every prompt, such as BOS.
+"""
 
 import json
 import math
@@ -17,18 +21,18 @@ def byte_level_name(token: bytes) -> str:
 
 
 def last_merge(token: bytes, ranks: dict[bytes, int]) -> list[bytes]:
-    """Returns the two parts that merge into a token: what is left of its bytes after every earlier merge."""
+    """Returns the two parts that BPE merges to form a token, by applying the earlier merges to the token's bytes."""
     parts = [bytes([byte]) for byte in token]
     while len(parts) > 2:
-        at = min(range(len(parts) - 1), key=lambda i: ranks.get(parts[i] + parts[i + 1], math.inf))
-        if parts[at] + parts[at + 1] not in ranks:
+        best_pair = min(range(len(parts) - 1), key=lambda i: ranks.get(parts[i] + parts[i + 1], math.inf))
+        if parts[best_pair] + parts[best_pair + 1] not in ranks:
             break
-        parts[at : at + 2] = [parts[at] + parts[at + 1]]
+        parts[best_pair : best_pair + 2] = [parts[best_pair] + parts[best_pair + 1]]
     return parts
 
 
 def hf_bpe(tokenizer: BPE, vocab: dict[str, int]) -> HFTokenizer:
-    """Converts a BPE. We store only the rank of each token, so its list of merges is worked out again."""
+    """Converts a BPE tokenizer. gptkiln stores only the rank of each token, so the list of merges is reconstructed."""
     merges = []
     for token in tokenizer.ranks:
         parts = last_merge(token, tokenizer.ranks)
@@ -50,18 +54,18 @@ def hf_bpe(tokenizer: BPE, vocab: dict[str, int]) -> HFTokenizer:
 
 
 def vocabulary_json(tokenizer: Tokenizer) -> dict[str, Any]:
-    """Returns the content of tokenizer.json, without the token that we put before a prompt."""
+    """Returns the content of tokenizer.json, without the step that puts a BOS token before a prompt."""
     if isinstance(tokenizer, Pretrained):
         return tokenizer.spec["json"]
     if not isinstance(tokenizer, BPE | Characters):
         raise UserError("this model was trained with --tokenizer none, and an export needs a tokenizer")
 
-    marker_names = {i: name for name, i in tokenizer.markers.items()}
+    special_token_names = {i: name for name, i in tokenizer.markers.items()}
     vocab = {}
     special_tokens = []
     for i, token in enumerate(tokenizer.tokens):
         if not token:  # a special token decodes to nothing
-            name = marker_names.get(i, f"<|unused {i}|>")
+            name = special_token_names.get(i, f"<|unused {i}|>")
             special_tokens.append(AddedToken(name, special=True))
         elif isinstance(tokenizer, BPE):
             name = byte_level_name(token)
@@ -84,7 +88,7 @@ def tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:
     if "prefix" not in tokenizer.spec:
         return content
     hf_tokenizer = HFTokenizer.from_str(json.dumps(content))
-    if hf_tokenizer.encode("").ids:  # it adds one already
+    if hf_tokenizer.encode("").ids:  # the tokenizer already adds a BOS token
         return content
 
     bos_id = tokenizer.prefix[0]
