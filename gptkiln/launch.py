@@ -23,6 +23,7 @@ from gptkiln.common.project import COMMANDS, ROOT
 
 
 def copy_project(folder: Path) -> None:
+    """Copies gptkiln's scripts and package into the folder, for the user to edit. It never overwrites a file."""
     for name in project.FILES:
         if (folder / name).exists():
             sys.exit(f"error: {folder / name} is already there; choose another folder")
@@ -34,8 +35,9 @@ def copy_project(folder: Path) -> None:
 
 
 def run_script(name: str, arguments: list[str]) -> None:
-    has_own_copy = all(Path(file).exists() for file in ("gptkiln", "config.py", f"{name}.py"))
-    if has_own_copy and Path.cwd() != ROOT:
+    """Runs one of the installed scripts, such as train.py, as the main program with these arguments."""
+    cwd_has_copy_of_scripts = all(Path(file).exists() for file in ("gptkiln", "config.py", f"{name}.py"))
+    if cwd_has_copy_of_scripts and Path.cwd() != ROOT:
         print(f"this is the installed copy; for your edits to count, run: python {name}.py", file=sys.stderr)
     sys.path.insert(0, str(ROOT))  # config.py and model.py are imported by their bare names
     sys.argv[1:] = arguments

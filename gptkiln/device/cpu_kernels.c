@@ -1,6 +1,6 @@
-/* The parts of a CPU's training step that are not matmuls, each in one pass where PyTorch takes several.
+/* The loss, RMSNorm, RoPE, SwiGLU and attention for a CPU, fused to make fewer passes over memory than PyTorch does.
  *
- * cpu_kernels.py builds this file as a run starts, and says what each function computes. Arrays are contiguous, and
+ * cpu_kernels.py builds this file when a run starts, and says what each function computes. Arrays are contiguous, and
  * hold float32 or bfloat16. The arithmetic is float32, and no result depends on the number of threads.
  */
 
@@ -9,13 +9,16 @@
 #include <stdint.h>
 #include <string.h>
 
+/* LANES is the number of floats in a SIMD vector. `matmul` computes its result in tiles of TILE_ROWS by 2 * LANES. */
 #ifdef __AVX512F__
-enum { LANES = 16, TILE_ROWS = 8 }; /* a tile of a matmul takes half of the vector registers */
+enum { LANES = 16, TILE_ROWS = 8 }; /* a tile takes half of the vector registers */
 #else
 enum { LANES = 8, TILE_ROWS = 4 };
 #endif
-enum { BLOCK = 32 }; /* queries that attend at a time. Attention pads its lengths to a multiple of this. */
+/* Attention handles this many queries at a time, and pads the sequence length and head width to multiples of it. */
+enum { BLOCK = 32 };
 
+/* Vectors of LANES values. `Bits` holds the bit patterns of float32 values, and `Halves` those of bfloat16 values. */
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
@@ -23,7 +26,7 @@ typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2), may_a
 typedef struct { void *data; long is_bfloat16; } Array;
 
 #define INLINE static inline __attribute__((always_inline))
-#define AT(pointer) (*(Floats *)(pointer))
+#define AT(pointer) (*(Floats *)(pointer)) /* the vector of floats that starts at this address */
 
 /* Arithmetic on vectors of LANES floats */
 
@@ -33,6 +36,7 @@ INLINE Floats where(Ints is_true, Floats a, Floats b) { return (Floats)((is_true
 
 INLINE Floats larger(Floats a, Floats b) { return where(a > b, a, b); }
 
+/* `lane.numbers` is the vector 0, 1, ..., LANES - 1. */
 static const union { int32_t each[16]; Ints numbers; } lane = {{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}};
 
 INLINE float sum_of(Floats x) {
@@ -47,17 +51,21 @@ INLINE float largest_of(Floats x) {
     return x[0];
 }
 
-/* e^x = 2^n e^r, with Taylor's series for the small r. Below -60 it is 0, since subnormal numbers are very slow. */
+/* Computes e^x as 2^n e^r, where n is a whole number and e^r comes from a Taylor series. For x below -60 the result is
+ * 0, since arithmetic on subnormal numbers is very slow. */
 INLINE Floats exponential(Floats x) {
     x = where(x > 80, broadcast(80), x);
-    Floats shifted = x * 1.44269504f + 0x1.8p23f; /* which rounds to a whole number, held in the lowest bits */
+    /* The first constant is 1 / ln 2. Adding the second rounds the product to a whole number, held in the lowest
+     * bits. */
+    Floats shifted = x * 1.44269504f + 0x1.8p23f;
     Floats n = shifted - 0x1.8p23f;
-    Floats r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln 2, in two parts */
+    Floats r = x - n * 0.693359375f + n * 2.12194440e-4f; /* r = x - n ln 2, with ln 2 in two parts for precision */
     Floats series = 1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
     return where(x < -60, broadcast(0), series * (Floats)(((Bits)shifted + 127) << 23));
 }
 
-/* Reading and writing. `left` is how much of the row remains: lanes beyond it read as zero, and are not written. */
+/* Reading and writing one vector at index `at` of an array. `left` is the number of elements that remain in the row:
+ * lanes beyond the row's end read as zero, and are not written. */
 
 INLINE Floats load_whole(Array a, long at) {
     if (!a.is_bfloat16) return AT((float *)a.data + at);
@@ -65,7 +73,7 @@ INLINE Floats load_whole(Array a, long at) {
 }
 
 INLINE void store_whole(Array a, long at, Floats x) {
-    Bits rounded = (Bits)x + 0x7FFF + (((Bits)x >> 16) & 1); /* to the nearest, and a tie to the even one */
+    Bits rounded = (Bits)x + 0x7FFF + (((Bits)x >> 16) & 1); /* rounds to the nearest bfloat16, with ties to even */
     rounded = (Bits)where(x == x, (Floats)rounded, broadcast(NAN));
     if (a.is_bfloat16) *(Halves *)((uint16_t *)a.data + at) = __builtin_convertvector(rounded >> 16, Halves);
     else AT((float *)a.data + at) = x;
@@ -97,7 +105,8 @@ INLINE float *thread_scratch(Array scratch, long size) { return (float *)scratch
 
 /* The kernels */
 
-/* Stores each row's loss, and may overwrite its logits with their gradient. Those past `vocab_size` are padding. */
+/* Each row holds one token's `width` logits, of which those from `vocab_size` on are padding. Stores each row's loss
+ * and, if `with_gradient` is set, overwrites the row's logits with their gradient. */
 void cross_entropy(long threads, Array logits, Array targets, Array losses, Array scratch, long rows, long width,
                    long vocab_size, long with_gradient) {
 #pragma omp parallel for num_threads(threads)
@@ -142,7 +151,8 @@ void rms_norm(long threads, Array x, Array weight, Array out, Array scales, long
     }
 }
 
-/* The rows are divided into `parts`, and each part adds to its own row of `weight_grads`. */
+/* The rows are divided into `parts` groups. Each group adds its share of the weight's gradient to a separate row of
+ * `weight_grads`, and the caller sums those rows. */
 void rms_norm_backward(long threads, Array grad, Array x, Array weight, Array scales, Array x_grad, Array weight_grads,
                        long rows, long width, long parts) {
 #pragma omp parallel for num_threads(threads)
@@ -157,7 +167,8 @@ void rms_norm_backward(long threads, Array grad, Array x, Array weight, Array sc
                 store(weight_grads, own + i, width - i, load(weight_grads, own + i, width - i) + product);
                 products += product * load(weight, i, width - i);
             }
-            float along_x = sum_of(products) * scale / width; /* the component that the norm cancels */
+            /* Scaling x does not change the output, so the gradient's component in the direction of x is subtracted. */
+            float along_x = sum_of(products) * scale / width;
             for (long i = 0; i < width; i += LANES) {
                 Floats weighted = load(grad, at + i, width - i) * load(weight, i, width - i);
                 store(x_grad, at + i, width - i, (weighted - load(x, at + i, width - i) * along_x) * scale);
@@ -165,7 +176,9 @@ void rms_norm_backward(long threads, Array grad, Array x, Array weight, Array sc
         }
 }
 
-/* The backward pass is the same as the forward one, with the two halves of `sin` exchanged. */
+/* RoPE. A head has 2 * `half` channels, and channel i is paired with channel i + `half`. `cos` and `sin` each have
+ * `angle_rows` rows, one for each position or for each token. The backward pass is the same as the forward pass, but
+ * with the two halves of `sin` exchanged. */
 void rotate(long threads, Array x, Array cos, Array sin, Array out, long tokens, long angle_rows, long heads, long half,
             long is_backward) {
 #pragma omp parallel for num_threads(threads)
@@ -204,11 +217,14 @@ void swiglu_backward(long threads, Array grad, Array gate, Array up, Array gate_
     }
 }
 
-/* Causal attention. A head is copied into scratch matrices that fit the cache, and only their lower triangle is used. */
+/* Causal attention. Each head's queries, keys and values are copied into scratch matrices that fit the CPU's cache. The
+ * queries are handled in blocks of BLOCK. `seen` is the position just past the current block, and so is also the number
+ * of keys that the block can attend to. Scores for later keys are never computed. */
 
 typedef struct { long batch, length, heads, kv_heads, width, padded_length, padded_width; } Sizes;
 
-/* c = a b, or with `accumulate`, c += a b. A stride goes from one row, or one column, of a matrix to the next. */
+/* Computes c = a b or, with `accumulate`, c += a b, where a is (rows, inner) and b is (inner, columns). Each `_stride`
+ * is the distance in floats between two rows, except that `a_column_stride` is between two columns. */
 static void matmul(float *c, long c_stride, const float *a, long a_stride, long a_column_stride, const float *b,
                    long b_stride, long rows, long inner, long columns, int accumulate) {
     for (long row = 0; row < rows; row += TILE_ROWS)
@@ -255,7 +271,8 @@ static void write_head(Array a, const float *matrix, Sizes s, long sequence, lon
         }
 }
 
-/* The dot products of `seen` rows with a block of rows, as a (seen, BLOCK) matrix. Each query then has its own lane. */
+/* Stores the dot products of the first `seen` rows of `rows` with the BLOCK rows of `block`, as a (seen, BLOCK) matrix.
+ * Each query is then a column, so one vector operation works on LANES queries at a time. */
 static void dot_products(float *products, const float *rows, const float *block, long seen, long D) {
     float transposed[D * BLOCK];
     for (long i = 0; i < D; i++)
@@ -264,14 +281,14 @@ static void dot_products(float *products, const float *rows, const float *block,
     matmul(products, BLOCK, rows, D, 1, transposed, BLOCK, seen, D, BLOCK, 0);
 }
 
-/* Turns the scores of the block of queries that ends at `seen` into probabilities. */
+/* Turns the (seen, BLOCK) scores of one block of queries into probabilities, in place. */
 static void causal_softmax(float *scores, long seen) {
     for (long column = 0; column < BLOCK; column += LANES) {
         float *x = scores + column;
         float *end = scores + seen * BLOCK;
         Floats top = broadcast(-INFINITY);
         Floats total = {0};
-        for (int key = 0; key < BLOCK; key++) { /* only the last block of keys has any that come after a query */
+        for (int key = 0; key < BLOCK; key++) { /* only the last BLOCK keys can come after a query and need masking */
             float *last = x + (seen - BLOCK + key) * BLOCK;
             AT(last) = where(lane.numbers >= (int)(key - column), AT(last), broadcast(-INFINITY));
         }
@@ -299,7 +316,7 @@ void attention(long threads, Array q, Array k, Array v, Array out, Array scratch
             read_head(K, k, s, b, head / group, s.kv_heads, 1);
             read_head(V, v, s, b, head / group, s.kv_heads, 1);
             for (long seen = BLOCK; seen <= T; seen += BLOCK) {
-                float *queries = Q + (seen - BLOCK) * D; /* their outputs overwrite them */
+                float *queries = Q + (seen - BLOCK) * D; /* the block's outputs will overwrite these queries */
                 dot_products(P, K, queries, seen, D);
                 causal_softmax(P, seen);
                 matmul(queries, D, P, 1, BLOCK, V, D, BLOCK, seen, D, 0);
@@ -308,7 +325,7 @@ void attention(long threads, Array q, Array k, Array v, Array out, Array scratch
         }
 }
 
-/* Turns the gradient of a block's probabilities into that of its scores. */
+/* Turns the gradient of a block's probabilities into the gradient of its scores, in place. */
 static void softmax_backward(float *grad, const float *probs, long seen) {
     for (long column = 0; column < BLOCK; column += LANES) {
         Floats mean = {0};
@@ -317,7 +334,8 @@ static void softmax_backward(float *grad, const float *probs, long seen) {
     }
 }
 
-/* The probabilities are computed again. The names that begin with d are gradients. */
+/* Recomputes the attention probabilities P, which the forward pass does not store. dO, dK, dV and dS are the gradients
+ * of the output, the keys, the values and the scores. `shared` is the index of a key/value head. */
 void attention_backward(long threads, Array grad, Array q, Array k, Array v, Array q_grad, Array k_grad, Array v_grad,
                         Array scratch, long scratch_size, Sizes s) {
     long T = s.padded_length, D = s.padded_width;
@@ -336,7 +354,7 @@ void attention_backward(long threads, Array grad, Array q, Array k, Array v, Arr
             float *dS = P + BLOCK * T;
             read_head(K, k, s, b, shared, s.kv_heads, 1);
             read_head(V, v, s, b, shared, s.kv_heads, 1);
-            memset(dK, 0, 2 * T * D * sizeof(float)); /* and dV, which follows it */
+            memset(dK, 0, 2 * T * D * sizeof(float)); /* also zeroes dV, which follows dK in memory */
             for (long head = shared * group; head < (shared + 1) * group; head++) {
                 read_head(Q, q, s, b, head, s.heads, scale);
                 read_head(dO, grad, s, b, head, s.heads, 1);
@@ -349,7 +367,8 @@ void attention_backward(long threads, Array grad, Array q, Array k, Array v, Arr
                     softmax_backward(dS, P, seen);
                     matmul(dV, D, P, BLOCK, 1, d_results, D, seen, BLOCK, D, 1);
                     matmul(dK, D, dS, BLOCK, 1, queries, D, seen, BLOCK, D, 1);
-                    matmul(queries, D, dS, 1, BLOCK, K, D, BLOCK, seen, D, 0); /* their gradient replaces them */
+                    /* Overwrites the queries with their gradient. */
+                    matmul(queries, D, dS, 1, BLOCK, K, D, BLOCK, seen, D, 0);
                 }
                 write_head(q_grad, Q, s, b, head, s.heads, scale);
             }

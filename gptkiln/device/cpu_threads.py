@@ -1,9 +1,12 @@
-"""Lets a CPU's threads spin while the machine is quiet, and sleep while another program wants its cores.
+"""Keeps PyTorch's CPU threads from slowing down badly when another program uses the same cores.
 
-Between operations, OpenMP's threads spin, since waking up is slow. But a thread that spins keeps its core from a
-partner that has lost its own, and a run can slow down tenfold. The spin count cannot be changed once torch has loaded.
-However, GNU OpenMP hardly spins while it has more threads than there are cores, so we give it some idle ones. The work
-is divided as before, and so the results are the same to the bit.
+Between operations, OpenMP's worker threads spin (busy-wait), since waking a sleeping thread is slow. That is best on an
+idle machine. But when another program takes one worker's core, the remaining workers spin on the cores that the
+displaced worker could have used, and a run can slow down tenfold.
+
+OpenMP's spin count cannot be changed once torch has loaded. However, GNU OpenMP hardly spins while it has more threads
+than there are cores. So, for as long as the machine is busy, this file makes OpenMP keep some extra threads that do
+nothing. The real work is divided among the same workers either way, so the results are bit-identical.
 """
 
 import contextlib
@@ -17,12 +20,13 @@ from pathlib import Path
 
 import torch
 
-WATCH_SECONDS = 0.25
-BUSY_CORES = 0.3  # the machine is busy if other programs use this many of the cores that we need
+WATCH_SECONDS = 0.25  # the interval between measurements of the machine's load
+# The machine counts as busy if other programs use more than this many cores beyond those that PyTorch leaves free.
+BUSY_THRESHOLD_CORES = 0.3
 
 
 def others_seconds(cores: set[int]) -> float:
-    """Returns the CPU time that other programs have had on these cores."""
+    """Returns the seconds of CPU time that other programs have used on these cores since the machine booted."""
     names = {f"cpu{core}" for core in cores}
     ticks = 0
     for line in Path("/proc/stat").read_text().splitlines():
@@ -33,7 +37,7 @@ def others_seconds(cores: set[int]) -> float:
 
 
 def wait_until(busy: bool, threads: int, stop: threading.Event) -> None:
-    """Returns once the machine is busy, or once it is quiet, or when `stop` is set."""
+    """Waits until the machine is busy or, if `busy` is False, until it no longer is. Setting `stop` ends the wait."""
     cores = os.sched_getaffinity(0)
     spare_cores = len(cores) - threads
     while True:
@@ -41,8 +45,8 @@ def wait_until(busy: bool, threads: int, stop: threading.Event) -> None:
         started = time.monotonic()
         if stop.wait(WATCH_SECONDS):
             return
-        cores_taken = (others_seconds(cores) - seconds_before) / (time.monotonic() - started)
-        if (cores_taken > spare_cores + BUSY_CORES) == busy:
+        cores_used_by_others = (others_seconds(cores) - seconds_before) / (time.monotonic() - started)
+        if (cores_used_by_others > spare_cores + BUSY_THRESHOLD_CORES) == busy:
             return
 
 
@@ -50,7 +54,8 @@ def watch(openmp: ctypes.CDLL, threads: int, stop: threading.Event) -> None:
     """Gives OpenMP more threads than there are cores, for as long as the machine is busy."""
 
     def hold_idle_threads() -> None:
-        # This runs a function that does nothing on a new team, which OpenMP keeps until the calling thread ends.
+        # Running a harmless function in parallel makes OpenMP start a new group ("team") of threads, which it keeps
+        # until the calling thread ends. The team is just large enough to bring the threads above the number of cores.
         team_size = len(os.sched_getaffinity(0)) - threads + 2
         openmp.GOMP_parallel(openmp.omp_get_thread_num, None, team_size, 0)
         wait_until(busy=False, threads=threads, stop=stop)
@@ -65,11 +70,15 @@ def watch(openmp: ctypes.CDLL, threads: int, stop: threading.Event) -> None:
 
 @contextlib.contextmanager
 def sharing_cores(device: str) -> Iterator[None]:
-    """Inside this block, a background thread watches the machine's load. It needs Linux and GNU OpenMP."""
+    """Inside this context, PyTorch's threads stop spinning whenever other programs need their cores.
+
+    A background thread watches the machine's load. Without Linux and GNU OpenMP, this does nothing.
+    """
     stop = threading.Event()
     threads = torch.get_num_threads()
     if device == "cpu" and sys.platform == "linux" and 1 < threads <= len(os.sched_getaffinity(0)):
-        openmp = ctypes.CDLL(torch._C.__file__)  # its functions are found among the libraries that torch has loaded
+        # A symbol lookup in torch's extension also searches the libraries that it links to, which include OpenMP.
+        openmp = ctypes.CDLL(torch._C.__file__)
         if hasattr(openmp, "GOMP_parallel"):
             threading.Thread(target=watch, args=(openmp, threads, stop), daemon=True).start()
     try:

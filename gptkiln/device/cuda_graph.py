@@ -19,7 +19,10 @@ def recording_stream(device: torch.device) -> torch.cuda.Stream:
 
 @contextlib.contextmanager
 def side_stream(device: torch.device) -> Iterator[None]:
-    """Runs work on the stream for capture, which cannot be the default one. Warm-up must use the same stream."""
+    """Runs the enclosed work on the stream that graphs are captured on, which cannot be CUDA's default stream.
+
+    The warm-up runs before a capture must use this same stream.
+    """
     if device.type != "cuda":
         yield
         return
@@ -38,26 +41,31 @@ def forbidding_syncs(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    before = torch.cuda.get_sync_debug_mode()
+    previous_mode = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # torch warns that the mode is a prototype
         torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     finally:
-        torch.cuda.set_sync_debug_mode(before)
+        torch.cuda.set_sync_debug_mode(previous_mode)
 
 
 def record_graph(step: Callable[[], Result], device: torch.device) -> Callable[[], Result]:
-    """Records `step`, which has already run on the side stream. Each replay overwrites the tensors that it returns."""
+    """Captures `step` as a CUDA graph, and returns a function that replays the graph and returns `step`'s result.
+
+    `step` must already have run once under `side_stream`. Every replay writes its result into the same tensors.
+    """
     graph = torch.cuda.CUDAGraph()
     pool = torch.cuda.graph_pool_handle()
-    # cuBLAS's workspace must come from the graph's own memory. A shared one is freed when any other graph is dropped.
+    # Clearing cuBLAS's workspaces makes it allocate a new one from this graph's memory pool. A workspace that was
+    # shared with another graph would be freed when that graph is deleted.
     torch._C._cuda_clearCublasWorkspaces()
     try:
         with torch.cuda.graph(graph, pool, recording_stream(device)):
             output = step()
     except RuntimeError:
-        # A broken recording leaves torch's allocator and its random generator as if it were still going on.
+        # After a failed capture, torch's allocator and random number generator still act as if they were capturing. The
+        # private call resets the allocator, and a trivial capture that succeeds resets the generator.
         with contextlib.suppress(RuntimeError):
             torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
         with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=recording_stream(device)):
@@ -74,7 +82,10 @@ def record_graph(step: Callable[[], Result], device: torch.device) -> Callable[[
 
 
 def replayable(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-    """On CUDA, captures `step` as a graph. It must use the same tensors each time, and be safe to run repeatedly."""
+    """On CUDA, warms `step` up and returns a function that replays it as a graph. Elsewhere, returns `step`.
+
+    `step` must use the same tensors on every call, and be safe to run repeatedly.
+    """
     if device.type != "cuda":
         return step
     with side_stream(device):

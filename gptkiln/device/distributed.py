@@ -17,11 +17,14 @@ from config import UserError, best_device
 
 @dataclass
 class Ranks:
-    """This process's rank, and the number of ranks. With a single rank, every method returns what it is given."""
+    """This process's rank, the world size, and the collective operations between ranks.
+
+    With a single rank nothing is communicated, so callers need no special case for one GPU.
+    """
 
     rank: int = 0
-    size: int = 1
-    cpu_group: Any = None  # a gloo process group, through which the ranks communicate without a sync with their GPUs
+    size: int = 1  # the world size
+    cpu_group: Any = None  # a gloo process group, for exchanging small values without waiting for the GPUs
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Sums the tensor over the ranks, in place."""
@@ -54,7 +57,7 @@ class Ranks:
 
     @contextlib.contextmanager
     def rank_0_first(self) -> Iterator[None]:
-        """Rank 0 runs the block first, and the other ranks run it afterwards."""
+        """Rank 0 runs the body of the `with` statement first, and the other ranks run it afterwards."""
         if self.rank > 0:
             self.barrier()
         yield
@@ -62,7 +65,7 @@ class Ranks:
             self.barrier()
 
     def only_rank_0_prints(self) -> contextlib.AbstractContextManager[Any]:
-        """For a block that gives the same notices on every rank: only those of rank 0 are printed."""
+        """Silences stderr on every rank but 0, for code that would print the same messages on all the ranks."""
         return contextlib.redirect_stderr(io.StringIO()) if self.rank > 0 else contextlib.nullcontext()
 
 
@@ -83,4 +86,5 @@ def joined_ranks() -> Iterator[Ranks]:
         raise UserError(
             "another rank has stopped; start again with --resume auto to go on from the last save"
         ) from None
-    dist.destroy_process_group()  # not after an error, when it would wait for ranks that are gone
+    # This is skipped after an error, because it would then wait for ranks that have exited.
+    dist.destroy_process_group()

@@ -1,7 +1,10 @@
 """Triton kernels for the three parts of an eager training step that move the most memory: the loss, RoPE and SwiGLU.
 
-Each computes what a plain function in fused_ops.py or chunks.py does, in one pass where that takes several.
-kernel_checks.py compares the two on your GPU as a run starts, and only then are these used. They compute in float32.
+Each kernel computes the same as a reference function in fused_ops.py or chunks.py, but with fewer passes over memory.
+When a run starts, kernel_checks.py compares the kernels with their references on the GPU, and the kernels are used only
+if they agree. The arithmetic is float32.
+
+Shapes: B sequences, T tokens, H heads, D = a head's width.
 """
 
 from typing import Any
@@ -14,7 +17,7 @@ from torch import Tensor
 from gptkiln.device import chunks, fused_ops, runtime
 from gptkiln.device.cpu import first_order
 
-ELEMENTS = 1024  # how many elements one program of an element-wise kernel handles
+ELEMENTS_PER_PROGRAM = 1024  # the block size of the element-wise kernels
 
 
 @triton.jit
@@ -27,7 +30,10 @@ def cross_entropy_kernel(
     WITH_GRADIENT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Stores one token's loss, and overwrites its logits with their gradient. Those past VOCAB_SIZE are padding."""
+    """Stores one token's loss and, if WITH_GRADIENT is set, overwrites the token's logits with their gradient.
+
+    Each token has WIDTH logits, of which those from VOCAB_SIZE on are padding. A negative target is ignored.
+    """
     row = tl.program_id(0).to(tl.int64)  # a chunk can have over 2^31 logits
     logits += row * WIDTH
     target = tl.load(targets + row)
@@ -46,7 +52,7 @@ def cross_entropy_kernel(
     tl.store(losses + row, tl.where(is_target, largest - target_logit + tl.log(total), 0.0))
 
     if WITH_GRADIENT:
-        tl.debug_barrier()  # every thread must have read the target's logit before any overwrites it
+        tl.debug_barrier()  # every thread must have read the target's logit before any thread overwrites it
         for start in range(0, WIDTH, BLOCK):
             columns = start + tl.arange(0, BLOCK)
             x = tl.load(logits + columns, columns < VOCAB_SIZE, float("-inf")).to(tl.float32)
@@ -55,16 +61,18 @@ def cross_entropy_kernel(
 
 
 def add_matmul(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
-    """Adds `left @ right` to a float32 total in place, without rounding to 16 bits. The first call overwrites it."""
-    widening: dict[str, Any] = {} if left.dtype == torch.float32 else {"out_dtype": torch.float32}
-    torch.addmm(total, left, right, beta=0 if is_first else 1, out=total, **widening)
+    """Adds `left @ right` to a float32 `total` in place, with no rounding to 16 bits. `is_first` overwrites `total`."""
+    dtype_kwargs: dict[str, Any] = {} if left.dtype == torch.float32 else {"out_dtype": torch.float32}
+    torch.addmm(total, left, right, beta=0 if is_first else 1, out=total, **dtype_kwargs)
 
 
-def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, rows: int, vocab_size: int | None = None) -> Tensor:
-    """The summed cross-entropy of `linear(hidden, weight)[..., :vocab_size]`, computed `rows` tokens at a time.
+def head_loss(
+    hidden: Tensor, weight: Tensor, targets: Tensor, chunk_size: int, vocab_size: int | None = None
+) -> Tensor:
+    """The summed cross-entropy of `linear(hidden, weight)[..., :vocab_size]`, `chunk_size` tokens at a time.
 
-    A chunk's logits are read twice and overwritten by their gradient, from which both matmuls of the backward pass
-    are computed at once. So nothing of their size is copied, or kept for later.
+    The kernel reads a chunk's logits twice and overwrites them with their gradient. The gradients of `hidden` and
+    `weight` are computed from that right away, so the logits are never copied or kept for the backward pass.
     """
     hidden = hidden.flatten(0, -2)
     targets = targets.flatten().contiguous()
@@ -75,31 +83,31 @@ def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, rows: int, vocab_
 
     with torch.no_grad(), runtime.without_autocast(hidden.device):
         x = hidden.to(dtype)
-        head = fused_ops.pad_rows(weight.to(dtype))
-        width = len(head)
-        block = min(4096, triton.next_power_of_2(width))
+        head_weight = fused_ops.pad_rows(weight.to(dtype))
+        padded_vocab_size = len(head_weight)
+        block = min(4096, triton.next_power_of_2(padded_vocab_size))
         grads = {}
         if needs_hidden_grad:
             grads[hidden] = torch.empty_like(x)
         if needs_weight_grad:
-            grads[weight] = head.new_empty(head.shape, dtype=torch.float32)
+            grads[weight] = head_weight.new_empty(head_weight.shape, dtype=torch.float32)
         losses = x.new_empty(len(x), dtype=torch.float32)
-        buffer = x.new_empty(min(rows, len(x)), width)
+        logits_buffer = x.new_empty(min(chunk_size, len(x)), padded_vocab_size)
 
-        for first in range(0, len(x), rows):
-            chunk = slice(first, first + rows)
-            logits = torch.mm(x[chunk], head.T, out=buffer[: len(x) - first])
+        for start in range(0, len(x), chunk_size):
+            chunk = slice(start, start + chunk_size)
+            logits = torch.mm(x[chunk], head_weight.T, out=logits_buffer[: len(x) - start])
             cross_entropy_kernel[(len(logits),)](
-                logits, targets[chunk], losses[chunk], width, vocab_size, bool(grads), block, num_warps=8
+                logits, targets[chunk], losses[chunk], padded_vocab_size, vocab_size, bool(grads), block, num_warps=8
             )
-            # `logits` now holds their gradient.
+            # `logits` now holds the gradient of the loss with respect to the logits.
             if needs_hidden_grad:
-                torch.mm(logits, head, out=grads[hidden][chunk])
+                torch.mm(logits, head_weight, out=grads[hidden][chunk])
             if needs_weight_grad:
-                add_matmul(grads[weight], logits.T, x[chunk], is_first=first == 0)
+                add_matmul(grads[weight], logits.T, x[chunk], is_first=start == 0)
 
-    without_padding = [grad[: len(tensor)] for tensor, grad in grads.items()]
-    return chunks.WithKnownGradients.apply(losses.sum(), without_padding, *grads)
+    unpadded_grads = [grad[: len(tensor)] for tensor, grad in grads.items()]
+    return chunks.WithKnownGradients.apply(losses.sum(), unpadded_grads, *grads)
 
 
 @triton.jit(do_not_specialize=["angle_rows", "is_backward"])  # so that one compilation serves every call
@@ -115,22 +123,27 @@ def rotate_kernel(
     HEADS_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
 ) -> None:
-    """Rotates all the heads of one token. The backward pass is the same with the two halves of `sin` exchanged."""
+    """Applies RoPE to all the heads of one token. The backward pass only exchanges the two halves of `sin`.
+
+    `cos` and `sin` each have `angle_rows` rows, which is T or B * T. HALF is D / 2: channel i is paired with channel i
+    + HALF. HEADS_BLOCK and HALF_BLOCK are HEADS and HALF, rounded up to powers of two.
+    """
     token = tl.program_id(0).to(tl.int64)
     head = tl.arange(0, HEADS_BLOCK)[:, None]
     pair = tl.arange(0, HALF_BLOCK)[None, :]
-    at = (token * HEADS + head) * 2 * HALF + pair
-    is_inside = (head < HEADS) & (pair < HALF)
-    angle_at = token % angle_rows * 2 * HALF + pair
-    for side in tl.static_range(2):
-        own = tl.load(x + at + side * HALF, is_inside).to(tl.float32)
-        partner = tl.load(x + at + (1 - side) * HALF, is_inside).to(tl.float32)
-        cosine = tl.load(cos + angle_at + side * HALF, pair < HALF)
-        sine = tl.load(sin + angle_at + (side ^ is_backward) * HALF, pair < HALF)
-        tl.store(out + at + side * HALF, own * cosine + partner * sine, is_inside)
+    offsets = (token * HEADS + head) * 2 * HALF + pair
+    in_bounds = (head < HEADS) & (pair < HALF)
+    angle_offsets = token % angle_rows * 2 * HALF + pair
+    for half_index in tl.static_range(2):
+        value = tl.load(x + offsets + half_index * HALF, in_bounds).to(tl.float32)
+        partner = tl.load(x + offsets + (1 - half_index) * HALF, in_bounds).to(tl.float32)
+        cosine = tl.load(cos + angle_offsets + half_index * HALF, pair < HALF)
+        sine = tl.load(sin + angle_offsets + (half_index ^ is_backward) * HALF, pair < HALF)
+        tl.store(out + offsets + half_index * HALF, value * cosine + partner * sine, in_bounds)
 
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, is_backward: bool) -> Tensor:
+    """Applies RoPE to a (B, T, H, D) tensor or, with `is_backward`, turns the output's gradient into the input's."""
     B, T, H, D = x.shape
     x = x.contiguous()
     out = torch.empty_like(x)
@@ -140,7 +153,7 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, is_backward: bool) -> Tensor:
 
 
 class Rotate(torch.autograd.Function):
-    """`fused_ops.rotate_pairs` for (B, T, H, D) inputs, with a constant cos and sin of (T, 1, D) or (B, T, 1, D)."""
+    """`fused_ops.rotate_pairs` (RoPE) for (B, T, H, D) inputs and constant cos and sin of (T, 1, D) or (B, T, 1, D)."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -158,10 +171,10 @@ class Rotate(torch.autograd.Function):
 
 @triton.jit
 def swiglu_kernel(gate: tl.tensor, up: tl.tensor, out: tl.tensor, count: tl.int64, BLOCK: tl.constexpr) -> None:
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    g = tl.load(gate + at, at < count).to(tl.float32)
-    u = tl.load(up + at, at < count).to(tl.float32)
-    tl.store(out + at, g * tl.sigmoid(g) * u, at < count)
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    g = tl.load(gate + offsets, offsets < count).to(tl.float32)
+    u = tl.load(up + offsets, offsets < count).to(tl.float32)
+    tl.store(out + offsets, g * tl.sigmoid(g) * u, offsets < count)
 
 
 @triton.jit
@@ -174,13 +187,13 @@ def swiglu_backward_kernel(
     count: tl.int64,
     BLOCK: tl.constexpr,
 ) -> None:
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    g = tl.load(gate + at, at < count).to(tl.float32)
-    u = tl.load(up + at, at < count).to(tl.float32)
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    g = tl.load(gate + offsets, offsets < count).to(tl.float32)
+    u = tl.load(up + offsets, offsets < count).to(tl.float32)
     sigmoid = tl.sigmoid(g)
-    common = tl.load(grad + at, at < count).to(tl.float32) * sigmoid
-    tl.store(gate_grad + at, common * u * (1 + g * (1 - sigmoid)), at < count)
-    tl.store(up_grad + at, common * g, at < count)
+    grad_times_sigmoid = tl.load(grad + offsets, offsets < count).to(tl.float32) * sigmoid
+    tl.store(gate_grad + offsets, grad_times_sigmoid * u * (1 + g * (1 - sigmoid)), offsets < count)
+    tl.store(up_grad + offsets, grad_times_sigmoid * g, offsets < count)
 
 
 class SwiGLU(torch.autograd.Function):
@@ -192,7 +205,9 @@ class SwiGLU(torch.autograd.Function):
         up = up.contiguous()
         ctx.save_for_backward(gate, up)
         out = torch.empty_like(gate)
-        swiglu_kernel[(triton.cdiv(out.numel(), ELEMENTS),)](gate, up, out, out.numel(), ELEMENTS)
+        swiglu_kernel[(triton.cdiv(out.numel(), ELEMENTS_PER_PROGRAM),)](
+            gate, up, out, out.numel(), ELEMENTS_PER_PROGRAM
+        )
         return out
 
     @staticmethod
@@ -201,6 +216,8 @@ class SwiGLU(torch.autograd.Function):
         gate, up = ctx.saved_tensors
         gate_grad = torch.empty_like(gate)
         up_grad = torch.empty_like(up)
-        grid = (triton.cdiv(grad.numel(), ELEMENTS),)
-        swiglu_backward_kernel[grid](grad.contiguous(), gate, up, gate_grad, up_grad, grad.numel(), ELEMENTS)
+        grid = (triton.cdiv(grad.numel(), ELEMENTS_PER_PROGRAM),)
+        swiglu_backward_kernel[grid](
+            grad.contiguous(), gate, up, gate_grad, up_grad, grad.numel(), ELEMENTS_PER_PROGRAM
+        )
         return gate_grad, up_grad

@@ -1,7 +1,7 @@
-"""What the package needs of a model. model.py's `GPT` and hf_model.py's `HFModel` both offer it.
+"""The interface that gptkiln needs from a model. model.py's `GPT` and hf_model.py's `HFModel` both implement it.
 
-Only the code that loads or exports a model knows which of the two it has. The rest uses the members of `LanguageModel`,
-and asks `capabilities` about the few things that one model can do and another cannot.
+Only the code that loads or exports a model knows which of the two classes it has. All other code uses the members of
+`LanguageModel`, and calls `capabilities` for the few features that only one of the classes supports.
 """
 
 from dataclasses import dataclass
@@ -22,7 +22,8 @@ class LanguageModel(Protocol):
     @property
     def device(self) -> torch.device: ...
 
-    # The optimizer, LoRA and compilation find their way around a model by these four.
+    # The optimizer, LoRA and compilation locate a model's parts through the next four properties: the token embedding,
+    # the learned position embedding (`pe`), the transformer blocks, and the output head.
 
     @property
     def embed(self) -> nn.Embedding: ...
@@ -40,10 +41,10 @@ class LanguageModel(Protocol):
         """Returns the logits and, if there are targets, the mean loss, which it gets from `head_and_loss`."""
 
     def hidden(self, ids: Tensor, positions: Tensor | None = None, cache: Any = None) -> Tensor:
-        """Returns the hidden states that `logits` takes."""
+        """Returns the final hidden states, which are the input of the method `logits`."""
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Returns the logits for any of the positions in `hidden`, so that it can be called on chunks."""
+        """Returns the logits for these hidden states, which may be those of only a chunk of the tokens."""
 
     def token_losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Returns the loss of each token."""
@@ -53,7 +54,8 @@ class LanguageModel(Protocol):
 
     def parameter_count(self) -> int: ...
 
-    # A Protocol cannot inherit from `nn.Module`, so these two stand for all that a module has.
+    # A Protocol cannot inherit from `nn.Module`, so the next two members let a type checker accept a call of the model
+    # and any other attribute of a module.
 
     @property
     def __call__(self) -> Any: ...
@@ -63,29 +65,34 @@ class LanguageModel(Protocol):
 
 @dataclass(frozen=True)
 class Capabilities:
-    """What differs between models. The defaults are those of model.py, which therefore need not declare any."""
+    """The features in which `GPT` and `HFModel` differ. The defaults describe `GPT`."""
 
-    # GPTConfig's fields build the model. If not, they only describe it: setting `dropout` or `rope_base` would have no
-    # effect, and its context cannot grow.
+    # Whether the model is built from GPTConfig's fields. If False, the fields only describe the model: setting
+    # `dropout` or `rope_base` would have no effect, and the context length cannot be increased.
     follows_config: bool = True
 
-    # Packed sequences run as they are, behind an attention mask. If not, the model copies each sequence into a row of
-    # its own, so its shapes change from batch to batch, and a prompt that is shared is still computed many times.
+    # Whether an attention mask separates the sequences that are packed into one row of a batch. If False, the model may
+    # copy each sequence into a separate row. Tensor shapes then change from batch to batch, and a prompt that several
+    # replies share is computed once for each reply.
     masks_packed_sequences: bool = True
 
-    # `hidden` takes model.py's KVCache, whose shapes are static. If not, the model has `run`, with a cache that grows,
-    # and `rope_switch`.
+    # Whether the method `hidden` accepts model.py's KVCache, whose shapes are static. If False, generation uses
+    # `HFModel.run` with transformers' cache, which grows with each token, and must respect `HFModel.rope_switch`.
     takes_kv_cache: bool = True
 
-    # The norms and activations are fused. If not, they keep float32 copies, which about doubles a block's memory.
+    # Whether the norms and activations use fused operations. If False, they keep float32 copies of their inputs for the
+    # backward pass, which about doubles the activation memory of a transformer block.
     has_fused_blocks: bool = True
 
 
 def capabilities(config: GPTConfig) -> Capabilities:
-    """Returns what a model with this config can do. The planner needs to know that before there is a model."""
+    """Returns what a model with this config supports. It takes a config, since a run is planned without a model."""
     return getattr(config, "capabilities", Capabilities())
 
 
 def unwrapped(model: LanguageModel) -> Any:
-    """Returns the module that the model wraps, or the model itself. A wrapper's own submodules are only aliases."""
+    """Returns the transformers model inside an HFModel, or any other model unchanged.
+
+    An HFModel's `embed`, `head` and `blocks` are only aliases of modules inside the transformers model.
+    """
     return getattr(model, "wrapped_module", model)

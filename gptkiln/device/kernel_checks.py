@@ -1,4 +1,7 @@
-"""As a run starts, compares our kernels with plain PyTorch, on this device and at this model's widths."""
+"""Checks that gptkiln's custom kernels (cpu_kernels.py, gpu_kernels.py) give the same results as ordinary PyTorch.
+
+The checks run when training starts, on the run's device and with the model's own head sizes and vocabulary size.
+"""
 
 import importlib
 from collections.abc import Callable
@@ -18,7 +21,10 @@ from model import IGNORE
 
 
 class Results(dict[str, Tensor]):
-    """Outputs and gradients, by name. The inputs are random, but are the same for every instance."""
+    """The outputs and gradients of the functions under test, by name.
+
+    Every instance generates the same random inputs, so the kernels' Results can be compared with PyTorch's Results.
+    """
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -29,11 +35,11 @@ class Results(dict[str, Tensor]):
         return torch.randn(shape, generator=self.generator).to(self.device, dtype or self.dtype).requires_grad_()
 
     def add(self, name: str, function: Callable[..., Tensor], *inputs: Tensor) -> None:
-        """Stores the function's output, and the gradient of a random projection of it for each input."""
+        """Stores the function's output, and each input's gradient for a randomly weighted sum of that output."""
         output = function(*inputs)
         self[name] = output
-        projection = (output * self.random(*output.shape, dtype=output.dtype)).sum()
-        for number, grad in enumerate(torch.autograd.grad(projection, inputs)):
+        weighted_sum = (output * self.random(*output.shape, dtype=output.dtype)).sum()
+        for number, grad in enumerate(torch.autograd.grad(weighted_sum, inputs)):
             self[f"gradient of {name}'s input {number}"] = grad
 
     def add_attention(self, function: Callable[..., Tensor], config: GPTConfig, length: int) -> None:
@@ -43,12 +49,12 @@ class Results(dict[str, Tensor]):
 
 
 def find_problem(compute: Callable[[], Results], expected: Results) -> str | None:
-    """Returns what went wrong, if `compute` raises an error or gives other results than the expected ones."""
+    """Returns a description of the problem if `compute` raises an error or differs from `expected`, or else None."""
     try:
-        found = compute()
-    except Exception as error:  # compilers and drivers raise many kinds
+        actual = compute()
+    except Exception as error:  # compilers and drivers raise many types of exception
         return first_line(error)
-    for name, tensor in found.items():
+    for name, tensor in actual.items():
         tolerance = 0.02 if tensor.dim() else 1e-3  # a scalar is a loss, which is summed in float32
         if differs(tensor.nan_to_num(1e30), expected[name], tolerance):
             return f"PyTorch disagrees on {name}"
@@ -56,9 +62,9 @@ def find_problem(compute: Callable[[], Results], expected: Results) -> str | Non
 
 
 def kernel_results(
-    kernels: Any, config: GPTConfig, known_ids: int, device: torch.device, dtype: torch.dtype
+    kernels: Any, config: GPTConfig, tokenizer_vocab_size: int, device: torch.device, dtype: torch.dtype
 ) -> Results:
-    """Runs each kernel of the module `kernels`. If that is None, it runs the same functions in plain PyTorch."""
+    """Runs each kernel of the module `kernels` on random inputs. If `kernels` is None, runs PyTorch's equivalents."""
     results = Results(device, dtype)
     random = results.random
 
@@ -72,14 +78,14 @@ def kernel_results(
     def norm(x: Tensor, weight: Tensor) -> Tensor:
         return kernels.RMSNorm.apply(x, weight, 0.01) if kernels else F.rms_norm(x, weight.shape, weight, 0.01)
 
-    targets = torch.randint(known_ids, (40,), generator=results.generator)
+    targets = torch.randint(tokenizer_vocab_size, (40,), generator=results.generator)
     targets[:3] = IGNORE
     targets = targets.to(device)
     hidden = random(40, 16)
     head_weight = random(config.vocab_size, 16, dtype=torch.float32)
     results.add("the loss", loss, hidden, head_weight)
     with torch.no_grad():
-        results["the validation loss"] = loss(hidden, head_weight, known_ids)
+        results["the validation loss"] = loss(hidden, head_weight, tokenizer_vocab_size)
 
     cos, sin = random(2, 8, 1, config.head_width // 2 * 2, dtype=torch.float32).detach()
     rotate = kernels.Rotate.apply if kernels else fused_ops.rotate_pairs
@@ -88,7 +94,8 @@ def kernel_results(
 
     results.add("SwiGLU", kernels.SwiGLU.apply if kernels else fused_ops.swiglu, random(1600), random(1600))
 
-    if device.type == "cpu" and (kernels is None or hasattr(kernels, "RMSNorm")):  # only the C kernels have these two
+    # Only the CPU has kernels for RMSNorm and attention.
+    if device.type == "cpu" and (kernels is None or hasattr(kernels, "RMSNorm")):
         results.add("RMSNorm", norm, random(9, config.n_embed), random(config.n_embed))
         kernel = kernels.CausalAttention if kernels else None
         results.add_attention(partial(fused_ops.attention, is_causal=True, enable_gqa=True, kernel=kernel), config, 40)
@@ -96,15 +103,19 @@ def kernel_results(
 
 
 def kernel_module(device: torch.device) -> ModuleType:
-    """Imports this device's kernels. That is not done at the top of the file, since the GPU's need Triton."""
+    """Imports and returns this device's kernels. The import is deferred, since gpu_kernels.py needs Triton."""
     name = "cpu_kernels" if device.type == "cpu" else "gpu_kernels"
     return importlib.import_module(f"gptkiln.device.{name}")
 
 
-def checked_kernels(config: GPTConfig, known_ids: int, device: torch.device, dtype: torch.dtype) -> ModuleType | None:
-    """Returns this device's kernels if they compile, and give the results of plain PyTorch."""
-    expected = kernel_results(None, config, known_ids, device, dtype)
-    problem = find_problem(lambda: kernel_results(kernel_module(device), config, known_ids, device, dtype), expected)
+def checked_kernels(
+    config: GPTConfig, tokenizer_vocab_size: int, device: torch.device, dtype: torch.dtype
+) -> ModuleType | None:
+    """Returns this device's module of kernels if they compile and agree with PyTorch, or else warns and gives None."""
+    expected = kernel_results(None, config, tokenizer_vocab_size, device, dtype)
+    problem = find_problem(
+        lambda: kernel_results(kernel_module(device), config, tokenizer_vocab_size, device, dtype), expected
+    )
     if problem:
         kind = "CPU" if device.type == "cpu" else "GPU"
         say(f"training without our {kind} kernels, which is slower but gives the same model: {problem}")
@@ -121,8 +132,9 @@ def attention_results(
 
 
 def has_packed_attention(config: GPTConfig, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether torch has variable-length attention for this GPU and these heads, and it gives what a mask does."""
+    """Whether torch's variable-length attention runs on this GPU with these heads, and matches masked attention."""
     length = 32
+    # The first row holds three packed conversations, and the second row holds one.
     positions = torch.cat([torch.arange(size) for size in (20, 9, 3, 32)]).view(2, length).to(device)
     packed = packing.Packing(positions, most_examples=3)
     masked = partial(fused_ops.attention, attn_mask=packed.visible(), enable_gqa=config.kv_heads < config.n_head)

@@ -20,13 +20,19 @@ def total_memory(device: torch.device) -> float:
 
 
 def memory_for_training(device: torch.device) -> float:
-    """Returns the bytes that a run may plan on. A GPU needs a little for itself, and system memory is shared."""
+    """Returns the bytes of memory that a run may plan to use.
+
+    On a GPU, CUDA itself needs a small part of the memory. System memory is shared with other programs.
+    """
     return total_memory(device) * (0.85 if device.type == "cuda" else 0.5)
 
 
 @contextlib.contextmanager
 def limited_to_free_memory(device: torch.device, enabled: bool) -> Iterator[None]:
-    """Makes running out of a GPU's free memory an error. Under Windows and WSL, the driver would spill to the host."""
+    """Inside this context, allocating more than the GPU's free memory raises an out-of-memory error.
+
+    Under Windows and WSL, the driver would otherwise fall back to system memory, which is much slower.
+    """
     if device.type != "cuda" or not enabled:
         yield
         return
@@ -53,7 +59,7 @@ def peak_memory(device: torch.device) -> int | None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """CUDA raises its own exception type. MPS and the CPU's allocator only say so in a RuntimeError's text."""
+    """Whether the error means that memory ran out. For MPS and the CPU, only a RuntimeError's text shows that."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
     return isinstance(error, RuntimeError) and bool(re.search("out of memory|can't allocate memory", str(error)))
@@ -61,7 +67,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextlib.contextmanager
 def out_of_memory(advice: Callable[[], str]) -> Iterator[None]:
-    """Turns running out of memory inside the block into a UserError with this advice."""
+    """Turns an out-of-memory error inside this context into a UserError that includes the text from `advice()`."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:

@@ -1,4 +1,4 @@
-"""Builds a model that has shapes but no memory for its weights, to measure it or to load weights into it."""
+"""Builds models on PyTorch's meta device, where weights have shapes but no memory, to measure or to load them."""
 
 import copy
 from collections.abc import Container
@@ -17,12 +17,15 @@ from model import GPT
 
 
 def config_class(settings: Container[str]) -> type[GPTConfig]:
-    """Returns the class of the config that a model with these settings has."""
+    """Returns HFConfig or GPTConfig, whichever belongs to a model whose config has fields with these names."""
     return HFConfig if "transformers" in settings else GPTConfig
 
 
 def internal_settings(settings: Container[str]) -> list[str]:
-    """Returns the names of those of a model's settings that config.py does not have, and that no flag can set."""
+    """Returns the fields that the model's config class adds to GPTConfig. No command-line flag can set them.
+
+    `settings` holds the names of the fields in the model's config.
+    """
     in_config_py = {field.name for field in fields(GPTConfig)}
     return [field.name for field in fields(config_class(settings)) if field.name not in in_config_py]
 
@@ -33,7 +36,8 @@ class WithoutStorage(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if getattr(function, "__module__", "") == nn.init.__name__ and kwargs["tensor"].is_meta:
-            return kwargs["tensor"]  # initialising a meta tensor would import the compiler, which takes a second
+            # Initialising a meta tensor is skipped, since it would import torch._dynamo, which takes a second.
+            return kwargs["tensor"]
         if function is torch.empty:
             kwargs = kwargs | {"device": "meta"}
         return function(*args, **kwargs)
@@ -48,7 +52,8 @@ def build_on_meta(config: GPTConfig) -> GPT:
 def stored_tensors(model: LanguageModel) -> dict[str, Tensor]:
     """Returns the tensors that a checkpoint holds: the `state_dict`, without a head that is tied to the embedding."""
     tensors = model.state_dict(keep_vars=True)
-    if unwrapped(model) is not model:  # most tensors then have two names, and are stored under the first
+    # In an HFModel most tensors have two names, an alias and transformers' name. Only the first name is stored.
+    if unwrapped(model) is not model:
         first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
         tensors = {name: tensor for name, tensor in tensors.items() if first_names[id(tensor)] == name}
     if tensors.get("head.weight") is tensors.get("embed.weight"):
@@ -62,9 +67,12 @@ def shapes_of(config: GPTConfig) -> dict[str, Tensor]:
 
 
 def weightless_copy(model: LanguageModel, device: str) -> Any:
-    """Returns a copy of the model that needs no memory for its weights. On the CPU they are all views of one zero."""
+    """Returns a copy of the model whose weights take no memory. `device` is "meta" or "cpu".
+
+    Every weight of the copy is a single zero that is expanded to the weight's shape.
+    """
     zero = torch.zeros((), device=device)
-    replacements: dict[int, Tensor] = {}  # deepcopy's memo
+    replacements: dict[int, Tensor] = {}  # deepcopy's `memo`: maps an object's id to what the copy gets in its place
     for p in model.parameters():
         value = zero.to(p.dtype) if zero.is_meta else zero
         replacements[id(p)] = nn.Parameter(value.expand(p.shape), p.requires_grad)

@@ -1,4 +1,4 @@
-"""Runs the model on a small fixed input, to find out what model.py computes after a user has edited it."""
+"""Runs a model on a small fixed input, to detect edits of model.py that would break training, scoring or loading."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,21 +12,21 @@ from config import UserError
 from gptkiln.device import runtime
 from gptkiln.device.interface import LanguageModel
 
-SIGNATURE_TOKENS = 96
+SIGNATURE_TOKENS = 96  # the length of the input that `signature` runs the model on
 
 
 def fixed_ids(model: LanguageModel, length: int) -> Tensor:
-    """Returns (1, length) token ids, or as many as the context holds. They are the same on every machine."""
+    """Returns (1, length) pseudo-random token ids, or fewer if the context is shorter. Every machine gets the same."""
     positions = torch.arange(1, min(length, model.config.block_size) + 1)
     ids = (positions**2 * 7919 + 13) % 65537 % model.config.vocab_size
     return runtime.to_device(ids[None], model.device)
 
 
-def differs(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+def differs(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
     """Whether the relative difference between two results is above the tolerance."""
-    found = found.detach().cpu().double()
+    actual = actual.detach().cpu().double()
     expected = expected.detach().cpu().double()
-    return found.shape != expected.shape or bool((found - expected).norm() > tolerance * expected.norm())
+    return actual.shape != expected.shape or bool((actual - expected).norm() > tolerance * expected.norm())
 
 
 def rounding_tolerance(model: LanguageModel) -> float:
@@ -35,19 +35,21 @@ def rounding_tolerance(model: LanguageModel) -> float:
 
 
 @torch.no_grad()
-def signature(model: LanguageModel, rows: int | None = None) -> Tensor:
-    """Returns a few logits, which a checkpoint keeps so that a later edit of model.py can be noticed.
+def signature(model: LanguageModel, max_positions: int | None = None) -> Tensor:
+    """Returns the model's fingerprint: a few of its logits on a fixed input.
 
-    They are taken from every fourth position, up to `rows` of them. In float32, devices agree on them to about 1e-5.
+    A checkpoint stores these logits, so that loading can detect that model.py has since been edited. They are the first
+    32 logits at every fourth position, for up to `max_positions` positions. In float32, different devices agree on them
+    to about 1e-5.
     """
     with runtime.evaluating(model), runtime.full_float32():
         logits = model(fixed_ids(model, SIGNATURE_TOKENS))[0][0]  # (T, V)
-    return logits[::4, :32][:rows].to("cpu", copy=True).contiguous()
+    return logits[::4, :32][:max_positions].to("cpu", copy=True).contiguous()
 
 
 @contextlib.contextmanager
 def repeatable(model: LanguageModel) -> Iterator[None]:
-    """Runs a block with a fixed seed, and then restores the random number generators and the model's buffers."""
+    """Runs the enclosed code with a fixed seed, then restores the random number generators and the model's buffers."""
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
     device = model.device
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
@@ -66,7 +68,10 @@ def repeatable_forward(model: LanguageModel, *inputs: Tensor) -> tuple[Any, Any]
 
 @contextlib.contextmanager
 def with_random_weights(model: LanguageModel) -> Iterator[None]:
-    """Gives the model large random weights for a while. A new model's are small or zero, which hides most edits."""
+    """Gives the model large random weights inside this context, with TF32 off.
+
+    A newly initialised model has small or zero weights, with which most edits would barely change the output.
+    """
     originals = {p: p.data for p in model.parameters() if p.requires_grad}
     try:
         with runtime.full_float32():
@@ -74,7 +79,7 @@ def with_random_weights(model: LanguageModel) -> Iterator[None]:
                 for p in originals:
                     if p.dim() > 1:
                         p.data = torch.randn_like(p) / p.size(-1) ** 0.5
-                    else:  # positive, since it may be a norm's scale, or go under a square root
+                    else:  # a vector gets positive values, since it may be a norm's scale or go under a square root
                         p.data = torch.rand_like(p) + 0.5
             yield
     finally:
@@ -84,7 +89,10 @@ def with_random_weights(model: LanguageModel) -> Iterator[None]:
 
 @torch.no_grad()
 def check_logits(model: LanguageModel) -> None:
-    """Sampling and scoring call `hidden` and `logits`, so this refuses a `forward` that computes other logits."""
+    """Raises a UserError if `model.forward` gives other logits than `model.logits(model.hidden(ids))`.
+
+    Sampling and scoring call `hidden` and `logits` directly, so they would miss an edit that is only in `forward`.
+    """
     ids = fixed_ids(model, 4)
     with runtime.evaluating(model), runtime.full_float32():
         with repeatable(model):
@@ -99,7 +107,8 @@ def check_logits(model: LanguageModel) -> None:
 
 def sees_later_tokens(model: LanguageModel, ids: Tensor, logits: Tensor) -> bool:
     """Whether the logits for the first half of `ids` change when the second half does."""
-    cut = (ids.size(1) // 2) | 1  # odd, so that it also falls inside a pair of tokens that an edit may pool
+    # The cut is at an odd index, so that it also catches an edit that pools each two neighbouring tokens.
+    cut = (ids.size(1) // 2) | 1
     changed_ids = torch.cat([ids[:, :cut], (ids[:, cut:] + 1) % model.config.vocab_size], 1)
     changed_logits = repeatable_forward(model, changed_ids)[0]
     return differs(changed_logits[:, :cut], logits[:, :cut], rounding_tolerance(model))
@@ -107,7 +116,10 @@ def sees_later_tokens(model: LanguageModel, ids: Tensor, logits: Tensor) -> bool
 
 @torch.no_grad()
 def check_model(model: LanguageModel, allow_lookahead: bool) -> bool:
-    """Refuses a model that would be trained or scored wrongly. Returns whether its loss is the plain cross-entropy."""
+    """Raises a UserError for a model that would be trained or scored wrongly, such as one that is not causal.
+
+    Returns whether the model's loss in eval mode is the ordinary cross-entropy, with no added terms.
+    """
     ids = fixed_ids(model, 32)
     targets = ids.flip(1)
     with with_random_weights(model), runtime.evaluating(model):
@@ -115,7 +127,9 @@ def check_model(model: LanguageModel, allow_lookahead: bool) -> bool:
         logits = repeatable_forward(model, ids)[0]
         loss = repeatable_forward(model, ids, targets)[1]
         looks_ahead = sees_later_tokens(model, ids, logits)
-        model.blocks.train()  # but not the model itself, whose token_noise takes tokens from anywhere
+        # Check the blocks in training mode too. The top-level module stays in eval mode, since in training its
+        # `token_noise` option replaces input tokens with random ones from the batch, which include later tokens.
+        model.blocks.train()
         looks_ahead |= sees_later_tokens(model, ids, repeatable_forward(model, ids)[0])
 
     if looks_ahead and not allow_lookahead:

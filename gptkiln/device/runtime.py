@@ -41,13 +41,18 @@ PEAK_TFLOPS = {
     "NVIDIA GeForce RTX 4090": 165,
     "NVIDIA GeForce RTX 3090": 71,
 }
-CPU_KERNEL_FLOPS = 2e11  # a run of about two seconds; a shorter one is not worth building our kernels for
-CPU_COMPILE_FLOPS = 3e13  # a run of about five minutes, which is worth torch.compile if our kernels are not in use
+# The fewest FLOPs in a run for which building the C kernels (cpu_kernels.c) pays off: about two seconds of training.
+CPU_KERNEL_FLOPS = 2e11
+# The fewest FLOPs in a run for which torch.compile pays off on a CPU without the C kernels: about five minutes.
+CPU_COMPILE_MIN_FLOPS = 3e13
 CPU_KERNEL_DTYPES = (torch.float32, torch.bfloat16)
-GRAPH_STEPS = 50  # a shorter run is not worth recording and checking a CUDA graph for
-GRAPH_FLOPS = 5e13  # in a larger micro-batch, launching the kernels takes a small share of the time
-PLAIN_LOGIT_BYTES = 14  # without our kernel: a 16-bit logit, and its float32 softmax and two gradients
-TORCH_BUILDS = "https://pytorch.org/get-started/locally/"
+GRAPH_STEPS = 50  # the fewest steps in a run for which capturing and checking a CUDA graph pays off
+# The most FLOPs in a micro-batch for which a CUDA graph pays off. Above it, kernel launches take little of the time.
+GRAPH_MAX_FLOPS = 5e13
+# The bytes that each logit takes without the fused loss kernel: 2 for itself, and 4 each for its softmax and two
+# gradients.
+PLAIN_LOGIT_BYTES = 14
+TORCH_INSTALL_URL = "https://pytorch.org/get-started/locally/"
 
 
 # The device
@@ -77,19 +82,19 @@ def why_gpu_is_unusable() -> str | None:
         return None
     try:
         query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-        cards = subprocess.run(query, capture_output=True, text=True, check=True, timeout=10).stdout
-        card, driver = cards.splitlines()[0].rsplit(", ", 1)
+        gpu_list = subprocess.run(query, capture_output=True, text=True, check=True, timeout=10).stdout
+        gpu_name, driver = gpu_list.splitlines()[0].rsplit(", ", 1)
     except (OSError, subprocess.SubprocessError, IndexError, ValueError):
         return None
     if torch.version.cuda:
         cause = f"is built for CUDA {torch.version.cuda} and cannot start on driver {driver}: update the driver, or get"
     else:
         cause = "is a build without CUDA: get"
-    return f"there is a GPU ({card}), but torch {torch.__version__} {cause} the right build at {TORCH_BUILDS}"
+    return f"there is a GPU ({gpu_name}), but torch {torch.__version__} {cause} the right build at {TORCH_INSTALL_URL}"
 
 
 def pick_device(name: str | None) -> torch.device:
-    """Returns the device that --device means, and makes it the current one. It refuses one that cannot be used."""
+    """Returns the device that --device means, and makes it current. Raises a UserError if it cannot be used."""
     name = device_for(name)
     if not is_available(name):
         advice = why_gpu_is_unusable() or f"leave the flag out to use {best_device()}"
@@ -104,10 +109,10 @@ def pick_device(name: str | None) -> torch.device:
 
 
 def turn_off_cudnn_attention() -> None:
-    """Leaves attention to PyTorch's flash and memory-efficient kernels, on an H100 as on any other GPU.
+    """Makes attention use PyTorch's flash and memory-efficient kernels, even on an H100, where cuDNN's is the default.
 
     With a mask, cuDNN's kernel can give NaN gradients at lengths of 64, 192, 320 and so on (pytorch/pytorch#196678).
-    It also makes a new plan for each shape, which takes far longer than a short attention does.
+    cuDNN also builds a new execution plan for each shape, which takes far longer than attention on a short sequence.
     """
     torch.backends.cuda.enable_cudnn_sdp(False)
 
@@ -118,14 +123,14 @@ def check_architecture(device: torch.device) -> None:
     builds = re.findall(r"(sm|compute)_(\d+)(\d)", str(torch.cuda.get_arch_list()))
 
     def runs_here(kind: str, built_major: str, built_minor: str) -> bool:
-        """Machine code ("sm") runs on later GPUs of its own generation, and PTX ("compute") on any later one."""
+        """Machine code ("sm") runs on later GPUs of the same major version, and PTX ("compute") on any later GPU."""
         is_old_enough = (int(built_major), int(built_minor)) <= (major, minor)
         return is_old_enough and (int(built_major) == major or kind == "compute")
 
     if builds and not any(runs_here(*build) for build in builds):
         raise UserError(
             f"torch {torch.__version__} has no kernels for this {device_name(device)}, whose compute capability is "
-            f"{major}.{minor}.\nGet a build that has them at {TORCH_BUILDS}, or pass --device cpu."
+            f"{major}.{minor}.\nGet a build that has them at {TORCH_INSTALL_URL}, or pass --device cpu."
         )
 
 
@@ -154,7 +159,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def frozen_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
-    """Returns the dtype to hold frozen weights in, such as LoRA's base or a teacher, given that of autocast."""
+    """Returns the dtype for storing frozen weights, such as LoRA's base model. `dtype` is the dtype of autocast."""
     return dtype if device.type == "cuda" else torch.float32
 
 
@@ -198,6 +203,7 @@ def full_float32() -> Iterator[None]:
 
 
 def has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether gptkiln has custom kernels (cpu_kernels.py or gpu_kernels.py) for this device and dtype."""
     return device.type == "cuda" or (device.type == "cpu" and dtype in CPU_KERNEL_DTYPES)
 
 
@@ -209,19 +215,24 @@ def has_triton() -> bool:
 
 
 def has_graphs(device: torch.device) -> bool:
+    """Whether the device supports CUDA graphs."""
     return device.type == "cuda"
 
 
 def loss_rows(device: torch.device, vocab_size: int, logit_bytes: int = PLAIN_LOGIT_BYTES) -> int:
-    """Returns the default `loss_chunk`: few enough tokens for a CPU's cache, or a twentieth of a GPU's memory."""
+    """Returns the default for `loss_chunk`, the number of tokens whose logits are in memory at a time.
+
+    On a CPU, a chunk's logits should fit the cache. On a CUDA GPU, they may take a twentieth of the memory.
+    """
     if device.type != "cuda" or not torch.cuda.is_available():
         return max(256, (2**21 if device.type == "cpu" else 2**25) // vocab_size)
-    rows = memory.total_memory(device) / 20 / (vocab_size * logit_bytes)
-    return 2 ** min(14, max(8, int(math.log2(rows))))  # a matmul gains nothing from over 16,384 rows
+    tokens_that_fit = memory.total_memory(device) / 20 / (vocab_size * logit_bytes)
+    # A power of two from 256 to 16,384. Larger chunks would not make the matmul any faster.
+    return 2 ** min(14, max(8, int(math.log2(tokens_that_fit))))
 
 
 def can_compile(device: torch.device) -> bool:
-    """Compiles a tiny function, since only that reveals a missing C++ compiler, Triton or Python.h."""
+    """Whether torch.compile works. Only compiling a function reveals a missing C++ compiler, Triton or Python.h."""
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
     except Exception as error:
@@ -231,6 +242,7 @@ def can_compile(device: torch.device) -> bool:
 
 
 def peak_flops(device_name: str, dtype: torch.dtype) -> float | None:
+    """Returns the GPU's peak FLOP/s in 16 bits, or None for float32 or an unknown GPU."""
     known = device_name in PEAK_TFLOPS and dtype != torch.float32
     return PEAK_TFLOPS[device_name] * 1e12 if known else None
 
@@ -253,14 +265,14 @@ def seed_dropout(device: torch.device, seed: int) -> None:
     generator.manual_seed(seed)
 
 
-def to_device(host: Tensor, device: torch.device) -> Tensor:
-    """On CUDA the copy is from pinned memory and needs no sync, so the next batch is made while the GPU works."""
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
+def to_device(cpu_tensor: Tensor, device: torch.device) -> Tensor:
+    """Copies a CPU tensor to the device. On CUDA the copy is asynchronous, so the CPU can prepare the next batch."""
+    return cpu_tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else cpu_tensor.to(device)
 
 
-def on_device(rows: np.ndarray, device: torch.device) -> Batch:
-    """Moves a stack of inputs, targets and any further fields to the device, as a Batch."""
-    return Batch(*to_device(torch.from_numpy(rows), device))
+def on_device(stacked: np.ndarray, device: torch.device) -> Batch:
+    """Turns a (fields, B, T) array into a Batch on the device. The fields are Batch's: inputs, targets and so on."""
+    return Batch(*to_device(torch.from_numpy(stacked), device))
 
 
 # The choices for a run
@@ -268,16 +280,20 @@ def on_device(rows: np.ndarray, device: torch.device) -> Batch:
 
 @dataclass
 class Runtime:
-    """How this run uses the hardware. `set_up` makes it, and autotune.py completes it once there is a model."""
+    """How this run uses the hardware.
+
+    `set_up` creates it before there is a model. training/autotune.py then fills in the choices that depend on the
+    model.
+    """
 
     device: torch.device
     dtype: torch.dtype
     compiled: bool
     cuda_graphs: bool
-    ranks: Ranks
-    cpu_kernels: bool = False
-    loss_chunk: int = 0
-    has_unused_parameters: bool = False  # DDP would wait for their gradients unless it is told
+    ranks: Ranks  # this process's rank and the world size
+    cpu_kernels: bool = False  # whether the C kernels in cpu_kernels.c are used
+    loss_chunk: int = 0  # the number of tokens whose logits are in memory at a time; 0 means all
+    has_unused_parameters: bool = False  # whether any parameter gets no gradient, which DDP must be told
 
     def __str__(self) -> str:
         parts = [f"{device_name(self.device)} in {self.settings['dtype']}"]
@@ -313,11 +329,11 @@ class Runtime:
 
     @property
     def muon_dtype(self) -> torch.dtype:
-        """The dtype of Muon's iteration: that of the other matmuls, except that a CPU has no fast float16."""
+        """The dtype of the Muon optimizer's orthogonalisation: autocast's, except that only CUDA has a fast float16."""
         return torch.float32 if self.dtype == torch.float16 and self.device.type != "cuda" else self.dtype
 
     def wrap(self, model: nn.Module) -> nn.Module:
-        """Returns the module that the loop calls, inside DDP if there are several ranks."""
+        """Returns the module that the training loop calls: the model, wrapped in DDP if there are several ranks."""
         if self.ranks.size > 1:
             return nn.parallel.DistributedDataParallel(model, find_unused_parameters=self.has_unused_parameters)
         return model
@@ -334,13 +350,16 @@ def uses_cpu_kernels(cfg: TrainingConfig, device: torch.device, dtype: torch.dty
 
 
 def uses_cuda_graphs(cfg: TrainingConfig, step_flops: float, is_possible: bool) -> bool:
-    """Whether to record the update as a CUDA graph. graphs.py may still fall back to eager steps after its check."""
+    """Whether to capture the training step as a CUDA graph.
+
+    training/graphs.py later compares the graph with eager steps, and falls back to eager steps if they differ.
+    """
     if cfg.cuda_graphs is not None:
         if cfg.cuda_graphs and not is_possible:
             say("the updates are eager, since a CUDA graph of one needs CUDA, a single rank and batches of one shape")
         return cfg.cuda_graphs and is_possible
 
-    saves_time = cfg.steps >= GRAPH_STEPS and step_flops / cfg.gradient_accumulation_steps < GRAPH_FLOPS
+    saves_time = cfg.steps >= GRAPH_STEPS and step_flops / cfg.gradient_accumulation_steps < GRAPH_MAX_FLOPS
     if not (is_possible and saves_time):
         return False
     reason = shipped.why_code_may_differ()
@@ -355,8 +374,8 @@ def uses_cuda_graphs(cfg: TrainingConfig, step_flops: float, is_possible: bool) 
 def set_up(cfg: TrainingConfig, step_flops: float, ranks: Ranks, static_shapes: bool = True) -> Runtime:
     """Makes the choices that need no model. `static_shapes` says whether every batch has the same shape.
 
-    On a GPU, autotune.py may still turn compilation on after timing a step. On a CPU the choice depends on FLOPs and
-    not on a timing, so that the same command always gives the same bits.
+    On a GPU, training/autotune.py may still turn compilation on after timing a step. On a CPU the choice depends on
+    FLOPs and not on a timing, so that the same command always gives bit-identical results.
     """
     device = pick_device(cfg.device)
     if device.type == "cuda":
@@ -367,9 +386,9 @@ def set_up(cfg: TrainingConfig, step_flops: float, ranks: Ranks, static_shapes: 
 
     wants_compile = cfg.compile
     if wants_compile is None:
-        wants_compile = device.type == "cpu" and static_shapes and not cpu_kernels and run_flops > CPU_COMPILE_FLOPS
+        wants_compile = device.type == "cpu" and static_shapes and not cpu_kernels and run_flops > CPU_COMPILE_MIN_FLOPS
     compiled = wants_compile and can_compile(device)
 
-    can_record = has_graphs(device) and ranks.size == 1 and static_shapes
-    cuda_graphs = uses_cuda_graphs(cfg, step_flops, can_record)
+    can_capture_graph = has_graphs(device) and ranks.size == 1 and static_shapes
+    cuda_graphs = uses_cuda_graphs(cfg, step_flops, can_capture_graph)
     return Runtime(device, dtype, compiled, cuda_graphs, ranks, cpu_kernels)

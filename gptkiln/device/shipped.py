@@ -1,9 +1,10 @@
-"""Tells whether the code that is running is the command `train.py`, with the scripts as they were shipped.
+"""Tells whether the main program is train.py, and whether the training scripts are "shipped": unedited since release.
 
-A CUDA graph replays kernels and runs no Python, so it could ignore an edit in silence. It is therefore the default only
-for the shipped code. These checksums decide nothing else.
+A CUDA graph replays GPU kernels and runs no Python, so it could silently ignore Python code that a user has added to
+the training step. CUDA graphs are therefore on by default only for unedited scripts. The checksums in this file have no
+other purpose.
 
-After a change to one of the scripts that is meant for release, `make checksums` runs this file, which rewrites them.
+After changing one of the scripts for a release, run `make checksums`. That runs this file, which rewrites CHECKSUMS.
 """
 
 import hashlib
@@ -13,12 +14,13 @@ from pathlib import Path
 
 from gptkiln.common import project
 
-# They are kept in a Python file, so that a wheel, `gptkiln init` and a run's code/ all carry them.
+# The checksums are in a Python file so that every copy of the code includes them: a wheel, a folder made by `gptkiln
+# init`, and the code/ folder in which each run saves its source.
 CHECKSUMS = {
     "train.py": "dd0d533041f74b26",
     "model.py": "6892926ce31cf7b1",
     "optim.py": "9482e82d2ca55324",
-    "gptkiln/training/objectives/__init__.py": "1e53195506710173",  # a new way of training is selected there
+    "gptkiln/training/objectives/__init__.py": "1e53195506710173",  # users edit it to add a training objective
 }
 
 
@@ -30,18 +32,19 @@ def checksum(source: bytes) -> str:
 
 
 def edited_scripts() -> list[str]:
-    """Returns the names of the scripts that differed from the shipped ones when this process started."""
+    """Returns the names of the scripts that differed from their released versions when this process started."""
+    # `project.CONTENTS` maps each source file's name to its bytes, which were read at start-up.
     return [name for name, expected in CHECKSUMS.items() if checksum(project.CONTENTS.get(name, b"")) != expected]
 
 
 def is_train_command() -> bool:
-    """Whether train.py is the main program. Any other program may have changed the trainer before it called it."""
+    """Whether train.py is the main program. A program that imports train.py may have monkeypatched it."""
     main_file = getattr(sys.modules["__main__"], "__file__", None)
     return main_file is not None and Path(main_file).resolve() == (project.ROOT / "train.py").resolve()
 
 
 def why_code_may_differ() -> str | None:
-    """Returns the reason why the training step may not be the shipped one, or None if it is."""
+    """Returns the reason why the training step may differ from the released code, or None if there is no reason."""
     edited = edited_scripts()
     if edited:
         return f"you have edited {' and '.join(edited)}"
@@ -51,7 +54,7 @@ def why_code_may_differ() -> str | None:
 
 
 def rewrite_checksums() -> None:
-    """Declares the scripts, as they are now, to be the shipped ones."""
+    """Updates CHECKSUMS in this file, so that the scripts as they are now count as unedited."""
     path = Path(__file__)
     source = path.read_text(encoding="utf-8")
     for name in CHECKSUMS:

@@ -1,8 +1,10 @@
-"""Finds out whether a piece of model.py, as it runs at this moment, is exactly what one of our kernels computes.
+"""Finds out whether a function from model.py, which a user may have edited, does exactly what a custom kernel does.
 
-The piece is called on symbols in place of tensors, and the operations that it applies to them are compared with those
-of a reference function. Comparing results would not be enough: a soft cap changes no small value, and a term may start
-at a later step.
+Each kernel has a reference function in ordinary PyTorch. The function from model.py is called with `Symbol` objects in
+place of tensors, and the operations that it applies to them are compared with the reference function's operations.
+
+Comparing numerical results would not be enough. For example, a soft cap on the logits leaves small values unchanged,
+and an extra term of the loss may be switched on only at a later step.
 """
 
 import weakref
@@ -14,16 +16,19 @@ from torch import Tensor
 
 
 class Trace:
-    """The operations that were applied to symbols, in order. With `expected`, any other operation raises an error."""
+    """A record of the operations that a function applies to Symbols, in order.
+
+    If `expected` is given, the first operation that differs from that list raises an error.
+    """
 
     def __init__(self, expected: list[Any] | None = None) -> None:
         self.operations: list[Any] = []
         self.expected = expected
-        self.tensors: list[Tensor] = []  # the real ones that took part, such as a weight
-        self.live_symbols = weakref.WeakSet[Symbol]()
+        self.tensors: list[Tensor] = []  # the real tensors that the operations used, such as a weight
+        self.live_symbols = weakref.WeakSet[Symbol]()  # the Symbols that something still refers to
 
     def describe(self, value: Any) -> Any:
-        """Returns a form of an operation's arguments that can be compared with another trace's."""
+        """Converts an operation's arguments into values that can be compared with those of another trace."""
         if isinstance(value, list | tuple):
             return [self.describe(item) for item in value]
         if isinstance(value, Tensor):
@@ -49,11 +54,15 @@ class Trace:
 
 
 class Symbol:
-    """Stands for a tensor. It supports only what the references do; anything else raises an error, and so differs."""
+    """A placeholder for a tensor, which records each operation on it in a Trace.
+
+    It supports only the operations that the reference functions use. Any other operation raises an error, which `match`
+    treats as a mismatch.
+    """
 
     def __init__(self, trace: Trace, number: int) -> None:
         self.trace = trace
-        self.number = number
+        self.number = number  # which of the trace's operations produced this Symbol, counted from 1
 
     def __getattr__(self, name: str) -> "Symbol":
         return self.trace.record("attribute", self, name)
@@ -65,7 +74,7 @@ class Symbol:
         return self.trace.record("times", self, other)
 
     def __iter__(self) -> Iterator["Symbol"]:
-        """The only unpacking in a reference is that of RoPE's two halves."""
+        """Yields two Symbols, since the only unpacking in a reference function is RoPE's split into two halves."""
         return iter([self.trace.record("first", self), self.trace.record("second", self)])
 
     @classmethod
@@ -80,11 +89,16 @@ def operations_of(reference: Callable[..., Any], input_count: int) -> list[Any]:
 
 
 def match(function: Callable[..., Any], reference: Callable[..., Any], input_count: int) -> list[Tensor] | None:
-    """If the function applies exactly the reference's operations, returns the real tensors in them, or else None."""
+    """Checks whether `function` applies exactly the same operations as `reference` to `input_count` inputs.
+
+    If so, returns the real tensors that `function` used, such as weights; the list may be empty. If not, returns None.
+    """
     try:
         trace = Trace(operations_of(reference, input_count)).run(function, input_count)
-    except Exception:  # whatever the cause, the function is then run for real, and raises any error of its own
+    # The caller then runs `function` on real tensors, so a genuine error in `function` is not hidden.
+    except Exception:
         return None
-    if trace.live_symbols:  # the function has kept an intermediate value for later, which a kernel would not
+    # `function` has stored an intermediate value for later use, which the kernel would not do
+    if trace.live_symbols:
         return None
     return trace.tensors
