@@ -21,21 +21,21 @@ from gptkiln.sweeps.comparison import Combination
 from gptkiln.training.trackers import Row, read_log
 
 X_COLUMNS = {"steps": "step", "tokens": "tokens", "time": "seconds"}  # the log's column for each value of --x
-SCALING_LABELS = {
+SCALING_LABELS = {  # the axis labels of a scaling plot, by column
     "parameters": "parameters",
     "tokens": "training tokens",
     "flops": "training FLOPs",
     "val_loss": "validation loss",
     "bits_per_byte": "bits per byte",
 }
-PANEL_TITLES = {  # any other panel has its column's name for a title
+PANEL_TITLES = {  # by column of the log; any other panel is titled with its column's name
     "loss": "loss (faint: training, dots: validation)",
     "val_exact": "share of --questions that are answered exactly",
     "lr": "learning rate",
     "norm": "gradient norm",
     "tok_per_sec": "tokens/s",
 }
-NEVER_NEGATIVE = ("val_exact", "lr", "norm", "tok_per_sec")
+PANELS_FROM_ZERO = ("val_exact", "lr", "norm", "tok_per_sec")  # their y axes start at 0
 
 
 def curve(rows: list[Row], x: str, y: str) -> tuple[list[float], list[float]]:
@@ -54,7 +54,10 @@ def add_legend(axes: Any, lines: list[Any], labels: Iterable[str], **style: Any)
 
 
 def scores_to_draw(logs: Iterable[list[Row]]) -> list[str]:
-    """Returns the scores that get a panel below the loss: `val_exact`, and any that a run was trained to raise."""
+    """Returns the columns that get a panel below the loss.
+
+    They are `val_exact`, the exact-match accuracy on --questions, and any score that a run maximized, such as a reward.
+    """
     names = set()
     for rows in logs:
         if any("val_exact" in row for row in rows):
@@ -65,9 +68,9 @@ def scores_to_draw(logs: Iterable[list[Row]]) -> list[str]:
 
 
 def draw(logs: dict[str, list[Row]], axis: str) -> Any:
-    """Draws runs' logs, with the loss and any scores on the left, and the optimizer and the speed on the right."""
+    """Plots each run's log: the loss and any scores on the left, and the optimizer and the speed on the right."""
     scores = scores_to_draw(logs.values())
-    below_loss = scores or ["loss"]  # a panel that is named in several rows spans them
+    below_loss = scores or ["loss"]  # without scores, the loss panel spans all three rows of the layout
     layout = [["loss", "lr"], [below_loss[0], "norm"], [below_loss[-1], "tok_per_sec"]]
     figure = new_figure(11, 6)
     panels = figure.subplot_mosaic(layout, width_ratios=[3, 2], sharex=True)
@@ -76,8 +79,9 @@ def draw(logs: dict[str, list[Row]], axis: str) -> Any:
     legend_lines = []
     for number, rows in enumerate(logs.values()):
         colour = f"C{number}"
-        loss_rows = [row for row in rows if row["step"]]  # the loss before the first step would flatten the others
-        if results.maximized_score(rows):  # such a run has no loss on any text
+        # The loss at step 0 is left out. It is so high that the rest of the curve would look flat.
+        loss_rows = [row for row in rows if row["step"]]
+        if results.maximized_score(rows):  # a run that maximizes a reward has no cross-entropy to plot
             loss_rows = []
         legend_lines += panels["loss"].plot(*curve(loss_rows, x, "val_loss"), "o-", color=colour, markersize=4)
         for name, panel in panels.items():
@@ -91,7 +95,7 @@ def draw(logs: dict[str, list[Row]], axis: str) -> Any:
         panel.set_title(PANEL_TITLES.get(name, name), loc="left", fontsize=10)
         panel.grid(alpha=0.25)
         panel.locator_params("x", integer=True)
-        if name in NEVER_NEGATIVE:
+        if name in PANELS_FROM_ZERO:
             panel.set_ylim(bottom=0)
     for name in layout[-1]:
         panels[name].set_xlabel(x)
@@ -100,8 +104,9 @@ def draw(logs: dict[str, list[Row]], axis: str) -> Any:
 
 
 def draw_sweep(folder: Path, axis: str) -> Any:
-    """Draws every run's validation curve on the left, and each seed's result on the right, with the best at the top."""
+    """Plots a sweep: every run's validation curve on the left, and each seed's result on the right, best at the top."""
     rows = results.read_csv(folder / "results.csv")
+    # A combination is one choice of values for the settings that the sweep varies. It has one run for each seed.
     combinations = comparison.ranked(rows)
     column = comparison.ranking_column(rows)
     height = min(max(4.5, 0.3 * len(combinations)), 40)
@@ -113,7 +118,7 @@ def draw_sweep(folder: Path, axis: str) -> Any:
     for number, combination in enumerate(combinations):
         colour = f"C{number}"
         for run in combination.runs:
-            if run["status"] != "diverged":  # its losses would flatten all the others
+            if run["status"] != "diverged":  # its huge losses would make the other curves look flat
                 log = read_log(folder / results.folder_name(combination.varied, run["seed"]) / "training_log.csv")
                 curves.plot(*curve(log, x, column), "o-", color=colour, markersize=3, linewidth=1)
         values = combination.values(column)
@@ -132,7 +137,11 @@ def draw_sweep(folder: Path, axis: str) -> Any:
 
 
 def lines_along(field: str, combinations: list[Combination], cost: str) -> dict[str, list[Combination]]:
-    """Groups the combinations that differ only in this field into lines, each in order of cost, by their labels."""
+    """Groups the combinations of a sweep's settings into the lines of a scaling plot, keyed by legend label.
+
+    The combinations on one line differ only in the setting `field`. They are sorted by `cost`, which is the column on
+    the x axis: "parameters", "tokens" or "flops".
+    """
     lines: dict[str, list[Combination]] = {}
     for combination in sorted(combinations, key=lambda combination: combination.mean(cost)):
         others = {name: text for name, text in combination.varied.items() if name != field}
@@ -141,11 +150,15 @@ def lines_along(field: str, combinations: list[Combination], cost: str) -> dict[
 
 
 def scaling_lines(combinations: list[Combination], cost: str) -> dict[str, list[Combination]]:
-    """Returns the lines along the varied field that changes the cost the most, or none if no field changes it."""
+    """Returns the lines of a scaling plot, along whichever varied setting changes `cost` by the largest factor.
+
+    Returns {} if no setting changes the cost.
+    """
     if not combinations:
         return {}
     widest_lines = {}
-    widest_ratio = 1.05  # runs with the same budget differ by less than this, through rounding to whole steps
+    # Runs with the same compute budget differ in cost by less than this factor, from rounding to whole steps.
+    widest_ratio = 1.05
     for field in combinations[0].varied:
         lines = lines_along(field, combinations, cost)
         ratio = max(line[-1].mean(cost) / line[0].mean(cost) for line in lines.values())
@@ -156,7 +169,10 @@ def scaling_lines(combinations: list[Combination], cost: str) -> dict[str, list[
 
 
 def draw_scaling(lines: dict[str, list[Combination]], cost: str, column: str) -> Any:
-    """Draws the mean loss against a cost, in a band from the best seed to the worst, one column of a paper wide."""
+    """Plots the mean of `column` against `cost`, with a band from the best seed to the worst.
+
+    The figure is sized for one column of a paper.
+    """
     figure = new_figure(5, 3.6)
     axes = figure.subplots()
     legend_lines = []
@@ -180,11 +196,14 @@ def draw_scaling(lines: dict[str, list[Combination]], cost: str, column: str) ->
 
 
 def draw_folder(runs: list[str], axis: str) -> Any:
-    """Draws runs or a sweep. A sweep whose runs differ in the cost that the axis names gets a scaling plot."""
-    table = Path(runs[0], "results.csv")
-    is_sweep = len(runs) == 1 and table.exists()
+    """Plots the given run folders, or one sweep's folder.
+
+    A sweep gets a scaling plot if `axis` is parameters, tokens or flops, and its runs differ in that quantity.
+    """
+    results_path = Path(runs[0], "results.csv")
+    is_sweep = len(runs) == 1 and results_path.exists()
     if is_sweep and axis in results.COSTS:
-        rows = results.read_csv(table)
+        rows = results.read_csv(results_path)
         column = comparison.ranking_column(rows)
         finished = [each for each in comparison.ranked(rows) if each.values(axis) and each.values(column)]
         if lines := scaling_lines(finished, axis):

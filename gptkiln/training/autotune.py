@@ -1,4 +1,8 @@
-"""Fits a run to this machine by trying things on the real model: the fast paths, the micro-batch and compilation."""
+"""Checks the model before training, and chooses what makes it train fast on this machine by trying it.
+
+It chooses the fast paths (fused kernels, and a loss that is computed a chunk of tokens at a time), the micro-batch
+size, and whether to use torch.compile. train.py's `set_up` calls these functions.
+"""
 
 import contextlib
 import math
@@ -20,13 +24,16 @@ from gptkiln.training import logged
 from gptkiln.training.state import State
 
 COMPILE_SECONDS = 30  # about what compiling for a GPU takes
-COMPILE_SAVING = 1 / 3  # the share of an eager step's time that compiling is expected to save on a GPU
+COMPILE_TIME_SAVED_FRACTION = 1 / 3  # the fraction of an eager step's time that compiling should save on a GPU
 
 
 def check_model(state: State) -> None:
-    """Refuses ranks that disagree, and a model.py that would be trained or scored wrongly."""
-    mine = [state.progress.step, int(state.data.fingerprint[:15], 16)]
-    if state.ranks.minimum(*mine) != mine:
+    """Raises an error if the ranks have different data or checkpoints, or if an edit has broken model.py.
+
+    It also sets `state.has_plain_loss`: whether the model's loss in eval mode is still the ordinary cross-entropy.
+    """
+    step_and_data_hash = [state.progress.step, int(state.data.fingerprint[:15], 16)]
+    if state.ranks.minimum(*step_and_data_hash) != step_and_data_hash:
         raise UserError("the ranks see different data or checkpoints; every node needs the same data and out_dir")
     with said_if_slow("checking the model"):
         state.has_plain_loss = model_checks.check_model(state.model, state.cfg.allow_lookahead)
@@ -39,17 +46,19 @@ def check_model(state: State) -> None:
 
 @torch.no_grad()
 def check_loss(state: State) -> None:
-    """Notices a term that an edit of train.py has added to the validation loss, since runs then cannot be compared."""
-    is_next_token = not (state.data.is_pairs or state.objective.generates_batches)
+    """Tells the user if an edit of train.py has changed the validation loss, which makes runs incomparable."""
+    is_next_token = not (state.data.is_pairs or state.objective.generates_batches)  # neither DPO nor GRPO
+    # The check is needed only if the scripts differ from the released ones, which `why_code_may_differ` reports.
     if not (is_next_token and state.has_plain_loss and shipped.why_code_may_differ()):
         return
     model = state.model
     batch = state.trial_batch(sequences=1)
     with model_checks.with_random_weights(model), runtime.evaluating(model), state.runtime.autocast():
+        # Both losses are computed with the same seed. Any numbers that the user's code logs here are discarded.
         with model_checks.repeatable(model), logged.collecting():
             total, count = state.loss_function(model, batch)
         with model_checks.repeatable(model):
-            cross_entropy = state.route.loss(model, batch)
+            cross_entropy = state.route.loss(model, batch)  # `state.route` is the ChunkedLoss, which bypasses train.py
     if model_checks.differs(total / count, cross_entropy, 1e-3):
         state.has_plain_loss = False
         say(
@@ -59,48 +68,52 @@ def check_loss(state: State) -> None:
 
 
 def add_fast_paths(state: State) -> None:
-    """Gives the model the kernels that pass their checks, the chunked loss, and activation checkpointing if asked."""
+    """Enables the fused kernels that pass their checks, the chunked loss, and any activation checkpointing."""
     with said_if_slow("checking the speed-ups that suit the model"):
-        state.route = chunked_loss_for(state)
+        state.route = chunked_loss_for(state)  # `state.route` is the run's ChunkedLoss
     routes.wrap_blocks(state.model, compiled=False, recompute=state.cfg.recompute)
 
 
 def size_and_compile(state: State) -> None:
-    """Finds the micro-batch for --batch_size auto, and compiles the model. Each depends on the other's outcome."""
+    """Finds the micro-batch size for --batch_size auto, and compiles the model if that is worthwhile.
+
+    The two are done together, since the micro-batch size affects the speed, and compiling affects the memory use.
+    """
     hardware = state.runtime
     hardware.has_unused_parameters = state.ranks.size > 1 and not trial_pass(state, 1)
     if state.cfg.fit_batch:
         fit_batch(state, at_most=state.cfg.global_batch)
-    hardware.compiled = state.progress.step < state.cfg.steps and (hardware.compiled or compiling_repays(state))
+    hardware.compiled = state.progress.step < state.cfg.steps and (hardware.compiled or should_compile(state))
     if hardware.compiled:
         compile_now(state)
-    hardware.loss_chunk = state.route.rows
+    hardware.loss_chunk = state.route.rows  # the number of tokens whose logits are in memory at a time
+    # Record in config.json that these settings were chosen automatically, unless the user gave them.
     state.sources |= {name: "automatic" for name in hardware.settings if state.sources.get(name) == "default"}
     if state.cfg.fit_batch:
         accumulation = state.cfg.gradient_accumulation_steps
         say(f"the largest micro-batch that fits is {state.cfg.batch_size}, accumulated {accumulation} times")
 
 
-def trial_pass(state: State, sequences: int) -> bool:
-    """Runs a forward and backward pass as training will, and changes nothing. Returns whether it used every weight."""
-    with model_checks.repeatable(state.model), contextlib.ExitStack() as on_leaving:
-        on_leaving.callback(state.model.zero_grad)
+def trial_pass(state: State, batch_size: int) -> bool:
+    """Runs a forward and backward pass without an update. Returns whether every trainable parameter got a gradient."""
+    with model_checks.repeatable(state.model), contextlib.ExitStack() as cleanup:
+        cleanup.callback(state.model.zero_grad)
         with state.runtime.autocast():
-            loss, _ = state.training_loss(state.trial_batch(sequences=sequences))
+            loss, _ = state.training_loss(state.trial_batch(sequences=batch_size))
         loss.backward()
         return all(p.grad is not None for p in state.model.parameters() if p.requires_grad)
 
 
 def fit_batch(state: State, at_most: int) -> None:
-    """For --batch_size auto: tries micro-batches, largest first, with memory held back for the optimizer's step."""
+    """For --batch_size auto: sets `state.cfg` to the largest micro-batch size, up to `at_most`, that fits in memory."""
     model = state.model
     cfg = state.cfg
-    state_bytes = estimate.state_bytes(model, cfg)
+    state_bytes = estimate.state_bytes(model, cfg)  # of the weights, the gradients and the optimizer's state
 
     def fits(size: int) -> bool:
         torch.cuda.empty_cache()
         try:
-            _spare = torch.empty(state_bytes // 2, dtype=torch.uint8, device=state.device)
+            _reserved_for_optimizer_step = torch.empty(state_bytes // 2, dtype=torch.uint8, device=state.device)
             trial_pass(state, size)
         except (RuntimeError, MemoryError) as error:
             if not memory.is_out_of_memory(error):
@@ -109,9 +122,10 @@ def fit_batch(state: State, at_most: int) -> None:
         return True
 
     sizes = micro_batches(cfg, state.ranks.size, at_most)
-    if state.device.type != "cuda":  # without a GPU's own memory, too large a trial gets the process killed
-        room = memory.memory_for_training(state.device) - state_bytes
-        sizes = [size for size in sizes if size == 1 or estimate.activation_bytes(model, cfg, size) < room]
+    # Running out of host memory kills the process without an exception, so sizes that may not fit are not tried.
+    if state.device.type != "cuda":
+        free_bytes = memory.memory_for_training(state.device) - state_bytes
+        sizes = [size for size in sizes if size == 1 or estimate.activation_bytes(model, cfg, size) < free_bytes]
     with said_if_slow("trying which micro-batches fit"):
         size = next(filter(fits, sizes), 1)
     torch.cuda.empty_cache()  # NCCL and Triton allocate outside of torch's cache
@@ -131,24 +145,26 @@ def gpu_seconds(work: Callable[[], object]) -> float:
 
 
 def compile_repays(step_seconds: float, steps: int) -> bool:
-    return step_seconds * steps * COMPILE_SAVING > COMPILE_SECONDS
+    """Whether compiling would save more time over this many steps than it takes."""
+    return step_seconds * steps * COMPILE_TIME_SAVED_FRACTION > COMPILE_SECONDS
 
 
 def has_changing_shapes(state: State) -> bool:
-    """Each new shape would be compiled again."""
+    """Whether batches differ in shape, in which case torch.compile would recompile for each new shape."""
+    # A model that cannot mask attention between packed conversations gets batches of varying length.
     is_unpacked = state.data.chat_datasets and not capabilities(state.model.config).masks_packed_sequences
     return bool(is_unpacked) or not state.plan.has_static_shapes
 
 
-def compiling_repays(state: State) -> bool:
+def should_compile(state: State) -> bool:
     """Whether torch.compile would save time on a GPU, judged from an eager micro-batch and the steps that are left."""
     cfg = state.cfg
     if cfg.compile is not None or state.device.type != "cuda" or has_changing_shapes(state):
         return False
     seconds = gpu_seconds(lambda: trial_pass(state, cfg.batch_size)) * cfg.gradient_accumulation_steps
     steps = cfg.steps - state.progress.step if state.seconds_left is None else int(state.seconds_left / seconds)
-    repays = state.ranks.any(compile_repays(seconds, steps))[0]
-    return repays and runtime.can_compile(state.device)
+    saves_time = state.ranks.any(compile_repays(seconds, steps))[0]
+    return saves_time and runtime.can_compile(state.device)
 
 
 def compile_now(state: State) -> None:
@@ -157,11 +173,15 @@ def compile_now(state: State) -> None:
     start = perf_counter()
     if state.ranks.rank == 0:
         say("compiling the model, which takes about half a minute the first time; --compile False skips it")
-    if cfg.loss_chunk is None and not state.route.kernel:  # the compiler makes no float32 copy of the logits
+    # Without a fused loss kernel, turn chunking off (a chunk size of 0): compiled code makes no float32 copy of the
+    # logits, so it needs no chunks to save that memory.
+    if cfg.loss_chunk is None and not state.route.kernel:
         state.route = replace(state.route, rows=0)
     routes.wrap_blocks(state.model, compiled=True, recompute=cfg.recompute)
     state.route = replace(state.route, compiled=routes.compile_loss(state.model))
-    if cfg.fit_batch:  # compiled, a sequence takes less memory, though no less than a third. Each size is compiled.
+    # A compiled model needs less memory per sequence, though at least a third as much, so a larger micro-batch may now
+    # fit. The search is limited because every size that is tried must be compiled.
+    if cfg.fit_batch:
         fit_batch(state, at_most=3 * cfg.batch_size)
     trial_pass(state, state.cfg.batch_size)
     if state.ranks.rank == 0:
@@ -169,42 +189,61 @@ def compile_now(state: State) -> None:
 
 
 def chunked_loss_for(state: State) -> chunks.ChunkedLoss:
-    """Decides how the head and the loss are computed, and with that `loss_chunk`."""
+    """Decides how the output head and the loss are computed: with which kernel, and how many tokens per chunk."""
     cfg = state.cfg
     use_kernels = cfg.gpu_kernels if state.device.type == "cuda" else state.runtime.cpu_kernels
-    known_ids = state.data.tokenizer.vocab_size
-    chosen = routes.choose_fast_paths(state.model, state.runtime.dtype, known_ids, use_kernels, cfg.loss_chunk)
+    tokenizer_vocab_size = state.data.tokenizer.vocab_size
+    chunked_loss = routes.choose_fast_paths(
+        state.model, state.runtime.dtype, tokenizer_vocab_size, use_kernels, cfg.loss_chunk
+    )
     state.runtime.cpu_kernels &= routes.has_kernels(state.model)
 
-    # The chunk's size sets the order of the sums, so a resumed run keeps it, unless this device has far less memory.
-    saved_rows = state.route.rows
-    if cfg.loss_chunk is None and 0 < saved_rows <= 4 * chosen.rows:
-        chosen = replace(chosen, rows=saved_rows, evaluation_rows=saved_rows)
+    # The chunk size (`rows`, in tokens) sets the order of floating-point sums. So a resumed run keeps its saved chunk
+    # size, to stay exactly reproducible, unless this device has far less memory.
+    saved_chunk_size = state.route.rows
+    if cfg.loss_chunk is None and 0 < saved_chunk_size <= 4 * chunked_loss.rows:
+        chunked_loss = replace(chunked_loss, rows=saved_chunk_size, evaluation_rows=saved_chunk_size)
 
-    # A GPU needs static shapes, so its head skips only as many tokens as every sequence allows. A CPU skips them all.
-    most_targets = max(state.rows(split).most_targets() for split in SPLITS)
-    can_skip = chosen.rows and most_targets < state.block_size and state.device.type != "cpu"
-    return replace(chosen, most_targets=most_targets if can_skip else None, most_examples=most_examples(state))
+    # The head need not be applied to tokens that are not targets, such as prompts. A GPU needs static shapes, so it
+    # keeps the same number of tokens from every sequence: the most targets that any sequence has. A CPU needs no such
+    # limit, since it drops every token that is not a target.
+    max_targets_per_sequence = max(state.rows(split).most_targets() for split in SPLITS)
+    can_skip_non_targets = (
+        chunked_loss.rows and max_targets_per_sequence < state.block_size and state.device.type != "cpu"
+    )
+    return replace(
+        chunked_loss,
+        most_targets=max_targets_per_sequence if can_skip_non_targets else None,
+        most_examples=max_conversations_per_sequence(state),
+    )
 
 
-def most_examples(state: State) -> int | None:
-    """Returns the most conversations in a sequence, if variable-length attention can replace the model's mask."""
+def max_conversations_per_sequence(state: State) -> int | None:
+    """Returns the most conversations that are packed into one sequence, which variable-length attention needs.
+
+    Returns None if flash attention's variable-length kernel cannot replace the model's own attention mask.
+    """
     data = state.data
     model = state.model
     dtype = state.runtime.dtype
+    # Only conversations have `masks`. The two replies of a preference pair share a prompt, which the kernel cannot do.
     if not data.masks or data.is_pairs or not capabilities(model.config).masks_packed_sequences:
         return None
     if not (state.cfg.gpu_kernels and packing.has_kernel(state.device, dtype)):
         return None
-    sequences = [row for split in SPLITS for row in dataset.pack(data, split, state.block_size).rows]
-    if min(length for row in sequences for _, length in row) < 3:  # a conversation of one input looks like padding
+    # Each packed sequence is a list of the (start, length) of its conversations.
+    sequences = [sequence for split in SPLITS for sequence in dataset.pack(data, split, state.block_size).rows]
+    # A conversation of under 3 tokens has at most one input position, which cannot be told from padding.
+    if min(length for sequence in sequences for _, length in sequence) < 3:
         return None
     if not kernel_checks.has_packed_attention(model.config, state.device, dtype):
         return None
 
-    # One trial sequence is a single conversation, which shows a sliding window, and the other has three.
-    slots = torch.arange(state.block_size)
-    positions = runtime.to_device(torch.stack([slots, slots % math.ceil(len(slots) / 3)]), state.device)
+    # Check that the model's mask is the standard one, on two trial sequences. The first is one long conversation, which
+    # would reveal a sliding window. The second holds three conversations. Each attention call appends to `mismatches`
+    # whether its mask differs from the kernel's.
+    indices = torch.arange(state.block_size)
+    positions = runtime.to_device(torch.stack([indices, indices % math.ceil(len(indices) / 3)]), state.device)
     trial = packing.Packing(positions, most_examples=3, mismatches=[])
     with torch.no_grad(), model_checks.repeatable(model), state.runtime.autocast(), packing.using(trial):
         model.hidden(torch.zeros_like(positions), positions)

@@ -1,4 +1,8 @@
-"""Keeps time for the training loop: when to stop or save, and how fast it goes between evaluations and saves."""
+"""Times the training loop: it measures the speed, and says when to save, to generate a sample, or to stop.
+
+There are two time limits. --max_minutes stops a run early, wherever it has got to. --train_minutes is a time budget:
+the number of steps is adjusted during the run, so that the learning-rate schedule ends just as the time is up.
+"""
 
 import contextlib
 import math
@@ -13,30 +17,38 @@ from config import TrainingConfig
 from gptkiln.device import runtime
 from gptkiln.device.distributed import Ranks
 
-START_AND_EXIT = 2  # seconds of --max_minutes for what happens before and after this clock runs
-EXIT_SECONDS = 0.7  # of --train_minutes, for ending the process
-SAMPLE_SECONDS = 60  # between the samples of a run that did not ask for them
-DISK_SPEED = 100e6  # bytes per second: a slow disk, to allow for the last save
+START_AND_EXIT_SECONDS = 2  # reserved from --max_minutes, for starting and ending the process
+EXIT_SECONDS = 0.7  # reserved from --train_minutes, for ending the process
+SECONDS_BETWEEN_SAMPLES = 60  # the least time between generated text samples, unless --sample_tokens is given
+DISK_BYTES_PER_SECOND = 100e6  # assumes a slow disk, when reserving time for the last save
 
 
 class Clock:
+    """Holds the timings of steps, evaluations and saves, and checks them against the run's time limits."""
+
     def __init__(
         self, cfg: TrainingConfig, started: float, save_bytes: int, budget: float | None, step_seconds: float
     ) -> None:
-        """`budget` is the seconds that --train_minutes had left when `started`, and `step_seconds` a first timing."""
+        """`started` is the `time.perf_counter()` at which the command began, and `save_bytes` a checkpoint's size.
+
+        `budget` is the seconds of --train_minutes that were left at `started`, or None without that flag.
+        `step_seconds` is the time of a step as measured before training, or 0 if it was not measured.
+        """
         self.cfg = cfg
         self.started = started
         self.budget = budget
-        self.deadline = started + 60 * (cfg.max_minutes or math.inf) - START_AND_EXIT - save_bytes / DISK_SPEED
+        self.deadline = (
+            started + 60 * (cfg.max_minutes or math.inf) - START_AND_EXIT_SECONDS - save_bytes / DISK_BYTES_PER_SECOND
+        )
 
-        # When each of these last happened
+        # The times of the latest save, step, log row, estimate of the remaining steps, and text sample
         now = time.perf_counter()
         self.last_save = self.last_tick = self.last_log = self.last_estimate = self.last_sample = now
 
         self.last_step_seconds = 0.0
         self.paused_seconds = 0.0  # since the last step
-        self.slowest = 0.0  # of the iterations so far, with their evaluations and saves
-        # The last three timings of each kind. Their median is not moved when the machine stalls in one of them.
+        self.slowest_iteration_seconds = 0.0  # an iteration is a step together with any evaluation and save after it
+        # The last three timings of each kind. Their median is robust to a single stall of the machine.
         self.step_times = deque([step_seconds, step_seconds] if step_seconds else [], maxlen=3)
         self.evaluation_times = deque([0.0], maxlen=3)
         self.save_times = deque([0.0], maxlen=3)
@@ -49,7 +61,7 @@ class Clock:
         self.paused_seconds = 0.0
 
     def tick(self, is_first: bool) -> float:
-        """Called after each step. Returns the seconds since the last one."""
+        """Called after each step. Returns the seconds since the previous step ended, including any pauses."""
         now = time.perf_counter()
         seconds = now - self.last_tick
         self.last_tick = now
@@ -57,52 +69,59 @@ class Clock:
         self.paused_seconds = 0.0
         self.steps_since_estimate += 1
         if not is_first:  # the first step is slow, since libraries warm up in it
-            self.slowest = max(self.slowest, seconds)
+            self.slowest_iteration_seconds = max(self.slowest_iteration_seconds, seconds)
         return seconds
 
     def seconds_left(self) -> float | None:
+        """Returns the seconds that remain of --train_minutes, or None if the run has no such budget."""
         return None if self.budget is None else self.budget - (time.perf_counter() - self.started)
 
     def steps_that_fit(self, seconds_left: float, steps: int) -> int:
-        """Returns how many more steps fit in the time left, given that `steps` were made since it was last asked."""
+        """Returns how many more steps fit in the time left. `steps` is the number taken since the previous call."""
         now = time.perf_counter()
         self.step_times.append((now - self.last_estimate) / steps)
         self.last_estimate = now
-        to_finish = 1.5 * (median_low(self.evaluation_times) + median_low(self.save_times)) + EXIT_SECONDS
-        return int((seconds_left - to_finish) / median_low(self.step_times))
+        # Leave time for the final evaluation and save, with a safety margin.
+        reserved_seconds = 1.5 * (median_low(self.evaluation_times) + median_low(self.save_times)) + EXIT_SECONDS
+        return int((seconds_left - reserved_seconds) / median_low(self.step_times))
 
     def steps_left(self, device: torch.device, ranks: Ranks) -> int | None:
-        """Under --train_minutes, gives a new estimate now and then. It is the same on every rank."""
+        """Estimates how many more steps fit in --train_minutes. Every rank gets the same number.
+
+        Returns None if the run has no time budget, or if no new estimate is due: each estimate syncs with the device.
+        """
         if self.budget is None or self.steps_since_estimate < self.steps_between_estimates:
             return None
         runtime.synchronize(device)
-        more = max(1, ranks.minimum(self.steps_that_fit(self.seconds_left() or 0, self.steps_since_estimate))[0])
+        this_rank_estimate = self.steps_that_fit(self.seconds_left() or 0, self.steps_since_estimate)
+        remaining_steps = max(1, ranks.minimum(this_rank_estimate)[0])
         self.steps_since_estimate = 0
-        # The next few estimates come well before the end, even if the machine slows down meanwhile.
-        self.steps_between_estimates = max(1, min(2 * self.steps_between_estimates, more // 32, 50))
-        return more
+        # The interval doubles, up to 50 steps. It stays a small fraction of the remaining steps, so that there is time
+        # to correct the estimate if the machine slows down.
+        self.steps_between_estimates = max(1, min(2 * self.steps_between_estimates, remaining_steps // 32, 50))
+        return remaining_steps
 
     def is_out_of_time(self) -> bool:
-        """Whether another step might pass --max_minutes."""
-        return time.perf_counter() + 2 * self.slowest > self.deadline
+        """Whether another step might overrun --max_minutes."""
+        return time.perf_counter() + 2 * self.slowest_iteration_seconds > self.deadline
 
     def save_is_due(self) -> bool:
         return 0 < 60 * self.cfg.save_minutes <= time.perf_counter() - self.last_save
 
     def sample_is_due(self) -> bool:
-        is_due = time.perf_counter() - self.last_sample >= SAMPLE_SECONDS
+        is_due = time.perf_counter() - self.last_sample >= SECONDS_BETWEEN_SAMPLES
         if is_due:
             self.last_sample = time.perf_counter()
         return is_due
 
     def seconds_to_finish(self, step: int, last_step: int, step_seconds: float) -> float:
-        """Includes the evaluations that are still to come, each of which may bring a save."""
+        """Estimates the time until the run ends, including the remaining evaluations and a save after each."""
         evaluations = math.ceil(last_step / self.cfg.eval_interval) - step // self.cfg.eval_interval
         pauses = evaluations * (self.evaluation_times[-1] + self.save_times[-1])
         return (last_step - step) * step_seconds + pauses if step < last_step else 0.0
 
     def lap(self) -> float:
-        """Returns the seconds of training since the last lap."""
+        """Returns the seconds of training, without pauses, since the previous call."""
         now = time.perf_counter()
         seconds = now - self.last_log
         self.last_log = now
@@ -110,7 +129,7 @@ class Clock:
 
     @contextlib.contextmanager
     def paused(self, times: deque[float] | None = None) -> Iterator[None]:
-        """The time in this block does not count as training. It is added to `times`."""
+        """Excludes the time spent in this block from the training speed, and appends that time to `times`."""
         before = time.perf_counter()
         yield
         seconds = time.perf_counter() - before

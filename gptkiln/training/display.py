@@ -1,4 +1,4 @@
-"""What a run shows in the terminal: its progress, each evaluation, and its last lines."""
+"""What a run shows in the terminal: its progress, each evaluation, and its final report."""
 
 import sys
 import textwrap
@@ -16,22 +16,28 @@ from gptkiln.training.state import State
 from gptkiln.training.trackers import Row
 from gptkiln.training.verdict import Result
 
-QUIET_SECONDS = 5  # the longest that slow steps go on without a line
-SHOWN_CHARACTERS = 400  # of the last sample
-NOT_LISTED = ("step", "tokens", "seconds", "loss", "norm", "val_loss", "bits_per_byte")  # or shown in their own way
+QUIET_SECONDS = 5  # if nothing has been shown for this long, the progress is shown after the next step
+SHOWN_CHARACTERS = 400  # how much of the last generated text sample the final report shows
+# Log columns that the terminal either omits or shows in a format of their own.
+NOT_SHOWN_AS_NAME_AND_VALUE = ("step", "tokens", "seconds", "loss", "norm", "val_loss", "bits_per_byte")
 
 
-def listed(row: Row, names: list[str]) -> list[str]:
-    return [f"{name} {row[name]:.4g}" for name in names if name not in NOT_LISTED and not name.startswith("sharpness_")]
+def format_metrics(row: Row, names: list[str]) -> list[str]:
+    """Returns "name value" for each of these columns of a log row, apart from the omitted or specially shown ones."""
+    return [
+        f"{name} {row[name]:.4g}"
+        for name in names
+        if name not in NOT_SHOWN_AS_NAME_AND_VALUE and not name.startswith("sharpness_")
+    ]
 
 
 class Display:
-    """Only rank 0 has one."""
+    """Prints a run's progress, as a progress bar in a terminal or else as plain lines. Only rank 0 has a Display."""
 
     def __init__(self, state: State, clock: Clock) -> None:
         self.state = state
         self.clock = clock
-        self.last_line = time.perf_counter()
+        self.last_output_time = time.perf_counter()
         self.bar: tqdm | None = None
 
     def open_bar(self) -> None:
@@ -46,30 +52,32 @@ class Display:
             self.bar.close()
 
     def after_step(self, seconds: float) -> None:
-        if time.perf_counter() - self.last_line > QUIET_SECONDS:
+        if time.perf_counter() - self.last_output_time > QUIET_SECONDS:
             self.progress([], seconds)
 
-    def logged(self, row: Row, shown: list[str]) -> None:
-        """Shows a row of the log. Of `shown`, the columns that an evaluation added come from `val_loss` on."""
-        first_evaluated = shown.index("val_loss") if "val_loss" in shown else len(shown)
-        figures = listed(row, shown[:first_evaluated])
-        if "loss" in row and not self.state.objective.generates_batches:  # a policy gradient's loss is always about 0
-            figures.insert(0, f"loss {row['loss']:.4f}")
+    def logged(self, row: Row, columns: list[str]) -> None:
+        """Shows a row of the log. `columns` names the training metrics, then `val_loss` and the validation metrics."""
+        validation_start = columns.index("val_loss") if "val_loss" in columns else len(columns)
+        parts = format_metrics(row, columns[:validation_start])
+        # An objective that generates its own batches is GRPO, whose policy-gradient loss is always about 0.
+        if "loss" in row and not self.state.objective.generates_batches:
+            parts.insert(0, f"loss {row['loss']:.4f}")
         if self.state.cfg.learning_rate:
-            figures.append(f"lr {row['lr'] / self.state.cfg.learning_rate:.0%} of peak")
-        figures.append(f"{row['tok_per_sec']:,.0f} tokens/s")
+            parts.append(f"lr {row['lr'] / self.state.cfg.learning_rate:.0%} of peak")
+        parts.append(f"{row['tok_per_sec']:,.0f} tokens/s")
         if "mfu" in row:
-            figures.append(f"MFU {row['mfu']:.0%}")
-        self.progress(figures, row["tokens"] / row["step"] / (row["tok_per_sec"] or 1))
+            parts.append(f"MFU {row['mfu']:.0%}")
+        self.progress(parts, row["tokens"] / row["step"] / (row["tok_per_sec"] or 1))
         if "val_loss" in row:
-            self.validation(row, shown[first_evaluated:])
+            self.validation(row, columns[validation_start:])
 
-    def progress(self, figures: list[str], step_seconds: float) -> None:
+    def progress(self, parts: list[str], step_seconds: float) -> None:
+        """Shows the step number, these formatted metrics, and the estimated time left."""
         step = self.state.progress.step
         last_step = self.state.last_step
-        left = self.clock.seconds_to_finish(step, last_step, step_seconds)
-        text = ", ".join([*figures, f"{tqdm.format_interval(left)} left"])
-        self.last_line = time.perf_counter()
+        seconds_left = self.clock.seconds_to_finish(step, last_step, step_seconds)
+        text = ", ".join([*parts, f"{tqdm.format_interval(seconds_left)} left"])
+        self.last_output_time = time.perf_counter()
         if self.bar:
             self.bar.total = last_step
             self.bar.n = step
@@ -77,15 +85,18 @@ class Display:
         else:
             say(f"step {step}/{last_step}: {text}")
 
-    def validation(self, row: Row, shown: list[str]) -> None:
-        figures = [f"val {self.state.objective.describe(row['val_loss'])}"]
+    def validation(self, row: Row, columns: list[str]) -> None:
+        """Prints one line with an evaluation's results, which are these columns of the log row."""
+        parts = [f"val {self.state.objective.describe(row['val_loss'])}"]
         if "bits_per_byte" in row:
-            figures.append(f"{row['bits_per_byte']:.4f} bits per byte")
-        others = [name for name in shown if name not in self.state.objective.scores]  # `describe` has given those
-        say(f"step {row['step']}: {', '.join(figures + listed(row, others))}")
-        self.last_line = time.perf_counter()
+            parts.append(f"{row['bits_per_byte']:.4f} bits per byte")
+        # The objective's own scores, such as GRPO's reward, are already in the text from `describe`.
+        others = [name for name in columns if name not in self.state.objective.scores]
+        say(f"step {row['step']}: {', '.join(parts + format_metrics(row, others))}")
+        self.last_output_time = time.perf_counter()
 
-    def last_lines(self, result: Result, summary: list[str], sample: str | None) -> None:
+    def final_report(self, result: Result, summary: list[str], sample: str | None) -> None:
+        """Prints the best loss, the summary, the end of the last generated sample, the next command, and warnings."""
         state = self.state
         best = f"best val {state.objective.describe(result.best_val_loss or 0)} at step {result.best_step:,}"
         peak_bytes = memory.peak_memory(state.device)
@@ -94,28 +105,34 @@ class Display:
         for line in summary:
             say(line)
         if sample and sample.strip():
-            end = sample.strip()[-SHOWN_CHARACTERS:]
-            printable = "".join(x if x.isprintable() or x in "\n\t" else "\N{REPLACEMENT CHARACTER}" for x in end)
+            sample_end = sample.strip()[-SHOWN_CHARACTERS:]
+            printable = "".join(
+                x if x.isprintable() or x in "\n\t" else "\N{REPLACEMENT CHARACTER}" for x in sample_end
+            )
             say(f"at the last step it wrote:\n{textwrap.indent(printable, '  | ', lambda line: True)}")
         say(f"done in {tqdm.format_interval(time.perf_counter() - self.clock.started)}. Next: {self.sample_command()}")
         for warning in result.warnings:
             say(f"warning: {warning}")
-        if self.is_default_cpu_run():
+        if self.is_short_default_cpu_run():
             say("a run this short ends with a lower loss if you add --head_start, or --preset speedrun")
 
     def sample_command(self) -> str:
+        """Returns the shell command that generates text from this run's model."""
         state = self.state
-        words = program("sample")
+        argv = program("sample")
         if Path(state.cfg.out_dir) != Path(TrainingConfig.out_dir):
-            words += ["--model", state.cfg.out_dir]
+            argv += ["--model", state.cfg.out_dir]
         if state.data.chat_datasets and state.data.tokenizer.chat_template:
-            words += ["--chat", "--interactive"]
-        return shell_join(words)
+            argv += ["--chat", "--interactive"]
+        return shell_join(argv)
 
-    def is_default_cpu_run(self) -> bool:
-        """Whether this is a run with no settings but its paths, on a machine with no GPU, that saw its text once."""
+    def is_short_default_cpu_run(self) -> bool:
+        """Whether the run trained from scratch with the default settings for a CPU, for at most one epoch."""
         plan = self.state.plan
-        if plan.start or plan.asked.keys() - {"data", "out_dir", "device"} or plan.cfg.head_start:
+        starts_from_checkpoint = bool(plan.start)
+        other_user_settings = plan.asked.keys() - {"data", "out_dir", "device"}
+        if starts_from_checkpoint or other_user_settings or plan.cfg.head_start:
             return False
-        sees_text_once = self.state.progress.sequences <= len(self.state.rows("train"))
-        return sees_text_once and plan.table["n_embed"].reason == request.CPU_VALUES
+        is_within_one_epoch = self.state.progress.sequences <= len(self.state.rows("train"))
+        has_cpu_default_size = plan.table["n_embed"].reason == request.CPU_VALUES  # why that setting has its value
+        return is_within_one_epoch and has_cpu_default_size

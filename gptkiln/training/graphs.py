@@ -1,8 +1,9 @@
 """Records train.py's `update` as one CUDA graph, so that the GPU never waits for Python to launch a kernel.
 
 A replay launches the recorded kernels on the same tensors, and runs none of the Python around them. Before each replay
-we fill in the batch and the learning rates; every other Python value stays as it was recorded. That is why a graph is
-the default only for the shipped code (see device/shipped.py). Either way, it must first match a few eager updates.
+we fill in the batch and the learning rates; every other Python value stays as it was when recorded. An edit could
+depend on such a value, so a graph is the default only if the scripts are unedited (see device/shipped.py). A graph is
+used only after a few replays have given the same results as eager updates.
 """
 
 import contextlib
@@ -28,13 +29,16 @@ from optim import Optimizer
 
 Update = Callable[[State, Batch], tuple[Tensor, Tensor]]  # train.update, which returns the loss and the gradient's norm
 SetLearningRates = Callable[[State], None]  # train.set_learning_rates
-Samples = dict[str, Tensor]  # for each kind of tensor, some of its elements
+Samples = dict[str, Tensor]  # a subset of the elements of each tensor that is compared, by the tensor's name
 
-# The check compares a few replays with eager updates.
-RATE_FACTORS = (0.5, 0.125, 0.25, 0.75)  # one for each update, so that the rates differ even under a constant schedule
-CHECKED_MICRO_BATCHES = 2  # in each update; more would only repeat the same code
-SAMPLED_ELEMENTS = 4096  # of each tensor
-TOLERANCE = 0.05  # as a share of how far the updates moved a tensor. A stale input or rate is off by about all of it.
+# Settings of the check, which compares a few replays with eager updates
+# Each checked update multiplies the learning rate by one of these, so the rate varies even under a constant schedule.
+RATE_FACTORS = (0.5, 0.125, 0.25, 0.75)
+MICRO_BATCHES_PER_CHECKED_UPDATE = 2  # more micro-batches would only repeat the same code
+SAMPLED_ELEMENTS = 4096  # about this many elements of each tensor are compared
+# The allowed error, as a fraction of how far the updates changed a tensor. A replay that used a stale batch or learning
+# rate would have an error near 1.
+TOLERANCE = 0.05
 
 TIMED_SECONDS = 0.25  # how long updates are timed for, under --train_minutes
 
@@ -50,12 +54,12 @@ def graphed(update: Update, set_learning_rates: SetLearningRates, state: State) 
     try:
         with said_if_slow("recording a step as a CUDA graph, and checking it"):
             return record_and_check(update, set_learning_rates, state)
-    except (UnsafeGraph, RuntimeError) as error:  # if it is the model's own error, the first real update raises it
+    except (UnsafeGraph, RuntimeError) as error:  # if the model itself is at fault, eager training raises again
         say(f"training without CUDA graphs, which is slower but gives the same model: {first_line(error)}")
 
     state.runtime.cuda_graphs = False
     scaler_state = state.scaler.state_dict()
-    state.scaler = state.runtime.scaler()  # the old one may be half-way through a step
+    state.scaler = state.runtime.scaler()  # the old GradScaler may have been interrupted half-way through a step
     state.scaler.load_state_dict(scaler_state)
     torch.cuda.empty_cache()
     return update
@@ -66,9 +70,10 @@ def step_seconds(update: Update, set_learning_rates: SetLearningRates, state: St
     fast_update = graphed(update, set_learning_rates, state)
     batch = state.trial_batch()
     times: list[float] = []
-    with restoring(state):
+    with temporary_changes(state):
         state.progress.step += 1
-        while state.ranks.any(len(times) < 2 or sum(times[1:]) < TIMED_SECONDS)[0]:  # the first is a warm-up
+        # The first timing is a warm-up, and does not count toward TIMED_SECONDS.
+        while state.ranks.any(len(times) < 2 or sum(times[1:]) < TIMED_SECONDS)[0]:
             start = time.perf_counter()
             fast_update(state, batch)
             runtime.synchronize(state.device)
@@ -80,13 +85,13 @@ def record_and_check(update: Update, set_learning_rates: SetLearningRates, state
     """Records the graph, compares it with eager updates, and restores the state. It may raise UnsafeGraph."""
     if not isinstance(state.optimizer, Optimizer):
         raise UnsafeGraph(f"a graph would keep the first learning rate of {type(state.optimizer).__name__}")
-    sequences = min(state.cfg.global_batch, CHECKED_MICRO_BATCHES * state.cfg.batch_size)
-    static_batch = state.trial_batch(0, sequences)
-    batches = [state.trial_batch(1 + number, sequences) for number in range(len(RATE_FACTORS))]
+    batch_size = min(state.cfg.global_batch, MICRO_BATCHES_PER_CHECKED_UPDATE * state.cfg.batch_size)
+    static_batch = state.trial_batch(0, batch_size)
+    batches = [state.trial_batch(1 + index, batch_size) for index in range(len(RATE_FACTORS))]
     torch.cuda.empty_cache()  # memory that the default stream has cached is of no use to another stream
 
-    with restoring(state) as rewind, cuda_graph.side_stream(state.device):
-        start = sample_tensors(state)
+    with temporary_changes(state) as rewind, cuda_graph.side_stream(state.device):
+        initial = sample_tensors(state)
         rng_states = cpu_rng_states(state.device)
         eager = run_updates(update, state, batches, rewind)
         if cpu_rng_states(state.device) != rng_states:
@@ -97,31 +102,41 @@ def record_and_check(update: Update, set_learning_rates: SetLearningRates, state
         eager_again = run_updates(update_without_syncs, state, batches, rewind)
 
         replay = record(update, set_learning_rates, state, static_batch)
-        compare(start, eager, eager_again, run_updates(replay, state, batches, rewind))
-        if sequences < state.cfg.global_batch:  # record the same code with all its micro-batches, which runs none
+        compare(initial, eager, eager_again, run_updates(replay, state, batches, rewind))
+        # Record again with the full number of micro-batches. Recording runs no kernels, so this is quick.
+        if batch_size < state.cfg.global_batch:
             del replay
             replay = record(update, set_learning_rates, state, state.trial_batch())
 
-        # The graph keeps its memory, so evaluation must fit in what is left.
-        (metrics.at_evaluation if state.cfg.log_sharpness else metrics.is_sound)(state)
+        # The graph holds on to its memory, so run an evaluation now, to find out whether it fits in what is left.
+        if state.cfg.log_sharpness:
+            metrics.at_evaluation(state)
+        else:
+            metrics.is_model_finite(state)
     return replay
 
 
 def record(update: Update, set_learning_rates: SetLearningRates, state: State, static_batch: Batch) -> Update:
-    """Records the graph. It reads `static_batch` and the tensor of learning rates, so each replay fills those first."""
+    """Records `update` as a graph, and returns a function that replays the graph on a new batch.
+
+    The graph reads `static_batch` and the optimizer's tensor of learning rates, so each replay first fills those in.
+    """
 
     def send_learning_rates() -> None:
         set_learning_rates(state)
         state.optimizer.send_learning_rates()
 
-    with logged.collecting() as by_schedule:
-        send_learning_rates()  # now the recorded update finds them unchanged, and records no copy of them
+    with logged.collecting() as logged_by_schedule:
+        # Copy the rates to the GPU before recording. The update then finds them unchanged, and so does not record
+        # a copy that would restore these same rates in every replay.
+        send_learning_rates()
     tokens_before = state.progress.tokens
-    with logged.collecting() as recorded:  # each replay writes new values into the tensors that the update logged
+    # Each replay writes new values into the tensors that the update logged while it was recorded.
+    with logged.collecting() as logged_by_update:
         replay_graph = cuda_graph.record_graph(lambda: update(state, static_batch), state.device)
     tokens = state.progress.tokens - tokens_before
-    for name in by_schedule.values:  # the schedule runs before each replay, and logs its new values itself
-        recorded.values.pop(name, None)
+    for name in logged_by_schedule.values:  # the schedule runs before each replay, and logs its new values itself
+        logged_by_update.values.pop(name, None)
 
     def replay(state: State, batch: Batch) -> tuple[Tensor, Tensor]:
         send_learning_rates()
@@ -129,7 +144,7 @@ def record(update: Update, set_learning_rates: SetLearningRates, state: State, s
             static.copy_(new)
         result = replay_graph()
         state.progress.tokens += tokens
-        for name, values in recorded.values.items():
+        for name, values in logged_by_update.values.items():
             for value in values:
                 logged.log(name, value)
         return result
@@ -151,19 +166,20 @@ def run_updates(update: Update, state: State, batches: list[Batch], rewind: Call
     if state.scaler.is_enabled():  # float16 overflows at the initial scale, and skipped updates would show nothing
         state.scaler.load_state_dict(state.scaler.state_dict() | {"scale": 256.0})
     groups = state.optimizer.param_groups
-    multipliers = [group["gain"] for group in groups]
+    multipliers = [group["gain"] for group in groups]  # "gain" is the group's learning-rate multiplier
 
     results = []
     logs: Samples = defaultdict(lambda: torch.zeros(len(batches)))
-    for number, (batch, factor) in enumerate(zip(batches, RATE_FACTORS, strict=True)):
-        state.progress.step = max(1, state.cfg.steps * number // (len(batches) - 1))  # from the first to the last
+    for index, (batch, factor) in enumerate(zip(batches, RATE_FACTORS, strict=True)):
+        # The step numbers are evenly spaced from the run's first step to its last.
+        state.progress.step = max(1, state.cfg.steps * index // (len(batches) - 1))
         for group, multiplier in zip(groups, multipliers, strict=True):
             group["gain"] = multiplier * factor
-        runtime.seed_dropout(state.device, number)
-        with logged.collecting() as given:
+        runtime.seed_dropout(state.device, index)
+        with logged.collecting() as logged_in_update:
             results.append(torch.stack(update(state, batch)))  # a copy, since the next replay overwrites its outputs
-        for name, mean in given.take_means(state.ranks).items():
-            logs[f"logged number {name}"][number] = mean
+        for name, mean in logged_in_update.take_means(state.ranks).items():
+            logs[f"logged number {name}"][index] = mean
 
     losses, norms = torch.stack(results).cpu().T
     scaler_state = torch.tensor([float(value) for value in state.scaler.state_dict().values()]).log1p()
@@ -183,23 +199,27 @@ def changing_tensors(state: State) -> dict[str, Tensor]:
 
 
 def sample_tensors(state: State) -> Samples:
-    """Copies evenly spaced elements of each tensor to the CPU, and concatenates those of all the layers."""
+    """Copies evenly spaced elements of each changing tensor to the CPU, and concatenates them across layers."""
     parts = defaultdict(list)
     for name, tensor in changing_tensors(state).items():
-        stride = (tensor.numel() // SAMPLED_ELEMENTS) | 1  # odd, so that it does not keep to a few columns
+        # An odd stride reaches all the columns of a matrix whose width is a power of 2.
+        stride = (tensor.numel() // SAMPLED_ELEMENTS) | 1
         kind = re.sub(r"\.\d+\.", ".N.", name)  # the name without the layer's number
         parts[kind].append(tensor.flatten()[::stride].float())
     return {kind: torch.cat(tensors).cpu() for kind, tensors in parts.items()}
 
 
 @contextlib.contextmanager
-def restoring(state: State) -> Iterator[Callable[[], None]]:
-    """Yields a function that puts the state back as it is now, and calls it at the end. The copy is on the CPU."""
+def temporary_changes(state: State) -> Iterator[Callable[[], None]]:
+    """Undoes the block's changes to the state when the block ends. Yields a function that undoes them at any time.
+
+    The snapshot of the state is kept on the CPU.
+    """
     tensors = {name: tensor.to("cpu", copy=True) for name, tensor in changing_tensors(state).items()}
     scaler_state = state.scaler.state_dict()
     progress = dict(vars(state.progress))
     groups = [dict(group) for group in state.optimizer.param_groups]
-    optimizer_state = None  # optim.Optimizer's is among the tensors
+    optimizer_state = None  # the state of our own optim.Optimizer is already in `tensors`
     if not isinstance(state.optimizer, Optimizer):
         optimizer_state = copy.deepcopy(state.optimizer.state_dict())
 
@@ -220,15 +240,18 @@ def restoring(state: State) -> Iterator[Callable[[], None]]:
         rewind()
 
 
-def compare(start: Samples, eager: Samples, eager_again: Samples, replayed: Samples) -> None:
-    """Raises UnsafeGraph if the replay differs. Kernels are not deterministic, so two eager runs set the margin."""
+def compare(initial: Samples, eager: Samples, eager_again: Samples, replayed: Samples) -> None:
+    """Raises UnsafeGraph if the replayed updates differ from the eager ones. `initial` is from before any update.
+
+    GPU kernels are not deterministic, so the difference between two eager runs is added to the allowed error.
+    """
 
     def distance(a: Tensor, b: Tensor) -> float:
         return (a.nan_to_num(0, 0, 0) - b.nan_to_num(0, 0, 0)).double().norm().item()
 
     for kind, expected in eager.items():
         zeros = torch.zeros_like(expected)  # a number may be logged in only some steps
-        moved = distance(expected, start.get(kind, zeros))
-        allowed = TOLERANCE * moved + 3 * distance(expected, eager_again.get(kind, zeros))
-        if distance(expected, replayed.get(kind, zeros)) > allowed:
+        eager_change = distance(expected, initial.get(kind, zeros))
+        allowed_error = TOLERANCE * eager_change + 3 * distance(expected, eager_again.get(kind, zeros))
+        if distance(expected, replayed.get(kind, zeros)) > allowed_error:
             raise UnsafeGraph(f"replayed and eager updates disagree on the {kind}")

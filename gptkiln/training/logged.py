@@ -1,4 +1,4 @@
-"""`log("name", value)` reports a number from training or from validation, with no other change to the code."""
+"""Provides `log("name", value)`, with which train.py adds a number to the terminal, the CSV log and the trackers."""
 
 import contextlib
 from collections import defaultdict
@@ -13,35 +13,38 @@ from gptkiln.device.distributed import Ranks
 
 
 class Logged:
-    """The numbers that were logged since the last row of the log. A tensor stays on its device until that row."""
+    """Collects the values passed to `log` until the next row of the training log is written.
+
+    A tensor stays on its device until then, so logging does not sync with the GPU.
+    """
 
     def __init__(self) -> None:
         self.values: dict[str, list[Any]] = {}
-        self.from_earlier_step: set[str] = set()
+        self.stale_names: set[str] = set()  # names whose values are from a step that has already ended
 
     def add(self, name: str, value: Any) -> None:
-        if name in self.from_earlier_step:
-            self.from_earlier_step.remove(name)
+        if name in self.stale_names:
+            self.stale_names.remove(name)
             del self.values[name]
         self.values.setdefault(name, []).append(value)
 
     def end_step(self) -> None:
-        """A row has the latest step's values, so the next step replaces these."""
-        self.from_earlier_step = set(self.values)
+        """Marks the values as stale. A row reports only the latest step, so a new value replaces the stale ones."""
+        self.stale_names = set(self.values)
 
     def take_means(self, ranks: Ranks) -> dict[str, float]:
-        """Returns each name's mean over its calls and the ranks, and forgets them. Every rank must call this."""
-        mine = {name: fmean(map(float, values)) for name, values in self.values.items()}
+        """Returns each name's mean over all calls and ranks, and clears the values. Every rank must call this."""
+        local_means = {name: fmean(map(float, values)) for name, values in self.values.items()}
         self.values = {}
-        self.from_earlier_step = set()
+        self.stale_names = set()
         by_name = defaultdict(list)
-        for means in ranks.gather(mine):
+        for means in ranks.gather(local_means):
             for name, mean in means.items():
                 by_name[name].append(mean)
         return {name: fmean(means) for name, means in by_name.items()}
 
 
-stack = [Logged()]  # `log` adds to the last one
+stack = [Logged()]  # `log` adds to the collector on top of this stack; `collecting` pushes a new collector
 
 
 def log(name: str, value: Tensor | float) -> None:
@@ -53,13 +56,13 @@ def log(name: str, value: Tensor | float) -> None:
     if isinstance(value, Tensor):
         if value.numel() != 1:
             raise UserError(f"log({name!r}, ...) takes one number, and got {value.numel():,}; pass their .mean()")
-        value = value.detach().clone()  # a parameter would change before it is read
+        value = value.detach().clone()  # a copy, since a parameter could be updated before the row is written
     stack[-1].add(name, value)
 
 
 @contextlib.contextmanager
 def collecting() -> Iterator[Logged]:
-    """Keeps what is logged inside this block apart from what is logged around it."""
+    """Yields a new collector, which receives every call of `log` inside this block instead of the training log."""
     stack.append(Logged())
     try:
         yield stack[-1]

@@ -1,4 +1,7 @@
-"""What a run measures by itself. A number that you add to a row here reaches training_log.csv and every tracker."""
+"""The built-in metrics of a run. Each function named `at_...` returns a row of the log: a dict of numbers by name.
+
+A number that you add to such a row reaches training_log.csv and every tracker, such as TensorBoard.
+"""
 
 import math
 from collections import defaultdict
@@ -17,7 +20,7 @@ from optim import parameter_roles
 SHARPNESS_CHUNK = 1024  # tokens whose logits are in memory at a time
 
 
-def trained_norm(model: GPT) -> float:
+def trainable_param_norm(model: GPT) -> float:
     return torch.nn.utils.get_total_norm([p for p in model.parameters() if p.requires_grad]).item()
 
 
@@ -29,12 +32,13 @@ def at_log(state: State, tokens_per_second: float) -> Row:
         "tok_per_sec": tokens_per_second,
         "tokens": state.progress.tokens,
         "seconds": state.progress.seconds,
-        "param_norm": trained_norm(model),
+        "param_norm": trainable_param_norm(model),
     }
     head = None if model.config.tie_embeddings else getattr(model.head, "weight", None)
     for group in state.optimizer.param_groups:
         if group["lr_group"]:
-            row.setdefault(f"lr_{group['lr_group']}", group["lr"])  # a block's weights come before its biases
+            # The group of a layer's weights comes before the group of its biases, so the weights' rate is logged.
+            row.setdefault(f"lr_{group['lr_group']}", group["lr"])
         if any(p is head for p in group["params"]):
             row["lr_head"] = group["lr"]
 
@@ -48,11 +52,12 @@ def at_log(state: State, tokens_per_second: float) -> Row:
 
 
 def validation(state: State) -> Row:
-    """Returns the validation loss, and whatever else this run is judged by."""
-    with logged.collecting() as users:
+    """Returns the validation loss, and the other validation metrics that this run's objective and flags call for."""
+    with logged.collecting() as user_metrics:
         row = state.objective.validate()
-    for name, value in users.take_means(state.ranks).items():
+    for name, value in user_metrics.take_means(state.ranks).items():
         row.setdefault(name if name.startswith("val_") else f"val_{name}", value)
+    # Add the losses on --watch, the KL divergence from the model before fine-tuning, and the scores on --questions.
     return row | evaluation.watched_losses(state) | state.anchor.drift() | evaluation.question_scores(state)
 
 
@@ -63,25 +68,27 @@ def at_evaluation(state: State) -> Row:
         with logged.collecting():
             row["train_eval_loss"] = evaluation.split_loss(state, "train")["val_loss"]
     if state.cfg.log_sharpness:
-        rows = dataset.TextRows(state.data, "train", state.block_size)
-        stacked = rows.at(rows.spread(max(1, state.cfg.batch_size // 2)))  # half a micro-batch, since it is in float32
+        train_sequences = dataset.TextRows(state.data, "train", state.block_size)
+        count = max(1, state.cfg.batch_size // 2)  # half a micro-batch, since sharpness is computed in float32
+        arrays = train_sequences.at(train_sequences.spread(count))  # sequences evenly spaced across the split
         generator = torch.Generator(state.device).manual_seed(state.progress.step)
-        by_group = sharpness(state.model, runtime.on_device(stacked, state.device).inputs, generator)
+        by_group = sharpness(state.model, runtime.on_device(arrays, state.device).inputs, generator)
         row |= {f"sharpness_{lr_group}": value for lr_group, value in by_group.items()}
     return row
 
 
-def is_sound(state: State) -> bool:
-    """Whether the model is fit to save. Weights can be finite and still give only NaN, so this checks a loss too."""
+def is_model_finite(state: State) -> bool:
+    """Whether the weights and a small batch's loss are finite. Finite weights alone could still give a NaN loss."""
     with logged.collecting():
         loss = evaluation.split_loss(state, "val", state.cfg.batch_size * state.ranks.size)["val_loss"]
-    return math.isfinite(loss + trained_norm(state.model))
+    return math.isfinite(loss + trainable_param_norm(state.model))
 
 
 def sharpness(model: GPT, inputs: torch.Tensor, generator: torch.Generator) -> dict[str, float]:
-    """Returns each learning-rate group's mean of the Fisher matrix's diagonal, as in arXiv 2502.19002.
+    """Returns each learning-rate group's sharpness: its mean of the Fisher matrix's diagonal (arXiv 2502.19002).
 
-    With N labels drawn from the model itself, N times the squared gradient of their mean loss estimates it.
+    The diagonal is estimated by sampling N labels from the model's own predictions, and taking N times the squared
+    gradient of the mean loss on those labels.
     """
     with runtime.evaluating(model):
         hidden = model.hidden(inputs).flatten(0, 1)

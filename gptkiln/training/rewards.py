@@ -1,4 +1,4 @@
-"""Turns the scores that --reward names into one reward for each reply, and into the figures that a run logs."""
+"""Scores generated replies with the functions that --reward names, and combines the scores into rewards for GRPO."""
 
 import json
 import math
@@ -15,14 +15,17 @@ from gptkiln.inference.scorer import Reply, Scorer, Spec, parse_specs
 from gptkiln.training.evaluation import means_over_ranks
 from gptkiln.training.state import State
 
-SHOWN_REPLIES = 4
+SHOWN_REPLIES = 4  # in the text sample that is logged at each evaluation
 
 
 def reward_specs(cfg: TrainingConfig) -> list[Spec]:
+    """Parses --reward into one Spec per reward function: its name, its weight, and its file unless it is built in."""
     return parse_specs(cfg.reward or [], "--reward", has_weights=True)
 
 
 class Rewards:
+    """Holds a GRPO run's prompts and reward functions, scores replies, and keeps the latest replies for the logs."""
+
     def __init__(self, state: State) -> None:
         self.state = state
         self.tokenizer = state.data.tokenizer
@@ -31,11 +34,15 @@ class Rewards:
         self.scorer = Scorer(reward_specs(state.cfg))
         self.stops = self.stop_tokens()
 
-        # What this rank scored last: each reply with its prompt, its scores by name, and its reward
+        # The replies that this rank scored most recently, as (prompt, reply, score by reward function, total reward)
         self.latest: list[tuple[Prompt, Reply, dict[str, float], float]] = []
 
     def stop_tokens(self) -> set[int]:
-        """Without a chat template, a reply ends with its line if it is compared with answers of one line each."""
+        """Returns the ids of the tokens that end a reply.
+
+        A model without a chat template may never generate an end token. So a newline also ends its reply, provided that
+        a built-in reward compares the reply with an expected answer, and every expected answer is a single line.
+        """
         stops = set(self.tokenizer.stops)
         if self.tokenizer.chat_template or all(spec.file for spec in self.scorer.specs):
             return stops
@@ -45,38 +52,44 @@ class Rewards:
         return stops | {i for i, token in enumerate(self.tokenizer.tokens) if b"\n" in token}
 
     def make_reply(self, prompt: Prompt, ids: list[int]) -> Reply:
+        """Decodes generated ids into a Reply, which also holds all that the reward functions need from the prompt."""
         answer = answers.reply_after_thinking(self.tokenizer, prompt.ids, ids)
-        choices = prompt.expected.choices if prompt.answers else {}
+        choices = prompt.expected.choices if prompt.answers else {}  # the options of a multiple-choice question
         reply = Reply(answer, prompt.answers, choices, self.tokenizer.decode(ids), ids)
-        if self.scorer.files:  # as in a table, a field that this record lacks is None
+        # The user's reward functions also get the prompt's record from the dataset, with None for any missing column.
+        if self.scorer.files:
             reply.record = dict.fromkeys(self.prompts["train"].columns) | json.loads(prompt.record)
         return reply
 
-    def judge(self, prompts: list[Prompt], all_ids: list[list[int]]) -> tuple[Tensor, dict[str, float]]:
-        """Returns each reply's reward, and the means over all ranks that are logged.
+    def judge(self, prompts: list[Prompt], reply_ids: list[list[int]]) -> tuple[Tensor, dict[str, float]]:
+        """Scores the replies. Returns each reply's reward, and the metrics to log, which are means over all ranks.
 
-        A reward is the weighted sum of those scores that the reply has, or NaN if it has none. A mean leaves NaNs out,
-        and is NaN itself if that leaves nothing.
+        A reward function may give a reply no score, which becomes NaN. A reply's reward is the weighted sum of its
+        other scores, or NaN if all its scores are NaN. Each logged mean ignores NaNs, and is NaN only if every value
+        is.
         """
         state = self.state
 
         def score() -> tuple[list[Reply], dict[str, list[float]]]:
-            replies = [self.make_reply(prompt, ids) for prompt, ids in zip(prompts, all_ids, strict=True)]
+            replies = [self.make_reply(prompt, ids) for prompt, ids in zip(prompts, reply_ids, strict=True)]
             return replies, self.scorer.score(replies, max(0, state.progress.step - 1), state.cfg.steps)
 
-        replies, by_name = state.run_users_code(score)
-        scores = torch.tensor(list(by_name.values()), dtype=torch.float64)  # (scorers, replies)
+        replies, scores_by_function = state.run_users_code(score)
+        # The shape of `scores` is (reward functions, replies).
+        scores = torch.tensor(list(scores_by_function.values()), dtype=torch.float64)
         names = [spec.name for spec in self.scorer.specs]
         weights = torch.tensor([spec.weight for spec in self.scorer.specs], dtype=torch.float64)
         rewards = (weights[:, None] * scores).nansum(0)
         rewards[scores.isnan().all(0)] = math.nan
 
-        by_reply = [dict(zip(names, column, strict=True)) for column in scores.T.tolist()]
-        self.latest = list(zip(prompts, replies, by_reply, rewards.tolist(), strict=True))
+        scores_by_reply = [dict(zip(names, column, strict=True)) for column in scores.T.tolist()]
+        self.latest = list(zip(prompts, replies, scores_by_reply, rewards.tolist(), strict=True))
 
-        columns = {"reward": rewards.tolist()} | {f"reward_{name}": values for name, values in by_name.items()}
-        columns["reply_length"] = [len(ids) for ids in all_ids]
-        columns["reply_cut_off"] = [ids[-1] not in self.stops for ids in all_ids]
+        columns = {"reward": rewards.tolist()} | {
+            f"reward_{name}": values for name, values in scores_by_function.items()
+        }
+        columns["reply_length"] = [len(ids) for ids in reply_ids]
+        columns["reply_cut_off"] = [ids[-1] not in self.stops for ids in reply_ids]
         return rewards, means_over_ranks(state, columns)
 
     @property
@@ -91,12 +104,12 @@ class Rewards:
         """Returns the first `count` of the replies that were scored last, as records for a JSONL file."""
         records = []
         for prompt, reply, scores, reward in self.latest[:count]:
-            figures = {"reward": reward} | {f"reward_{name}": score for name, score in scores.items()}
+            rewards = {"reward": reward} | {f"reward_{name}": score for name, score in scores.items()}
             record = {
                 "prompt": reply.record.get("prompt") or prompt.question(self.tokenizer),
                 "expected": reply.accepted[0] if reply.accepted else None,
                 "reply": reply.text,
                 "cut_off": reply.ids[-1] not in self.stops,
             }
-            records.append(record | {name: None if math.isnan(value) else value for name, value in figures.items()})
+            records.append(record | {name: None if math.isnan(value) else value for name, value in rewards.items()})
         return records

@@ -1,4 +1,4 @@
-"""Where logged metrics go: always to a CSV file and TensorBoard, and by flag to Weights & Biases or MLflow."""
+"""The "trackers" that receive a run's metrics: always a CSV file and TensorBoard, and optionally W&B or MLflow."""
 
 import csv
 import html
@@ -18,9 +18,10 @@ from config import Settings, TrainingConfig, UserError
 from gptkiln.common.messages import first_line, import_extra, say
 from gptkiln.common.storage import replacing, sync
 
-Row = dict[str, Any]  # metrics by name, with "step"
+Row = dict[str, Any]  # one row of the training log: metrics by name, including "step"
+# The CSV's first columns. "norm" is the gradient's norm.
 COLUMNS = ["step", "loss", "norm", "lr", "tok_per_sec", "val_loss"]
-PATIENCE = 15  # seconds that a run's end waits for a service to catch up
+PATIENCE = 15  # the seconds that a finished run waits for W&B or MLflow to receive the remaining metrics
 
 
 def numbers(row: Row) -> Row:
@@ -36,15 +37,16 @@ def parse_log(path: Path) -> tuple[list[Row], int]:
     text = path.read_text("utf-8-sig", "replace").replace("\0", "") if path.exists() else ""
     delimiter = max(",;\t", key=text.partition("\n")[0].count)
 
-    def number(cell: str) -> float:  # where cells end at a semicolon, a comma is the decimal point
+    # In a file with semicolons or tabs between its cells, a comma is the decimal point.
+    def parse_number(cell: str) -> float:
         return int(cell) if cell.isdigit() else float(cell if delimiter == "," else cell.replace(",", "."))
 
     rows: list[Row | None] = []
     for cells in csv.DictReader(io.StringIO(text), delimiter=delimiter):
         try:
-            row = {name: number(cell) for name, cell in cells.items() if cell != ""}
+            row = {name: parse_number(cell) for name, cell in cells.items() if cell != ""}
             rows.append(row | {"step": int(row["step"])})
-        except (ValueError, AttributeError, KeyError, OverflowError):  # no number, or too many or too few cells
+        except (ValueError, AttributeError, KeyError, OverflowError):  # a bad number or a wrong cell count
             rows.append(None)
     if rows and rows[-1] is None and not text.endswith("\n"):
         rows.pop()
@@ -52,17 +54,22 @@ def parse_log(path: Path) -> tuple[list[Row], int]:
 
 
 def read_log(path: Path, from_step: int = 1) -> list[Row]:
-    """Returns the log's rows. With `from_step=0` they include the first evaluation, which has no training loss."""
+    """Returns the log's rows from `from_step` on. Step 0 is the initial evaluation, which has no training loss."""
     return [row for row in parse_log(path)[0] if row["step"] >= from_step]
 
 
 class Csv:
+    """Writes training_log.csv. It starts by rewriting the file with `history`, the rows up to the current step."""
+
     def __init__(self, path: Path, history: list[Row]) -> None:
         self.path = path
-        unread = parse_log(path)[1]
-        if unread:
-            kept = shutil.copy(path, path.with_name(f"{path.stem}_{time.strftime('%Y-%m-%d_%H-%M-%S')}.csv"))
-            say(f"warning: {unread} line(s) of {path} are not rows of numbers, so the file as it was is kept as {kept}")
+        unreadable_lines = parse_log(path)[1]
+        if unreadable_lines:
+            backup = shutil.copy(path, path.with_name(f"{path.stem}_{time.strftime('%Y-%m-%d_%H-%M-%S')}.csv"))
+            say(
+                f"warning: {unreadable_lines} line(s) of {path} are not rows of numbers, "
+                f"so the file as it was is kept as {backup}"
+            )
         self.rewrite(history)
 
     def rewrite(self, rows: list[Row]) -> None:
@@ -84,6 +91,8 @@ class Csv:
 
 
 class SampleFiles:
+    """Writes each generated text sample to a file that is named after its step."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -93,22 +102,24 @@ class SampleFiles:
 
 
 class TensorBoard:
-    """Writes each event as it comes. torch's SummaryWriter does so on a thread, which hangs if the folder goes."""
+    """Writes TensorBoard events directly. torch's SummaryWriter uses a thread, which hangs if the folder is deleted."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
         from tensorboard.compat.proto import event_pb2
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        # Readers take the files in the order of their names.
+        # TensorBoard reads the files in the order of their names, so this file's timestamp must be the latest.
         folder.mkdir(exist_ok=True)
-        earlier = re.findall(r"tfevents\.(\d+)", " ".join(path.name for path in folder.iterdir()))
-        second = max([int(time.time()), *(int(second) + 1 for second in earlier)])
-        self.path = folder / f"events.out.tfevents.{second}.gptkiln"
+        earlier_timestamps = re.findall(r"tfevents\.(\d+)", " ".join(path.name for path in folder.iterdir()))
+        timestamp = max([int(time.time()), *(int(timestamp) + 1 for timestamp in earlier_timestamps)])
+        self.path = folder / f"events.out.tfevents.{timestamp}.gptkiln"
         self.file = self.path.open("wb")
         self.event = event_pb2.Event
         self.records = RecordWriter(self.file)
         self.write(0, file_version="brain.Event:2")
-        self.write(first_step, session_log={"status": "START"})  # readers drop what earlier files have from here on
+        # This event makes TensorBoard discard what earlier files logged from `first_step` on, which a resumed run
+        # repeats.
+        self.write(first_step, session_log={"status": "START"})
 
     def write(self, step: int, **content: Any) -> None:
         self.records.write(self.event(wall_time=time.time(), step=step, **content).SerializeToString())
@@ -119,7 +130,7 @@ class TensorBoard:
         self.write(row["step"], summary={"value": values})
 
     def text(self, step: int, text: str) -> None:
-        # The page renders Markdown, and shows an indented block as it is.
+        # TensorBoard renders text as Markdown, which shows an indented block verbatim.
         indented = "".join(f"    {line}\n" for line in text.splitlines()).encode()
         tensor = {"dtype": "DT_STRING", "string_val": [indented], "tensor_shape": {"dim": [{"size": 1}]}}
         value = {"tag": "sample/text_summary", "metadata": {"plugin_data": {"plugin_name": "text"}}, "tensor": tensor}
@@ -133,9 +144,10 @@ class TensorBoard:
 
 
 class Guarded:
-    """Passes calls on to a tracker, so that its failure gives one warning and cannot keep a run from saving.
+    """Wraps a tracker and catches its exceptions, so that a failure gives one warning and cannot stop the run.
 
-    A tracker may have `log(row)`, `text(step, text)`, `close()`, and `flush()`, which comes before each save.
+    A tracker may have any of the methods `log(row)`, `text(step, text)`, `close()` and `flush()`. `flush` is called
+    before each checkpoint is saved.
     """
 
     def __init__(self, warning: str, tracker: Any) -> None:
@@ -151,11 +163,13 @@ class Guarded:
     def send(self, method: str, *arguments: Any) -> None:
         try:
             getattr(self.tracker, method, lambda *_: None)(*arguments)
-        except Exception as error:  # a service's client raises its own kinds
+        except Exception as error:  # each service's client library has its own exception types
             self.warn(first_line(error))
 
 
 class Wandb:
+    """Logs to Weights & Biases. A resumed run continues the W&B run that has the same `run_id`."""
+
     def __init__(self, cfg: TrainingConfig, run_id: str, settings: Settings) -> None:
         self.wandb = wandb = import_extra("wandb")
         self.run = wandb.init(
@@ -163,7 +177,7 @@ class Wandb:
             dir=cfg.out_dir, settings=wandb.Settings(console="off", quiet=True),
         )  # fmt: skip
         self.first_step = self.run.step
-        self.sample: dict[str, Any] = {}  # which goes with the next row
+        self.sample: dict[str, Any] = {}  # the latest generated text, which is sent with the next row
 
     def log(self, row: Row) -> None:
         if row["step"] >= self.first_step:  # W&B already has the earlier steps, and would warn about them
@@ -178,6 +192,8 @@ class Wandb:
 
 
 class Mlflow:
+    """Logs to MLflow, in batches. A resumed run continues the MLflow run that is tagged with the same `run_id`."""
+
     def __init__(self, cfg: TrainingConfig, run_id: str, settings: Settings) -> None:
         self.entities = import_extra("mlflow.entities")
         self.client = client = import_extra("mlflow").MlflowClient(cfg.mlflow_tracking_uri)
@@ -222,8 +238,8 @@ class Mlflow:
         self.client.set_terminated(self.id)
 
 
-class InBackground(Guarded):
-    """Runs a service's tracker on a thread, so that training neither waits for the service nor fails with it."""
+class BackgroundTracker(Guarded):
+    """Runs the tracker for W&B or MLflow on a thread, so that a slow or failing service does not affect training."""
 
     def __init__(self, name: str, connect: Callable[[], Any], history: list[Row]) -> None:
         super().__init__(f"{name} is missing metrics, which training_log.csv has", None)
@@ -232,11 +248,12 @@ class InBackground(Guarded):
         self.thread.start()
 
     def serve(self, connect: Callable[[], Any], history: list[Row]) -> None:
+        """The thread's body: connects to the service, and passes it the queued calls until "close" arrives."""
         try:
             self.tracker = connect()
         except Exception as error:
             return self.warn(first_line(error))
-        # The history first: the tracker takes the rows that a crash or an outage kept from it.
+        # Send the earlier rows first, in case a crash or an outage lost some. The tracker skips the steps that it has.
         for call in itertools.chain((("log", row) for row in history), iter(self.calls.get, ("close",)), [("close",)]):
             super().send(*call)
 
@@ -256,7 +273,9 @@ def check_installed(cfg: TrainingConfig) -> None:
     wandb: Any = import_extra("wandb") if cfg.wandb_log else None
     if wandb and wandb.setup().settings.mode in ("online", "shared"):
         try:
-            wandb.login(verify=False)  # on the main thread, where it can ask for a key; the server may be down
+            # Log in on the main thread, where W&B can prompt for a key. Do not verify the key, since the server may be
+            # down.
+            wandb.login(verify=False)
         except wandb.errors.Error as error:
             raise UserError(
                 f"--wandb_log needs a login ({first_line(error)}).\n"
@@ -272,16 +291,16 @@ def open_trackers(cfg: TrainingConfig, settings: Settings, run_id: str, step: in
     """Opens the trackers of a run that has finished `step` steps, whose log so far is `history`."""
     folder = Path(cfg.out_dir)
     history = list(history)  # a copy, since the services read it on their own threads
-    board = TensorBoard(folder / "logs", step + 1)
+    tensorboard = TensorBoard(folder / "logs", step + 1)
     if step == 0:
         for row in history:  # the evaluation before the first update
-            board.log(row)
-    local = {"training_log.csv": Csv(folder / "training_log.csv", history), "logs": board}
-    local["samples"] = SampleFiles(folder / "samples")
-    lost = "cannot be written, and training goes on without"
-    trackers = [Guarded(f"{folder / name} {lost}", tracker) for name, tracker in local.items()]
+            tensorboard.log(row)
+    local_trackers = {"training_log.csv": Csv(folder / "training_log.csv", history), "logs": tensorboard}
+    local_trackers["samples"] = SampleFiles(folder / "samples")
+    warning = "cannot be written, and training goes on without"
+    trackers = [Guarded(f"{folder / name} {warning}", tracker) for name, tracker in local_trackers.items()]
     if cfg.wandb_log:
-        trackers.append(InBackground("W&B", lambda: Wandb(cfg, run_id, settings), history))
+        trackers.append(BackgroundTracker("W&B", lambda: Wandb(cfg, run_id, settings), history))
     if cfg.mlflow_tracking_uri:
-        trackers.append(InBackground("MLflow", lambda: Mlflow(cfg, run_id, settings), history))
+        trackers.append(BackgroundTracker("MLflow", lambda: Mlflow(cfg, run_id, settings), history))
     return trackers

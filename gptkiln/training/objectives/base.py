@@ -1,6 +1,8 @@
-"""What a way of training provides. A subclass must have a `loss`, and overrides whatever else is particular to it.
+"""The base class of the training objectives, such as next-token prediction, DPO and GRPO.
 
-The planner calls the class methods, before there is a model. The training loop then calls the rest on an instance.
+A subclass must define `loss`, and may override any other method. The class methods are called while the run is planned,
+that is, while its settings are worked out and before there is a model. The training loop calls the other methods, on an
+instance.
 """
 
 from collections.abc import Iterator
@@ -22,36 +24,47 @@ from gptkiln.training import evaluation, verdict
 from gptkiln.training.state import LossFunction, State
 from gptkiln.training.trackers import Row
 
-MIN_CHAT_STEPS = 100
+MIN_CHAT_STEPS = 100  # a fine-tune on conversations lowers its default batch size to get at least this many steps
 
 
 class Objective:
-    generates_batches = False  # whether the model writes its own batches, whose shapes then differ from step to step
+    """A training method: its loss, its default settings, its validation, and the state that it saves."""
+
+    # True if the model generates its own training batches, as in GRPO. Their shapes then differ from step to step.
+    generates_batches = False
     loads_second_model = False  # whether another model shares the device's memory
-    scores: tuple[str, ...] = ()  # the columns of `validate` that result.json reports. Higher must be better.
+    # The metrics from `validate` that result.json reports as scores. Higher must be better for each.
+    scores: tuple[str, ...] = ()
 
     # Planning
 
     @classmethod
     def accept_data(cls, cfg: TrainingConfig, data: Data, resumed: Resumed | None) -> None:
-        """Refuses a dataset of the wrong kind. It may also rearrange the splits."""
-        data.refuse_prompts()
+        """Raises UserError if this objective cannot train on this kind of dataset. It may also rearrange the splits."""
+        data.refuse_prompts()  # prompts without replies can be used only with --reward
 
     @classmethod
     def configure(cls, table: Table, plan: Plan) -> None:
-        """Fills in this method's defaults, and refuses settings that do not suit it.
+        """Sets this objective's default settings, and raises UserError for settings that do not suit the objective.
 
-        Here, a fine-tune on few conversations gets a smaller batch, so that it has enough steps.
+        `table` holds each setting's value and where the value came from. `table.fill(reason, name=value)` sets a value
+        only if the user has not chosen one; an optional second argument lists the sources that may be overridden.
+
+        This base version lowers the batch size of a fine-tune on few conversations, so that the run has enough steps.
         """
-        if plan.start and not plan.resumed and plan.data and plan.data.chat_datasets and not table.cfg.target_batch:
+        is_new_fine_tune = plan.start and not plan.resumed  # `plan.start` is the checkpoint that the run starts from
+        if is_new_fine_tune and plan.data and plan.data.chat_datasets and not table.cfg.target_batch:
             context = table.model_config.block_size
-            tokens = budget.MAX_PASSES * plan.data.training_tokens(context)
-            largest = max(1, tokens // (plan.data.usual_length(context) * MIN_CHAT_STEPS))
-            table.fill(fitting.FITS_CHATS, (*OPEN, "preset"), batch_size=min(table.cfg.batch_size, largest))
+            # MAX_PASSES is the most epochs that a run trains for by default.
+            max_training_tokens = budget.MAX_PASSES * plan.data.training_tokens(context)
+            max_batch_size = max(1, max_training_tokens // (plan.data.usual_length(context) * MIN_CHAT_STEPS))
+            reason = fitting.FITS_CHATS
+            overridable_sources = (*OPEN, "preset")  # defaults, automatic values and presets
+            table.fill(reason, overridable_sources, batch_size=min(table.cfg.batch_size, max_batch_size))
 
     @classmethod
     def epoch_size(cls, table: Table, data: Data) -> int:
-        """Returns the length of an epoch, in the unit that a batch is counted in."""
+        """Returns the number of batch items in an epoch. The items are sequences here, and prompts in GRPO."""
         return len(data.rows("train", table.model_config.block_size))
 
     @classmethod
@@ -62,7 +75,7 @@ class Objective:
 
     @classmethod
     def describe_steps(cls, plan: Plan) -> str:
-        """Returns the end of the line "..., 400 steps of ", which a run prints as it starts."""
+        """Describes one step's size and the number of epochs. A run prints this after "400 steps of ", as it starts."""
         context = plan.model_config.block_size
         per_step = f"{plan.cfg.global_batch * (plan.data.usual_length(context) if plan.data else context):,} tokens"
         if not plan.data:
@@ -75,14 +88,15 @@ class Objective:
     def __init__(self, state: State, next_token_loss: LossFunction) -> None:
         self.state = state
         self.unchunked_next_token_loss = next_token_loss  # the function in train.py
-        self.tensors: dict[str, Tensor] = {}  # these are saved in latest.pt, and are back by the time of `prepare`
+        # Tensors to save in latest.pt. On resuming, they are restored before `prepare` is called.
+        self.tensors: dict[str, Tensor] = {}
         self.last_possible_step: int | None = None  # a limit on how far --train_minutes may extend the run
 
     def prepare(self) -> None:
         """Does any work that is needed before the first step. The model is in eval mode, under autocast."""
 
     def batches(self, from_data: Iterator[Batch]) -> Iterator[Batch]:
-        """Returns the batches to train on, given those of the data."""
+        """Returns the batches to train on. `from_data` yields the data loader's batches."""
         return from_data
 
     def loss(self, model: LanguageModel, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -91,7 +105,7 @@ class Objective:
 
     def next_token_loss(self, model: LanguageModel, batch: Batch) -> tuple[Tensor, Tensor]:
         """Calls train.py's function, in such a way that the logits of the whole batch are never all in memory."""
-        with self.state.route.applied(model, batch):
+        with self.state.route.applied(model, batch):  # the ChunkedLoss patches the model's head inside this block
             return self.unchunked_next_token_loss(model, batch)
 
     # Validation
@@ -99,7 +113,7 @@ class Objective:
     def validate(self) -> Row:
         """Returns `val_loss`, and any other columns that an evaluation logs."""
         row = evaluation.split_loss(self.state, "val")
-        if self.state.data.is_pairs:  # a loss on pairs is not that of any text
+        if self.state.data.is_pairs:  # a loss on preference pairs is no cross-entropy, so it has no bits per byte
             row.pop("bits_per_byte", None)
         return row
 
@@ -112,6 +126,7 @@ class Objective:
         return False
 
     def describe(self, val_loss: float) -> str:
+        """Formats a validation loss for the terminal."""
         return f"loss {val_loss:.4f}"
 
     def sample(self) -> str:
@@ -119,12 +134,12 @@ class Objective:
         return evaluation.sample(self.state)
 
     def summary(self, best: Row) -> list[str]:
-        """Returns lines for the end of the run, about the evaluation of the best checkpoint."""
+        """Returns lines to print at the end of the run. `best` is the log's row for the best checkpoint."""
         return []
 
-    def warnings(self, rows: list[Row]) -> list[str | None]:
-        """Returns what went wrong, judged by the whole log. None stands for a check that found nothing."""
-        return [verdict.worse_than_the_start(self.state, rows), verdict.overfitting(self.state, rows)]
+    def warnings(self, log_rows: list[Row]) -> list[str | None]:
+        """Checks the whole log at the end of the run. Returns a warning, or None, for each check."""
+        return [verdict.worse_than_the_start(self.state, log_rows), verdict.overfitting(self.state, log_rows)]
 
     # Saving and resuming
 
@@ -133,17 +148,18 @@ class Objective:
         return {}
 
     def write_files(self, folder: Path) -> None:
-        """Writes any files of its own into the run's folder, as the run starts."""
+        """Writes any files that this objective keeps in the run's folder, as the run starts."""
 
     def scores_changed(self, resumed: Resumed) -> bool:
-        """Whether `val_loss` now means something else than before, so that the best checkpoint is evaluated again."""
+        """Whether `val_loss` is defined differently than before resuming. If so, the best model is evaluated again."""
         return False
 
     def resume_flags(self) -> list[str]:
-        """Returns the flags that --resume needs, because the saved values alone are not trusted."""
+        """Returns the flags that name Python files. --resume runs such a file only if its flag is given again."""
         return []
 
 
 def require_model(plan: Plan, what: str) -> None:
+    """Raises UserError unless the run starts from a checkpoint. `what` names the flag or the data that needs one."""
     if not plan.start:
         raise UserError(f"{what} tunes a model; name it with --init_from")

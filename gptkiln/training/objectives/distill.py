@@ -25,83 +25,99 @@ from model import IGNORE
 
 
 class Distill(Objective):
+    """Trains the model, the student, to match the next-token distribution of the frozen model that --teacher names."""
+
     loads_second_model = True
 
     @classmethod
     def configure(cls, table: Table, plan: Plan) -> None:
         super().configure(table, plan)
-        table.make_absolute("teacher")
+        table.make_absolute("teacher")  # so that the run can be resumed from any working directory
 
     def __init__(self, state: State, next_token_loss: LossFunction) -> None:
         super().__init__(state, next_token_loss)
         name = state.cfg.teacher or ""
-        saved = loading.load(name)
-        self.fingerprint = precision.fingerprint(saved.weights)
-        self.check_teacher(saved, name)
-        self.needs_float32 = self.is_changed_by_autocast(saved)
+        teacher_checkpoint = loading.load(name)
+        # A hash of the weights, by which a resumed run notices that the teacher has changed.
+        self.fingerprint = precision.fingerprint(teacher_checkpoint.weights)
+        self.check_teacher(teacher_checkpoint, name)
+        self.needs_float32 = self.is_inaccurate_under_autocast(teacher_checkpoint)
         dtype = torch.float32 if self.needs_float32 else runtime.frozen_dtype(state.device, state.runtime.dtype)
-        self.teacher = saved.model(state.device, dtype)
+        self.teacher = teacher_checkpoint.model(state.device, dtype)
         model_checks.check_logits(self.teacher)
-        fused_ops.make_constant(self.teacher)
+        fused_ops.make_constant(self.teacher)  # freezes the weights, and lets their casts be cached
 
-    def check_teacher(self, saved: Checkpoint, name: str) -> None:
+    def check_teacher(self, checkpoint: Checkpoint, name: str) -> None:
+        """Raises UserError if the teacher does not suit this run, or has changed since the run was saved."""
         state = self.state
-        if run_of(Path(saved.origin[0]).resolve()) == Path(state.cfg.out_dir).resolve():
+        teacher_path = Path(checkpoint.origin[0]).resolve()
+        teacher_run_folder = run_of(teacher_path)
+        if teacher_run_folder == Path(state.cfg.out_dir).resolve():
             raise UserError(f"this run would move its teacher, {name}, aside; choose another --out_dir")
-        self.check_tokenizer(saved.tokenizer, name)
-        if saved.config.block_size < state.block_size:
-            raise UserError(f"the teacher's context is {saved.config.block_size:,} tokens; give that as --block_size")
+        self.check_tokenizer(checkpoint.tokenizer, name)
+        if checkpoint.config.block_size < state.block_size:
+            raise UserError(
+                f"the teacher's context is {checkpoint.config.block_size:,} tokens; give that as --block_size"
+            )
 
         resumed = state.plan.resumed
         if not resumed or (state.sources["teacher"] != "saved" and not resumed.is_restart):
-            return  # the user has just named this teacher
+            return  # the user chose this teacher just now, so it need not match a saved hash
         if resumed.training.get("teacher") not in (None, self.fingerprint):
             raise UserError(
                 f"{name} has changed since it taught this run; to go on with it, pass --resume and --teacher"
             )
 
     def check_tokenizer(self, tokenizer: Tokenizer, name: str) -> None:
-        """The teacher may have more tokens than the data. The student learns its probabilities among the others."""
+        """Raises UserError unless the teacher's vocabulary starts with the data's vocabulary.
+
+        The teacher may have further tokens. The student then learns the teacher's distribution over the shared tokens.
+        """
         data = self.state.data
         if tokenizer.tokens[: data.tokenizer.vocab_size] == data.tokenizer.tokens:
             return
-        if self.state.plan.start and not data.tokenizer.extends(tokenizer):  # the data must keep the student's
+        # A pretrained student is bound to its own tokenizer, so tokenizing the data again would not help.
+        if self.state.plan.start and not data.tokenizer.extends(tokenizer):
             raise UserError(
                 f"the teacher, {name}, has another tokenizer than the student; choose one whose vocabulary starts "
                 f"with the student's {data.tokenizer.vocab_size:,} tokens"
             )
         data.check_tokenizer(tokenizer, name)
 
-    def is_changed_by_autocast(self, saved: Checkpoint) -> bool:
-        """Tries the teacher in the student's dtype, unless the user has chosen that."""
+    def is_inaccurate_under_autocast(self, teacher_checkpoint: Checkpoint) -> bool:
+        """Whether the teacher fails a trial in the student's 16-bit dtype. An explicit --dtype is not tested."""
         state = self.state
-        if state.runtime.dtype == torch.float32 or state.sources["dtype"] not in OPEN:
+        is_users_choice = state.sources["dtype"] not in OPEN  # neither a default nor an automatic value
+        if state.runtime.dtype == torch.float32 or is_users_choice:
             return False
-        problem = dtype_trial.problem_in_training(saved, state.device, state.runtime.dtype, is_frozen=True)
+        problem = dtype_trial.problem_in_training(teacher_checkpoint, state.device, state.runtime.dtype, is_frozen=True)
         if problem and state.ranks.rank == 0:
             say(f"the teacher runs in float32, since it {problem}")
         return bool(problem)
 
-    def teachers_precision(self) -> contextlib.AbstractContextManager:
+    def teacher_autocast(self) -> contextlib.AbstractContextManager:
+        """Returns the context to run the teacher in, which turns autocast off if the teacher needs float32."""
         return runtime.without_autocast(self.state.device) if self.needs_float32 else contextlib.nullcontext()
 
     def loss(self, model: LanguageModel, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The KL divergence from the teacher. Validation keeps the plain loss, so that it compares with other runs'."""
+        """Returns the summed KL divergence from the teacher. Validation uses cross-entropy, as other runs do."""
         if not model.training:
             return self.next_token_loss(model, batch)
-        route = self.state.route
+        chunked_loss = self.state.route
+        vocab_size = chunked_loss.known_ids  # the tokenizer's size; logits beyond it are padding
 
         def divergence(hidden: Tensor, targets: Tensor, teacher_hidden: Tensor) -> Tensor:
-            ours = model.logits(hidden)[..., : route.known_ids].float().log_softmax(-1)
-            with self.teachers_precision():
-                theirs = self.teacher.logits(teacher_hidden)[..., : route.known_ids].float().log_softmax(-1)
-            return ((theirs.exp() * (theirs - ours)).sum(-1) * (targets != IGNORE)).sum()
+            log_probs = model.logits(hidden)[..., :vocab_size].float().log_softmax(-1)
+            with self.teacher_autocast():
+                teacher_log_probs = self.teacher.logits(teacher_hidden)[..., :vocab_size].float().log_softmax(-1)
+            return ((teacher_log_probs.exp() * (teacher_log_probs - log_probs)).sum(-1) * (targets != IGNORE)).sum()
 
         hidden = model.hidden(batch.inputs, batch.positions)
-        with self.teachers_precision():
+        with self.teacher_autocast():
             teacher_hidden = self.teacher.hidden(batch.inputs, batch.positions)
-        chunk = route.plain_rows(route.evaluation_rows)
-        total = sum_in_chunks(divergence, hidden, batch.targets, chunk, model.parameters(), teacher_hidden)
+        # The number of tokens per chunk when no fused kernel computes the loss.
+        chunk_size = chunked_loss.plain_rows(chunked_loss.evaluation_rows)
+        total = sum_in_chunks(divergence, hidden, batch.targets, chunk_size, model.parameters(), teacher_hidden)
         return total, batch.count()
 
     def to_save(self) -> dict[str, Any]:

@@ -1,9 +1,9 @@
-"""Learning from a reward, by GRPO (Shao et al., arXiv 2402.03300).
+"""Reinforcement learning from a reward, by GRPO (Shao et al., arXiv 2402.03300).
 
-Each step draws several replies to each of some prompts, and scores them. A reply's advantage is how far its reward lies
-from the mean of its group, in standard deviations. The update raises each token's log-probability in proportion to its
-reply's advantage, averaged over all the replies' tokens. Each batch is used for one update, so there is no ratio to
-clip and no reference model to hold.
+Each step samples a group of replies to each prompt of a batch, and scores the replies. A reply's advantage is how far
+its reward lies from the mean of its group, in standard deviations. The update raises each token's log-probability in
+proportion to its reply's advantage, averaged over the tokens of all the replies. Each batch is used for only one
+update, so there is no probability ratio to clip. There is no KL penalty, and so no reference model.
 """
 
 import json
@@ -42,14 +42,15 @@ from model import IGNORE
 
 DEFAULTS = dict(learning_rate=1e-5, weight_decay=0.0, schedule="wsd")
 DEFAULTS_WITH_LORA = DEFAULTS | dict(learning_rate=2e-4)
-# A model that Muon trained is a small one of our own, so a step can afford more prompts.
+# A model that uses Muon was pretrained with this project and is small, so a step can afford more prompts.
 DEFAULTS_WITH_MUON = DEFAULTS | dict(learning_rate=1e-4, batch_size=64)
-STEPS = 1000
-REPLY_TOKENS = 256  # the default, unless the answers are longer, or are short and are asked for exactly
-MOST_REPLY_TOKENS = 512  # the largest default
-SHARED_LENGTH = 256  # tokens. A sequence this long is always allowed, so that short replies share their prompt.
-IDLE_STEPS = 10  # consecutive steps that taught nothing, after which the user is told
-SAVED_GROUPS = 4  # of a step's replies, in samples/
+DEFAULT_STEPS = 1000
+DEFAULT_REPLY_TOKENS = 256  # `set_lengths` raises this for long answers, and may lower it for --reward exact
+MAX_DEFAULT_REPLY_TOKENS = 512  # however long the expected answers are
+# A packed sequence may always have this many tokens, so that several short replies can share one copy of their prompt.
+SHARED_LENGTH = 256
+PATIENCE_STEPS = 10  # the user is told after this many consecutive steps with no gradient
+SAVED_GROUPS = 4  # the number of a step's groups of replies that are written to samples/
 
 
 @dataclass
@@ -62,6 +63,8 @@ class Group:
 
 
 class GRPO(Objective):
+    """Trains on replies that the model generates itself, and that the functions named by --reward score."""
+
     generates_batches = True
     scores = ("val_reward",)
 
@@ -71,7 +74,7 @@ class GRPO(Objective):
     def accept_data(cls, cfg: TrainingConfig, data: Data, resumed: Resumed | None) -> None:
         if cfg.mix:
             raise UserError("--reward takes the prompts of one dataset; give it as --data, not --mix")
-        if not data.masks:
+        if not data.masks:  # plain text has no masks
             raise UserError(
                 f"--reward needs conversations or prompts, and {data.path} has neither; try --format prompts"
             )
@@ -80,8 +83,9 @@ class GRPO(Objective):
     def configure(cls, table: Table, plan: Plan) -> None:
         specs = reward_specs(table.cfg)
         if any(spec.file for spec in specs):
+            # A Python file runs only if the user names it, and never because a checkpoint holds its path.
             request.require_named_by_user(table, "reward")
-        if not plan.start:
+        if not plan.start:  # there is no checkpoint to start from
             raise UserError("--reward improves a model that sometimes gets it right; name one with --init_from")
         if table.cfg.samples_per_prompt < 2:
             raise UserError("--reward compares the replies to a prompt, so it needs 2 or more --samples_per_prompt")
@@ -89,9 +93,11 @@ class GRPO(Objective):
             defaults = DEFAULTS_WITH_MUON
         else:
             defaults = DEFAULTS_WITH_LORA if table.cfg.lora_rank else DEFAULTS
-        table.fill("for a reward", (*OPEN, "preset"), **defaults)
-        if not table.has_length():  # a prompt gives new replies each time, so no data is too small
-            table.fill("for a reward", max_iters=min(STEPS, table.cfg.iters_cap or STEPS))
+        overridable_sources = (*OPEN, "preset")  # defaults, automatic values and presets, but not the user's own
+        table.fill("for a reward", overridable_sources, **defaults)
+        # The default number of steps ignores the dataset's size, since a repeated prompt gets new replies.
+        if not table.has_length():
+            table.fill("for a reward", max_iters=min(DEFAULT_STEPS, table.cfg.iters_cap or DEFAULT_STEPS))
         if not plan.data:
             return
         if not all(spec.file for spec in specs) and not Prompts(plan.data, "train").longest_answer:
@@ -102,19 +108,23 @@ class GRPO(Objective):
 
     @classmethod
     def set_lengths(cls, table: Table, plan: Plan, data: Data, is_exact: bool) -> None:
-        """Sets the length of a reply, and a context that holds the longest prompt with such a reply."""
+        """Sets the default --reply_tokens, and a context length that holds the longest prompt plus such a reply.
+
+        `is_exact` says that the only reward is an exact match with the expected answer.
+        """
         assert plan.start
         splits = [Prompts(data, split) for split in SPLITS]
         longest_prompt = max(int((prompts.reply_starts - prompts.starts).max()) for prompts in splits)
-        wanted = min(MOST_REPLY_TOKENS, 2 * max(prompts.longest_answer for prompts in splits))
+        reply_tokens = min(MAX_DEFAULT_REPLY_TOKENS, 2 * max(prompts.longest_answer for prompts in splits))
         if not is_exact:  # a good reply may reason before it answers
-            wanted = max(REPLY_TOKENS, wanted)
+            reply_tokens = max(DEFAULT_REPLY_TOKENS, reply_tokens)
         context = plan.start.config.block_size
         room = max(context - longest_prompt, context // 4)
-        table.fill("to suit the answers and the context", reply_tokens=max(1, min(wanted, room)))
+        table.fill("to suit the answers and the context", reply_tokens=max(1, min(reply_tokens, room)))
 
-        longest = longest_prompt + (table.cfg.reply_tokens or 0) + 16  # which leaves room for an empty think block
-        fitting.set_context(table, plan, max(SHARED_LENGTH, 64 * math.ceil(longest / 64)))
+        # The extra 16 tokens leave room for an empty <think></think> block, which a reasoning model's template may add.
+        longest_sequence = longest_prompt + (table.cfg.reply_tokens or 0) + 16
+        fitting.set_context(table, plan, max(SHARED_LENGTH, 64 * math.ceil(longest_sequence / 64)))
         if not all(len(prompts_of(table, data, split)) for split in SPLITS):
             context = table.model_config.block_size
             raise UserError(f"no prompt leaves room for a reply in {context:,} tokens; lower --reply_tokens")
@@ -145,14 +155,15 @@ class GRPO(Objective):
     def __init__(self, state: State, next_token_loss: LossFunction) -> None:
         super().__init__(state, next_token_loss)
         self.rewards = Rewards(state)
-        self.latest_groups: list[dict[str, Any]] = []  # some of the last step's replies, for samples/
-        self.idle_steps = 0  # consecutive steps in which no group had different rewards
-        self.unscored_steps = 0  # the same, in which no reply had any reward
-        self.has_said_cut_off = False
-        self.decoders = KeptDecoders(state.model) if keeps_decoders(state) else None
+        self.replies_to_save: list[dict[str, Any]] = []  # some of the last step's replies, for samples/
+        self.steps_with_equal_rewards = 0  # consecutive steps in which no group had different rewards
+        self.steps_without_rewards = 0  # consecutive steps in which every reward was NaN
+        self.has_warned_of_truncation = False
+        # A decoder holds a KV cache and a CUDA graph for generation, which are slow to set up again at every step.
+        self.decoders = KeptDecoders(state.model) if can_reuse_decoders(state) else None
 
     def generate(self, prompts: list[Prompt], temperature: float) -> list[list[int]]:
-        """Samples from the whole distribution, with no top-k, since the gradient is that of those probabilities."""
+        """Returns the token ids of one reply per prompt. There is no top-k: the loss assumes the full distribution."""
         state = self.state
         assert state.cfg.reply_tokens
         sampling = Sampling(max_new_tokens=state.cfg.reply_tokens, temperature=temperature, top_k=0)
@@ -169,73 +180,84 @@ class GRPO(Objective):
             yield self.next_batch()
 
     def next_prompts(self) -> list[Prompt]:
+        """Returns this rank's prompts for the current step, from an order that is shuffled anew in each epoch."""
         state = self.state
         per_rank = state.cfg.global_batch // state.ranks.size
-        done = max(0, state.progress.sequences - state.cfg.global_batch)  # the loop has counted this step already
+        # The training loop has already added this step's prompts to `progress.sequences`.
+        prompts_seen = max(0, state.progress.sequences - state.cfg.global_batch)
         prompts = self.rewards.prompts["train"]
-        order = dataset.epoch_order(len(prompts), state.cfg.seed, done + state.ranks.rank * per_rank, per_rank)
-        return [prompts[number] for numbers, _ in order for number in numbers.tolist()]
+        order = dataset.epoch_order(len(prompts), state.cfg.seed, prompts_seen + state.ranks.rank * per_rank, per_rank)
+        return [prompts[index] for indices, _ in order for index in indices.tolist()]
 
     def next_batch(self) -> Batch:
         """Generates and scores this step's replies. They depend only on the weights, the seed and the step."""
         state = self.state
-        size = state.cfg.samples_per_prompt
+        group_size = state.cfg.samples_per_prompt
         prompts = self.next_prompts()
-        repeated = [prompt for prompt in prompts for _ in range(size)]
-        replies = self.generate(repeated, state.cfg.reply_temperature)
-        rewards, means = self.rewards.judge(repeated, replies)
-        advantages = advantages_of(rewards.view(-1, size))
+        repeated_prompts = [prompt for prompt in prompts for _ in range(group_size)]
+        replies = self.generate(repeated_prompts, state.cfg.reply_temperature)
+        rewards, means = self.rewards.judge(repeated_prompts, replies)
+        advantages = advantages_of(rewards.view(-1, group_size))
 
-        # A group whose rewards are all equal has no gradient, and is left out. Its tokens still count in the mean.
-        teaches = advantages.any(1)
-        kept = teaches.nonzero()[:, 0].tolist() or [0]
-        lengths = torch.tensor([len(reply) for reply in replies]).view(-1, size)
-        counts = torch.stack([lengths.sum(), lengths[kept].sum(), teaches.sum()])
-        tokens, kept_tokens, teaching_groups = state.ranks.sum(counts).tolist()
-        self.check_progress(means, teaching_groups)
+        # A group whose rewards are all equal has no gradient, so it is left out of the batch. The advantages are scaled
+        # by kept_tokens / tokens below, so that the loss is still a mean over the tokens of all the groups.
+        has_gradient = advantages.any(1)
+        kept_groups = has_gradient.nonzero()[:, 0].tolist() or [0]  # a batch needs at least one group
+        lengths = torch.tensor([len(reply) for reply in replies]).view(-1, group_size)
+        counts = torch.stack([lengths.sum(), lengths[kept_groups].sum(), has_gradient.sum()])
+        tokens, kept_tokens, groups_with_gradient = state.ranks.sum(counts).tolist()
+        self.check_progress(means, groups_with_gradient)
 
         state.progress.tokens += tokens
-        self.latest_groups = self.rewards.latest_records(SAVED_GROUPS * size)
+        self.replies_to_save = self.rewards.latest_records(SAVED_GROUPS * group_size)
         for name, mean in means.items():
             log(name, mean)
         groups = [
-            Group(prompts[n].ids, replies[n * size : (n + 1) * size], advantages[n] * kept_tokens / tokens)
-            for n in kept
+            Group(prompts[n].ids, replies[n * group_size : (n + 1) * group_size], advantages[n] * kept_tokens / tokens)
+            for n in kept_groups
         ]
-        can_share = capabilities(state.model.config).masks_packed_sequences  # or each reply gets a copy of its prompt
-        return packed(groups, max(SHARED_LENGTH, state.block_size) if can_share else 0, state.device)
+        # If the model cannot mask attention within a packed sequence, each reply gets its own sequence with the prompt.
+        can_share_prompt = capabilities(state.model.config).masks_packed_sequences
+        return pack_groups(groups, max(SHARED_LENGTH, state.block_size) if can_share_prompt else 0, state.device)
 
-    def check_progress(self, means: dict[str, float], teaching_groups: int) -> None:
-        """Says so if most replies are cut off or the rewards teach nothing. It stops the run if there are none."""
-        self.unscored_steps = self.unscored_steps + 1 if math.isnan(means["reward"]) else 0
-        if self.unscored_steps == IDLE_STEPS:
-            raise StepFailed(f"for {IDLE_STEPS} steps, every reply's reward has been None or NaN")
-        self.idle_steps = 0 if teaching_groups or self.unscored_steps else self.idle_steps + 1
+    def check_progress(self, means: dict[str, float], groups_with_gradient: int) -> None:
+        """Warns if most replies are truncated, or the rewards give no gradient. Stops if no reply gets a reward."""
+        self.steps_without_rewards = self.steps_without_rewards + 1 if math.isnan(means["reward"]) else 0
+        if self.steps_without_rewards == PATIENCE_STEPS:
+            raise StepFailed(f"for {PATIENCE_STEPS} steps, every reply's reward has been None or NaN")
+        self.steps_with_equal_rewards = (
+            0 if groups_with_gradient or self.steps_without_rewards else self.steps_with_equal_rewards + 1
+        )
         if self.state.ranks.rank:
             return
-        if means["reply_cut_off"] > 0.5 and not self.has_said_cut_off:
-            self.has_said_cut_off = True
+        if means["reply_cut_off"] > 0.5 and not self.has_warned_of_truncation:
+            self.has_warned_of_truncation = True
             share = f"{means['reply_cut_off']:.0%} of the replies"
             say(
                 f"warning: {share} were cut off at {self.state.cfg.reply_tokens} tokens; --reply_tokens sets that limit"
             )
-        if self.idle_steps == IDLE_STEPS:
+        if self.steps_with_equal_rewards == PATIENCE_STEPS:
             say(
-                f"warning: for {IDLE_STEPS} steps, all the replies to a prompt have had the same reward, which teaches "
-                "nothing. If that reward is low, give partial credit, more --reply_tokens or --samples_per_prompt."
+                f"warning: for {PATIENCE_STEPS} steps, all the replies to a prompt have had the same reward, "
+                "which teaches nothing. "
+                "If that reward is low, give partial credit, more --reply_tokens or --samples_per_prompt."
             )
 
     def loss(self, model: LanguageModel, batch: Batch) -> tuple[Tensor, Tensor]:
-        if batch.advantages is None:  # a batch of the data's own, as in the checks before training and saving
+        if batch.advantages is None:  # a batch from the dataset, as used by the checks before training and saving
             return self.next_token_loss(model, batch)
         temperature = self.state.cfg.reply_temperature
 
         def policy_loss(log_probs: Tensor, targets: Tensor, advantages: Tensor) -> Tensor:
             tempered = log_probs if temperature == 1 else (log_probs / temperature).log_softmax(-1)
             log_prob = scoring.log_prob_of(tempered, targets)
-            return -advantages * (log_prob - log_prob.detach()).exp()  # a ratio of 1, with the gradient of `log_prob`
+            # The probability ratio has the value 1, and the same gradient as `log_prob`.
+            return -advantages * (log_prob - log_prob.detach()).exp()
 
-        return scoring.at_targets(model, batch, self.state.route, policy_loss, batch.advantages)[0].sum(), batch.count()
+        # This applies `policy_loss` to the log-probabilities at each target token, a chunk of tokens at a time.
+        chunked_loss = self.state.route
+        token_losses, *_ = scoring.at_targets(model, batch, chunked_loss, policy_loss, batch.advantages)
+        return token_losses.sum(), batch.count()
 
     # Validation
 
@@ -243,8 +265,8 @@ class GRPO(Objective):
         """Scores a greedy reply to each held-out prompt. `val_loss` is the reward's negative, so lower is better."""
         state = self.state
         held_out = self.rewards.prompts["val"]
-        numbers = dataset.evenly(len(held_out), state.cfg.eval_sequences or 1)[state.ranks.rank :: state.ranks.size]
-        prompts = [held_out[number] for number in numbers]
+        indices = dataset.evenly(len(held_out), state.cfg.eval_sequences or 1)[state.ranks.rank :: state.ranks.size]
+        prompts = [held_out[index] for index in indices]
         _, means = self.rewards.judge(prompts, self.generate(prompts, temperature=0))
         return {"val_loss": 0.0 - means["reward"]} | {f"val_{name}": mean for name, mean in means.items()}
 
@@ -255,21 +277,21 @@ class GRPO(Objective):
         return f"reward {0.0 - val_loss:.4f}"
 
     def sample(self) -> str:
-        """Returns a few of the validation replies, and writes some of the last step's groups beside them."""
+        """Returns a few validation replies as text, and writes some of the last step's replies to samples/."""
         path = Path(self.state.cfg.out_dir, "samples", f"{self.state.progress.step:06d}.jsonl")
         with storage.writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text("".join(json.dumps(record) + "\n" for record in self.latest_groups), encoding="utf-8")
+            path.write_text("".join(json.dumps(record) + "\n" for record in self.replies_to_save), encoding="utf-8")
         return self.rewards.examples
 
-    def warnings(self, rows: list[Row]) -> list[str | None]:
-        start = self.state.initial_val_loss
+    def warnings(self, log_rows: list[Row]) -> list[str | None]:
+        start = self.state.initial_val_loss  # each of these "losses" is a negated reward
         best = self.state.progress.best_val_loss
         if best is None:
             return ["no held-out reply ever had a reward, so there is no ckpt.pt. The final model is latest.pt."]
         if start is not None and best >= start:
             return [f"the held-out reward never rose above its first {0.0 - start:.4f}. Read the replies in samples/."]
-        final = rows[-1]["val_loss"]
+        final = log_rows[-1]["val_loss"]
         if start is not None and final > start:
             return [
                 f"the held-out reward ended at {0.0 - final:.4f}, below its first {0.0 - start:.4f}. "
@@ -280,6 +302,7 @@ class GRPO(Objective):
     # Saving and resuming
 
     def to_save(self) -> dict[str, Any]:
+        """Returns hashes of the user's reward files and the built-in rewards' version, to detect later changes."""
         return {"rewards": self.rewards.scorer.hashes, "scoring_rules": scorer.RULES_VERSION}
 
     def write_files(self, folder: Path) -> None:
@@ -296,27 +319,36 @@ class GRPO(Objective):
         return request.repeated_flag("reward", self.state.cfg.reward) if self.rewards.scorer.files else []
 
 
-def keeps_decoders(state: State) -> bool:
-    """Whether a decoding graph serves later steps too. By default it does not after an edit, which it could miss."""
+def can_reuse_decoders(state: State) -> bool:
+    """Whether the CUDA graphs that generate replies may be recorded once and reused in later steps.
+
+    By default they are not if the user has edited the scripts, since a replay would not run the edit's Python code.
+    """
     if not (runtime.has_graphs(state.device) and capabilities(state.model.config).takes_kv_cache):
         return False
     return shipped.why_code_may_differ() is None if state.cfg.cuda_graphs is None else state.cfg.cuda_graphs
 
 
 def prompts_of(table: Table, data: Data, split: str) -> Prompts:
+    """Returns the split's prompts that leave room in the context for a reply."""
     return Prompts(data, split, table.model_config.block_size, table.cfg.reply_tokens or 0)
 
 
 def advantages_of(rewards: Tensor) -> Tensor:
-    """Normalises (groups, replies) rewards within each group. A reply with no reward has NaN, and gets no advantage."""
-    gaps = rewards - rewards.nanmean(1, keepdim=True)
-    deviation = (gaps.square().nansum(1, keepdim=True) / (rewards.isfinite().sum(1, keepdim=True) - 1)).sqrt()
-    differs = rewards.nan_to_num(-torch.inf).amax(1) > rewards.nan_to_num(torch.inf).amin(1)  # a mean is rounded
-    return torch.where(differs[:, None], gaps / (deviation + 1e-4), 0).nan_to_num(0).float()
+    """Normalises (groups, replies) rewards within each group. A reply whose reward is NaN gets an advantage of 0."""
+    centered = rewards - rewards.nanmean(1, keepdim=True)
+    std = (centered.square().nansum(1, keepdim=True) / (rewards.isfinite().sum(1, keepdim=True) - 1)).sqrt()
+    # Compare the maximum with the minimum, because rounding in the mean can make `centered` nonzero for equal rewards.
+    has_different_rewards = rewards.nan_to_num(-torch.inf).amax(1) > rewards.nan_to_num(torch.inf).amin(1)
+    return torch.where(has_different_rewards[:, None], centered / (std + 1e-4), 0).nan_to_num(0).float()
 
 
-def packed(groups: list[Group], max_length: int, device: torch.device) -> Batch:
-    """Puts each prompt's replies after it in one sequence. Their positions restart at its end, so none sees another."""
+def pack_groups(groups: list[Group], max_length: int, device: torch.device) -> Batch:
+    """Builds a batch whose sequences each hold one prompt followed by as many of its replies as fit in `max_length`.
+
+    Each reply's positions restart at the end of the prompt. The model derives its attention mask from the positions, so
+    a reply attends to the prompt but not to the other replies.
+    """
     sequences: list[list[tuple[int, int, int, float]]] = []  # each token's input, target, position and advantage
     for group in groups:
         prompt = [(token, IGNORE, position, 0.0) for position, token in enumerate(group.prompt[:-1])]
@@ -325,7 +357,7 @@ def packed(groups: list[Group], max_length: int, device: torch.device) -> Batch:
             if len(sequences[-1]) > len(prompt) and len(sequences[-1]) + len(reply) > max_length:
                 sequences.append(list(prompt))
             inputs = [group.prompt[-1], *reply]
-            sequences[-1] += [(inputs[at], target, len(prompt) + at, advantage) for at, target in enumerate(reply)]
+            sequences[-1] += [(inputs[i], target, len(prompt) + i, advantage) for i, target in enumerate(reply)]
 
     longest = max(map(len, sequences))
     padded = [tokens + [(0, IGNORE, 0, 0.0)] * (longest - len(tokens)) for tokens in sequences]

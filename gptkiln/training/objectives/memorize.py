@@ -1,4 +1,4 @@
-"""--memorize: trains on every conversation until the model can write each reply word for word, to teach it facts."""
+"""--memorize: teaches a model facts, by training on conversations until it can reproduce every reply word for word."""
 
 import math
 from typing import Any
@@ -22,18 +22,22 @@ from gptkiln.training.trackers import Row
 from model import IGNORE
 
 MAX_EPOCHS = 40
-ANCHOR = 2.0  # new facts spill over into the answers to other questions, unless an anchor holds those
+# The weight of the KL penalty in anchor.py. Without it, new facts leak into the answers to unrelated questions.
+DEFAULT_ANCHOR_WEIGHT = 2.0
 LORA_LEARNING_RATE = 1e-3
-STEPS_PER_EPOCH = 12  # the batch is made small enough for about this many
+STEPS_PER_EPOCH = 12  # the batch size is lowered so that an epoch has about this many steps
 
 
 class Memorize(NextToken):
+    """Next-token training that validates on the training data, and stops once every reply is reproduced exactly."""
+
     @classmethod
     def accept_data(cls, cfg: TrainingConfig, data: Data, resumed: Resumed | None) -> None:
-        data.refuse_prompts()
-        if cfg.mix or not data.masks:
+        data.refuse_prompts()  # prompts without replies have nothing to memorize
+        if cfg.mix or not data.masks:  # only conversations have masks
             raise UserError("--memorize is for one dataset of conversations, such as questions with their answers")
-        # Up to version 0.3, a run also trained on the files that were given for validation, and it goes on doing so.
+        # A new run does not train on files that the user gave explicitly for validation. A resumed run does so if its
+        # checkpoint says that it did, or if the checkpoint is too old to say.
         data.train_and_validate_on_all(bool(resumed and resumed.training.get("memorizes_given_validation", True)))
 
     @classmethod
@@ -41,13 +45,13 @@ class Memorize(NextToken):
         require_model(plan, "--memorize")
         if not (plan.data and plan.start):
             return
-        reason = "to memorize"
+        reason = "to memorize"  # `table.fill` sets defaults, and shows the user this reason for them
         sequences = cls.epoch_size(table, plan.data)
         smallest_batch = 2 if table.model_config.block_size <= 256 else 1
         table.fill(reason, batch_size=min(table.cfg.batch_size, max(smallest_batch, sequences // STEPS_PER_EPOCH)))
         table.fill(reason, schedule="constant", eval_sequences=sequences)
-        if plan.start.tokenizer.chat_template:
-            table.fill(reason, anchor=ANCHOR)
+        if plan.start.tokenizer.chat_template:  # the checkpoint to fine-tune is a chat model
+            table.fill(reason, anchor=DEFAULT_ANCHOR_WEIGHT)
         if table.cfg.lora_rank and table.cfg.optimizer == "adamw":
             table.fill(reason, learning_rate=LORA_LEARNING_RATE)
 
@@ -58,22 +62,31 @@ class Memorize(NextToken):
             table.fill(f"at most {MAX_EPOCHS} epochs", max_iters=math.ceil(MAX_EPOCHS * sequences / global_batch))
 
     def recalled(self, model: LanguageModel, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Counts the conversations whose every target is the likeliest token, so that greedy decoding writes them."""
+        """Returns how many of the batch's conversations are recalled, and how many conversations the batch has.
+
+        A conversation is recalled if each of its target tokens is the model's top prediction, so that greedy decoding
+        would reproduce its replies.
+        """
 
         def is_missed(log_probs: Tensor, targets: Tensor, _: Tensor) -> Tensor:
             return (log_probs.argmax(-1) != targets).float()
 
         assert batch.positions is not None
-        numbers = (batch.positions == 0).flatten().cumsum(0).view_as(batch.positions) - 1  # each token's conversation
-        missed, numbers_of_targets = at_targets(model, batch, self.state.route, is_missed, numbers)
-        zeros = torch.zeros(numbers.numel(), device=missed.device)
-        has_targets = zeros.index_add(0, numbers.flatten(), (batch.targets != IGNORE).flatten().float()) > 0
-        has_misses = zeros.index_add(0, numbers_of_targets, missed) > 0
+        # Number the packed conversations, whose positions each start at 0, and label every token with its conversation.
+        conversation_ids = (batch.positions == 0).flatten().cumsum(0).view_as(batch.positions) - 1
+        # `at_targets` returns `is_missed` at each target token, and the conversation of each of those tokens.
+        chunked_loss = self.state.route
+        missed, target_conversation_ids = at_targets(model, batch, chunked_loss, is_missed, conversation_ids)
+        zeros = torch.zeros(conversation_ids.numel(), device=missed.device)
+        has_targets = zeros.index_add(0, conversation_ids.flatten(), (batch.targets != IGNORE).flatten().float()) > 0
+        has_misses = zeros.index_add(0, target_conversation_ids, missed) > 0
         return (has_targets & ~has_misses).sum(), has_targets.sum()
 
     def validate(self) -> Row:
-        rows = self.state.rows("val")
-        return super().validate() | {"recalled": evaluation.mean_of(self.recalled, self.state, rows, len(rows))}
+        sequences = self.state.rows("val")
+        return super().validate() | {
+            "recalled": evaluation.mean_of(self.recalled, self.state, sequences, len(sequences))
+        }
 
     def is_better(self, val_loss: float, best: float | None) -> bool:
         return True  # nothing is held out, so the latest model is the one to keep
@@ -84,13 +97,15 @@ class Memorize(NextToken):
     def summary(self, best: Row) -> list[str]:
         if "recalled" not in best:
             return []
-        count = len(self.state.data.ends["val"])
-        fitting = count - dataset.pack(self.state.data, "val", self.state.block_size).skipped
-        return [f"recalled {round(best['recalled'] * fitting):,} of {count:,} conversations, word for word"]
+        count = len(self.state.data.ends["val"])  # `ends` has one entry per conversation
+        count_within_context = count - dataset.pack(self.state.data, "val", self.state.block_size).skipped
+        return [
+            f"recalled {round(best['recalled'] * count_within_context):,} of {count:,} conversations, word for word"
+        ]
 
-    def warnings(self, rows: list[Row]) -> list[str | None]:
-        warnings = [verdict.worse_than_the_start(self.state, rows)]
-        if not self.is_done(rows[-1]):
+    def warnings(self, log_rows: list[Row]) -> list[str | None]:
+        warnings = [verdict.worse_than_the_start(self.state, log_rows)]
+        if not self.is_done(log_rows[-1]):
             warnings.append(
                 "some are not recalled. Look for a question with two answers, or resume with more --epochs."
             )

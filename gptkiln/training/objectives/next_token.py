@@ -1,4 +1,4 @@
-"""The usual way of training, on text or on the replies of conversations: predict each next token."""
+"""The default objective: predict each next token of a text, or of the assistant's replies in conversations."""
 
 from torch import Tensor
 
@@ -8,5 +8,7 @@ from gptkiln.training.objectives.base import Objective
 
 
 class NextToken(Objective):
+    """Trains with the cross-entropy that train.py's `next_token_loss` computes."""
+
     def loss(self, model: LanguageModel, batch: Batch) -> tuple[Tensor, Tensor]:
         return self.next_token_loss(model, batch)
