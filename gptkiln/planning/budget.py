@@ -1,4 +1,9 @@
-"""The formulas that fit a run to its text and its time. docs/training.md says what their constants were fitted on."""
+"""Formulas that choose a run's length, model size, batch size and regularisation from its data and its time budget.
+
+A "timed run" is a run with --train_minutes. A "head start" (--head_start) initialises a new model so that it already
+predicts the training text's bigrams and copies from its context. docs/training.md lists the experiments that the
+constants were fitted on.
+"""
 
 import math
 from dataclasses import replace
@@ -13,18 +18,20 @@ from gptkiln.planning import estimate
 
 MAX_PASSES = 4  # repeated text is about as good as new for this many epochs: Muennighoff et al., arXiv 2305.16264
 MAX_REGULARISED_EPOCHS = 24  # with matching weight decay and dropout, a short run gains from this many epochs
-MANY_EPOCHS = 24  # beyond these, a run is limited by its text and not by its time
-SHORT_RUN_STEPS = 750
-MIN_DROPOUT = 0.03  # any less makes no difference to the loss, and takes as much time as more would
+MANY_EPOCHS = 24  # beyond this many epochs, the amount of text limits a run more than its time does
+SHORT_RUN_STEPS = 750  # a run is extended beyond MAX_PASSES epochs only up to this many steps
+MIN_DROPOUT = 0.03  # a lower dropout does not change the loss, but slows training as much as a higher one
 TOKENS_PER_PARAMETER = 20  # the compute-optimal ratio of Hoffmann et al., arXiv 2203.15556
-# For --train_minutes. These count the parameters in the blocks alone.
+# Limits on the model size of a timed run. They count only the parameters in the transformer blocks.
 TIMED_TOKENS_PER_PARAMETER = 4.0  # the fewest training tokens for each parameter, in a run of one epoch or less
-PARAMETERS_PER_TOKEN = 15.0  # the most parameters for each token of the text
-SMALL_TEXT = 100_000  # tokens
+MAX_PARAMETERS_PER_TOKEN = 15.0  # the most parameters for each token of the text
+SMALL_TEXT_TOKENS = 100_000  # tokens
 SMALL_TEXT_CONTEXT = 64
-ASSUMED_FLOPS = {"cpu": 5e10, "mps": 1e12, "cuda": 5e13}  # a second. Most Macs have a small GPU, and it uses float32.
+# FLOPs per second. The value for "mps" is low, since most Macs have a small GPU, which trains in float32.
+ASSUMED_FLOPS = {"cpu": 5e10, "mps": 1e12, "cuda": 5e13}
 WIDTHS = (64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048)
-CONTEXTS = ((96, 64), (256, 128), (512, 256), (math.inf, 512))  # the context for a model that is below each width
+# Each entry is (width limit, context length). A model gets the context of the first limit that its width is below.
+CONTEXT_BY_WIDTH = ((96, 64), (256, 128), (512, 256), (math.inf, 512))
 
 
 def assumed_speed(device: str) -> float:
@@ -33,39 +40,54 @@ def assumed_speed(device: str) -> float:
 
 
 def training_seconds(minutes: float) -> float:
-    """What is left of a budget after starting Python, timing the machine, and evaluating."""
+    """Returns the seconds of a time budget that remain after starting Python, measuring the speed and evaluating."""
     return max(1.0, 60 * minutes * 0.95 - 4)
 
 
 def run_length(cfg: TrainingConfig, model: LanguageModel, data: Data | None, is_regularised: bool = False) -> int:
-    """Returns the number of steps: from a budget or --max_iters if there is one, or else from the model and data."""
+    """Returns the number of training steps.
+
+    It comes from --train_tokens, --train_flops or --max_iters if one is set, and otherwise from the sizes of the model
+    and the data. `is_regularised` says that weight decay and dropout will be raised to match the number of epochs,
+    which allows more epochs.
+    """
     context = model.config.block_size
-    per_step = cfg.global_batch * (data.usual_length(context) if data else context)
+    # `usual_length` is the sequence length of most batches. It is below the context if only a few conversations are
+    # long.
+    tokens_per_step = cfg.global_batch * (data.usual_length(context) if data else context)
     if cfg.train_tokens:
-        return max(1, cfg.train_tokens // per_step)
+        return max(1, cfg.train_tokens // tokens_per_step)
     if cfg.train_flops:
-        return max(1, int(cfg.train_flops / estimate.flops_per_token(model) // per_step))
+        return max(1, int(cfg.train_flops / estimate.flops_per_token(model) // tokens_per_step))
     if cfg.max_iters:
         return cfg.max_iters
 
-    # Further embeddings, such as those of n-grams, are only looked up, so they do not call for a longer run.
-    usual_embeddings = sum(each.weight.numel() for each in (model.embed, model.pe) if each is not None)
-    parameters = model.parameter_count() - estimate.embedding_parameters(model) + usual_embeddings
+    # Count only the token and position (`pe`) embeddings. Extra tables, such as bigram embeddings, are only looked up,
+    # so they do not call for a longer run.
+    standard_embeddings = sum(each.weight.numel() for each in (model.embed, model.pe) if each is not None)
+    parameters = model.parameter_count() - estimate.embedding_parameters(model) + standard_embeddings
     tokens = TOKENS_PER_PARAMETER * parameters
     if data:
-        text = data.training_tokens(context)
-        tokens = min(tokens, MAX_PASSES * text)
+        epoch_tokens = data.training_tokens(context)
+        tokens = min(tokens, MAX_PASSES * epoch_tokens)
     if data and is_regularised:
-        if model.config.tie_embeddings:  # the head counts even so, since tying follows from the length
+        # Count a tied head as if it were untied, since `regularisation` decides on tying from the run's length.
+        if model.config.tie_embeddings:
             parameters += model.embed.weight.numel()
-        short_run = min(TOKENS_PER_PARAMETER * parameters, MAX_REGULARISED_EPOCHS * text, SHORT_RUN_STEPS * per_step)
+        short_run = min(
+            TOKENS_PER_PARAMETER * parameters, MAX_REGULARISED_EPOCHS * epoch_tokens, SHORT_RUN_STEPS * tokens_per_step
+        )
         tokens = max(tokens, short_run)
-    steps = max(1, tokens // per_step)
+    steps = max(1, tokens // tokens_per_step)
     return min(steps, cfg.iters_cap or steps)
 
 
 def regularisation(epochs: float) -> Settings:
-    """More epochs need more weight decay and dropout. Above eight the head is tied, and above 80 the input is noisy."""
+    """Returns the regularisation settings for a run of this many epochs.
+
+    Weight decay and dropout grow with the epochs. Above 8 epochs, the LM head is tied to the token embedding. Above 80,
+    some input tokens are replaced with random ones (`token_noise`).
+    """
     if epochs <= 1:
         return {}
     is_tied = epochs > 8
@@ -79,49 +101,62 @@ def regularisation(epochs: float) -> Settings:
         "weight_decay": round(weight_decay, 2),
         "embed_weight_decay": round(embed_weight_decay, 2),
         "dropout": round(dropout, 2),
-        "attention_dropout": 0.0 if dropout else None,  # this kind gave a worse loss, and halves a CPU's speed
+        # Attention dropout stays off: it gives a worse loss, and halves the training speed on a CPU.
+        "attention_dropout": 0.0 if dropout else None,
         "token_noise": round(min(0.25, max(0.0, 0.2 * math.log2(epochs / 80))), 2),
         "tie_embeddings": is_tied,
     }
 
 
 def rate_for_epochs(epochs: float) -> float:
-    """A factor on the learning rate, which is best lower when the text is seen very many times."""
+    """Returns a learning-rate multiplier, which is below 1 for a run of very many epochs."""
     return max(0.6, min(1.0, MANY_EPOCHS / epochs))
 
 
 def rate_for_head_start(steps: int) -> float:
-    """A factor on the learning rate. A short run has no time to win back what large steps erase of a head start."""
+    """Returns a learning-rate multiplier for a run with --head_start.
+
+    Large updates erase what the initial weights already predict, and a short run has no time to learn it again.
+    """
     return min(1.0, (steps / 100) ** 2)
 
 
 def bigram_buckets(vocab_size: int) -> int:
-    """More would hardly lower the loss, and the optimizer updates every row in every step."""
+    """Returns the number of rows in the hashed bigram embedding table.
+
+    More rows would hardly lower the loss, and they cost time, since the optimizer updates every row in every step.
+    """
     return min(8 * vocab_size, 65536)
 
 
 def size_for_width(width: int, head_size: int | None = None, kv_heads: int = 1) -> Settings:
-    """Depth, heads and context follow the width, so that one number sets the model's size."""
-    wanted = width / (32 if width < 256 else 64)
-    heads = [n for n in range(kv_heads, width + 1, kv_heads) if head_size or width % (2 * n) == 0] or [kv_heads]
-    context = next(tokens for below, tokens in CONTEXTS if width < below)
+    """Returns the depth, the number of heads and the context length that go with a model width."""
+    ideal_heads = width / (32 if width < 256 else 64)
+    valid_heads = [n for n in range(kv_heads, width + 1, kv_heads) if head_size or width % (2 * n) == 0] or [kv_heads]
+    context = next(tokens for width_limit, tokens in CONTEXT_BY_WIDTH if width < width_limit)
     depth = max(1, round((width / 32) ** 0.75))
-    return dict(n_embed=width, n_head=min(heads, key=lambda n: abs(n - wanted)), n_layer=depth, block_size=context)
+    return dict(
+        n_embed=width, n_head=min(valid_heads, key=lambda n: abs(n - ideal_heads)), n_layer=depth, block_size=context
+    )
 
 
 def batch_sequences(config: GPTConfig, flops: float) -> int:
-    """The best batch grows as the run's tokens to the power 0.38, as nanochat found for Muon."""
+    """Returns the global batch size, in sequences, for a run that has this many FLOPs to spend.
+
+    The best batch size grows as the run's tokens to the power 0.38, as nanochat found for Muon.
+    """
     tokens = flops / estimate.flops_per_token(meta_model.build_on_meta(config))
     return 4 * max(1, round(1536 * (tokens / 1e6) ** 0.38 / config.block_size / 4))
 
 
 def most_parameters(training_tokens: float, text_tokens: int, has_head_start: bool = False) -> float:
-    """How large the blocks should be. Repeated text is worth less, which favours size, but by no more than twice.
+    """Returns the most parameters that the transformer blocks of a timed run should have.
 
-    So does a head start, which is worth about as much as twice the tokens.
+    Repeated text is worth less than new text, so a run of several epochs is better spent on a model up to twice as
+    large. --head_start also doubles the limit, since it is worth about as much as training on twice the tokens.
     """
-    repeats = 2 if has_head_start else min(2, max(1, training_tokens / text_tokens))
-    return min(training_tokens * repeats / TIMED_TOKENS_PER_PARAMETER, PARAMETERS_PER_TOKEN * text_tokens)
+    size_factor = 2 if has_head_start else min(2, max(1, training_tokens / text_tokens))
+    return min(training_tokens * size_factor / TIMED_TOKENS_PER_PARAMETER, MAX_PARAMETERS_PER_TOKEN * text_tokens)
 
 
 def widest_model(config: GPTConfig, cfg: TrainingConfig, flops: float, text_tokens: int) -> int:
@@ -132,27 +167,38 @@ def widest_model(config: GPTConfig, cfg: TrainingConfig, flops: float, text_toke
     for width in WIDTHS[1:]:
         model = meta_model.build_on_meta(replace(config, **size_for_width(width), n_kv_head=None, head_size=None))
         tokens = flops / estimate.flops_per_token(model)
-        in_blocks = sum(p.numel() for p in model.blocks.parameters()) - estimate.embedding_parameters(model.blocks)
+        block_parameters = sum(p.numel() for p in model.blocks.parameters()) - estimate.embedding_parameters(
+            model.blocks
+        )
         # Weights, gradients and moments take up to 16 bytes a parameter, and activations need as much again.
-        if in_blocks > most_parameters(tokens, text_tokens, cfg.head_start) or 32 * model.parameter_count() > available:
+        if (
+            block_parameters > most_parameters(tokens, text_tokens, cfg.head_start)
+            or 32 * model.parameter_count() > available
+        ):
             break
         widest = width
     return widest
 
 
 def choose_size(
-    config: GPTConfig, cfg: TrainingConfig, given: Settings, flops: float, text: dict[str, int]
+    config: GPTConfig, cfg: TrainingConfig, given: Settings, flops: float, split_tokens: dict[str, int]
 ) -> Settings:
-    """Returns the model's size for a timed run, apart from the `given` fields. `text` has each split's tokens."""
+    """Returns the size settings for a timed run, except those that the user or a preset has already set in `given`.
+
+    `split_tokens` is the number of tokens in each split of the data.
+    """
     multiple = 2 * (given.get("n_head") or config.n_kv_head or 1)  # RoPE needs heads of an even width
-    width = multiple * math.ceil(widest_model(config, cfg, flops, text["train"]) / multiple)
+    width = multiple * math.ceil(widest_model(config, cfg, flops, split_tokens["train"]) / multiple)
     chosen = size_for_width(given.get("n_embed", width), config.head_size, config.n_kv_head or 1)
     # A small text teaches little about distant words, and a batch of more, shorter sequences is more varied.
-    longest = SMALL_TEXT_CONTEXT if text["train"] < SMALL_TEXT else chosen["block_size"]
-    chosen["block_size"] = min(longest, max(1, min(text.values()) - 1))
+    longest = SMALL_TEXT_CONTEXT if split_tokens["train"] < SMALL_TEXT_TOKENS else chosen["block_size"]
+    chosen["block_size"] = min(longest, max(1, min(split_tokens.values()) - 1))
     return {name: value for name, value in chosen.items() if name not in given}
 
 
 def rate_scale(tokens_per_step: int, steps: int) -> float:
-    """The best learning rate rises with the batch size and falls with the run's length, within the range we swept."""
+    """Returns a learning-rate multiplier that rises with the batch size and falls with the number of steps.
+
+    It is capped so that it stays within the range that the formula was fitted on.
+    """
     return min(2.0, min(2.0, (tokens_per_step / 1536) ** 0.3) * (500 / steps) ** 0.3)

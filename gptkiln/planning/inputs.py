@@ -1,4 +1,9 @@
-"""Opens the data that a run's settings name, and checks that it suits the model and any run that is resumed."""
+"""Opens the datasets that a run's settings name, and checks that they suit the model and the run being resumed.
+
+Throughout, `table` holds the settings with the source of each, `start` is the checkpoint that the run fine-tunes or
+resumes (None when it trains from scratch), and `resumed` is the saved state of the run that --resume continues.
+"Prepared" data is a folder of tokens that prepare.py wrote.
+"""
 
 import os
 from dataclasses import replace
@@ -13,20 +18,22 @@ from gptkiln.corpus import load, shards
 from gptkiln.corpus.load import Data
 from gptkiln.corpus.tokenizer import from_size
 from gptkiln.planning.resumed import Resumed, run_of
-from gptkiln.planning.table import OPEN, POSITIONS, Table
+from gptkiln.planning.table import OPEN, POSITION_SETTINGS, Table
 from gptkiln.weights import loading
 from gptkiln.weights.checkpoint import Checkpoint
 
-Weighted = list[tuple[Data, float]]  # each dataset, with its weight in a mixture
+WeightedDatasets = list[tuple[Data, float]]  # each dataset, with its weight in a mixture
 
 
-def find_moved(path: str, flag: str, resumed: Resumed) -> str:
-    """Looks for a resumed run's data where it was, where it would be if it moved with the run, and under data/."""
-    from_run = resumed.training.get("mix_from_run")
-    from_run = from_run.get(path) if isinstance(from_run, dict) else resumed.training.get("data_from_run")
-    for place in (path, f"{run_of(resumed.path)}/{from_run}", f"data/{Path(path).name}"):
-        if os.path.exists(place):
-            return place
+def find_moved_data(path: str, flag: str, resumed: Resumed) -> str:
+    """Finds a resumed run's data: at its saved path, at its saved path relative to the run's folder, or in data/."""
+    relative_path = resumed.training.get("mix_from_run")
+    relative_path = (
+        relative_path.get(path) if isinstance(relative_path, dict) else resumed.training.get("data_from_run")
+    )
+    for candidate in (path, f"{run_of(resumed.path)}/{relative_path}", f"data/{Path(path).name}"):
+        if os.path.exists(candidate):
+            return candidate
     raise UserError(f"the run's data is no longer at {path}; say where it is with --{flag}")
 
 
@@ -46,7 +53,7 @@ def dataset_weights(table: Table, resumed: Resumed | None, dry_run: bool) -> dic
         if not equals or not 0 < flags.convert("mix", float, weight) < 1e12:
             raise UserError(f"--mix {item} needs a weight above 0, as in --mix data/books=3 --mix data/code=1")
         if resumed and table[flag].source == "saved":
-            name = find_moved(name, flag, resumed)
+            name = find_moved_data(name, flag, resumed)
         weights[load.find_data(name)] = float(weight)
     if len({path.resolve() for path in weights}) < len(cfg.mix or []):
         raise UserError("--mix names a dataset twice; give each once, with its whole weight")
@@ -54,6 +61,7 @@ def dataset_weights(table: Table, resumed: Resumed | None, dry_run: bool) -> dic
 
 
 def open_dataset(path: Path, table: Table, start: Checkpoint | None, resumed: Resumed | None) -> Data:
+    """Opens one dataset. Token files that prepare.py did not write need a tokenizer from a flag or a checkpoint."""
     cfg = table.cfg
     tokenizer = None
     if shards.is_prepared(path):
@@ -62,7 +70,7 @@ def open_dataset(path: Path, table: Table, start: Checkpoint | None, resumed: Re
     elif resumed and start:
         tokenizer = start.tokenizer
     elif cfg.tokenizer == "none":
-        if not table.is_users("vocab_size"):
+        if not table.is_set_by_user("vocab_size"):
             raise UserError("--tokenizer none needs --vocab_size, to say how many ids there are")
         tokenizer = from_size(table["vocab_size"].value)
     elif cfg.tokenizer:
@@ -70,61 +78,73 @@ def open_dataset(path: Path, table: Table, start: Checkpoint | None, resumed: Re
     data = load.open_data(path, tokenizer, cfg.token_dtype, cfg.init_from, may_be_prompts=True)
     if start and cfg.init_from and not resumed:
         data.check_tokenizer(start.tokenizer, cfg.init_from, may_grow=True)
-    # A resumed run keeps the packing that it began with.
+    # Whether unusually long conversations get batches of their own. A resumed run keeps the choice that it began with.
     data.packs_long_examples_apart = (
         resumed.training.get("packs_long_examples_apart", False) if resumed else not cfg.mix
     )
     return data
 
 
-def open_datasets(table: Table, start: Checkpoint | None, resumed: Resumed | None, dry_run: bool) -> Weighted:
+def open_datasets(table: Table, start: Checkpoint | None, resumed: Resumed | None, dry_run: bool) -> WeightedDatasets:
     """Opens what --data or --mix names. In a dry run, there may be no data at all."""
     weights = dataset_weights(table, resumed, dry_run)
     return [(open_dataset(path, table, start, resumed), weight) for path, weight in weights.items()]
 
 
-def how_to_make_again(origin: Any, path: Path) -> str:
-    """Returns a line with the command that prepared a run's data, or "" if that is not known."""
+def advice_to_prepare_again(origin: Any, path: Path) -> str:
+    """Returns a line with the prepare.py command that made a run's data, or "" if the command is not known.
+
+    `origin` holds the sources, the flags and the gptkiln version that the data was prepared with.
+    """
     if not (isinstance(origin, dict) and origin):
         return ""
-    version = origin.get("gptkiln") or "0.1"  # another may tokenize or split the same text differently
+    version = origin.get("gptkiln") or "0.1"  # another version may tokenize or split the same text differently
     where = "" if version == VERSION else f" in gptkiln {version}, which is in the run's code/ if it trained the run"
     return f"\nThe same text gives it again{where}, with: {shards.prepare_command(origin, out=f'{path}-old')}"
 
 
 def use_models_tokenizer(data: Data, start: Checkpoint, init_from: str | None) -> None:
-    """Gives the data the tokenizer of the starting model, where that has the same ids and knows more."""
+    """Replaces the data's tokenizer with the checkpoint's, if that has the same ids and adds useful information."""
     if start.tokenizer.chat_template and not data.chat_datasets and start.tokenizer.extends(data.tokenizer):
         data.tokenizer = start.tokenizer  # so that the model keeps its chat template and special tokens
     if data.is_prompts and not data.tokenizer.chat_template:
         if start.tokenizer.chat_template:
-            again = shards.prepare_command(data.origin, tokenizer=init_from, out=f"{data.path}-chat")
-            raise UserError(f"this model has a chat template, and {data.path} was prepared without one. Run:\n{again}")
-        data.tokenizer = start.tokenizer  # which knows how the model's documents began
+            prepare_command = shards.prepare_command(data.origin, tokenizer=init_from, out=f"{data.path}-chat")
+            raise UserError(
+                f"this model has a chat template, and {data.path} was prepared without one. Run:\n{prepare_command}"
+            )
+        data.tokenizer = start.tokenizer  # it knows which token the model expects at the start of a document
 
 
 def compare_with_saved_run(data: Data, table: Table, start: Checkpoint, resumed: Resumed) -> None:
-    """A resumed run's data must be what it was, unless the user names other data. That makes it a new task."""
+    """Refuses to resume on changed data, unless the user named other data on purpose.
+
+    It also sets `resumed.is_new_task` if the data, the mixture's weights, the context length or RoPE has changed.
+    """
     stored = resumed.training
-    before = resumed.settings
+    old_settings = resumed.settings
     flag = "mix" if table.cfg.mix else "data"
-    is_same = data.fingerprint == stored.get("data_fingerprint") and data.checksum.matches(stored.get("data_checksum"))
-    if not is_same:
-        if table[flag].value == before[flag] or not table.is_users(flag):
+    is_same_data = data.fingerprint == stored.get("data_fingerprint") and data.checksum.matches(
+        stored.get("data_checksum")
+    )
+    if not is_same_data:
+        if table[flag].value == old_settings[flag] or not table.is_set_by_user(flag):
             raise UserError(
                 f"{data.path} is not the data that this run trained on; to go on with other data, give it another path"
-                + how_to_make_again(stored.get("data_origin"), data.path)
+                + advice_to_prepare_again(stored.get("data_origin"), data.path)
             )
         data.check_tokenizer(start.tokenizer, str(run_of(resumed.path)))
 
     def weights(mix: list[str] | None) -> list[str]:
         return [item.rpartition("=")[2] for item in mix or []]
 
-    has_new_positions = any(table[name].value != before[name] for name in POSITIONS)
-    resumed.is_new_task = not is_same or weights(table.cfg.mix) != weights(before["mix"]) or has_new_positions
+    has_new_positions = any(table[name].value != old_settings[name] for name in POSITION_SETTINGS)
+    resumed.is_new_task = (
+        not is_same_data or weights(table.cfg.mix) != weights(old_settings["mix"]) or has_new_positions
+    )
 
 
-def training_data(datasets: Weighted, table: Table, start: Checkpoint | None, resumed: Resumed | None) -> Data:
+def training_data(datasets: WeightedDatasets, table: Table, start: Checkpoint | None, resumed: Resumed | None) -> Data:
     """Checks the datasets, mixes them if there are several, and puts their absolute paths in the table."""
     for data, _ in datasets:
         data.validate_on_training_data_if_need_be()
@@ -149,18 +169,20 @@ def training_data(datasets: Weighted, table: Table, start: Checkpoint | None, re
 
 
 def open_watched(table: Table, data: Data) -> dict[str, Data]:
-    """Opens the data of --watch, and returns it by its name in the log."""
+    """Opens the extra validation datasets that --watch names. Returns each under the name that it has in the log."""
     watched: dict[str, Data] = {}
-    model = table.cfg.init_from or str(data.path)
+    model_name = table.cfg.init_from or str(data.path)
     for name in table.cfg.watch or []:
-        path = load.find_data(name if os.path.exists(name) or table.is_users("watch") else Path(name).name)
+        path = load.find_data(name if os.path.exists(name) or table.is_set_by_user("watch") else Path(name).name)
         tokenizer = None if shards.is_prepared(path) else data.tokenizer
-        other = load.open_data(path, tokenizer, table.cfg.token_dtype, model)
-        other.check_tokenizer(data.tokenizer, model)
-        if other.is_pairs:
+        watched_data = load.open_data(path, tokenizer, table.cfg.token_dtype, model_name)
+        watched_data.check_tokenizer(data.tokenizer, model_name)
+        if watched_data.is_pairs:
             raise UserError(f"--watch takes text or conversations, and {path} holds preference pairs")
-        other.validate_on_training_data_if_need_be()
-        watched[load.log_name(other, [*data.parts, *watched])] = other
+        watched_data.validate_on_training_data_if_need_be()
+        watched[load.log_name(watched_data, [*data.parts, *watched])] = watched_data
     if watched:
-        table["watch"] = replace(table["watch"], value=[os.path.abspath(other.path) for other in watched.values()])
+        table["watch"] = replace(
+            table["watch"], value=[os.path.abspath(watched_data.path) for watched_data in watched.values()]
+        )
     return watched

@@ -22,25 +22,26 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Plan:
-    """What will be run. A plan is never changed: `rules.apply_rules` returns a new one."""
+    """Everything that is decided before training starts. It is immutable: `rules.apply_rules` returns a new plan."""
 
     model_config: GPTConfig
     cfg: TrainingConfig
-    objective: type["Objective"]  # the way of training, such as next-token prediction or DPO
+    objective: type["Objective"]  # the training objective, such as next-token prediction or DPO
     data: Data | None  # None only in a dry run
     start: Checkpoint | None  # the checkpoint to resume or to fine-tune; None when training from scratch
-    resumed: Resumed | None
-    derived: list[str] = field(default_factory=list)  # the settings that follow from others
-    asked: Mapping[str, Any] = field(default_factory=dict)  # the settings that the user gave, as they were given
+    resumed: Resumed | None  # the saved settings and progress of the run that --resume continues
+    derived: list[str] = field(default_factory=list)  # the names of the settings computed from other settings
+    asked: Mapping[str, Any] = field(default_factory=dict)  # the settings from flags and --config, unmodified
     minutes: float | None = None  # --train_minutes, if this command gave it
-    adapter: lora.Adapter | None = None
+    adapter: lora.Adapter | None = None  # the LoRA configuration, if only an adapter is trained
     table: Mapping[str, Setting] = field(default_factory=dict)  # each setting with its source and reason
     requested: Mapping[str, Setting] = field(default_factory=dict)  # the table before any rule was applied
-    ranks: int = 1
-    speed: float | None = None  # FLOPs per second over all ranks, once they have been timed
-    watched: dict[str, Data] = field(default_factory=dict)  # the data of --watch, by its name in the log
-    inherited: dict[str, Any] = field(default_factory=dict)  # from the starting model, for every checkpoint to keep
-    origins: dict[str, Any] = field(default_factory=dict)  # see lineage.py
+    ranks: int = 1  # the number of processes (the world size)
+    speed: float | None = None  # the measured FLOPs per second over all ranks; None until it is measured
+    watched: dict[str, Data] = field(default_factory=dict)  # the extra validation datasets of --watch, by name
+    # Metadata of the starting checkpoint, which is copied into every checkpoint that this run saves.
+    inherited: dict[str, Any] = field(default_factory=dict)
+    origins: dict[str, Any] = field(default_factory=dict)  # the run's provenance; see lineage.py
 
     @property
     def first_step(self) -> int:
@@ -50,6 +51,7 @@ class Plan:
     def has_static_shapes(self) -> bool:
         """Whether every batch has the same shape, as compilation and a CUDA graph need."""
         context = self.model_config.block_size
+        # A few very long conversations get batches of their own, which are longer than the usual batch.
         has_long_examples = self.data and self.data.usual_length(context) < context
         return not (self.objective.generates_batches or has_long_examples)
 
@@ -69,7 +71,7 @@ class Plan:
 
 
 def trained_meta_model(config: GPTConfig, cfg: TrainingConfig, adapter: lora.Adapter | None) -> LanguageModel:
-    """Returns the model as it will be trained, but on the meta device, in order to measure it."""
+    """Returns the model as it will be trained, with any LoRA adapter, on the meta device, to estimate its costs."""
     model = meta_model.build_on_meta(config)
     if not adapter:
         return model

@@ -1,4 +1,8 @@
-"""Turns what the user asked for into a complete plan, and tells them what was chosen."""
+"""Turns the command line into a complete `Plan`, and tells the user which settings were chosen for them.
+
+`start` is the checkpoint that the run fine-tunes or resumes, or None when it trains from scratch. A "timed run" is a
+run with --train_minutes, which is planned a second time once the machine's speed has been measured.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,25 +21,25 @@ from gptkiln.device.distributed import Ranks
 from gptkiln.planning import fitting, inputs, lineage, precision, report, request, rules
 from gptkiln.planning.plan import Plan
 from gptkiln.planning.resumed import Resumed
-from gptkiln.planning.table import MACHINE, POSITIONS, Table
+from gptkiln.planning.table import MACHINE_SETTINGS, POSITION_SETTINGS, Table
 from gptkiln.weights import inheritance
 from optim import make_optimizer
 
-FEW_STEPS = 30
-ChooseObjective = Callable[[Table, Data | None, Resumed | None], Any]  # training.objectives.choose
+FEW_STEPS = 30  # an automatically chosen run length below this gets a warning
+ChooseObjective = Callable[[Table, Data | None, Resumed | None], Any]  # the type of training.objectives.choose
 
 
-def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks, choose_objective: ChooseObjective) -> Plan:
-    """Turns the command line into a complete plan. `flagged` holds the settings that were passed as flags."""
+def make_plan(options: TrainOptions, from_flags: Settings, ranks: Ranks, choose_objective: ChooseObjective) -> Plan:
+    """Turns the command line into a complete plan. `from_flags` holds the settings that were passed as flags."""
     if options.switch_iters is not None:
         say("warning: --switch_iters does nothing")
-    table, start, resumed = request.read_request(options, flagged)
-    asked = MappingProxyType(table.of("file", "flag"))
+    table, start, resumed = request.read_request(options, from_flags)
+    user_settings = MappingProxyType(table.of("file", "flag"))
     minutes = table.cfg.train_minutes
-    if not table.is_users("device") and (why := runtime.why_gpu_is_unusable()):
+    if not table.is_set_by_user("device") and (why := runtime.why_gpu_is_unusable()):
         say(f"warning: {why}")
     if not options.dry_run:
-        runtime.pick_device(table.cfg.device)  # which refuses a device that is not here
+        runtime.pick_device(table.cfg.device)  # raises an error if this machine lacks the device
     if not minutes:  # a timed run will choose a size that suits the other settings
         check_shape(table.model_config)
 
@@ -55,7 +59,7 @@ def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks, choose_obj
         data,
         start,
         resumed,
-        asked=asked,
+        asked=user_settings,
         minutes=minutes,
         adapter=start.adapter if start and resumed else inheritance.new_adapter(table.cfg, start, data),
         requested=table,
@@ -65,15 +69,16 @@ def make_plan(options: TrainOptions, flagged: Settings, ranks: Ranks, choose_obj
     plan = rules.apply_rules(plan)
     inherited = inheritance.inherited(start, plan.model_config, plan.adapter, is_resumed=bool(resumed))
     plan = replace(plan, inherited=inherited, origins=lineage.origins(plan))
-    lineage.check_repeat(options.config, flagged, plan)
+    lineage.check_repeat(options.config, from_flags, plan)
     if not options.dry_run:
         fitting.check_memory(plan)
-    if options.dry_run or not minutes:  # a timed run is announced once it has been timed
+    if options.dry_run or not minutes:  # a timed run is announced later, once the speed has been measured
         announce(plan)
     return plan
 
 
 def shown(value: object) -> object:
+    """Rounds a float to six significant digits for display. Any other value is returned unchanged."""
     return float(f"{value:.6g}") if isinstance(value, float) else value
 
 
@@ -90,7 +95,7 @@ def announce(plan: Plan) -> None:
     if is_capped and "max_iters" in plan.derived:
         advice = "--max_iters or --train_minutes makes it longer"
         say(f"without a CUDA GPU a run stops after {plan.cfg.steps} steps; {advice}")
-    for reason in rules.ANNOUNCED:
+    for reason in rules.ANNOUNCED_REASONS:
         chosen = [f"{name}={shown(entry.value)}" for name, entry in plan.table.items() if entry.reason == reason]
         if chosen:
             say(f"{reason}: {', '.join(chosen)}")
@@ -107,11 +112,12 @@ def announce(plan: Plan) -> None:
 
 
 def announce_changes(plan: Plan, resumed: Resumed) -> None:
+    """Tells the user which settings of a resumed run differ from the saved ones."""
     now = vars(plan.model_config) | vars(plan.cfg)
     changes = [
         f"{name} {shown(resumed.settings[name])} -> {shown(now[name])}"
         for name in lineage.changed_settings(plan, resumed)
-        if name not in ("out_dir", "eval_interval", *MACHINE)
+        if name not in ("out_dir", "eval_interval", *MACHINE_SETTINGS)
     ]
     if changes:
         say(f"changed from the saved run: {', '.join(changes)}")
@@ -120,7 +126,8 @@ def announce_changes(plan: Plan, resumed: Resumed) -> None:
 
 
 def announce_new_positions(before: Settings, now: Settings) -> None:
-    changed = [name for name in POSITIONS if now[name] != before[name]]
+    """Tells the user if fine-tuning lengthens the context or changes RoPE, which the model must adapt to."""
+    changed = [name for name in POSITION_SETTINGS if now[name] != before[name]]
     if now["block_size"] < before["block_size"]:  # a shorter context has no new positions
         changed.remove("block_size")
     if changed:
@@ -137,6 +144,7 @@ def headline(plan: Plan, model: Any) -> str:
 
 
 def dry_run_report(plan: Plan) -> str:
+    """Returns what --dry_run prints: the chosen settings, the model's layers, the learning rates and the costs."""
     hidden = meta_model.internal_settings(plan.table)
     lines = [f"{'setting':28} {'value':16} {'source':10} reason"]
     for name, entry in plan.table.items():

@@ -9,40 +9,44 @@ from gptkiln.weights.families import GPT2, GPT2_SIZES
 
 @dataclass
 class Preset:
-    about: str
-    corpus: str  # prepare.py's arguments for the data that it was designed for; it also runs on other data
+    """A named group of settings. It may set the model's size, the training recipe (optimizer, schedule), or both."""
+
+    about: str  # the description in --help
+    corpus: str  # prepare.py's arguments for the data that the preset was designed for; other data works too
     settings: Settings
-    base: Settings = field(default_factory=dict)  # weaker than any preset's `settings`, whatever their order
-    is_recipe: bool = False  # it says nothing of the size, so with no GPU a run still gets config.py's cpu values
-    size_alone: "Preset | None" = None  # what is left of this preset when another one brings the recipe
+    base: Settings = field(default_factory=dict)  # defaults that any preset's `settings` override, in any order
+    # True if the preset sets no model size. Without a GPU, the run then still gets config.py's small CPU model.
+    is_recipe: bool = False
+    size_alone: "Preset | None" = None  # the size-only version, used when this preset is combined with a recipe
 
 
 def size(n_layer: int, n_head: int, n_embed: int, **more: object) -> Settings:
     return {"n_layer": n_layer, "n_head": n_head, "n_embed": n_embed, **more}
 
 
-# The AdamW recipe of nanoGPT and its kin. It is written in full, so that edits to config.py do not change it.
+# The AdamW recipe of nanoGPT and similar trainers. It is written in full, so that edits to config.py do not change it.
 ADAMW = dict(
     optimizer="adamw", learning_rate=6e-4, min_lr=6e-5, beta1=0.9, beta2=0.95, adam_eps=1e-8, weight_decay=0.1,
     grad_clip=1.0, schedule="cosine", init="gpt2", qk_norm=False, bias=False, dropout=0.0, bf16_stream=False,
     attention_dropout=None, token_noise=0.0, embed_weight_decay=0.0,
 )  # fmt: skip
 LLAMA = dict(norm="rmsnorm", norm_eps=1e-6, positions="rope", mlp="swiglu", mlp_ratio=4.0, tie_embeddings=False)
-SMOL = dict(norm="rmsnorm", positions="learned", mlp="swiglu", tie_embeddings=True, block_size=512)
+SMOL = dict(norm="rmsnorm", positions="learned", mlp="swiglu", tie_embeddings=True, block_size=512)  # smolGPT's layers
 WEB_BATCH = dict(vocab_size=50304, block_size=1024, batch_size=12, target_batch=480, eval_interval=1000)
 WEB_TEXT = ADAMW | WEB_BATCH
 OPENWEBTEXT = "openwebtext --tokenizer gpt2"
 
-LLAMA_SIZES = {
+LLAMA_SIZES = {  # each value is (n_layer, n_head, n_embed)
     "90m": (2, 12, 768), "134m": (6, 12, 768), "0.23b": (16, 12, 768), "0.25b": (8, 16, 1024),
     "0.5b": (15, 20, 1280), "0.75b": (13, 26, 1664), "0.9b": (18, 25, 1600),
 }  # fmt: skip
 
 
 def sized(family: Settings, n_layer: int, n_head: int, n_embed: int) -> Preset:
+    """Returns the preset for one size of a model family. `family` holds the architecture settings of GPT-2 or Llama."""
     about = f"{n_layer} layers, {n_head} heads, width {n_embed}, with AdamW"
-    alone = Preset(about, OPENWEBTEXT, size(n_layer, n_head, n_embed), base=WEB_BATCH)
-    return Preset(about, OPENWEBTEXT, family | alone.settings, base=WEB_TEXT, size_alone=alone)
+    size_only = Preset(about, OPENWEBTEXT, size(n_layer, n_head, n_embed), base=WEB_BATCH)
+    return Preset(about, OPENWEBTEXT, family | size_only.settings, base=WEB_TEXT, size_alone=size_only)
 
 
 # fmt: off
@@ -115,7 +119,10 @@ def find(name: str) -> Preset:
 
 
 def find_all(names: list[str]) -> list[tuple[str, Preset]]:
-    """Returns each preset with the flag that named it. Beside a recipe, `gpt2` gives only its size."""
+    """Returns each preset with the flag that named it.
+
+    If one of the presets is a recipe, a model preset such as `gpt2` is replaced by its size-only version.
+    """
     chosen = [(f"--preset {name}", find(name)) for name in names]
     if any(preset.is_recipe for _, preset in chosen):
         return [(flag, preset.size_alone or preset) for flag, preset in chosen]

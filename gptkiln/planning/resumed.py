@@ -12,32 +12,35 @@ from gptkiln.common import flags
 from gptkiln.common.messages import say
 from gptkiln.common.options import TrainOptions
 from gptkiln.device import runtime
-from gptkiln.planning.table import BUDGETS, DERIVED, MACHINE
+from gptkiln.planning.table import BUDGETS, DERIVED, MACHINE_SETTINGS
 from gptkiln.weights import checkpoint, loading, old_formats
 
 
 @dataclass
 class Progress:
-    """All that changes during a run, apart from tensors."""
+    """A run's counters, which are saved with it: everything that changes during training, apart from tensors."""
 
-    step: int = 0  # finished updates
+    step: int = 0  # the number of finished optimizer steps
     sequences: int = 0  # training sequences seen, which is the position in the data order
-    seconds: float = 0.0  # of training, added up over every time that the run was resumed
+    seconds: float = 0.0  # training time, added up over every time that the run was resumed
     best_step: int = 0
     best_val_loss: float | None = None
-    run_id: str = field(default_factory=lambda: uuid.uuid4().hex)  # lets a tracker continue its own run
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex)  # lets W&B or MLflow continue the same run
     last_step: int = 0  # where --train_minutes now expects the run to end
-    tokens: int = 0  # trained on, over all ranks
-    branch_step: int = 0  # the step at which the run was given a new end
-    branch_end: float = 0.0  # the step at which its decay would have ended until then
+    tokens: int = 0  # training tokens seen, over all ranks
+    branch_step: int = 0  # the step at which the run was resumed with a different length
+    branch_end: float = 0.0  # the step at which the learning-rate decay would have ended before that change
 
     def decay_done(self, warmup: float, end: int) -> float:
-        """The fraction of the decay that is done. If its end was brought forward, it goes on from where it was."""
+        """Returns the completed fraction of the learning-rate decay, which runs from step `warmup` to step `end`.
+
+        If the run was shortened on resuming, the decay continues from the fraction that it had reached, without a jump.
+        """
         if self.step >= end:
             return 1.0
         start = max(warmup, self.branch_step) if self.branch_end > end else warmup
-        before = (start - warmup) / (self.branch_end - warmup) if start > warmup else 0.0
-        return before + (1 - before) * (self.step - start) / (end - start)
+        done_at_start = (start - warmup) / (self.branch_end - warmup) if start > warmup else 0.0
+        return done_at_start + (1 - done_at_start) * (self.step - start) / (end - start)
 
 
 @dataclass
@@ -49,11 +52,11 @@ class Resumed:
     settings: Settings
     training: dict[str, Any]  # the checkpoint's progress, optimizer and scaler
     progress: Progress = field(default_factory=Progress)
-    is_restart: bool = False  # `--resume auto` repeats the command that began the run
-    is_new_task: bool = False  # the data or the context has changed, so its losses compare with no earlier ones
+    is_restart: bool = False  # whether `--resume auto` is repeating the command that began the run
+    is_new_task: bool = False  # whether the data or the context changed, so earlier losses are not comparable
 
     def continues_in(self, folder: Path) -> bool:
-        """Whether this is the same run in the same folder, and not a branch from it."""
+        """Whether training into `folder` continues the saved run, and does not start a new run from its checkpoint."""
         return self.path.resolve() == (folder / "latest.pt").resolve() and not self.is_new_task
 
 
@@ -62,9 +65,9 @@ def resume_point(options: TrainOptions, given: Settings) -> Path | None:
     if options.resume_from_checkpoint:
         path = Path(options.resume_from_checkpoint)
         path = path / "latest.pt" if path.is_dir() else path
-        own = Path(given.get("out_dir", run_of(path))) / "latest.pt"
-        if options.resume == "auto" and own.exists():  # the new run has saved its own checkpoint by now
-            return own
+        own_checkpoint = Path(given.get("out_dir", run_of(path))) / "latest.pt"
+        if options.resume == "auto" and own_checkpoint.exists():  # the new run has saved its own checkpoint by now
+            return own_checkpoint
     elif options.resume in (None, "false", "False"):
         return None
     elif options.resume not in ("true", "True", "auto"):
@@ -82,19 +85,22 @@ def run_of(checkpoint_path: Path) -> Path:
 
 
 def saved_settings(training: dict[str, Any], path: Path) -> Settings:
-    """Returns the run's TrainingConfig values, without those that were chosen for the machine that it was on."""
+    """Returns the saved run's TrainingConfig values. Those chosen automatically for its machine are reset."""
     stored = flags.checked(training.get("settings"), str(path), TrainingConfig)
-    stored = {name: value for name, value in stored.items() if name not in MACHINE or name not in training["derived"]}
+    stored = {
+        name: value for name, value in stored.items() if name not in MACHINE_SETTINGS or name not in training["derived"]
+    }
     if stored.get("device") and not runtime.is_available(runtime.device_for(stored["device"])):
         say(f"the run was on {stored.pop('device')}, which is not here")
     needed = ("max_iters", "target_batch", "warmup_iters", "lr_decay_iters")
     if not (stored.get("data") or stored.get("mix")) or None in map(stored.get, needed):
         raise UserError(f"{path} is damaged: it lacks its run's settings")
-    undecided = dict.fromkeys(MACHINE) | {"dtype": "auto"}
+    undecided = dict.fromkeys(MACHINE_SETTINGS) | {"dtype": "auto"}
     return vars(TrainingConfig()) | old_formats.TRAINING_SETTINGS | undecided | stored | dict.fromkeys(BUDGETS)
 
 
 def saved_progress(training: dict[str, Any], block_size: int, path: Path) -> Progress:
+    """Returns the checkpoint's counters, and refuses values that no run could have saved."""
     stored = old_formats.progress_with_tokens(training.get("progress"), block_size)
     progress = Progress(**flags.checked(stored, str(path), Progress))
     counts = (progress.sequences, progress.tokens, progress.step - 1, progress.step - progress.branch_step)
@@ -104,6 +110,7 @@ def saved_progress(training: dict[str, Any], block_size: int, path: Path) -> Pro
 
 
 def read_resumed(path: Path) -> tuple[checkpoint.Checkpoint, Resumed]:
+    """Reads a training checkpoint. Returns the model in it, and the saved state of its run."""
     modified = path.stat().st_mtime_ns
     content = checkpoint.read(path)
     training = content.get("training")

@@ -1,7 +1,13 @@
-"""The planner's rules, which work out every setting that config.py leaves open: the size, the batch and the steps.
+"""The planner's rules, which decide every setting that the user left open, such as the size, the batch and the steps.
 
-The RULES are applied in order. A rule reads values and never asks whether another setting was given, so passing a value
-that the plan had anyway changes nothing. Each way of training adds its own defaults: see training/objectives/.
+Each rule is a function of `table`, the settings so far with the source of each, and of `plan`. `table.fill(reason,
+...)` sets only open settings, which config.py marks with auto() or None. `table.adapt` changes a setting whatever its
+source. `plan.start` is the checkpoint that the run fine-tunes or resumes, or None when it trains from scratch.
+`plan.minutes` is the value of --train_minutes.
+
+The RULES are applied in order. A rule depends on the values of other settings, not on whether the user gave them, so
+passing a value that the planner would have chosen anyway changes nothing. Each training objective adds its own
+defaults: see training/objectives/.
 """
 
 import math
@@ -17,19 +23,30 @@ from gptkiln.device.interface import capabilities
 from gptkiln.inference import scorer
 from gptkiln.planning import budget, fitting, request
 from gptkiln.planning.plan import Plan, trained_meta_model
-from gptkiln.planning.table import BUDGETS, DERIVED, HEAD_START, OPEN, REGULARISATION, USERS, Setting, Table
+from gptkiln.planning.table import (
+    BUDGETS,
+    DERIVED,
+    HEAD_START_SETTINGS,
+    OPEN,
+    REGULARISATION,
+    USER_SOURCES,
+    Setting,
+    Table,
+)
 from gptkiln.weights import head_start
 
 MIN_CHAT_CONTEXT = 128  # tokens
-FEW_HELD_OUT = 10  # conversations. By chance, the loss on fewer may prefer a checkpoint from the middle of a tune.
+# With fewer validation conversations than this, noise may make a checkpoint from the middle of fine-tuning look best.
+MIN_VAL_CONVERSATIONS = 10
 MIN_EVALUATIONS = 4  # in a run that has the time for them, unless eval_interval is given
 HOW_TO_CONTINUE = "a larger --max_iters or --epochs, or --train_minutes, continues it"
 REPEATS = "for this many epochs, the regularisation is raised"
 # The reasons for choices that the user might not expect, which are printed as a run starts
-ANNOUNCED = (fitting.FITS_CHATS, REPEATS, fitting.FITS_MEMORY)
+ANNOUNCED_REASONS = (fitting.FITS_CHATS, REPEATS, fitting.FITS_MEMORY_REASON)
 
 
 def vocabulary(table: Table, plan: Plan) -> None:
+    """Sets vocab_size from the data's tokenizer, and refuses a value that is too small for it."""
     if not plan.data:
         return
     needed = plan.data.tokenizer.vocab_size
@@ -53,44 +70,48 @@ def bigram_buckets(table: Table, plan: Plan) -> None:
 
 
 def size_for_the_time(table: Table, plan: Plan) -> None:
-    """Under --train_minutes, the time and the text choose a width, and the rest of the size follows from the width."""
+    """Under --train_minutes, chooses the width from the time and the amount of text, and the rest from the width."""
     if not plan.minutes:
         return
     if not plan.data:
         raise UserError("--train_minutes plans for your data; prepare some first")
-    if runtime.device_for(table.cfg.device) == "cpu":  # decided by the time, since the steps are not yet known
+    # Compiling the CPU kernels pays off unless the run is very short. The steps are not yet known, so use the time.
+    if runtime.device_for(table.cfg.device) == "cpu":
         table.fill("they take a second to build", cpu_kernels=plan.minutes > 0.1)
     if plan.start:
         return
     reason = f"for {plan.minutes:g} min"
     tokens = {split: len(ids) for split, ids in plan.data.splits.items()}
-    given = table.of("preset", *USERS)
+    given = table.of("preset", *USER_SOURCES)
     flops = plan.flops_in_time(table.cfg.device)
     table.fill(reason, **budget.choose_size(table.model_config, table.cfg, given, flops, tokens))
     table.fill(reason, schedule="wsd", decay_fraction=0.7, min_lr=0.0)
 
 
 def context(table: Table, plan: Plan) -> None:
-    """Conversations get a context that holds every one of them, as far as the model and the memory allow."""
+    """For conversations, sets a context that holds the longest one, as far as the model and the memory allow."""
     if plan.data and plan.data.chat_datasets:
         fitting.set_context(table, plan, max(MIN_CHAT_CONTEXT, *map(load.context_for, plan.data.chat_datasets)))
 
 
 def objective_defaults(table: Table, plan: Plan) -> None:
+    """Lets the training objective, such as DPO, set its own defaults."""
     check_shape(table.model_config)
     plan.objective.configure(table, plan)
 
 
 def data_fits_context(table: Table, plan: Plan) -> None:
+    """Refuses training or validation data that cannot supply a sequence of the context length."""
     length = table.model_config.block_size
     if plan.data:
         plan.data.check_length(length)
     for data in filter(None, (plan.data, *plan.watched.values())):
         data.check_length(length, ("val",))
-        len(data.rows("val", length))  # packing the conversations refuses them if none fits
+        len(data.rows("val", length))  # building the sequences raises an error if no conversation fits
 
 
 def anchor(table: Table, plan: Plan) -> None:
+    """Checks --anchor, a penalty that keeps a chat model's other answers from changing during fine-tuning."""
     if not table.cfg.anchor:
         return
     if not (plan.start and plan.start.tokenizer.chat_template):
@@ -100,6 +121,7 @@ def anchor(table: Table, plan: Plan) -> None:
 
 
 def question_metrics(table: Table, plan: Plan) -> None:
+    """Checks --metric, which names the functions that score the model's replies to --questions."""
     cfg = table.cfg
     if cfg.metric and not cfg.questions:
         raise UserError("--metric scores the replies to --questions; name a file of those too")
@@ -108,7 +130,7 @@ def question_metrics(table: Table, plan: Plan) -> None:
 
 
 def fixed_architecture(table: Table, plan: Plan) -> None:
-    """Refuses the settings that would have no effect on a model that is not built from GPTConfig's fields."""
+    """Refuses settings that would have no effect, since the model runs in transformers and not in model.py."""
     if not plan.start or capabilities(plan.start.config).follows_config:
         return
     for name in ("dropout", "attention_dropout", "token_noise", "rope_base", "rope_scaling"):
@@ -120,7 +142,10 @@ def fixed_architecture(table: Table, plan: Plan) -> None:
 
 
 def batch(table: Table, plan: Plan) -> None:
-    """The global batch is the micro-batch times the accumulation and the ranks. Any two give the third."""
+    """Sets the batch sizes, so that target_batch = batch_size x gradient_accumulation_steps x ranks.
+
+    `target_batch` is the global batch, in sequences, and `batch_size` is the micro-batch.
+    """
     if plan.minutes and not plan.start:
         sequences = budget.batch_sequences(table.model_config, plan.flops_in_time(table.cfg.device))
         table.fill(f"for {plan.minutes:g} min", batch_size=math.ceil(sequences / plan.ranks))
@@ -131,8 +156,8 @@ def batch(table: Table, plan: Plan) -> None:
     check_ranges(table.of())
 
     target = table.cfg.global_batch
-    is_accumulation_given = table.is_users("gradient_accumulation_steps")
-    if not table.is_users("batch_size"):
+    is_accumulation_given = table.is_set_by_user("gradient_accumulation_steps")
+    if not table.is_set_by_user("batch_size"):
         largest = target // plan.ranks // accumulation if is_accumulation_given else size
         size = next(iter(fitting.micro_batches(table.cfg, plan.ranks, largest)), size)
     if target % (plan.ranks * size):
@@ -147,23 +172,24 @@ def batch(table: Table, plan: Plan) -> None:
 
 
 def steps_for_epochs(table: Table, plan: Plan, epochs: float) -> int:
-    """The epochs are counted from where the run began on this data."""
+    """Returns the step at which --epochs ends. The epochs are counted from where the run began on this data."""
     if not plan.data:
         raise UserError("--epochs counts passes over your data; prepare some first")
-    done = plan.resumed.progress.sequences if plan.resumed and not plan.resumed.is_new_task else 0
-    left = epochs * plan.objective.epoch_size(table, plan.data) - done
-    return plan.first_step + max(0, math.ceil(left / table.cfg.global_batch))
+    sequences_done = plan.resumed.progress.sequences if plan.resumed and not plan.resumed.is_new_task else 0
+    sequences_left = epochs * plan.objective.epoch_size(table, plan.data) - sequences_done
+    return plan.first_step + max(0, math.ceil(sequences_left / table.cfg.global_batch))
 
 
 def length(table: Table, plan: Plan) -> None:
+    """Sets max_iters from the budget that was given, or else from the sizes of the model and the data."""
     cfg = table.cfg
     model = trained_meta_model(table.model_config, cfg, plan.adapter)
     budgets = [name for name in BUDGETS if table[name].value]
     if cfg.epochs:
         steps = steps_for_epochs(table, plan, cfg.epochs)
     elif plan.minutes:
-        in_time = replace(cfg, train_flops=plan.flops_in_time(cfg.device))
-        steps = plan.first_step + budget.run_length(in_time, model, None)
+        with_flops_budget = replace(cfg, train_flops=plan.flops_in_time(cfg.device))
+        steps = plan.first_step + budget.run_length(with_flops_budget, model, None)
     else:
         steps = budget.run_length(cfg, model, plan.data, is_regularised=not plan.start)
     if len(budgets) > 1 or cfg.max_iters not in (None, steps):
@@ -175,7 +201,10 @@ def length(table: Table, plan: Plan) -> None:
 
 
 def epochs_from_scratch(table: Table, plan: Plan) -> float:
-    """Returns how often a new model will see its text. A fine-tune is not regularised for that, so it counts as 1."""
+    """Returns the number of epochs that a new model will train for.
+
+    For fine-tuning it returns 1, so that the regularisation and the learning rate are not adjusted for repeated text.
+    """
     if plan.start or not plan.data:
         return 1
     context = table.model_config.block_size
@@ -184,6 +213,7 @@ def epochs_from_scratch(table: Table, plan: Plan) -> float:
 
 
 def rate_scale(table: Table, plan: Plan) -> None:
+    """Sets the learning-rate multiplier from the batch size, the number of steps and the number of epochs."""
     cfg = table.cfg
     scale = budget.rate_scale(cfg.global_batch * table.model_config.block_size, cfg.steps)
     scale *= budget.rate_for_epochs(epochs_from_scratch(table, plan))
@@ -193,6 +223,7 @@ def rate_scale(table: Table, plan: Plan) -> None:
 
 
 def regularisation(table: Table, plan: Plan) -> None:
+    """Raises weight decay and dropout for a run of several epochs."""
     raised = budget.regularisation(epochs_from_scratch(table, plan))
     if raised:
         raised["weight_decay"] = max(table.cfg.weight_decay, raised["weight_decay"])
@@ -200,10 +231,13 @@ def regularisation(table: Table, plan: Plan) -> None:
 
 
 def initial_weights(table: Table, plan: Plan) -> None:
-    """A head start that is asked for is given or refused. Quietly leaving it out would bias a comparison of runs."""
+    """Checks --head_start, which initialises a new model to predict the text's bigrams and to copy from its context.
+
+    If the user asks for it where it cannot work, that is an error. Ignoring it would bias a comparison of runs.
+    """
     if not table.cfg.head_start or plan.resumed:
         return
-    if plan.start and table.is_users("head_start"):
+    if plan.start and table.is_set_by_user("head_start"):
         raise UserError("--head_start writes a new model's initial weights; leave it out when you give --init_from")
     if plan.start:
         table.fill("the model has its weights", (*OPEN, "preset"), head_start=False)
@@ -214,28 +248,34 @@ def initial_weights(table: Table, plan: Plan) -> None:
 
 
 def decay(table: Table, plan: Plan) -> None:
-    """A source that also gave a length or a learning rate meant its decay and its floor in proportion to those."""
+    """Sets where the learning-rate decay ends (lr_decay_iters) and its final value (min_lr).
+
+    If a preset or a file gave lr_decay_iters equal to its own max_iters, the decay ends at this run's last step. If it
+    gave min_lr together with a learning_rate, min_lr is scaled in proportion to this run's learning rate.
+    """
     cfg = table.cfg
     if cfg.lr_decay_iters in (None, table["lr_decay_iters"].given_with.get("max_iters")):
         table.adapt("the last step", lr_decay_iters=cfg.steps)
-    meant_for = table["min_lr"].given_with.get("learning_rate")
-    if cfg.min_lr and meant_for:
-        table.adapt("in proportion to learning_rate", min_lr=cfg.min_lr * (cfg.learning_rate / meant_for))
+    original_learning_rate = table["min_lr"].given_with.get("learning_rate")
+    if cfg.min_lr and original_learning_rate:
+        table.adapt("in proportion to learning_rate", min_lr=cfg.min_lr * (cfg.learning_rate / original_learning_rate))
     elif cfg.min_lr is None:
         table.fill("a twentieth of learning_rate", min_lr=cfg.learning_rate / 20)
-    floor = table["min_lr"].value
-    if floor > cfg.learning_rate:
-        raise UserError(f"--min_lr {floor:g} is above --learning_rate {cfg.learning_rate:g}; lower it")
+    min_lr = table["min_lr"].value
+    if min_lr > cfg.learning_rate:
+        raise UserError(f"--min_lr {min_lr:g} is above --learning_rate {cfg.learning_rate:g}; lower it")
 
 
 def warmup(table: Table, plan: Plan) -> None:
+    """Sets warmup_iters, and refuses a warm-up that would outlast the learning-rate schedule."""
     cfg = table.cfg
     end = min(cfg.steps, table["lr_decay_iters"].value)
-    alpha, group = max((getattr(cfg, f"{group}_alpha"), group) for group in LR_GROUPS)  # it lengthens a warm-up
+    # A parameter group's alpha, such as --qk_alpha, multiplies its warm-up, so the largest alpha limits the warm-up.
+    alpha, group = max((getattr(cfg, f"{group}_alpha"), group) for group in LR_GROUPS)
     alpha = max(1.0, alpha)
-    meant_for = table["warmup_iters"].given_with.get("max_iters")
-    if cfg.warmup_iters and meant_for:
-        table.adapt("in proportion to max_iters", warmup_iters=cfg.warmup_iters * cfg.steps // meant_for)
+    original_max_iters = table["warmup_iters"].given_with.get("max_iters")
+    if cfg.warmup_iters and original_max_iters:
+        table.adapt("in proportion to max_iters", warmup_iters=cfg.warmup_iters * cfg.steps // original_max_iters)
     if table["warmup_iters"].source == "preset":
         table.adapt("at most half of the run", warmup_iters=min(table["warmup_iters"].value, int(0.5 / alpha * end)))
     table.fill("2% of the run", warmup_iters=int(min(0.02, 0.5 / alpha) * end))
@@ -248,24 +288,29 @@ def warmup(table: Table, plan: Plan) -> None:
         raise UserError(f"--warmup_iters {steps}{times} passes the end at {flag} {end}; shorten the warm-up")
 
 
-def has_too_few_held_out(plan: Plan) -> bool:
+def has_too_few_val_conversations(plan: Plan) -> bool:
     """Whether this fine-tunes a published model, with too few validation conversations to choose a checkpoint by."""
+    # Only a published model, or one fine-tuned from it, has a `precision`. `is_pairs` means preference pairs.
     if not (plan.data and plan.start and plan.start.precision) or plan.resumed or plan.data.is_pairs:
         return False
     held_out = [data for data in plan.data.chat_datasets if data.splits["val"] is not data.splits["train"]]
-    return 0 < sum(len(data.ends["val"]) for data in held_out) < FEW_HELD_OUT
+    # `ends` has one entry for each conversation.
+    return 0 < sum(len(data.ends["val"]) for data in held_out) < MIN_VAL_CONVERSATIONS
 
 
 def evaluation(table: Table, plan: Plan) -> None:
+    """Sets eval_interval, so that a short run is still evaluated several times."""
     cfg = table.cfg
-    if has_too_few_held_out(plan):
+    if has_too_few_val_conversations(plan):
         table.fill("too few are held out to choose a checkpoint by", eval_interval=cfg.steps)
         return
-    evaluated = 1
+    eval_sequence_count = 1
     if plan.data:
-        evaluated = len(plan.data.rows("val", table.model_config.block_size).spread(cfg.eval_sequences or 1))
-    # A sequence is evaluated in a third of the time that it is trained on, so evaluations take at most about a quarter.
-    evaluations = max(1, min(MIN_EVALUATIONS, cfg.steps * cfg.global_batch // max(1, evaluated)))
+        # `rows` are the split's sequences, and `spread` picks up to this many of them, evenly spaced.
+        eval_sequence_count = len(plan.data.rows("val", table.model_config.block_size).spread(cfg.eval_sequences or 1))
+    # Evaluate no more sequences in total than are trained on. Evaluating a sequence takes a third as long as training
+    # on it, so evaluation takes at most about a quarter of the run's time.
+    evaluations = max(1, min(MIN_EVALUATIONS, cfg.steps * cfg.global_batch // max(1, eval_sequence_count)))
     interval = math.ceil(cfg.steps / evaluations)
     reason = "so that a short run is evaluated up to four times"
     if not plan.resumed:
@@ -273,8 +318,8 @@ def evaluation(table: Table, plan: Plan) -> None:
         return
     steps_before = plan.resumed.settings["max_iters"]
     was_derived = "eval_interval" in plan.resumed.training["derived"]
-    followed_the_length = cfg.eval_interval >= min(TrainingConfig.eval_interval, steps_before / MIN_EVALUATIONS)
-    if was_derived and followed_the_length and cfg.steps != steps_before:
+    was_set_from_length = cfg.eval_interval >= min(TrainingConfig.eval_interval, steps_before / MIN_EVALUATIONS)
+    if was_derived and was_set_from_length and cfg.steps != steps_before:
         table.fill(reason, ("saved",), eval_interval=min(TrainingConfig.eval_interval, interval))
     else:
         table.fill(reason, (*OPEN, "preset"), eval_interval=min(cfg.eval_interval, interval))
@@ -303,20 +348,25 @@ RULES = (
 
 
 def derived_settings(table: Table, plan: Plan) -> list[str]:
-    """Returns the settings that a repeat of the run, by its config.json, should work out again."""
+    """Returns the settings that should be derived again when the run is repeated from its config.json."""
     was_derived = plan.resumed.training["derived"] if plan.resumed else []
-    derived = [x for x in DERIVED if table[x].source in OPEN or (x in was_derived and not table.is_users(x))]
-    # A budget is not kept in config.json, so what followed from it is repeated as it was.
+    derived = [x for x in DERIVED if table[x].source in OPEN or (x in was_derived and not table.is_set_by_user(x))]
+    # config.json does not store a budget such as --train_minutes, so the settings that were computed from a budget
+    # cannot be derived again. A repeat uses their stored values.
     from_budget: tuple[str, ...] = ()
     if plan.minutes:
-        from_budget = ("max_iters", "min_lr", "rate_scale", *HEAD_START, *REGULARISATION)
+        from_budget = ("max_iters", "min_lr", "rate_scale", *HEAD_START_SETTINGS, *REGULARISATION)
     elif any(table[name].value for name in BUDGETS):
         from_budget = ("max_iters",)
     return [name for name in derived if name not in from_budget]
 
 
 def apply_rules(plan: Plan, speed: float | None = None, keep: tuple[str, ...] = ()) -> Plan:
-    """Returns the complete plan. A timed run is planned again at its measured `speed`, but for what it must `keep`."""
+    """Applies all the rules, and returns the complete plan.
+
+    A run with --train_minutes is planned a second time, with its measured `speed` in FLOPs per second. The settings
+    named in `keep` then keep the values that they have in `plan`.
+    """
     plan = replace(plan, speed=speed)
     kept = {name: plan.table[name] for name in keep}
     table = Table(dict(plan.requested) | {name: Setting(entry.value, "flag") for name, entry in kept.items()})

@@ -8,23 +8,37 @@ from config import GPTConfig, Settings, TrainingConfig
 from gptkiln.common import flags, limits
 from gptkiln.device import meta_model
 
-# The sources. A rule replaces only an open value: one that config.py marks with auto() or None, or another rule's.
-# It may adapt one from a "preset" or a "saved" run. The user's own are flags, files and config.py's plain values.
+# Where a setting's value can come from. The planner's rules (rules.py) are free to replace an "open" value, which is a
+# default that config.py marks with auto() or None, or a value that another rule chose. A rule may also adjust a value
+# whose source is a "preset" or a "saved" run. The user's own values come from flags, from a --config file, or from
+# config.py's other defaults, which the user may have edited.
 OPEN = ("default", "automatic")
-USERS = ("config", "file", "flag")
+USER_SOURCES = ("config", "file", "flag")
 
 # Groups of settings
 BUDGETS = ("train_tokens", "train_flops", "train_minutes", "epochs")
 REGULARISATION = ("weight_decay", "embed_weight_decay", "dropout", "attention_dropout", "token_noise", "tie_embeddings")
-HEAD_START = ("head_start", "beta1", "muon_momentum")
-MACHINE = ("device", "dtype", "compile", "cuda_graphs", "cpu_kernels", "loss_chunk")
-POSITIONS = ("block_size", "rope_base", "rope_scaling")  # under RoPE, no weight depends on these
-# For these, None or "auto" leaves the choice to the planner.
-UNDECIDED = ("max_iters", "target_batch", "rate_scale", "warmup_iters", "lr_decay_iters", "min_lr", "eval_sequences")
-# These follow from other settings.
-DERIVED = ("vocab_size", "eval_interval", *HEAD_START, *UNDECIDED, *MACHINE, *REGULARISATION)
+HEAD_START_SETTINGS = (
+    "head_start",
+    "beta1",
+    "muon_momentum",
+)  # the --head_start initialisation, and the momenta tuned for it
+MACHINE_SETTINGS = (
+    "device",
+    "dtype",
+    "compile",
+    "cuda_graphs",
+    "cpu_kernels",
+    "loss_chunk",
+)  # these depend on the hardware
+POSITION_SETTINGS = ("block_size", "rope_base", "rope_scaling")  # under RoPE, no weight depends on these
+# For these settings, None or "auto" leaves the choice to the planner.
+OPEN_IF_NONE = ("max_iters", "target_batch", "rate_scale", "warmup_iters", "lr_decay_iters", "min_lr", "eval_sequences")
+# The planner can derive these settings from other settings.
+DERIVED = ("vocab_size", "eval_interval", *HEAD_START_SETTINGS, *OPEN_IF_NONE, *MACHINE_SETTINGS, *REGULARISATION)
 
-# Other ways of saying the same thing. Giving a setting resets its alternatives in the weaker sources.
+# Settings that express the same choice in different ways. When a source gives a setting, the values that earlier
+# sources gave to its alternatives are reset.
 ALTERNATIVES = {
     "gradient_accumulation_steps": ["target_batch"],
     "target_batch": ["gradient_accumulation_steps"],
@@ -35,11 +49,13 @@ ALTERNATIVES = {
     "mlp_ratio": ["mlp_size"],
     **{length: ["max_iters", *BUDGETS] for length in ("max_iters", *BUDGETS)},
 }
-RESET_VALUES = {"gradient_accumulation_steps": 1, "fit_batch": False}  # any other is reset to None
+RESET_VALUES = {"gradient_accumulation_steps": 1, "fit_batch": False}  # any other setting is reset to None
 
 
 @dataclass(frozen=True)
 class Setting:
+    """One setting's value, with its source and the reason that is shown to the user."""
+
     value: Any
     source: str = "default"
     reason: str = ""
@@ -47,6 +63,8 @@ class Setting:
 
 
 class Table(dict[str, Setting]):
+    """All of a run's settings, by name. It is filled from the user's sources first, and then by the planner's rules."""
+
     def of(self, *sources: str) -> Settings:
         """Returns the values that came from these sources, or all of them."""
         return {name: entry.value for name, entry in self.items() if entry.source in sources or not sources}
@@ -59,15 +77,16 @@ class Table(dict[str, Setting]):
     def cfg(self) -> TrainingConfig:
         return flags.build(TrainingConfig, self.of())
 
-    def is_users(self, name: str) -> bool:
-        return self[name].source in USERS
+    def is_set_by_user(self, name: str) -> bool:
+        """Whether the user set this setting, with a flag, in a --config file or in config.py."""
+        return self[name].source in USER_SOURCES
 
     def has_length(self) -> bool:
-        """Whether anything has said how long the run is to be."""
+        """Whether max_iters or a budget, such as --epochs, has been set."""
         return any(self[name].value for name in ("max_iters", *BUDGETS))
 
     def put(self, values: Settings, source: str, reason: str) -> None:
-        """Overrides the table with the values of a stronger source."""
+        """Sets these values, overriding those from earlier sources, and resets their ALTERNATIVES."""
         limits.check_ranges(values)
         changed = [x for x in values if values[x] and (self[x].source in OPEN or self[x].value != values[x])]
         # Even the same accumulation gives a new global batch if batch_size differs.
@@ -77,17 +96,17 @@ class Table(dict[str, Setting]):
             for alternative in ALTERNATIVES.get(name, []):
                 self[alternative] = Setting(RESET_VALUES.get(alternative))
         for name, value in values.items():
-            is_open = name in (*UNDECIDED, *MACHINE) and value in (None, "auto")
+            is_open = name in (*OPEN_IF_NONE, *MACHINE_SETTINGS) and value in (None, "auto")
             self[name] = Setting(value) if is_open else Setting(value, source, reason, values)
 
     def fill(self, reason: str, over: tuple[str, ...] = OPEN, **values: Any) -> None:
-        """For a rule: sets those of the values whose present source is among `over`."""
+        """Sets each of the values, but only if the setting's current source is one of `over`."""
         for name, value in values.items():
             if self[name].source in over and self[name].value != value:
                 self[name] = Setting(value, "automatic", reason, values)
 
     def adapt(self, reason: str, **values: Any) -> None:
-        """For a rule: changes values, whatever their source. One that was given keeps its source."""
+        """Sets each of the values, whatever its current source. A setting that is not open keeps its source."""
         self.fill(reason, **values)
         for name, value in values.items():
             entry = self[name]

@@ -9,7 +9,7 @@ CLASSES = (TrainOptions, GPTConfig, TrainingConfig)
 
 
 def answer_early(description: str | None) -> None:
-    """Answers --help and --version, and refuses an unknown flag."""
+    """Handles --help and --version, and refuses an unknown flag, before the slow import of torch."""
     flags.answer_early(description, *CLASSES, epilog=presets.HELP)
 
 
@@ -18,7 +18,7 @@ def parse(argv: list[str] | None, description: str | None = None) -> Settings:
 
 
 def from_keywords(keywords: Settings) -> Settings:
-    """Checks the arguments of `train.fit`, and returns them as the same flags would be."""
-    if isinstance(keywords.get("resume"), bool):  # as a flag it takes a word, which may also be `auto`
+    """Checks the keyword arguments of `train.fit`, and returns them as `parse` would return the same flags."""
+    if isinstance(keywords.get("resume"), bool):  # the --resume flag takes a string: "True", "False" or "auto"
         keywords = keywords | {"resume": str(keywords["resume"])}
     return flags.checked(keywords, "fit()", *CLASSES)
