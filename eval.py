@@ -37,11 +37,15 @@ def load(name: str, model_options: ModelOptions) -> LM:
     return pretrained.load(name, str(device), model_options.dtype.replace("auto", "float32"))
 
 
-def write_answers(path: Path, quiz: questions.Quiz, rows: list[Scores]) -> None:
+def write_answers(path: Path, quiz: questions.Quiz, results: list[Scores]) -> None:
+    """For --answers: writes a JSON line per question, with the expected reply, the model's reply and its scores."""
     with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
-        for question, row in zip(quiz.questions, rows, strict=True):
-            asked = {"question": question.messages[-2]["content"], "expected": question.messages[-1]["content"]}
-            print(json.dumps(asked | row, ensure_ascii=False), file=file)
+        for question, result in zip(quiz.questions, results, strict=True):
+            question_fields = {
+                "question": question.messages[-2]["content"],
+                "expected": question.messages[-1]["content"],
+            }
+            print(json.dumps(question_fields | result, ensure_ascii=False), file=file)
 
 
 def print_side_by_side(names: list[str], all_scores: list[Scores]) -> None:
@@ -57,11 +61,12 @@ def print_side_by_side(names: list[str], all_scores: list[Scores]) -> None:
         print(f"{key:{key_width}} {first:{first_width}}  {''.join(second)}".rstrip())
 
 
-def ask_questions(options: EvalOptions, model_options: ModelOptions, reading: Reading) -> None:
+def ask_questions(options: EvalOptions, model_options: ModelOptions, read_options: Reading) -> None:
+    """For --questions: generates and scores the model's replies, and those of the --against model if one is given."""
     assert options.questions
     if options.answers and os.path.realpath(options.answers) == os.path.realpath(options.questions):
         raise UserError("--answers would overwrite the questions; name another file")
-    quiz = questions.read_quiz(options.questions, reading, options.metric, options.limit)
+    quiz = questions.read_quiz(options.questions, read_options, options.metric, options.limit)
     names = [model_options.model, options.against] if options.against else [model_options.model]
     for name in names:  # so that a mistyped name shows before any slow work
         loading.locate(name, with_weights=False)
@@ -70,26 +75,26 @@ def ask_questions(options: EvalOptions, model_options: ModelOptions, reading: Re
         lm = load(name, model_options)
         return questions.evaluate(lm.model(), lm.tokenizer, quiz, options.max_new_tokens)
 
-    scores, rows = evaluate(model_options.model)
+    scores, results = evaluate(model_options.model)
     all_scores = [scores]
     if options.against:
-        other_scores, other_rows = evaluate(options.against)
+        other_scores, other_results = evaluate(options.against)
         all_scores.append(other_scores)
         scores = scores | {"against": other_scores}
-        rows = [row | {"against": other} for row, other in zip(rows, other_rows, strict=True)]
+        results = [result | {"against": other} for result, other in zip(results, other_results, strict=True)]
 
     if options.json:
         print(json.dumps(scores))
     else:
         print_side_by_side(names, all_scores)
     if options.answers:
-        write_answers(Path(options.answers), quiz, rows)
+        write_answers(Path(options.answers), quiz, results)
 
 
-def score_likelihood(options: EvalOptions, model_options: ModelOptions, reading: Reading) -> Scores:
+def score_likelihood(options: EvalOptions, model_options: ModelOptions, read_options: Reading) -> Scores:
     """Returns the scores for --data, --text or --task, none of which generates any text."""
     if options.task:
-        examples = tasks.read_examples(options.task, options.task_file, reading, options.limit)
+        examples = tasks.read_examples(options.task, options.task_file, read_options, options.limit)
         lm = load(model_options.model, model_options)
         window = scoring.window_for(lm.config.block_size, options)
         return tasks.evaluate(options.task, lm.model(), lm.tokenizer, examples, window)
@@ -97,7 +102,7 @@ def score_likelihood(options: EvalOptions, model_options: ModelOptions, reading:
     lm = load(model_options.model, model_options)
     if options.data:
         return scoring.score_data(lm.model(), lm.tokenizer, options, model_options.model)
-    return scoring.score_text(lm.model(), lm.tokenizer, options, reading)
+    return scoring.score_text(lm.model(), lm.tokenizer, options, read_options)
 
 
 def check_options(options: EvalOptions) -> None:
@@ -116,14 +121,14 @@ def main(argv: list[str] | None = None) -> None:
         given = flags.parse(argv, __doc__, EvalOptions, ModelOptions)
         options = flags.build(EvalOptions, given)
         model_options = flags.build(ModelOptions, given)
-        reading = flags.build(Reading, given)
+        read_options = flags.build(Reading, given)  # how to read the input files, such as their encoding
         check_options(options)
-        records.check_encoding(reading)
+        records.check_encoding(read_options)
         with cpu_threads.sharing_cores(runtime.device_for(model_options.device)):
             if options.questions:
-                ask_questions(options, model_options, reading)
+                ask_questions(options, model_options, read_options)
                 return
-            scores = score_likelihood(options, model_options, reading)
+            scores = score_likelihood(options, model_options, read_options)
 
         if options.json:
             print(json.dumps(scores))

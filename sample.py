@@ -43,26 +43,26 @@ INTERACTIVE_PROMPT_TOKENS = 4096  # the room in the KV cache for prompts that ha
 BETWEEN_SAMPLES = "\n" + "-" * 40 + "\n"
 
 
-def write_samples(
-    decoder: Decoder, tokenizer: Tokenizer, ids: list[int], shown: str, sampling: Sampling, generator: torch.Generator
+def print_samples(
+    decoder: Decoder, tokenizer: Tokenizer, ids: list[int], prefix: str, sampling: Sampling, generator: torch.Generator
 ) -> list[str]:
-    """Decodes the samples together, prints each after `shown`, and returns them. The first is streamed."""
+    """Generates the samples as one batch, prints each after `prefix`, and returns them. The first one is streamed."""
     if len(ids) > decoder.model.config.block_size:
         say(f"the prompt has {len(ids):,} tokens; the model sees its last {decoder.length:,}")
-    print(shown, end="", flush=True)
+    print(prefix, end="", flush=True)
 
     start = time.perf_counter()
     samples: list[list[str]] = [[] for _ in range(sampling.num_samples)]  # the text of each token
-    for number, text, _ in generate(decoder, tokenizer, ids, sampling, generator):
-        samples[number].append(text)
-        if number == 0:
+    for index, text, _ in generate(decoder, tokenizer, ids, sampling, generator):
+        samples[index].append(text)
+        if index == 0:
             print(text, end="", flush=True)
     seconds = time.perf_counter() - start
     count = sum(map(len, samples))
 
     texts = ["".join(sample) for sample in samples]
-    between = BETWEEN_SAMPLES if any("\n" in shown + text for text in texts) else "\n"
-    print("".join(between + shown + text for text in texts[1:]), flush=True)
+    separator = BETWEEN_SAMPLES if any("\n" in prefix + text for text in texts) else "\n"
+    print("".join(separator + prefix + text for text in texts[1:]), flush=True)
     say(f"{count:,} tokens, {count / seconds:,.1f} tokens/s")
     return texts
 
@@ -76,7 +76,7 @@ class Conversation:
         self.turns: list[dict[str, str]] = []
 
     def prompt_ids(self, question: str, room: int) -> list[int]:
-        """Returns the prompt for a new question. It forgets the oldest turns until that fits in `room` tokens."""
+        """Returns the prompt for a new question, dropping the oldest turns until it fits in `room` tokens."""
         while True:
             ids = self.template.prompt_ids([*self.system, *self.turns, {"role": "user", "content": question}])
             if len(ids) <= room or not self.turns:
@@ -89,8 +89,8 @@ class Conversation:
 
 
 def encode_prompt(lm: LM, prompt: Prompt, options: SampleOptions) -> list[int]:
-    """Returns the ids for one line or record of --prompts."""
-    if prompt.problem:
+    """Returns the token ids of one prompt from the --prompts file."""
+    if prompt.problem:  # the reason why this entry of the file could not be read as a prompt
         raise UserError(prompt.problem)
     if options.chat:
         return lm.chat_prompt(prompt.messages, options.system, prompt.tools)
@@ -100,7 +100,10 @@ def encode_prompt(lm: LM, prompt: Prompt, options: SampleOptions) -> list[int]:
 
 
 def print_record(record: dict[str, Any], name: str, text: str) -> None:
-    """Prints a record with one more field, which is numbered if the record has a field of that name already."""
+    """Prints an entry of the --prompts file as a JSON line, with `text` added under the key `name`.
+
+    If the entry already has that key, a numbered key such as `generated_2` is used.
+    """
     key = name
     number = 1
     while key in record:
@@ -110,7 +113,7 @@ def print_record(record: dict[str, Any], name: str, text: str) -> None:
 
 
 def encode_group(lm: LM, group: list[Prompt], options: SampleOptions) -> tuple[dict[int, list[int]], dict[int, str]]:
-    """Returns, by index, the ids of each prompt that can be answered, and why each of the others cannot."""
+    """Returns two dicts by index: the token ids of each valid prompt, and an error message for each invalid one."""
     ids = {}
     errors = {}
     for index, prompt in enumerate(group):
@@ -131,12 +134,12 @@ def print_group(group: list[Prompt], answers: dict[int, str], errors: dict[int, 
 
 
 def last_line(text: str) -> str:
-    """--novelty compares whole lines, so it puts a prompt's last line before the sample that completes it."""
+    """Returns a prompt's last line. --novelty compares whole lines, so it needs the start of a sample's first line."""
     return text.rpartition("\n")[2]
 
 
 def answer_file(lm: LM, options: SampleOptions, sampling: Sampling) -> Iterator[str]:
-    """For --prompts: prints and yields each answer. Only so many are held at a time, so the file may be any length."""
+    """For --prompts: prints and yields each answer. Prompts are read in groups, so the file may be of any length."""
     path = Path(options.prompts or "")
     prompts = (prompt for prompt in read_prompts(path, options, options.chat) for _ in range(sampling.num_samples))
     tokenizer = lm.template.tokenizer if options.chat else lm.tokenizer
@@ -226,11 +229,8 @@ def main(argv: list[str] | None = None) -> None:
         stack.enter_context(cpu_threads.sharing_cores(device.type))
         name = model_options.model if options.init_from in (None, "resume") else options.init_from
         lm = pretrained.load(name, device=str(device), dtype=model_options.dtype)
-        if (
-            lm.tokenizer.chat_template
-            and not options.chat
-            and (options.prompt or options.interactive or options.prompts)
-        ):
+        has_prompt = options.prompt or options.interactive or options.prompts
+        if lm.tokenizer.chat_template and not options.chat and has_prompt:
             say("this model can chat; to have it reply, and not continue the text, add --chat")
 
         if options.prompts:
@@ -251,13 +251,13 @@ def main(argv: list[str] | None = None) -> None:
             if conversation:
                 reply_room = min(sampling.max_new_tokens, decoder.length // 2)
                 ids = conversation.prompt_ids(text, decoder.length - reply_room)
-                samples = write_samples(decoder, tokenizer, ids, "", sampling, generator)
+                samples = print_samples(decoder, tokenizer, ids, "", sampling, generator)
                 conversation.remember(text, samples[0])
             else:
                 ids = prompt_ids(tokenizer, text)
-                shown = without_surrogates(text)
-                samples = write_samples(decoder, tokenizer, ids, shown, sampling, generator)
-                samples = [last_line(shown) + sample for sample in samples]
+                printable_prompt = without_surrogates(text)
+                samples = print_samples(decoder, tokenizer, ids, printable_prompt, sampling, generator)
+                samples = [last_line(printable_prompt) + sample for sample in samples]
             if training_data:
                 say(novelty.report(training_data, samples))
 

@@ -10,7 +10,8 @@ from typing import Any
 from gptkiln.corpus.chat import END_THINK, THINK, with_think_markers
 from gptkiln.corpus.tokenizer import Tokenizer
 
-# GSM8K's `#### 5`. Markdown's headings begin the same way, so anything but a number counts only on the last line.
+# Matches GSM8K's answer marker, as in `#### 5`. A Markdown heading begins the same way, so text that is not a number
+# counts as an answer only on the last line.
 AFTER_HASHES = re.compile(r"(?<!#)####(?!#)\s*(?:([-\u2212$]*[\d.,/]+)[^\S\n]*$|(\S.*)\s*\Z)", re.MULTILINE)
 IN_ANSWER_TAGS = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 
@@ -18,21 +19,30 @@ QUOTES = ('""', "''", "``", "\u201c\u201d", "\u2018\u2019", "\u00ab\u00bb", "\u3
 FULL_STOP = re.compile(r"(?<!\.)[.\u3002]\Z")
 # The full-width forms of ASCII's characters, the typeset minus sign and the typeset apostrophe
 TO_ASCII = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | {0x2212: ord("-"), 0x2019: ord("'")}
-WITH_THOUSANDS = re.compile(r"(?<![\d.,(\[{])(?<![(\[{]-)[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")  # but (1,200) is a pair
-UNSPACED = "\u0e00-\u0eff\u3040-\u9fff"  # Thai, Lao, Japanese and Chinese, which have no spaces between words
-TOKEN = re.compile(rf"\d+(?:\.\d+)*|[^\W\d{UNSPACED}]+|\S")  # a number, a word, or any other one character
+# Matches a number with thousands separators, such as 1,200. After a bracket, as in (1,200), the comma separates two
+# numbers.
+WITH_THOUSANDS = re.compile(r"(?<![\d.,(\[{])(?<![(\[{]-)[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
+SCRIPTS_WITHOUT_SPACES = (
+    "\u0e00-\u0eff\u3040-\u9fff"  # Thai, Lao, Japanese and Chinese, which have no spaces between words
+)
+TOKEN = re.compile(
+    rf"\d+(?:\.\d+)*|[^\W\d{SCRIPTS_WITHOUT_SPACES}]+|\S"
+)  # a number, a word, or any other one character
 
 
 # Finding the answer in a reply
 
 
 def after_thinking(text: str) -> str:
-    """Returns what follows finished thinking. Thinking that never ends is no answer."""
+    """Returns the text after a reasoning model's thinking block. A block that is never closed is dropped."""
     return text.rpartition(END_THINK)[2].partition(THINK)[0]
 
 
 def reply_after_thinking(tokenizer: Tokenizer, prompt: list[int], reply: list[int]) -> str:
-    """Does the same for a reply's ids. A chat template may have opened the thinking at the end of the prompt."""
+    """Decodes a reply's token ids, and returns the text after its thinking block.
+
+    A chat template may open the thinking block at the end of the prompt, so the prompt is checked too.
+    """
     end_of_prompt = with_think_markers(tokenizer, prompt[-16:])
     opening = THINK if end_of_prompt.rstrip().endswith(THINK) else ""
     return after_thinking(opening + with_think_markers(tokenizer, reply))
@@ -52,7 +62,7 @@ def boxed_answers(text: str) -> Iterator[tuple[int, str]]:
 
 def marked_answer(text: str) -> str | None:
     """Returns the last answer that is marked by `####`, `\\boxed{}` or `<answer>`, if there is one."""
-    if as_json(text) is not None:  # a marker inside one of its strings marks nothing
+    if as_json(text) is not None:  # in a JSON answer, a marker inside a string is only data
         return None
     marked = list(boxed_answers(text))
     marked += [(match.start(), match[1] or match[2]) for match in AFTER_HASHES.finditer(text)]
@@ -79,7 +89,7 @@ def without_full_stop(text: str) -> str:
 def as_json(text: str) -> Any:
     """Returns the JSON object or array that a text is, or None if it is not one."""
 
-    def number(digits: str) -> tuple[str, Decimal]:  # a plain 1 would equal true
+    def number(digits: str) -> tuple[str, Decimal]:  # tagged, since in Python the number 1 equals True
         return "number", Decimal(digits)
 
     try:
@@ -90,7 +100,7 @@ def as_json(text: str) -> Any:
 
 
 def normalized(text: str) -> str:
-    """Gives each number one spelling: 1,200 becomes 1200, .5 becomes 0.5, and 18.00 becomes 18."""
+    """Writes each number in a canonical way: 1,200 becomes 1200, .5 becomes 0.5, and 18.00 becomes 18."""
     text = unicodedata.normalize("NFC", text).translate(TO_ASCII)
     text = WITH_THOUSANDS.sub(lambda match: match[0].replace(",", ""), text)
     text = re.sub(r"(?<![\w.])\.(?=\d)", "0.", text)
@@ -111,55 +121,63 @@ def is_same(answer: str, expected: str) -> bool:
 
 
 def exact(reply: str, accepted: list[str]) -> bool:
-    """Whether the reply's final answer equals that of any accepted reply."""
+    """Whether the reply's final answer equals the final answer of any of the accepted replies."""
     answer = final_answer(reply)
     return bool(answer) and any(is_same(answer, final_answer(expected)) for expected in accepted)
 
 
 def occurrences(text: str, phrase: str) -> list[range]:
-    """Returns each place where the phrase's tokens occur in the text's, unless an attached sign changes their meaning.
+    """Returns the character ranges at which the phrase occurs in the normalized text, as whole tokens.
 
-    So 12 is not found in 120, nor 4 in -4, nor 2 in 1/2, nor C in C++.
+    A match does not count if an adjacent symbol changes its meaning. So 12 is not found in 120, nor 4 in -4, nor 2 in
+    1/2, nor C in C++.
     """
     text = normalized(text).casefold()
     matches = list(TOKEN.finditer(text))
     words = [match[0] for match in matches]
-    wanted = tokens(phrase)
+    phrase_words = tokens(phrase)
 
-    places = []
-    for first in range(len(words) - len(wanted) + 1):
-        if not wanted or words[first : first + len(wanted)] != wanted:
+    ranges = []
+    for first in range(len(words) - len(phrase_words) + 1):
+        if not phrase_words or words[first : first + len(phrase_words)] != phrase_words:
             continue
         start = matches[first].start()
-        end = matches[first + len(wanted) - 1].end()
+        end = matches[first + len(phrase_words) - 1].end()
         before = text[start - 1] if start else " "
         after = text[end] if end < len(text) else " "
-        is_inside_word = any(unicodedata.category(char).startswith("M") for char in (before, after))  # as in Hindi
+        # A combining mark, such as a vowel sign in Hindi, continues the word.
+        is_inside_word = any(unicodedata.category(char).startswith("M") for char in (before, after))
         if before not in "-\u221a/^" and after not in "-+#/^" and not is_inside_word:
-            places.append(range(start, end))
-    return places
+            ranges.append(range(start, end))
+    return ranges
 
 
-def names_only(answer: str, right: str, choices: dict[str, str]) -> bool:
-    """Whether an answer names the right choice, by its label or its text, and names no other."""
-    named = set()
-    taken: set[int] = set()  # positions in the answer, so that York is not found again in New York
+def mentions_only_correct_choice(answer: str, correct_label: str, choices: dict[str, str]) -> bool:
+    """Whether an answer mentions the correct choice, by its label or its text, and mentions no other choice.
+
+    `choices` maps each label of a multiple-choice question, such as "A", to the text of that choice.
+    """
+    mentioned = set()
+    matched_positions: set[int] = set()  # so that "York" is not found again inside "New York"
     for label, text in sorted(choices.items(), key=lambda choice: -len(choice[1])):
-        for place in occurrences(answer, text):
-            if taken.isdisjoint(place):
-                named.add(label)
-                taken.update(place)
+        for match_range in occurrences(answer, text):
+            if matched_positions.isdisjoint(match_range):
+                mentioned.add(label)
+                matched_positions.update(match_range)
 
     for label in filter(str.isalpha, choices):
         # "A" and "I" are words too, so they count for the right choice only if no word follows them.
-        no_word_follows = r"(?! *\w)" if label == right and label in ("A", "I") else ""
+        no_word_follows = r"(?! *\w)" if label == correct_label and label in ("A", "I") else ""
         if re.search(rf"(?<![\w']){re.escape(label)}(?![\w'+#]){no_word_follows}", answer):
-            named.add(label)
-    return named == {right}
+            mentioned.add(label)
+    return mentioned == {correct_label}
 
 
 def contains(reply: str, accepted: list[str], choices: dict[str, str]) -> bool:
-    """Whether the reply's final answer includes any accepted one. Of choices, it must name the right one alone."""
+    """Whether the reply's final answer includes any accepted answer.
+
+    For a multiple-choice question, the reply must mention the correct choice and no other.
+    """
     if exact(reply, accepted):
         return True
     answer = final_answer(reply)
@@ -167,7 +185,7 @@ def contains(reply: str, accepted: list[str], choices: dict[str, str]) -> bool:
 
     right_labels = [text for text in accepted if text in choices]
     if right_labels:
-        return names_only(answer, right_labels[0], choices)
-    if re.fullmatch("[A-J]", expected[0]):  # a choice's letter, where the choices are only in the question's text
-        return names_only(answer, expected[0], dict.fromkeys("ABCDEFGH" + expected[0], ""))
+        return mentions_only_correct_choice(answer, right_labels[0], choices)
+    if re.fullmatch("[A-J]", expected[0]):  # the answer is a letter, and the choices are listed only in the question
+        return mentions_only_correct_choice(answer, expected[0], dict.fromkeys("ABCDEFGH" + expected[0], ""))
     return any(occurrences(answer, text) for text in expected)

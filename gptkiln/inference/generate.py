@@ -1,4 +1,7 @@
-"""The generation loop: sampling filters, batches of prompts, and streaming the text."""
+"""The generation loop: sampling filters, batches of prompts, and streaming the text.
+
+A "sample" is one generated sequence. B is the batch size and V the vocabulary size.
+"""
 
 import codecs
 import itertools
@@ -23,18 +26,19 @@ from gptkiln.device.interface import LanguageModel
 from gptkiln.inference.decoder import Decoder, decoder_for
 from gptkiln.inference.kept_decoders import KeptDecoders
 
-MAX_SAMPLES = 4096
+MAX_NUM_SAMPLES = 4096
 MAX_BATCH_SIZE = 256  # when different prompts are decoded together
-# Dropping finished samples from a batch copies the KV cache, so it waits until only this share is still going.
-SHRINK_AT = 0.75
+# Dropping finished samples from a batch copies the KV cache, so it is done only once the fraction of unfinished samples
+# has fallen to this value.
+SHRINK_BATCH_AT = 0.75
 
 
 def check_sampling(sampling: Sampling) -> None:
     check_ranges(vars(sampling))
     if sampling.top_p > 1 or sampling.min_p > 1:
         raise UserError("--top_p and --min_p are probabilities, from 0 to 1")
-    if not 1 <= sampling.num_samples <= MAX_SAMPLES:
-        raise UserError(f"--num_samples must be from 1 to {MAX_SAMPLES}")
+    if not 1 <= sampling.num_samples <= MAX_NUM_SAMPLES:
+        raise UserError(f"--num_samples must be from 1 to {MAX_NUM_SAMPLES}")
     if sampling.repetition_penalty == 0:
         raise UserError("--repetition_penalty must be above 0; 1 turns it off")
     if "" in sampling.stop:
@@ -53,8 +57,9 @@ def filtered(logits: Tensor, sampling: Sampling) -> Tensor:
         logits = logits.masked_fill(logits < kth_largest, -math.inf)
     if sampling.top_p < 1:
         probs, order = logits.softmax(-1).sort(descending=True)
-        beyond = probs.cumsum(-1) - probs >= max(sampling.top_p, 1e-30)  # the likelier ones already add up to top_p
-        logits = logits.masked_fill(beyond.scatter(1, order, beyond), -math.inf)
+        # True for a token if the likelier tokens already add up to top_p.
+        outside_nucleus = probs.cumsum(-1) - probs >= max(sampling.top_p, 1e-30)
+        logits = logits.masked_fill(outside_nucleus.scatter(1, order, outside_nucleus), -math.inf)
     if sampling.min_p > 0:
         logits = logits.masked_fill(logits < math.log(sampling.min_p), -math.inf)  # the largest logit is now 0
     return logits
@@ -64,19 +69,20 @@ def draw(logits: Tensor, sampling: Sampling, uniform: Tensor) -> Tensor:
     """Samples a token from each row of (B, V) logits. `uniform` is (B, 1) random numbers from 0 to 1."""
     if sampling.temperature == 0:
         return logits.argmax(-1)
-    # Inverse transform sampling takes one random number for each row, where multinomial takes one for each token.
+    # Inverse transform sampling needs one random number per sample, whereas torch.multinomial needs one per vocabulary
+    # entry.
     cumulative = filtered(logits.float(), sampling).softmax(-1).cumsum(-1)
     point = (1 - uniform) * cumulative[:, -1:]
     return torch.searchsorted(cumulative, point)[:, 0].clamp(max=logits.size(-1) - 1)
 
 
 def penalised(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
-    """Applies the repetition penalty of Keskar et al. (arXiv 1909.05858), in the form that transformers has."""
+    """Applies the repetition penalty of Keskar et al. (arXiv 1909.05858) to the `seen` tokens, as transformers does."""
     return torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
 
 
 def for_each_sample(ids: list[Any], decoder: Decoder) -> list[Any]:
-    """Repeats one list of ids for the decoder's whole batch. A list of lists has one for each sample already."""
+    """Returns a list of ids for each sample in the batch. A single flat list of ids is repeated for every sample."""
     return [ids] * decoder.batch if isinstance(ids[0], numbers.Integral) else ids
 
 
@@ -95,22 +101,22 @@ def prefill(decoder: Decoder, sequences: list[list[int]]) -> Tensor:
     Equal sequences are computed only once, unless the decoder's shapes are fixed.
     """
     device = decoder.model.device
-    wanted = [tuple(ids) for ids in sequences]
-    distinct = wanted if decoder.fixed_shapes else list(dict.fromkeys(wanted))
+    all_sequences = [tuple(ids) for ids in sequences]
+    distinct = all_sequences if decoder.fixed_shapes else list(dict.fromkeys(all_sequences))
     lengths = [len(ids) for ids in distinct]
     padded = torch.tensor([ids + (0,) * (max(lengths) - len(ids)) for ids in distinct], device=device)
     logits = decoder.prefill(padded, lengths, min(shared_prefix_length(distinct), min(lengths) - 1))
-    if len(distinct) == len(wanted):
+    if len(distinct) == len(all_sequences):
         return logits
 
     index_of = {ids: index for index, ids in enumerate(distinct)}
-    copies = torch.tensor([index_of[ids] for ids in wanted], device=device)
-    decoder.select(copies)
-    return logits[copies]
+    source_indices = torch.tensor([index_of[ids] for ids in all_sequences], device=device)
+    decoder.select(source_indices)
+    return logits[source_indices]
 
 
 def vocabulary_mask(ids_by_sample: list[Any], logits: Tensor) -> Tensor:
-    """Returns a mask like the (B, V) logits that is True at each sample's ids, or everywhere if it lists none."""
+    """Returns a (B, V) mask that is True at each sample's ids. A sample with no ids gets True everywhere."""
     mask = torch.zeros(logits.shape, dtype=torch.bool)
     for row, ids in zip(mask, ids_by_sample, strict=True):
         row[ids or slice(None)] = True
@@ -127,10 +133,11 @@ def new_tokens(
     allowed_first: list[Any] | None = None,
     stops: Collection[int] = (),
 ) -> Iterator[list[int]]:
-    """Yields the next id of every sample, step by step. Ids from `vocab_size` on are padding, and are never drawn.
+    """Yields, at each step, a list with the next token id of every sample.
 
-    `prompt` is one list of ids, or one for each sample. So is `allowed_first`, which limits the first id that is drawn.
-    A sample ends with one of the `stops`, and its later ids mean nothing.
+    `prompt` is one list of ids for all the samples, or a list of ids for each. `allowed_first` has the same layout, and
+    restricts the first generated token to those ids. Ids from `vocab_size` on only pad the vocabulary, and are never
+    generated. A sample ends at any id in `stops`; the ids that are yielded for it after that must be ignored.
     """
     device = decoder.model.device
     prompts = for_each_sample(prompt, decoder)
@@ -144,7 +151,7 @@ def new_tokens(
     active_on_device = torch.arange(len(sequences), device=device)
     ended: set[int] = set()
     for step in range(1, sampling.max_new_tokens + 1):
-        # Samples that have left the batch get a random number too, so that their leaving changes no other sample.
+        # Finished samples get a random number too, so that dropping them from the batch does not change the others.
         uniform = torch.rand(len(sequences), 1, generator=generator, device=device)[active_on_device]
         if seen is not None:
             logits = penalised(logits.float(), seen[active_on_device], sampling.repetition_penalty)
@@ -161,16 +168,17 @@ def new_tokens(
         unfinished_rows = [row for row, sample in enumerate(active) if sample not in ended]
         if step == sampling.max_new_tokens or not unfinished_rows:
             return
-        if len(unfinished_rows) <= SHRINK_AT * len(active) and not decoder.fixed_shapes:
-            kept = torch.tensor(unfinished_rows, device=device)
-            decoder.select(kept)
+        if len(unfinished_rows) <= SHRINK_BATCH_AT * len(active) and not decoder.fixed_shapes:
+            kept_rows = torch.tensor(unfinished_rows, device=device)
+            decoder.select(kept_rows)
             active = [active[row] for row in unfinished_rows]
-            active_on_device = active_on_device[kept]
-            tokens = tokens[kept]
+            active_on_device = active_on_device[kept_rows]
+            tokens = tokens[kept_rows]
 
         if decoder.filled < decoder.length:
             logits = decoder.advance(tokens)
-        else:  # the context is full, so prefill its last half again; on average that doubles each token's work
+        # The context is full, so start again from its last half. On average, that doubles the work per token.
+        else:
             half = max(1, decoder.length // 2)
             sequences = [ids[-half:] if len(ids) > decoder.length else ids for ids in sequences]
             logits = prefill(decoder, [sequences[sample] for sample in active])
@@ -183,7 +191,7 @@ class TextStream:
         self.tokenizer = tokenizer
         self.stop_strings = sampling.stop
         self.stop_ids = tokenizer.stops if sampling.stop_at_eot else []
-        self.drops_first_space = drops_first_space  # after token healing, that space was the prompt's own
+        self.drops_first_space = drops_first_space  # token healing moved the prompt's last space here
         self.utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self.held_back = ""
         self.ended = False
@@ -202,11 +210,11 @@ class TextStream:
         if stop_positions:
             self.ended = True
             return text[: min(stop_positions)]
-        shown = 0
-        while shown < len(text) and not any(stop.startswith(text[shown:]) for stop in self.stop_strings):
-            shown += 1
-        self.held_back = text[shown:]
-        return text[:shown]
+        safe_length = 0
+        while safe_length < len(text) and not any(stop.startswith(text[safe_length:]) for stop in self.stop_strings):
+            safe_length += 1
+        self.held_back = text[safe_length:]
+        return text[:safe_length]
 
     def end(self) -> str:
         """Ends the sample, and returns any text that was held back."""
@@ -226,15 +234,16 @@ def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
 
 
 def without_last_space(tokenizer: Tokenizer, prompt: list[int]) -> tuple[list[int], list[int] | None]:
-    """Token healing: a word's token begins with its space, so a model has rarely seen a prompt that ends in one.
+    """Token healing: removes a trailing space from the prompt, so that the model generates it as part of a word.
 
-    If the prompt does, this returns it without the space, together with the ids that begin with a space.
+    A word's token begins with its space, so a model has rarely seen a space as a token of its own. Returns the
+    shortened prompt and the ids of all tokens that begin with a space, or the unchanged prompt and None.
     """
     last = tokenizer.tokens[prompt[-1]]
     if not (tokenizer.heals_prompts and last.isspace() and last.endswith(b" ")):
         return prompt, None
     space_ids = [i for i, token in enumerate(tokenizer.tokens) if token.startswith(b" ")]
-    if len(space_ids) == 1:  # its tokens are characters
+    if len(space_ids) == 1:  # a character-level tokenizer needs no healing
         return prompt, None
     shortened = prompt[:-1] + tokenizer.encode(last[:-1].decode())
     return shortened or prompt_ids(tokenizer, ""), space_ids
@@ -243,7 +252,7 @@ def without_last_space(tokenizer: Tokenizer, prompt: list[int]) -> tuple[list[in
 def generate(
     decoder: Decoder, tokenizer: Tokenizer, prompt: list[Any], sampling: Sampling, generator: torch.Generator
 ) -> Iterator[tuple[int, str, bool]]:
-    """For each token that is drawn, yields its sample's index, the new text, and whether that sample has ended."""
+    """For each generated token, yields its sample's index, the new text, and whether that sample has ended."""
     given = [tuple(ids) for ids in for_each_sample(prompt, decoder)]
     healed = {ids: without_last_space(tokenizer, list(ids)) for ids in set(given)}
     prompts = [healed[ids][0] for ids in given]
@@ -280,29 +289,31 @@ def largest_batch_size(model: LanguageModel, length: int) -> int:
     """Returns how many sequences of this length fit in an eighth of the device's memory."""
     config = model.config
     cache_width = 2 * config.n_layer * config.kv_heads * config.head_width
-    floats_each = length * (cache_width + 4 * config.mlp_width) + 6 * config.vocab_size
-    fitting = memory.total_memory(model.device) / 8 // (4 * floats_each)
-    return int(max(1, min(MAX_BATCH_SIZE, fitting)))
+    floats_per_sequence = length * (cache_width + 4 * config.mlp_width) + 6 * config.vocab_size
+    sequences_that_fit = memory.total_memory(model.device) / 8 // (4 * floats_per_sequence)
+    return int(max(1, min(MAX_BATCH_SIZE, sequences_that_fit)))
 
 
 def batches_of(
     model: LanguageModel, prompts: list[list[int]], sampling: Sampling, kept: KeptDecoders | None = None
 ) -> Iterator[tuple[Decoder, list[int], list[list[int]]]]:
-    """Divides prompts into batches. Yields each one's decoder, its prompts' indices, and the prompts.
+    """Divides prompts into batches. For each batch, yields its decoder, the indices of its prompts, and the prompts.
 
-    A batch that is smaller than its decoder is padded with copies of its first prompt.
+    A batch that is smaller than its decoder is padded with copies of its first prompt. `kept` is a cache of decoders
+    whose CUDA graphs are reused across calls.
     """
     context = model.config.block_size
     graphed = runtime.has_graphs(model.device)
     compiled = sampling.compile and runtime.can_compile(model.device)
     groups = group_by_length(prompts, context, sampling.max_new_tokens)
     if kept and prompts and max(map(len, prompts)) + sampling.max_new_tokens <= context:
-        groups = [list(itertools.chain(*groups))]  # groups of changing sizes would each be a new shape to record
+        # Use a single group, since each new group size would need a new CUDA graph.
+        groups = [list(itertools.chain(*groups))]
 
     for group in groups:
         length = min(context, len(prompts[group[-1]]) + sampling.max_new_tokens)
         batch_count = math.ceil(len(group) / largest_batch_size(model, length))
-        batch_size = math.ceil(len(group) / batch_count)  # about equal, so that the last is hardly padded
+        batch_size = math.ceil(len(group) / batch_count)  # equal sizes, so the last batch needs little padding
         if kept:
             decoder = kept.get(batch_size, length)
         else:
@@ -323,7 +334,7 @@ def drawn_ids(
     show_progress: bool = False,
     kept: KeptDecoders | None = None,
 ) -> list[list[int]]:
-    """Returns the ids that follow each prompt, with the stop token that ends them if one came in time."""
+    """Generates a reply to each prompt, and returns its token ids, including the stop token if one was generated."""
     replies: list[list[int]] = [[] for _ in prompts]
     with tqdm(
         total=len(prompts), unit=" prompts", leave=False, delay=1, disable=None if show_progress else True
@@ -343,7 +354,7 @@ def drawn_ids(
 def as_completed(
     model: LanguageModel, tokenizer: Tokenizer, prompts: list[list[int]], sampling: Sampling, generator: torch.Generator
 ) -> Iterator[tuple[int, str]]:
-    """Decodes the prompts in batches. Yields each one's index and the text that follows it, as soon as that ends."""
+    """Generates in batches. Yields each prompt's index and its completion, as soon as that completion is finished."""
     context = model.config.block_size
     too_long = sum(len(ids) > context for ids in prompts)
     if too_long:

@@ -1,4 +1,7 @@
-"""Keeps recorded decoders from one training step to the next, so that each shape is recorded as a CUDA graph once."""
+"""Reuses decoders across training steps, so that the CUDA graph for each batch shape is captured only once.
+
+This is for training that generates text at every step, as GRPO does.
+"""
 
 import contextlib
 import math
@@ -13,13 +16,14 @@ from gptkiln.device.interface import LanguageModel
 from gptkiln.inference.decoder import Decoder
 
 LENGTH_MULTIPLE = 128  # a decoder's length is rounded up to this, so that most steps have the same shape
-MEMORY_SHARE = 1 / 16  # of the device, for all the KV caches that are kept
+MEMORY_SHARE = 1 / 16  # the fraction of the device's memory that all the decoders' KV caches may take
 
 
 class CastWeights:
-    """The 16-bit copies of the weights that a recorded step reads.
+    """Persistent 16-bit copies of the weights, for a CUDA graph to read.
 
-    Autocast's own copies will not do: they are freed when its block ends, and would not follow the next update.
+    A graph cannot read autocast's own copies, which are freed when the autocast block ends and are not refreshed after
+    an optimizer step.
     """
 
     def __init__(self) -> None:
@@ -42,12 +46,13 @@ class CastWeights:
         return F.linear(input, weight, bias)
 
     def refresh(self) -> None:
+        """Updates the copies in place from the current weights."""
         for weight, copy in self.copies.items():
             copy.copy_(weight.detach())
 
 
 class KeptDecoder(Decoder):
-    """A recorded decoder that stays right while the model is trained, as long as `casts` is refreshed."""
+    """A decoder whose CUDA graph stays valid during training, provided that `casts` is refreshed after each update."""
 
     def __init__(self, model: LanguageModel, batch: int, length: int, casts: CastWeights) -> None:
         self.casts = casts
@@ -62,7 +67,7 @@ class KeptDecoder(Decoder):
 
 
 class KeptDecoders:
-    """One decoder for each shape that has been needed, as far as memory allows."""
+    """A cache of decoders, with one for each (batch size, length) that has been needed, as far as memory allows."""
 
     def __init__(self, model: LanguageModel) -> None:
         self.model = model
@@ -79,11 +84,11 @@ class KeptDecoders:
 
         decoder = self.by_shape[batch, length]
         for buffer in decoder.buffers():
-            buffer.zero_()  # the mask hides an old key or value, unless it is inf or NaN
+            buffer.zero_()  # masking does not hide a stale key or value that is inf or NaN
         return decoder
 
     def make_room(self, tokens: int) -> None:
-        """Drops the decoders if, with a cache for this many more tokens, they would take too much memory."""
+        """Drops all the decoders if a new KV cache of this many tokens would take their total over the memory limit."""
         kept_tokens = sum(batch * length for batch, length in self.by_shape)
         kept_bytes = sum(buffer.nbytes for decoder in self.by_shape.values() for buffer in decoder.buffers())
         needed = kept_bytes + tokens * kept_bytes / max(1, kept_tokens)
@@ -92,6 +97,6 @@ class KeptDecoders:
 
 
 def most_kept_bytes(model: LanguageModel, device: torch.device) -> float:
-    """Returns the most memory that the decoders hold while the model is updated: their caches, and the casts."""
-    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
-    return MEMORY_SHARE * memory.total_memory(device) + 2 * trained
+    """Returns the most memory that the decoders hold during training: their KV caches and 16-bit weight copies."""
+    trainable_parameters = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    return MEMORY_SHARE * memory.total_memory(device) + 2 * trainable_parameters

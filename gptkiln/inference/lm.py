@@ -1,4 +1,4 @@
-"""The `LM` that `pretrained.load` returns: a model and its tokenizer, ready to write and to score text."""
+"""The `LM` that `pretrained.load` returns: a model and its tokenizer, ready to generate and to score text."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -28,8 +28,9 @@ def fits_in_float32(saved: Checkpoint, device: torch.device) -> bool:
 def automatic_dtype(saved: Checkpoint, device: torch.device) -> torch.dtype:
     """Returns the dtype that `--dtype auto` tries.
 
-    That is bfloat16 on a GPU if the model was published in it and no fine-tuning would be rounded away, or if float32
-    would not fit. Otherwise it is float32.
+    On a GPU that supports it, that is bfloat16 in two cases: if float32 would not fit in memory, or if the model was
+    published in bfloat16 and rounding to it keeps nearly all of any fine-tuning update (`keeps_tune`). Otherwise it is
+    float32.
     """
     if device.type != "cuda" or not runtime.has_native_bf16(device):
         return torch.float32
@@ -45,14 +46,17 @@ def is_message(value: Any) -> bool:
 
 
 class LM:
+    """A loaded checkpoint and its tokenizer, with methods to generate text, chat and compute log-probabilities."""
+
     def __init__(self, saved: Checkpoint, device: str | None = None, dtype: str = "float32") -> None:
-        """`device` and `dtype` say where and how it runs, as sample.py's flags do."""
+        """`device` and `dtype` take the same values as sample.py's --device and --dtype."""
         self.saved = saved
         self.config = saved.config
         self.tokenizer = saved.tokenizer
         self.device = device
         self.dtype = dtype
-        # A sample of the weights before any fine-tuning. `save` stores it, so that an export can choose a safe dtype.
+        # A small subset of the weights as they were before any fine-tuning. `save` stores it, so that an export can
+        # tell whether a lower precision would round away the fine-tuning update.
         self.before_tuning = saved.before_tuning or precision.sample_before_tuning(saved.weights)
 
     @cached_property
@@ -63,16 +67,17 @@ class LM:
         if self.dtype != "auto" or dtype == torch.float32:
             return self.build(device, dtype)
 
-        expected = dtype_trial.in_float32(self.saved, device)  # first, while the device's memory is free
+        # Compute the float32 reference logits first, while the device's memory is still free.
+        ref_logits = dtype_trial.in_float32(self.saved, device)
         model = self.build(device, dtype)
-        problem = dtype_trial.difference(dtype_trial.logits_of(self.saved, model), expected, dtype)
+        problem = dtype_trial.difference(dtype_trial.logits_of(self.saved, model), ref_logits, dtype)
         if not problem:
             return model
         if not fits_in_float32(self.saved, device):
             say(f"warning: this model {problem}, and float32 would not fit here; --device cpu runs it in float32")
             return model
         say(f"running in float32, since this model {problem}")
-        del model  # before another one is built
+        del model  # free its memory before the float32 model is built
         return self.build(device, torch.float32)
 
     def build(self, device: torch.device, dtype: torch.dtype) -> GPT:
@@ -80,11 +85,12 @@ class LM:
             say(f"warning: {dtype} rounds away a part of this model's fine-tuning; --dtype float32 keeps all of it")
         model = self.model(device, dtype)
         if dtype != torch.float32:
+            # Centring the LM head's weight reduces the rounding error of 16-bit logits.
             fused_ops.centre_head(model, self.saved.weights.get("head.weight", self.saved.weights["embed.weight"]))
         return model
 
     def model(self, device: torch.device | str | None = None, dtype: torch.dtype = torch.float32) -> GPT:
-        """Returns the GPT that writes this LM's text. Given a device, it builds another one there."""
+        """Returns the GPT that this LM generates with. If a device is given, builds a separate GPT on that device."""
         if device is None:
             return self.built_model
         model = self.saved.model(torch.device(device), dtype)
@@ -93,6 +99,7 @@ class LM:
 
     @cached_property
     def template(self) -> Template:
+        """The tokenizer's chat template."""
         if not self.tokenizer.chat_template:
             name = self.saved.origin[0] or "the model"
             raise UserError(f"{name} has no chat template; fine-tune it on conversations first")
@@ -117,34 +124,37 @@ class LM:
         return completions(self.built_model, tokenizer, prompts, sampling, generator)
 
     def generate(self, prompt: str | list[str] = "", **options: Any) -> Any:
-        """Returns the text that follows a prompt, or each of a list. The keywords are sample.py's flags."""
+        """Returns the completion of a prompt, or of each prompt in a list. The keywords are sample.py's flags."""
         prompts = [prompt] if isinstance(prompt, str) else prompt
         texts = self.complete(self.tokenizer, [prompt_ids(self.tokenizer, text) for text in prompts], options)
         return texts[0] if isinstance(prompt, str) else texts
 
     def chat(self, said: Any, system: str | None = None, **options: Any) -> Any:
-        """Returns the reply to a message or to a conversation, or to each in a list of those."""
-        is_one = isinstance(said, str) or (bool(said) and isinstance(said[0], dict))
-        conversations = [said] if is_one else said
+        """Returns the model's reply. `said` is a user's message as a string, or a conversation as a list of messages.
+
+        Given a list of strings or of conversations, it returns a list of replies.
+        """
+        is_single = isinstance(said, str) or (bool(said) and isinstance(said[0], dict))
+        conversations = [said] if is_single else said
         prompts = [self.chat_prompt(conversation, system) for conversation in conversations]
         replies = self.complete(self.template.tokenizer, prompts, options)
-        return replies[0] if is_one else replies
+        return replies[0] if is_single else replies
 
     def save(self, path: str | Path) -> None:
-        """Writes the weights that it generates with, as they are now, as a checkpoint that every command opens."""
+        """Saves the model's current weights as a checkpoint, which all the scripts can load."""
         if Path(path).is_dir():
             raise UserError(f"{path} is a folder; name a file, such as mine.pt")
         weights = meta_model.stored_tensors(self.built_model)
-        plain = replace(self.saved, weights=weights).model(torch.device("cpu"))  # in float32, and without any hooks
+        cpu_model = replace(self.saved, weights=weights).model(torch.device("cpu"))  # in float32, and without any hooks
         metadata = inheritance.inherited(self.saved, self.config, None, is_resumed=True)
         metadata["before_tuning"] = self.before_tuning
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        checkpoint.save(Path(path), plain, self.tokenizer, {}, recipe=self.saved.recipe, **metadata)
+        checkpoint.save(Path(path), cpu_model, self.tokenizer, {}, recipe=self.saved.recipe, **metadata)
 
     def logprobs(self, text: str | list[str]) -> Any:
-        """Returns the natural logarithm of each token's probability, for a text or for each of a list.
+        """Returns the log-probability of each token of a text, or a list of such lists for a list of texts.
 
-        The first token is scored as a document's start.
+        The first token is scored as the start of a document.
         """
         if not isinstance(text, str):
             return [self.logprobs(each) for each in text]

@@ -1,7 +1,7 @@
-"""The built-in scorer `math`, which asks the math-verify package whether two answers are mathematically equal.
+"""The built-in scorer `math`, which uses the math-verify package to test whether two answers are equal.
 
-The package runs in a process of its own. Its timeouts use SIGALRM, which works only in a main thread, and cannot
-interrupt arithmetic in C, such as a tower of powers that a model has written.
+The package runs in a subprocess that can be killed, since its own timeouts are not enough. They use SIGALRM, which
+works only in the main thread and cannot interrupt arithmetic in C, such as evaluating a generated 9^9^9^9.
 """
 
 import importlib.util
@@ -17,7 +17,7 @@ from gptkiln.common.messages import say_once
 from gptkiln.inference import answers
 
 TIMEOUT_SECONDS = 30  # for one answer. The package's own timeouts are shorter, and end most slow cases first.
-WORKER = """
+WORKER_SCRIPT = """
 import functools, json, sys
 from math_verify import parse, verify
 
@@ -27,14 +27,15 @@ for line in sys.stdin:
     expected, answer = json.loads(line)
     print(verify(parse(expected), parse(answer)), flush=True)
 """
+# Matches ordinary words, which show that an answer is prose and not a bare formula.
 WORDS = re.compile(r"(?<!\S)(?!(?:sin|cos|tan|log|exp)\b)[A-Za-z]{3,}(?![^\s.,:!?])|(?<!\S)[A-Za-z]{2} [A-Za-z]{2}")
 DELIMITED_MATH = re.compile(r"(?<!\\)\$|(?<!\\)\\[(\[]")
 
 
 def for_parser(text: str) -> str:
-    """Returns a text's final answer in a form in which math-verify finds all of it.
+    """Returns a text's final answer, formatted so that math-verify parses the whole answer.
 
-    The package searches prose for an answer. A bare formula must be boxed, or it would find only the 1 of `x + 1`.
+    The package searches prose for an answer. A bare formula must be boxed, or the package finds only the 1 of `x + 1`.
     """
     marked = answers.marked_answer(text)
     answer = (text if marked is None else marked).strip()
@@ -50,15 +51,18 @@ def stop(worker: subprocess.Popen) -> None:
 
 
 class MathVerifier:
+    """Compares answers by sending them to a math-verify subprocess, which is started on first use."""
+
     def __init__(self) -> None:
         if not importlib.util.find_spec("math_verify"):
             raise UserError("`math` needs an optional package: pip install math-verify")
         self.worker: subprocess.Popen | None = None
 
     def start_worker(self) -> subprocess.Popen:
-        # With -P, no file in the current folder can shadow a module. In its own session, Ctrl-C does not reach it.
+        # With -P, no file in the current folder can shadow a module. `start_new_session` keeps Ctrl-C from reaching the
+        # worker.
         worker = subprocess.Popen(
-            [sys.executable, "-P", "-c", WORKER],
+            [sys.executable, "-P", "-c", WORKER_SCRIPT],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -98,7 +102,7 @@ class MathVerifier:
         return verdict == "True\n"
 
     def is_right(self, reply: str, accepted: list[str]) -> bool:
-        """Whether the reply's final answer equals any accepted one, as text or as mathematics."""
+        """Whether the reply's final answer equals any accepted answer, either as text or mathematically."""
         if answers.exact(reply, accepted):
             return True
         return any(self.verify(for_parser(expected), for_parser(reply)) for expected in accepted)

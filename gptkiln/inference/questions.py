@@ -19,14 +19,18 @@ from gptkiln.inference.scorer import Reply, Scorer, parse_specs
 from model import GPT
 
 ALWAYS_REPORTED = ("exact", "contains")
-OTHER_KEYS = ("loss", "questions", "question", "expected", "answer", "against")  # in what eval.py prints and writes
-SPARE_TOKENS = 48  # that a reply may have beyond the longest expected one
-REASONING_TOKENS = 512  # that a reply may have where it can reason before it answers
+# Keys that eval.py's output already uses, so a user's metric cannot have one of these names.
+RESERVED_NAMES = ("loss", "questions", "question", "expected", "answer", "against")
+SPARE_TOKENS = 48  # how many tokens longer than the longest expected reply a generated reply may be
+REASONING_TOKENS = 512  # the token limit for a reply that may reason before it gives its answer
 
 
 @dataclass
 class Quiz:
-    """Questions, whose last replies are the expected ones, and how to score a model's replies to them."""
+    """The questions, and the scorer for a model's replies.
+
+    Each question is a conversation whose last message is the expected reply.
+    """
 
     questions: list[Conversation]
     scorer: Scorer
@@ -37,7 +41,7 @@ class Quiz:
 
     @property
     def allows_reasoning(self) -> bool:
-        """Whether a right reply may be far longer than the expected one, since only its final answer is compared."""
+        """Whether a correct reply may be far longer than the expected one, since only final answers are compared."""
         has_other_metrics = len(self.scorer.specs) > len(ALWAYS_REPORTED)
         return has_other_metrics or any(answers.marked_answer(expected_text(each)) for each in self.questions)
 
@@ -46,10 +50,11 @@ def expected_text(question: Conversation) -> str:
     return question.messages[-1]["content"]
 
 
-def read_questions(name: str, reading: Reading, limit: int | None) -> list[Conversation]:
+def read_questions(name: str, read_options: Reading, limit: int | None) -> list[Conversation]:
+    """Reads up to `limit` questions. `read_options` says how to read the files, such as their encoding."""
     skipped: Counter[str] = Counter()
-    files = sources.find([name], reading, skipped)
-    conversations = chat_files.read_conversations(files, reading, skipped, is_quiz=True)
+    files = sources.find([name], read_options, skipped)
+    conversations = chat_files.read_conversations(files, read_options, skipped, is_quiz=True)
     questions = [conversation for _, conversation in itertools.islice(conversations, limit)]
     for line in sources.what_was_skipped(skipped):
         say(line)
@@ -62,23 +67,24 @@ def read_questions(name: str, reading: Reading, limit: int | None) -> list[Conve
     return questions
 
 
-def read_quiz(name: str, reading: Reading, metrics: list[str] | None = None, limit: int | None = None) -> Quiz:
+def read_quiz(name: str, read_options: Reading, metrics: list[str] | None = None, limit: int | None = None) -> Quiz:
     """Reads the file that --questions names, and loads what --metric names."""
-    added = [text for text in metrics or [] if text not in ALWAYS_REPORTED]
-    specs = parse_specs([*ALWAYS_REPORTED, *added], "--metric")
+    extra_metrics = [text for text in metrics or [] if text not in ALWAYS_REPORTED]
+    specs = parse_specs([*ALWAYS_REPORTED, *extra_metrics], "--metric")
     for spec in specs:
-        if spec.name in OTHER_KEYS:
+        if spec.name in RESERVED_NAMES:
             raise UserError(f"`{spec.name}` already names something else in the results; rename it in {spec.file}")
-    return Quiz(read_questions(name, reading, limit), Scorer(specs))
+    return Quiz(read_questions(name, read_options, limit), Scorer(specs))
 
 
 def check_length(model: GPT, question: Conversation, tokens: int) -> None:
+    """Refuses a question that does not fit in the context. `question.place` is its location in its file."""
     if tokens > model.config.block_size + 1:
         raise UserError(f"{question.place} is longer than the context of {model.config.block_size:,}; remove it")
 
 
 def expected_replies(model: GPT, template: chat.Template, questions: list[Conversation]) -> list[chat.Example]:
-    """Tokenizes each question with its expected reply, which has the only targets."""
+    """Tokenizes each question with its expected reply. Only the tokens of that reply are targets of the loss."""
     examples = []
     for question in questions:
         *history, reply = question.messages
@@ -100,16 +106,22 @@ def default_max_new_tokens(model: GPT, quiz: Quiz, prompts: list[list[int]], exp
 
 
 def make_reply(question: Conversation, answer: str, text: str, ids: list[int]) -> Reply:
-    """A function gets the messages as `prompt`, and the expected reply as `answer` unless a field has that name."""
-    record = {"answer": expected_text(question)} | (question.record or {}) | {"prompt": question.messages[:-1]}
-    return Reply(answer, [expected_text(question), *question.accepted], question.choices, text, ids, record)
+    """Bundles a generated reply with what the scorers need to know about its question.
+
+    A user's scoring function gets the fields of the question's line in the file (`question.record`), and the messages
+    as `prompt`. It gets the expected reply as `answer`, unless the file has a field of that name.
+    """
+    fields = {"answer": expected_text(question)} | (question.record or {}) | {"prompt": question.messages[:-1]}
+    return Reply(answer, [expected_text(question), *question.accepted], question.choices, text, ids, fields)
 
 
-def chat_replies(model: GPT, tokenizer: Tokenizer, quiz: Quiz, share: slice, max_new_tokens: int | None) -> list[Reply]:
-    """Replies through the chat template. The model may think only where the expected reply does."""
+def chat_replies(
+    model: GPT, tokenizer: Tokenizer, quiz: Quiz, rank_slice: slice, max_new_tokens: int | None
+) -> list[Reply]:
+    """Generates replies through the chat template. Thinking is enabled only if the expected reply has thinking."""
     tokenizer = chat.ready_for_chat(tokenizer)
     template = chat.Template(tokenizer)
-    questions = quiz.questions[share]
+    questions = quiz.questions[rank_slice]
     lengths = [int(example.is_target.sum()) for example in expected_replies(model, template, questions)]
     prompts = []
     for question in questions:
@@ -130,10 +142,10 @@ def chat_replies(model: GPT, tokenizer: Tokenizer, quiz: Quiz, share: slice, max
 
 
 def plain_replies(
-    model: GPT, tokenizer: Tokenizer, quiz: Quiz, share: slice, max_new_tokens: int | None
+    model: GPT, tokenizer: Tokenizer, quiz: Quiz, rank_slice: slice, max_new_tokens: int | None
 ) -> list[Reply]:
-    """Continues each question as plain text, to the end of the line unless an expected reply has several."""
-    questions = quiz.questions[share]
+    """Continues each question as plain text. A reply ends at a newline, unless any expected reply has several lines."""
+    questions = quiz.questions[rank_slice]
     prompt_texts = [turns.as_plain_text(question.messages[:-1]) for question in questions]
     prompts = [generate.prompt_ids(tokenizer, text) for text in prompt_texts]
     for question, prompt in zip(questions, prompts, strict=True):
@@ -153,13 +165,13 @@ def plain_replies(
 
 
 def write_replies(
-    model: GPT, tokenizer: Tokenizer, quiz: Quiz, share: slice = slice(None), max_new_tokens: int | None = None
+    model: GPT, tokenizer: Tokenizer, quiz: Quiz, rank_slice: slice = slice(None), max_new_tokens: int | None = None
 ) -> list[Reply]:
-    """Generates the model's greedy reply to each question, or to one rank's `share` of them."""
-    if not quiz.questions[share]:
+    """Generates the model's greedy reply to each question. `rank_slice` selects the questions of this rank."""
+    if not quiz.questions[rank_slice]:
         return []
-    write = chat_replies if tokenizer.chat_template else plain_replies
-    return write(model, tokenizer, quiz, share, max_new_tokens)
+    generate_replies = chat_replies if tokenizer.chat_template else plain_replies
+    return generate_replies(model, tokenizer, quiz, rank_slice, max_new_tokens)
 
 
 def expected_loss(model: GPT, tokenizer: Tokenizer, questions: list[Conversation]) -> float:
@@ -173,35 +185,35 @@ def say_if_cut_off(tokenizer: Tokenizer, replies: list[Reply]) -> None:
     stops = chat.ready_for_chat(tokenizer).stops
     cut_off = [reply for reply in replies if reply.ids[-1] not in stops]
     if cut_off:
-        share = f"{len(cut_off):,} of {len(replies):,}"
-        say(f"{share} replies were cut off at {len(cut_off[0].ids):,} tokens; --max_new_tokens raises that limit")
+        how_many = f"{len(cut_off):,} of {len(replies):,}"
+        say(f"{how_many} replies were cut off at {len(cut_off[0].ids):,} tokens; --max_new_tokens raises that limit")
 
 
 def evaluate(
     model: GPT, tokenizer: Tokenizer, quiz: Quiz, max_new_tokens: int | None = None
 ) -> tuple[dict[str, float | None], list[dict[str, Any]]]:
-    """Returns the mean of each metric, and a row for each question with the reply and its scores.
+    """Returns the mean of each metric, and a dict for each question with the model's reply and its scores.
 
-    A reply that has no score is left out of that metric's mean.
+    A reply that a metric did not score is left out of that metric's mean.
     """
     replies = write_replies(model, tokenizer, quiz, max_new_tokens=max_new_tokens)
     scores = quiz.scorer.score(replies)
 
     means: dict[str, float | None] = {}
-    rows: list[dict[str, Any]] = [{"answer": reply.text} for reply in replies]
+    results: list[dict[str, Any]] = [{"answer": reply.text} for reply in replies]
     for spec in quiz.scorer.specs:
         scored = []
-        for row, score in zip(rows, scores[spec.name], strict=True):
+        for result, score in zip(results, scores[spec.name], strict=True):
             if math.isnan(score):
-                row[spec.name] = None
+                result[spec.name] = None
             else:
-                row[spec.name] = score if spec.file else bool(score)
+                result[spec.name] = score if spec.file else bool(score)
                 scored.append(score)
         means[spec.name] = sum(scored) / len(scored) if scored else None
-        if len(scored) < len(rows):
-            say(f"{spec.name} scored only {len(scored):,} of the {len(rows):,} replies")
+        if len(scored) < len(results):
+            say(f"{spec.name} scored only {len(scored):,} of the {len(results):,} replies")
 
     if tokenizer.chat_template:
         say_if_cut_off(tokenizer, replies)
         means["loss"] = expected_loss(model, tokenizer, quiz.questions)
-    return means | {"questions": len(rows)}, rows
+    return means | {"questions": len(results)}, results

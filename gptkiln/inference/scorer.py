@@ -1,7 +1,7 @@
-"""Scores replies, for evaluation and for training alike.
+"""Scores generated replies, both as metrics in evaluation (--metric) and as rewards in training (--reward).
 
-A score is named by a spec: `exact`, `contains`, `math`, or `FILE.py:NAME` for a function of the user's. Where scores
-are added up, a spec may end in `=WEIGHT`.
+A "spec" names a scoring function. It is `exact`, `contains`, `math`, or `FILE.py:NAME` for a function that the user
+wrote. Rewards are added up, so the spec of a reward may end in `=WEIGHT`.
 """
 
 import copy
@@ -18,13 +18,16 @@ from gptkiln.inference.math_verifier import MathVerifier
 from gptkiln.inference.user_functions import ScoringFailed, UserFile
 
 BUILT_IN = ("exact", "contains", "math")
-RULES_VERSION = 2  # of the built-in scorers. A run that was scored by other rules evaluates its best model again.
+# The version of the built-in scorers' logic. A run that was saved under another version evaluates its best model again.
+RULES_VERSION = 2
 
 
 @dataclass(frozen=True)
 class Spec:
+    """A parsed value of --metric or --reward: the scoring function's name, its file, and its weight."""
+
     name: str
-    file: Path | None = None  # None for a built-in one
+    file: Path | None = None  # None for a built-in scorer
     weight: float = 1.0
 
 
@@ -49,7 +52,7 @@ def parse_spec(text: str, flag: str, has_weights: bool) -> Spec:
 
 
 def parse_specs(texts: list[str], flag: str, has_weights: bool = False) -> list[Spec]:
-    """Checks the values of a flag, which is named for the messages. This runs none of the user's code."""
+    """Parses the values of a flag, without running any of the user's code. `flag` is used in error messages."""
     specs = [parse_spec(text, flag, has_weights) for text in texts]
     names = [spec.name for spec in specs]
     for name in names:
@@ -60,21 +63,24 @@ def parse_specs(texts: list[str], flag: str, has_weights: bool = False) -> list[
 
 @dataclass
 class Reply:
-    """What a model wrote, with all that is needed to score it."""
+    """A generated reply, with everything that is needed to score it."""
 
     # For the built-in scorers
-    answer: str  # the text that follows any thinking
-    accepted: list[str]  # any of these is right. Without one, the reply gets no built-in score.
+    answer: str  # the reply's text after any thinking block
+    accepted: list[str]  # the correct answers. If there are none, the built-in scorers give NaN
     choices: dict[str, str] = field(default_factory=dict)  # of a multiple-choice question, by label
 
     # For the user's functions
     text: str = ""  # the whole reply, without special tokens
     ids: list[int] = field(default_factory=list)
-    record: dict[str, Any] = field(default_factory=dict)  # its `prompt`, as text or messages, and the other fields
+    record: dict[str, Any] = field(default_factory=dict)  # the example's fields, including its `prompt`
 
 
 def function_arguments(replies: list[Reply]) -> dict[str, Any]:
-    """Returns the lists that TRL passes to a function. They are copies, since the function may change them."""
+    """Returns the keyword arguments that TRL's GRPOTrainer passes to a reward function.
+
+    Each is a list with an item for each reply. The items are copies, since the function may modify them.
+    """
     completions: list[Any] = []
     for reply in replies:
         is_text = isinstance(reply.record["prompt"], str)
@@ -91,6 +97,8 @@ def function_arguments(replies: list[Reply]) -> dict[str, Any]:
 
 
 class Scorer:
+    """Applies a list of scoring functions, built in or written by the user, to replies."""
+
     def __init__(self, specs: list[Spec]) -> None:
         """Runs the user's files, so a mistake in one shows before any reply is generated."""
         self.specs = specs
@@ -128,7 +136,7 @@ class Scorer:
             raise ScoringFailed(str(error)) from None
 
     def built_in_scores(self, name: str, replies: list[Reply]) -> list[float]:
-        """Replies to one prompt are often the same, so each distinct one is scored once."""
+        """Returns each reply's score. Replies are often identical, so each distinct reply is scored only once."""
         known: dict[tuple, float] = {}
         scores = []
         for reply in replies:
@@ -139,9 +147,9 @@ class Scorer:
         return scores
 
     def score(self, replies: list[Reply], global_step: int = 0, max_steps: int = 0) -> dict[str, list[float]]:
-        """Returns, by name, each reply's unweighted score, or NaN where it has none. It raises ScoringFailed.
+        """Returns, for each scoring function's name, every reply's unweighted score, or NaN if the reply has none.
 
-        The two step counts are passed to the user's functions in `trainer_state`.
+        It raises ScoringFailed if a function fails. The user's functions get the two step counts in `trainer_state`.
         """
         scores = {}
         for spec in self.specs:

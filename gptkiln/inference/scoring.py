@@ -1,7 +1,9 @@
-"""Computes a model's loss on tokens, text or prepared data. `at_targets` is the one loop over a batch's logits.
+"""Computes a model's loss and log-probabilities on tokens, on text, or on data that prepare.py has tokenized.
 
-The loss here is always the plain cross-entropy of the model's logits, whatever terms an edit has added to the loss that
-training uses. A sequence that is longer than the window is scored with a sliding window.
+The loss here is always the plain cross-entropy of the model's logits, even if the user has added terms to the training
+loss. The "window" is the number of tokens that the model sees at once. A longer sequence is scored with a sliding
+window. A "target" is a token that counts in the loss, so its label is not IGNORE. B is the batch size, T the sequence
+length and V the vocabulary size.
 """
 
 import itertools
@@ -28,17 +30,19 @@ from gptkiln.device.chunks import ChunkedLoss
 from gptkiln.device.interface import LanguageModel
 from model import IGNORE
 
-LONGEST_WINDOW = 4096  # unless --block_size asks for more: a context of 131,072 fits in few machines' memory
+MAX_DEFAULT_WINDOW = 4096  # the default limit on the window, since a context such as 131,072 rarely fits in memory
 
 
 def at_targets(
     model: LanguageModel, batch: Batch, chunking: ChunkedLoss, function: Callable[..., Tensor], *extras: Tensor
 ) -> tuple[Tensor, ...]:
-    """Applies `function(log_probs, targets, *extras)` to a chunk of tokens at a time, so that few logits are in memory.
+    """Applies `function(log_probs, targets, *extras)` to the batch's tokens, a chunk at a time, to save memory.
 
-    Each of `extras` has a value for each of the batch's (B, T) tokens. Tokens that are not targets are dropped where
-    that is cheap. Returns the function's result for the N tokens that remain, which is 0 for any that is not a target,
-    and then each of `extras` at those N tokens.
+    Each of `extras` is a (B, T) tensor with a value for each token. Tokens that are not targets are dropped if that is
+    cheap, which leaves N tokens. The first item of the returned tuple is the function's result for those N tokens, with
+    0 for a token that is not a target. The remaining items are the `extras` at the same N tokens.
+
+    `chunking` gives the number of tokens in a chunk, and `chunking.known_ids` the vocabulary size without padding.
     """
 
     def on_chunk(hidden: Tensor, targets: Tensor, *chunk_extras: Tensor) -> Tensor:
@@ -63,7 +67,7 @@ def at_targets(
 
 
 def log_prob_of(log_probs: Tensor, targets: Tensor, *_: Tensor) -> Tensor:
-    """Picks each of the (N,) targets' entries from (N, V) log-probabilities."""
+    """Returns the log-probability of each of the (N,) targets, given (N, V) log-probabilities."""
     return log_probs.gather(1, targets[:, None])[:, 0]
 
 
@@ -71,16 +75,16 @@ def perplexity(loss: float) -> float:
     return math.exp(min(loss, 700))  # a larger exponent would overflow
 
 
-def chunking_for(model: LanguageModel, known_ids: int) -> ChunkedLoss:
-    """Returns the chunk size to score with. Ids from `known_ids` on are padding, and get no probability."""
-    return ChunkedLoss(evaluation_rows=runtime.loss_rows(model.device, model.config.vocab_size), known_ids=known_ids)
+def chunking_for(model: LanguageModel, vocab_size: int) -> ChunkedLoss:
+    """Returns the chunking for `at_targets`. Ids from `vocab_size` on only pad the vocabulary, and are left out."""
+    return ChunkedLoss(evaluation_rows=runtime.loss_rows(model.device, model.config.vocab_size), known_ids=vocab_size)
 
 
 @torch.no_grad()
-def token_scores(model: LanguageModel, stacked: np.ndarray, known_ids: int) -> tuple[Tensor, Tensor]:
-    """Scores (2, B, T) inputs and targets. Returns each target's loss, and 1 where it is not the likeliest token.
+def token_scores(model: LanguageModel, stacked: np.ndarray, vocab_size: int) -> tuple[Tensor, Tensor]:
+    """Scores stacked (2, B, T) inputs and targets. Returns each target's loss, and whether the model missed it.
 
-    Both are (B, T), with zeros where the target is IGNORE.
+    A miss is 1 where the target is not the likeliest token. Both results are (B, T), with 0 where the target is IGNORE.
     """
 
     def loss_and_miss(log_probs: Tensor, targets: Tensor, _: Tensor) -> Tensor:
@@ -88,7 +92,7 @@ def token_scores(model: LanguageModel, stacked: np.ndarray, known_ids: int) -> t
 
     batch = runtime.on_device(stacked, model.device)
     indices = torch.arange(batch.targets.numel(), device=model.device).view_as(batch.targets)
-    scores, scored_indices = at_targets(model, batch, chunking_for(model, known_ids), loss_and_miss, indices)
+    scores, scored_indices = at_targets(model, batch, chunking_for(model, vocab_size), loss_and_miss, indices)
     all_scores = scores.new_zeros(indices.numel(), 2).index_copy(0, scored_indices, scores)
     losses, misses = all_scores.view(*indices.shape, 2).unbind(-1)
     return losses, misses
@@ -96,7 +100,7 @@ def token_scores(model: LanguageModel, stacked: np.ndarray, known_ids: int) -> t
 
 def batch_size_for(model: LanguageModel, length: int) -> int:
     """Returns how many sequences of this length to score at once."""
-    tokens = 2048 if model.device.type == "cpu" else 32768  # a CPU is fastest when they fit its cache
+    tokens = 2048 if model.device.type == "cpu" else 32768  # a CPU is fastest when a batch fits its cache
     return max(1, tokens // max(1, length))
 
 
@@ -106,7 +110,7 @@ def empty_batch(*shape: int) -> np.ndarray:
 
 
 def padded_batches(model: LanguageModel, examples: list[chat.Example]) -> Iterator[tuple[list[int], np.ndarray]]:
-    """Batches examples of similar length. Yields each batch's indices, and its (2, B, T) inputs and targets."""
+    """Batches examples of similar length. Yields the examples' indices, and their (2, B, T) inputs and targets."""
     waiting = sorted(range(len(examples)), key=lambda index: -len(examples[index].ids))
     while waiting:
         length = len(examples[waiting[0]].ids) - 1
@@ -134,15 +138,15 @@ def sliding_batches(
     window = min(window, length - 1)
 
     def windows() -> Iterator[np.ndarray]:
-        scored = 0  # targets so far
+        targets_scored = 0  # the number of tokens that earlier windows have scored
         for start in range(0, length - 1 - window + stride, stride):
             ids = read(start, min(window + 1, length - start))
-            first_new = scored - start
-            pair = empty_batch(window)
-            pair[0, : len(ids) - 1] = ids[:-1]
-            pair[1, first_new : len(ids) - 1] = ids[first_new + 1 :]
-            scored = start + len(ids) - 1
-            yield pair
+            first_new = targets_scored - start
+            stacked = empty_batch(window)
+            stacked[0, : len(ids) - 1] = ids[:-1]
+            stacked[1, first_new : len(ids) - 1] = ids[first_new + 1 :]
+            targets_scored = start + len(ids) - 1
+            yield stacked
 
     remaining = windows()
     while group := list(itertools.islice(remaining, batch_size_for(model, window))):
@@ -184,26 +188,26 @@ def log_probabilities(model: LanguageModel, ids: list[int], vocab_size: int) -> 
     return log_probs
 
 
-def margins(model: LanguageModel, batch: Batch, chunking: ChunkedLoss, pairs: int) -> tuple[Tensor, Tensor]:
-    """Returns each preference pair's margin, and whether the pair is in this batch. Both have the shape (pairs,).
+def margins(model: LanguageModel, batch: Batch, chunking: ChunkedLoss, pair_count: int) -> tuple[Tensor, Tensor]:
+    """Returns each preference pair's margin, and whether the pair is in this batch. Both have the shape (pair_count,).
 
-    The margin is the chosen reply's log-probability minus the rejected one's. Pair n is made of example 2n, which is
-    chosen, and example 2n + 1, which is rejected.
+    The margin is the chosen reply's log-probability minus the rejected reply's. `batch.examples` gives the index of the
+    example that each token belongs to. Example 2n is the chosen reply of pair n, and 2n + 1 is the rejected reply.
     """
     assert batch.examples is not None
     log_probs, examples = at_targets(model, batch, chunking, log_prob_of, batch.examples)
     signs = 1 - 2 * (examples % 2)
-    sums = log_probs.new_zeros(pairs).index_add(0, examples // 2, log_probs * signs)
+    sums = log_probs.new_zeros(pair_count).index_add(0, examples // 2, log_probs * signs)
 
     # A batch that spans the end of an epoch may hold a pair twice, so count the starts of its rejected reply.
     starts_rejected = ((batch.examples % 2).diff() == 1).flatten()
-    counts = sums.new_zeros(pairs).index_add(0, batch.examples[:, 1:].flatten() // 2, starts_rejected.float())
+    counts = sums.new_zeros(pair_count).index_add(0, batch.examples[:, 1:].flatten() // 2, starts_rejected.float())
     return sums / counts.clamp(min=1), counts > 0
 
 
 def window_for(context: int, options: EvalOptions) -> int:
     """Returns how many tokens the model is given at once."""
-    window = options.block_size or min(context, LONGEST_WINDOW)
+    window = options.block_size or min(context, MAX_DEFAULT_WINDOW)
     if window > context:
         raise UserError(f"--block_size must be at most the model's context, {context}")
     if (options.stride or 0) > window:
@@ -216,8 +220,11 @@ def window_for(context: int, options: EvalOptions) -> int:
 def validation_loss(
     model: LanguageModel, data: load.Data, token_bytes: np.ndarray, window: int, limit: int = 0, stride: int = 0
 ) -> dict[str, Any]:
-    """Scores each target of the validation split once. For conversations, `limit` is rounded up to whole sequences."""
-    if data.masks:
+    """Scores each target of the validation split once, or only the first `limit` tokens of plain text.
+
+    For conversations, `limit` is rounded up to whole sequences, which are taken evenly from across the split.
+    """
+    if data.masks:  # only conversations have loss masks
         sequences = data.rows("val", window)
         count = math.ceil(limit / window) if limit else len(sequences)
         batches = sequences.in_batches(sequences.spread(count), batch_size_for(model, window))
@@ -234,16 +241,18 @@ def validation_loss(
 
 @torch.no_grad()
 def score_pairs(model: LanguageModel, data: load.Data, window: int) -> dict[str, Any]:
-    """Returns how often a validation pair's chosen reply is likelier than its rejected one, and the mean margin."""
+    """Scores the validation split's preference pairs: how often the chosen reply is likelier, and the mean margin."""
     chunking = chunking_for(model, data.tokenizer.vocab_size)
     sequences = data.rows("val", window)
     batch_size = batch_size_for(model, window)
     batches = sequences.in_batches(sequences.spread(len(sequences)), batch_size)
 
+    # `data.ends` has an entry for each example of each split, and a preference pair is two examples.
     pairs_in_all_splits = sum(map(len, data.ends.values())) // 2
     all_margins = torch.zeros(pairs_in_all_splits, device=model.device)
     for stacked in tqdm(batches, total=math.ceil(len(sequences) / batch_size), leave=False, disable=None):
-        all_margins += margins(model, runtime.on_device(stacked, model.device), chunking, pairs_in_all_splits)[0]
+        batch_margins, _ = margins(model, runtime.on_device(stacked, model.device), chunking, pairs_in_all_splits)
+        all_margins += batch_margins
 
     scored_pairs = len(data.ends["val"]) // 2 - dataset.pack(data, "val", window).skipped
     return {
@@ -256,7 +265,7 @@ def score_pairs(model: LanguageModel, data: load.Data, window: int) -> dict[str,
 def score_data(model: LanguageModel, tokenizer: Tokenizer, options: EvalOptions, model_name: str) -> dict[str, Any]:
     """Scores the validation split of the prepared data that eval.py's --data names."""
     path = load.find_data(options.data or "")
-    # Another trainer's ids are taken to be the model's, unless its meta.pkl says what they are.
+    # Token files from another trainer are assumed to use the model's tokenizer, unless nanoGPT's meta.pkl defines one.
     assumed_tokenizer = None if (path / "meta.pkl").exists() else tokenizer
     data = load.open_data(path, assumed_tokenizer, options.token_dtype, model_name)
     data.check_tokenizer(tokenizer, model_name)
@@ -266,7 +275,7 @@ def score_data(model: LanguageModel, tokenizer: Tokenizer, options: EvalOptions,
         data.ends["val"] = data.ends["val"][: 2 * options.limit]
 
     context = model.config.block_size
-    if data.masks:  # the window need only hold the longest conversation
+    if data.masks:  # the data is conversations, so the window need only hold the longest one
         needed = max(256, load.context_for(data, ("val",)))
         allowed = window_for(context, options) if options.block_size else context
         window = min(needed, allowed)
@@ -279,21 +288,25 @@ def score_data(model: LanguageModel, tokenizer: Tokenizer, options: EvalOptions,
     return validation_loss(model, data, tokenizer.token_bytes, window, options.limit or 0, options.stride or 0)
 
 
-def text_ids(tokenizer: Tokenizer, source: str, reading: Reading) -> Iterator[np.ndarray]:
-    """Yields each document's ids after a start token, so that its own first token is scored too."""
+def text_ids(tokenizer: Tokenizer, source: str, read_options: Reading) -> Iterator[np.ndarray]:
+    """Yields each document's ids, preceded by a start token, so that the document's first token is scored too."""
     end_of_text = [] if tokenizer.eot is None else [tokenizer.eot]
     skipped: Counter[str] = Counter()
-    for _, first, rest in sources.documents(sources.find([source], reading, skipped), reading, skipped):
+    for _, first_chunk, later_chunks in sources.documents(
+        sources.find([source], read_options, skipped), read_options, skipped
+    ):
         yield np.array(tokenizer.prefix or end_of_text)
-        yield from tokenizer.encode_chunks(itertools.chain([first], rest))
+        yield from tokenizer.encode_chunks(itertools.chain([first_chunk], later_chunks))
 
 
-def score_text(model: LanguageModel, tokenizer: Tokenizer, options: EvalOptions, reading: Reading) -> dict[str, Any]:
+def score_text(
+    model: LanguageModel, tokenizer: Tokenizer, options: EvalOptions, read_options: Reading
+) -> dict[str, Any]:
     """Scores the file or folder that eval.py's --text names, with a sliding window."""
     window = window_for(model.config.block_size, options)
     parts = []
     length = 0
-    for part in text_ids(tokenizer, options.text or "", reading):
+    for part in text_ids(tokenizer, options.text or "", read_options):
         parts.append(part.astype(np.int32))
         length += len(part)
         if options.limit and length > options.limit:

@@ -23,11 +23,13 @@ HUB_FILES = {
     "lambada": ("EleutherAI/lambada_openai", "data/lambada_test.jsonl"),
     "hellaswag": ("Rowan/hellaswag", "data/validation-00000-of-00001.parquet"),
 }
-EndingScore = tuple[float, bool]  # an ending's summed loss, and whether greedy decoding would write it
+EndingScore = tuple[float, bool]  # an ending's summed loss, and whether greedy decoding would generate it
 
 
 @dataclass
 class Example:
+    """A benchmark item: a context and its candidate endings. In LAMBADA, the only ending is the last word."""
+
     context: str
     endings: list[str]  # each follows the context after a space
     answer: int = 0  # the index of the right ending
@@ -53,22 +55,22 @@ def hellaswag_example(record: dict[str, Any]) -> Example:
     return Example(context, endings, answer)
 
 
-def read_examples(task: str, file: str | None, reading: Reading, limit: int | None) -> list[Example]:
-    """Reads a benchmark's examples from a file, or from the hub if there is none."""
+def read_examples(task: str, file: str | None, read_options: Reading, limit: int | None) -> list[Example]:
+    """Reads a benchmark's examples from `file`, or downloads them from the Hugging Face Hub if no file is given."""
     path = Path(file) if file else hub.download(*HUB_FILES[task], kind="dataset")
     if path.suffix == ".parquet":
-        placed_records = records.parquet_records(path, reading, [])
+        located_records = records.parquet_records(path, read_options, [])
     else:
-        placed_records = records.json_values(path, reading)
+        located_records = records.json_values(path, read_options)
     make_example = lambada_example if task == "lambada" else hellaswag_example
 
     examples = []
-    for place, record in itertools.islice(placed_records, limit):
+    for location, record in itertools.islice(located_records, limit):
         try:
             examples.append(make_example(record))
         except (KeyError, TypeError, AttributeError, ValueError, OverflowError) as error:
             problem = f"it has no field {error}" if isinstance(error, KeyError) else first_line(error)
-            raise UserError(f"{path}, {place} is not a labelled {task} example ({problem})") from None
+            raise UserError(f"{path}, {location} is not a labelled {task} example ({problem})") from None
     if not examples:
         raise UserError(f"{path} holds no examples")
     return examples
@@ -81,7 +83,7 @@ def tokenize_endings(tokenizer: Tokenizer, examples: list[Example], window: int)
         context_ids = generate.prompt_ids(tokenizer, example.context.rstrip())
         context_length = len(tokenizer.encode(example.context.rstrip()))  # without a start token
         for ending in example.endings:
-            # The two are encoded together, as the model would see them.
+            # The context and the ending are encoded together, as the model would see them in running text.
             ending_ids = tokenizer.encode(f"{example.context} {ending}")[context_length:]
             if len(ending_ids) > window:
                 raise UserError(
@@ -133,8 +135,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Returns the mean of each of the benchmark's metrics, and the number of examples."""
     all_scores = score_endings(model, tokenizer, examples, window)
-    rows = [example_metrics(task, example, scores) for example, scores in zip(examples, all_scores, strict=True)]
-    result = {name: sum(row[name] for row in rows) / len(rows) for name in rows[0]}
+    per_example = [example_metrics(task, example, scores) for example, scores in zip(examples, all_scores, strict=True)]
+    result = {name: sum(metrics[name] for metrics in per_example) / len(per_example) for name in per_example[0]}
     if "loss" in result:
         result["perplexity"] = scoring.perplexity(result.pop("loss"))
     return result | {"examples": len(examples)}

@@ -1,7 +1,7 @@
-"""Loads and calls a scoring function from a file of the user's, which has the form that TRL's GRPOTrainer calls.
+"""Loads and calls a user's scoring function, which has the signature of a reward function for TRL's GRPOTrainer.
 
-Such a function often runs what the model wrote, so it may exit, hang, fork or change directory. None of that may
-cost a run its progress, or give a reply a false score.
+Such a function often executes code that the model generated, so it may exit, hang, fork or change directory. None of
+those may lose a run's progress, or give a reply a wrong score.
 """
 
 import asyncio
@@ -32,9 +32,10 @@ class ScoringFailed(UserError):
 
 @functools.cache
 def event_loop() -> asyncio.AbstractEventLoop:
-    """Returns the loop that runs every async function.
+    """Returns the event loop that runs every async scoring function.
 
-    It lasts, so a function can keep a client between calls. It has its own thread, since a notebook's runs a loop.
+    The loop is never closed, so a function can keep a network client between calls. It runs in its own thread, since a
+    notebook's main thread already runs an event loop.
     """
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
@@ -42,6 +43,8 @@ def event_loop() -> asyncio.AbstractEventLoop:
 
 
 def wait_for(awaitable: Awaitable[Any]) -> Any:
+    """Runs an awaitable on the shared event loop, and returns its result or raises its exception."""
+
     async def result_or_error() -> tuple[Any, BaseException | None]:
         try:
             return await awaitable, None
@@ -62,7 +65,7 @@ def wait_for(awaitable: Awaitable[Any]) -> Any:
 
 
 def describe_error(path: Path, error: BaseException) -> str:
-    """Describes an error, with the last line of the user's file that it passed through."""
+    """Describes an exception, with the last line of the user's file that appears in its traceback."""
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
     if isinstance(error, SyntaxError) and error.filename == str(path):
         lines.append(error.lineno)
@@ -71,21 +74,23 @@ def describe_error(path: Path, error: BaseException) -> str:
 
 
 class UserFile:
+    """A user's Python file, loaded as a module, whose scoring functions can be called by name."""
+
     def __init__(self, path: Path) -> None:
         """Runs the file. As with a script, it can import from its own folder."""
         self.path = path
-        self.source = path.read_bytes()  # these very bytes are run, and a run keeps a copy of them
+        self.source = path.read_bytes()  # read once, so the copy saved with a run is the code that was executed
         self.module = ModuleType("gptkiln_scorer_" + path.stem.replace(".", "_"))
         self.module.__file__ = str(path.resolve())
-        sys.modules[self.module.__name__] = self.module  # so that its functions can be pickled, as a Pool does
+        sys.modules[self.module.__name__] = self.module  # so that multiprocessing can pickle its functions
         sys.path.append(str(path.resolve().parent))
 
-        with contextlib.chdir(Path.cwd()):  # which comes back here afterwards
+        with contextlib.chdir(Path.cwd()):  # restores the working directory if the file changes it
             try:
                 exec(compile(self.source, path, "exec", dont_inherit=True), vars(self.module))
             except Exception as error:
                 raise UserError(describe_error(path, error)) from None
-            self.working_directory = Path.cwd()  # where each call begins
+            self.working_directory = Path.cwd()  # every call of a function starts in this directory
 
     def function(self, name: str) -> Callable[..., Any]:
         function = getattr(self.module, name, None)
@@ -94,7 +99,7 @@ class UserFile:
         return function
 
     def call(self, name: str, available: dict[str, Any]) -> list[float]:
-        """Calls a function with those of the arguments that it takes. Returns its scores, with NaN for None."""
+        """Calls a function with those `available` arguments that it accepts. Returns its scores, with NaN for None."""
         arguments = self.arguments_for(name, available)
         try:
             with contextlib.chdir(self.working_directory):
@@ -103,7 +108,7 @@ class UserFile:
                     result = wait_for(result)
         except KeyboardInterrupt:
             raise
-        except BaseException as error:  # such as SystemExit, from code that the model wrote, or CancelledError
+        except BaseException as error:  # such as SystemExit from generated code, or CancelledError
             raise ScoringFailed(f"{name} failed at {describe_error(self.path, error)}") from None
         return self.checked_scores(name, result, len(available["completions"]))
 
@@ -121,6 +126,8 @@ class UserFile:
         return {key: value for key, value in available.items() if key in parameters}
 
     def checked_scores(self, name: str, result: Any, count: int) -> list[float]:
+        """Converts a function's result to `count` floats, or raises ScoringFailed if the result is not valid."""
+
         def refuse(returned: str) -> ScoringFailed:
             code = getattr(self.function(name), "__code__", None)
             place = f"{self.path}, line {code.co_firstlineno}," if code else self.path
