@@ -33,7 +33,7 @@ from gptkiln.sweeps.trials import Trial, check_same_code, how_to_continue, list_
 
 
 def measure_speed(plan: Plan, jobs: int | None) -> float:
-    """Times the machine once for all the runs, so that noise in a timing gives no two of them different plans."""
+    """Measures the FLOPs per second once for all the runs, so that timing noise cannot give them different plans."""
     threads = torch.get_num_threads()
     torch.set_num_threads(max(1, threads // max(1, jobs or 1)))
     try:
@@ -46,7 +46,7 @@ def measure_speed(plan: Plan, jobs: int | None) -> float:
 
 
 def show_old_sweep(folder: Path, trials: list[Trial]) -> None:
-    """Prints the results of a sweep that another version began. It adds no runs, since they would not compare."""
+    """Prints the results of a sweep that another version of gptkiln began. New runs would not be comparable."""
     table = folder / "results.csv"
     if table.exists():
         print(comparison.report(results.read_csv(table)))
@@ -63,7 +63,8 @@ def train_all(folder: Path, trials: list[Trial], environments: list[dict[str, st
     if not code.exists():
         with storage.writing(code):
             project.write_copy(code)
-    # The runs use a private copy. Editing the scripts then spoils none, and nothing in the folder is ever run.
+    # The runs execute a temporary copy of the code. So editing the scripts during the sweep affects no run, and the
+    # copy in the sweep's folder, which someone else may have written, is never executed.
     with tempfile.TemporaryDirectory() as private, storage.writing(folder):
         project.write_copy(Path(private, "code"))
         return runner.run_trials(trials, Path(private, "code", "train.py"), environments)
@@ -88,17 +89,17 @@ def main(argv: list[str] | None = None) -> None:
             raise UserError("a sweep's runs start anew; to start them all from one model, use --init_from")
         folder = Path(given["out_dir"])
         dry_run = given.get("dry_run", False)
-        own_flags = (*vars(options), "out_dir", "dry_run", "resume")
-        shared = {name: value for name, value in given.items() if name not in own_flags}  # these go to every run
+        sweep_only_flags = (*vars(options), "out_dir", "dry_run", "resume")
+        shared = {name: value for name, value in given.items() if name not in sweep_only_flags}  # these go to every run
 
         trials = list_trials(options, shared, folder)
-        record = read_record(folder, shared, list(trials[0].varied))
-        if record.get("gptkiln") != VERSION:
+        sweep_state = read_record(folder, shared, list(trials[0].varied))
+        if sweep_state.get("gptkiln") != VERSION:
             show_old_sweep(folder, trials)
             return
         check_same_code(folder)
 
-        fairness.plan_trials(trials, record, dry_run, lambda plan: measure_speed(plan, options.jobs))
+        fairness.plan_trials(trials, sweep_state, dry_run, lambda plan: measure_speed(plan, options.jobs))
         fairness.rescoring_weights(trials)  # this refuses runs that could not be compared, before any is trained
         if dry_run:
             for trial in trials:
@@ -107,9 +108,10 @@ def main(argv: list[str] | None = None) -> None:
 
         environments = runner.worker_environments(options.jobs, shared.get("device"))
         with storage.locked(folder, f"another sweep is running in {folder}; stop it, or choose another --out_dir"):
-            storage.write_json(folder / "sweep.json", record)
+            storage.write_json(folder / "sweep.json", sweep_state)
             statuses = train_all(folder, trials, environments)
-            weights = fairness.rescoring_weights(trials)  # only now is it known whether model.py has another loss
+            # Checked again, since only a run that has started reports whether the user's code changes the loss.
+            weights = fairness.rescoring_weights(trials)
             rows = fairness.collect_results(trials, statuses, weights)
             results.write_csv(folder / "results.csv", rows)
 

@@ -1,4 +1,8 @@
-"""Ranks the runs of a sweep, and prints the table that tells real differences from the noise between seeds."""
+"""Ranks the runs of a sweep, and prints the table that tells real differences from the noise between seeds.
+
+A `Row` is one run's line of results.csv. An "arm" is a set of flags given with --arm, which is compared with the
+baseline, the run without those flags. A "gap" is the difference in the ranked metric between two combinations.
+"""
 
 import math
 import statistics
@@ -7,8 +11,8 @@ from dataclasses import dataclass
 from gptkiln.sweeps.results import COLUMNS, COSTS, Row, as_number, maximized_score, score_columns, varied_fields
 
 ARM = "arm"  # the column for --arm
-BASELINE = "baseline"  # its value for the runs in which nothing is changed
-# Student's t at 95%, two-sided, by degrees of freedom. Between two entries, the more cautious one is used.
+BASELINE = "baseline"  # the value in that column for the runs that no --arm changes
+# Critical values of Student's t at 95%, two-sided, by degrees of freedom. Between two entries, the larger t is used.
 T_95 = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 8: 2.31, 10: 2.23, 14: 2.14, 20: 2.09, 60: 2.00}
 
 
@@ -35,7 +39,7 @@ class Combination:
         """Returns the mean over the finished runs, or infinity if there are none."""
         return statistics.mean(self.values(column) or [math.inf])
 
-    def mean_and_spread(self, column: str) -> str:
+    def mean_and_stdev(self, column: str) -> str:
         values = self.values(column)
         if not values:
             return "-"
@@ -44,9 +48,9 @@ class Combination:
         return f"{self.mean(column):.4f} ± {statistics.stdev(values):.4f}"
 
     def other_settings(self) -> str:
-        """Lists the settings that differ from other combinations' without having been varied.
+        """Lists the settings that differ between combinations although the user did not vary them.
 
-        A number that differs between seeds too, as the steps of a timed run do, is shown as a range.
+        A number that also differs between seeds, as the step count does under --train_minutes, is shown as a range.
         """
         first = self.runs[0]
         shown_elsewhere = (*self.varied, *COLUMNS, *COSTS, *score_columns(first))
@@ -56,15 +60,15 @@ class Combination:
                 continue
             values = [run[name] for run in self.runs if run[name] is not None]
             if values and all(type(value) in (int, float) for value in values):
-                ends = sorted({min(values), max(values)})
-                items.append(f"{name}=" + "..".join(f"{end:.6g}" for end in ends))
+                extremes = sorted({min(values), max(values)})
+                items.append(f"{name}=" + "..".join(f"{extreme:.6g}" for extreme in extremes))
             else:
                 items.append(f"{name}={first[name]}")
         return " ".join(items)
 
 
 def loss_column(rows: list[Row]) -> str:
-    """Returns `bits_per_byte` if the runs' tokens hold different amounts of text, as two tokenizers' do."""
+    """Returns the loss to compare: `bits_per_byte` if the runs' tokenizers differ in bytes per token, or `val_loss`."""
     finished = [row for row in rows if row["status"] == "finished"]
     if not finished or not all(row["val_loss"] and row["bits_per_byte"] for row in finished):
         return "val_loss"
@@ -78,12 +82,13 @@ def ranking_column(rows: list[Row]) -> str:
 
 
 def ranked(rows: list[Row]) -> list[Combination]:
-    """Groups the runs by combination, best first. One that diverged on any seed comes after all that did not."""
+    """Groups the runs by combination, best first. Combinations that diverged on any seed come last."""
     combinations: dict[tuple[str, ...], Combination] = {}
     for row in rows:
         varied = varied_fields(row)
         combinations.setdefault(tuple(varied.values()), Combination(varied, [])).runs.append(row)
-    loss = loss_column(rows)  # a maximized score's negative is in `val_loss`, so lower is always better
+    # A run that maximizes a score stores the score's negative as `val_loss`, so lower is always better.
+    loss = loss_column(rows)
 
     def rank(combination: Combination) -> tuple[bool, float]:
         has_diverged = any(run["status"] == "diverged" for run in combination.runs)
@@ -93,21 +98,22 @@ def ranked(rows: list[Row]) -> list[Combination]:
 
 
 def paired_gap(combination: Combination, reference: Combination, column: str) -> tuple[float, float] | None:
-    """Returns the mean gap over the seeds that both finished, and half the width of its 95% confidence interval.
+    """Returns the mean gap to the reference, and half the width of its 95% confidence interval.
 
-    A seed sets the order of the data, which moves every combination's loss alike. Pairing by seed removes that noise.
+    Only the seeds that both combinations finished are used, and with fewer than two the result is None. A seed sets the
+    order of the data, which shifts every combination's loss alike. Pairing by seed removes that noise.
     """
     values = combination.by_seed(column)
     reference_values = reference.by_seed(column)
     gaps = [values[seed] - reference_values[seed] for seed in values.keys() & reference_values.keys()]
     if len(gaps) < 2:
         return None
-    t = T_95[max(freedom for freedom in T_95 if freedom < len(gaps))]
+    t = T_95[max(degrees for degrees in T_95 if degrees < len(gaps))]
     return statistics.mean(gaps), t * statistics.stdev(gaps) / math.sqrt(len(gaps))
 
 
 def describe_gap(combination: Combination, reference: Combination, column: str) -> str:
-    """Says how a combination compares with the best one or the baseline, if that can be said."""
+    """Describes a combination's gap to the reference, or returns "" if there are too few results."""
     has_arms = ARM in reference.varied
     if not (combination.values(column) and reference.values(column)):
         return ""
@@ -142,7 +148,7 @@ def edge_notices(combinations: list[Combination]) -> list[str]:
 
 
 def reference_for(combination: Combination, combinations: list[Combination]) -> Combination:
-    """Returns what a gap is measured to: the baseline with the same varied fields if there are arms, or the best."""
+    """Returns the combination to compare with: in a sweep with arms, the matching baseline, and otherwise the best."""
     for other in combinations:
         if other.varied == combination.varied | {ARM: BASELINE}:
             return other
@@ -159,15 +165,16 @@ def report(rows: list[Row]) -> str:
     combinations = ranked(rows)
     best = combinations[0]
     column = ranking_column(rows)
-    figures = score_columns(rows[0])
-    if column not in figures:  # otherwise the loss is only that score's negative
-        figures = ["val_loss", "bits_per_byte", *figures]
+    metrics = score_columns(rows[0])
+    # When the runs are ranked by a score, val_loss is only that score's negative, so it is not shown.
+    if column not in metrics:
+        metrics = ["val_loss", "bits_per_byte", *metrics]
 
-    table = [[*best.varied, *figures, "seconds", "seeds", "", "also differs" if best.other_settings() else ""]]
+    table = [[*best.varied, *metrics, "seconds", "seeds", "", "also differs" if best.other_settings() else ""]]
     for combination in combinations:
         seed_count = len(combination.values("val_loss"))
         cells = list(combination.varied.values())
-        cells += [combination.mean_and_spread(name) for name in figures]
+        cells += [combination.mean_and_stdev(name) for name in metrics]
         cells.append(f"{combination.mean('seconds'):,.0f}" if seed_count else "-")
         cells.append(str(seed_count))
         cells.append(remarks(combination, reference_for(combination, combinations), column))

@@ -33,7 +33,7 @@ def folder_name(varied: dict[str, str], seed: int) -> str:
 
 
 def read_run(folder: Path, default_status: str) -> Row:
-    """Returns the figures in a run's result.json, which are those of its best checkpoint."""
+    """Returns the metrics, the status and the costs in a run's result.json. The metrics are of its best checkpoint."""
     result = read_json_if_there(folder / "result.json")
     row = {
         "val_loss": result.get("best_val_loss"),
@@ -46,6 +46,7 @@ def read_run(folder: Path, default_status: str) -> Row:
 
 
 def varied_fields(row: Row) -> dict[str, str]:
+    """Returns the settings that the sweep varies, which are the columns before COLUMNS."""
     return dict(itertools.takewhile(lambda item: item[0] not in COLUMNS, row.items()))
 
 
@@ -56,10 +57,10 @@ def score_columns(row: Row) -> list[str]:
 
 
 def maximized_score(rows: list[Row]) -> str | None:
-    """Returns the score that these runs were trained to raise, or None if they were trained to lower a loss.
+    """Returns the name of the score that these runs maximize, such as a reward, or None if they minimize a loss.
 
-    Such a run reports the score's negative as its `val_loss`, which is how the score is recognized. The rows may also
-    be those of one run's training log.
+    A run that maximizes a score reports the score's negative as its `val_loss`, which is how the score is recognized.
+    `rows` may also be the rows of one run's training log.
     """
     evaluated = [row for row in rows if row.get("val_loss") is not None and math.isfinite(row["val_loss"])]
     if not evaluated:
@@ -76,6 +77,7 @@ def differing_settings(configs: list[Settings], varied: Iterable[str]) -> list[S
 
     The config of a run that never began is empty.
     """
+    # Settings that an older config.json lacks get the values that older versions trained with.
     configs = [old_formats.SETTINGS | config if config else {} for config in configs]
     begun = [config for config in configs if config]
 
@@ -115,15 +117,15 @@ def write_csv(path: Path, rows: list[Row]) -> None:
 
 
 def read_csv(path: Path) -> list[Row]:
-    """Reads the results.csv of any release. The figures become numbers, and the settings stay text."""
+    """Reads a results.csv from any version of gptkiln. Metrics and costs become numbers, and settings stay strings."""
     with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
         rows: list[Row] = list(csv.DictReader(file, restval=""))
     has_extra_cells = any(None in row for row in rows)
     if not rows or has_extra_cells or not set(COLUMNS) <= rows[0].keys():
         raise UserError(f"{path} is not as sweep.py wrote it; the sweep's own command writes it again")
 
-    figures = ("val_loss", "bits_per_byte", "seconds", *COSTS, *score_columns(rows[0]))
+    numeric_columns = ("val_loss", "bits_per_byte", "seconds", *COSTS, *score_columns(rows[0]))
     for row in rows:
         for name, cell in row.items():
-            row[name] = as_number(cell) if name in figures else cell.removeprefix("'")
+            row[name] = as_number(cell) if name in numeric_columns else cell.removeprefix("'")
     return rows

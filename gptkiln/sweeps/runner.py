@@ -1,4 +1,4 @@
-"""Runs a sweep's trials, each as a process of train.py, with one worker for each GPU or share of the CPU."""
+"""Runs each of a sweep's runs (a `Trial`) as a train.py process, with a worker for each GPU or group of CPU cores."""
 
 import contextlib
 import os
@@ -18,7 +18,8 @@ from gptkiln.sweeps import results
 from gptkiln.sweeps.trials import Trial
 from gptkiln.training.signals import StopSignals
 
-EXPECTED_EXIT_CODES = (0, DIVERGED, STOPPED, -signal.SIGTERM, -signal.SIGINT)  # after any other, a run has failed
+# Any other exit code means that the run failed.
+EXPECTED_EXIT_CODES = (0, DIVERGED, STOPPED, -signal.SIGTERM, -signal.SIGINT)
 
 
 def worker_environments(jobs: int | None, device: str | None) -> list[dict[str, str]]:
@@ -37,7 +38,10 @@ def worker_environments(jobs: int | None, device: str | None) -> list[dict[str, 
 
 
 def is_being_trained(trial: Trial) -> bool:
-    """Whether another process has the run's lock. A run outlives a killed sweep, and a job array may have it too."""
+    """Whether another process holds the lock on the run's folder.
+
+    That process may be left over from a sweep that was killed, or may belong to a cluster's job array.
+    """
     with contextlib.suppress(UserError), storage.locked(trial.folder, if_busy=""):
         return False
     return True
@@ -52,7 +56,7 @@ def start(trial: Trial, script: Path, environment: dict[str, str]) -> subprocess
 
 
 def report_exit(trial: Trial, exit_code: int) -> str:
-    """Says how a run ended. Returns the status that it has if it left no result.json."""
+    """Prints how a run ended. Returns the status to use for the run if it wrote no result.json."""
     status = "stopped" if exit_code in EXPECTED_EXIT_CODES else "failed"
     if exit_code < 0:
         with (trial.folder / "output.txt").open("a", encoding="utf-8") as output:
@@ -68,9 +72,9 @@ def report_exit(trial: Trial, exit_code: int) -> str:
 
 
 def run_trials(trials: list[Trial], script: Path, environments: list[dict[str, str]]) -> dict[Path, str]:
-    """Keeps every worker busy until the runs end or a signal comes.
+    """Keeps every worker busy until all the runs have ended, or until a signal such as SIGTERM stops the sweep.
 
-    Returns, by folder, the status that each run has if it left no result.json.
+    Returns, by folder, the status to use for each run if it wrote no result.json.
     """
     waiting = [trial for trial in trials if not trial.has_ended]
     say(f"{len(trials)} runs, of which {len(trials) - len(waiting)} have ended; {len(environments)} at a time")

@@ -1,4 +1,8 @@
-"""Lists a sweep's runs from --vary, --arm and --seeds, and keeps sweep.json, the record of what they all share."""
+"""Lists a sweep's runs from --vary, --arm and --seeds, and reads sweep.json, which stores what all the runs share.
+
+The runs form a grid. Each --vary is one axis of the grid. The --arm flags together are one more axis: each "arm" is a
+set of train.py flags, to be compared with a baseline that has none of them.
+"""
 
 import itertools
 import os
@@ -18,7 +22,7 @@ from gptkiln.sweeps.comparison import ARM, BASELINE
 MAX_RUNS = 10_000
 TRAIN_FLAGS = (TrainOptions, GPTConfig, TrainingConfig)
 CANNOT_VARY = {"seed", "out_dir", *vars(TrainOptions())} - {"preset", "config"}
-Axis = dict[str, Settings]  # for each value of a varied field, as it was typed: the settings that it stands for
+Axis = dict[str, Settings]  # maps each value on an axis, as the user typed it, to the settings that it applies
 
 
 @dataclass
@@ -26,10 +30,10 @@ class Trial:
     """One run of the sweep."""
 
     varied: dict[str, str]  # each varied field's value, as it was typed
-    settings: Settings  # all that train.py is given, with the seed
+    settings: Settings  # every setting that is passed to train.py, including the seed
     folder: Path
-    arm_settings: Settings = field(default_factory=dict)  # what its --arm changes
-    plan: Plan | None = None  # shared by all the seeds of its combination
+    arm_settings: Settings = field(default_factory=dict)  # the settings that this run's --arm changes
+    plan: Plan | None = None  # the complete settings and data, shared by the runs that differ only in their seed
 
     @property
     def arguments(self) -> list[str]:
@@ -83,7 +87,7 @@ def read_arms(arm_flags: list[str]) -> Axis:
 
 
 def with_change(settings: Settings, change: Settings) -> Settings:
-    """Returns the settings with a change applied. Presets stack, and any other setting is replaced."""
+    """Returns the settings with a change applied. Presets are appended, and any other setting is replaced."""
     changed = settings | change
     if "preset" in change:
         changed["preset"] = settings.get("preset", []) + change["preset"]
@@ -115,7 +119,10 @@ def list_trials(options: SweepOptions, shared: Settings, folder: Path) -> list[T
 
 
 def read_record(folder: Path, shared: Settings, varied: list[str]) -> Settings:
-    """Returns the folder's sweep.json, or a new one. A later command may add only values and seeds to a sweep."""
+    """Returns the content of the folder's sweep.json, or the content for a new sweep.
+
+    It refuses a command that differs from the sweep's first command by more than its --vary values, arms and seeds.
+    """
     from_config_file = request.from_user(shared.get("config"), {})
     command = {
         "flags": sorted(map(without_password, flags.to_arguments(shared))),
@@ -127,16 +134,16 @@ def read_record(folder: Path, shared: Settings, varied: list[str]) -> Settings:
             raise UserError(f"{folder} holds files that are not a sweep's; choose another --out_dir")
         return command | {"gptkiln": VERSION}
 
-    record = storage.read_json(folder / "sweep.json")
-    for key in ("flags", "config"):  # an early release stored passwords
-        record[key] = sorted(without_password(str(argument)) for argument in record.get(key) or [])
-    if any(record.get(key) != value for key, value in command.items()):
+    sweep_state = storage.read_json(folder / "sweep.json")
+    for key in ("flags", "config"):  # a sweep.json from an old version may contain passwords
+        sweep_state[key] = sorted(without_password(str(argument)) for argument in sweep_state.get(key) or [])
+    if any(sweep_state.get(key) != value for key, value in command.items()):
         raise UserError(f"{folder} holds a sweep with other flags, listed in its sweep.json; choose another --out_dir")
-    return record
+    return sweep_state
 
 
 def how_to_continue(folder: Path) -> str:
-    """Returns the advice for a sweep that was begun by other code than this."""
+    """Returns advice on how to finish a sweep that was started with a different version of the code."""
     code = folder / "code"
     latest_copy = max(code.glob("edit-*"), key=os.path.getmtime, default=code)
     command = shell_join(["python", str(latest_copy / "sweep.py")])
@@ -144,6 +151,7 @@ def how_to_continue(folder: Path) -> str:
 
 
 def check_same_code(folder: Path) -> None:
-    """Refuses to add runs to a sweep after an edit of the scripts, since they would not compare with its first runs."""
+    """Refuses to add runs after the scripts were edited, since they would not be comparable with the earlier runs."""
+    # `code_folder` names the copy that matches the current scripts, so it does not exist if they were edited.
     if (folder / "code").exists() and not (folder / project.code_folder(folder)).exists():
         raise UserError(f"the scripts have changed since the sweep in {folder} began.\n{how_to_continue(folder)}")
