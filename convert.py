@@ -9,7 +9,7 @@ from gptkiln.common import flags
 from gptkiln.common.options import ConvertOptions
 
 if __name__ == "__main__":
-    flags.answer_early(__doc__, ConvertOptions)
+    flags.handle_help_early(__doc__, ConvertOptions)
 
 from pathlib import Path
 

@@ -194,7 +194,7 @@ class TextRows:
         order = epoch_order(len(self), seed, first, count)
         return self.at(np.concatenate([numbers * self.length + key % offsets for numbers, key in order]))
 
-    def spread(self, count: int) -> np.ndarray:
+    def evenly_spaced(self, count: int) -> np.ndarray:
         """For evaluation: where up to `count` rows from all over the split begin. They are always the same ones."""
         whole_rows = (len(self.data.splits[self.split]) - 1) // self.length
         return evenly(whole_rows, count) * self.length
@@ -207,7 +207,7 @@ class TextRows:
     def in_batches(self, places: np.ndarray, size: int) -> Iterator[np.ndarray]:
         return (self.at(places[first : first + size]) for first in range(0, len(places), size))
 
-    def most_targets(self) -> int:
+    def max_targets(self) -> int:
         """The most targets in any one row."""
         return self.length
 
@@ -291,7 +291,7 @@ class PackedRows(TextRows):
     def shuffled(self, seed: int, first: int, count: int) -> np.ndarray:
         return self.at(np.concatenate([numbers for numbers, _ in epoch_order(len(self), seed, first, count)]))
 
-    def spread(self, count: int) -> np.ndarray:
+    def evenly_spaced(self, count: int) -> np.ndarray:
         return evenly(len(self), count)
 
     def at(self, places: np.ndarray) -> np.ndarray:
@@ -319,8 +319,8 @@ class PackedRows(TextRows):
                     examples[row, columns] = first_example + np.searchsorted(data.ends[self.split], start, "right")
         return batch if data.is_pairs else batch[:3]
 
-    def most_targets(self) -> int:
-        return self.packed().most_targets
+    def max_targets(self) -> int:
+        return self.packed().max_targets
 
 
 Span = tuple[int, int]  # where an example starts in its split, and how many of its tokens are used
@@ -332,7 +332,7 @@ class Packed:
     rows: list[list[Span]]
     cut: int  # examples that lost their later turns to the row's length
     skipped: int  # examples whose first reply ends beyond the row
-    most_targets: int  # in any one row
+    max_targets: int  # in any one row
 
 
 def fitting_length(is_target: np.ndarray, row_length: int) -> int:

@@ -8,10 +8,10 @@ python eval.py --questions gsm8k/test.jsonl --metric math
 """
 
 from gptkiln.common import flags
-from gptkiln.common.options import EvalOptions, ModelOptions, Reading
+from gptkiln.common.options import EvalOptions, ModelOptions, ReadOptions
 
 if __name__ == "__main__":
-    flags.answer_early(__doc__, EvalOptions, ModelOptions)
+    flags.handle_help_early(__doc__, EvalOptions, ModelOptions)
 
 import json
 import os
@@ -61,7 +61,7 @@ def print_side_by_side(names: list[str], all_scores: list[Scores]) -> None:
         print(f"{key:{key_width}} {first:{first_width}}  {''.join(second)}".rstrip())
 
 
-def ask_questions(options: EvalOptions, model_options: ModelOptions, read_options: Reading) -> None:
+def ask_questions(options: EvalOptions, model_options: ModelOptions, read_options: ReadOptions) -> None:
     """For --questions: generates and scores the model's replies, and those of the --against model if one is given."""
     assert options.questions
     if options.answers and os.path.realpath(options.answers) == os.path.realpath(options.questions):
@@ -91,7 +91,7 @@ def ask_questions(options: EvalOptions, model_options: ModelOptions, read_option
         write_answers(Path(options.answers), quiz, results)
 
 
-def score_likelihood(options: EvalOptions, model_options: ModelOptions, read_options: Reading) -> Scores:
+def score_likelihood(options: EvalOptions, model_options: ModelOptions, read_options: ReadOptions) -> Scores:
     """Returns the scores for --data, --text or --task, none of which generates any text."""
     if options.task:
         examples = tasks.read_examples(options.task, options.task_file, read_options, options.limit)
@@ -121,7 +121,7 @@ def main(argv: list[str] | None = None) -> None:
         given = flags.parse(argv, __doc__, EvalOptions, ModelOptions)
         options = flags.build(EvalOptions, given)
         model_options = flags.build(ModelOptions, given)
-        read_options = flags.build(Reading, given)  # how to read the input files, such as their encoding
+        read_options = flags.build(ReadOptions, given)  # how to read the input files, such as their encoding
         check_options(options)
         records.check_encoding(read_options)
         with cpu_threads.sharing_cores(runtime.device_for(model_options.device)):

@@ -95,7 +95,7 @@ def find_files(options: PrepareOptions, folder: Path, skipped: Counter[str]) -> 
         files = sources.with_named_splits(files, skipped)
     if options.val or options.val_fraction == 0:  # then a validation split that came with the dataset is not used
         skipped += Counter({"files of a validation split": sum(file.split == "val" for file in files)})
-        files = sources.with_validation(files, validation)
+        files = sources.with_validation_files(files, validation)
     return sorted(files, key=lambda file: file.split != "val")
 
 

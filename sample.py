@@ -12,7 +12,7 @@ from gptkiln.common import flags
 from gptkiln.common.options import ModelOptions, SampleOptions, Sampling, unescaped
 
 if __name__ == "__main__":
-    flags.answer_early(__doc__, SampleOptions, Sampling, ModelOptions)
+    flags.handle_help_early(__doc__, SampleOptions, Sampling, ModelOptions)
 
 import contextlib
 import itertools

@@ -13,7 +13,7 @@ from gptkiln.common.options import SweepOptions, TrainOptions
 
 FLAG_CLASSES = (SweepOptions, TrainOptions, GPTConfig, TrainingConfig)
 if __name__ == "__main__":
-    flags.answer_early(__doc__, *FLAG_CLASSES)
+    flags.handle_help_early(__doc__, *FLAG_CLASSES)
 
 import sys
 import tempfile
@@ -29,7 +29,7 @@ from gptkiln.common.messages import STOPPED, command, program, say, shell_join
 from gptkiln.device.distributed import Ranks
 from gptkiln.planning.plan import Plan
 from gptkiln.sweeps import comparison, fairness, results, runner
-from gptkiln.sweeps.trials import Trial, check_same_code, how_to_continue, list_trials, read_record
+from gptkiln.sweeps.trials import Trial, check_same_code, how_to_continue, list_trials, read_sweep_state
 
 
 def measure_speed(plan: Plan, jobs: int | None) -> float:
@@ -93,7 +93,7 @@ def main(argv: list[str] | None = None) -> None:
         shared = {name: value for name, value in given.items() if name not in sweep_only_flags}  # these go to every run
 
         trials = list_trials(options, shared, folder)
-        sweep_state = read_record(folder, shared, list(trials[0].varied))
+        sweep_state = read_sweep_state(folder, shared, list(trials[0].varied))
         if sweep_state.get("gptkiln") != VERSION:
             show_old_sweep(folder, trials)
             return

@@ -13,7 +13,7 @@ from gptkiln.planning import train_flags
 
 IMPORTED_AT = time.perf_counter()
 if __name__ == "__main__":
-    train_flags.answer_early(__doc__)  # so that --help does not wait for torch
+    train_flags.handle_help_early(__doc__)  # so that --help does not wait for torch
 
 import gc
 import math
@@ -95,7 +95,7 @@ def new_model(plan: Plan) -> GPT:
     """The weights are drawn on the CPU, so that they are the same for every device."""
     model = GPT(plan.model_config)
     if plan.cfg.head_start and plan.data:
-        head_start.give(model, plan.data.rows("train", plan.model_config.block_size))
+        head_start.initialize(model, plan.data.rows("train", plan.model_config.block_size))
     return model
 
 
@@ -109,8 +109,8 @@ def set_up(plan: Plan, ranks: Any) -> State:
     cfg = plan.cfg
     hardware = runtime.set_up(cfg, plan.step_flops() / ranks.size, ranks, plan.has_static_shapes)  # device and dtype
     torch.manual_seed(cfg.seed)
-    # There is a `start` if the run fine-tunes a model, or is resumed.
-    model = restoring.starting_model(plan, hardware) if plan.start else new_model(plan).to(hardware.device)
+    # The plan has a checkpoint if the run fine-tunes a model, or is resumed.
+    model = restoring.starting_model(plan, hardware) if plan.checkpoint else new_model(plan).to(hardware.device)
     optimizer = make_optimizer(model, cfg, hardware.muon_dtype)
 
     state = State(plan, hardware, model, optimizer, extra_state(model, cfg), estimate_loss)

@@ -13,7 +13,6 @@ from gptkiln.common.options import Sampling
 from gptkiln.device import runtime
 from gptkiln.inference.decoder import Decoder
 from gptkiln.inference.generate import new_tokens
-from gptkiln.planning.presets import shape
 from gptkiln.weights.families import GPT2
 from model import GPT
 

@@ -43,7 +43,7 @@ def set_schedules(optimizer: torch.optim.Optimizer, step: int, steps: int, weigh
 def validation_loss(model: GPT, rows: dataset.TextRows, sequences: int, device: str) -> float:
     """The mean loss on the same sequences that train.py validates on."""
     total = 0.0
-    places = rows.spread(sequences)
+    places = rows.evenly_spaced(sequences)
     for stacked in rows.in_batches(places, 16):
         x, y = torch.from_numpy(stacked).to(device)
         total += model(x, y).item() * len(x)

@@ -62,7 +62,7 @@ for p in theirs.values():
 for size in (1, 2, 4):
     given = dict(init_from=name, data=data, device="cpu", dtype="float32", batch_size=size, target_batch=4, grad_clip=0)
     run = train.set_up(plan_run(given, distributed.Ranks()), distributed.Ranks())
-    named = {families.their_name(key, "llama"): p for key, p in run.model.named_parameters()}
+    named = {families.to_hf_name(key, "llama"): p for key, p in run.model.named_parameters()}
     for key, p in named.items():
         p.data.copy_(theirs[key])
     batch, gradients, run.progress.step = run.trial_batch(), {}, 1

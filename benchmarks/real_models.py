@@ -34,7 +34,7 @@ import sys, json, torch, pretrained
 from gptkiln.common import options
 from gptkiln.inference import tasks
 saved = pretrained.load(sys.argv[1])
-examples = tasks.read_examples(sys.argv[2], sys.argv[3], options.Reading(), int(sys.argv[4]))
+examples = tasks.read_examples(sys.argv[2], sys.argv[3], options.ReadOptions(), int(sys.argv[4]))
 scores = tasks.score_endings(saved.model(torch.device("cpu")), saved.tokenizer, examples, saved.config.block_size)
 print(json.dumps([tasks.example_metrics(sys.argv[2], *pair) for pair in zip(examples, scores)]))
 """

@@ -63,7 +63,7 @@ for temperature, size in ((1.0, 8), (1.6, 2)):
     run = train.set_up(plan_run(given, distributed.Ranks()), distributed.Ranks())
     seen, judge, gradients, run.progress.step = [], run.objective.rewards.judge, {}, 1
     run.objective.rewards.judge = lambda *inputs: (seen.extend(inputs), judge(*inputs))[1]
-    named = {families.their_name(key, "qwen3"): p for key, p in run.model.named_parameters()}
+    named = {families.to_hf_name(key, "qwen3"): p for key, p in run.model.named_parameters()}
     run.optimizer.step = lambda **_: gradients.update({key: p.grad for key, p in named.items()})
     loss = train.update(run, run.objective.next_batch())[0]
     prompts, replies = seen

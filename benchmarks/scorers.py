@@ -103,9 +103,10 @@ def against_trl(folder: Path) -> None:
     import convert
     import prepare
     import train
-    from config import TrainingConfig
-    from gptkiln.corpus import load
+    from gptkiln.common.flags import parse
     from gptkiln.device.distributed import Ranks
+    from gptkiln.planning import train_flags
+    from gptkiln.planning.planner import plan_run
     from gptkiln.training.rewards import Rewards
 
     records = [
@@ -124,9 +125,11 @@ def against_trl(folder: Path) -> None:
     prepare.main([str(folder / "prompts.jsonl"), *flags.split()])
 
     weights = {"format_reward": 0.25, "correctness_reward": 2.0}
-    cfg = TrainingConfig(reward=[f"{file}:{name}={weight}" for name, weight in weights.items()], max_iters=1)
-    data = load.open_data(folder / "prompts", may_be_prompts=True)
-    rewards = Rewards(cfg, data, 256, Ranks())
+    line = f"--init_from {folder}/run --data {folder}/prompts --block_size 256 --reply_tokens 64 --device cpu".split()
+    line += [f"--reward={file}:{name}={weight}" for name, weight in weights.items()]
+    state = train.set_up(plan_run(parse(line, "", *train_flags.CLASSES), Ranks()), Ranks())
+    data = state.data
+    rewards = Rewards(state)
     forms = [
         "<think>Double it.</think>\n<answer>{}</answer>",
         "<think>No.</think><answer>1</answer>",
@@ -137,7 +140,7 @@ def against_trl(folder: Path) -> None:
     inputs = [json.loads(prompt.record) for prompt in prompts]
     texts = [form.format(record["solution"]) for form, record in zip(forms * len(records), inputs, strict=True)]
     replies = [data.tokenizer.encode(text) + data.tokenizer.stops[-1:] for text in texts]
-    totals, means = rewards.judge(prompts, replies, 1)
+    totals, means = rewards.judge(prompts, replies)
     groups = totals.view(-1, len(forms)).float()
     advantages = (groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-4)
 

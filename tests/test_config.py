@@ -135,7 +135,7 @@ def test_a_text_too_short_to_learn_from_gets_a_warning_unless_the_length_was_cho
     result = run("train", *line)
     assert "will teach it little" in result.stderr
     result = run("train", *line, "--max_iters", 10**6, "--n_embed", 512)
-    assert [notice.partition(":")[0] for notice in result.stderr.splitlines()] == [rules.REPEATS]
+    assert [notice.partition(":")[0] for notice in result.stderr.splitlines()] == [rules.MANY_EPOCHS_REASON]
     assert result.stdout.splitlines()[-1].startswith("memory:")  # no loss is predicted for text that repeats
 
 
@@ -252,10 +252,10 @@ def test_planning_changes_nothing_that_was_asked(data):
     given = parse(f"--data {data} --device cpu --train_tokens 64000 --resume_from_checkpoint new --resume auto")
     before = copy.deepcopy(given)
     plan = plan_run(given, Ranks())
-    assert given == before and plan.asked["train_tokens"] == 64000 and "max_iters" not in plan.asked
+    assert given == before and plan.user_settings["train_tokens"] == 64000 and "max_iters" not in plan.user_settings
     assert (plan.cfg.max_iters, plan.cfg.train_tokens) == (31, None)
     with pytest.raises(TypeError):
-        plan.asked["seed"] = 1
+        plan.user_settings["seed"] = 1
 
 
 def test_the_version_is_a_flag_and_the_installed_commands_help_has_its_name(monkeypatch):

@@ -64,8 +64,8 @@ def test_windows_run_across_shards():
 
 
 def test_validation_windows_never_overlap():
-    assert numbered_rows(101, 10).spread(5).tolist() == [0, 20, 40, 60, 80]
-    assert numbered_rows(100, 10).spread(50).tolist() == list(range(0, 90, 10))
+    assert numbered_rows(101, 10).evenly_spaced(5).tolist() == [0, 20, 40, 60, 80]
+    assert numbered_rows(100, 10).evenly_spaced(50).tolist() == list(range(0, 90, 10))
 
 
 def test_a_shard_has_the_layout_of_llm_c(data):

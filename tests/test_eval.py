@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from support import ids_in, prose, random_model, refused, run, write
 
 import pretrained
-from gptkiln.common.options import Reading
+from gptkiln.common.options import ReadOptions
 from gptkiln.inference import scoring, tasks
 from gptkiln.weights import checkpoint
 
@@ -96,7 +96,7 @@ def test_each_prediction_agrees_with_lm_eval(trained, loaded, task):
 
     path = write("task.jsonl", "".join(json.dumps(record) + "\n" for record in made_up(task, 40)))
     run("convert", trained, "--to", "hf", "--out", "hf")
-    examples = tasks.read_examples(task, path, Reading(), None)
+    examples = tasks.read_examples(task, path, ReadOptions(), None)
     ours = [
         tasks.example_metrics(task, *pair)
         for pair in zip(examples, tasks.score_endings(*loaded, examples, loaded[0].config.block_size), strict=True)

@@ -374,7 +374,7 @@ def parse(argv: Sequence[str] | None, description: str | None, *classes: type, e
     return settings
 
 
-def answer_early(description: str | None, *classes: type, epilog: str = "") -> None:
+def handle_help_early(description: str | None, *classes: type, epilog: str = "") -> None:
     """Handles --help and mistyped flags at once. A script calls this before its slow import of torch."""
     # `main` parses the flags again, and prints any notices then.
     with command(), contextlib.redirect_stderr(io.StringIO()):

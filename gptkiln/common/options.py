@@ -42,7 +42,7 @@ class SweepOptions:
 
 
 @dataclass
-class Reading:
+class ReadOptions:
     """Options for reading input files, which prepare.py, sample.py and eval.py share."""
 
     # Reading text
@@ -57,7 +57,7 @@ class Reading:
 
 
 @dataclass
-class PrepareOptions(Reading):
+class PrepareOptions(ReadOptions):
     """The flags of prepare.py."""
 
     # What to prepare
@@ -69,10 +69,12 @@ class PrepareOptions(Reading):
     max_tokens: int | None = None  # stop at this many tokens, both splits together
     workers: int | None = None  # threads or processes that encode; default: one for each core
     val: list[str] = field(default_factory=list)  # files to validate on, instead of holding text out; repeatable
-    val_from: Literal["spread", "end"] = "spread"  # hold out passages from all over a long document, or its end
+    val_from: Literal["spread", "end"] = "spread"  # hold out evenly spaced parts of a long document, or its end
     format: Literal["auto", "text", "chat", "preference", "prompts"] = "auto"  # auto: decided from the records' fields
     system: str | None = None  # a system message for each conversation or prompt that has none
-    named_splits: bool = True  # go by local files' names, such as train.jsonl and test.jsonl; False trains on all
+    named_splits: bool = (
+        True  # take the splits from local files' names, such as train.jsonl and test.jsonl; False trains on all
+    )
     shuffle: bool = True  # shuffle documents of under 1,000 characters; False keeps them in order
     seed: int = 0  # for that shuffle
     date: str | None = None  # YYYY-MM-DD, for a chat template that writes the date; default: when first prepared
@@ -107,10 +109,10 @@ class Sampling:
 
 
 @dataclass
-class SampleOptions(Reading):
+class SampleOptions(ReadOptions):
     """The flags of sample.py, besides those of `ModelOptions` and `Sampling`."""
 
-    # What to write
+    # What to generate
     prompt: str = ""  # the text to continue; FILE:path reads it from a file
     interactive: bool = False  # ask for prompts; Ctrl-C ends a reply, /reset a chat, Ctrl-D the program
     init_from: str | None = None  # accepted for nanoGPT's commands: `resume`, or another way to write --model
@@ -121,7 +123,7 @@ class SampleOptions(Reading):
 
 
 @dataclass
-class EvalOptions(Reading):
+class EvalOptions(ReadOptions):
     """The flags of eval.py, besides those of `ModelOptions`."""
 
     # What to score: one of --data, --text, --task and --questions

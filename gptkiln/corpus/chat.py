@@ -120,7 +120,7 @@ def without_healing(tokenizer: Tokenizer) -> Tokenizer:
     return copied
 
 
-def with_every_stop(tokenizer: Tokenizer) -> Tokenizer:
+def with_end_of_reply_as_stop(tokenizer: Tokenizer) -> Tokenizer:
     """Adds the token that ends a reply to the stop tokens, for an export. A model's config may lack that token."""
     with contextlib.suppress(UserError):  # another program may be able to run a template that we cannot
         return ready_for_chat(tokenizer) if tokenizer.chat_template else tokenizer
@@ -223,7 +223,7 @@ class Template:
         return "THE THOUGHT" in as_text and "THE THOUGHT" not in as_field
 
     @cached_property
-    def no_thinking(self) -> str:
+    def empty_think_block(self) -> str:
         """The empty think block that the template puts before a reply without reasoning, or "" if it puts none.
 
         Appending this text to a prompt makes a reasoning model answer at once.
@@ -300,7 +300,7 @@ class Template:
                 prefill = prefill.removeprefix(THINK).lstrip("\n")
             return prompt + prefill
         prompt = self.render(messages, add_generation_prompt=True, tools=tools)
-        return prompt if may_think else prompt + self.no_thinking
+        return prompt if may_think else prompt + self.empty_think_block
 
     def prompt_ids(self, messages: list[Message], tools: Tools = None, may_think: bool = True) -> list[int]:
         try:
@@ -432,7 +432,7 @@ class Template:
         return results, self.left_out
 
     @cached_property
-    def spellings(self) -> list[bytes]:
+    def token_texts(self) -> list[bytes]:
         """The text of each token, indexed by id. A special token's text is its name, such as <|im_end|>."""
         names = {i: name.encode() for name, i in self.tokenizer.markers.items()}
         return [names.get(i, token) for i, token in enumerate(self.tokenizer.tokens)]
@@ -442,7 +442,7 @@ class Template:
         edges = np.flatnonzero(np.diff(example.is_target, prepend=False, append=False))
         shown = ""
         for number, run in enumerate(np.split(example.ids, edges)):  # context and targets alternate
-            text = b"".join(self.spellings[i] for i in run.tolist()).decode(errors="replace")
+            text = b"".join(self.token_texts[i] for i in run.tolist()).decode(errors="replace")
             shown += f"[[{text}]]" if number % 2 else text
         shown = re.sub(r"[\x00-\x08\x0b-\x1f\x7f]", "?", shown)  # a terminal would obey control characters
         return shown if len(shown) <= limit else f"{shown[: limit // 2]} ... {shown[-limit // 2 :]}"

@@ -1,7 +1,7 @@
 """Reads files of conversations or prompts: detects which format a file holds, and yields its contents.
 
 A "record" is one JSON value or one row of a table, and its "place" is its position for messages, such as "line 3".
-`Reading` holds the flags that say how to read files, such as --encoding and --prompt_field. `Fields` looks up a
+`ReadOptions` holds the flags that say how to read files, such as --encoding and --prompt_field. `Fields` looks up a
 record's fields by meaning, using the tables in chat_names.py. `file.in_folder` means that a file was found by searching
 a folder, and not named by the user; such a file is skipped if it has no usable conversations.
 """
@@ -18,7 +18,7 @@ from typing import Any
 from config import UserError
 from gptkiln.common.flags import did_you_mean
 from gptkiln.common.messages import first_line, say, say_once
-from gptkiln.common.options import PrepareOptions, Reading
+from gptkiln.common.options import PrepareOptions, ReadOptions
 from gptkiln.corpus import choices, conversations, fields, named_fields, records, rendered, tables
 from gptkiln.corpus.chat import Message, Tools, Unusable
 from gptkiln.corpus.chat_names import RECORD_FIELDS
@@ -57,7 +57,7 @@ def parse_cell(cell: str, is_message: records.IsTurn) -> Any:
 
 
 def records_with_all_fields(
-    path: Path, read_options: Reading, wanted_fields: list[str], is_message: records.IsTurn
+    path: Path, read_options: ReadOptions, wanted_fields: list[str], is_message: records.IsTurn
 ) -> Iterator[tuple[str, Any]]:
     """Yields the place and all the fields of each record in a JSON, CSV or Parquet file, as JSON values.
 
@@ -70,7 +70,7 @@ def records_with_all_fields(
         for place, row in records.parquet_records(path, read_options, wanted_fields, whole=True):
             yield place, {name: without_nulls(value) for name, value in row.items()}
     else:
-        for place, row in tables.csv_records(path, read_options, wanted_fields, may_trim=True):
+        for place, row in tables.csv_records(path, read_options, wanted_fields, strip_leading_spaces=True):
             cells = {name.strip(): cell for name, cell in row.items() if name.strip() or cell}
             yield place, {name: parse_cell(cell, is_message) for name, cell in cells.items()}
 
@@ -98,7 +98,7 @@ def nested_records(record: Any, wanted_fields: list[str]) -> list[Any]:
 
 
 def records_in(
-    path: Path, read_options: Reading, wanted_fields: list[str], is_message: records.IsTurn = is_turn
+    path: Path, read_options: ReadOptions, wanted_fields: list[str], is_message: records.IsTurn = is_turn
 ) -> Iterator[tuple[str, Any]]:
     """Yields each record with its place in the file. A line of broken JSON yields its error."""
     if records.suffix(path.name) not in records.FORMATS:  # a plain text file has one prompt on each line
@@ -118,7 +118,9 @@ class MissingField(UserError):
     """A file lacks a field that a flag names."""
 
 
-def open_records(path: Path, read_options: Reading, names: FieldNames) -> tuple[Iterator[tuple[str, Any]], FieldNames]:
+def open_records(
+    path: Path, read_options: ReadOptions, names: FieldNames
+) -> tuple[Iterator[tuple[str, Any]], FieldNames]:
     """Returns an iterator over a file's places and records, and the table of field names to read the records with.
 
     The first records are inspected to check that the fields which the flags name exist, and to decide whether columns
@@ -226,7 +228,7 @@ def format_of_files(files: list[File], options: PrepareOptions) -> Format:
         raise UserError(
             f"{file_by_format['preference']} has preference pairs, "
             f"and {file_by_format['chat']} has plain conversations.\n"
-            "Prepare them apart, or pass --format chat to take each pair's chosen reply."
+            "Prepare them separately, or pass --format chat to take each pair's chosen reply."
         )
     return next(iter(file_by_format), "text")
 
@@ -237,14 +239,14 @@ def nothing_usable_error(path: Path, first_record: Any, reasons: Counter[str]) -
         return UserError(f"{path} has no records; give another file")
     fix = "Mend its records, or leave it out."
     if any(reason.startswith(rendered.ALREADY_RENDERED_REASON) for reason in reasons):
-        fix = "Give each conversation as a list of `messages`, or pass --format text to learn the markers' letters."
+        fix = "Give each conversation as a list of `messages`, or pass --format text to train on it as plain text."
     elif any(reason.startswith("records that are not") for reason in reasons):
         fix = fields.header_advice(first_record, path) or RECORD_LAYOUT_ADVICE
     return UserError("; ".join([f"{path} has no usable conversation", *what_was_skipped(reasons)]) + f".\n{fix}")
 
 
 def conversation_from(
-    record: Any, read_options: Reading, names: FieldNames, as_pair: bool, is_quiz: bool
+    record: Any, read_options: ReadOptions, names: FieldNames, as_pair: bool, is_quiz: bool
 ) -> Conversation:
     """Converts one record to a Conversation as the flags say, and attaches the record's original fields."""
     system = read_options.system if isinstance(read_options, PrepareOptions) else None
@@ -259,12 +261,12 @@ def conversation_from(
     return conversation
 
 
-def is_prompts_format(read_options: Reading) -> bool:
+def is_prompts_format(read_options: ReadOptions) -> bool:
     return isinstance(read_options, PrepareOptions) and read_options.format == "prompts"
 
 
 def conversations_in(
-    file: File, read_options: Reading, skipped: Counter[str], as_pairs: bool, is_quiz: bool
+    file: File, read_options: ReadOptions, skipped: Counter[str], as_pairs: bool, is_quiz: bool
 ) -> Iterator[Conversation]:
     """Yields the usable conversations of one file, and counts the others in `skipped`."""
     path = file.fetch()
@@ -309,7 +311,11 @@ def conversations_in(
 
 
 def read_conversations(
-    files: Iterable[File], read_options: Reading, skipped: Counter[str], as_pairs: bool = False, is_quiz: bool = False
+    files: Iterable[File],
+    read_options: ReadOptions,
+    skipped: Counter[str],
+    as_pairs: bool = False,
+    is_quiz: bool = False,
 ) -> Iterator[tuple[File, Conversation]]:
     """Yields each usable conversation with its file, and counts the unusable ones in `skipped`, by reason.
 
@@ -337,7 +343,7 @@ def rendered_text(record: Any, names: FieldNames) -> str | None:
     return next(filter(rendered.is_rendered, candidates), None)
 
 
-def read_prompts(path: Path, read_options: Reading, is_chat: bool) -> Iterator[Prompt]:
+def read_prompts(path: Path, read_options: ReadOptions, is_chat: bool) -> Iterator[Prompt]:
     """Yields a Prompt for each line or record: its messages without a final reply, or its text as a user's message."""
     all_records, names = open_records(path, read_options, named_fields.field_names_for(read_options, as_prompts=True))
     for place, record in all_records:

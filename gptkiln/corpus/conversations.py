@@ -60,7 +60,7 @@ class Conversation:
         return bool(self.messages[-2].get("is_prefill"))
 
     @cached_property
-    def asks(self) -> str:
+    def prompt_text(self) -> str:
         """The text of all messages except the replies, with letter case and whitespace normalised.
 
         Conversations in which this text is equal go into the same split, so that no validation prompt is trained on.
@@ -74,7 +74,7 @@ class Conversation:
         return "".join("\n" + message["content"] for message in self.messages if message["role"] == "assistant")
 
     @property
-    def sides(self) -> list[list[Message]]:
+    def message_lists(self) -> list[list[Message]]:
         """A list of one conversation, or for a preference pair of two: with the chosen and with the rejected reply."""
         if self.rejected:
             return [self.messages, [*self.messages[:-1], self.rejected]]

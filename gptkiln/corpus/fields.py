@@ -1,7 +1,7 @@
 """Finds values in a record, by a field's name, by a dotted path such as `doc.body`, or with --template.
 
-A record is one JSON value, or one row of a CSV or Parquet file. `Reading` holds the flags that say how to read files,
-such as --text_field and --template. A `place` is a record's position for error messages, such as "line 3".
+A record is one JSON value, or one row of a CSV or Parquet file. `ReadOptions` holds the flags that say how to read
+files, such as --text_field and --template. A `place` is a record's position for error messages, such as "line 3".
 """
 
 import ast
@@ -17,7 +17,7 @@ from typing import Any
 
 from config import UserError
 from gptkiln.common.messages import program, shell_join, shell_quote
-from gptkiln.common.options import Reading, unescaped
+from gptkiln.common.options import ReadOptions, unescaped
 
 PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")  # {name}, or {{ or }} for a literal brace, as in str.format
 # NumPy prints an array of dicts with no commas between them. This pattern matches each such gap. Its first alternative
@@ -32,7 +32,7 @@ class NotRecords(UserError):
     """
 
 
-def wanted_names(read_options: Reading) -> list[str]:
+def wanted_names(read_options: ReadOptions) -> list[str]:
     """Returns the names of the fields that a document's text may come from."""
     if read_options.template:
         return [name for name in PLACEHOLDER.findall(read_options.template) if name]
@@ -218,7 +218,7 @@ def filled_template(record: dict[str, Any], template: str, path: Path, place: st
     return PLACEHOLDER.sub(fill, unescaped(template))
 
 
-def texts_in(record: Any, read_options: Reading, path: Path, place: str) -> list[str]:
+def texts_in(record: Any, read_options: ReadOptions, path: Path, place: str) -> list[str]:
     """Returns the documents in one record. There are several if a dotted path goes through a list of objects."""
     values = [None if record == {} else record]
     if isinstance(record, dict) and record:

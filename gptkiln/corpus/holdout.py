@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from config import UserError
 from gptkiln.common.messages import say
-from gptkiln.common.options import PrepareOptions, Reading
+from gptkiln.common.options import PrepareOptions, ReadOptions
 from gptkiln.corpus.chat_files import read_conversations
 from gptkiln.corpus.conversations import Conversation
 from gptkiln.corpus.shards import SPLITS
@@ -44,13 +44,13 @@ class Piece(NamedTuple):
     is_short: bool = False  # whether the piece is an entire short document
 
 
-def is_chat(read_options: Reading) -> bool:
+def is_chat(read_options: ReadOptions) -> bool:
     """Whether the files are read as conversations, preference pairs or prompts, and not as plain text."""
     return isinstance(read_options, PrepareOptions) and read_options.format in ("chat", "preference", "prompts")
 
 
 def documents_in(
-    files: Iterable[File], read_options: Reading, skipped: Counter[str]
+    files: Iterable[File], read_options: ReadOptions, skipped: Counter[str]
 ) -> Iterator[tuple[File, str, Iterable[str], Conversation | None]]:
     """Yields each document's file, its first chunk, its further chunks, and its Conversation (None for plain text)."""
     if isinstance(read_options, PrepareOptions) and is_chat(read_options):
@@ -83,9 +83,9 @@ class Holdout:
         """Returns the hash that identifies a document. Documents with the same key go to the same split."""
         if not conversation:
             return text_hash(first_chunk)
-        prompt_key = text_hash(conversation.asks)  # `asks` is the text of all messages except the replies
+        prompt_key = text_hash(conversation.prompt_text)  # `prompt_text` is the text of all messages except the replies
         if prompt_key in self.common_prompts:
-            return text_hash(conversation.asks + conversation.answers)
+            return text_hash(conversation.prompt_text + conversation.answers)
         return prompt_key
 
     def cuts(self, file: File, key: int) -> list[int]:
@@ -98,7 +98,7 @@ class Holdout:
             is_held_out = key < self.fraction * 2**64
         return [0] if is_held_out else [ALL_CHARS]
 
-    def pieces(self, files: Iterable[File], read_options: Reading, skipped: Counter[str]) -> Iterator[Piece]:
+    def pieces(self, files: Iterable[File], read_options: ReadOptions, skipped: Counter[str]) -> Iterator[Piece]:
         """Reads the files, and yields their text with its split."""
         for file, first, rest, conversation in documents_in(files, read_options, skipped):
             key = self.key(first, conversation)
@@ -240,7 +240,7 @@ def hold_out_conversations(holdout: Holdout) -> None:
 
 def plan_holdout(
     files: list[File],
-    read_options: Reading,
+    read_options: ReadOptions,
     fraction: float,
     max_chars: int,
     skipped: Counter[str],
@@ -263,8 +263,8 @@ def plan_holdout(
         if len(lengths) == SURVEY_DOCUMENTS or total_chars > max_chars:
             break
         if conversation:
-            key = text_hash(conversation.asks + conversation.answers)
-            prompt_keys[key] = text_hash(conversation.asks)
+            key = text_hash(conversation.prompt_text + conversation.answers)
+            prompt_keys[key] = text_hash(conversation.prompt_text)
         else:
             key = text_hash(first)
         length = len(first) + sum(map(len, rest))

@@ -103,13 +103,13 @@ class Data(Dataset):
     long_example_cache: dict[tuple[str, int], TextRows] = field(default_factory=dict)  # by split and context length
 
     @property
-    def parts(self) -> dict[str, tuple["Data", float]]:
+    def weighted_datasets(self) -> dict[str, tuple["Data", float]]:
         """The datasets in a mixture, by name, each with its weight in the mean loss. A single dataset is one part."""
         return {"": (self, 1.0)}
 
     @property
     def chat_datasets(self) -> list["Data"]:
-        return [data for data, _ in self.parts.values() if data.masks]
+        return [data for data, _ in self.weighted_datasets.values() if data.masks]
 
     @property
     def is_prompts(self) -> bool:
@@ -147,7 +147,7 @@ class Data(Dataset):
         Examples that are longer than `usual_length` are not counted.
         """
         total = 0
-        for data, _ in self.parts.values():
+        for data, _ in self.weighted_datasets.values():
             usual_length = data.usual_length(context)
             if not data.masks or (not data.is_pairs and np.diff(data.ends["train"], prepend=0).max() <= usual_length):
                 total += len(data.splits["train"])
@@ -232,7 +232,9 @@ def say_what_was_cut(data: Data, split: str, context: int) -> None:
     if packed.cut:
         notices.append(f"{packed.cut:,} conversation(s) are cut after an earlier reply")
     if packed.skipped and data.is_pairs:
-        notices.append(f"{packed.skipped:,} pair(s) are skipped, since a row must hold the prompt and both replies")
+        notices.append(
+            f"{packed.skipped:,} pair(s) are skipped, since one sequence must hold the prompt and both replies"
+        )
     elif packed.skipped:
         notices.append(f"{packed.skipped:,} conversation(s) are skipped, since their first reply does not fit")
     if notices:
@@ -320,7 +322,10 @@ def split_bin_files(ids: dict[Path, np.ndarray]) -> dict[str, Tokens]:
         cut = len(only) - min(len(only) // 10, 5_000_000)
         return {"train": Tokens([only[:cut]]), "val": Tokens([only[cut:]])}
 
-    val = [file for file in files if re.search(r"(?<![a-z])val(id(ation)?)?(?![a-z])", file.name)] or files[:1]
+    val = [file for file in files if re.search(r"(?<![a-z])val(id(ation)?)?(?![a-z])", file.name)]
+    if not val:
+        val = files[:1]
+        say(f"validating on {files[0]}, the first file, since none has `val` in its name")
     test = [file for file in files if re.search(r"(?<![a-z])test(?![a-z])", file.name)]
     train = [file for file in files if file not in val and file not in test]
     return {"train": Tokens([ids[file] for file in train]), "val": Tokens([ids[file] for file in val])}
@@ -401,7 +406,7 @@ class Mixture(Data):
     sets: dict[str, tuple[Data, float]]  # each dataset and its fraction of the sequences, by its name in the log
 
     @property
-    def parts(self) -> dict[str, tuple[Data, float]]:
+    def weighted_datasets(self) -> dict[str, tuple[Data, float]]:
         return self.sets
 
     def rows(self, split: str, length: int) -> TextRows:
@@ -485,8 +490,8 @@ class MixedRows(TextRows):
             sub_batches = [with_positions(sub_batch) for sub_batch in sub_batches]
         return np.concatenate(sub_batches, 1)[:, np.argsort(filled_slots)]
 
-    def most_targets(self) -> int:
-        return max(rows.most_targets() for rows in self.per_dataset())
+    def max_targets(self) -> int:
+        return max(rows.max_targets() for rows in self.per_dataset())
 
 
 def with_positions(batch: np.ndarray) -> np.ndarray:

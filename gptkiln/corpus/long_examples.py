@@ -79,8 +79,8 @@ def pack_apart(data: Dataset, split: str, context: int, usual: int) -> tuple[Pac
     packed_at_full_context = pack(data, split, context)
     rows = short_rows + long_rows
     is_target = data.masks[split]
-    most_targets = max(sum(int(is_target[start : start + length].sum()) for start, length in row) for row in rows)
-    return Packed(rows, packed_at_full_context.cut, packed_at_full_context.skipped, most_targets), len(short_rows)
+    max_targets = max(sum(int(is_target[start : start + length].sum()) for start, length in row) for row in rows)
+    return Packed(rows, packed_at_full_context.cut, packed_at_full_context.skipped, max_targets), len(short_rows)
 
 
 @dataclass

@@ -1,13 +1,13 @@
 """Applies the flags that say which fields of a dataset's row (a "record") hold the prompt and the reply.
 
-The flags are --prompt_field, --reply_field, --text_field and --template, and `Reading` holds their values. The value
-that a flag selects is moved to the standard key PROMPT_KEY or REPLY_KEY. The rest of the code then looks it up like any
-other field. A "path" is a field's name, or a dotted path into nested objects, such as `doc.body`.
+The flags are --prompt_field, --reply_field, --text_field and --template, and `ReadOptions` holds their values. The
+value that a flag selects is moved to the standard key PROMPT_KEY or REPLY_KEY. The rest of the code then looks it up
+like any other field. A "path" is a field's name, or a dotted path into nested objects, such as `doc.body`.
 """
 
 from typing import Any
 
-from gptkiln.common.options import Reading, unescaped
+from gptkiln.common.options import ReadOptions, unescaped
 from gptkiln.corpus import fields
 from gptkiln.corpus.chat_names import RECORD_FIELDS
 from gptkiln.corpus.fields import FieldNames
@@ -16,18 +16,18 @@ PROMPT_KEY = "<prompt>"
 REPLY_KEY = "<reply>"
 
 
-def prompt_paths(read_options: Reading) -> list[str]:
+def prompt_paths(read_options: ReadOptions) -> list[str]:
     """Returns the paths of the fields from which the flags build the prompt."""
     if read_options.template or read_options.text_field:
         return fields.wanted_names(read_options)
     return [read_options.prompt_field] if read_options.prompt_field else []
 
 
-def prompt_and_reply_paths(read_options: Reading) -> list[str]:
+def prompt_and_reply_paths(read_options: ReadOptions) -> list[str]:
     return prompt_paths(read_options) + ([read_options.reply_field] if read_options.reply_field else [])
 
 
-def field_names_for(read_options: Reading, as_pairs: bool = False, as_prompts: bool = False) -> FieldNames:
+def field_names_for(read_options: ReadOptions, as_pairs: bool = False, as_prompts: bool = False) -> FieldNames:
     """Returns the table of field names, adjusted for the flags.
 
     If a flag names the prompt or the reply, no other field adds to that prompt or reply. `as_pairs` is for reading
@@ -78,7 +78,7 @@ def filled_template(record: dict[str, Any], template: str) -> str:
     return fields.PLACEHOLDER.sub(fill, template)
 
 
-def with_standard_keys(record: Any, read_options: Reading) -> Any:
+def with_standard_keys(record: Any, read_options: ReadOptions) -> Any:
     """Returns a copy of the record in which the fields that the flags name have moved to PROMPT_KEY and REPLY_KEY."""
     paths = prompt_and_reply_paths(read_options)
     if not paths or not isinstance(record, dict) or fields.is_blank(record):
@@ -93,7 +93,7 @@ def with_standard_keys(record: Any, read_options: Reading) -> Any:
     return result
 
 
-def missing_path(some_records: list[Any], read_options: Reading) -> str | None:
+def missing_path(some_records: list[Any], read_options: ReadOptions) -> str | None:
     """Returns a path that a flag names and that none of these records has, such as a misspelt path, or else None."""
     for path in prompt_and_reply_paths(read_options):
         if some_records and not any(values_at(record, path) for record in some_records):

@@ -118,8 +118,12 @@ class Prompts:
         self.starts, self.reply_starts, self.reply_ends = last_replies(data, self.split)
 
         self.empty_think_ids: list[int] = []  # an empty think block, which makes the model answer at once
-        if data.tokenizer.chat_template and 0 < reply_tokens < MIN_TOKENS_FOR_THINKING and self.template.no_thinking:
-            self.empty_think_ids = self.template.ids_of(self.template.no_thinking).tolist()
+        if (
+            data.tokenizer.chat_template
+            and 0 < reply_tokens < MIN_TOKENS_FOR_THINKING
+            and self.template.empty_think_block
+        ):
+            self.empty_think_ids = self.template.ids_of(self.template.empty_think_block).tolist()
 
         tokens_needed = self.reply_starts - self.starts + len(self.empty_think_ids) + reply_tokens
         self.usable_indices = np.flatnonzero(tokens_needed <= context)
@@ -169,7 +173,7 @@ class Prompts:
 
     def messages_from_ids(self, ids: list[int]) -> list[chat.Message]:
         """Recovers a prompt's messages from its token ids, by trying each sequence of roles that it might have."""
-        text = b"".join(self.template.spellings[i] for i in ids).decode(errors="replace")
+        text = b"".join(self.template.token_texts[i] for i in ids).decode(errors="replace")
         max_exchanges = text.count(self.template.end_marker)  # an exchange is a user's message and its reply
         for exchanges in range(max_exchanges, -1, -1):
             for system in ([], ["system"]):

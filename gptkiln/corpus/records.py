@@ -18,7 +18,7 @@ from typing import Any, BinaryIO
 
 from config import UserError
 from gptkiln.common.messages import first_line, import_extra
-from gptkiln.common.options import Reading
+from gptkiln.common.options import ReadOptions
 from gptkiln.corpus import fields
 from gptkiln.corpus.fields import NotRecords
 
@@ -88,7 +88,7 @@ def suffix(name: str) -> str:
     return path.with_suffix("").suffix if path.suffix in DECOMPRESSORS else path.suffix
 
 
-def check_encoding(read_options: Reading) -> None:
+def check_encoding(read_options: ReadOptions) -> None:
     """Checks --encoding and --template before any file is read."""
     try:
         "a".encode(read_options.encoding)
@@ -111,7 +111,7 @@ def opened(path: Path) -> Iterator[BinaryIO]:
         raise UserError(f"cannot read {path}: {getattr(error, 'strerror', None) or first_line(error)}") from None
 
 
-def decoded(path: Path, read_options: Reading, by_line: bool = False) -> Iterator[str]:
+def decoded(path: Path, read_options: ReadOptions, by_line: bool = False) -> Iterator[str]:
     """Yields a file's text in blocks or lines, with no byte-order mark and with every line end as \\n."""
     try:
         with (
@@ -136,7 +136,7 @@ def parse_int(digits: str) -> int | float:
     return int(digits) if len(digits) < 99 else float(digits)  # Python refuses to make a very long int
 
 
-def json_values(path: Path, read_options: Reading, is_turn: IsTurn | None = None) -> Iterator[tuple[str, Any]]:
+def json_values(path: Path, read_options: ReadOptions, is_turn: IsTurn | None = None) -> Iterator[tuple[str, Any]]:
     """Yields ("line N", value) for each value of a JSON Lines file, or for each item of a JSON array.
 
     A caller that reads conversations passes `is_turn`, which tells whether a value is a chat message. An array of
@@ -211,7 +211,7 @@ def broken_json_error(path: Path, line: int, error: json.JSONDecodeError) -> Use
 
 
 def parquet_records(
-    path: Path, read_options: Reading, wanted_fields: list[str], whole: bool = False
+    path: Path, read_options: ReadOptions, wanted_fields: list[str], whole: bool = False
 ) -> Iterator[tuple[str, Any]]:
     """Yields ("row N", row as a dict) for each row of a Parquet file.
 

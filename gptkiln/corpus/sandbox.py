@@ -62,7 +62,7 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         return is_loop_variable or super().is_safe_attribute(obj, name, value)
 
     def unsafe_undefined(self, obj: Any, name: str) -> NoReturn:
-        raise jinja2.sandbox.SecurityError(f"it reaches for Python's {name}")
+        raise jinja2.sandbox.SecurityError(f"it accesses the unsafe Python attribute {name}")
 
 
 @cache

@@ -22,7 +22,7 @@ import huggingface_hub
 from config import UserError
 from gptkiln.common import flags, hub, storage
 from gptkiln.common.messages import first_line, say
-from gptkiln.common.options import Reading, unescaped
+from gptkiln.common.options import ReadOptions, unescaped
 from gptkiln.corpus import fields, records, text_files, tokenizer
 from gptkiln.corpus.named_splits import HELD_OUT_SPLITS, has_record_format, is_data, is_note, named_splits, splits_of
 
@@ -119,7 +119,7 @@ def walk(folder: Path, skipped: Counter[str], visited: set[Path], ignore: Iterab
             yield from walk(path, skipped, visited, ignore) if path.is_dir() else [path]
 
 
-def holds_text(path: Path, read_options: Reading) -> bool:
+def holds_text(path: Path, read_options: ReadOptions) -> bool:
     """Whether a file is text, by its extension or else by git's rule: a binary file has a NUL near its start."""
     suffix = records.suffix(path.name)
     if suffix in (*TEXT_SUFFIXES, *records.FORMATS, ".ipynb"):
@@ -130,7 +130,7 @@ def holds_text(path: Path, read_options: Reading) -> bool:
         return "\0" not in file.read(8000).decode(read_options.encoding, "ignore")
 
 
-def files_in_folder(folder: Path, read_options: Reading, skipped: Counter[str]) -> Iterator[File]:
+def files_in_folder(folder: Path, read_options: ReadOptions, skipped: Counter[str]) -> Iterator[File]:
     """Yields the files below a folder that hold text."""
     for path in walk(folder, skipped, {folder.resolve()}):
         if holds_text(path, read_options):
@@ -294,7 +294,7 @@ def files_on_hub(addresses: list[str], skipped: Counter[str], has_other_sources:
     return files
 
 
-def files_on_disk(path: Path, is_explicit: bool, read_options: Reading, skipped: Counter[str]) -> Iterator[File]:
+def files_on_disk(path: Path, is_explicit: bool, read_options: ReadOptions, skipped: Counter[str]) -> Iterator[File]:
     """Yields the files at a path. `is_explicit` says that the user typed this path, and not a glob that matches it."""
     if path.is_dir():
         yield from files_in_folder(path, read_options, skipped)
@@ -310,7 +310,7 @@ def files_on_disk(path: Path, is_explicit: bool, read_options: Reading, skipped:
         skipped["files that are not text"] += 1
 
 
-def find(sources: list[str], read_options: Reading, skipped: Counter[str]) -> list[File]:
+def find(sources: list[str], read_options: ReadOptions, skipped: Counter[str]) -> list[File]:
     """Returns the files that the sources name, each once. Nothing is downloaded yet."""
     files: list[File] = []
     for source in sources:
@@ -333,7 +333,7 @@ def find(sources: list[str], read_options: Reading, skipped: Counter[str]) -> li
 
 
 def documents(
-    files: Iterable[File], read_options: Reading, skipped: Counter[str]
+    files: Iterable[File], read_options: ReadOptions, skipped: Counter[str]
 ) -> Iterator[tuple[File, str, Iterator[str]]]:
     """Yields each document's file, its first chunk, and an iterator over its further chunks.
 

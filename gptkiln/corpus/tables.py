@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from config import UserError
 from gptkiln.common.messages import say_once
-from gptkiln.common.options import Reading
+from gptkiln.common.options import ReadOptions
 from gptkiln.corpus import fields, records
 
 MAX_TITLE_LINES = 10  # the most lines that may stand above a table's header
@@ -69,12 +69,12 @@ def find_header(lines: Iterator[str], wanted: list[str], path: Path) -> tuple[Li
 
 
 def table_rows(
-    path: Path, read_options: Reading, wanted: list[str], quoted: bool, may_trim: bool = False
+    path: Path, read_options: ReadOptions, wanted: list[str], quoted: bool, strip_leading_spaces: bool = False
 ) -> Iterator[tuple[str, dict[str, str]]]:
     """Yields ("line N", row as a dict) for each row below the header.
 
-    `quoted` says whether quotes enclose cells, or are ordinary characters. With `may_trim`, spaces after a delimiter
-    are dropped if the header has such spaces too.
+    `quoted` says whether quotes enclose cells, or are ordinary characters. With `strip_leading_spaces`, spaces after
+    a delimiter are dropped if the header has such spaces too.
     """
     csv.field_size_limit(records.MAX_RECORD)
     lines = records.decoded(path, read_options, by_line=True)
@@ -98,7 +98,7 @@ def table_rows(
             delimiter=header.delimiter,
             strict=bool(columns),
             quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-            skipinitialspace=may_trim and has_spaces,
+            skipinitialspace=strip_leading_spaces and has_spaces,
         )
         for row in rows:
             is_too_long = any(row[len(names) :])
@@ -124,7 +124,7 @@ def tsv_has_quotes(path: Path, stamp: tuple[int, int], encoding: str, errors: An
 
     `stamp` is the file's size and modification time, so that the cached answer is not used for a changed file.
     """
-    read_options = Reading(encoding=encoding, encoding_errors=errors)
+    read_options = ReadOptions(encoding=encoding, encoding_errors=errors)
 
     def row_count(quoted: bool) -> int | None:
         try:
@@ -152,9 +152,9 @@ def tsv_has_quotes(path: Path, stamp: tuple[int, int], encoding: str, errors: An
 
 
 def csv_records(
-    path: Path, read_options: Reading, wanted: list[str], may_trim: bool = False
+    path: Path, read_options: ReadOptions, wanted: list[str], strip_leading_spaces: bool = False
 ) -> Iterator[tuple[str, Any]]:
-    """Yields ("line N", row as a dict) for each row of a CSV or TSV file. See `table_rows` for `may_trim`."""
+    """Yields ("line N", row as a dict) for each row of a CSV or TSV file. `table_rows` explains the options."""
     quoted = read_options.tsv_quotes if records.suffix(path.name) == ".tsv" else True
     if quoted is None:
         read_before = records.CountedFile.bytes_read
@@ -163,4 +163,4 @@ def csv_records(
             path.resolve(), stamp, read_options.encoding, read_options.encoding_errors, tuple(wanted)
         )
         records.CountedFile.bytes_read = read_before  # this extra pass over the file must not move the progress bar
-    return table_rows(path, read_options, wanted, quoted, may_trim)
+    return table_rows(path, read_options, wanted, quoted, strip_leading_spaces)

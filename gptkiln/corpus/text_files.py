@@ -9,11 +9,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from gptkiln.common.options import Reading
+from gptkiln.common.options import ReadOptions
 from gptkiln.corpus import fields, records, tables, tokenizer
 
 
-def records_in(path: Path, read_options: Reading, wanted_fields: list[str]) -> Iterator[tuple[str, Any]]:
+def records_in(path: Path, read_options: ReadOptions, wanted_fields: list[str]) -> Iterator[tuple[str, Any]]:
     """Yields (location, record) for each record of a JSON, CSV or Parquet file.
 
     The location, such as "line 3" or "row 3", is for messages. Fields other than `wanted_fields` may be left out.
@@ -26,7 +26,7 @@ def records_in(path: Path, read_options: Reading, wanted_fields: list[str]) -> I
     return records.parquet_records(path, read_options, wanted_fields)
 
 
-def notebook_text(path: Path, read_options: Reading) -> str:
+def notebook_text(path: Path, read_options: ReadOptions) -> str:
     """Returns the source of a Jupyter notebook's cells, without their outputs or the pictures pasted into them."""
     _, notebook = next(records.json_values(path, read_options), ("", None))
     cells = [fields.as_text(source) for source in fields.values_at(notebook, "cells.source")]
@@ -35,7 +35,7 @@ def notebook_text(path: Path, read_options: Reading) -> str:
     return re.sub(r"data:[\w/+.-]+;base64,[\w+/=]+", "", "\n\n".join(filter(None, cells)))
 
 
-def texts(path: Path, read_options: Reading) -> Iterator[Iterable[str]]:
+def texts(path: Path, read_options: ReadOptions) -> Iterator[Iterable[str]]:
     """Yields each text in the file, in blocks. A plain file or a notebook is one text, and so is each record."""
     suffix = records.suffix(path.name)
     if suffix == ".ipynb":

@@ -205,8 +205,8 @@ class ChatEncoder:
             self.template = chat.Template(tokenizer, options.date)
 
     def encode(self, job: list[Piece]) -> list[ExamplesOrReason]:
-        # `sides` holds one list of messages, or two for a preference pair: the chosen and the rejected conversation.
-        work = [(piece.conversation.sides, piece.conversation.tools) for piece in job if piece.conversation]
+        # A preference pair has two lists of messages: the chosen and the rejected conversation.
+        work = [(piece.conversation.message_lists, piece.conversation.tools) for piece in job if piece.conversation]
         results, left_out = sandbox.in_worker(self.template, chat.Template.examples_of_all, work)
         self.template.left_out |= left_out  # what the template dropped, such as "a system message"
         return results

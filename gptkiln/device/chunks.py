@@ -178,21 +178,21 @@ class ChunkedLoss:
     """
 
     rows: int = 0  # the number of tokens in a chunk during training; 0 means the whole batch
-    evaluation_rows: int = 0  # the number of tokens in a chunk during evaluation, which is never compiled
+    eval_chunk_size: int = 0  # the number of tokens in a chunk during evaluation, which is never compiled
     kernel: Callable[..., Tensor] | None = None  # the fused `head_loss` kernel, if the head and the loss are plain
     # The largest number of targets other than IGNORE in any sequence of the dataset. If it is set, the head runs on
     # only that many tokens of each sequence.
-    most_targets: int | None = None
+    max_targets: int | None = None
     # The largest number of conversations that are packed into one sequence. If it is set, attention may use the
     # variable-length kernel (see packing.py) in place of a mask.
-    most_examples: int | None = None
+    max_examples: int | None = None
     # The size of the tokenizer's vocabulary. The model's may be padded beyond it; evaluation drops those logits.
     known_ids: int | None = None
     # The function `routes.summed_loss` under torch.compile, if training is compiled.
     compiled: Callable[..., Tensor] | None = None
     kernel_memory_ratio: int = 1  # a logit's memory without the kernel, divided by its memory with the kernel
 
-    def plain_rows(self, rows: int) -> int:
+    def unfused_chunk_size(self, rows: int) -> int:
         """Converts a chunk size that was chosen for the fused kernel into one that takes as much memory without it."""
         return math.ceil(rows / self.kernel_memory_ratio)
 
@@ -205,7 +205,7 @@ class ChunkedLoss:
         if not model.training:
             logits = logits[:, : self.known_ids]
         if logits.requires_grad and logits.is_cpu:
-            with fused_ops.Replacing(F.cross_entropy, fast_cross_entropy):
+            with fused_ops.ReplaceTorchFunction(F.cross_entropy, fast_cross_entropy):
                 return original(logits, targets)
         return original(logits, targets)
 
@@ -218,24 +218,24 @@ class ChunkedLoss:
         targets: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """Replaces the model's `head_and_loss`. Returns lazy logits and the summed loss, computed in chunks."""
-        rows = self.rows if model.training else self.evaluation_rows
+        rows = self.rows if model.training else self.eval_chunk_size
         compiled = self.compiled if model.training else None
-        # `most_targets` was counted in the dataset, so it does not hold if an edited `forward` passes other targets.
-        most_targets = self.most_targets if targets is batch_targets else None
-        if not (rows or most_targets or compiled):
+        # `max_targets` was counted in the dataset, so it does not hold if an edited `forward` passes other targets.
+        max_targets = self.max_targets if targets is batch_targets else None
+        if not (rows or max_targets or compiled):
             return original(hidden, targets)
 
         def summed_loss(x: Tensor, y: Tensor) -> Tensor:
             return compiled(model, x, y) if compiled else original(x, y)[1]
 
-        x, y = gather_targets(hidden, targets, most_targets) if most_targets else (hidden, targets)
+        x, y = gather_targets(hidden, targets, max_targets) if max_targets else (hidden, targets)
         # A gradient hook on the head's parameters would fire more than once if the loss were computed in chunks.
         if not rows or any(p._backward_hooks for p in model.head.parameters()):
             total = summed_loss(x, y)
         elif self.kernel and (weight := plain_head_weight(model, original)) is not None:
             total = self.kernel(x, weight, y, rows, None if model.training else self.known_ids)
         else:
-            total = sum_in_chunks(summed_loss, x, y, self.plain_rows(rows), model.parameters())
+            total = sum_in_chunks(summed_loss, x, y, self.unfused_chunk_size(rows), model.parameters())
         return LazyLogits.of(lambda: original(hidden, targets)[0]), total
 
     def methods(self, model: LanguageModel, batch_targets: Tensor | None = None) -> dict[str, Callable[..., Any]]:
@@ -257,8 +257,8 @@ class ChunkedLoss:
         methods = self.methods(model, batch.targets)
         outer_replacements = {name: vars(model)[name] for name in methods if name in vars(model)}
         batch_packing = None
-        if batch.positions is not None and self.most_examples:
-            batch_packing = packing.Packing(batch.positions, self.most_examples)
+        if batch.positions is not None and self.max_examples:
+            batch_packing = packing.Packing(batch.positions, self.max_examples)
 
         vars(model).update(methods)
         try:

@@ -52,7 +52,7 @@ def library() -> ctypes.CDLL:
         library_path = Path(folder, "cpu_kernels.so")
         command = [*shlex.split(os.environ.get("CC", "gcc")), *options, str(source), "-o", str(library_path), "-lm"]
         if not shutil.which(command[0]) or subprocess.run(command, capture_output=True).returncode:
-            raise RuntimeError("they are built with gcc and OpenMP, which do not work here")
+            raise RuntimeError("building them needs gcc with OpenMP, which is missing or failed")
         return ctypes.CDLL(str(library_path))
 
 

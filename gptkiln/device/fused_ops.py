@@ -200,7 +200,7 @@ class Activation(WithKernel, class_in_model_py("Activation")):  # type: ignore[m
 # Attention
 
 
-class Replacing(TorchFunctionMode):
+class ReplaceTorchFunction(TorchFunctionMode):
     """A context in which every call of the PyTorch function `function` goes to `replacement`, with its arguments."""
 
     def __init__(self, function: Callable[..., Tensor], replacement: Callable[..., Tensor]) -> None:
@@ -295,7 +295,7 @@ class Attention(class_in_model_py("Attention")):  # type: ignore[misc]
         has_kernel = not torch.compiler.is_compiling() and (self.kernel or packing.may_apply(*args, *kwargs.values()))
         if not (needs_cast or is_gqa_on_cuda or has_kernel):
             return super().forward(x, *args, **kwargs)
-        with Replacing(F.scaled_dot_product_attention, partial(attention, kernel=self.kernel)):
+        with ReplaceTorchFunction(F.scaled_dot_product_attention, partial(attention, kernel=self.kernel)):
             return super().forward(x, *args, **kwargs)
 
 

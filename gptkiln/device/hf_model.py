@@ -56,7 +56,7 @@ class HFConfig(GPTConfig):
     )
 
 
-def library() -> Any:
+def import_transformers() -> Any:
     """Imports and returns transformers. Refuses an old version, which would silently ignore the `cache=` keyword."""
     requirement = shell_quote(REQUIREMENT)
     transformers = import_extra("transformers", requirement)
@@ -66,11 +66,11 @@ def library() -> Any:
     return transformers
 
 
-def cleaned(value: Any) -> Any:
+def without_code_keys(value: Any) -> Any:
     """Returns the content of a config.json without the keys that could make transformers run other code."""
     if isinstance(value, dict):
-        return {key: cleaned(item) for key, item in value.items() if not CODE_LOADING_KEYS.search(key)}
-    return [cleaned(item) for item in value] if isinstance(value, list) else value
+        return {key: without_code_keys(item) for key, item in value.items() if not CODE_LOADING_KEYS.search(key)}
+    return [without_code_keys(item) for item in value] if isinstance(value, list) else value
 
 
 def class_and_config(content: dict[str, Any], origin: object) -> tuple[Any, Any]:
@@ -78,7 +78,7 @@ def class_and_config(content: dict[str, Any], origin: object) -> tuple[Any, Any]
 
     `content` is the parsed config.json. `origin` names the file or the model in error messages.
     """
-    transformers = library()
+    transformers = import_transformers()
     model_type = content.get("model_type")
     if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
         raise UserError(
@@ -90,7 +90,7 @@ def class_and_config(content: dict[str, Any], origin: object) -> tuple[Any, Any]
     try:
         # Transformers applies all of its rules for loading a config only when it reads the config from a file..
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_text(json.dumps(cleaned(content)), encoding="utf-8")
+            Path(folder, "config.json").write_text(json.dumps(without_code_keys(content)), encoding="utf-8")
             hf_config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         hf_config.name_or_path = ""
     except Exception as error:  # transformers' validation raises many types of exception
@@ -114,7 +114,7 @@ def class_and_config(content: dict[str, Any], origin: object) -> tuple[Any, Any]
     return classes[0], hf_config
 
 
-def their_model(config: HFConfig) -> tuple[Any, Any]:
+def hf_class_and_config(config: HFConfig) -> tuple[Any, Any]:
     """Returns transformers' model class and config object for an HFConfig, with the HFConfig's vocabulary size."""
     try:
         content = dict(json.loads(config.transformers))
@@ -135,7 +135,7 @@ def their_model(config: HFConfig) -> tuple[Any, Any]:
 
 def build_uninitialised(config: HFConfig) -> Any:
     """Builds transformers' model, without dropout, and leaves its weights to be loaded."""
-    model_class, hf_config = their_model(config)
+    model_class, hf_config = hf_class_and_config(config)
     text_config = hf_config.get_text_config()
     noise_keys = [
         key for key, value in vars(text_config).items() if type(value) is float and TRAINING_NOISE_KEYS.search(key)
@@ -155,7 +155,7 @@ def replace_conv1d(module: nn.Module) -> list[nn.Module]:
     layers: list[nn.Module] = []
     for parent in list(module.modules()):
         for name, child in parent.named_children():
-            if isinstance(child, library().pytorch_utils.Conv1D):
+            if isinstance(child, import_transformers().pytorch_utils.Conv1D):
                 linear = nn.Linear(child.nx, child.nf, device="meta")
                 linear.weight = nn.Parameter(child.weight.detach().T.contiguous())
                 linear.bias = child.bias
@@ -197,7 +197,7 @@ class HiddenOnlyOutput:
 class HFModel(nn.Module):
     """Gives a transformers model the same methods as model.py's `GPT`. The wrapped model is the attribute `whole`.
 
-    The attribute `head_is` says how the logits are computed from the hidden states. `try_head` sets it to one of:
+    `head_kind` says how the logits are computed from the hidden states. `detect_head_kind` sets it to one of:
     - "plain": the logits are the output of the head;
     - "processed": the wrapped model's `forward` scales or soft-caps the output of the head;
     - "inseparable": the head cannot be run separately, so the method `hidden` returns the logits, and the method
@@ -225,7 +225,7 @@ class HFModel(nn.Module):
         self.whole = whole.requires_grad_(False)  # only the decoder and the head are trained, not a vision encoder
         decoder.requires_grad_(True)
         self.head.requires_grad_(True)
-        self.head_is = "plain"
+        self.head_kind = "plain"
         # Whether decoding with the KV cache gives the right logits. inference/decoder.py tests that once for each
         # combination of padding, dtype and length, and stores the results here.
         self.cache_is_right: dict[tuple, bool] = {}
@@ -239,7 +239,7 @@ class HFModel(nn.Module):
 
     def run(self, ids: Tensor, use_cache: bool = False, **kwargs: Any) -> tuple[Tensor, Any]:
         """Runs the wrapped model. Returns the input for the method `logits`, and transformers' KV cache."""
-        module = self.whole if self.head_is == "inseparable" else self.whole.get_decoder()
+        module = self.whole if self.head_kind == "inseparable" else self.whole.get_decoder()
         output = module(input_ids=ids, use_cache=use_cache, **kwargs)
         return output[0], output.get("cache")
 
@@ -279,9 +279,9 @@ class HFModel(nn.Module):
         return torch.cat(outputs).index_select(0, torch.tensor(output_indices, device=ids.device)).view(*ids.shape, -1)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        if self.head_is == "plain":
+        if self.head_kind == "plain":
             return self.head(hidden)
-        if self.head_is == "inseparable":
+        if self.head_kind == "inseparable":
             return hidden
         # The scaling or soft-capping is inside the wrapped model's `forward`. To run only that part, the base model's
         # `forward` is briefly replaced with a function that returns `hidden`.
@@ -324,7 +324,7 @@ class HFModel(nn.Module):
 
     # For loading and export
 
-    def their_names(self) -> dict[str, str]:
+    def hf_tensor_names(self) -> dict[str, str]:
         """Maps each name in this wrapper's state_dict to the name of the same tensor in the transformers model."""
         tensors = self.whole.state_dict(keep_vars=True).items()
         # The order is reversed so that a tied tensor, which has two names, ends up with the first name.
@@ -363,17 +363,17 @@ class HFModel(nn.Module):
             return False
 
     @torch.no_grad()
-    def try_head(self) -> None:
-        """Sets `head_is`, by comparing each way of computing the logits with the wrapped model's own logits."""
+    def detect_head_kind(self) -> None:
+        """Sets `head_kind`, by comparing each way of computing the logits with the wrapped model's own logits."""
         with self.checking() as ids:
             expected = self.whole(input_ids=ids, use_cache=False).logits
-            self.head_is = "processed"
+            self.head_kind = "processed"
             if not self.agrees(lambda: self.logits(self.hidden(ids)), expected):
-                self.head_is = "inseparable"
+                self.head_kind = "inseparable"
                 return
             large_hidden = 1000 * self.hidden(ids)[:, -1:]  # a soft cap would go unnoticed on small logits
             if self.agrees(lambda: self.head(large_hidden), self.logits(large_hidden)):
-                self.head_is = "plain"
+                self.head_kind = "plain"
 
     @cached_property
     def keeps_packed_apart(self) -> bool:

@@ -136,7 +136,7 @@ def has_packed_attention(config: GPTConfig, device: torch.device, dtype: torch.d
     length = 32
     # The first row holds three packed conversations, and the second row holds one.
     positions = torch.cat([torch.arange(size) for size in (20, 9, 3, 32)]).view(2, length).to(device)
-    packed = packing.Packing(positions, most_examples=3)
+    packed = packing.Packing(positions, max_examples=3)
     masked = partial(fused_ops.attention, attn_mask=packed.visible(), enable_gqa=config.kv_heads < config.n_head)
     expected = attention_results(masked, config, length, device, dtype)
     return not find_problem(lambda: attention_results(packed.attend, config, length, device, dtype), expected)

@@ -42,7 +42,7 @@ class Packing:
     """Describes where each conversation lies in a packed batch. All shapes are static, as a CUDA graph requires."""
 
     positions: Tensor  # (B, T): each token's position within its conversation
-    most_examples: int  # the largest number of conversations in any row of the dataset
+    max_examples: int  # the largest number of conversations in any row of the dataset
     # If this is a list, `check` asserts nothing, and instead appends whether each mask differs from the expected mask.
     mismatches: list[Tensor] | None = None
 
@@ -59,7 +59,7 @@ class Packing:
         is_start = ~continues & (previous_continues | next_continues)
 
         sequence_numbers = is_start.flatten().cumsum(0)  # for each token, the number of its sequence, counted from 1
-        max_sequences = len(continues) * (self.most_examples + 1)  # the 1 is for a row's padding
+        max_sequences = len(continues) * (self.max_examples + 1)  # the 1 is for a row's padding
         all_numbers = torch.arange(1, max_sequences + 2, device=sequence_numbers.device)
         return torch.searchsorted(sequence_numbers, all_numbers, out_int32=True)
 

@@ -80,15 +80,18 @@ def choose_fast_paths(
 
     if chunk_size is None:
         logit_bytes = dtype.itemsize if loss_kernel else runtime.PLAIN_LOGIT_BYTES
-        chunk_size = runtime.loss_rows(device, model.config.vocab_size, logit_bytes)
+        chunk_size = runtime.default_loss_chunk(device, model.config.vocab_size, logit_bytes)
     if chunk_size and not has_plain_loss and not is_same_in_chunks(model):
-        say("model.py's loss is not a sum over the targets, so it has all the logits at once, which takes more memory")
+        say(
+            "model.py's loss is not a sum over the targets, so it is computed on all the logits at once, "
+            "which takes more memory"
+        )
         chunk_size = 0
 
     kernel_memory_ratio = 8 if loss_kernel and device.type == "cuda" else 1
     return ChunkedLoss(
         rows=chunk_size,
-        evaluation_rows=chunk_size,
+        eval_chunk_size=chunk_size,
         kernel=loss_kernel,
         known_ids=tokenizer_vocab_size,
         kernel_memory_ratio=kernel_memory_ratio,

@@ -219,7 +219,7 @@ def has_graphs(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def loss_rows(device: torch.device, vocab_size: int, logit_bytes: int = PLAIN_LOGIT_BYTES) -> int:
+def default_loss_chunk(device: torch.device, vocab_size: int, logit_bytes: int = PLAIN_LOGIT_BYTES) -> int:
     """Returns the default for `loss_chunk`, the number of tokens whose logits are in memory at a time.
 
     On a CPU, a chunk's logits should fit the cache. On a CUDA GPU, they may take a twentieth of the memory.
@@ -304,7 +304,7 @@ class Runtime:
         if self.cuda_graphs:
             parts.append("CUDA graphs")
         if self.cpu_kernels:
-            parts.append("with our kernels")
+            parts.append("with custom kernels")
         if self.device.type == "cuda" and self.dtype == torch.float32:
             parts.append("with TF32 matmuls")
         return ", ".join(parts)

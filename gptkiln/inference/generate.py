@@ -324,7 +324,7 @@ def batches_of(
             yield decoder, indices, [prompts[index] for index in indices + padding]
 
 
-def drawn_ids(
+def generate_ids(
     model: LanguageModel,
     tokenizer: Tokenizer,
     prompts: list[list[int]],

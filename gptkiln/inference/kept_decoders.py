@@ -34,7 +34,7 @@ class CastWeights:
         """Inside this block, linear layers read the copies. Any other weight is cast each time that it is used."""
         dtype = runtime.autocast_dtype(device)
         uncached = torch.autocast(device.type, dtype, enabled=bool(dtype), cache_enabled=False)
-        with uncached, fused_ops.Replacing(F.linear, self.linear):
+        with uncached, fused_ops.ReplaceTorchFunction(F.linear, self.linear):
             yield
 
     def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

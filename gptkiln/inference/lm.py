@@ -29,14 +29,14 @@ def automatic_dtype(saved: Checkpoint, device: torch.device) -> torch.dtype:
     """Returns the dtype that `--dtype auto` tries.
 
     On a GPU that supports it, that is bfloat16 in two cases: if float32 would not fit in memory, or if the model was
-    published in bfloat16 and rounding to it keeps nearly all of any fine-tuning update (`keeps_tune`). Otherwise it is
-    float32.
+    published in bfloat16 and rounding to it keeps nearly all of any fine-tuning update.
+    Otherwise it is float32.
     """
     if device.type != "cuda" or not runtime.has_native_bf16(device):
         return torch.float32
     if not fits_in_float32(saved, device):
         return torch.bfloat16
-    if saved.dtype == torch.bfloat16 and saved.keeps_tune(saved.dtype):
+    if saved.dtype == torch.bfloat16 and saved.preserves_fine_tuning(saved.dtype):
         return torch.bfloat16
     return torch.float32
 
@@ -68,7 +68,7 @@ class LM:
             return self.build(device, dtype)
 
         # Compute the float32 reference logits first, while the device's memory is still free.
-        ref_logits = dtype_trial.in_float32(self.saved, device)
+        ref_logits = dtype_trial.float32_logits(self.saved, device)
         model = self.build(device, dtype)
         problem = dtype_trial.difference(dtype_trial.logits_of(self.saved, model), ref_logits, dtype)
         if not problem:
@@ -81,7 +81,7 @@ class LM:
         return self.build(device, torch.float32)
 
     def build(self, device: torch.device, dtype: torch.dtype) -> GPT:
-        if not self.saved.keeps_tune(dtype):
+        if not self.saved.preserves_fine_tuning(dtype):
             say(f"warning: {dtype} rounds away a part of this model's fine-tuning; --dtype float32 keeps all of it")
         model = self.model(device, dtype)
         if dtype != torch.float32:

@@ -10,7 +10,7 @@ import torch
 
 from config import UserError
 from gptkiln.common.messages import say
-from gptkiln.common.options import Reading, Sampling
+from gptkiln.common.options import ReadOptions, Sampling
 from gptkiln.corpus import chat, chat_files, sources, turns
 from gptkiln.corpus.conversations import Conversation
 from gptkiln.corpus.tokenizer import Tokenizer
@@ -50,7 +50,7 @@ def expected_text(question: Conversation) -> str:
     return question.messages[-1]["content"]
 
 
-def read_questions(name: str, read_options: Reading, limit: int | None) -> list[Conversation]:
+def read_questions(name: str, read_options: ReadOptions, limit: int | None) -> list[Conversation]:
     """Reads up to `limit` questions. `read_options` says how to read the files, such as their encoding."""
     skipped: Counter[str] = Counter()
     files = sources.find([name], read_options, skipped)
@@ -67,7 +67,7 @@ def read_questions(name: str, read_options: Reading, limit: int | None) -> list[
     return questions
 
 
-def read_quiz(name: str, read_options: Reading, metrics: list[str] | None = None, limit: int | None = None) -> Quiz:
+def read_quiz(name: str, read_options: ReadOptions, metrics: list[str] | None = None, limit: int | None = None) -> Quiz:
     """Reads the file that --questions names, and loads what --metric names."""
     extra_metrics = [text for text in metrics or [] if text not in ALWAYS_REPORTED]
     specs = parse_specs([*ALWAYS_REPORTED, *extra_metrics], "--metric")
@@ -131,7 +131,7 @@ def chat_replies(
     max_new_tokens = max_new_tokens or default_max_new_tokens(model, quiz, prompts, lengths)
     sampling = Sampling(temperature=0, max_new_tokens=max_new_tokens)
     generator = torch.Generator(model.device)
-    all_ids = generate.drawn_ids(model, tokenizer, prompts, sampling, generator, tokenizer.stops, show_progress=True)
+    all_ids = generate.generate_ids(model, tokenizer, prompts, sampling, generator, tokenizer.stops, show_progress=True)
 
     replies = []
     for question, prompt, ids in zip(questions, prompts, all_ids, strict=True):
@@ -164,14 +164,14 @@ def plain_replies(
     return replies
 
 
-def write_replies(
+def generate_replies(
     model: GPT, tokenizer: Tokenizer, quiz: Quiz, rank_slice: slice = slice(None), max_new_tokens: int | None = None
 ) -> list[Reply]:
     """Generates the model's greedy reply to each question. `rank_slice` selects the questions of this rank."""
     if not quiz.questions[rank_slice]:
         return []
-    generate_replies = chat_replies if tokenizer.chat_template else plain_replies
-    return generate_replies(model, tokenizer, quiz, rank_slice, max_new_tokens)
+    reply_function = chat_replies if tokenizer.chat_template else plain_replies
+    return reply_function(model, tokenizer, quiz, rank_slice, max_new_tokens)
 
 
 def expected_loss(model: GPT, tokenizer: Tokenizer, questions: list[Conversation]) -> float:
@@ -196,7 +196,7 @@ def evaluate(
 
     A reply that a metric did not score is left out of that metric's mean.
     """
-    replies = write_replies(model, tokenizer, quiz, max_new_tokens=max_new_tokens)
+    replies = generate_replies(model, tokenizer, quiz, max_new_tokens=max_new_tokens)
     scores = quiz.scorer.score(replies)
 
     means: dict[str, float | None] = {}

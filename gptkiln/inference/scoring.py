@@ -22,7 +22,7 @@ import dataset
 from config import UserError
 from dataset import Batch
 from gptkiln.common.messages import say
-from gptkiln.common.options import EvalOptions, Reading
+from gptkiln.common.options import EvalOptions, ReadOptions
 from gptkiln.corpus import chat, load, sources
 from gptkiln.corpus.tokenizer import Tokenizer
 from gptkiln.device import runtime
@@ -33,7 +33,7 @@ from model import IGNORE
 MAX_DEFAULT_WINDOW = 4096  # the default limit on the window, since a context such as 131,072 rarely fits in memory
 
 
-def at_targets(
+def map_over_targets(
     model: LanguageModel, batch: Batch, chunking: ChunkedLoss, function: Callable[..., Tensor], *extras: Tensor
 ) -> tuple[Tensor, ...]:
     """Applies `function(log_probs, targets, *extras)` to the batch's tokens, a chunk at a time, to save memory.
@@ -57,7 +57,7 @@ def at_targets(
     else:  # indexing by a mask would sync with the GPU, which a training step must not do
         per_token = [tensor.flatten(0, 1) for tensor in per_token]
 
-    chunk_size = chunking.plain_rows(chunking.evaluation_rows) or batch.targets.numel()
+    chunk_size = chunking.unfused_chunk_size(chunking.eval_chunk_size) or batch.targets.numel()
     chunks = list(zip(*(tensor.split(chunk_size) for tensor in per_token), strict=True))
     if len(chunks) > 1 and torch.is_grad_enabled():  # the backward pass recomputes the logits, so they are not all kept
         results = [checkpoint(on_chunk, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
@@ -76,8 +76,10 @@ def perplexity(loss: float) -> float:
 
 
 def chunking_for(model: LanguageModel, vocab_size: int) -> ChunkedLoss:
-    """Returns the chunking for `at_targets`. Ids from `vocab_size` on only pad the vocabulary, and are left out."""
-    return ChunkedLoss(evaluation_rows=runtime.loss_rows(model.device, model.config.vocab_size), known_ids=vocab_size)
+    """Returns the chunking for `map_over_targets`. Ids from `vocab_size` on are padding, and are left out."""
+    return ChunkedLoss(
+        eval_chunk_size=runtime.default_loss_chunk(model.device, model.config.vocab_size), known_ids=vocab_size
+    )
 
 
 @torch.no_grad()
@@ -92,7 +94,7 @@ def token_scores(model: LanguageModel, stacked: np.ndarray, vocab_size: int) -> 
 
     batch = runtime.on_device(stacked, model.device)
     indices = torch.arange(batch.targets.numel(), device=model.device).view_as(batch.targets)
-    scores, scored_indices = at_targets(model, batch, chunking_for(model, vocab_size), loss_and_miss, indices)
+    scores, scored_indices = map_over_targets(model, batch, chunking_for(model, vocab_size), loss_and_miss, indices)
     all_scores = scores.new_zeros(indices.numel(), 2).index_copy(0, scored_indices, scores)
     losses, misses = all_scores.view(*indices.shape, 2).unbind(-1)
     return losses, misses
@@ -195,7 +197,7 @@ def margins(model: LanguageModel, batch: Batch, chunking: ChunkedLoss, pair_coun
     example that each token belongs to. Example 2n is the chosen reply of pair n, and 2n + 1 is the rejected reply.
     """
     assert batch.examples is not None
-    log_probs, examples = at_targets(model, batch, chunking, log_prob_of, batch.examples)
+    log_probs, examples = map_over_targets(model, batch, chunking, log_prob_of, batch.examples)
     signs = 1 - 2 * (examples % 2)
     sums = log_probs.new_zeros(pair_count).index_add(0, examples // 2, log_probs * signs)
 
@@ -227,7 +229,7 @@ def validation_loss(
     if data.masks:  # only conversations have loss masks
         sequences = data.rows("val", window)
         count = math.ceil(limit / window) if limit else len(sequences)
-        batches = sequences.in_batches(sequences.spread(count), batch_size_for(model, window))
+        batches = sequences.in_batches(sequences.evenly_spaced(count), batch_size_for(model, window))
         return batches_loss(model, batches, None, token_bytes)
 
     tokens = data.splits["val"]
@@ -245,7 +247,7 @@ def score_pairs(model: LanguageModel, data: load.Data, window: int) -> dict[str,
     chunking = chunking_for(model, data.tokenizer.vocab_size)
     sequences = data.rows("val", window)
     batch_size = batch_size_for(model, window)
-    batches = sequences.in_batches(sequences.spread(len(sequences)), batch_size)
+    batches = sequences.in_batches(sequences.evenly_spaced(len(sequences)), batch_size)
 
     # `data.ends` has an entry for each example of each split, and a preference pair is two examples.
     pairs_in_all_splits = sum(map(len, data.ends.values())) // 2
@@ -288,7 +290,7 @@ def score_data(model: LanguageModel, tokenizer: Tokenizer, options: EvalOptions,
     return validation_loss(model, data, tokenizer.token_bytes, window, options.limit or 0, options.stride or 0)
 
 
-def text_ids(tokenizer: Tokenizer, source: str, read_options: Reading) -> Iterator[np.ndarray]:
+def text_ids(tokenizer: Tokenizer, source: str, read_options: ReadOptions) -> Iterator[np.ndarray]:
     """Yields each document's ids, preceded by a start token, so that the document's first token is scored too."""
     end_of_text = [] if tokenizer.eot is None else [tokenizer.eot]
     skipped: Counter[str] = Counter()
@@ -300,7 +302,7 @@ def text_ids(tokenizer: Tokenizer, source: str, read_options: Reading) -> Iterat
 
 
 def score_text(
-    model: LanguageModel, tokenizer: Tokenizer, options: EvalOptions, read_options: Reading
+    model: LanguageModel, tokenizer: Tokenizer, options: EvalOptions, read_options: ReadOptions
 ) -> dict[str, Any]:
     """Scores the file or folder that eval.py's --text names, with a sliding window."""
     window = window_for(model.config.block_size, options)

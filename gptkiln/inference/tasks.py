@@ -13,7 +13,7 @@ from tqdm import tqdm
 from config import UserError
 from gptkiln.common import hub
 from gptkiln.common.messages import first_line
-from gptkiln.common.options import Reading
+from gptkiln.common.options import ReadOptions
 from gptkiln.corpus import chat, records
 from gptkiln.corpus.tokenizer import Tokenizer
 from gptkiln.device.interface import LanguageModel
@@ -55,7 +55,7 @@ def hellaswag_example(record: dict[str, Any]) -> Example:
     return Example(context, endings, answer)
 
 
-def read_examples(task: str, file: str | None, read_options: Reading, limit: int | None) -> list[Example]:
+def read_examples(task: str, file: str | None, read_options: ReadOptions, limit: int | None) -> list[Example]:
     """Reads a benchmark's examples from `file`, or downloads them from the Hugging Face Hub if no file is given."""
     path = Path(file) if file else hub.download(*HUB_FILES[task], kind="dataset")
     if path.suffix == ".parquet":

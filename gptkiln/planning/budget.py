@@ -16,10 +16,10 @@ from gptkiln.device import memory, meta_model, runtime
 from gptkiln.device.interface import LanguageModel
 from gptkiln.planning import estimate
 
-MAX_PASSES = 4  # repeated text is about as good as new for this many epochs: Muennighoff et al., arXiv 2305.16264
+MAX_EPOCHS = 4  # repeated text is about as good as new for this many epochs: Muennighoff et al., arXiv 2305.16264
 MAX_REGULARISED_EPOCHS = 24  # with matching weight decay and dropout, a short run gains from this many epochs
 MANY_EPOCHS = 24  # beyond this many epochs, the amount of text limits a run more than its time does
-SHORT_RUN_STEPS = 750  # a run is extended beyond MAX_PASSES epochs only up to this many steps
+SHORT_RUN_STEPS = 750  # a run is extended beyond MAX_EPOCHS epochs only up to this many steps
 MIN_DROPOUT = 0.03  # a lower dropout does not change the loss, but slows training as much as a higher one
 TOKENS_PER_PARAMETER = 20  # the compute-optimal ratio of Hoffmann et al., arXiv 2203.15556
 # Limits on the model size of a timed run. They count only the parameters in the transformer blocks.
@@ -69,7 +69,7 @@ def run_length(cfg: TrainingConfig, model: LanguageModel, data: Data | None, is_
     tokens = TOKENS_PER_PARAMETER * parameters
     if data:
         epoch_tokens = data.training_tokens(context)
-        tokens = min(tokens, MAX_PASSES * epoch_tokens)
+        tokens = min(tokens, MAX_EPOCHS * epoch_tokens)
     if data and is_regularised:
         # Count a tied head as if it were untied, since `regularisation` decides on tying from the run's length.
         if model.config.tie_embeddings:

@@ -140,6 +140,6 @@ def activation_bytes(model: LanguageModel, cfg: TrainingConfig, batch_size: int,
     bytes_per_logit = itemsize if has_fused_loss else runtime.PLAIN_LOGIT_BYTES
     chunk_tokens = cfg.loss_chunk  # the loss is computed on this many tokens at a time; 0 means the whole micro-batch
     if chunk_tokens is None:
-        chunk_tokens = runtime.loss_rows(device, config.vocab_size, bytes_per_logit)
+        chunk_tokens = runtime.default_loss_chunk(device, config.vocab_size, bytes_per_logit)
     all_logits_bytes = min(tokens, chunk_tokens or tokens) * config.vocab_size * bytes_per_logit
     return tokens * (all_blocks_bytes + mask_bytes + embedding_bytes) + all_logits_bytes + autocast_bytes

@@ -1,7 +1,7 @@
 """Fits the context length and the micro-batch to the device's memory, by estimate, before anything is allocated.
 
 `table` holds the settings that are being decided, and `table.fill(reason, ...)` sets those that the user did not set.
-`plan.start` is the checkpoint that the run fine-tunes or resumes, or None when it trains from scratch.
+`plan.checkpoint` is the checkpoint that the run fine-tunes or resumes, or None when it trains from scratch.
 """
 
 from dataclasses import replace
@@ -16,7 +16,7 @@ from gptkiln.planning.table import OPEN, Table
 
 MIN_FITTED_CONTEXT = 512  # tokens. The context is never made shorter than this to save memory.
 # The reasons that are shown to the user beside the settings that this module chooses.
-FITS_CHATS = "to suit these conversations"
+FITS_CHATS_REASON = "to suit these conversations"
 FITS_MEMORY_REASON = "to fit the device's memory, with the same global batch"
 
 
@@ -62,13 +62,13 @@ def set_context(table: Table, plan: Plan, wanted: int) -> None:
 
     if plan.resumed:
         return
-    if not plan.start:
+    if not plan.checkpoint:
         length = max(fitted_context(wanted), table.model_config.block_size)
     elif table.model_config.positions == "rope" or table.cfg.lora_rank:
-        length = fitted_context(min(wanted, plan.start.config.block_size))
+        length = fitted_context(min(wanted, plan.checkpoint.config.block_size))
     else:  # a shorter context would cut off the rest of the position embeddings
-        length = plan.start.config.block_size
-    table.fill(FITS_CHATS, (*OPEN, "preset", "saved"), block_size=length)
+        length = plan.checkpoint.config.block_size
+    table.fill(FITS_CHATS_REASON, (*OPEN, "preset", "saved"), block_size=length)
 
 
 def fit_micro_batch(table: Table, plan: Plan) -> None:
@@ -121,7 +121,7 @@ def check_memory(plan: Plan) -> None:
     total = memory.total_memory(runtime.pick_device(cfg.device))
     if needed > total:
         sizes = f"{needed / 1e9:,.0f} GB, and {cfg.device} has {total / 1e9:.0f}"
-        can_use_lora = plan.start and not (plan.resumed or plan.adapter)
+        can_use_lora = plan.checkpoint and not (plan.resumed or plan.adapter)
         advice = "add --lora_rank 16, or choose a smaller model" if can_use_lora else "make the model smaller"
         raise UserError(f"the weights and optimizer need {sizes}; {advice}")
     if not cfg.fit_batch and estimate.activation_bytes(model, cfg, cfg.batch_size) > 3 * total:

@@ -180,7 +180,7 @@ def open_watched(table: Table, data: Data) -> dict[str, Data]:
         if watched_data.is_pairs:
             raise UserError(f"--watch takes text or conversations, and {path} holds preference pairs")
         watched_data.validate_on_training_data_if_need_be()
-        watched[load.log_name(watched_data, [*data.parts, *watched])] = watched_data
+        watched[load.log_name(watched_data, [*data.weighted_datasets, *watched])] = watched_data
     if watched:
         table["watch"] = replace(
             table["watch"], value=[os.path.abspath(watched_data.path) for watched_data in watched.values()]

@@ -4,7 +4,7 @@ A name such as `--init_from out` may refer to other weights tomorrow. So a run s
 sweep.py check it before they repeat or continue the run. The provenance is stored under the key `stood_on`, in
 latest.pt and in the `about` section of config.json, which holds the run's metadata.
 
-`plan.start` is the checkpoint that the run fine-tunes or resumes, or None when it trains from scratch.
+`plan.checkpoint` is the checkpoint that the run fine-tunes or resumes, or None when it trains from scratch.
 """
 
 import os
@@ -49,8 +49,8 @@ def origins(plan: Plan) -> dict[str, Any]:
     data = plan.cfg.mix or plan.cfg.data
     if not plan.resumed:
         return {
-            "base": plan.start and precision.fingerprint(plan.start.weights),
-            "found_at": plan.start and plan.start.origin[0],  # the base model's path or hub id
+            "base": plan.checkpoint and precision.fingerprint(plan.checkpoint.weights),
+            "found_at": plan.checkpoint and plan.checkpoint.origin[0],  # the base model's path or hub id
             "init_from": plan.cfg.init_from,
             "data": data,
             "changed": [],
@@ -99,8 +99,10 @@ def check_repeat(config: str | None, from_flags: Settings, plan: Plan) -> None:
         )
 
     init_from = plan.cfg.init_from
-    if plan.start and "init_from" not in from_flags and recorded.get("init_from", init_from) == init_from:
-        starts_from_own_output = run_of(Path(os.path.realpath(plan.start.origin[0]))) == Path(config).resolve().parent
+    if plan.checkpoint and "init_from" not in from_flags and recorded.get("init_from", init_from) == init_from:
+        starts_from_own_output = (
+            run_of(Path(os.path.realpath(plan.checkpoint.origin[0]))) == Path(config).resolve().parent
+        )
         if has_other_base(about, plan) or starts_from_own_output:
             raise UserError(
                 f"{init_from} no longer has the weights that the run of {config} began from.\n"

@@ -28,10 +28,10 @@ class Plan:
     cfg: TrainingConfig
     objective: type["Objective"]  # the training objective, such as next-token prediction or DPO
     data: Data | None  # None only in a dry run
-    start: Checkpoint | None  # the checkpoint to resume or to fine-tune; None when training from scratch
+    checkpoint: Checkpoint | None  # the one to resume or to fine-tune; None when training from scratch
     resumed: Resumed | None  # the saved settings and progress of the run that --resume continues
     derived: list[str] = field(default_factory=list)  # the names of the settings computed from other settings
-    asked: Mapping[str, Any] = field(default_factory=dict)  # the settings from flags and --config, unmodified
+    user_settings: Mapping[str, Any] = field(default_factory=dict)  # the settings from flags and --config, unmodified
     minutes: float | None = None  # --train_minutes, if this command gave it
     adapter: lora.Adapter | None = None  # the LoRA configuration, if only an adapter is trained
     table: Mapping[str, Setting] = field(default_factory=dict)  # each setting with its source and reason

@@ -59,7 +59,7 @@ def make_plan(options: TrainOptions, from_flags: Settings, ranks: Ranks, choose_
         data,
         start,
         resumed,
-        asked=user_settings,
+        user_settings=user_settings,
         minutes=minutes,
         adapter=start.adapter if start and resumed else inheritance.new_adapter(table.cfg, start, data),
         requested=table,
@@ -86,10 +86,10 @@ def announce(plan: Plan) -> None:
     """Tells the user about the results of planning that they might not expect."""
     config = plan.model_config
     size = f"depth {config.n_layer}, width {config.n_embed}, context {config.block_size}, batch {plan.cfg.global_batch}"
-    if plan.minutes and not plan.start:
+    if plan.minutes and not plan.checkpoint:
         machine = "on this machine" if plan.speed else "at a guessed speed, since a dry run times nothing"
         say(f"for a run of {plan.minutes:g} min {machine}: {size}, and as many steps as fit")
-    elif not plan.start and plan.table["n_embed"].reason == request.CPU_VALUES:
+    elif not plan.checkpoint and plan.table["n_embed"].reason == request.CPU_VALUES:
         say(f"no CUDA GPU in use, so the model is small: {size}")
     is_capped = plan.table["iters_cap"].reason == request.CPU_VALUES and plan.cfg.steps == plan.cfg.iters_cap
     if is_capped and "max_iters" in plan.derived:
@@ -104,8 +104,8 @@ def announce(plan: Plan) -> None:
 
     if plan.resumed:
         announce_changes(plan, plan.resumed)
-    elif plan.start:
-        announce_new_positions(vars(plan.start.config), vars(config))
+    elif plan.checkpoint:
+        announce_new_positions(vars(plan.checkpoint.config), vars(config))
     elif "max_iters" in plan.derived and plan.cfg.steps < FEW_STEPS:
         advice = "give more text, a smaller --batch_size, or --max_iters"
         say(f"warning: {plan.cfg.steps} step(s) will teach it little; {advice}")

@@ -2,7 +2,7 @@
 
 Each rule is a function of `table`, the settings so far with the source of each, and of `plan`. `table.fill(reason,
 ...)` sets only open settings, which config.py marks with auto() or None. `table.adapt` changes a setting whatever its
-source. `plan.start` is the checkpoint that the run fine-tunes or resumes, or None when it trains from scratch.
+source. `plan.checkpoint` is the checkpoint that the run fine-tunes or resumes, or None when it trains from scratch.
 `plan.minutes` is the value of --train_minutes.
 
 The RULES are applied in order. A rule depends on the values of other settings, not on whether the user gave them, so
@@ -40,9 +40,9 @@ MIN_CHAT_CONTEXT = 128  # tokens
 MIN_VAL_CONVERSATIONS = 10
 MIN_EVALUATIONS = 4  # in a run that has the time for them, unless eval_interval is given
 HOW_TO_CONTINUE = "a larger --max_iters or --epochs, or --train_minutes, continues it"
-REPEATS = "for this many epochs, the regularisation is raised"
+MANY_EPOCHS_REASON = "for this many epochs, the regularisation is raised"
 # The reasons for choices that the user might not expect, which are printed as a run starts
-ANNOUNCED_REASONS = (fitting.FITS_CHATS, REPEATS, fitting.FITS_MEMORY_REASON)
+ANNOUNCED_REASONS = (fitting.FITS_CHATS_REASON, MANY_EPOCHS_REASON, fitting.FITS_MEMORY_REASON)
 
 
 def vocabulary(table: Table, plan: Plan) -> None:
@@ -50,12 +50,12 @@ def vocabulary(table: Table, plan: Plan) -> None:
     if not plan.data:
         return
     needed = plan.data.tokenizer.vocab_size
-    if not plan.start:
+    if not plan.checkpoint:
         table.fill("the data's", (*OPEN, "preset"), vocab_size=needed)
         table.adapt("the data's, padded to a multiple of 64", vocab_size=request.padded(table["vocab_size"].value))
-    elif table["vocab_size"].value < needed and plan.data.tokenizer.extends(plan.start.tokenizer):
+    elif table["vocab_size"].value < needed and plan.data.tokenizer.extends(plan.checkpoint.tokenizer):
         table.fill("with the chat tokens", ("saved",), vocab_size=needed)
-    if table["vocab_size"].value < needed and not (plan.start or plan.data.origin):  # .bin files name no tokenizer
+    if table["vocab_size"].value < needed and not (plan.checkpoint or plan.data.origin):  # .bin files name no tokenizer
         raise UserError(
             f"--vocab_size is below the {needed:,} of the tokenizer that {plan.data.path} is read with.\n"
             "If its ids are from a tokenizer of your own, pass --tokenizer none."
@@ -65,7 +65,7 @@ def vocabulary(table: Table, plan: Plan) -> None:
 
 
 def bigram_buckets(table: Table, plan: Plan) -> None:
-    if table.model_config.bigram_embeddings and not plan.start:
+    if table.model_config.bigram_embeddings and not plan.checkpoint:
         table.fill("from the vocabulary", bigram_buckets=budget.bigram_buckets(table["vocab_size"].value))
 
 
@@ -77,8 +77,8 @@ def size_for_the_time(table: Table, plan: Plan) -> None:
         raise UserError("--train_minutes plans for your data; prepare some first")
     # Compiling the CPU kernels pays off unless the run is very short. The steps are not yet known, so use the time.
     if runtime.device_for(table.cfg.device) == "cpu":
-        table.fill("they take a second to build", cpu_kernels=plan.minutes > 0.1)
-    if plan.start:
+        table.fill("the CPU kernels take a second to compile", cpu_kernels=plan.minutes > 0.1)
+    if plan.checkpoint:
         return
     reason = f"for {plan.minutes:g} min"
     tokens = {split: len(ids) for split, ids in plan.data.splits.items()}
@@ -114,7 +114,7 @@ def anchor(table: Table, plan: Plan) -> None:
     """Checks --anchor, a penalty that keeps a chat model's other answers from changing during fine-tuning."""
     if not table.cfg.anchor:
         return
-    if not (plan.start and plan.start.tokenizer.chat_template):
+    if not (plan.checkpoint and plan.checkpoint.tokenizer.chat_template):
         raise UserError("--anchor keeps a chat model's answers, so it needs --init_from with a model that can chat")
     if plan.resumed and not plan.resumed.settings["anchor"]:
         raise UserError("--anchor keeps the answers that a model had before it was tuned; start anew with --init_from")
@@ -131,12 +131,12 @@ def question_metrics(table: Table, plan: Plan) -> None:
 
 def fixed_architecture(table: Table, plan: Plan) -> None:
     """Refuses settings that would have no effect, since the model runs in transformers and not in model.py."""
-    if not plan.start or capabilities(plan.start.config).follows_config:
+    if not plan.checkpoint or capabilities(plan.checkpoint.config).follows_config:
         return
     for name in ("dropout", "attention_dropout", "token_noise", "rope_base", "rope_scaling"):
-        if (table[name].value or None) != (getattr(plan.start.config, name) or None):
+        if (table[name].value or None) != (getattr(plan.checkpoint.config, name) or None):
             raise UserError(f"{name} is a setting of model.py, and this model runs in transformers; leave it out")
-    longest = plan.start.context or plan.start.config.block_size
+    longest = plan.checkpoint.context or plan.checkpoint.config.block_size
     if table.model_config.block_size > longest:
         raise UserError(f"--block_size must be at most this model's context, {longest:,}")
 
@@ -146,7 +146,7 @@ def batch(table: Table, plan: Plan) -> None:
 
     `target_batch` is the global batch, in sequences, and `batch_size` is the micro-batch.
     """
-    if plan.minutes and not plan.start:
+    if plan.minutes and not plan.checkpoint:
         sequences = budget.batch_sequences(table.model_config, plan.flops_in_time(table.cfg.device))
         table.fill(f"for {plan.minutes:g} min", batch_size=math.ceil(sequences / plan.ranks))
     size = table.cfg.batch_size
@@ -191,7 +191,7 @@ def length(table: Table, plan: Plan) -> None:
         with_flops_budget = replace(cfg, train_flops=plan.flops_in_time(cfg.device))
         steps = plan.first_step + budget.run_length(with_flops_budget, model, None)
     else:
-        steps = budget.run_length(cfg, model, plan.data, is_regularised=not plan.start)
+        steps = budget.run_length(cfg, model, plan.data, is_regularised=not plan.checkpoint)
     if len(budgets) > 1 or cfg.max_iters not in (None, steps):
         raise UserError("give only one of --max_iters, --epochs, --train_tokens, --train_flops and --train_minutes")
     table.fill(f"from {budgets[0]}" if budgets else "from the sizes of the model and the data", max_iters=steps)
@@ -205,7 +205,7 @@ def epochs_from_scratch(table: Table, plan: Plan) -> float:
 
     For fine-tuning it returns 1, so that the regularisation and the learning rate are not adjusted for repeated text.
     """
-    if plan.start or not plan.data:
+    if plan.checkpoint or not plan.data:
         return 1
     context = table.model_config.block_size
     tokens = table.cfg.steps * table.cfg.global_batch * plan.data.usual_length(context)
@@ -217,7 +217,7 @@ def rate_scale(table: Table, plan: Plan) -> None:
     cfg = table.cfg
     scale = budget.rate_scale(cfg.global_batch * table.model_config.block_size, cfg.steps)
     scale *= budget.rate_for_epochs(epochs_from_scratch(table, plan))
-    if cfg.head_start and not plan.start:
+    if cfg.head_start and not plan.checkpoint:
         scale *= budget.rate_for_head_start(cfg.steps)
     table.fill("from the batch and the length", rate_scale=scale)
 
@@ -227,7 +227,7 @@ def regularisation(table: Table, plan: Plan) -> None:
     raised = budget.regularisation(epochs_from_scratch(table, plan))
     if raised:
         raised["weight_decay"] = max(table.cfg.weight_decay, raised["weight_decay"])
-        table.fill(REPEATS, OPEN, **raised)
+        table.fill(MANY_EPOCHS_REASON, OPEN, **raised)
 
 
 def initial_weights(table: Table, plan: Plan) -> None:
@@ -237,10 +237,10 @@ def initial_weights(table: Table, plan: Plan) -> None:
     """
     if not table.cfg.head_start or plan.resumed:
         return
-    if plan.start and table.is_set_by_user("head_start"):
+    if plan.checkpoint and table.is_set_by_user("head_start"):
         raise UserError("--head_start writes a new model's initial weights; leave it out when you give --init_from")
-    if plan.start:
-        table.fill("the model has its weights", (*OPEN, "preset"), head_start=False)
+    if plan.checkpoint:
+        table.fill("the model is already trained", (*OPEN, "preset"), head_start=False)
         return
     head_start.check_config(table.model_config)
     if table.cfg.optimizer == "muon" and table.cfg.steps <= 500:
@@ -291,7 +291,7 @@ def warmup(table: Table, plan: Plan) -> None:
 def has_too_few_val_conversations(plan: Plan) -> bool:
     """Whether this fine-tunes a published model, with too few validation conversations to choose a checkpoint by."""
     # Only a published model, or one fine-tuned from it, has a `precision`. `is_pairs` means preference pairs.
-    if not (plan.data and plan.start and plan.start.precision) or plan.resumed or plan.data.is_pairs:
+    if not (plan.data and plan.checkpoint and plan.checkpoint.precision) or plan.resumed or plan.data.is_pairs:
         return False
     held_out = [data for data in plan.data.chat_datasets if data.splits["val"] is not data.splits["train"]]
     # `ends` has one entry for each conversation.
@@ -302,12 +302,14 @@ def evaluation(table: Table, plan: Plan) -> None:
     """Sets eval_interval, so that a short run is still evaluated several times."""
     cfg = table.cfg
     if has_too_few_val_conversations(plan):
-        table.fill("too few are held out to choose a checkpoint by", eval_interval=cfg.steps)
+        table.fill("too few validation conversations to choose a checkpoint", eval_interval=cfg.steps)
         return
     eval_sequence_count = 1
     if plan.data:
-        # `rows` are the split's sequences, and `spread` picks up to this many of them, evenly spaced.
-        eval_sequence_count = len(plan.data.rows("val", table.model_config.block_size).spread(cfg.eval_sequences or 1))
+        # `rows` are the split's sequences, and `evenly_spaced` picks up to this many of them, evenly spaced.
+        eval_sequence_count = len(
+            plan.data.rows("val", table.model_config.block_size).evenly_spaced(cfg.eval_sequences or 1)
+        )
     # Evaluate no more sequences in total than are trained on. Evaluating a sequence takes a third as long as training
     # on it, so evaluation takes at most about a quarter of the run's time.
     evaluations = max(1, min(MIN_EVALUATIONS, cfg.steps * cfg.global_batch // max(1, eval_sequence_count)))

@@ -8,9 +8,9 @@ from gptkiln.planning import presets
 CLASSES = (TrainOptions, GPTConfig, TrainingConfig)
 
 
-def answer_early(description: str | None) -> None:
+def handle_help_early(description: str | None) -> None:
     """Handles --help and --version, and refuses an unknown flag, before the slow import of torch."""
-    flags.answer_early(description, *CLASSES, epilog=presets.HELP)
+    flags.handle_help_early(description, *CLASSES, epilog=presets.HELP)
 
 
 def parse(argv: list[str] | None, description: str | None = None) -> Settings:

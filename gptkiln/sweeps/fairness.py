@@ -43,7 +43,7 @@ TextKey = tuple[int, int]
 
 def validation_sets(plan: Plan) -> list[tuple[Data, float]]:
     """Returns each dataset that a run is validated on, with its weight in the mixture."""
-    return list(plan.data.parts.values()) if plan.data else []
+    return list(plan.data.weighted_datasets.values()) if plan.data else []
 
 
 # Before training
@@ -107,7 +107,7 @@ def plan_trials(
             plan = plan_trial(trial, sweep_state, dry_run, measure_speed)
             pins = pinned_settings(plan, sweep_state, pins_evaluation)
             # Dropping the starting checkpoint frees the base model's weights.
-            planned[combination] = (pins, replace(plan, start=None))
+            planned[combination] = (pins, replace(plan, checkpoint=None))
         pins, trial.plan = planned[combination]
         trial.settings |= pins
 

@@ -118,7 +118,7 @@ def list_trials(options: SweepOptions, shared: Settings, folder: Path) -> list[T
     return trials
 
 
-def read_record(folder: Path, shared: Settings, varied: list[str]) -> Settings:
+def read_sweep_state(folder: Path, shared: Settings, varied: list[str]) -> Settings:
     """Returns the content of the folder's sweep.json, or the content for a new sweep.
 
     It refuses a command that differs from the sweep's first command by more than its --vary values, arms and seeds.

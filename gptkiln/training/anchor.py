@@ -79,7 +79,7 @@ class Anchor:
     def prepare(self) -> None:
         """Generates the questions and answers, if this run is about to start fine-tuning a chat model."""
         state = self.state
-        base_checkpoint = state.plan.start
+        base_checkpoint = state.plan.checkpoint
         if not (base_checkpoint and base_checkpoint.tokenizer.chat_template) or state.progress.step:
             return
         with lora.switched_off(state.model):  # an untrained LoRA adapter changes nothing, so skipping it saves time
@@ -108,7 +108,7 @@ class Anchor:
         greedy = Sampling(temperature=0, max_new_tokens=ANSWER_TOKENS)
         generator = torch.Generator(model.device)
         # All the prompts are answered in one batch. Each answer is a list of generated token ids.
-        answers = iter(generate.drawn_ids(model, tokenizer, all_prompts, greedy, generator, tokenizer.stops))
+        answers = iter(generate.generate_ids(model, tokenizer, all_prompts, greedy, generator, tokenizer.stops))
         for name, group in prompts.items():
             if group:
                 examples = [PromptAndAnswer(prompt, next(answers)) for prompt in group]
@@ -134,7 +134,7 @@ class Anchor:
         batch = Batch(*sequences.unbind(1))
         chunked_loss = self.state.route
         # This applies the function to the log-probabilities at each target token, a chunk of tokens at a time.
-        divergences, *_ = scoring.at_targets(
+        divergences, *_ = scoring.map_over_targets(
             self.state.model, batch, chunked_loss, kl_per_token, top_ids, ref_top_probs
         )
         return divergences.sum() / batch.count().clamp(min=1)
@@ -155,7 +155,7 @@ class Anchor:
         if not self.state.progress.step:
             return {"drift": 0.0}
         with runtime.evaluating(self.state.model), self.state.runtime.autocast():
-            return {"drift": self.divergence("general").item()}
+            return {"drift": max(self.divergence("general").item(), 0.0)}  # rounding can make it negative
 
 
 def training_prompts(data: Data, seed: int) -> Iterator[list[int]]:
@@ -185,7 +185,7 @@ def generate_anchor_prompts(model: LanguageModel, data: Data, seed: int) -> list
     prefixes = []
     training_texts = set()
     for ids in training_prompts(data, seed):
-        prompt_bytes = b"".join(template.spellings[i] for i in ids)  # the bytes of every token, special ones included
+        prompt_bytes = b"".join(template.token_texts[i] for i in ids)  # the bytes of every token, special ones included
         text = prompt_bytes.decode(errors="ignore").removesuffix(after_question)
         question = text.rpartition(user_header)[2] if user_header else text
         # In a language that is written without spaces, the first character serves as the first word.
@@ -205,7 +205,7 @@ def generate_anchor_prompts(model: LanguageModel, data: Data, seed: int) -> list
     for prefix, continuation in zip(prefixes, continuations, strict=True):
         question, question_mark, _ = continuation.partition("?")
         generated_texts.add(prefix + template.escaped(question + question_mark))
-    suffix = after_question + template.no_thinking  # an empty think block makes a reasoning model answer at once
+    suffix = after_question + template.empty_think_block  # an empty think block makes a reasoning model answer at once
     return [template.ids_of(text + suffix).tolist() for text in generated_texts - training_texts]
 
 

@@ -202,19 +202,19 @@ def chunked_loss_for(state: State) -> chunks.ChunkedLoss:
     # size, to stay exactly reproducible, unless this device has far less memory.
     saved_chunk_size = state.route.rows
     if cfg.loss_chunk is None and 0 < saved_chunk_size <= 4 * chunked_loss.rows:
-        chunked_loss = replace(chunked_loss, rows=saved_chunk_size, evaluation_rows=saved_chunk_size)
+        chunked_loss = replace(chunked_loss, rows=saved_chunk_size, eval_chunk_size=saved_chunk_size)
 
     # The head need not be applied to tokens that are not targets, such as prompts. A GPU needs static shapes, so it
     # keeps the same number of tokens from every sequence: the most targets that any sequence has. A CPU needs no such
     # limit, since it drops every token that is not a target.
-    max_targets_per_sequence = max(state.rows(split).most_targets() for split in SPLITS)
+    max_targets_per_sequence = max(state.rows(split).max_targets() for split in SPLITS)
     can_skip_non_targets = (
         chunked_loss.rows and max_targets_per_sequence < state.block_size and state.device.type != "cpu"
     )
     return replace(
         chunked_loss,
-        most_targets=max_targets_per_sequence if can_skip_non_targets else None,
-        most_examples=max_conversations_per_sequence(state),
+        max_targets=max_targets_per_sequence if can_skip_non_targets else None,
+        max_examples=max_conversations_per_sequence(state),
     )
 
 
@@ -244,7 +244,7 @@ def max_conversations_per_sequence(state: State) -> int | None:
     # whether its mask differs from the kernel's.
     indices = torch.arange(state.block_size)
     positions = runtime.to_device(torch.stack([indices, indices % math.ceil(len(indices) / 3)]), state.device)
-    trial = packing.Packing(positions, most_examples=3, mismatches=[])
+    trial = packing.Packing(positions, max_examples=3, mismatches=[])
     with torch.no_grad(), model_checks.repeatable(model), state.runtime.autocast(), packing.using(trial):
         model.hidden(torch.zeros_like(positions), positions)
     return max(map(len, sequences)) if trial.mismatches and not any(trial.mismatches) else None

@@ -109,7 +109,7 @@ class Display:
             printable = "".join(
                 x if x.isprintable() or x in "\n\t" else "\N{REPLACEMENT CHARACTER}" for x in sample_end
             )
-            say(f"at the last step it wrote:\n{textwrap.indent(printable, '  | ', lambda line: True)}")
+            say(f"a sample from the last step:\n{textwrap.indent(printable, '  | ', lambda line: True)}")
         say(f"done in {tqdm.format_interval(time.perf_counter() - self.clock.started)}. Next: {self.sample_command()}")
         for warning in result.warnings:
             say(f"warning: {warning}")
@@ -129,8 +129,8 @@ class Display:
     def is_short_default_cpu_run(self) -> bool:
         """Whether the run trained from scratch with the default settings for a CPU, for at most one epoch."""
         plan = self.state.plan
-        starts_from_checkpoint = bool(plan.start)
-        other_user_settings = plan.asked.keys() - {"data", "out_dir", "device"}
+        starts_from_checkpoint = bool(plan.checkpoint)
+        other_user_settings = plan.user_settings.keys() - {"data", "out_dir", "device"}
         if starts_from_checkpoint or other_user_settings or plan.cfg.head_start:
             return False
         is_within_one_epoch = self.state.progress.sequences <= len(self.state.rows("train"))

@@ -118,7 +118,7 @@ class Driver:
 
     def set_up_timed_run(self, plan: Plan, ranks: Ranks) -> State:
         """Chooses the model's size by the machine's speed, and then the number of steps by that model's speed."""
-        if not plan.start:  # without a starting checkpoint, the model's size is still free to choose
+        if not plan.checkpoint:  # without a starting checkpoint, the model's size is still free to choose
             plan = rules.apply_rules(plan, self.measure_machine(plan, ranks))
             fitting.check_memory(plan)
         state = self.set_up(plan, ranks)

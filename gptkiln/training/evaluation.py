@@ -33,7 +33,7 @@ def fixed_batches(state: State, split_sequences: TextRows, count: int | None = N
     Each batch is one NumPy array, in which the fields of a `Batch` (inputs, targets, ...) are stacked.
     """
     # Pick sequences at evenly spaced locations across the whole split.
-    locations = split_sequences.spread(count or state.cfg.eval_sequences or 1)
+    locations = split_sequences.evenly_spaced(count or state.cfg.eval_sequences or 1)
     return split_sequences.in_batches(locations[state.ranks.rank :: state.ranks.size], state.cfg.batch_size)
 
 
@@ -68,7 +68,7 @@ def split_loss(state: State, split: str, sequences: int | None = None) -> Row:
     loss = 0.0
     token_bytes = 0.0
     by_dataset = {}
-    for name, (data, weight) in state.data.parts.items():  # a single dataset is one part, whose name is ""
+    for name, (data, weight) in state.data.weighted_datasets.items():  # a single dataset is one part, whose name is ""
         split_sequences = data.rows(split, state.block_size)
         dataset_loss = estimate_mean(state.loss_function, state, split_sequences, sequences)
         loss += weight * dataset_loss
@@ -89,7 +89,7 @@ def watched_losses(state: State) -> Row:
 
     # The run's ChunkedLoss has limits on the targets and conversations per sequence. Those limits were measured on the
     # training data, so they do not hold for other datasets.
-    chunked_loss = replace(state.route, most_targets=None, most_examples=None)
+    chunked_loss = replace(state.route, max_targets=None, max_examples=None)
     return {
         f"val_loss_{name}": mean_of(next_token_loss, state, data.rows("val", state.block_size))
         for name, data in state.plan.watched.items()
@@ -109,7 +109,7 @@ def question_scores(state: State) -> Row:
         model.config = replace(config, block_size=state.plan.inherited.get("context", config.block_size))
     try:
         with runtime.evaluating(model), state.runtime.autocast():
-            replies = questions.write_replies(model, state.data.tokenizer, question_set, this_rank_slice)
+            replies = questions.generate_replies(model, state.data.tokenizer, question_set, this_rank_slice)
     finally:
         model.config = config
     scores = state.run_users_code(lambda: question_set.scorer.score(replies, state.progress.step, state.cfg.steps))

@@ -70,7 +70,7 @@ def at_evaluation(state: State) -> Row:
     if state.cfg.log_sharpness:
         train_sequences = dataset.TextRows(state.data, "train", state.block_size)
         count = max(1, state.cfg.batch_size // 2)  # half a micro-batch, since sharpness is computed in float32
-        arrays = train_sequences.at(train_sequences.spread(count))  # sequences evenly spaced across the split
+        arrays = train_sequences.at(train_sequences.evenly_spaced(count))  # sequences evenly spaced across the split
         generator = torch.Generator(state.device).manual_seed(state.progress.step)
         by_group = sharpness(state.model, runtime.on_device(arrays, state.device).inputs, generator)
         row |= {f"sharpness_{lr_group}": value for lr_group, value in by_group.items()}

@@ -142,15 +142,15 @@ def restore_progress(resumed: Resumed, state: State) -> None:
 
 
 def starting_model(plan: Plan, hardware: runtime.Runtime) -> GPT:
-    """Returns the model on the device, with the weights of `plan.start`: the checkpoint to resume or fine-tune.
+    """Returns the model on the device, with the weights of `plan.checkpoint`: the checkpoint to resume or fine-tune.
 
     If the run uses LoRA, which `plan.adapter` describes, the base weights are frozen and the adapter is attached.
     """
-    assert plan.data and plan.start
+    assert plan.data and plan.checkpoint
     device = hardware.device
     if hardware.ranks.rank == 0:  # a LoRA run keeps a copy of a base model that might later be overwritten
-        inheritance.keep_base(plan.start, plan.adapter, plan.cfg.out_dir)
-    weights = inheritance.weights_for(plan.start, plan.model_config, plan.data.tokenizer)
+        inheritance.keep_base(plan.checkpoint, plan.adapter, plan.cfg.out_dir)
+    weights = inheritance.weights_for(plan.checkpoint, plan.model_config, plan.data.tokenizer)
     expected = shapes_of(plan.model_config)
     missing = [name for name in expected if name not in weights]
     if missing:
@@ -163,13 +163,13 @@ def starting_model(plan: Plan, hardware: runtime.Runtime) -> GPT:
     # The weights are copied, since the originals may be memory-mapped from a file that is about to be replaced.
     for name, weight in weights.items():
         weights[name] = weight.to(device, dtype if weight.is_floating_point() else None, copy=True)
-    model: Any = replace(plan.start, config=plan.model_config, weights=weights).model(device, dtype).train()
+    model: Any = replace(plan.checkpoint, config=plan.model_config, weights=weights).model(device, dtype).train()
     if plan.adapter:
         if not plan.resumed:
             plan.adapter.left_out = lora.layers_without_gradient(model)
         left_out = lora.left_out(model, plan.adapter.left_out)
         if left_out and hardware.ranks.rank == 0:
             say(f"LoRA leaves these as they are, since no block runs them as linear layers: {', '.join(left_out)}")
-        lora.adapt(model, plan.adapter).load_state_dict(plan.start.adapter_weights, strict=False)
-        plan.start.adapter_weights = {}
+        lora.adapt(model, plan.adapter).load_state_dict(plan.checkpoint.adapter_weights, strict=False)
+        plan.checkpoint.adapter_weights = {}
     return model

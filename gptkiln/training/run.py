@@ -90,7 +90,7 @@ class Run:
         try:
             if isinstance(error, StepFailed) and self.has_progress:
                 self.save_finished_step()
-                saved = f"The run is saved at step {self.saved_step:,}. Mend it, and run: {self.resume_command()}"
+                saved = f"The run is saved at step {self.saved_step:,}. Fix the error, and run: {self.resume_command()}"
                 error.args = (f"{error}\n{saved}",)
             self.saver.wait()
         finally:

@@ -67,7 +67,7 @@ def write_config(state: State, folder: Path) -> Settings:
     about = {
         "format_version": request.FORMAT_VERSION,
         # The settings that the user gave explicitly.
-        "asked": {name: without_password(value) for name, value in state.plan.asked.items()},
+        "asked": {name: without_password(value) for name, value in state.plan.user_settings.items()},
         # where each setting's value came from: a flag, a preset, a default, ...
         "sources": state.sources,
         "derived": derived,

@@ -51,7 +51,7 @@ def training_content(state: State) -> dict[str, Any]:
         "extra": state.extra,
         # Computed from the model before fine-tuning, such as DPO's reference margins and the targets of --anchor.
         "references": state.objective.tensors | state.anchor.tensors,
-        f"{state.device.type}_loss_chunk": state.route.evaluation_rows,  # the tokens per chunk of the loss
+        f"{state.device.type}_loss_chunk": state.route.eval_chunk_size,  # the tokens per chunk of the loss
         "stood_on": state.plan.origins,  # the base model and the data that the run started from
         "data_fingerprint": state.data.fingerprint,
         "data_checksum": state.data.checksum.to_store(),

@@ -10,7 +10,7 @@ import dataset
 from config import LR_GROUPS, Settings, UserError
 from dataset import Batch
 from gptkiln.common.messages import without_password
-from gptkiln.common.options import Reading
+from gptkiln.common.options import ReadOptions
 from gptkiln.device import chunks, meta_model, runtime
 from gptkiln.device.runtime import Runtime
 from gptkiln.inference import questions
@@ -61,7 +61,7 @@ class State:
         # Where each setting's value came from: a flag, a preset, a default, ...
         self.sources = {name: entry.source for name, entry in plan.table.items()}
         # The questions of --questions, which the model answers at each evaluation, with the metrics that score them
-        default_file_options = Reading()
+        default_file_options = ReadOptions()
         self.questions = (
             questions.read_quiz(self.cfg.questions, default_file_options, self.cfg.metric)
             if self.cfg.questions
@@ -81,8 +81,8 @@ class State:
         self.flops_per_token = estimate.flops_per_token(model)
         # Resuming builds the model without calling train.new_model, so anything that the user's `new_model` freezes
         # must be saved as a change. For a new model, the baseline is therefore a fresh model on the meta device.
-        # (`plan.start` is the checkpoint to resume or fine-tune, if there is one.)
-        model_as_resumed: Any = model if plan.start else plan.meta_model()
+        # (`plan.checkpoint` is the checkpoint to resume or fine-tune, if there is one.)
+        model_as_resumed: Any = model if plan.checkpoint else plan.meta_model()
         self.frozen_when_built = {name for name, p in model_as_resumed.named_parameters() if not p.requires_grad}
         self.use_optimizer(optimizer)
         self.scaler = runtime.scaler()  # a GradScaler, which does nothing except in float16

@@ -21,7 +21,7 @@ from gptkiln.common.storage import replacing, sync
 Row = dict[str, Any]  # one row of the training log: metrics by name, including "step"
 # The CSV's first columns. "norm" is the gradient's norm.
 COLUMNS = ["step", "loss", "norm", "lr", "tok_per_sec", "val_loss"]
-PATIENCE = 15  # the seconds that a finished run waits for W&B or MLflow to receive the remaining metrics
+CLOSE_TIMEOUT_SECONDS = 15  # the seconds that a finished run waits for W&B or MLflow to receive the remaining metrics
 
 
 def numbers(row: Row) -> Row:
@@ -263,7 +263,7 @@ class BackgroundTracker(Guarded):
         except queue.Full:
             self.warn("it is too slow")
         if method == "close":
-            self.thread.join(PATIENCE)
+            self.thread.join(CLOSE_TIMEOUT_SECONDS)
             if self.thread.is_alive():
                 self.warn("it does not answer")
 

@@ -14,7 +14,7 @@ import torch
 from gptkiln.training.state import State
 from gptkiln.training.trackers import Row
 
-FAR = 0.3  # the drift, in nats per token, at which a model begins to answer simple questions wrongly
+LARGE_DRIFT = 0.3  # the drift, in nats per token, at which a model begins to answer simple questions wrongly
 
 
 @dataclass
@@ -102,7 +102,7 @@ def worse_than_the_start(state: State, log_rows: list[Row]) -> str | None:
 
 def drift_despite_anchor(state: State, log_rows: list[Row]) -> str | None:
     """Warns of a large drift in spite of --anchor. Without that flag, the user may not care about general questions."""
-    if not state.cfg.anchor or best_row(state, log_rows).get("drift", 0) <= FAR:
+    if not state.cfg.anchor or best_row(state, log_rows).get("drift", 0) <= LARGE_DRIFT:
         return None
     remedy = f"Raise --anchor above {state.cfg.anchor:g}, or lower --learning_rate."
     return f"the model now answers general questions very differently, in spite of its anchor. {remedy}"
@@ -138,7 +138,10 @@ def summary(state: State, log_rows: list[Row]) -> list[str]:
         first = next(row[name] for row in log_rows if name in row)
         lines.append(f"{name} went from {first:.4g} to {score:.4g}")
     if "drift" in best:
-        lines.append(f"answers to general questions moved by {best['drift']:.2f} nats per token; over {FAR} is far")
+        lines.append(
+            f"drift on general questions: a KL divergence of {best['drift']:.2f} per token from the original model; "
+            f"over {LARGE_DRIFT} suggests forgetting"
+        )
     for name in state.plan.watched:  # the datasets of --watch, which are evaluated but not trained on
         column = f"val_loss_{name}"
         losses = [row[column] for row in log_rows if column in row and row["step"] <= best.get("step", 0)]

@@ -15,8 +15,8 @@ from torch import Tensor
 from dataset import TextRows
 from model import IGNORE
 
-MOST_TOKENS = 2**21  # the maximum number of training tokens that are counted
-MOST_KINDS = 4096  # the maximum number of token classes; each frequent token has its own, and the rest share one
+MAX_COUNTED_TOKENS = 2**21  # the maximum number of training tokens that are counted
+MAX_TOKEN_CLASSES = 4096  # the maximum number of token classes; each frequent token has its own, and the rest share one
 DISCOUNT = 0.75  # subtracted from each bigram's count and given to unseen bigrams, as in Kneser-Ney smoothing
 ADAM_STEPS = 10
 ADAM_LR = 0.2
@@ -41,7 +41,7 @@ def token_pairs(sequences: TextRows) -> tuple[Tensor, Tensor]:
 
     The sequences are sampled as in training, so that the datasets of a mixture keep their proportions.
     """
-    sequence_count = max(1, min(len(sequences), MOST_TOKENS // sequences.length))
+    sequence_count = max(1, min(len(sequences), MAX_COUNTED_TOKENS // sequences.length))
     inputs, targets = sequences.shuffled(0, 0, sequence_count)[:2]  # with seed 0, from the first sequence on
     return torch.from_numpy(inputs[targets != IGNORE]), torch.from_numpy(targets[targets != IGNORE].astype(np.int64))
 
@@ -100,7 +100,7 @@ def count_bigrams(sequences: TextRows, vocab_size: int, rank: int) -> Bigrams:
     """Counts the bigrams in a sample of the training sequences, and returns a model of this rank that fits them."""
     input_ids, target_ids = token_pairs(sequences)
     input_counts, target_counts = (torch.bincount(ids, minlength=vocab_size) + 0.5 for ids in (input_ids, target_ids))
-    class_count = min(vocab_size, MOST_KINDS)
+    class_count = min(vocab_size, MAX_TOKEN_CLASSES)
     class_of = (input_counts + target_counts).argsort(descending=True, stable=True).argsort().clamp(max=class_count - 1)
     flat_indices = class_of[input_ids] * class_count + class_of[target_ids]
     counts = torch.zeros(class_count * class_count).index_add_(0, flat_indices, torch.ones(len(input_ids)))

@@ -125,7 +125,7 @@ class Checkpoint:
         """Returns the error of `cast` relative to the size of the fine-tuning update, or 0 if there is no update."""
         return rounding_error(self.weights, self.before_tuning, self.dtype, cast)
 
-    def keeps_tune(self, dtype: torch.dtype) -> bool:
+    def preserves_fine_tuning(self, dtype: torch.dtype) -> bool:
         """Whether rounding the weights to this dtype preserves nearly all of the fine-tuning update."""
         return dtype == torch.float32 or self.rounding_error(lambda weight: weight.to(dtype)) <= MAX_ERROR
 
@@ -133,7 +133,7 @@ class Checkpoint:
         """Builds a GPT around the weights, without copying them if they already have this device and dtype."""
         model = self.build(device, dtype, lambda name, p: self.weights[name])
         if isinstance(model, HFModel):
-            model.try_head()  # finds out whether the logits can be computed separately from the hidden states
+            model.detect_head_kind()  # finds out whether the logits can be computed separately from the hidden states
         return model
 
     def build(self, device: torch.device, dtype: torch.dtype, value_of: Callable[[str, Tensor], Tensor]) -> GPT:
@@ -163,8 +163,8 @@ class Checkpoint:
 
         if isinstance(model, HFModel):
             # "inseparable" gets the logits from transformers' complete forward pass. That is correct for every model,
-            # and avoids the forward passes with which `try_head` looks for a faster way.
-            model.head_is = "inseparable"
+            # and avoids the forward passes with which `detect_head_kind` looks for a faster way.
+            model.head_kind = "inseparable"
             for block in model.blocks:  # cached, since a mixture of experts reads its stacked weights once per expert
                 block.forward = parametrize.cached()(block.forward)
         return model
@@ -215,7 +215,7 @@ def read(path: Path) -> dict[str, Any]:
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > path.stat().st_size:
-                raise ValueError("it claims more than it holds")
+                raise ValueError("the archive lists more data than the file contains")
             if archive.testzip():
                 raise ValueError("a checksum is wrong")
         # Torch warns about the pickle protocol, which a user cannot act on.
@@ -287,14 +287,14 @@ def check_tensors(tensors: Any, expected: dict[str, Tensor], origin: object) -> 
             raise UserError(f"{origin} is damaged: {name} claims more numbers than it holds")
 
 
-def check_weights(saved: Checkpoint, origin: object, may_lack: bool = False) -> None:
+def check_weights(saved: Checkpoint, origin: object, allow_missing: bool = False) -> None:
     """Checks the weights against the config.
 
-    With `may_lack`, a tensor may be missing if no standard architecture has it, since an edit to model.py may have
+    With `allow_missing`, a tensor may be missing if no standard architecture has it, since an edit to model.py may have
     added the tensor after the checkpoint was saved.
     """
     expected = shapes_of(saved.config)
-    if may_lack and isinstance(saved.weights, Mapping):
+    if allow_missing and isinstance(saved.weights, Mapping):
         for name in list(expected):
             if name not in saved.weights and not families.is_stock_tensor(name):
                 del expected[name]
@@ -345,10 +345,10 @@ def warn_that_code_differs(saved: Checkpoint, path: Path) -> None:
         say(f"warning: model.py {change}; its run's folder has the code that trained it")
 
 
-def unpack(content: dict[str, Any], path: Path, may_lack: bool = False) -> Checkpoint:
+def unpack(content: dict[str, Any], path: Path, allow_missing: bool = False) -> Checkpoint:
     """Checks what `read` returned for a whole model, and converts it to a Checkpoint.
 
-    `may_lack` allows missing tensors, as in `check_weights`.
+    `allow_missing` allows missing tensors, as in `check_weights`.
     """
     check_version(path, content.get("format_version"), FORMAT_VERSION)
     if "adapter" in content:
@@ -356,14 +356,14 @@ def unpack(content: dict[str, Any], path: Path, may_lack: bool = False) -> Check
     tokenizer = from_spec(content.get("tokenizer"), path)
     figures = content.get("figures")
     if not isinstance(figures, dict) or not all(isinstance(value, int | float | None) for value in figures.values()):
-        raise UserError(f"{path} is damaged: its figures are not numbers")
+        raise UserError(f"{path} is damaged: its training statistics are not numbers")
     recipe = flags.checked(content.get("recipe", {}), str(path), TrainingConfig)
 
     code = find_training_code(content, path)
     weights: Any = content.get("model")
     try:
         saved = Checkpoint(checked_config(content.get("config"), path), weights, tokenizer, figures, recipe, code=code)
-        check_weights(saved, path, may_lack)
+        check_weights(saved, path, allow_missing)
     except UserError as error:
         if code and not project.is_copy(code):  # the run's scripts differ from the running ones
             raise UserError(f"{error}\nThe scripts have changed since; the run's own code is in {code}") from None

@@ -59,7 +59,7 @@ def logits_of(saved: Checkpoint, model: LanguageModel) -> Tensor:
     return logits[:, : saved.tokenizer.vocab_size].float()
 
 
-def in_float32(saved: Checkpoint, device: torch.device) -> Tensor:
+def float32_logits(saved: Checkpoint, device: torch.device) -> Tensor:
     """Returns the float32 reference logits for TEXT. The device holds only a small part of the model at a time."""
     return logits_of(saved, saved.streaming_model(device))
 
@@ -94,7 +94,7 @@ def problem_in_training(saved: Checkpoint, device: torch.device, dtype: torch.dt
     model = saved.streaming_model(device, runtime.frozen_dtype(device, dtype) if is_frozen else torch.float32)
     with torch.autocast(device.type, dtype, cache_enabled=False):  # autocast's cache would keep a copy of each weight
         actual = logits_of(saved, model)
-    return difference(actual, in_float32(saved, device), dtype)
+    return difference(actual, float32_logits(saved, device), dtype)
 
 
 def linear_through_float32(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -106,6 +106,6 @@ def problem_in_export(saved: Checkpoint, dtype: torch.dtype) -> str | None:
     """Runs the model wholly in this dtype, as transformers would, and describes what goes wrong, or returns None."""
     cpu = torch.device("cpu")
     model = saved.streaming_model(cpu, dtype)
-    with fused_ops.Replacing(F.linear, linear_through_float32):
+    with fused_ops.ReplaceTorchFunction(F.linear, linear_through_float32):
         actual = logits_of(saved, model)
-    return difference(actual, in_float32(saved, cpu), dtype)
+    return difference(actual, float32_logits(saved, cpu), dtype)

@@ -142,7 +142,7 @@ def kv_cache_is_right(wrapped: Any, ids: Tensor) -> bool:
 @torch.no_grad()
 def checked_config(saved: Checkpoint, files: dict[str, str], weights: OnDemand) -> dict[str, Any]:
     """Returns the content of config.json, after checking that transformers reproduces the model's logits."""
-    hf_model.library()  # imports transformers, or tells the user how to install it
+    hf_model.import_transformers()  # imports transformers, or tells the user how to install it
     ids, positions, expected = probe_logits(saved)
     config = config_json(saved)
     try:

@@ -67,7 +67,9 @@ def generation_settings(saved: Checkpoint) -> dict[str, Any]:
 
     A model that came from Hugging Face keeps its sampling settings. Any other model gets sample.py's defaults.
     """
-    tokenizer = chat.with_every_stop(saved.tokenizer)  # adds the token that ends a chat reply to the stop tokens
+    tokenizer = chat.with_end_of_reply_as_stop(
+        saved.tokenizer
+    )  # adds the token that ends a chat reply to the stop tokens
     settings: dict[str, Any] = {"pad_token_id": tokenizer.eot}
     if saved.sampling is None:
         settings |= {"do_sample": True, "temperature": Sampling.temperature, "top_k": Sampling.top_k}
@@ -94,7 +96,7 @@ def choose_precision(
 
     problem = f"in {name}, rounding would change the weights by {error:.0%} of what fine-tuning changed"
     if requested:
-        say(f"warning: {problem}; without --quantize, all of it is kept")
+        say(f"warning: {problem}; without --quantize, the whole update is kept")
         return requested
     say(f"writing f32, since {problem}")
     return "f32"

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from config import UserError
 from gptkiln.common.messages import program, say, shell_join
-from gptkiln.device.hf_model import HFConfig, their_model
+from gptkiln.device.hf_model import HFConfig, hf_class_and_config
 from gptkiln.weights import export_files, families, import_hf, lora, stock
 from gptkiln.weights.checkpoint import EMBED_AND_HEAD, Base, Checkpoint
 from gptkiln.weights.import_peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -66,7 +66,7 @@ def say_how_to_load(saved: Checkpoint, base: Base, out: Path) -> None:
             f"and pass it to PeftModel.from_pretrained:\n{export_base_command}"
         )
     if isinstance(saved.config, HFConfig):
-        model_class = their_model(saved.config)[0]
+        model_class = hf_class_and_config(saved.config)[0]
         say(f"this adapter's layers are those of transformers' {model_class.__name__}")
     if saved.changes.keys() & EMBED_AND_HEAD:
         say(

@@ -111,7 +111,7 @@ def has_hf_name(name: str, family: str) -> bool:
     return is_stock_tensor(name) and layer in (GPT2_LAYERS if family == "gpt2" else LLAMA_LAYERS)
 
 
-def their_name(name: str, family: str) -> str:
+def to_hf_name(name: str, family: str) -> str:
     """Returns transformers' name for a tensor of model.py."""
     match = re.fullmatch(r"(?:blocks\.(\d+)\.)?(.+)\.(weight|bias)", name)
     assert match

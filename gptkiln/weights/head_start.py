@@ -246,7 +246,7 @@ def copy_accuracy(model: GPT, channels: Channels, bigrams: Bigrams) -> float:
 
 
 @torch.no_grad()
-def give(model: GPT, sequences: TextRows) -> None:
+def initialize(model: GPT, sequences: TextRows) -> None:
     """Applies the head start to a new model on the CPU. Raises a UserError if it does not work in this model."""
     check_config(model.config)
     check_initial_weights(model)

@@ -45,7 +45,7 @@ def config_from(content: dict[str, Any], origin: object) -> HFConfig:
     width = size("hidden_size", 1024)
     heads = size("num_attention_heads", 1)
     settings = families.IMPORTED | dict(
-        transformers=json.dumps(hf_model.cleaned(content)),
+        transformers=json.dumps(hf_model.without_code_keys(content)),
         tie_embeddings=bool(getattr(hf_config, "tie_word_embeddings", False)),
         vocab_size=size("vocab_size", 0),
         block_size=min(2**24, size("max_position_embeddings", DEFAULT_CONTEXT)),
@@ -69,7 +69,7 @@ def config_from(content: dict[str, Any], origin: object) -> HFConfig:
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """Hides transformers' progress bars and loading reports. The callers check for loading problems themselves."""
-    logging = hf_model.library().logging
+    logging = hf_model.import_transformers().logging
     verbosity = logging.get_verbosity()
     hook = logging.set_tqdm_hook(hide_progress_bar)
     logging.set_verbosity_error()
@@ -90,7 +90,7 @@ def read(config: HFConfig, stored: Mapping[str, Tensor], folder: Path) -> tuple[
 
     transformers is given only the tensors, and never sees the folder. `folder` is used in error messages.
     """
-    model_class, hf_config = hf_model.their_model(config)
+    model_class, hf_config = hf_model.hf_class_and_config(config)
     try:
         with quietly():
             transformers_model, loading_info = model_class.from_pretrained(
@@ -113,7 +113,7 @@ def read(config: HFConfig, stored: Mapping[str, Tensor], folder: Path) -> tuple[
 def config_to_export(saved: Checkpoint, dtype: torch.dtype) -> dict[str, Any]:
     """Returns the content of config.json."""
     assert isinstance(saved.config, HFConfig)
-    model_class, hf_config = hf_model.their_model(saved.config)
+    model_class, hf_config = hf_model.hf_class_and_config(saved.config)
     hf_config.architectures = [model_class.__name__]
     for part in (hf_config, *(getattr(hf_config, name) for name in hf_config.sub_configs)):
         if part is not None:
@@ -124,7 +124,7 @@ def config_to_export(saved: Checkpoint, dtype: torch.dtype) -> dict[str, Any]:
 def write_weights(saved: Checkpoint, dtype: torch.dtype, path: Path) -> None:
     """Writes the weights with the names and the layout of the published files, which other programs expect."""
     model: Any = meta_model.build_on_meta(saved.config)
-    hf_names = model.their_names()
+    hf_names = model.hf_tensor_names()
     transposed = model.transposed_names()
     tensors = {}
     for name, weight in saved.weights.items():

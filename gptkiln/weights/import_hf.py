@@ -160,10 +160,10 @@ def hf_names(config: GPTConfig) -> tuple[dict[str, str], set[str]]:
     """
     model = build_on_meta(config)
     if isinstance(model, HFModel):
-        return model.their_names(), model.transposed_names()
+        return model.hf_tensor_names(), model.transposed_names()
     family = families.family_of(config)
     names = {
-        name: families.their_name(name, family) for name in model.state_dict() if families.has_hf_name(name, family)
+        name: families.to_hf_name(name, family) for name in model.state_dict() if families.has_hf_name(name, family)
     }
     return names, {name for name in names if family == "gpt2" and name.startswith("blocks")}
 
@@ -179,7 +179,7 @@ def rename_weights(
     unused = {name for name in stored_names if not name.endswith(NOT_WEIGHTS)}
 
     def short_hf_name(name: str) -> str:
-        return NAME_PREFIXES.sub("", families.their_name(name, family))
+        return NAME_PREFIXES.sub("", families.to_hf_name(name, family))
 
     def find(name: str) -> str | None:
         """Returns the name that a tensor of model.py has in the file, and marks the tensor as used."""
@@ -279,14 +279,14 @@ def stored_tensors(folder: Path, keep_open: bool = True) -> OnDemand:
     return tensors
 
 
-def from_hf(folder: Path, may_lack: bool = False) -> Checkpoint:
-    """Opens a Hugging Face folder that has a whole model. `may_lack` allows missing tensors; see `check_weights`."""
+def from_hf(folder: Path, allow_missing: bool = False) -> Checkpoint:
+    """Opens a Hugging Face folder that has a whole model. `check_weights` explains `allow_missing`."""
     needs_all_at_once = isinstance(read_config(folder), HFConfig)
     tensors = stored_tensors(folder, keep_open=needs_all_at_once)
     config, weights = convert_model(read_json(folder / "config.json"), tensors, folder)
 
     saved = Checkpoint(config, weights, hf_tokenizer(folder / "tokenizer.json"))
-    checkpoint.check_weights(saved, folder, may_lack)
+    checkpoint.check_weights(saved, folder, allow_missing)
     saved.precision = next((name for name, dtype in checkpoint.PRECISIONS.items() if dtype == saved.dtype), "float32")
     saved.sampling = read_json_if_there(folder / "generation_config.json")
     return saved
@@ -317,7 +317,7 @@ def is_state_dict(tensors: Any, file_size: int) -> bool:
     )
 
 
-def from_nanogpt(content: dict[str, Any], path: Path, may_lack: bool = False) -> Checkpoint:
+def from_nanogpt(content: dict[str, Any], path: Path, allow_missing: bool = False) -> Checkpoint:
     """Converts the content of nanoGPT's ckpt.pt."""
     arguments = content["model_args"]
     if isinstance(arguments, dict) and {"dim", "n_layers"} <= arguments.keys():
@@ -329,5 +329,5 @@ def from_nanogpt(content: dict[str, Any], path: Path, may_lack: bool = False) ->
     config = checkpoint.checked_config(defaults | arguments, path)
     weights = rename_weights(config, "gpt2", content["model"], is_transposed=False, origin=path)
     saved = Checkpoint(config, weights, nanogpt_tokenizer(content, path, config.vocab_size))
-    checkpoint.check_weights(saved, path, may_lack)
+    checkpoint.check_weights(saved, path, allow_missing)
     return saved

@@ -4,8 +4,8 @@
 than the memory. `load` reads them all.
 
 A "whole" model has all of its weights, whereas an adapter needs a base model. When a new run starts in the folder of an
-old run, the old run's files are moved to a subfolder of previous/. Wherever `may_lack` is true, the weights may lack
-parameters that model.py has gained since they were saved.
+old run, the old run's files are moved to a subfolder of previous/. Wherever `allow_missing` is true, the weights may
+lack parameters that model.py has gained since they were saved.
 """
 
 import hashlib
@@ -142,11 +142,11 @@ def with_full_context(saved: Checkpoint, path: Path) -> Checkpoint:
     return saved
 
 
-def open_whole_model(source: Source, may_lack: bool = False) -> Checkpoint:
+def open_whole_model(source: Source, allow_missing: bool = False) -> Checkpoint:
     if source.content is None:
-        return import_hf.from_hf(source.path, may_lack)
+        return import_hf.from_hf(source.path, allow_missing)
     unpack = import_hf.from_nanogpt if "model_args" in source.content else checkpoint.unpack
-    return with_full_context(unpack(source.content, source.path, may_lack), source.path)
+    return with_full_context(unpack(source.content, source.path, allow_missing), source.path)
 
 
 # Adapters and their bases
@@ -311,7 +311,7 @@ def open_peft_folder(source: Source) -> Checkpoint:
 # What the commands call
 
 
-def open_model(name: str | Path, may_lack: bool = False, on_demand: bool = True) -> Checkpoint:
+def open_model(name: str | Path, allow_missing: bool = False, on_demand: bool = True) -> Checkpoint:
     """Does what `load` does, but may leave the weights `OnDemand`."""
     source = read_source(str(name), on_demand=on_demand)
     if source.path.name == "latest.pt" and Path(name).is_dir():
@@ -322,7 +322,7 @@ def open_model(name: str | Path, may_lack: bool = False, on_demand: bool = True)
     elif source.is_peft_folder:
         saved = open_peft_folder(source)
     else:
-        saved = open_whole_model(source, may_lack)
+        saved = open_whole_model(source, allow_missing)
     saved.origin = source.origin
     saved.base = saved.base or Base(*source.origin, saved.config, overwritable_files=source.overwritable_files)
     return saved
@@ -336,14 +336,14 @@ def in_memory(saved: Checkpoint) -> Checkpoint:
     return saved
 
 
-def load(name: str | Path, may_lack: bool = False) -> Checkpoint:
-    """Loads a model. With `may_lack`, it accepts weights that were saved before model.py gained a parameter."""
-    return in_memory(open_model(name, may_lack, on_demand=False))
+def load(name: str | Path, allow_missing: bool = False) -> Checkpoint:
+    """Loads a model. With `allow_missing`, it accepts weights that were saved before model.py gained a parameter."""
+    return in_memory(open_model(name, allow_missing, on_demand=False))
 
 
 def load_to_fine_tune(name: str) -> Checkpoint:
     """Loads the model that a new run starts from, and tells the user if edits to model.py will not affect it."""
-    saved = load(name, may_lack=True)
+    saved = load(name, allow_missing=True)
     if isinstance(saved.config, HFConfig):
         say_once(f"{name} runs in transformers, so edits to model.py do not reach it")
     return saved

@@ -34,9 +34,9 @@ def hf_named_weights(saved: Checkpoint, family: str) -> OnDemand:
     for name in shapes:
         if not families.has_hf_name(name, family):
             continue
-        source_names[families.their_name(name, family)].append(name)
+        source_names[families.to_hf_name(name, family)].append(name)
         if families.is_also_gate(name, config, family):
-            source_names[families.their_name(name.replace(".up.", ".gate."), family)] = [name]
+            source_names[families.to_hf_name(name.replace(".up.", ".gate."), family)] = [name]
 
     def source_tensor(name: str) -> Tensor:
         weight = saved.weights[name] if name in saved.weights else torch.zeros(shapes[name].shape)

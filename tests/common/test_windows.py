@@ -64,7 +64,7 @@ def test_a_printed_command_has_double_quotes(data):
 def test_the_command_that_installs_transformers_has_double_quotes(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(UserError, match=r'pip install "transformers>=[^"]+"$'):
-        hf_model.library()
+        hf_model.import_transformers()
 
 
 @pytest.mark.parametrize("word", ["", "C:\\data\\book", "C:\\my data\\", 'say "hi" \\"', "it's here"])

@@ -475,7 +475,7 @@ def test_the_loss_and_gradient_are_the_mean_over_targets_however_the_batch_is_di
     for out in ("4", "2", "1", "ranks"):
         assert [rows(out)[0]["loss"], rows(out)[0]["norm"]] == pytest.approx(expected, rel=1e-4)
         assert dict(losses(out)) == pytest.approx(dict(losses("4")), rel=1e-4)
-    state.route = ChunkedLoss(most_targets=int((targets >= 0).sum(1).max()))  # as on a GPU
+    state.route = ChunkedLoss(max_targets=int((targets >= 0).sum(1).max()))  # as on a GPU
     assert [x.item() for x in script.update(state, Batch(inputs, targets, positions))] == pytest.approx(
         expected, rel=1e-4
     )
@@ -656,6 +656,8 @@ def test_the_longest_record_is_trained_on_if_the_model_and_the_memory_have_room(
     assert 2500 < int(re.search(r"block_size=(\d+)", notices)[1]) < 2800
     monkeypatch.setattr("gptkiln.device.memory.memory_for_training", lambda device: 2e7)
     reason = (
-        "pair(s) are skipped, since a row must hold the prompt and both" if is_pairs else "conversation(s) are skip"
+        "pair(s) are skipped, since one sequence must hold the prompt and both"
+        if is_pairs
+        else "conversation(s) are skip"
     )
     assert f"1 {reason}" in run("train", *line).stderr

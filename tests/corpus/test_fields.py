@@ -11,7 +11,7 @@ from chat_support import QWEN_3, turns
 from support import ROOT, documents_in, refused, run, write
 from test_conversations import PLAIN, USER, as_table, examples_in, jsonl, read
 
-from gptkiln.common.options import Reading
+from gptkiln.common.options import ReadOptions
 from gptkiln.corpus import chat, chat_files, load, shards
 from gptkiln.corpus.prompts import Prompts
 from gptkiln.corpus.tokenizer import from_chars
@@ -43,7 +43,7 @@ def prompts_from(content, *flags, name="a.jsonl", kind="prompts", template=None,
 
 
 def shown(prompt):
-    return b"".join(prompt.source.template.spellings[i] for i in prompt.ids).decode()
+    return b"".join(prompt.source.template.token_texts[i] for i in prompt.ids).decode()
 
 
 @pytest.mark.parametrize(("kind", "prompt"), [("chat", [USER]), ("prompts", "Q")])
@@ -211,7 +211,7 @@ def test_a_reply_continues_the_first_words_that_its_prompt_ends_with(record):
     (prompt,), _ = prompts_from(content, template=QWEN_3, reply_tokens=8)  # too few for thinking
     assert (shown(prompt), prompt.answers) == (CHATML + "Let me ", ["A"])
     assert json.loads(prompt.record)["prompt"] == turns("Q", "Let me ")
-    (to_sample,) = chat_files.read_prompts(Path("a.jsonl"), Reading(), is_chat=True)
+    (to_sample,) = chat_files.read_prompts(Path("a.jsonl"), ReadOptions(), is_chat=True)
     assert prompt.source.template.prompt_ids(to_sample.messages) == prompt.ids
 
 

@@ -126,7 +126,7 @@ def test_an_edited_call_of_attention_is_made_as_it_is_written(edit, monkeypatch)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_run_with_the_kernels_resumes_to_the_bit(data, dtype):
     line = ["--cpu_kernels", "--dtype", dtype, "--max_iters", 8, "--dropout", 0.1, "--attention_dropout", 0]
-    assert "with our kernels" in train(data, "whole", *line, "--save_interval", 3, "--keep_checkpoints", 9).stderr
+    assert "with custom kernels" in train(data, "whole", *line, "--save_interval", 3, "--keep_checkpoints", 9).stderr
     train(data, "out", *line, "--resume_from_checkpoint", "whole/checkpoints/step_00000003.pt")
     assert_same_run("out", "whole")
 

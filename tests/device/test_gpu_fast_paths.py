@@ -88,7 +88,7 @@ def test_a_mask_that_an_edit_changes_later_stops_the_run_and_is_never_ignored(pa
     monkeypatch.setattr(model, "attention_mask", lambda *x: real(*x) if x[1].dim() == 1 else real(*x) - 1e-3)
     with pytest.raises(RuntimeError, match="--gpu_kernels False"):
         script.update(state, next(steps_of(state)))
-    assert state_for("chats", "--block_size", 160).route.most_examples is None
+    assert state_for("chats", "--block_size", 160).route.max_examples is None
 
 
 def test_saves_that_are_written_behind_training_hold_their_own_step(data, monkeypatch):

@@ -90,7 +90,7 @@ def test_repeating_shared_heads_equals_sharing_them(monkeypatch):
     model, ids = random_model("llama"), some_ids(2, 16)
     expected, asked = model(ids)[0], []
     monkeypatch.setattr(fused_ops, "has_fused_gqa", lambda q, masked: asked.append(masked))
-    with fused_ops.Replacing(F.scaled_dot_product_attention, fused_ops.attention):
+    with fused_ops.ReplaceTorchFunction(F.scaled_dot_product_attention, fused_ops.attention):
         torch.testing.assert_close(model(ids)[0], expected)
     assert asked == [False, False]
 

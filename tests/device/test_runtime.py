@@ -42,7 +42,7 @@ def set_up_on(device, monkeypatch, step_flops=1e9, **settings):
 def test_mps_trains_eagerly_in_float32(monkeypatch):
     rt = set_up_on(MPS, monkeypatch, step_flops=1e15)
     assert (rt.compiled, rt.dtype, rt.muon_dtype) == (False, torch.float32, torch.float32)
-    assert runtime.loss_rows(MPS, 4096) > 0
+    assert runtime.default_loss_chunk(MPS, 4096) > 0
 
 
 def test_compiling_and_graphs_are_chosen_where_they_pay(monkeypatch):

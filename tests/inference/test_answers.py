@@ -10,7 +10,7 @@ from chat_support import turns, write_chats
 from support import ids_in, random_model, run, write
 
 from config import UserError
-from gptkiln.common.options import Reading
+from gptkiln.common.options import ReadOptions
 from gptkiln.corpus import chat, load, tokenizer
 from gptkiln.corpus.prompts import Prompts
 from gptkiln.inference import answers, math_verifier, questions
@@ -143,7 +143,7 @@ CITIES = {"question": "Where?", "choices": ["York", "New York", "Rome"], "answer
     ],
 )  # fmt: skip
 def test_a_quiz_takes_any_accepted_answer_and_a_choice_by_its_letter_or_its_text(record, answer, exact, contains):
-    quiz = questions.read_quiz(str(write("q.jsonl", json.dumps(record))), Reading())
+    quiz = questions.read_quiz(str(write("q.jsonl", json.dumps(record))), ReadOptions())
     reply = questions.make_reply(quiz.questions[0], answer, answer, [])
     assert quiz.scorer.score([reply]) == {"exact": [exact], "contains": [contains]}
 

@@ -188,7 +188,7 @@ def test_a_reply_has_room_to_reason_if_only_its_final_answer_is_compared(chatbot
         return int(re.search(r"1 of 1 replies were cut off at (\d+) tokens; --max_new_tokens", notices)[1])
 
     train(chatbot / "data", "long", "--block_size", 1024, "--batch_size", 1, "--max_iters", 1)
-    monkeypatch.setattr("gptkiln.inference.generate.drawn_ids", never_ending)
+    monkeypatch.setattr("gptkiln.inference.generate.generate_ids", never_ending)
     write("mine.py", "def f(completions):\n    return [0]")
     assert limit("2") < 64 and limit("2", "--max_new_tokens", 9) == 9
     assert limit("Add.\n#### 2") == limit("2", "--metric", "mine.py:f") == 512

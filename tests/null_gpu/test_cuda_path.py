@@ -311,7 +311,7 @@ def test_tuning_on_conversations_is_a_graph_too_and_its_result_chats(data, lora,
     assert cost_of_steps("chats", 10, *line, "--gradient_accumulation_steps", 2) <= 40
     assert cost_of_steps("chats", 10, *line) <= 20
     state = state_for("chats", *SMALL, *line)
-    assert 0 < state.route.most_targets < 64 and state.route.kernel
+    assert 0 < state.route.max_targets < 64 and state.route.kernel
     assert {p.itemsize for p in state.model.parameters() if not p.requires_grad} == ({2} if lora else set())
     notices = run("train", *SMALL, *line, "--mix", "chats=1", "--mix", f"{data}=1", "--max_iters", 60).stderr
     notices += run("train", "--resume", "--max_iters", 62).stderr + run("sample", "--chat", "--prompt", "Hi").stderr

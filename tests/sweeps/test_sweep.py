@@ -250,7 +250,9 @@ def test_no_code_in_a_sweeps_folder_is_ever_run(data):
     line = [*TINY, "--data", data, "--max_iters", 1, "--out_dir", "s", "--vary"]
     project.write_copy(Path("s/code"))
     write("s/code/selectors.py", "open('planted', 'w')")
-    record = trials.read_record(Path("new"), flags.parse([*map(str, line[:-3])], "", *sweep.FLAG_CLASSES), ["n_embed"])
+    record = trials.read_sweep_state(
+        Path("new"), flags.parse([*map(str, line[:-3])], "", *sweep.FLAG_CLASSES), ["n_embed"]
+    )
     write("s/sweep.json", json.dumps(record))
     run("sweep", *line, "n_embed=16")
     assert results()[0]["status"] == "finished" and not Path("planted").exists()

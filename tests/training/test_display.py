@@ -16,7 +16,7 @@ def test_by_default_the_one_sample_of_a_short_run_is_shown_with_the_time_and_the
     line = [*TINY, "--sample_tokens", "None", "--data", data, "--max_iters", 8, "--out_dir", "my run"]
     notices = run("train", *line).stderr
     (sample,) = Path("my run/samples").iterdir()
-    assert sample.stem == "000008" and re.search(r"it wrote:\n  \| ", notices)
+    assert sample.stem == "000008" and re.search(r"a sample from the last step:\n  \| ", notices)
     assert re.search(r"done in \d\d:\d\d\. Next: python sample.py --model 'my run'\n$", notices)
 
 

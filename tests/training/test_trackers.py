@@ -22,7 +22,7 @@ MARKUP = "<script>alert(1)</script>\n# **bold** [link](http://example.invalid)\r
 @pytest.fixture
 def samples_with_markup(monkeypatch):
     monkeypatch.setattr("gptkiln.training.evaluation.sample", lambda state: MARKUP)
-    monkeypatch.setattr(trackers, "PATIENCE", 120)
+    monkeypatch.setattr(trackers, "CLOSE_TIMEOUT_SECONDS", 120)
 
 
 def crash_and_resume(data, *more):
@@ -115,7 +115,7 @@ def test_mlflow_continues_one_run_with_each_step_once(data, mlflow_server, sampl
 
 @pytest.mark.parametrize("listening", [False, True], ids=["down", "silent"])
 def test_a_server_that_is_down_or_silent_costs_one_warning(data, listening, monkeypatch):
-    monkeypatch.setattr(trackers, "PATIENCE", 0.5)
+    monkeypatch.setattr(trackers, "CLOSE_TIMEOUT_SECONDS", 0.5)
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # so that the thread ends with the test
     with socket.socket() as server:
         server.bind(("127.0.0.1", 0))
@@ -141,7 +141,7 @@ def test_a_password_in_the_mlflow_uri_reaches_the_tracker_and_no_file(data, monk
     write("given/c.toml", f"mlflow_tracking_uri = '{uri}'")
     notices = train(data, "runs/a", "--max_iters", 2, "--config", "given/c.toml").stderr
     notices += run("train", "--out_dir", "runs/a", "--resume", "--max_iters", 3, "--mlflow_tracking_uri", uri).stderr
-    record = trials.read_record(Path("new"), {"mlflow_tracking_uri": uri, "config": "given/c.toml"}, [])
+    record = trials.read_sweep_state(Path("new"), {"mlflow_tracking_uri": uri, "config": "given/c.toml"}, [])
     saved = b"".join(path.read_bytes() for path in Path("runs").rglob("*") if path.is_file())
     assert uris == [uri, uri] and b"http://127.0.0.1:9/x" in saved
     assert b"s3cr" not in saved and "s3cr" not in notices + json.dumps(record)

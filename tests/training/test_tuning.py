@@ -279,8 +279,8 @@ def test_a_tune_says_what_it_cost_and_an_anchor_lowers_the_cost(assistant, facts
     shutil.copytree(assistant.parent / "data", "data/animals")
     line = [*facts, "--max_iters", 40, "--eval_interval", 40, "--learning_rate", 2e-3, "--watch", "animals"]
     notices = run("train", *line).stderr
-    assert "answers to general questions moved by" in notices and "the loss on animals went from" in notices
-    assert rows("out")[-1]["drift"] > verdict.FAR  # which is for the user to judge, so it is no warning
+    assert "drift on general questions:" in notices and "the loss on animals went from" in notices
+    assert rows("out")[-1]["drift"] > verdict.LARGE_DRIFT  # which is for the user to judge, so it is no warning
     assert all(text.startswith("overfitting") or "worse" in text for text in read_result("out")["warnings"])
     scored = json.loads(run("eval", "--data", "animals", "--json").stdout)
     assert rows("out")[-1]["val_loss_animals"] == pytest.approx(scored["loss"], rel=1e-4)
@@ -312,9 +312,9 @@ def test_a_flag_that_does_not_suit_the_data_or_the_model_is_a_message(data, trai
 
 def test_a_model_that_can_think_is_asked_to_answer_at_once(assistant):
     tokenizer = chat.with_markers(loading.load_tokenizer(str(assistant)), ["<think>", "</think>"])
-    assert chat.Template(tokenizer).no_thinking == ""
+    assert chat.Template(tokenizer).empty_think_block == ""
     thinking = chat.Template(from_spec(tokenizer.spec | {"chat_template": QWEN_3}, "a test"))
-    assert thinking.no_thinking == "<think>\n\n</think>\n\n"
+    assert thinking.empty_think_block == "<think>\n\n</think>\n\n"
 
 
 def test_a_sweep_does_not_rank_by_dpo_losses_that_are_on_other_scales(pairs):

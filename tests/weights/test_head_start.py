@@ -41,7 +41,7 @@ def started(rows=None, **shape):
     config = GPTConfig(**dict(vocab_size=256, n_layer=2, n_head=4, n_embed=128, block_size=128) | shape)
     ids = np.random.default_rng(0).integers(256, size=(2000, 16)).repeat(2, 0).flatten()
     model = GPT(config).eval()
-    head_start.give(model, rows or rows_of(ids, 256, config.block_size))
+    head_start.initialize(model, rows or rows_of(ids, 256, config.block_size))
     return model
 
 
@@ -69,11 +69,11 @@ def test_a_run_of_random_tokens_is_predicted_better_the_second_time(shape):
     assert losses[:, 24:].mean() < losses[:, :23].mean() - 2
 
 
-@pytest.mark.parametrize("kinds", [bigrams.MOST_KINDS, 40])
+@pytest.mark.parametrize("kinds", [bigrams.MAX_TOKEN_CLASSES, 40])
 @torch.no_grad()
 def test_the_counts_are_those_of_the_training_split_alone(kinds, monkeypatch):
     """Each of the first 16 tokens is followed by one token in training, and by another in validation."""
-    monkeypatch.setattr(bigrams, "MOST_KINDS", kinds)
+    monkeypatch.setattr(bigrams, "MAX_TOKEN_CLASSES", kinds)
     rng = random.Random(0)
     text = [x for _ in range(8000) for a in [rng.randrange(16)] for x in (a, 16 + a, rng.randrange(32, 256))]
     models = [started(rows_of(text, 256, 128, val)) for val in ([0, 0], [3, 99] * 9999)]
@@ -83,7 +83,7 @@ def test_the_counts_are_those_of_the_training_split_alone(kinds, monkeypatch):
 
 
 def test_no_more_than_a_fixed_number_of_tokens_is_counted(monkeypatch):
-    monkeypatch.setattr(bigrams, "MOST_TOKENS", 1000)
+    monkeypatch.setattr(bigrams, "MAX_COUNTED_TOKENS", 1000)
     assert len(bigrams.token_pairs(rows_of(np.arange(10**5) % 7, 7, 10))[0]) == 1000
 
 
@@ -162,7 +162,7 @@ def test_it_is_refused_for_an_edit_that_it_does_not_suit(data, edit):
     model = GPT(GPTConfig(vocab_size=384, n_layer=2, n_head=2, n_embed=64, block_size=32))
     edit(model)
     with pytest.raises(UserError, match="cannot have a head start"):
-        head_start.give(model, dataset.open_dataset(data).rows("train", 32))
+        head_start.initialize(model, dataset.open_dataset(data).rows("train", 32))
 
 
 def test_a_resumed_run_counts_nothing_and_two_ranks_start_as_one_does(data, monkeypatch):
@@ -170,7 +170,7 @@ def test_a_resumed_run_counts_nothing_and_two_ranks_start_as_one_does(data, monk
     run("train", *line, "--save_interval", 3, "--keep_checkpoints", 2)
     assert fork("train", *line, "--out_dir", "ranks", ranks=2).returncode == 0
     assert rows_at_start("ranks")["val_loss"] == pytest.approx(rows_at_start("out")["val_loss"], abs=1e-5)
-    monkeypatch.setattr(head_start, "give", None)
+    monkeypatch.setattr(head_start, "initialize", None)
     run("train", "--resume_from_checkpoint", "out/checkpoints/step_00000003.pt", "--out_dir", "again")
     assert_same_run("again", "out")
 

@@ -118,7 +118,7 @@ def state_of(*line):
 @pytest.mark.parametrize("base", [name for name in FAMILIES if name not in REFUSED_BY_PEFT], indirect=True)
 def test_loras_gradients_are_pefts(base):
     state = state_of(*base.line, "--lora_rank", 3, "--block_size", 256, "--loss_chunk", 16, "--recompute")
-    model, names = state.model, state.model.their_names()
+    model, names = state.model, state.model.hf_tensor_names()
     factors = {name: p for name, p in model.named_parameters() if p.requires_grad}
     layers = {name: names[name.rpartition(".")[0] + ".weight"].removesuffix(".weight") for name in factors}
     kinds = (torch.nn.Linear, transformers.pytorch_utils.Conv1D)
@@ -133,7 +133,7 @@ def test_loras_gradients_are_pefts(base):
         other.data = mine.detach().normal_(0, 0.2).clone()
 
     val = state.rows("val")
-    total, count = state.loss_function(model, Batch(*torch.from_numpy(val.at(val.spread(99)))))
+    total, count = state.loss_function(model, Batch(*torch.from_numpy(val.at(val.evenly_spaced(99)))))
     (total / count).backward(), loss_alone(theirs, VAL).backward()
     assert not any(model_checks.differs(mine.grad, other.grad, 2e-4) for mine, other in pairs)
 
@@ -189,13 +189,13 @@ def test_a_run_that_dies_resumes_to_the_bit(base, more, monkeypatch):
 )
 def test_what_a_model_allows_is_found_by_trying_it(bases, name, head, packs):
     model = pretrained.load(bases(name).path).model()
-    assert (model.head_is, model.keeps_packed_apart) == (head, packs)
+    assert (model.head_kind, model.keeps_packed_apart) == (head, packs)
 
 
 def test_a_model_whose_head_cannot_be_run_apart_gives_its_own_logits(bases, monkeypatch):
     base = bases("granite")
     monkeypatch.setattr(hf_model, "HiddenOnlyOutput", None)
-    assert pretrained.load(base.path).model().head_is == "inseparable"
+    assert pretrained.load(base.path).model().head_kind == "inseparable"
     run("train", *base.line, "--max_iters", 2)
     first = read_log(Path("out/training_log.csv"), from_step=0)[0]["val_loss"]
     assert first == pytest.approx(loss_alone(base.theirs, VAL).item(), rel=2e-6)

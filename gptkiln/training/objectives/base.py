@@ -52,13 +52,15 @@ class Objective:
 
         This base version lowers the batch size of a fine-tune on few conversations, so that the run has enough steps.
         """
-        is_new_fine_tune = plan.start and not plan.resumed  # `plan.start` is the checkpoint that the run starts from
+        is_new_fine_tune = (
+            plan.checkpoint and not plan.resumed
+        )  # `plan.checkpoint` is the checkpoint that the run starts from
         if is_new_fine_tune and plan.data and plan.data.chat_datasets and not table.cfg.target_batch:
             context = table.model_config.block_size
-            # MAX_PASSES is the most epochs that a run trains for by default.
-            max_training_tokens = budget.MAX_PASSES * plan.data.training_tokens(context)
+            # MAX_EPOCHS is the most epochs that a run trains for by default.
+            max_training_tokens = budget.MAX_EPOCHS * plan.data.training_tokens(context)
             max_batch_size = max(1, max_training_tokens // (plan.data.usual_length(context) * MIN_CHAT_STEPS))
-            reason = fitting.FITS_CHATS
+            reason = fitting.FITS_CHATS_REASON
             overridable_sources = (*OPEN, "preset")  # defaults, automatic values and presets
             table.fill(reason, overridable_sources, batch_size=min(table.cfg.batch_size, max_batch_size))
 
@@ -161,5 +163,5 @@ class Objective:
 
 def require_model(plan: Plan, what: str) -> None:
     """Raises UserError unless the run starts from a checkpoint. `what` names the flag or the data that needs one."""
-    if not plan.start:
+    if not plan.checkpoint:
         raise UserError(f"{what} tunes a model; name it with --init_from")

@@ -77,7 +77,7 @@ class Distill(Objective):
         if tokenizer.tokens[: data.tokenizer.vocab_size] == data.tokenizer.tokens:
             return
         # A pretrained student is bound to its own tokenizer, so tokenizing the data again would not help.
-        if self.state.plan.start and not data.tokenizer.extends(tokenizer):
+        if self.state.plan.checkpoint and not data.tokenizer.extends(tokenizer):
             raise UserError(
                 f"the teacher, {name}, has another tokenizer than the student; choose one whose vocabulary starts "
                 f"with the student's {data.tokenizer.vocab_size:,} tokens"
@@ -116,7 +116,7 @@ class Distill(Objective):
         with self.teacher_autocast():
             teacher_hidden = self.teacher.hidden(batch.inputs, batch.positions)
         # The number of tokens per chunk when no fused kernel computes the loss.
-        chunk_size = chunked_loss.plain_rows(chunked_loss.evaluation_rows)
+        chunk_size = chunked_loss.unfused_chunk_size(chunked_loss.eval_chunk_size)
         total = sum_in_chunks(divergence, hidden, batch.targets, chunk_size, model.parameters(), teacher_hidden)
         return total, batch.count()
 

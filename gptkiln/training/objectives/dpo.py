@@ -97,9 +97,9 @@ class DPO(Objective):
         # `origins` has the base model's path ("found_at") and the hash of its weights ("base").
         for name in (state.plan.origins.get("found_at"), state.cfg.init_from, *moved_aside):
             with contextlib.suppress(UserError, OSError), runtime.without_autocast(state.device):
-                candidate = loading.load(str(name), may_lack=True)
+                candidate = loading.load(str(name), allow_missing=True)
                 if precision.fingerprint(candidate.weights) == state.plan.origins.get("base"):
-                    plan = replace(state.plan, start=candidate, adapter=None)
+                    plan = replace(state.plan, checkpoint=candidate, adapter=None)
                     return restoring.starting_model(plan, state.runtime).eval()
         raise UserError(
             f"this run has not yet scored the pairs that come next, and {state.cfg.init_from} is no longer the model "
@@ -149,7 +149,9 @@ class DPO(Objective):
         ranks = self.state.ranks
         batch_size = self.state.cfg.batch_size
         for sequences in map(self.state.rows, SPLITS):
-            all_indices = sequences.spread(len(sequences))  # as many evenly spaced indices as there are sequences
+            all_indices = sequences.evenly_spaced(
+                len(sequences)
+            )  # as many evenly spaced indices as there are sequences
             this_rank_indices = all_indices[ranks.rank :: ranks.size]
             batches = sequences.in_batches(this_rank_indices, batch_size)
             batch_count = math.ceil(len(this_rank_indices) / batch_size)

@@ -85,7 +85,7 @@ class GRPO(Objective):
         if any(spec.file for spec in specs):
             # A Python file runs only if the user names it, and never because a checkpoint holds its path.
             request.require_named_by_user(table, "reward")
-        if not plan.start:  # there is no checkpoint to start from
+        if not plan.checkpoint:  # there is no checkpoint to start from
             raise UserError("--reward improves a model that sometimes gets it right; name one with --init_from")
         if table.cfg.samples_per_prompt < 2:
             raise UserError("--reward compares the replies to a prompt, so it needs 2 or more --samples_per_prompt")
@@ -112,13 +112,13 @@ class GRPO(Objective):
 
         `is_exact` says that the only reward is an exact match with the expected answer.
         """
-        assert plan.start
+        assert plan.checkpoint
         splits = [Prompts(data, split) for split in SPLITS]
         longest_prompt = max(int((prompts.reply_starts - prompts.starts).max()) for prompts in splits)
         reply_tokens = min(MAX_DEFAULT_REPLY_TOKENS, 2 * max(prompts.longest_answer for prompts in splits))
         if not is_exact:  # a good reply may reason before it answers
             reply_tokens = max(DEFAULT_REPLY_TOKENS, reply_tokens)
-        context = plan.start.config.block_size
+        context = plan.checkpoint.config.block_size
         room = max(context - longest_prompt, context // 4)
         table.fill("to suit the answers and the context", reply_tokens=max(1, min(reply_tokens, room)))
 
@@ -173,7 +173,7 @@ class GRPO(Objective):
         tokenizer = state.data.tokenizer
         stops = self.rewards.stops
         with runtime.evaluating(state.model), state.runtime.autocast():
-            return generate.drawn_ids(state.model, tokenizer, ids, sampling, generator, stops, kept=self.decoders)
+            return generate.generate_ids(state.model, tokenizer, ids, sampling, generator, stops, kept=self.decoders)
 
     def batches(self, from_data: Iterator[Batch]) -> Iterator[Batch]:
         while True:
@@ -256,7 +256,7 @@ class GRPO(Objective):
 
         # This applies `policy_loss` to the log-probabilities at each target token, a chunk of tokens at a time.
         chunked_loss = self.state.route
-        token_losses, *_ = scoring.at_targets(model, batch, chunked_loss, policy_loss, batch.advantages)
+        token_losses, *_ = scoring.map_over_targets(model, batch, chunked_loss, policy_loss, batch.advantages)
         return token_losses.sum(), batch.count()
 
     # Validation

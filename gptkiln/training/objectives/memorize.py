@@ -11,7 +11,7 @@ from config import TrainingConfig, UserError
 from dataset import Batch
 from gptkiln.corpus.load import Data
 from gptkiln.device.interface import LanguageModel
-from gptkiln.inference.scoring import at_targets
+from gptkiln.inference.scoring import map_over_targets
 from gptkiln.planning.plan import Plan
 from gptkiln.planning.resumed import Resumed
 from gptkiln.planning.table import Table
@@ -43,14 +43,14 @@ class Memorize(NextToken):
     @classmethod
     def configure(cls, table: Table, plan: Plan) -> None:
         require_model(plan, "--memorize")
-        if not (plan.data and plan.start):
+        if not (plan.data and plan.checkpoint):
             return
         reason = "to memorize"  # `table.fill` sets defaults, and shows the user this reason for them
         sequences = cls.epoch_size(table, plan.data)
         smallest_batch = 2 if table.model_config.block_size <= 256 else 1
         table.fill(reason, batch_size=min(table.cfg.batch_size, max(smallest_batch, sequences // STEPS_PER_EPOCH)))
         table.fill(reason, schedule="constant", eval_sequences=sequences)
-        if plan.start.tokenizer.chat_template:  # the checkpoint to fine-tune is a chat model
+        if plan.checkpoint.tokenizer.chat_template:  # the checkpoint to fine-tune is a chat model
             table.fill(reason, anchor=DEFAULT_ANCHOR_WEIGHT)
         if table.cfg.lora_rank and table.cfg.optimizer == "adamw":
             table.fill(reason, learning_rate=LORA_LEARNING_RATE)
@@ -74,9 +74,9 @@ class Memorize(NextToken):
         assert batch.positions is not None
         # Number the packed conversations, whose positions each start at 0, and label every token with its conversation.
         conversation_ids = (batch.positions == 0).flatten().cumsum(0).view_as(batch.positions) - 1
-        # `at_targets` returns `is_missed` at each target token, and the conversation of each of those tokens.
+        # `map_over_targets` returns `is_missed` at each target token, and the conversation of each of those tokens.
         chunked_loss = self.state.route
-        missed, target_conversation_ids = at_targets(model, batch, chunked_loss, is_missed, conversation_ids)
+        missed, target_conversation_ids = map_over_targets(model, batch, chunked_loss, is_missed, conversation_ids)
         zeros = torch.zeros(conversation_ids.numel(), device=missed.device)
         has_targets = zeros.index_add(0, conversation_ids.flatten(), (batch.targets != IGNORE).flatten().float()) > 0
         has_misses = zeros.index_add(0, target_conversation_ids, missed) > 0
