@@ -18,7 +18,7 @@ from gptkiln.common.messages import command, import_extra
 from gptkiln.common.options import PlotOptions
 from gptkiln.sweeps import comparison, results
 from gptkiln.sweeps.comparison import Combination
-from gptkiln.training.trackers import Row, read_log
+from gptkiln.training.trackers import LogRow, read_log
 
 X_COLUMNS = {"steps": "step", "tokens": "tokens", "time": "seconds"}  # the log's column for each value of --x
 SCALING_LABELS = {  # the axis labels of a scaling plot, by column
@@ -38,7 +38,7 @@ PANEL_TITLES = {  # by column of the log; any other panel is titled with its col
 PANELS_FROM_ZERO = ("val_exact", "lr", "norm", "tok_per_sec")  # their y axes start at 0
 
 
-def curve(rows: list[Row], x: str, y: str) -> tuple[list[float], list[float]]:
+def curve(rows: list[LogRow], x: str, y: str) -> tuple[list[float], list[float]]:
     """Returns two columns of a log, from the rows that have both."""
     rows = [row for row in rows if x in row and math.isfinite(row.get(y, math.nan))]
     return [row[x] for row in rows], [row[y] for row in rows]
@@ -53,7 +53,7 @@ def add_legend(axes: Any, lines: list[Any], labels: Iterable[str], **style: Any)
         text.set_parse_math(False)  # a $ in a folder's name does not begin a formula
 
 
-def scores_to_draw(logs: Iterable[list[Row]]) -> list[str]:
+def scores_to_draw(logs: Iterable[list[LogRow]]) -> list[str]:
     """Returns the columns that get a panel below the loss.
 
     They are `val_exact`, the exact-match accuracy on --questions, and any score that a run maximized, such as a reward.
@@ -67,7 +67,7 @@ def scores_to_draw(logs: Iterable[list[Row]]) -> list[str]:
     return sorted(names)
 
 
-def draw(logs: dict[str, list[Row]], axis: str) -> Any:
+def draw(logs: dict[str, list[LogRow]], axis: str) -> Any:
     """Plots each run's log: the loss and any scores on the left, and the optimizer and the speed on the right."""
     scores = scores_to_draw(logs.values())
     below_loss = scores or ["loss"]  # without scores, the loss panel spans all three rows of the layout
@@ -215,7 +215,7 @@ def draw_folder(runs: list[str], axis: str) -> Any:
     return draw(read_logs(runs), axis)
 
 
-def read_logs(runs: list[str]) -> dict[str, list[Row]]:
+def read_logs(runs: list[str]) -> dict[str, list[LogRow]]:
     logs = {run: read_log(Path(run) / "training_log.csv", from_step=0) for run in runs}
     for run, rows in logs.items():
         if not any(row["step"] for row in rows):

@@ -278,7 +278,7 @@ def summary(folder: Path) -> str:
         if not tokens:
             lines.append(f"  {split:5} nothing is held out")
             continue
-        count = {0: f"parts of the training {unit}s", 1: f"1 {unit}"}.get(documents, f"{documents:,} {unit}s")
+        count = {0: f"held out from the same {unit}s", 1: f"1 {unit}"}.get(documents, f"{documents:,} {unit}s")
         lines.append(f"  {split:5} {count}, {tokens:,} tokens, {meta[split]['bytes'] / tokens:.2f} bytes per token")
     lines += [f"  {line}" for line in what_was_skipped(meta["skipped"])]
     return "\n".join(lines)

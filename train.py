@@ -46,7 +46,7 @@ def training_batches(state: State) -> Iterator[Batch]:
     cfg = state.cfg
     per_rank = cfg.global_batch // state.ranks.size
     first = state.progress.sequences + state.ranks.rank * per_rank
-    arrays = dataset.batches(state.rows("train"), cfg.seed, per_rank, first, stride=cfg.global_batch)
+    arrays = dataset.batches(state.sequences("train"), cfg.seed, per_rank, first, stride=cfg.global_batch)
     return state.objective.batches(map(state.on_device, arrays))  # in GRPO, the model writes its own instead
 
 

@@ -13,6 +13,7 @@ from gptkiln.common.options import Sampling
 from gptkiln.device import runtime
 from gptkiln.inference.decoder import Decoder
 from gptkiln.inference.generate import new_tokens
+from gptkiln.planning import presets
 from gptkiln.weights.families import GPT2
 from model import GPT
 
@@ -27,7 +28,7 @@ def main() -> None:
     parser.add_argument("--rehearsal", action="store_true", help="a tiny size, to see that everything runs")
     args = parser.parse_args()
     device, (layers, heads, width) = runtime.pick_device(args.device), (1, 2, 32) if args.rehearsal else (12, 12, 768)
-    settings = GPT2 | shape(
+    settings = GPT2 | presets.size(
         layers, heads, width, vocab_size=50257, block_size=1024, bias=True, qk_norm=False, mlp="gelu_tanh"
     )
 

@@ -65,7 +65,7 @@ for size in (1, 2, 4):
     named = {families.to_hf_name(key, "llama"): p for key, p in run.model.named_parameters()}
     for key, p in named.items():
         p.data.copy_(theirs[key])
-    batch, gradients, run.progress.step = run.trial_batch(), {}, 1
+    batch, gradients, run.progress.step = run.sample_batch(), {}, 1
     run.optimizer.step = lambda **_: gradients.update({key: p.grad for key, p in named.items()})
     loss = train.update(run, batch)[0]
     stored = run.data.splits["train"].parts[0], run.data.masks["train"]

@@ -61,8 +61,8 @@ for temperature, size in ((1.0, 8), (1.6, 2)):
     given = dict(init_from=name, data=data, device="cpu", dtype="float32", batch_size=size, target_batch=8, grad_clip=0)
     given |= dict(reward=[reward + ":uneven"], reply_tokens=4, reply_temperature=temperature)
     run = train.set_up(plan_run(given, distributed.Ranks()), distributed.Ranks())
-    seen, judge, gradients, run.progress.step = [], run.objective.rewards.judge, {}, 1
-    run.objective.rewards.judge = lambda *inputs: (seen.extend(inputs), judge(*inputs))[1]
+    seen, judge, gradients, run.progress.step = [], run.objective.rewards.score, {}, 1
+    run.objective.rewards.score = lambda *inputs: (seen.extend(inputs), judge(*inputs))[1]
     named = {families.to_hf_name(key, "qwen3"): p for key, p in run.model.named_parameters()}
     run.optimizer.step = lambda **_: gradients.update({key: p.grad for key, p in named.items()})
     loss = train.update(run, run.objective.next_batch())[0]

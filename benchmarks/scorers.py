@@ -140,7 +140,7 @@ def against_trl(folder: Path) -> None:
     inputs = [json.loads(prompt.record) for prompt in prompts]
     texts = [form.format(record["solution"]) for form, record in zip(forms * len(records), inputs, strict=True)]
     replies = [data.tokenizer.encode(text) + data.tokenizer.stops[-1:] for text in texts]
-    totals, means = rewards.judge(prompts, replies)
+    totals, means = rewards.score(prompts, replies)
     groups = totals.view(-1, len(forms)).float()
     advantages = (groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-4)
 

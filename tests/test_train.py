@@ -64,7 +64,7 @@ def test_every_interval_is_honoured_and_the_last_step_is_evaluated_and_saved(dat
 
 def test_ckpt_holds_the_best_model_and_latest_the_last(data, monkeypatch):
     scores = iter([3.0, 1.0, 2.0])
-    monkeypatch.setattr("gptkiln.training.metrics.at_evaluation", lambda state: {"val_loss": next(scores)})
+    monkeypatch.setattr("gptkiln.training.metrics.compute_eval_metrics", lambda state: {"val_loss": next(scores)})
     train(data, "out", "--max_iters", 3, "--eval_interval", 1)
     assert stored("out/ckpt.pt")["figures"] == {"step": 2, "tokens": 128, "val_loss": 1.0}
     assert stored("out/latest.pt")["figures"]["step"] == 3
@@ -211,7 +211,13 @@ def test_a_step_runs_on_the_meta_device_with_no_tensor_left_behind(data, more, m
     with OnlyOnDevice():
         results = [*one_update(state), *one_update(state)]
     assert all(
-        t.is_meta for t in [*results, state.skipped, *state.optimizer.named_state().values(), *state.model.parameters()]
+        t.is_meta
+        for t in [
+            *results,
+            state.consecutive_skipped,
+            *state.optimizer.named_state().values(),
+            *state.model.parameters(),
+        ]
     )
 
 

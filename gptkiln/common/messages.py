@@ -23,7 +23,7 @@ STOPPED = 75  # EX_TEMPFAIL in sysexits.h: the run was stopped and saved, and sh
 ABORTED = 130  # by Ctrl-C
 
 IS_WINDOWS = os.name == "nt"
-SLOW_SECONDS = 3  # how long `said_if_slow` waits before it prints
+SLOW_SECONDS = 3  # how long `say_if_slow` waits before it prints
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -44,7 +44,7 @@ say_once = functools.cache(say)  # like `say`, but prints each distinct text onl
 
 
 @contextlib.contextmanager
-def said_if_slow(activity: str) -> Iterator[None]:
+def say_if_slow(activity: str) -> Iterator[None]:
     """Prints `activity` as a notice if the body of the `with` statement takes more than a few seconds."""
     timer = threading.Timer(SLOW_SECONDS, say, [f"{activity}...", sys.stderr])
     timer.daemon = True

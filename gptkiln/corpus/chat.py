@@ -104,13 +104,13 @@ def ready_for_chat(tokenizer: Tokenizer) -> Tokenizer:
         tokenizer = with_simple_template(tokenizer)
 
     end_of_reply = tokenizer.markers[Template(tokenizer).end_marker]
-    ready = without_healing(tokenizer)
+    ready = without_token_healing(tokenizer)
     ready.stops = list(dict.fromkeys([*tokenizer.stops, end_of_reply]))
     ready.spec = tokenizer.spec | {"stops": ready.stops}
     return ready
 
 
-def without_healing(tokenizer: Tokenizer) -> Tokenizer:
+def without_token_healing(tokenizer: Tokenizer) -> Tokenizer:
     """Returns the tokenizer with token healing off, since a chat prompt must have the ids that it had in training.
 
     Token healing removes a trailing space from a prompt, so that the model can generate the space with the next word.
@@ -331,7 +331,7 @@ class Template:
                 continue
             prompt = self.render_escaped(messages[:index], tools, add_generation_prompt=True)
             reply = self.reply_text_after(prompt, messages[:index], messages[index], tools)
-            self.check_system_is_shown(messages, prompt)
+            self.check_renders_system_message(messages, prompt)
             prefill = messages[index].get("prefill")
             if prefill and prefill in reply:  # the prefill is part of the prompt, so it is left out of the loss
                 before, _, reply = reply.partition(prefill)
@@ -356,7 +356,7 @@ class Template:
             examples[-1].is_target[start:end] = True
         return examples[::-1]
 
-    def check_system_is_shown(self, escaped_messages: list[Message], prompt: str) -> None:
+    def check_renders_system_message(self, escaped_messages: list[Message], prompt: str) -> None:
         """Notes in `left_out` if the conversation's system message is missing from the rendered prompt."""
         first = escaped_messages[0]
         if first["role"] == "system" and first["content"].strip() not in prompt:

@@ -95,7 +95,7 @@ class Data(Dataset):
     checksum: Checksum = field(default_factory=lambda: Checksum([]))
     # Whether the user's validation files are trained on too, which is so only when resuming a run from before version
     # 0.4.
-    trains_on_given_validation: bool = False
+    trains_on_val_files: bool = False
     # Whether very long conversations get sequences of their own (see long_examples.py). A resumed run keeps the choice
     # that it began with.
     packs_long_examples_apart: bool = False
@@ -157,7 +157,7 @@ class Data(Dataset):
                     total += sum(length for _, length in spans)
         return max(1, total)
 
-    def validate_on_training_data_if_need_be(self) -> None:
+    def use_train_if_val_is_empty(self) -> None:
         if not len(self.splits["val"]):
             say_once(f"{self.path} has no validation split, so its val_loss is measured on the training data")
             self.validate_on_training_data()
@@ -174,7 +174,7 @@ class Data(Dataset):
         If the validation split came from files that the user gave, it is left out of both training and validation,
         unless `include_validation_files` is true.
         """
-        self.trains_on_given_validation = include_validation_files
+        self.trains_on_val_files = include_validation_files
         flags = self.origin.get("flags")
         has_validation_files = self.origin.get("own_validation") or (isinstance(flags, dict) and flags.get("val"))
         if has_validation_files and not include_validation_files:

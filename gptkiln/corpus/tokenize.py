@@ -255,7 +255,9 @@ class ChatEncoder:
             self.show(self.first_example)
 
     def show(self, example: chat.Example) -> None:
-        say_once(f"The first example. Its targets are what stands between [[ and ]]:\n{self.template.shown(example)}")
+        say_once(
+            f"The first example. The loss is computed on the tokens between [[ and ]]:\n{self.template.shown(example)}"
+        )
 
 
 class PromptEncoder(ChatEncoder):
@@ -278,7 +280,7 @@ class PromptEncoder(ChatEncoder):
         try:
             if self.tokenizer.chat_template:
                 text = self.template.prompt_text(messages, conversation.tools)
-                self.template.check_system_is_shown(self.template.escaped(messages[:1]), text)
+                self.template.check_renders_system_message(self.template.escaped(messages[:1]), text)
                 ids = self.template.ids_of(text).tolist()
             else:
                 ids = self.tokenizer.prefix + self.tokenizer.encode(turns.as_plain_text(messages))

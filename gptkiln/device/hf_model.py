@@ -228,7 +228,7 @@ class HFModel(nn.Module):
         self.head_kind = "plain"
         # Whether decoding with the KV cache gives the right logits. inference/decoder.py tests that once for each
         # combination of padding, dtype and length, and stores the results here.
-        self.cache_is_right: dict[tuple, bool] = {}
+        self.cache_matches_full_forward: dict[tuple, bool] = {}
 
     def forward(self, ids: Tensor, targets: Tensor | None = None, positions: Tensor | None = None) -> tuple[Any, Any]:
         hidden = self.hidden(ids, positions)
@@ -337,7 +337,7 @@ class HFModel(nn.Module):
         """Returns the names of the weights that transformers stores transposed."""
         return {f"{name}.weight" for name, module in self.named_modules() if module in self.former_conv1d_layers}
 
-    def token_tables(self) -> set[str]:
+    def token_embeddings(self) -> set[str]:
         """Returns the names of the embeddings that have a row for each token."""
         return {
             f"{name}.weight"

@@ -17,10 +17,10 @@ from gptkiln.common import project
 # The checksums are in a Python file so that every copy of the code includes them: a wheel, a folder made by `gptkiln
 # init`, and the code/ folder in which each run saves its source.
 CHECKSUMS = {
-    "train.py": "68daa4857576c1d7",
+    "train.py": "a41263b24c2b3b2a",
     "model.py": "6892926ce31cf7b1",
     "optim.py": "9482e82d2ca55324",
-    "gptkiln/training/objectives/__init__.py": "1e53195506710173",  # users edit it to add a training objective
+    "gptkiln/training/objectives/__init__.py": "6ffb7e40309aae78",  # users edit it to add a training objective
 }
 
 

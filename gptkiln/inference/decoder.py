@@ -187,9 +187,9 @@ class GrowingCacheDecoder(Decoder):
     def matches_plain_model(self) -> bool:
         # The result of the check is cached on the model, so that it runs once for each kind of decoder.
         check_key = (self.ragged, self.dtype, min(self.length, CHECKED_TOKENS))
-        if check_key not in self.model.cache_is_right:
-            self.model.cache_is_right[check_key] = self.ignores_padding() and super().matches_plain_model()
-        return self.model.cache_is_right[check_key]
+        if check_key not in self.model.cache_matches_full_forward:
+            self.model.cache_matches_full_forward[check_key] = self.ignores_padding() and super().matches_plain_model()
+        return self.model.cache_matches_full_forward[check_key]
 
     def ignores_padding(self) -> bool:
         """Whether the logits are the same whichever token is used as padding.

@@ -96,7 +96,7 @@ class KeptDecoders:
             self.by_shape.clear()
 
 
-def most_kept_bytes(model: LanguageModel, device: torch.device) -> float:
+def max_kept_bytes(model: LanguageModel, device: torch.device) -> float:
     """Returns the most memory that the decoders hold during training: their KV caches and 16-bit weight copies."""
     trainable_parameters = sum(p.numel() for p in model.parameters() if p.requires_grad)
     return MEMORY_SHARE * memory.total_memory(device) + 2 * trainable_parameters

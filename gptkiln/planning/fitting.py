@@ -12,7 +12,7 @@ from gptkiln.device import memory, runtime
 from gptkiln.inference import kept_decoders
 from gptkiln.planning import estimate
 from gptkiln.planning.plan import Plan, trained_meta_model
-from gptkiln.planning.table import OPEN, Table
+from gptkiln.planning.table import OPEN, SettingsTable
 
 MIN_FITTED_CONTEXT = 512  # tokens. The context is never made shorter than this to save memory.
 # The reasons that are shown to the user beside the settings that this module chooses.
@@ -30,7 +30,7 @@ def with_micro_batch(cfg: TrainingConfig, ranks: int, size: int) -> TrainingConf
     return replace(cfg, batch_size=size, gradient_accumulation_steps=cfg.global_batch // ranks // size)
 
 
-def longest_that_fits(table: Table, plan: Plan, length: int) -> int:
+def longest_that_fits(table: SettingsTable, plan: Plan, length: int) -> int:
     """Shortens `length` until one sequence fits in memory, assuming that activation checkpointing is on."""
     device = runtime.device_for(table.cfg.device)
     if not runtime.is_available(device):
@@ -50,7 +50,7 @@ def longest_that_fits(table: Table, plan: Plan, length: int) -> int:
     return length
 
 
-def set_context(table: Table, plan: Plan, wanted: int) -> None:
+def set_context(table: SettingsTable, plan: Plan, wanted: int) -> None:
     """Sets block_size for conversations, as near to `wanted` as the model and the memory allow."""
 
     def fitted_context(limit: int) -> int:
@@ -71,7 +71,7 @@ def set_context(table: Table, plan: Plan, wanted: int) -> None:
     table.fill(FITS_CHATS_REASON, (*OPEN, "preset", "saved"), block_size=length)
 
 
-def fit_micro_batch(table: Table, plan: Plan) -> None:
+def fit_micro_batch(table: SettingsTable, plan: Plan) -> None:
     """Shrinks the micro-batch until it fits. If even one sequence does not fit, turns on activation checkpointing.
 
     On a CPU, this is done only when training on conversations, since there the data decides the sequence length.
@@ -86,7 +86,7 @@ def fit_micro_batch(table: Table, plan: Plan) -> None:
     free = memory.memory_for_training(device) - estimate.state_bytes(model, table.cfg)
     # An objective that generates its own batches, such as GRPO, keeps KV caches for its CUDA graphs.
     if plan.objective.generates_batches and runtime.has_graphs(device):
-        free -= kept_decoders.most_kept_bytes(model, device)
+        free -= kept_decoders.max_kept_bytes(model, device)
     if free <= 0 and not is_packed:
         return
 

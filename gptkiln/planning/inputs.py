@@ -18,7 +18,7 @@ from gptkiln.corpus import load, shards
 from gptkiln.corpus.load import Data
 from gptkiln.corpus.tokenizer import from_size
 from gptkiln.planning.resumed import Resumed, run_of
-from gptkiln.planning.table import OPEN, POSITION_SETTINGS, Table
+from gptkiln.planning.table import OPEN, POSITION_SETTINGS, SettingsTable
 from gptkiln.weights import loading
 from gptkiln.weights.checkpoint import Checkpoint
 
@@ -37,7 +37,7 @@ def find_moved_data(path: str, flag: str, resumed: Resumed) -> str:
     raise UserError(f"the run's data is no longer at {path}; say where it is with --{flag}")
 
 
-def dataset_weights(table: Table, resumed: Resumed | None, dry_run: bool) -> dict[Path, float]:
+def dataset_weights(table: SettingsTable, resumed: Resumed | None, dry_run: bool) -> dict[Path, float]:
     """Returns the path of each dataset, with its weight in the mixture."""
     cfg = table.cfg
     if cfg.data and cfg.mix:
@@ -60,7 +60,7 @@ def dataset_weights(table: Table, resumed: Resumed | None, dry_run: bool) -> dic
     return weights
 
 
-def open_dataset(path: Path, table: Table, start: Checkpoint | None, resumed: Resumed | None) -> Data:
+def open_dataset(path: Path, table: SettingsTable, start: Checkpoint | None, resumed: Resumed | None) -> Data:
     """Opens one dataset. Token files that prepare.py did not write need a tokenizer from a flag or a checkpoint."""
     cfg = table.cfg
     tokenizer = None
@@ -85,7 +85,9 @@ def open_dataset(path: Path, table: Table, start: Checkpoint | None, resumed: Re
     return data
 
 
-def open_datasets(table: Table, start: Checkpoint | None, resumed: Resumed | None, dry_run: bool) -> WeightedDatasets:
+def open_datasets(
+    table: SettingsTable, start: Checkpoint | None, resumed: Resumed | None, dry_run: bool
+) -> WeightedDatasets:
     """Opens what --data or --mix names. In a dry run, there may be no data at all."""
     weights = dataset_weights(table, resumed, dry_run)
     return [(open_dataset(path, table, start, resumed), weight) for path, weight in weights.items()]
@@ -116,7 +118,7 @@ def use_models_tokenizer(data: Data, start: Checkpoint, init_from: str | None) -
         data.tokenizer = start.tokenizer  # it knows which token the model expects at the start of a document
 
 
-def compare_with_saved_run(data: Data, table: Table, start: Checkpoint, resumed: Resumed) -> None:
+def compare_with_saved_run(data: Data, table: SettingsTable, start: Checkpoint, resumed: Resumed) -> None:
     """Refuses to resume on changed data, unless the user named other data on purpose.
 
     It also sets `resumed.is_new_task` if the data, the mixture's weights, the context length or RoPE has changed.
@@ -144,10 +146,12 @@ def compare_with_saved_run(data: Data, table: Table, start: Checkpoint, resumed:
     )
 
 
-def training_data(datasets: WeightedDatasets, table: Table, start: Checkpoint | None, resumed: Resumed | None) -> Data:
+def training_data(
+    datasets: WeightedDatasets, table: SettingsTable, start: Checkpoint | None, resumed: Resumed | None
+) -> Data:
     """Checks the datasets, mixes them if there are several, and puts their absolute paths in the table."""
     for data, _ in datasets:
-        data.validate_on_training_data_if_need_be()
+        data.use_train_if_val_is_empty()
         data.check_sample()
     value: str | list[str]
     if table.cfg.mix:
@@ -168,7 +172,7 @@ def training_data(datasets: WeightedDatasets, table: Table, start: Checkpoint | 
     return data
 
 
-def open_watched(table: Table, data: Data) -> dict[str, Data]:
+def open_watched(table: SettingsTable, data: Data) -> dict[str, Data]:
     """Opens the extra validation datasets that --watch names. Returns each under the name that it has in the log."""
     watched: dict[str, Data] = {}
     model_name = table.cfg.init_from or str(data.path)
@@ -179,7 +183,7 @@ def open_watched(table: Table, data: Data) -> dict[str, Data]:
         watched_data.check_tokenizer(data.tokenizer, model_name)
         if watched_data.is_pairs:
             raise UserError(f"--watch takes text or conversations, and {path} holds preference pairs")
-        watched_data.validate_on_training_data_if_need_be()
+        watched_data.use_train_if_val_is_empty()
         watched[load.log_name(watched_data, [*data.weighted_datasets, *watched])] = watched_data
     if watched:
         table["watch"] = replace(

@@ -21,12 +21,12 @@ from gptkiln.device.distributed import Ranks
 from gptkiln.planning import fitting, inputs, lineage, precision, report, request, rules
 from gptkiln.planning.plan import Plan
 from gptkiln.planning.resumed import Resumed
-from gptkiln.planning.table import MACHINE_SETTINGS, POSITION_SETTINGS, Table
+from gptkiln.planning.table import MACHINE_SETTINGS, POSITION_SETTINGS, SettingsTable
 from gptkiln.weights import inheritance
 from optim import make_optimizer
 
 FEW_STEPS = 30  # an automatically chosen run length below this gets a warning
-ChooseObjective = Callable[[Table, Data | None, Resumed | None], Any]  # the type of training.objectives.choose
+ChooseObjective = Callable[[SettingsTable, Data | None, Resumed | None], Any]  # the type of training.objectives.choose
 
 
 def make_plan(options: TrainOptions, from_flags: Settings, ranks: Ranks, choose_objective: ChooseObjective) -> Plan:
@@ -100,7 +100,7 @@ def announce(plan: Plan) -> None:
         if chosen:
             say(f"{reason}: {', '.join(chosen)}")
     if plan.data:
-        plan.objective.report_skipped(Table(plan.table), plan.data)
+        plan.objective.report_skipped(SettingsTable(plan.table), plan.data)
 
     if plan.resumed:
         announce_changes(plan, plan.resumed)

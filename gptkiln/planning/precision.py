@@ -9,7 +9,7 @@ from gptkiln.common.messages import say
 from gptkiln.device import memory, runtime
 from gptkiln.device.distributed import Ranks
 from gptkiln.planning.resumed import Resumed
-from gptkiln.planning.table import Table
+from gptkiln.planning.table import SettingsTable
 from gptkiln.weights import dtype_trial
 from gptkiln.weights.checkpoint import PRECISIONS, Checkpoint
 
@@ -52,7 +52,7 @@ def dtype_by_trial(start: Checkpoint, device: torch.device, is_frozen: bool, ran
     return chosen
 
 
-def choose_dtype(table: Table, start: Checkpoint, resumed: Resumed | None, ranks: Ranks) -> None:
+def choose_dtype(table: SettingsTable, start: Checkpoint, resumed: Resumed | None, ranks: Ranks) -> None:
     """Resolves `--dtype auto` to a slower dtype if the model is inaccurate in the fastest one.
 
     This must run before the rules of rules.py, since their memory estimates depend on the dtype.

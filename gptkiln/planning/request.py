@@ -1,4 +1,4 @@
-"""Collects the settings that the user requested into a `Table`, before rules.py decides the remaining ones.
+"""Collects the settings that the user requested into a `SettingsTable`, before rules.py decides the remaining ones.
 
 The sources are config.py, a saved run, presets, a --config file and flags. Later sources override earlier ones.
 Throughout, `from_file` holds the settings of the --config file, and `from_flags` those of the command line. A setting
@@ -22,7 +22,7 @@ from gptkiln.device import meta_model, runtime
 from gptkiln.device.interface import capabilities
 from gptkiln.planning import presets
 from gptkiln.planning.resumed import Resumed, read_resumed, resume_point, run_of
-from gptkiln.planning.table import ALTERNATIVES, OPEN, POSITION_SETTINGS, REGULARISATION, Setting, Table
+from gptkiln.planning.table import ALTERNATIVES, OPEN, POSITION_SETTINGS, REGULARISATION, Setting, SettingsTable
 from gptkiln.weights import loading, old_formats
 from gptkiln.weights.checkpoint import Checkpoint
 
@@ -81,13 +81,13 @@ def from_user(config_file: str | None, from_flags: Settings) -> Settings:
     return (read_config(Path(config_file)) if config_file else {}) | from_flags
 
 
-def config_table(model_settings: Settings | None = None) -> Table:
+def config_table(model_settings: Settings | None = None) -> SettingsTable:
     """Returns a table of config.py's defaults.
 
     A default of auto() or None is open. Any other default counts as set by the user, who may have edited config.py.
     `model_settings` is the config of a loaded model, whose fields that config.py lacks are added to the table.
     """
-    table = Table()
+    table = SettingsTable()
     fixed_defaults = Settings()
     for field in (*fields(GPTConfig), *fields(TrainingConfig)):
         value = field.default
@@ -107,7 +107,7 @@ def config_table(model_settings: Settings | None = None) -> Table:
     return table
 
 
-def say_what_overrides_config(table: Table) -> None:
+def say_what_overrides_config(table: SettingsTable) -> None:
     """Tells the user which fixed defaults of config.py were overridden by something other than a flag."""
     ignored = {"out_dir"}
     if not capabilities(table.model_config).follows_config:  # the model runs in transformers, not in model.py
@@ -126,7 +126,7 @@ def repeated_flag(name: str, values: list[str] | None) -> list[str]:
     return [word for value in values or [] for word in (f"--{name}", value)]
 
 
-def require_named_by_user(table: Table, name: str) -> None:
+def require_named_by_user(table: SettingsTable, name: str) -> None:
     """Refuses a setting that names Python files, unless it comes from a flag or from config.py.
 
     Otherwise, someone else's checkpoint or config.json could run code on this machine.
@@ -143,7 +143,7 @@ def padded(vocab_size: int) -> int:
     return 64 * math.ceil(vocab_size / 64)
 
 
-def keep_architecture(table: Table, stored: GPTConfig, description: str, changeable: tuple[str, ...]) -> None:
+def keep_architecture(table: SettingsTable, stored: GPTConfig, description: str, changeable: tuple[str, ...]) -> None:
     """Copies a trained model's architecture into the table, and refuses a user's setting that contradicts it.
 
     The user may change the settings in `changeable`. `description` names the model in messages.
@@ -163,7 +163,7 @@ def keep_architecture(table: Table, stored: GPTConfig, description: str, changea
         table[name] = Setting(value, "saved", description)
 
 
-def keep_base_architecture(table: Table, base: GPTConfig) -> None:
+def keep_base_architecture(table: SettingsTable, base: GPTConfig) -> None:
     """Applies `keep_architecture` for fine-tuning. The context may always be shorter, and with RoPE also longer."""
     context = table["block_size"]
     if context.value > base.block_size and not table.is_set_by_user("block_size"):
@@ -183,7 +183,9 @@ def fine_tuning_defaults(requested: Settings, base: Checkpoint) -> Settings:
     return config.LORA if requested.get("lora_rank") and optimizer == "adamw" else config.FINE_TUNING
 
 
-def new_table(options: TrainOptions, from_file: Settings, from_flags: Settings, base: Checkpoint | None) -> Table:
+def new_table(
+    options: TrainOptions, from_file: Settings, from_flags: Settings, base: Checkpoint | None
+) -> SettingsTable:
     """Returns the settings of a new run. `base` is the model to fine-tune, if there is one."""
     table = config_table(vars(base.config) if base else None)
     chosen_presets = presets.find_all(options.preset)
@@ -221,7 +223,7 @@ def new_table(options: TrainOptions, from_file: Settings, from_flags: Settings, 
     return table
 
 
-def resumed_table(options: TrainOptions, from_file: Settings, from_flags: Settings, resumed: Resumed) -> Table:
+def resumed_table(options: TrainOptions, from_file: Settings, from_flags: Settings, resumed: Resumed) -> SettingsTable:
     """Returns the settings of a resumed run. It refuses a change to a setting that must stay fixed during a run.
 
     A "restart" is `--resume auto` repeating the command that began the run, as a job scheduler does.
@@ -263,7 +265,9 @@ def resumed_table(options: TrainOptions, from_file: Settings, from_flags: Settin
     return table
 
 
-def read_request(options: TrainOptions, from_flags: Settings) -> tuple[Table, Checkpoint | None, Resumed | None]:
+def read_request(
+    options: TrainOptions, from_flags: Settings
+) -> tuple[SettingsTable, Checkpoint | None, Resumed | None]:
     """Returns the requested settings, the checkpoint to fine-tune or resume, and the state of the resumed run."""
     from_flags = {name: value for name, value in from_flags.items() if name not in vars(options)}
     from_file = read_config(Path(options.config)) if options.config else {}

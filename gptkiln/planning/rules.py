@@ -31,7 +31,7 @@ from gptkiln.planning.table import (
     REGULARISATION,
     USER_SOURCES,
     Setting,
-    Table,
+    SettingsTable,
 )
 from gptkiln.weights import head_start
 
@@ -45,7 +45,7 @@ MANY_EPOCHS_REASON = "for this many epochs, the regularisation is raised"
 ANNOUNCED_REASONS = (fitting.FITS_CHATS_REASON, MANY_EPOCHS_REASON, fitting.FITS_MEMORY_REASON)
 
 
-def vocabulary(table: Table, plan: Plan) -> None:
+def vocabulary(table: SettingsTable, plan: Plan) -> None:
     """Sets vocab_size from the data's tokenizer, and refuses a value that is too small for it."""
     if not plan.data:
         return
@@ -64,12 +64,12 @@ def vocabulary(table: Table, plan: Plan) -> None:
         raise UserError(f"--vocab_size is below the {needed:,} of {plan.data.path}; leave it out")
 
 
-def bigram_buckets(table: Table, plan: Plan) -> None:
+def bigram_buckets(table: SettingsTable, plan: Plan) -> None:
     if table.model_config.bigram_embeddings and not plan.checkpoint:
         table.fill("from the vocabulary", bigram_buckets=budget.bigram_buckets(table["vocab_size"].value))
 
 
-def size_for_the_time(table: Table, plan: Plan) -> None:
+def size_for_the_time(table: SettingsTable, plan: Plan) -> None:
     """Under --train_minutes, chooses the width from the time and the amount of text, and the rest from the width."""
     if not plan.minutes:
         return
@@ -88,19 +88,19 @@ def size_for_the_time(table: Table, plan: Plan) -> None:
     table.fill(reason, schedule="wsd", decay_fraction=0.7, min_lr=0.0)
 
 
-def context(table: Table, plan: Plan) -> None:
+def context(table: SettingsTable, plan: Plan) -> None:
     """For conversations, sets a context that holds the longest one, as far as the model and the memory allow."""
     if plan.data and plan.data.chat_datasets:
         fitting.set_context(table, plan, max(MIN_CHAT_CONTEXT, *map(load.context_for, plan.data.chat_datasets)))
 
 
-def objective_defaults(table: Table, plan: Plan) -> None:
+def objective_defaults(table: SettingsTable, plan: Plan) -> None:
     """Lets the training objective, such as DPO, set its own defaults."""
     check_shape(table.model_config)
     plan.objective.configure(table, plan)
 
 
-def data_fits_context(table: Table, plan: Plan) -> None:
+def data_fits_context(table: SettingsTable, plan: Plan) -> None:
     """Refuses training or validation data that cannot supply a sequence of the context length."""
     length = table.model_config.block_size
     if plan.data:
@@ -110,7 +110,7 @@ def data_fits_context(table: Table, plan: Plan) -> None:
         len(data.rows("val", length))  # building the sequences raises an error if no conversation fits
 
 
-def anchor(table: Table, plan: Plan) -> None:
+def anchor(table: SettingsTable, plan: Plan) -> None:
     """Checks --anchor, a penalty that keeps a chat model's other answers from changing during fine-tuning."""
     if not table.cfg.anchor:
         return
@@ -120,7 +120,7 @@ def anchor(table: Table, plan: Plan) -> None:
         raise UserError("--anchor keeps the answers that a model had before it was tuned; start anew with --init_from")
 
 
-def question_metrics(table: Table, plan: Plan) -> None:
+def question_metrics(table: SettingsTable, plan: Plan) -> None:
     """Checks --metric, which names the functions that score the model's replies to --questions."""
     cfg = table.cfg
     if cfg.metric and not cfg.questions:
@@ -129,7 +129,7 @@ def question_metrics(table: Table, plan: Plan) -> None:
         request.require_named_by_user(table, "metric")
 
 
-def fixed_architecture(table: Table, plan: Plan) -> None:
+def fixed_architecture(table: SettingsTable, plan: Plan) -> None:
     """Refuses settings that would have no effect, since the model runs in transformers and not in model.py."""
     if not plan.checkpoint or capabilities(plan.checkpoint.config).follows_config:
         return
@@ -141,7 +141,7 @@ def fixed_architecture(table: Table, plan: Plan) -> None:
         raise UserError(f"--block_size must be at most this model's context, {longest:,}")
 
 
-def batch(table: Table, plan: Plan) -> None:
+def batch(table: SettingsTable, plan: Plan) -> None:
     """Sets the batch sizes, so that target_batch = batch_size x gradient_accumulation_steps x ranks.
 
     `target_batch` is the global batch, in sequences, and `batch_size` is the micro-batch.
@@ -171,7 +171,7 @@ def batch(table: Table, plan: Plan) -> None:
     table.fill("eval_iters x batch_size", eval_sequences=table.cfg.eval_sequences or table.cfg.eval_iters * size)
 
 
-def steps_for_epochs(table: Table, plan: Plan, epochs: float) -> int:
+def steps_for_epochs(table: SettingsTable, plan: Plan, epochs: float) -> int:
     """Returns the step at which --epochs ends. The epochs are counted from where the run began on this data."""
     if not plan.data:
         raise UserError("--epochs counts passes over your data; prepare some first")
@@ -180,7 +180,7 @@ def steps_for_epochs(table: Table, plan: Plan, epochs: float) -> int:
     return plan.first_step + max(0, math.ceil(sequences_left / table.cfg.global_batch))
 
 
-def length(table: Table, plan: Plan) -> None:
+def length(table: SettingsTable, plan: Plan) -> None:
     """Sets max_iters from the budget that was given, or else from the sizes of the model and the data."""
     cfg = table.cfg
     model = trained_meta_model(table.model_config, cfg, plan.adapter)
@@ -200,7 +200,7 @@ def length(table: Table, plan: Plan) -> None:
         raise UserError(f"{where}, so there is nothing to do; {HOW_TO_CONTINUE}")
 
 
-def epochs_from_scratch(table: Table, plan: Plan) -> float:
+def epochs_from_scratch(table: SettingsTable, plan: Plan) -> float:
     """Returns the number of epochs that a new model will train for.
 
     For fine-tuning it returns 1, so that the regularisation and the learning rate are not adjusted for repeated text.
@@ -212,7 +212,7 @@ def epochs_from_scratch(table: Table, plan: Plan) -> float:
     return tokens / plan.data.training_tokens(context)
 
 
-def rate_scale(table: Table, plan: Plan) -> None:
+def rate_scale(table: SettingsTable, plan: Plan) -> None:
     """Sets the learning-rate multiplier from the batch size, the number of steps and the number of epochs."""
     cfg = table.cfg
     scale = budget.rate_scale(cfg.global_batch * table.model_config.block_size, cfg.steps)
@@ -222,7 +222,7 @@ def rate_scale(table: Table, plan: Plan) -> None:
     table.fill("from the batch and the length", rate_scale=scale)
 
 
-def regularisation(table: Table, plan: Plan) -> None:
+def regularisation(table: SettingsTable, plan: Plan) -> None:
     """Raises weight decay and dropout for a run of several epochs."""
     raised = budget.regularisation(epochs_from_scratch(table, plan))
     if raised:
@@ -230,7 +230,7 @@ def regularisation(table: Table, plan: Plan) -> None:
         table.fill(MANY_EPOCHS_REASON, OPEN, **raised)
 
 
-def initial_weights(table: Table, plan: Plan) -> None:
+def initial_weights(table: SettingsTable, plan: Plan) -> None:
     """Checks --head_start, which initialises a new model to predict the text's bigrams and to copy from its context.
 
     If the user asks for it where it cannot work, that is an error. Ignoring it would bias a comparison of runs.
@@ -247,7 +247,7 @@ def initial_weights(table: Table, plan: Plan) -> None:
         table.fill("for a short run with a head start", beta1=0.7, muon_momentum=0.85)
 
 
-def decay(table: Table, plan: Plan) -> None:
+def decay(table: SettingsTable, plan: Plan) -> None:
     """Sets where the learning-rate decay ends (lr_decay_iters) and its final value (min_lr).
 
     If a preset or a file gave lr_decay_iters equal to its own max_iters, the decay ends at this run's last step. If it
@@ -266,7 +266,7 @@ def decay(table: Table, plan: Plan) -> None:
         raise UserError(f"--min_lr {min_lr:g} is above --learning_rate {cfg.learning_rate:g}; lower it")
 
 
-def warmup(table: Table, plan: Plan) -> None:
+def warmup(table: SettingsTable, plan: Plan) -> None:
     """Sets warmup_iters, and refuses a warm-up that would outlast the learning-rate schedule."""
     cfg = table.cfg
     end = min(cfg.steps, table["lr_decay_iters"].value)
@@ -298,7 +298,7 @@ def has_too_few_val_conversations(plan: Plan) -> bool:
     return 0 < sum(len(data.ends["val"]) for data in held_out) < MIN_VAL_CONVERSATIONS
 
 
-def evaluation(table: Table, plan: Plan) -> None:
+def evaluation(table: SettingsTable, plan: Plan) -> None:
     """Sets eval_interval, so that a short run is still evaluated several times."""
     cfg = table.cfg
     if has_too_few_val_conversations(plan):
@@ -349,7 +349,7 @@ RULES = (
 )
 
 
-def derived_settings(table: Table, plan: Plan) -> list[str]:
+def derived_settings(table: SettingsTable, plan: Plan) -> list[str]:
     """Returns the settings that should be derived again when the run is repeated from its config.json."""
     was_derived = plan.resumed.training["derived"] if plan.resumed else []
     derived = [x for x in DERIVED if table[x].source in OPEN or (x in was_derived and not table.is_set_by_user(x))]
@@ -371,7 +371,7 @@ def apply_rules(plan: Plan, speed: float | None = None, keep: tuple[str, ...] = 
     """
     plan = replace(plan, speed=speed)
     kept = {name: plan.table[name] for name in keep}
-    table = Table(dict(plan.requested) | {name: Setting(entry.value, "flag") for name, entry in kept.items()})
+    table = SettingsTable(dict(plan.requested) | {name: Setting(entry.value, "flag") for name, entry in kept.items()})
     for rule in RULES:
         rule(table, plan)
     table.update(kept)

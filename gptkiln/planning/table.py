@@ -62,7 +62,7 @@ class Setting:
     given_with: Settings = field(default_factory=dict)  # all the values that came from the same preset, file or rule
 
 
-class Table(dict[str, Setting]):
+class SettingsTable(dict[str, Setting]):
     """All of a run's settings, by name. It is filled from the user's sources first, and then by the planner's rules."""
 
     def of(self, *sources: str) -> Settings:
@@ -81,7 +81,7 @@ class Table(dict[str, Setting]):
         """Whether the user set this setting, with a flag, in a --config file or in config.py."""
         return self[name].source in USER_SOURCES
 
-    def has_length(self) -> bool:
+    def has_run_length(self) -> bool:
         """Whether max_iters or a budget, such as --epochs, has been set."""
         return any(self[name].value for name in ("max_iters", *BUDGETS))
 

@@ -185,7 +185,7 @@ def report(rows: list[Row]) -> str:
     if len(best.values(column)) > 1:
         reference = BASELINE if ARM in best.varied else "best"
         lines += ["", f"Ranked by {column}. Each figure is the mean ± the standard deviation over seeds."]
-        lines += [f"A gap to the {reference} is taken seed by seed, and has its 95% confidence interval in brackets."]
+        lines += [f"A gap to the {reference} is a paired difference, with its 95% confidence interval in brackets."]
     elif best.values(column):
         lines += ["", f"Ranked by {column}. One seed cannot tell a difference from noise; add --seeds 3."]
     if best.values(column):

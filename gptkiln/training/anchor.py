@@ -19,7 +19,7 @@ from torch import Tensor
 
 from config import UserError
 from dataset import Batch
-from gptkiln.common.messages import said_if_slow, say
+from gptkiln.common.messages import say, say_if_slow
 from gptkiln.common.options import Sampling
 from gptkiln.corpus import chat
 from gptkiln.corpus.load import Data
@@ -87,7 +87,7 @@ class Anchor:
             if state.cfg.anchor:
                 say("the model is writing the questions and answers that anchor it; --anchor 0 skips that")
                 anchor_prompts = generate_anchor_prompts(state.model, state.data, state.cfg.seed)
-            with said_if_slow("the model is answering general questions, to measure later how far it has moved"):
+            with say_if_slow("the model is answering general questions, to measure later how far it has moved"):
                 self.record_answers({"anchor": anchor_prompts, "general": general_prompts(state.data.tokenizer)})
         if state.cfg.anchor and "anchor rows" not in self.tensors:
             raise UserError(
@@ -132,7 +132,7 @@ class Anchor:
 
         sequences, top_ids, ref_top_probs = (self.tensors[f"{name} {part}"][indices] for part in PARTS)
         batch = Batch(*sequences.unbind(1))
-        chunked_loss = self.state.route
+        chunked_loss = self.state.route  # a ChunkedLoss: it computes the logits of a few tokens at a time
         # This applies the function to the log-probabilities at each target token, a chunk of tokens at a time.
         divergences, *_ = scoring.map_over_targets(
             self.state.model, batch, chunked_loss, kl_per_token, top_ids, ref_top_probs

@@ -15,7 +15,7 @@ import torch
 import dataset
 from config import UserError
 from dataset import SPLITS
-from gptkiln.common.messages import said_if_slow, say
+from gptkiln.common.messages import say, say_if_slow
 from gptkiln.device import chunks, kernel_checks, memory, model_checks, packing, routes, runtime, shipped
 from gptkiln.device.interface import capabilities
 from gptkiln.planning import estimate
@@ -35,7 +35,7 @@ def check_model(state: State) -> None:
     step_and_data_hash = [state.progress.step, int(state.data.fingerprint[:15], 16)]
     if state.ranks.minimum(*step_and_data_hash) != step_and_data_hash:
         raise UserError("the ranks see different data or checkpoints; every node needs the same data and out_dir")
-    with said_if_slow("checking the model"):
+    with say_if_slow("checking the model"):
         state.has_plain_loss = model_checks.check_model(state.model, state.cfg.allow_lookahead)
     if not state.has_plain_loss:
         say(
@@ -52,7 +52,7 @@ def check_loss(state: State) -> None:
     if not (is_next_token and state.has_plain_loss and shipped.why_code_may_differ()):
         return
     model = state.model
-    batch = state.trial_batch(sequences=1)
+    batch = state.sample_batch(sequences=1)
     with model_checks.with_random_weights(model), runtime.evaluating(model), state.runtime.autocast():
         # Both losses are computed with the same seed. Any numbers that the user's code logs here are discarded.
         with model_checks.repeatable(model), logged.collecting():
@@ -69,7 +69,7 @@ def check_loss(state: State) -> None:
 
 def add_fast_paths(state: State) -> None:
     """Enables the fused kernels that pass their checks, the chunked loss, and any activation checkpointing."""
-    with said_if_slow("checking the speed-ups that suit the model"):
+    with say_if_slow("checking the speed-ups that suit the model"):
         state.route = chunked_loss_for(state)  # `state.route` is the run's ChunkedLoss
     routes.wrap_blocks(state.model, compiled=False, recompute=state.cfg.recompute)
 
@@ -99,7 +99,7 @@ def trial_pass(state: State, batch_size: int) -> bool:
     with model_checks.repeatable(state.model), contextlib.ExitStack() as cleanup:
         cleanup.callback(state.model.zero_grad)
         with state.runtime.autocast():
-            loss, _ = state.training_loss(state.trial_batch(sequences=batch_size))
+            loss, _ = state.training_loss(state.sample_batch(sequences=batch_size))
         loss.backward()
         return all(p.grad is not None for p in state.model.parameters() if p.requires_grad)
 
@@ -126,7 +126,7 @@ def fit_batch(state: State, at_most: int) -> None:
     if state.device.type != "cuda":
         free_bytes = memory.memory_for_training(state.device) - state_bytes
         sizes = [size for size in sizes if size == 1 or estimate.activation_bytes(model, cfg, size) < free_bytes]
-    with said_if_slow("trying which micro-batches fit"):
+    with say_if_slow("trying which micro-batches fit"):
         size = next(filter(fits, sizes), 1)
     torch.cuda.empty_cache()  # NCCL and Triton allocate outside of torch's cache
     state.cfg = with_micro_batch(cfg, state.ranks.size, state.ranks.minimum(size)[0])
@@ -207,7 +207,7 @@ def chunked_loss_for(state: State) -> chunks.ChunkedLoss:
     # The head need not be applied to tokens that are not targets, such as prompts. A GPU needs static shapes, so it
     # keeps the same number of tokens from every sequence: the most targets that any sequence has. A CPU needs no such
     # limit, since it drops every token that is not a target.
-    max_targets_per_sequence = max(state.rows(split).max_targets() for split in SPLITS)
+    max_targets_per_sequence = max(state.sequences(split).max_targets() for split in SPLITS)
     can_skip_non_targets = (
         chunked_loss.rows and max_targets_per_sequence < state.block_size and state.device.type != "cpu"
     )

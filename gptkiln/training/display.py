@@ -13,7 +13,7 @@ from gptkiln.device import memory
 from gptkiln.planning import request
 from gptkiln.training.clock import Clock
 from gptkiln.training.state import State
-from gptkiln.training.trackers import Row
+from gptkiln.training.trackers import LogRow
 from gptkiln.training.verdict import Result
 
 QUIET_SECONDS = 5  # if nothing has been shown for this long, the progress is shown after the next step
@@ -22,7 +22,7 @@ SHOWN_CHARACTERS = 400  # how much of the last generated text sample the final r
 NOT_SHOWN_AS_NAME_AND_VALUE = ("step", "tokens", "seconds", "loss", "norm", "val_loss", "bits_per_byte")
 
 
-def format_metrics(row: Row, names: list[str]) -> list[str]:
+def format_metrics(row: LogRow, names: list[str]) -> list[str]:
     """Returns "name value" for each of these columns of a log row, apart from the omitted or specially shown ones."""
     return [
         f"{name} {row[name]:.4g}"
@@ -55,7 +55,7 @@ class Display:
         if time.perf_counter() - self.last_output_time > QUIET_SECONDS:
             self.progress([], seconds)
 
-    def logged(self, row: Row, columns: list[str]) -> None:
+    def logged(self, row: LogRow, columns: list[str]) -> None:
         """Shows a row of the log. `columns` names the training metrics, then `val_loss` and the validation metrics."""
         validation_start = columns.index("val_loss") if "val_loss" in columns else len(columns)
         parts = format_metrics(row, columns[:validation_start])
@@ -85,7 +85,7 @@ class Display:
         else:
             say(f"step {step}/{last_step}: {text}")
 
-    def validation(self, row: Row, columns: list[str]) -> None:
+    def validation(self, row: LogRow, columns: list[str]) -> None:
         """Prints one line with an evaluation's results, which are these columns of the log row."""
         parts = [f"val {self.state.objective.describe(row['val_loss'])}"]
         if "bits_per_byte" in row:
@@ -133,6 +133,6 @@ class Display:
         other_user_settings = plan.user_settings.keys() - {"data", "out_dir", "device"}
         if starts_from_checkpoint or other_user_settings or plan.cfg.head_start:
             return False
-        is_within_one_epoch = self.state.progress.sequences <= len(self.state.rows("train"))
+        is_within_one_epoch = self.state.progress.sequences <= len(self.state.sequences("train"))
         has_cpu_default_size = plan.table["n_embed"].reason == request.CPU_VALUES  # why that setting has its value
         return is_within_one_epoch and has_cpu_default_size

@@ -15,7 +15,7 @@ from typing import Any
 
 from config import Settings, UserError
 from gptkiln.common import flags
-from gptkiln.common.messages import STOPPED, command, said_if_slow
+from gptkiln.common.messages import STOPPED, command, say_if_slow
 from gptkiln.common.options import TrainOptions
 from gptkiln.device import cpu, cpu_threads, memory, runtime
 from gptkiln.device.distributed import Ranks, joined_ranks
@@ -74,7 +74,7 @@ class Driver:
     def run(self, user_settings: Settings, started: float, on_second_ctrl_c: Any) -> Result | None:
         """Plans the run, builds the model and trains it. A dry run prints the plan and returns None."""
         with joined_ranks() as ranks:
-            with ranks.only_rank_0_prints(), said_if_slow("opening the model and the data"):
+            with ranks.only_rank_0_prints(), say_if_slow("opening the model and the data"):
                 plan = plan_run(user_settings, ranks)
             if user_settings.get("dry_run"):
                 print(planner.dry_run_report(plan))
@@ -111,7 +111,7 @@ class Driver:
         # Compiling, and initialising from the data's statistics (--head_start), take too long for a throwaway model.
         trial_plan = replace(plan, cfg=replace(plan.cfg, compile=False, head_start=False))
         # The trial's messages are hidden, since setting up the real run prints them again.
-        with said_if_slow("timing this machine"), contextlib.redirect_stderr(io.StringIO()):
+        with say_if_slow("timing this machine"), contextlib.redirect_stderr(io.StringIO()):
             speed = self.measure_speed(self.set_up(trial_plan, ranks))
         gc.collect()  # the state and its objective form a reference cycle, which holds the model's memory
         return speed

@@ -1,7 +1,7 @@
 """Evaluates a run's model on a fixed set of sequences, using train.py's `estimate_loss`, and generates text samples.
 
 In this file a `TextRows`, which `data.rows(split, block_size)` returns, is a split of the data viewed as a list of
-sequences. A `Row` is a row of the training log: a dict of metrics by name.
+sequences. A `LogRow` is a row of the training log: a dict of metrics by name.
 """
 
 import math
@@ -21,7 +21,7 @@ from gptkiln.inference.decoder import decoder_for
 from gptkiln.inference.generate import generate, prompt_ids
 from gptkiln.training import logged
 from gptkiln.training.state import LossFunction, State
-from gptkiln.training.trackers import Row
+from gptkiln.training.trackers import LogRow
 from model import IGNORE
 
 DEFAULT_SAMPLE_TOKENS = 40  # the length of a generated sample, unless --sample_tokens is given
@@ -60,7 +60,7 @@ def bytes_per_token(state: State, split_sequences: TextRows, count: int | None) 
     return byte_count / target_count
 
 
-def split_loss(state: State, split: str, sequences: int | None = None) -> Row:
+def split_loss(state: State, split: str, sequences: int | None = None) -> LogRow:
     """Returns a split's loss and bits per byte, on up to `sequences` sequences.
 
     For a mixture of datasets (--mix), these are weighted means, and each dataset's own loss is returned too.
@@ -81,7 +81,7 @@ def split_loss(state: State, split: str, sequences: int | None = None) -> Row:
     return row | by_dataset
 
 
-def watched_losses(state: State) -> Row:
+def watched_losses(state: State) -> LogRow:
     """Returns the next-token loss on each dataset of --watch, which the run evaluates but does not train on."""
 
     def next_token_loss(model: LanguageModel, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
@@ -96,7 +96,7 @@ def watched_losses(state: State) -> Row:
     }
 
 
-def question_scores(state: State) -> Row:
+def question_scores(state: State) -> LogRow:
     """Generates replies to the --questions, and returns the mean of each metric. The ranks share the questions."""
     question_set = state.questions
     if not question_set:
@@ -135,7 +135,7 @@ def sample(state: State) -> str:
     if chat_datasets:  # prompt with the first validation conversation, up to where its mask marks the first reply
         prompt_length = max(1, int(chat_datasets[0].masks["val"].argmax()))
         prompt = chat_datasets[0].splits["val"].read(np.array([0]), prompt_length)[0].tolist()
-        tokenizer = chat.without_healing(tokenizer)  # token healing would change the prompt's last token
+        tokenizer = chat.without_token_healing(tokenizer)  # token healing would change the prompt's last token
     use_cuda_graph = runtime.has_graphs(state.device)
     with runtime.evaluating(state.model):
         decoder = decoder_for(state.model, 1, len(prompt) + sampling.max_new_tokens, use_cuda_graph)

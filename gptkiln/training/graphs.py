@@ -1,9 +1,9 @@
 """Records train.py's `update` as one CUDA graph, so that the GPU never waits for Python to launch a kernel.
 
 A replay launches the recorded kernels on the same tensors, and runs none of the Python around them. Before each replay
-we fill in the batch and the learning rates; every other Python value stays as it was when recorded. An edit could
-depend on such a value, so a graph is the default only if the scripts are unedited (see device/shipped.py). A graph is
-used only after a few replays have given the same results as eager updates.
+we fill in the batch and the learning rates; every other Python value stays as it was when recorded. A user's edit
+of train.py or model.py could depend on such a value, so a graph is the default only if those scripts are unedited (see
+device/shipped.py). A graph is used only after a few replays have given the same results as eager updates.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from dataset import Batch
-from gptkiln.common.messages import first_line, said_if_slow, say
+from gptkiln.common.messages import first_line, say, say_if_slow
 from gptkiln.device import cuda_graph, runtime
 from gptkiln.training import logged, metrics
 from gptkiln.training.state import State
@@ -31,8 +31,8 @@ Update = Callable[[State, Batch], tuple[Tensor, Tensor]]  # train.update, which 
 SetLearningRates = Callable[[State], None]  # train.set_learning_rates
 Samples = dict[str, Tensor]  # a subset of the elements of each tensor that is compared, by the tensor's name
 
-# Settings of the check, which compares a few replays with eager updates
-# Each checked update multiplies the learning rate by one of these, so the rate varies even under a constant schedule.
+# These are the settings of the check, which compares a few replays with eager updates.
+# Each update in the check multiplies the learning rate by one of these, so the rate varies under any schedule.
 RATE_FACTORS = (0.5, 0.125, 0.25, 0.75)
 MICRO_BATCHES_PER_CHECKED_UPDATE = 2  # more micro-batches would only repeat the same code
 SAMPLED_ELEMENTS = 4096  # about this many elements of each tensor are compared
@@ -52,7 +52,7 @@ def graphed(update: Update, set_learning_rates: SetLearningRates, state: State) 
     if not state.runtime.cuda_graphs or state.progress.step >= state.last_step:
         return update
     try:
-        with said_if_slow("recording a step as a CUDA graph, and checking it"):
+        with say_if_slow("recording a step as a CUDA graph, and checking it"):
             return record_and_check(update, set_learning_rates, state)
     except (UnsafeGraph, RuntimeError) as error:  # if the model itself is at fault, eager training raises again
         say(f"training without CUDA graphs, which is slower but gives the same model: {first_line(error)}")
@@ -68,7 +68,7 @@ def graphed(update: Update, set_learning_rates: SetLearningRates, state: State) 
 def step_seconds(update: Update, set_learning_rates: SetLearningRates, state: State) -> float:
     """Times an update as training will run it, eagerly or as a graph, and then restores the state."""
     fast_update = graphed(update, set_learning_rates, state)
-    batch = state.trial_batch()
+    batch = state.sample_batch()
     times: list[float] = []
     with temporary_changes(state):
         state.progress.step += 1
@@ -86,8 +86,8 @@ def record_and_check(update: Update, set_learning_rates: SetLearningRates, state
     if not isinstance(state.optimizer, Optimizer):
         raise UnsafeGraph(f"a graph would keep the first learning rate of {type(state.optimizer).__name__}")
     batch_size = min(state.cfg.global_batch, MICRO_BATCHES_PER_CHECKED_UPDATE * state.cfg.batch_size)
-    static_batch = state.trial_batch(0, batch_size)
-    batches = [state.trial_batch(1 + index, batch_size) for index in range(len(RATE_FACTORS))]
+    static_batch = state.sample_batch(0, batch_size)
+    batches = [state.sample_batch(1 + index, batch_size) for index in range(len(RATE_FACTORS))]
     torch.cuda.empty_cache()  # memory that the default stream has cached is of no use to another stream
 
     with temporary_changes(state) as rewind, cuda_graph.side_stream(state.device):
@@ -106,11 +106,12 @@ def record_and_check(update: Update, set_learning_rates: SetLearningRates, state
         # Record again with the full number of micro-batches. Recording runs no kernels, so this is quick.
         if batch_size < state.cfg.global_batch:
             del replay
-            replay = record(update, set_learning_rates, state, state.trial_batch())
+            replay = record(update, set_learning_rates, state, state.sample_batch())
 
-        # The graph holds on to its memory, so run an evaluation now, to find out whether it fits in what is left.
+        # The graph keeps its memory, so check now that an evaluation fits in the rest. One forward pass shows that,
+        # unless evaluations also estimate the Fisher diagonal (--log_sharpness), which needs a backward pass.
         if state.cfg.log_sharpness:
-            metrics.at_evaluation(state)
+            metrics.compute_eval_metrics(state)
         else:
             metrics.is_model_finite(state)
     return replay
@@ -127,8 +128,8 @@ def record(update: Update, set_learning_rates: SetLearningRates, state: State, s
         state.optimizer.send_learning_rates()
 
     with logged.collecting() as logged_by_schedule:
-        # Copy the rates to the GPU before recording. The update then finds them unchanged, and so does not record
-        # a copy that would restore these same rates in every replay.
+        # The optimizer copies the learning rates to the GPU only when they have changed. Copy them before recording,
+        # or the graph would record that copy, and restore these same rates in every replay.
         send_learning_rates()
     tokens_before = state.progress.tokens
     # Each replay writes new values into the tensors that the update logged while it was recorded.
@@ -192,8 +193,8 @@ def changing_tensors(state: State) -> dict[str, Tensor]:
     tensors |= dict(state.model.named_buffers())
     if isinstance(state.optimizer, Optimizer):
         tensors |= state.optimizer.named_state()
-    tensors |= {f"extra state {name}": tensor for name, tensor in state.extra.items()}
-    tensors["count of skipped updates"] = state.skipped
+    tensors |= {f"extra state {name}": tensor for name, tensor in state.extra.items()}  # the user's own tensors
+    tensors["count of consecutive skipped updates"] = state.consecutive_skipped
     tensors["total of skipped updates"] = state.skipped_total
     return tensors
 
@@ -250,7 +251,7 @@ def compare(initial: Samples, eager: Samples, eager_again: Samples, replayed: Sa
         return (a.nan_to_num(0, 0, 0) - b.nan_to_num(0, 0, 0)).double().norm().item()
 
     for kind, expected in eager.items():
-        zeros = torch.zeros_like(expected)  # a number may be logged in only some steps
+        zeros = torch.zeros_like(expected)  # a metric might be logged in only some steps
         eager_change = distance(expected, initial.get(kind, zeros))
         allowed_error = TOLERANCE * eager_change + 3 * distance(expected, eager_again.get(kind, zeros))
         if distance(expected, replayed.get(kind, zeros)) > allowed_error:

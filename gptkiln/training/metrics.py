@@ -13,7 +13,7 @@ from gptkiln.device import memory, runtime
 from gptkiln.device.chunks import sum_in_chunks
 from gptkiln.training import evaluation, logged
 from gptkiln.training.state import State
-from gptkiln.training.trackers import Row
+from gptkiln.training.trackers import LogRow
 from model import GPT
 from optim import parameter_roles
 
@@ -24,7 +24,7 @@ def trainable_param_norm(model: GPT) -> float:
     return torch.nn.utils.get_total_norm([p for p in model.parameters() if p.requires_grad]).item()
 
 
-def at_log(state: State, tokens_per_second: float) -> Row:
+def compute_step_metrics(state: State, tokens_per_second: float) -> LogRow:
     """Returns the numbers that are logged every --log_interval steps, besides those given to `log`."""
     model = state.model
     row = {
@@ -51,7 +51,7 @@ def at_log(state: State, tokens_per_second: float) -> Row:
     return row
 
 
-def validation(state: State) -> Row:
+def validation(state: State) -> LogRow:
     """Returns the validation loss, and the other validation metrics that this run's objective and flags call for."""
     with logged.collecting() as user_metrics:
         row = state.objective.validate()
@@ -61,7 +61,7 @@ def validation(state: State) -> Row:
     return row | evaluation.watched_losses(state) | state.anchor.drift() | evaluation.question_scores(state)
 
 
-def at_evaluation(state: State) -> Row:
+def compute_eval_metrics(state: State) -> LogRow:
     """Returns the further numbers that are logged every --eval_interval steps."""
     row = validation(state)
     if state.cfg.eval_train:

@@ -61,7 +61,7 @@ class Rewards:
             reply.record = dict.fromkeys(self.prompts["train"].columns) | json.loads(prompt.record)
         return reply
 
-    def judge(self, prompts: list[Prompt], reply_ids: list[list[int]]) -> tuple[Tensor, dict[str, float]]:
+    def score(self, prompts: list[Prompt], reply_ids: list[list[int]]) -> tuple[Tensor, dict[str, float]]:
         """Scores the replies. Returns each reply's reward, and the metrics to log, which are means over all ranks.
 
         A reward function may give a reply no score, which becomes NaN. A reply's reward is the weighted sum of its
@@ -70,11 +70,11 @@ class Rewards:
         """
         state = self.state
 
-        def score() -> tuple[list[Reply], dict[str, list[float]]]:
+        def call_functions() -> tuple[list[Reply], dict[str, list[float]]]:
             replies = [self.make_reply(prompt, ids) for prompt, ids in zip(prompts, reply_ids, strict=True)]
             return replies, self.scorer.score(replies, max(0, state.progress.step - 1), state.cfg.steps)
 
-        replies, scores_by_function = state.run_users_code(score)
+        replies, scores_by_function = state.run_users_code(call_functions)
         # The shape of `scores` is (reward functions, replies).
         scores = torch.tensor(list(scores_by_function.values()), dtype=torch.float64)
         names = [spec.name for spec in self.scorer.specs]

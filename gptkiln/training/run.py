@@ -15,7 +15,7 @@ from typing import Any
 
 from config import UserError
 from gptkiln.common import project, storage
-from gptkiln.common.messages import DIVERGED, program, said_if_slow, say, shell_join
+from gptkiln.common.messages import DIVERGED, program, say, say_if_slow, shell_join
 from gptkiln.device import meta_model, runtime
 from gptkiln.planning import estimate, planner, report, rules
 from gptkiln.planning.resumed import Progress, run_of
@@ -25,7 +25,7 @@ from gptkiln.training.display import Display
 from gptkiln.training.saving import Saver
 from gptkiln.training.signals import Interrupted
 from gptkiln.training.state import State, StepFailed
-from gptkiln.training.trackers import Row
+from gptkiln.training.trackers import LogRow
 from gptkiln.weights import checkpoint, lora
 
 
@@ -57,7 +57,7 @@ class Run:
         self.trainable_at_start = {p for p in state.model.parameters() if p.requires_grad}
         self.sample: str | None = None  # the text that the model generated at the latest evaluation
         self.best_bits_per_byte = None
-        self.history: list[Row] = []  # the log's evaluations, and the training losses between them
+        self.history: list[LogRow] = []  # the log's evaluations, and the training losses between them
 
         if resumed:
             rows = trackers.read_log(run_of(resumed.path) / "training_log.csv", from_step=0)
@@ -196,7 +196,7 @@ class Run:
     def run_missed_evaluation(self) -> None:
         """Evaluates the resumed step, adds the results to that step's row of the log, and saves."""
         progress = self.state.progress
-        eval_metrics = metrics.at_evaluation(self.state)
+        eval_metrics = metrics.compute_eval_metrics(self.state)
         row = self.history.pop() | eval_metrics
         if self.state.objective.is_done(eval_metrics):
             progress.last_step = progress.step
@@ -256,16 +256,16 @@ class Run:
             last_step = state.progress.step + remaining_steps
             state.progress.last_step = min(last_step, state.objective.last_possible_step or last_step)
 
-    def training_metrics(self) -> tuple[Row, list[str]]:
+    def training_metrics(self) -> tuple[LogRow, list[str]]:
         """Returns the latest step's row of the log, and the names that were passed to `log`. Syncs with the device."""
         state = self.state
-        skipped = int(state.skipped)
+        skipped = int(state.consecutive_skipped)
         if skipped >= min(state.cfg.max_skipped, state.last_step):
             raise self.diverged(f"the last {skipped} gradients were not finite")
         tokens_per_second = (state.progress.tokens - self.logged_tokens) / self.clock.lap()
         self.logged_tokens = state.progress.tokens
         user_metrics = logged.stack[-1].take_means(state.ranks)
-        row = {"step": state.progress.step} | metrics.at_log(state, tokens_per_second)
+        row = {"step": state.progress.step} | metrics.compute_step_metrics(state, tokens_per_second)
         for name in user_metrics:
             if name in row or name == "val_loss":
                 raise UserError(f"log({name!r}, ...) would replace a column of the run's own; choose another name")
@@ -281,7 +281,7 @@ class Run:
         row, shown_columns = self.training_metrics()
         with self.clock.paused(self.clock.evaluation_times), self.announce_if_slow("evaluating"):
             try:
-                eval_metrics = trackers.numbers(metrics.at_evaluation(state))
+                eval_metrics = trackers.numbers(metrics.compute_eval_metrics(state))
             except (StepFailed, Interrupted):
                 self.write_row(row, shown_columns)  # a resumed run adds the evaluation
                 raise
@@ -302,7 +302,7 @@ class Run:
             self.sample = state.objective.sample()
             self.call_trackers("text", state.progress.step, self.sample)
 
-    def write_row(self, row: Row, shown_columns: list[str]) -> None:
+    def write_row(self, row: LogRow, shown_columns: list[str]) -> None:
         """Sends a row to the trackers and the terminal. The terminal shows its usual columns and `shown_columns`."""
         row = trackers.numbers(row)
         self.history.append(row if "val_loss" in row else {name: row[name] for name in ("step", "loss") if name in row})
@@ -362,7 +362,7 @@ class Run:
 
     def announce_if_slow(self, what: str) -> contextlib.AbstractContextManager:
         """On rank 0, prints `what` if the block takes more than a few seconds."""
-        return said_if_slow(what) if self.writes else contextlib.nullcontext()
+        return say_if_slow(what) if self.writes else contextlib.nullcontext()
 
     # The result
 

@@ -91,7 +91,9 @@ class State:
 
         self.progress = Progress()
         self.learning_rate = 0.0  # of the last update, before any parameter group's multiplier
-        self.skipped = torch.zeros((), device=self.device)  # consecutive updates whose gradient was not finite
+        self.consecutive_skipped = torch.zeros(
+            (), device=self.device
+        )  # consecutive updates whose gradient was not finite
         self.skipped_total = torch.zeros((), device=self.device)
         self.initial_val_loss: float | None = None  # before the first update
         self.has_plain_loss = True  # whether val_loss is the ordinary cross-entropy; an edit may change the loss
@@ -193,7 +195,7 @@ class State:
         internal = meta_model.internal_settings(settings)  # the model's fields that no flag can set
         return {name: without_password(value) for name, value in settings.items() if name not in internal}
 
-    def rows(self, split: str) -> dataset.TextRows:
+    def sequences(self, split: str) -> dataset.TextRows:
         """Returns the "train" or "val" split as sequences of the model's context length. A "row" is one sequence."""
         return self.data.rows(split, self.block_size)
 
@@ -201,10 +203,10 @@ class State:
         """Turns the data loader's array, in which inputs, targets and so on are stacked, into a Batch on the device."""
         return runtime.on_device(stacked, self.device)
 
-    def trial_batch(self, number: int = 0, sequences: int | None = None) -> Batch:
+    def sample_batch(self, number: int = 0, sequences: int | None = None) -> Batch:
         """Returns the `number`th batch of a fixed order of the training data, for a check or a timing."""
         sequences = sequences or self.cfg.global_batch // self.ranks.size
-        return self.on_device(self.rows("train").shuffled(0, number * sequences, sequences))
+        return self.on_device(self.sequences("train").shuffled(0, number * sequences, sequences))
 
     def seed_dropout(self) -> None:
         """Seeds the device's random generator from the step's number, so that a resumed run repeats its dropout."""
@@ -218,7 +220,7 @@ class State:
     def count_skipped(self, finite: Tensor) -> None:
         """Counts a step if its gradient was not finite. It works in place, so that a CUDA graph's replays count too."""
         is_skipped = ~finite
-        self.skipped.add_(1).mul_(is_skipped)
+        self.consecutive_skipped.add_(1).mul_(is_skipped)
         self.skipped_total.add_(is_skipped)
 
     def changed_requires_grad(self) -> dict[str, bool]:

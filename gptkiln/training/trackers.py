@@ -18,18 +18,18 @@ from config import Settings, TrainingConfig, UserError
 from gptkiln.common.messages import first_line, import_extra, say
 from gptkiln.common.storage import replacing, sync
 
-Row = dict[str, Any]  # one row of the training log: metrics by name, including "step"
+LogRow = dict[str, Any]  # one row of the training log: metrics by name, including "step"
 # The CSV's first columns. "norm" is the gradient's norm.
 COLUMNS = ["step", "loss", "norm", "lr", "tok_per_sec", "val_loss"]
 CLOSE_TIMEOUT_SECONDS = 15  # the seconds that a finished run waits for W&B or MLflow to receive the remaining metrics
 
 
-def numbers(row: Row) -> Row:
+def numbers(row: LogRow) -> LogRow:
     """Returns the row with each tensor or NumPy value as a Python number, which is all that a log can hold."""
     return {name: value.item() if hasattr(value, "item") else value for name, value in row.items()}
 
 
-def parse_log(path: Path) -> tuple[list[Row], int]:
+def parse_log(path: Path) -> tuple[list[LogRow], int]:
     """Returns the rows of a training_log.csv, even if a spreadsheet saved it, and the number of unreadable lines.
 
     An unfinished last line, from a crash or from a run that is still going, is ignored.
@@ -41,7 +41,7 @@ def parse_log(path: Path) -> tuple[list[Row], int]:
     def parse_number(cell: str) -> float:
         return int(cell) if cell.isdigit() else float(cell if delimiter == "," else cell.replace(",", "."))
 
-    rows: list[Row | None] = []
+    rows: list[LogRow | None] = []
     for cells in csv.DictReader(io.StringIO(text), delimiter=delimiter):
         try:
             row = {name: parse_number(cell) for name, cell in cells.items() if cell != ""}
@@ -53,7 +53,7 @@ def parse_log(path: Path) -> tuple[list[Row], int]:
     return [row for row in rows if row], rows.count(None)
 
 
-def read_log(path: Path, from_step: int = 1) -> list[Row]:
+def read_log(path: Path, from_step: int = 1) -> list[LogRow]:
     """Returns the log's rows from `from_step` on. Step 0 is the initial evaluation, which has no training loss."""
     return [row for row in parse_log(path)[0] if row["step"] >= from_step]
 
@@ -61,7 +61,7 @@ def read_log(path: Path, from_step: int = 1) -> list[Row]:
 class Csv:
     """Writes training_log.csv. It starts by rewriting the file with `history`, the rows up to the current step."""
 
-    def __init__(self, path: Path, history: list[Row]) -> None:
+    def __init__(self, path: Path, history: list[LogRow]) -> None:
         self.path = path
         unreadable_lines = parse_log(path)[1]
         if unreadable_lines:
@@ -72,14 +72,14 @@ class Csv:
             )
         self.rewrite(history)
 
-    def rewrite(self, rows: list[Row]) -> None:
+    def rewrite(self, rows: list[LogRow]) -> None:
         self.columns = list(dict.fromkeys(itertools.chain(COLUMNS, *rows)))
         with replacing(self.path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
             writer = csv.DictWriter(file, self.columns, lineterminator="\n")
             writer.writeheader()
             writer.writerows(rows)
 
-    def log(self, row: Row) -> None:
+    def log(self, row: LogRow) -> None:
         if row.keys() - self.columns or not self.path.exists():  # a new metric gets a new column
             self.rewrite([*read_log(self.path, from_step=0), row])
         else:
@@ -125,7 +125,7 @@ class TensorBoard:
         self.records.write(self.event(wall_time=time.time(), step=step, **content).SerializeToString())
         self.file.flush()
 
-    def log(self, row: Row) -> None:
+    def log(self, row: LogRow) -> None:
         values = [{"tag": "train_loss" if k == "loss" else k, "simple_value": x} for k, x in row.items() if k != "step"]
         self.write(row["step"], summary={"value": values})
 
@@ -179,7 +179,7 @@ class Wandb:
         self.first_step = self.run.step
         self.sample: dict[str, Any] = {}  # the latest generated text, which is sent with the next row
 
-    def log(self, row: Row) -> None:
+    def log(self, row: LogRow) -> None:
         if row["step"] >= self.first_step:  # W&B already has the earlier steps, and would warn about them
             self.run.log({k: v for k, v in row.items() if k != "step"} | self.sample, step=row["step"], commit=True)
         self.sample = {}
@@ -215,7 +215,7 @@ class Mlflow:
         )
         self.monitor.start()
 
-    def log(self, row: Row) -> None:
+    def log(self, row: LogRow) -> None:
         if row["step"] not in self.logged_steps:
             now = int(time.time() * 1000)
             self.unsent += [self.entities.Metric(k, x, now, row["step"]) for k, x in row.items() if k != "step"]
@@ -241,13 +241,13 @@ class Mlflow:
 class BackgroundTracker(Guarded):
     """Runs the tracker for W&B or MLflow on a thread, so that a slow or failing service does not affect training."""
 
-    def __init__(self, name: str, connect: Callable[[], Any], history: list[Row]) -> None:
+    def __init__(self, name: str, connect: Callable[[], Any], history: list[LogRow]) -> None:
         super().__init__(f"{name} is missing metrics, which training_log.csv has", None)
         self.calls: queue.Queue[tuple[Any, ...]] = queue.Queue(maxsize=10_000)
         self.thread = threading.Thread(target=self.serve, args=(connect, history), daemon=True)
         self.thread.start()
 
-    def serve(self, connect: Callable[[], Any], history: list[Row]) -> None:
+    def serve(self, connect: Callable[[], Any], history: list[LogRow]) -> None:
         """The thread's body: connects to the service, and passes it the queued calls until "close" arrives."""
         try:
             self.tracker = connect()
@@ -287,7 +287,9 @@ def check_installed(cfg: TrainingConfig) -> None:
         say("MLflow will have no GPU metrics; for them, pip install nvidia-ml-py")
 
 
-def open_trackers(cfg: TrainingConfig, settings: Settings, run_id: str, step: int, history: list[Row]) -> list[Guarded]:
+def open_trackers(
+    cfg: TrainingConfig, settings: Settings, run_id: str, step: int, history: list[LogRow]
+) -> list[Guarded]:
     """Opens the trackers of a run that has finished `step` steps, whose log so far is `history`."""
     folder = Path(cfg.out_dir)
     history = list(history)  # a copy, since the services read it on their own threads

@@ -12,7 +12,7 @@ from typing import Literal
 import torch
 
 from gptkiln.training.state import State
-from gptkiln.training.trackers import Row
+from gptkiln.training.trackers import LogRow
 
 LARGE_DRIFT = 0.3  # the drift, in nats per token, at which a model begins to answer simple questions wrongly
 
@@ -36,24 +36,24 @@ class Result:
     scores: dict[str, float] = field(default_factory=dict)
 
 
-def best_row(state: State, log_rows: list[Row]) -> Row:
+def best_row(state: State, log_rows: list[LogRow]) -> LogRow:
     """Returns the log's row for the step of the best checkpoint, or {} if there is none."""
     return next((row for row in log_rows if row["step"] == state.progress.best_step), {})
 
 
-def best_scores(state: State, log_rows: list[Row]) -> dict[str, float]:
+def best_scores(state: State, log_rows: list[LogRow]) -> dict[str, float]:
     """Returns the best checkpoint's values of the objective's scores and of the metrics of --questions."""
     best = best_row(state, log_rows)
     return {name: best[name] for name in (*state.objective.scores, *state.question_columns) if name in best}
 
 
-def training_loss_at(log_rows: list[Row], step: int) -> float:
+def training_loss_at(log_rows: list[LogRow], step: int) -> float:
     """Returns the median of the last few logged losses up to this step, since one batch's loss is noisy."""
     losses = [row["loss"] for row in log_rows if row["step"] <= step and math.isfinite(row.get("loss", math.nan))]
     return statistics.median(losses[-min(5, 1 + len(losses) // 4) :]) if losses else math.nan
 
 
-def collapse(state: State, log_rows: list[Row]) -> str | None:
+def collapse(state: State, log_rows: list[LogRow]) -> str | None:
     """Describes how the loss blew up, if it did: both losses rose, whereas in overfitting the training loss falls."""
     # GRPO's training loss says nothing about how good the model is
     if state.objective.generates_batches:
@@ -70,12 +70,12 @@ def collapse(state: State, log_rows: list[Row]) -> str | None:
     return None
 
 
-def overfitting(state: State, log_rows: list[Row]) -> str | None:
+def overfitting(state: State, log_rows: list[LogRow]) -> str | None:
     progress = state.progress
     val_loss = log_rows[-1]["val_loss"]
     best_loss = progress.best_val_loss or 0
     train_loss = training_loss_at(log_rows, progress.step)
-    epochs = progress.sequences / len(state.rows("train"))  # sequences seen / sequences in the training split
+    epochs = progress.sequences / len(state.sequences("train"))  # sequences seen / sequences in the training split
     if epochs > 1 and val_loss > 1.02 * best_loss and train_loss < training_loss_at(log_rows, progress.best_step):
         return (
             f"overfitting: after step {progress.best_step:,} "
@@ -90,7 +90,7 @@ def overfitting(state: State, log_rows: list[Row]) -> str | None:
     return None
 
 
-def worse_than_the_start(state: State, log_rows: list[Row]) -> str | None:
+def worse_than_the_start(state: State, log_rows: list[LogRow]) -> str | None:
     initial = state.initial_val_loss
     final = log_rows[-1]["val_loss"]
     if initial is None or final <= initial + 0.001 * abs(initial):
@@ -100,7 +100,7 @@ def worse_than_the_start(state: State, log_rows: list[Row]) -> str | None:
     return f"{what} made the model worse: the validation loss went from {initial:.4f} to {final:.4f}. {advice}"
 
 
-def drift_despite_anchor(state: State, log_rows: list[Row]) -> str | None:
+def drift_despite_anchor(state: State, log_rows: list[LogRow]) -> str | None:
     """Warns of a large drift in spite of --anchor. Without that flag, the user may not care about general questions."""
     if not state.cfg.anchor or best_row(state, log_rows).get("drift", 0) <= LARGE_DRIFT:
         return None
@@ -108,7 +108,7 @@ def drift_despite_anchor(state: State, log_rows: list[Row]) -> str | None:
     return f"the model now answers general questions very differently, in spite of its anchor. {remedy}"
 
 
-def skipped_updates(state: State, log_rows: list[Row]) -> str | None:
+def skipped_updates(state: State, log_rows: list[LogRow]) -> str | None:
     skipped = int(state.skipped_total)
     steps = state.progress.step
     # In float16 some skipped updates are normal. The GradScaler finds its loss scale by overflowing: a few times at the
@@ -120,7 +120,7 @@ def skipped_updates(state: State, log_rows: list[Row]) -> str | None:
     return f"{skipped:,} of {steps:,} updates were skipped, since their gradients were not finite. {advice}."
 
 
-def find_warnings(state: State, log_rows: list[Row]) -> list[str]:
+def find_warnings(state: State, log_rows: list[LogRow]) -> list[str]:
     """Returns the warnings for the end of a run. `log_rows` is the whole log, including the last evaluation."""
     findings = [
         *state.objective.warnings(log_rows),
@@ -130,7 +130,7 @@ def find_warnings(state: State, log_rows: list[Row]) -> list[str]:
     return [finding for finding in findings if finding]
 
 
-def summary(state: State, log_rows: list[Row]) -> list[str]:
+def summary(state: State, log_rows: list[LogRow]) -> list[str]:
     """Returns lines that say how the scores, the drift and the losses on --watch changed up to the best checkpoint."""
     best = best_row(state, log_rows)
     lines = state.objective.summary(best)
@@ -139,8 +139,8 @@ def summary(state: State, log_rows: list[Row]) -> list[str]:
         lines.append(f"{name} went from {first:.4g} to {score:.4g}")
     if "drift" in best:
         lines.append(
-            f"drift on general questions: a KL divergence of {best['drift']:.2f} per token from the original model; "
-            f"over {LARGE_DRIFT} suggests forgetting"
+            f"drift on built-in general questions: a KL divergence of {best['drift']:.2f} per token "
+            f"from the original model; over {LARGE_DRIFT} suggests forgetting"
         )
     for name in state.plan.watched:  # the datasets of --watch, which are evaluated but not trained on
         column = f"val_loss_{name}"

@@ -154,7 +154,7 @@ def resized(weights: Mapping[str, Tensor], config: GPTConfig, kept_rows: int) ->
     may_have_token_table = any(len(weight) >= kept_rows for weight in weights.values() if weight.dim())
     # Building the model is slow, so it is skipped if no weight is large enough to have a row per token.
     if isinstance(config, HFConfig) and may_have_token_table:
-        per_token |= build_on_meta(config).token_tables()  # type: ignore[operator]
+        per_token |= build_on_meta(config).token_embeddings()  # type: ignore[operator]
     for name in weights.keys() & per_token:
         kept_weight = weights[name][:kept_rows]
         mean = kept_weight.mean(0, dtype=torch.float32).to(kept_weight.dtype)

@@ -135,7 +135,7 @@ def test_rewards_are_weighted_and_no_score_is_not_a_score(chatbot):
         rewards = state_for(chatbot / "data", *line, *more).objective.rewards
         stop = min(rewards.stops)
         (a,) = rewards.tokenizer.encode("a")
-        return rewards, *rewards.judge([rewards.prompts["train"][0]] * 3, [[a, stop], [stop], [a, a]])
+        return rewards, *rewards.score([rewards.prompts["train"][0]] * 3, [[a, stop], [stop], [a, a]])
 
     rewards, totals, means = judged("--reward", "mine.py:f=3", "--reward", "mine.py:g=0.5")
     assert totals[:2].tolist() == [5.5, -2] and totals[2].isnan()

@@ -63,7 +63,9 @@ def test_a_logged_number_is_the_mean_over_the_ranks_that_logged_it(data):
 
 
 def test_a_tensor_in_a_row_is_written_as_a_number_and_survives_a_resume(data):
-    with edited(before_return("gptkiln/training/metrics.py", "at_log", 'row["own"] = torch.tensor([0.25])')):
+    with edited(
+        before_return("gptkiln/training/metrics.py", "compute_step_metrics", 'row["own"] = torch.tensor([0.25])')
+    ):
         train(data, "out", "--max_iters", 2)
         run("train", "--resume", "--max_iters", 3)
     assert [row["own"] for row in rows("out")] == [0.25] * 3

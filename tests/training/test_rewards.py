@@ -96,8 +96,8 @@ def test_the_loss_and_gradients_are_those_of_each_drawn_reply_alone(guesser, tem
     line = ["--init_from", guesser.path, "--reward", "mine.py:uneven", "--reply_temperature", temperature, *SHAPE]
     batch = ["--batch_size", micro_batch, "--target_batch", 12, "--samples_per_prompt", 30, "--reply_tokens", 3]
     state, seen, gradients = state_for(guesser.data, *line, *batch, "--grad_clip", 0), [], []
-    judge, state.progress.step = state.objective.rewards.judge, 1
-    state.objective.rewards.judge = lambda *inputs: (seen.extend(inputs), judge(*inputs))[1]
+    judge, state.progress.step = state.objective.rewards.score, 1
+    state.objective.rewards.score = lambda *inputs: (seen.extend(inputs), judge(*inputs))[1]
     state.optimizer.step = lambda **_: gradients.extend(p.grad for p in state.model.parameters())
     loss = script.update(state, state.objective.next_batch())[0]
 
@@ -193,7 +193,7 @@ def test_a_reply_that_names_every_choice_gets_no_reward(guesser):
     run("prepare", source, "--format", "prompts", "--tokenizer", guesser.path, "--val_fraction", 0)
     rewards = state_for("a", *SHAPE, "--init_from", guesser.path, "--reward", "contains").objective.rewards
     replies = [rewards.tokenizer.encode(text) for text in ("It is meow", "B", "moo", "moo or meow")]
-    assert rewards.judge([rewards.prompts["train"][0]] * 4, replies)[0].tolist() == [1, 1, 0, 0]
+    assert rewards.score([rewards.prompts["train"][0]] * 4, replies)[0].tolist() == [1, 1, 0, 0]
 
 
 def test_a_model_with_no_template_continues_plain_prompts_and_questions(trained):

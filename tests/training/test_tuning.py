@@ -200,7 +200,7 @@ def test_dpos_loss_and_gradients_are_the_papers_however_the_pairs_are_split(assi
     torch.manual_seed(0)
     for p in trained:
         p.data += 0.02 * torch.randn_like(p)
-    batch, every_pair, terms = state.trial_batch(), decoded_pairs(state), []
+    batch, every_pair, terms = state.sample_batch(), decoded_pairs(state), []
     for question, *replies in (every_pair[number // 2] for number in batch.examples.unique() if number % 2):
         ours, theirs = (
             [reply_log_prob(model, reference.template, question, reply)[0] for reply in replies]
@@ -279,7 +279,7 @@ def test_a_tune_says_what_it_cost_and_an_anchor_lowers_the_cost(assistant, facts
     shutil.copytree(assistant.parent / "data", "data/animals")
     line = [*facts, "--max_iters", 40, "--eval_interval", 40, "--learning_rate", 2e-3, "--watch", "animals"]
     notices = run("train", *line).stderr
-    assert "drift on general questions:" in notices and "the loss on animals went from" in notices
+    assert "drift on built-in general questions:" in notices and "the loss on animals went from" in notices
     assert rows("out")[-1]["drift"] > verdict.LARGE_DRIFT  # which is for the user to judge, so it is no warning
     assert all(text.startswith("overfitting") or "worse" in text for text in read_result("out")["warnings"])
     scored = json.loads(run("eval", "--data", "animals", "--json").stdout)
@@ -453,7 +453,7 @@ def test_a_timed_run_scores_only_the_pairs_that_it_reaches_and_the_rest_when_it_
 
 def test_a_pair_that_comes_twice_in_a_batch_has_the_loss_that_it_has_once(pairs):
     state = state_of(*pairs)
-    rows = state.rows("train")
+    rows = state.sequences("train")
     total, count = state.loss_function(state.model, runtime.on_device(rows.at(np.array([0, 1, 0])), state.device))
     assert (total / count).item() == pytest.approx(math.log(2), abs=1e-4)
 

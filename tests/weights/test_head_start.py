@@ -93,7 +93,7 @@ def test_of_conversations_only_the_replies_are_counted_and_a_mixture_has_its_pro
     run("prepare", write("t.txt", "q1" * 3000), "--tokenizer", "data/c", "--out", "data/t")
     state = state_for("c", *ROOMY, "--block_size", 128)
     assert state.cfg.head_start and state.model.head.weight.any()
-    assert set(state.data.tokenizer.decode(bigrams.token_pairs(state.rows("train"))[1].tolist())) == {"a", "b"}
+    assert set(state.data.tokenizer.decode(bigrams.token_pairs(state.sequences("train"))[1].tolist())) == {"a", "b"}
     train_line = [*TINY, *ROOMY, "--block_size", 128, "--max_iters", 2, "--mix", "c=1", "--mix", "t=9"]
     run("train", *train_line)
     assert rows_at_start("out")["val_loss_t"] < 1

@@ -132,7 +132,7 @@ def test_loras_gradients_are_pefts(base):
     for mine, other in pairs:
         other.data = mine.detach().normal_(0, 0.2).clone()
 
-    val = state.rows("val")
+    val = state.sequences("val")
     total, count = state.loss_function(model, Batch(*torch.from_numpy(val.at(val.evenly_spaced(99)))))
     (total / count).backward(), loss_alone(theirs, VAL).backward()
     assert not any(model_checks.differs(mine.grad, other.grad, 2e-4) for mine, other in pairs)

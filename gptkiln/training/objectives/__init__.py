@@ -8,7 +8,7 @@ from gptkiln.corpus.load import Data
 from gptkiln.device.chunks import ChunkedLoss
 from gptkiln.device.interface import LanguageModel
 from gptkiln.planning.resumed import Resumed
-from gptkiln.planning.table import Table
+from gptkiln.planning.table import SettingsTable
 from gptkiln.training.objectives.base import Objective
 from gptkiln.training.objectives.distill import Distill
 from gptkiln.training.objectives.dpo import DPO
@@ -20,7 +20,7 @@ from gptkiln.training.state import LossFunction
 __all__ = ["LossFunction", "Objective", "choose", "next_token_loss"]
 
 
-def choose(table: Table, data: Data | None, resumed: Resumed | None) -> type[Objective]:
+def choose(table: SettingsTable, data: Data | None, resumed: Resumed | None) -> type[Objective]:
     """Returns the way of training that the flags and the data ask for."""
     cfg = table.cfg
     is_pairs = bool(data and data.is_pairs)

@@ -19,10 +19,10 @@ from gptkiln.device.interface import LanguageModel
 from gptkiln.planning import budget, fitting
 from gptkiln.planning.plan import Plan
 from gptkiln.planning.resumed import Resumed
-from gptkiln.planning.table import OPEN, Table
+from gptkiln.planning.table import OPEN, SettingsTable
 from gptkiln.training import evaluation, verdict
 from gptkiln.training.state import LossFunction, State
-from gptkiln.training.trackers import Row
+from gptkiln.training.trackers import LogRow
 
 MIN_CHAT_STEPS = 100  # a fine-tune on conversations lowers its default batch size to get at least this many steps
 
@@ -44,7 +44,7 @@ class Objective:
         data.refuse_prompts()  # prompts without replies can be used only with --reward
 
     @classmethod
-    def configure(cls, table: Table, plan: Plan) -> None:
+    def configure(cls, table: SettingsTable, plan: Plan) -> None:
         """Sets this objective's default settings, and raises UserError for settings that do not suit the objective.
 
         `table` holds each setting's value and where the value came from. `table.fill(reason, name=value)` sets a value
@@ -65,12 +65,12 @@ class Objective:
             table.fill(reason, overridable_sources, batch_size=min(table.cfg.batch_size, max_batch_size))
 
     @classmethod
-    def epoch_size(cls, table: Table, data: Data) -> int:
+    def epoch_size(cls, table: SettingsTable, data: Data) -> int:
         """Returns the number of batch items in an epoch. The items are sequences here, and prompts in GRPO."""
         return len(data.rows("train", table.model_config.block_size))
 
     @classmethod
-    def report_skipped(cls, table: Table, data: Data) -> None:
+    def report_skipped(cls, table: SettingsTable, data: Data) -> None:
         """Tells the user about training examples that do not fit the context."""
         for conversations in data.chat_datasets:
             load.say_what_was_cut(conversations, "train", table.model_config.block_size)
@@ -82,7 +82,7 @@ class Objective:
         per_step = f"{plan.cfg.global_batch * (plan.data.usual_length(context) if plan.data else context):,} tokens"
         if not plan.data:
             return f"{per_step}; no data yet, so a vocabulary of {plan.model_config.vocab_size:,} is assumed"
-        epochs = plan.cfg.steps * plan.cfg.global_batch / cls.epoch_size(Table(plan.table), plan.data)
+        epochs = plan.cfg.steps * plan.cfg.global_batch / cls.epoch_size(SettingsTable(plan.table), plan.data)
         return f"{per_step}: {epochs:.2f} epochs over the {len(plan.data.splits['train']):,} tokens of {plan.data.path}"
 
     # Training
@@ -112,7 +112,7 @@ class Objective:
 
     # Validation
 
-    def validate(self) -> Row:
+    def validate(self) -> LogRow:
         """Returns `val_loss`, and any other columns that an evaluation logs."""
         row = evaluation.split_loss(self.state, "val")
         if self.state.data.is_pairs:  # a loss on preference pairs is no cross-entropy, so it has no bits per byte
@@ -123,7 +123,7 @@ class Objective:
         """Whether this evaluation's model should replace ckpt.pt."""
         return best is None or val_loss < best
 
-    def is_done(self, row: Row) -> bool:
+    def is_done(self, row: LogRow) -> bool:
         """Whether training should end early, after this evaluation."""
         return False
 
@@ -135,11 +135,11 @@ class Objective:
         """Returns the text that an evaluation writes to samples/."""
         return evaluation.sample(self.state)
 
-    def summary(self, best: Row) -> list[str]:
+    def summary(self, best: LogRow) -> list[str]:
         """Returns lines to print at the end of the run. `best` is the log's row for the best checkpoint."""
         return []
 
-    def warnings(self, log_rows: list[Row]) -> list[str | None]:
+    def warnings(self, log_rows: list[LogRow]) -> list[str | None]:
         """Checks the whole log at the end of the run. Returns a warning, or None, for each check."""
         return [verdict.worse_than_the_start(self.state, log_rows), verdict.overfitting(self.state, log_rows)]
 

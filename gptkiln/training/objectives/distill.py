@@ -16,7 +16,7 @@ from gptkiln.device.chunks import sum_in_chunks
 from gptkiln.device.interface import LanguageModel
 from gptkiln.planning.plan import Plan
 from gptkiln.planning.resumed import run_of
-from gptkiln.planning.table import OPEN, Table
+from gptkiln.planning.table import OPEN, SettingsTable
 from gptkiln.training.objectives.base import Objective
 from gptkiln.training.state import LossFunction, State
 from gptkiln.weights import dtype_trial, loading, precision
@@ -30,7 +30,7 @@ class Distill(Objective):
     loads_second_model = True
 
     @classmethod
-    def configure(cls, table: Table, plan: Plan) -> None:
+    def configure(cls, table: SettingsTable, plan: Plan) -> None:
         super().configure(table, plan)
         table.make_absolute("teacher")  # so that the run can be resumed from any working directory
 
@@ -103,7 +103,7 @@ class Distill(Objective):
         """Returns the summed KL divergence from the teacher. Validation uses cross-entropy, as other runs do."""
         if not model.training:
             return self.next_token_loss(model, batch)
-        chunked_loss = self.state.route
+        chunked_loss = self.state.route  # a ChunkedLoss: it computes the logits of a few tokens at a time
         vocab_size = chunked_loss.known_ids  # the tokenizer's size; logits beyond it are padding
 
         def divergence(hidden: Tensor, targets: Tensor, teacher_hidden: Tensor) -> Tensor:

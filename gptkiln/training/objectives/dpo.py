@@ -29,10 +29,10 @@ from gptkiln.device.interface import LanguageModel
 from gptkiln.inference.scoring import margins
 from gptkiln.planning.plan import Plan
 from gptkiln.planning.resumed import Resumed
-from gptkiln.planning.table import OPEN, Table
+from gptkiln.planning.table import OPEN, SettingsTable
 from gptkiln.training import evaluation, restoring
 from gptkiln.training.objectives.base import Objective, require_model
-from gptkiln.training.trackers import Row
+from gptkiln.training.trackers import LogRow
 from gptkiln.weights import loading, precision
 
 DEFAULTS = dict(learning_rate=5e-6, dropout=0.0)
@@ -50,7 +50,7 @@ class DPO(Objective):
     """
 
     @classmethod
-    def configure(cls, table: Table, plan: Plan) -> None:
+    def configure(cls, table: SettingsTable, plan: Plan) -> None:
         require_model(plan, "preference data")
         super().configure(table, plan)
         overridable_sources = (*OPEN, "preset")  # defaults, automatic values and presets, but not the user's own
@@ -61,7 +61,7 @@ class DPO(Objective):
 
     def loss(self, model: LanguageModel, batch: Batch) -> tuple[Tensor, Tensor]:
         ref_margins = self.tensors["margins"]
-        chunked_loss = self.state.route
+        chunked_loss = self.state.route  # a ChunkedLoss: it computes the logits of a few tokens at a time
         margin, is_in_batch = margins(model, batch, chunked_loss, len(ref_margins))
         # These tensors have an entry for every pair in the dataset, and `is_in_batch` selects this batch's pairs.
         losses = -F.logsigmoid(self.state.cfg.dpo_beta * (margin - ref_margins))
@@ -70,15 +70,15 @@ class DPO(Objective):
     def accuracy(self, model: LanguageModel, batch: Batch) -> tuple[Tensor, Tensor]:
         """Returns the number of pairs whose margin exceeds the reference margin, and the batch's number of pairs."""
         ref_margins = self.tensors["margins"]
-        chunked_loss = self.state.route
+        chunked_loss = self.state.route  # a ChunkedLoss: it computes the logits of a few tokens at a time
         margin, is_in_batch = margins(model, batch, chunked_loss, len(ref_margins))
         return (is_in_batch & (margin > ref_margins)).sum(), is_in_batch.sum()
 
-    def validate(self) -> Row:
-        accuracy = evaluation.mean_of(self.accuracy, self.state, self.state.rows("val"))
+    def validate(self) -> LogRow:
+        accuracy = evaluation.mean_of(self.accuracy, self.state, self.state.sequences("val"))
         return super().validate() | {"val_reward_accuracy": accuracy}
 
-    def summary(self, best: Row) -> list[str]:
+    def summary(self, best: LogRow) -> list[str]:
         if "val_reward_accuracy" not in best:
             return []
         return [f"the chosen reply has gained in {best['val_reward_accuracy']:.0%} of the validation pairs"]
@@ -148,7 +148,7 @@ class DPO(Objective):
         """Scores every pair of both splits, dividing the sequences among the ranks."""
         ranks = self.state.ranks
         batch_size = self.state.cfg.batch_size
-        for sequences in map(self.state.rows, SPLITS):
+        for sequences in map(self.state.sequences, SPLITS):
             all_indices = sequences.evenly_spaced(
                 len(sequences)
             )  # as many evenly spaced indices as there are sequences
@@ -164,10 +164,10 @@ class DPO(Objective):
         cfg = state.cfg
         deadline = time.perf_counter() + SHARE_OF_TIME * (state.seconds_left or 0)
         for split in ("val", "train") if cfg.eval_train else ("val",):
-            for arrays in evaluation.fixed_batches(state, state.rows(split)):
+            for arrays in evaluation.fixed_batches(state, state.sequences(split)):
                 score(arrays)
 
-        sequences = state.rows("train")
+        sequences = state.sequences("train")
         per_rank = cfg.global_batch // state.ranks.size
         steps = math.ceil(len(sequences) / cfg.global_batch)
         # Each epoch has its own order. Starting mid-epoch, it takes up to two epochs' steps to see every pair.

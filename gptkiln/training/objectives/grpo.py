@@ -32,12 +32,12 @@ from gptkiln.inference.kept_decoders import KeptDecoders
 from gptkiln.planning import fitting, request
 from gptkiln.planning.plan import Plan
 from gptkiln.planning.resumed import Resumed
-from gptkiln.planning.table import OPEN, Table
+from gptkiln.planning.table import OPEN, SettingsTable
 from gptkiln.training.logged import log
 from gptkiln.training.objectives.base import Objective
 from gptkiln.training.rewards import Rewards, reward_specs
 from gptkiln.training.state import LossFunction, State, StepFailed
-from gptkiln.training.trackers import Row
+from gptkiln.training.trackers import LogRow
 from model import IGNORE
 
 DEFAULTS = dict(learning_rate=1e-5, weight_decay=0.0, schedule="wsd")
@@ -80,7 +80,7 @@ class GRPO(Objective):
             )
 
     @classmethod
-    def configure(cls, table: Table, plan: Plan) -> None:
+    def configure(cls, table: SettingsTable, plan: Plan) -> None:
         specs = reward_specs(table.cfg)
         if any(spec.file for spec in specs):
             # A Python file runs only if the user names it, and never because a checkpoint holds its path.
@@ -96,7 +96,7 @@ class GRPO(Objective):
         overridable_sources = (*OPEN, "preset")  # defaults, automatic values and presets, but not the user's own
         table.fill("for a reward", overridable_sources, **defaults)
         # The default number of steps ignores the dataset's size, since a repeated prompt gets new replies.
-        if not table.has_length():
+        if not table.has_run_length():
             table.fill("for a reward", max_iters=min(DEFAULT_STEPS, table.cfg.iters_cap or DEFAULT_STEPS))
         if not plan.data:
             return
@@ -107,7 +107,7 @@ class GRPO(Objective):
         cls.set_lengths(table, plan, plan.data, is_exact=[spec.name for spec in specs] == ["exact"])
 
     @classmethod
-    def set_lengths(cls, table: Table, plan: Plan, data: Data, is_exact: bool) -> None:
+    def set_lengths(cls, table: SettingsTable, plan: Plan, data: Data, is_exact: bool) -> None:
         """Sets the default --reply_tokens, and a context length that holds the longest prompt plus such a reply.
 
         `is_exact` says that the only reward is an exact match with the expected answer.
@@ -130,11 +130,11 @@ class GRPO(Objective):
             raise UserError(f"no prompt leaves room for a reply in {context:,} tokens; lower --reply_tokens")
 
     @classmethod
-    def epoch_size(cls, table: Table, data: Data) -> int:
+    def epoch_size(cls, table: SettingsTable, data: Data) -> int:
         return len(prompts_of(table, data, "train"))
 
     @classmethod
-    def report_skipped(cls, table: Table, data: Data) -> None:
+    def report_skipped(cls, table: SettingsTable, data: Data) -> None:
         skipped = prompts_of(table, data, "train").skipped
         if skipped:
             room = f"no room for {table.cfg.reply_tokens:,} tokens of reply"
@@ -196,7 +196,7 @@ class GRPO(Objective):
         prompts = self.next_prompts()
         repeated_prompts = [prompt for prompt in prompts for _ in range(group_size)]
         replies = self.generate(repeated_prompts, state.cfg.reply_temperature)
-        rewards, means = self.rewards.judge(repeated_prompts, replies)
+        rewards, means = self.rewards.score(repeated_prompts, replies)
         advantages = advantages_of(rewards.view(-1, group_size))
 
         # A group whose rewards are all equal has no gradient, so it is left out of the batch. The advantages are scaled
@@ -255,19 +255,19 @@ class GRPO(Objective):
             return -advantages * (log_prob - log_prob.detach()).exp()
 
         # This applies `policy_loss` to the log-probabilities at each target token, a chunk of tokens at a time.
-        chunked_loss = self.state.route
+        chunked_loss = self.state.route  # a ChunkedLoss: it computes the logits of a few tokens at a time
         token_losses, *_ = scoring.map_over_targets(model, batch, chunked_loss, policy_loss, batch.advantages)
         return token_losses.sum(), batch.count()
 
     # Validation
 
-    def validate(self) -> Row:
+    def validate(self) -> LogRow:
         """Scores a greedy reply to each held-out prompt. `val_loss` is the reward's negative, so lower is better."""
         state = self.state
         held_out = self.rewards.prompts["val"]
         indices = dataset.evenly(len(held_out), state.cfg.eval_sequences or 1)[state.ranks.rank :: state.ranks.size]
         prompts = [held_out[index] for index in indices]
-        _, means = self.rewards.judge(prompts, self.generate(prompts, temperature=0))
+        _, means = self.rewards.score(prompts, self.generate(prompts, temperature=0))
         return {"val_loss": 0.0 - means["reward"]} | {f"val_{name}": mean for name, mean in means.items()}
 
     def is_better(self, val_loss: float, best: float | None) -> bool:
@@ -284,7 +284,7 @@ class GRPO(Objective):
             path.write_text("".join(json.dumps(record) + "\n" for record in self.replies_to_save), encoding="utf-8")
         return self.rewards.examples
 
-    def warnings(self, log_rows: list[Row]) -> list[str | None]:
+    def warnings(self, log_rows: list[LogRow]) -> list[str | None]:
         start = self.state.initial_val_loss  # each of these "losses" is a negated reward
         best = self.state.progress.best_val_loss
         if best is None:
@@ -329,7 +329,7 @@ def can_reuse_decoders(state: State) -> bool:
     return shipped.why_code_may_differ() is None if state.cfg.cuda_graphs is None else state.cfg.cuda_graphs
 
 
-def prompts_of(table: Table, data: Data, split: str) -> Prompts:
+def prompts_of(table: SettingsTable, data: Data, split: str) -> Prompts:
     """Returns the split's prompts that leave room in the context for a reply."""
     return Prompts(data, split, table.model_config.block_size, table.cfg.reply_tokens or 0)
 

@@ -14,11 +14,11 @@ from gptkiln.device.interface import LanguageModel
 from gptkiln.inference.scoring import map_over_targets
 from gptkiln.planning.plan import Plan
 from gptkiln.planning.resumed import Resumed
-from gptkiln.planning.table import Table
+from gptkiln.planning.table import SettingsTable
 from gptkiln.training import evaluation, verdict
 from gptkiln.training.objectives.base import require_model
 from gptkiln.training.objectives.next_token import NextToken
-from gptkiln.training.trackers import Row
+from gptkiln.training.trackers import LogRow
 from model import IGNORE
 
 MAX_EPOCHS = 40
@@ -36,12 +36,14 @@ class Memorize(NextToken):
         data.refuse_prompts()  # prompts without replies have nothing to memorize
         if cfg.mix or not data.masks:  # only conversations have masks
             raise UserError("--memorize is for one dataset of conversations, such as questions with their answers")
-        # A new run does not train on files that the user gave explicitly for validation. A resumed run does so if its
-        # checkpoint says that it did, or if the checkpoint is too old to say.
-        data.train_and_validate_on_all(bool(resumed and resumed.training.get("memorizes_given_validation", True)))
+        # Files that the user named for validation are left out, unless a resumed run was already training on them.
+        # A checkpoint that lacks this key is from a version that always trained on them.
+        trains_on_val_files = bool(resumed and resumed.training.get("memorizes_given_validation", True))
+        data.train_and_validate_on_all(include_validation_files=trains_on_val_files)
 
     @classmethod
-    def configure(cls, table: Table, plan: Plan) -> None:
+    def configure(cls, table: SettingsTable, plan: Plan) -> None:
+        """Fills in the settings that the user left unset. `plan` has the run's data and its starting checkpoint."""
         require_model(plan, "--memorize")
         if not (plan.data and plan.checkpoint):
             return
@@ -58,7 +60,7 @@ class Memorize(NextToken):
         cfg = table.cfg
         global_batch = cfg.target_batch or cfg.batch_size * cfg.gradient_accumulation_steps * plan.ranks
         table.fill("every two epochs", eval_interval=math.ceil(2 * sequences / global_batch))
-        if not table.has_length():
+        if not table.has_run_length():
             table.fill(f"at most {MAX_EPOCHS} epochs", max_iters=math.ceil(MAX_EPOCHS * sequences / global_batch))
 
     def recalled(self, model: LanguageModel, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -72,29 +74,28 @@ class Memorize(NextToken):
             return (log_probs.argmax(-1) != targets).float()
 
         assert batch.positions is not None
-        # Number the packed conversations, whose positions each start at 0, and label every token with its conversation.
+        # Label every token with the index of its conversation. Each packed conversation starts at position 0.
         conversation_ids = (batch.positions == 0).flatten().cumsum(0).view_as(batch.positions) - 1
-        # `map_over_targets` returns `is_missed` at each target token, and the conversation of each of those tokens.
-        chunked_loss = self.state.route
+        chunked_loss = self.state.route  # a ChunkedLoss: it computes the logits of a few tokens at a time
+        # Each of these two has one element for each target token.
         missed, target_conversation_ids = map_over_targets(model, batch, chunked_loss, is_missed, conversation_ids)
         zeros = torch.zeros(conversation_ids.numel(), device=missed.device)
         has_targets = zeros.index_add(0, conversation_ids.flatten(), (batch.targets != IGNORE).flatten().float()) > 0
         has_misses = zeros.index_add(0, target_conversation_ids, missed) > 0
         return (has_targets & ~has_misses).sum(), has_targets.sum()
 
-    def validate(self) -> Row:
-        sequences = self.state.rows("val")
-        return super().validate() | {
-            "recalled": evaluation.mean_of(self.recalled, self.state, sequences, len(sequences))
-        }
+    def validate(self) -> LogRow:
+        sequences = self.state.sequences("val")
+        recalled = evaluation.mean_of(self.recalled, self.state, sequences, len(sequences))
+        return super().validate() | {"recalled": recalled}
 
     def is_better(self, val_loss: float, best: float | None) -> bool:
         return True  # nothing is held out, so the latest model is the one to keep
 
-    def is_done(self, row: Row) -> bool:
+    def is_done(self, row: LogRow) -> bool:
         return row.get("recalled") == 1
 
-    def summary(self, best: Row) -> list[str]:
+    def summary(self, best: LogRow) -> list[str]:
         if "recalled" not in best:
             return []
         count = len(self.state.data.ends["val"])  # `ends` has one entry per conversation
@@ -103,13 +104,14 @@ class Memorize(NextToken):
             f"recalled {round(best['recalled'] * count_within_context):,} of {count:,} conversations, word for word"
         ]
 
-    def warnings(self, log_rows: list[Row]) -> list[str | None]:
+    def warnings(self, log_rows: list[LogRow]) -> list[str | None]:
         warnings = [verdict.worse_than_the_start(self.state, log_rows)]
         if not self.is_done(log_rows[-1]):
             warnings.append(
-                "some are not recalled. Look for a question with two answers, or resume with more --epochs."
+                "some conversations are not recalled. Look for a question that appears with two different answers, "
+                "or resume with more --epochs."
             )
         return warnings
 
     def to_save(self) -> dict[str, Any]:
-        return {"memorizes_given_validation": self.state.data.trains_on_given_validation}
+        return {"memorizes_given_validation": self.state.data.trains_on_val_files}
