@@ -98,3 +98,19 @@ def test_several_samples_of_one_prompt_share_its_cache(data):
     lm = pretrained.load("out")
     greedy = dict(temperature=0, max_new_tokens=6)
     assert lm.generate(["The cat"] * 2, **greedy) == [lm.generate("The cat", **greedy)] * 2
+
+
+def test_on_a_text_that_repeats_it_has_no_bigram_embedding_unless_a_flag_asks(data):
+    def has_bigrams(**settings):
+        return planned("speedrun", data=str(data), block_size=16, **settings)["bigram_embeddings"]
+
+    assert has_bigrams(epochs=1)
+    assert not has_bigrams(epochs=8)
+    assert has_bigrams(epochs=8, bigram_embeddings=True)
+
+
+def test_the_same_command_restarts_a_run_whose_bigram_embedding_was_left_out(data):
+    line = [*TINY, *SPEEDRUN, "--data", data, "--batch_size", 1024, "--resume", "auto"]
+    assert "bigram_embeddings=False" in run("train", *line, "--max_iters", 8).stderr
+    run("train", *line, "--max_iters", 9)
+    assert losses("out")[-1][0] == 9

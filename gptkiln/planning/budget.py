@@ -20,6 +20,7 @@ MAX_EPOCHS = 4  # repeated text is about as good as new for this many epochs: Mu
 MAX_REGULARISED_EPOCHS = 24  # with matching weight decay and dropout, a short run gains from this many epochs
 MANY_EPOCHS = 24  # beyond this many epochs, the amount of text limits a run more than its time does
 SHORT_RUN_STEPS = 750  # a run is extended beyond MAX_EPOCHS epochs only up to this many steps
+MAX_BIGRAM_EPOCHS = 2  # with more epochs than these, a bigram embedding overfits
 MIN_DROPOUT = 0.03  # a lower dropout does not change the loss, but slows training as much as a higher one
 TOKENS_PER_PARAMETER = 20  # the compute-optimal ratio of Hoffmann et al., arXiv 2203.15556
 # Limits on the model size of a timed run. They count only the parameters in the transformer blocks.

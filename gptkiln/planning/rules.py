@@ -41,8 +41,9 @@ MIN_VAL_CONVERSATIONS = 10
 MIN_EVALUATIONS = 4  # in a run that has the time for them, unless eval_interval is given
 HOW_TO_CONTINUE = "a larger --max_iters or --epochs, or --train_minutes, continues it"
 MANY_EPOCHS_REASON = "for this many epochs, the regularisation is raised"
+OVERFITS_REASON = "for this many epochs, a part of the preset would overfit, and is left out"
 # The reasons for choices that the user might not expect, which are printed as a run starts
-ANNOUNCED_REASONS = (fitting.FITS_CHATS_REASON, MANY_EPOCHS_REASON, fitting.FITS_MEMORY_REASON)
+ANNOUNCED_REASONS = (fitting.FITS_CHATS_REASON, MANY_EPOCHS_REASON, OVERFITS_REASON, fitting.FITS_MEMORY_REASON)
 
 
 def vocabulary(table: SettingsTable, plan: Plan) -> None:
@@ -230,6 +231,12 @@ def regularisation(table: SettingsTable, plan: Plan) -> None:
         table.fill(MANY_EPOCHS_REASON, OPEN, **raised)
 
 
+def bigram_embeddings(table: SettingsTable, plan: Plan) -> None:
+    """Leaves out a preset's bigram embedding if the text repeats, since it would learn the text by heart."""
+    if epochs_from_scratch(table, plan) > budget.MAX_BIGRAM_EPOCHS:
+        table.fill(OVERFITS_REASON, ("preset",), bigram_embeddings=False)
+
+
 def initial_weights(table: SettingsTable, plan: Plan) -> None:
     """Checks --head_start, which initialises a new model to predict the text's bigrams and to copy from its context.
 
@@ -341,6 +348,7 @@ RULES = (
     length,
     rate_scale,
     regularisation,
+    bigram_embeddings,
     initial_weights,
     decay,
     warmup,
