@@ -205,8 +205,7 @@ class OnlyOnDevice(TorchDispatchMode):
 @pytest.mark.parametrize("more", [[], ["--preset", "gpt2", "--loss_chunk", 0]])
 def test_a_step_runs_on_the_meta_device_with_no_tensor_left_behind(data, more, monkeypatch):
     monkeypatch.setattr(runtime, "pick_device", lambda name: torch.device("meta"))
-    monkeypatch.setattr("gptkiln.device.model_checks.check_model", lambda *_: True)  # both read values
-    monkeypatch.setattr("gptkiln.training.autotune.check_loss", lambda state: None)
+    monkeypatch.setattr("gptkiln.device.model_checks.check_model", lambda *_: True)  # which reads values
     # Fused AdamW has no meta kernel for a rate in a tensor. The null GPU's tests run it.
     state = state_for(data, "--gradient_accumulation_steps", 2, "--optimizer", "lion", *more)
     with OnlyOnDevice():

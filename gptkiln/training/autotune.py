@@ -49,7 +49,7 @@ def check_loss(state: State) -> None:
     """Tells the user if an edit of train.py has changed the validation loss, which makes runs incomparable."""
     is_next_token = not (state.data.is_pairs or state.objective.generates_batches)  # neither DPO nor GRPO
     # The check is needed only if the scripts differ from the released ones, which `why_code_may_differ` reports.
-    if not (is_next_token and state.has_plain_loss and shipped.why_code_may_differ()):
+    if not (is_next_token and state.has_plain_loss and shipped.edited_scripts()):
         return
     model = state.model
     batch = state.sample_batch(sequences=1)
