@@ -97,7 +97,8 @@ class ValueGate(nn.Module):
         self.gate = make_linear(min(GATE_INPUTS, config.n_embed), config.kv_heads, bias=False, std=0)
 
     def forward(self, v: Tensor, embedded: Tensor, x: Tensor) -> Tensor:
-        share = 2 * self.gate(x[..., :GATE_INPUTS]).sigmoid()  # (B, T, H), which starts at 1
+        inputs = x[..., :GATE_INPUTS].detach()  # a gradient for these few channels would cost a pass over all of x
+        share = 2 * self.gate(inputs).sigmoid()  # (B, T, H), which starts at 1
         return torch.addcmul(v, embedded.view_as(v), share[..., None])
 
 
@@ -352,7 +353,7 @@ def attention_mask(config: GPTConfig, positions: Tensor, cache: "KVCache | None"
 def previous_token(x: Tensor, positions: Tensor, cache: "KVCache | None") -> Tensor:
     """Returns, for each token of the (B, T, C) tensor x, the row of the token before it, or zeros at position 0."""
     if cache is None and positions.dim() == 1:
-        return F.pad(x[:, :-1], (0, 0, 1, 0))
+        return torch.cat([torch.zeros_like(x[:, :1]), x[:, :-1]], 1)
     if cache is not None:  # it holds each token in the slot of its position
         earlier = cache.store(x[:, None])[0][:, 0]
         slots = (positions - 1).clamp(min=0)

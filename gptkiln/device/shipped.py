@@ -18,7 +18,7 @@ from gptkiln.common import project
 # init`, and the code/ folder in which each run saves its source.
 CHECKSUMS = {
     "train.py": "a41263b24c2b3b2a",
-    "model.py": "6892926ce31cf7b1",
+    "model.py": "7e7f09b96e6fb963",
     "optim.py": "9482e82d2ca55324",
     "gptkiln/training/objectives/__init__.py": "6ffb7e40309aae78",  # users edit it to add a training objective
 }
