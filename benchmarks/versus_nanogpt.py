@@ -2,7 +2,7 @@
 
 time-to-loss   whole-process time for its README's Tiny Shakespeare recipe or a --tuned one, and for our preset
 same-shape     our default recipe at the shape and length of its CPU recipe
-time-on-code   the same on --code with a BPE: its --tuned_on_code recipe, and our defaults for --steps_on_code
+time-on-code   the same on --code with a BPE: its --tuned_on_code recipe, and --head_start for --steps_on_code
 equal          tokens/s and peak memory with its architecture, optimizer and precision, both eager and both compiled
 throughput     tokens/s with each side's own defaults
 """
@@ -113,7 +113,7 @@ def time_on_code(b: Bench) -> None:
         return {"seconds": seconds, "loss": b.loss("theirs", "code_ids")}
 
     def gptkiln(run: int) -> dict[str, float]:
-        seconds = b.gptkiln(f"--max_iters {b.steps_on_code} --seed {900 + run}", "code").seconds
+        seconds = b.gptkiln(f"--head_start --max_iters {b.steps_on_code} --seed {900 + run}", "code").seconds
         return {"seconds": seconds, "loss": b.loss("ours", "code")}
 
     heading(f"Whole-process time on {b.code}, with a BPE of {vocab_size:,}. nanoGPT runs once")
