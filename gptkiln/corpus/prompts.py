@@ -86,7 +86,7 @@ class Prompt:
 
     @cached_property
     def record(self) -> str:
-        """The JSON that a reward function receives: the `prompt`, and each field of the dataset's original row.
+        """The JSON that a scoring function receives: the `prompt`, and each field of the dataset's original row.
 
         If the row has no field named `answer`, the first correct answer is added under that name.
         """

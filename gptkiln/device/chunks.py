@@ -48,7 +48,7 @@ def sum_in_chunks(
     """Computes `loss_of(hidden, targets, *more)`, a sum over tokens, with `rows` tokens' logits in memory at a time.
 
     For each chunk, `loss_of` is given (1, rows, C) hidden states and (1, rows) targets. `more` holds any further
-    tensors that have a value for each token, such as a teacher's hidden states; they are split into the same chunks.
+    tensors that have a value for each token, such as another model's hidden states. They get the same chunks.
     `params` are all the parameters that `loss_of` may use. If `rows` is 0, all the tokens form one chunk.
     """
     per_token = [t.flatten(0, targets.dim() - 1) for t in (hidden, targets, *more)]

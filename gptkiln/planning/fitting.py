@@ -99,7 +99,7 @@ def fit_micro_batch(table: SettingsTable, plan: Plan) -> None:
     size = next(filter(fits, micro_batches(table.cfg, plan.ranks, table.cfg.batch_size)), 1)
     accumulation = table.cfg.global_batch // plan.ranks // size
     table.fill(FITS_MEMORY_REASON, (*OPEN, "preset"), batch_size=size, gradient_accumulation_steps=accumulation)
-    # The second model is, for example, the teacher in distillation. `fit_batch` measures what fits by trying it.
+    # The estimate leaves out a second model, as in distillation. `fit_batch` measures what fits by trying it.
     if plan.objective.loads_second_model and device.type == "cuda":
         table.fill("the estimate leaves out the second model", fit_batch=True)
 

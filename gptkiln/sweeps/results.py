@@ -57,7 +57,7 @@ def score_columns(row: Row) -> list[str]:
 
 
 def maximized_score(rows: list[Row]) -> str | None:
-    """Returns the name of the score that these runs maximize, such as a reward, or None if they minimize a loss.
+    """Returns the name of the score that these runs maximize, such as val_exact, or None if they minimize a loss.
 
     A run that maximizes a score reports the score's negative as its `val_loss`, which is how the score is recognized.
     `rows` may also be the rows of one run's training log.

@@ -90,7 +90,7 @@ class Display:
         parts = [f"val {self.state.objective.describe(row['val_loss'])}"]
         if "bits_per_byte" in row:
             parts.append(f"{row['bits_per_byte']:.4f} bits per byte")
-        # The objective's own scores, such as GRPO's reward, are already in the text from `describe`.
+        # The objective's own scores are already in the text from `describe`.
         others = [name for name in columns if name not in self.state.objective.scores]
         say(f"step {row['step']}: {', '.join(parts + format_metrics(row, others))}")
         self.last_output_time = time.perf_counter()

@@ -80,7 +80,7 @@ class StopSignals:
     def interruptible(self) -> Iterator[None]:
         """In this block a stop signal raises Interrupted at once.
 
-        It wraps the user's code, such as a reward function. That code may hang, and its result cannot be trusted after
+        It wraps the user's code, such as a scoring function. That code may hang, and its result cannot be trusted after
         Ctrl-C, which also reaches any subprocesses that it has started.
         """
         self.is_interruptible = True

@@ -30,7 +30,7 @@ EstimateLoss = Callable[["State", Iterable[Batch], LossFunction], float]
 
 
 class StepFailed(UserError):
-    """The user's code, such as a reward function, failed between two updates. The run is saved, so it can resume."""
+    """The user's code, such as a scoring function, failed between two updates. The run is saved, and can resume."""
 
 
 class State:

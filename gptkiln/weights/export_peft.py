@@ -23,10 +23,12 @@ from gptkiln.weights.import_peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 def check_fits_peft(saved: Checkpoint, base: Base) -> None:
     """Raises a UserError unless the model can be expressed as its base model plus a plain LoRA adapter."""
     config = saved.config
-    if base.is_merged:
+    if base.is_merged:  # the base is another kind of adapter, such as DoRA, which peft merged as it was loaded
         raise UserError(f"this adapter was trained on top of {base.name}, which is not plain LoRA; use --to hf")
     if config.mlp == "relu2" and config.positions == "rope":
-        raise UserError("with mlp=relu2 an export has one matrix twice, so merge the adapter with --to hf")
+        raise UserError(
+            "mlp=relu2 is exported with one weight as both gate_proj and up_proj, so merge the adapter with --to hf"
+        )
     for name in ("rope_base", "rope_scaling", "tie_embeddings"):
         if getattr(config, name) != getattr(base.config, name):
             raise UserError(f"this model's {name} is not its base's, and an adapter cannot say so; use --to hf")

@@ -38,12 +38,14 @@ def inherited(start: Checkpoint | None, config: GPTConfig, adapter: Adapter | No
     if not start:
         return {}
     extra: dict[str, Any] = {}
+    # A small subset of the original weights, by which an export later measures how far fine-tuning moved them
     extra["before_tuning"] = start.before_tuning if is_resumed else sample_before_tuning(start.weights)
     if start.precision:
         extra["precision"] = start.precision
     if start.sampling is not None:
         extra["sampling"] = json.dumps(start.sampling)
 
+    # The longest context that the model supports, which is remembered if it is fine-tuned with a shorter block_size
     context = start.context or start.config.block_size
     if context > config.block_size:
         extra["context"] = context

@@ -41,7 +41,7 @@ class Objective:
     @classmethod
     def accept_data(cls, cfg: TrainingConfig, data: Data, resumed: Resumed | None) -> None:
         """Raises UserError if this objective cannot train on this kind of dataset. It may also rearrange the splits."""
-        data.refuse_prompts()  # prompts without replies can be used only with --reward
+        data.refuse_prompts()  # prompts without replies have no targets to train on
 
     @classmethod
     def configure(cls, table: SettingsTable, plan: Plan) -> None:
