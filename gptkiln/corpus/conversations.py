@@ -48,7 +48,7 @@ class Conversation:
     place: str = ""  # the record's file and line, for messages
     choices: Choices = field(default_factory=dict)  # of a multiple-choice question
     accepted: list[str] = field(default_factory=list)  # for a quiz: other correct answers, besides the last reply
-    record: dict[str, Any] = field(default_factory=dict)  # the record's original fields, for the user's scoring functions
+    record: dict[str, Any] = field(default_factory=dict)  # the record's original fields, for scoring functions
 
     # Only for --format prompts
     stored_prompt: str | list[Message] = ""  # as in TRL, a string or a list of messages, whichever the record had
