@@ -10,6 +10,7 @@ import io
 import itertools
 import json
 import os
+import platform
 import random
 import re
 import signal
@@ -47,6 +48,10 @@ TINY = "--n_layer=1 --n_head=2 --n_embd=32 --block_size=64 --batch_size=4"
 GPT2 = "--n_layer=12 --n_head=12 --n_embd=768 --block_size=1024 --batch_size=32"
 QWEN3_600M = dict(vocab_size=151_936, n_layer=28, n_embed=1024, n_head=16, n_kv_head=8, head_size=128, mlp_size=3072)
 NEEDS_VALUES = "needs real values"
+# How `python train.py --preset none` ended on a CPU: see "The default run" in docs/performance.md.
+CPU_DEFAULT_RUN = dict(
+    steps=750, val_loss=2.4155, bits_per_byte=0.9774, python="3.11.7", data_fingerprint="18e0c0980478e7aa"
+)
 # Runs nanoGPT's train.py unedited, and then prints the peak that it does not report itself.
 WITH_PEAK = """
 import runpy, sys, torch
@@ -145,9 +150,25 @@ def bare_run(visit: Visit) -> Iterator[str]:
     flags = f"{TINY} --max_iters 12 --device {visit.device}".split() if visit.small else []
     process = python(ROOT / "train.py", *flags, cwd=visit.folder)
     rows = read_log(visit.folder / "out" / "training_log.csv")
-    yield "| Steps | Seconds | Validation loss | Tokens/s | Peak GB |\n|---|---|---|---|---|"
-    seconds, loss = visit.figure(f"{process.seconds:.1f}"), visit.figure(f"{rows[-1]['val_loss']:.3f}")
-    yield f"| {rows[-1]['step']:.0f} | {seconds} | {loss} | {visit.speed(rows)} |\n"
+    last = rows[-1]
+    seconds = visit.figure(f"{process.seconds:.1f}")
+    loss = visit.figure(f"{last['val_loss']:.3f}")
+    bits = visit.figure(f"{last['bits_per_byte']:.3f}")
+    yield "| Run | Steps | Seconds | Validation loss | Bits per byte | Tokens/s | Peak GB |"
+    yield "|---|---|---|---|---|---|---|"
+    yield f"| This one | {last['step']:.0f} | {seconds} | {loss} | {bits} | {visit.speed(rows)} |"
+    reference = CPU_DEFAULT_RUN
+    figures = f"{reference['steps']} | | {reference['val_loss']:.3f} | {reference['bits_per_byte']:.3f}"
+    yield f"| The GPU's plan, trained on a CPU | {figures} | | |\n"
+
+    about = json.loads((visit.folder / "out" / "config.json").read_text())["about"]
+    if about["data_fingerprint"] == reference["data_fingerprint"]:
+        yield "Both runs had the same tokens.\n"
+    else:
+        yield (
+            "**The text differs,** so the two compare only roughly. The corpus is Python's standard library, "
+            f"which here is that of {platform.python_version()}, and there was that of {reference['python']}.\n"
+        )
     yield from (f"    {line}" for line in process.output.splitlines() if line.startswith("training "))
 
 
