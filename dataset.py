@@ -297,6 +297,7 @@ class PackedRows(TextRows):
     def at(self, places: np.ndarray) -> np.ndarray:
         """Returns (3, len(places), length) inputs, targets and positions. For pairs, the examples are a fourth."""
         data = self.data
+        rows = self.packed().rows
         tokens = data.splits[self.split]
         is_target = data.masks[self.split]
         first_example = len(data.ends["train"]) if self.split == "val" else 0  # the splits share one numbering
@@ -306,7 +307,7 @@ class PackedRows(TextRows):
 
         for row, place in enumerate(places.tolist()):
             filled = 0
-            for order, (start, length) in enumerate(self.packed().rows[place]):
+            for order, (start, length) in enumerate(rows[place]):
                 is_rejected_reply = data.is_pairs and order % 2 == 1
                 skip = shared_inputs(is_target, start, length) if is_rejected_reply else 0
                 ids = data.check_ids(tokens.read(np.array([start + skip]), length - skip)[0])

@@ -168,9 +168,8 @@ def widest_model(config: GPTConfig, cfg: TrainingConfig, flops: float, text_toke
     for width in WIDTHS[1:]:
         model = meta_model.build_on_meta(replace(config, **size_for_width(width), n_kv_head=None, head_size=None))
         tokens = flops / estimate.flops_per_token(model)
-        block_parameters = sum(p.numel() for p in model.blocks.parameters()) - estimate.embedding_parameters(
-            model.blocks
-        )
+        block_parameters = sum(p.numel() for p in model.blocks.parameters())
+        block_parameters -= estimate.embedding_parameters(model.blocks)
         # Weights, gradients and moments take up to 16 bytes a parameter, and activations need as much again.
         if (
             block_parameters > most_parameters(tokens, text_tokens, cfg.head_start)

@@ -14,7 +14,7 @@ import dataset
 from config import UserError
 from gptkiln import VERSION
 from gptkiln.common import flags
-from gptkiln.corpus import load, shards
+from gptkiln.corpus import load, mixing, shards
 from gptkiln.corpus.load import Data
 from gptkiln.corpus.tokenizer import from_size
 from gptkiln.planning.resumed import Resumed, run_of
@@ -156,7 +156,7 @@ def training_data(
     value: str | list[str]
     if table.cfg.mix:
         flag = "mix"
-        data = load.mixture([data for data, _ in datasets], [weight for _, weight in datasets])
+        data = mixing.mixture([data for data, _ in datasets], [weight for _, weight in datasets])
         value = [f"{os.path.abspath(part.path)}={weight}" for part, weight in datasets]
     else:
         flag = "data"
@@ -184,7 +184,7 @@ def open_watched(table: SettingsTable, data: Data) -> dict[str, Data]:
         if watched_data.is_pairs:
             raise UserError(f"--watch takes text or conversations, and {path} holds preference pairs")
         watched_data.use_train_if_val_is_empty()
-        watched[load.log_name(watched_data, [*data.weighted_datasets, *watched])] = watched_data
+        watched[mixing.log_name(watched_data, [*data.weighted_datasets, *watched])] = watched_data
     if watched:
         table["watch"] = replace(
             table["watch"], value=[os.path.abspath(watched_data.path) for watched_data in watched.values()]

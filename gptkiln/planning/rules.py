@@ -313,10 +313,8 @@ def evaluation(table: SettingsTable, plan: Plan) -> None:
         return
     eval_sequence_count = 1
     if plan.data:
-        # `rows` are the split's sequences, and `evenly_spaced` picks up to this many of them, evenly spaced.
-        eval_sequence_count = len(
-            plan.data.rows("val", table.model_config.block_size).evenly_spaced(cfg.eval_sequences or 1)
-        )
+        val_sequences = plan.data.rows("val", table.model_config.block_size)
+        eval_sequence_count = len(val_sequences.evenly_spaced(cfg.eval_sequences or 1))
     # Evaluate no more sequences in total than are trained on. Evaluating a sequence takes a third as long as training
     # on it, so evaluation takes at most about a quarter of the run's time.
     evaluations = max(1, min(MIN_EVALUATIONS, cfg.steps * cfg.global_batch // max(1, eval_sequence_count)))

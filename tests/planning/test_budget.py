@@ -31,7 +31,7 @@ import dataset
 import train as script
 from config import GPTConfig, TrainingConfig
 from gptkiln.common import flags
-from gptkiln.corpus import load
+from gptkiln.corpus import load, mixing
 from gptkiln.planning import budget
 
 
@@ -188,7 +188,7 @@ def test_a_mixture_gives_each_set_its_share_in_its_own_order_however_the_batch_i
     sets = [load.open_data(data) for _ in range(3)]
     for number, one in enumerate(sets):
         one.splits["train"] = dataset.Tokens([np.arange(100 * number, 100 * number + 100)])
-    mixed = load.mixture(sets, [5, 3, 2])
+    mixed = mixing.mixture(sets, [5, 3, 2])
     whole = mixed.rows("train", 1).shuffled(7, 0, 190)[0, :, 0]
     assert Counter(whole // 100) == pytest.approx({0: 95, 1: 57, 2: 38}, abs=1) and len(set(whole)) == 190
     assert Counter(whole[:20] // 100) == pytest.approx({0: 10, 1: 6, 2: 4}, abs=1)
