@@ -26,7 +26,18 @@ from gptkiln import VERSION
 from gptkiln.common import flags, project, storage
 from gptkiln.common.messages import command, program, say, shell_join
 from gptkiln.common.options import PrepareOptions
-from gptkiln.corpus import chat, chat_files, conversations, records, shards, sources, tokenize, unused_fields
+from gptkiln.corpus import (
+    chat,
+    chat_files,
+    conversations,
+    encoders,
+    records,
+    shards,
+    sources,
+    tokenize,
+    unused_fields,
+    vocabulary,
+)
 from gptkiln.corpus.sources import File, what_was_skipped
 from gptkiln.corpus.tokenizer import MAX_VOCAB, Tokenizer
 
@@ -154,7 +165,7 @@ def input_fingerprint(files: list[File], options: PrepareOptions, tokenizer: Tok
     """Hashes all that affects the output: the files' names, sizes and times, the options and the tokenizer."""
     inputs = [[file.name if file.remote else os.path.abspath(file.name), file.size, file.modified] for file in files]
     to_hash: list[Any] = [inputs, recorded_options(options), tokenizer and tokenizer.fingerprint]
-    if tokenizer and (tokenizer.chat_template or tokenize.has_separate_bos(tokenizer)):
+    if tokenizer and (tokenizer.chat_template or encoders.has_separate_bos(tokenizer)):
         to_hash += [tokenizer.chat_template, tokenizer.named_tokens, tokenizer.stops, tokenizer.prefix]
     if data_format != "text":
         to_hash.append(data_format)
@@ -196,7 +207,7 @@ def is_up_to_date(folder: Path, fingerprint: str, tokenizer: Tokenizer | None) -
 def split_sizes(files: list[File], options: PrepareOptions) -> tuple[float, dict[str, int]]:
     """Returns the fraction to hold out, and the most tokens that each split may have."""
     max_tokens = options.max_tokens or sys.maxsize
-    size = min(sum(file.size for file in files), max_tokens * tokenize.CHARS_PER_TOKEN)
+    size = min(sum(file.size for file in files), max_tokens * vocabulary.CHARS_PER_TOKEN)
     fraction = min(0.1, MAX_VALIDATION_BYTES / max(size, 1)) if options.val_fraction is None else options.val_fraction
     val_limit = min(max(2, round(max_tokens * fraction)), max_tokens - 2) if fraction else 0
     return fraction, {"train": max_tokens - val_limit, "val": val_limit}

@@ -19,7 +19,7 @@ import zstandard
 from support import command_line, documents_in, ids_in, prose, refused, run, running, spawn, train, wait_for, write
 
 import dataset
-from gptkiln.corpus import holdout, load, records, shards, sources, tokenize
+from gptkiln.corpus import encoders, holdout, load, records, shards, sources, vocabulary
 
 TEXT = prose(200)
 DOCUMENTS = [prose(3, seed) + 'She said, "no; never".' for seed in range(30)]
@@ -272,7 +272,7 @@ def test_both_splits_have_documents_and_share_none(texts, survey, monkeypatch):
 
 
 def test_the_vocabulary_comes_from_across_the_training_split_alone(monkeypatch):
-    monkeypatch.setattr(tokenize, "SAMPLE_CHARS", 100_000)
+    monkeypatch.setattr(vocabulary, "SAMPLE_CHARS", 100_000)
     run("prepare", write("a.txt", " early" * 60_000 + " later" * 60_000 + " zzzzz" * 9000), "--val_from", "end")
     tokens = load.open_data(Path("data/a")).tokenizer.tokens
     assert b" early" in tokens and b" later" in tokens and b"zz" not in tokens
@@ -280,7 +280,7 @@ def test_the_vocabulary_comes_from_across_the_training_split_alone(monkeypatch):
 
 @pytest.mark.parametrize("limit", [[], ["--max_tokens", "3e3"]])
 def test_the_result_does_not_depend_on_the_workers(limit, monkeypatch):
-    monkeypatch.setattr(tokenize, "JOB_CHARS", 500)
+    monkeypatch.setattr(encoders, "JOB_CHARS", 500)
     monkeypatch.setattr(holdout, "SURVEY_DOCUMENTS", 20)
     path = write("a.json", json.dumps([prose(4, seed) for seed in range(400)]))
     for workers in (1, 5):

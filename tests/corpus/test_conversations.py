@@ -20,7 +20,7 @@ import dataset
 import prepare
 from gptkiln.common.options import PrepareOptions
 from gptkiln.common.project import ROOT
-from gptkiln.corpus import chat, conversations, holdout, load, records, sandbox, shards, sources, tokenize
+from gptkiln.corpus import chat, conversations, encoders, holdout, load, records, sandbox, shards, sources
 
 USER, GOOD, BAD = (
     {"role": role, "content": text} for role, text in [("user", "Q"), ("assistant", "A"), ("assistant", "B")]
@@ -274,7 +274,7 @@ def test_two_training_splits_in_a_folder_are_a_message_whose_advice_works():
 
 
 def test_the_examples_do_not_depend_on_the_workers_and_every_worker_is_used(monkeypatch):
-    monkeypatch.setattr(tokenize, "JOB_CHARS", 2000)
+    monkeypatch.setattr(encoders, "JOB_CHARS", 2000)
     monkeypatch.setattr(sandbox, "idle_workers", [])
     chats = [turns(f"Q{number}", prose(1, number)) for number in range(200)]
     for workers in (1, 2):

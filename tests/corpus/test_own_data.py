@@ -23,7 +23,7 @@ from support import TINY, command_line, documents_in, ids_in, prose, refused, ru
 import dataset
 from gptkiln.common import flags
 from gptkiln.common.options import PrepareOptions
-from gptkiln.corpus import load, shards, sources, tokenize, tokenizer
+from gptkiln.corpus import encoders, load, shards, sources, tokenizer, vocabulary
 
 
 def jsonl(*records):
@@ -151,7 +151,7 @@ def test_a_tsv_whose_quotes_could_join_rows_is_a_message_with_both_readings():
 
 
 def test_text_without_spaces_gives_the_trainer_a_smaller_sample(monkeypatch):
-    monkeypatch.setattr(tokenize, "SAMPLE_CHARS", 600_000)
+    monkeypatch.setattr(vocabulary, "SAMPLE_CHARS", 600_000)
     rng = random.Random(0)
     notices = run("prepare", write("a.txt", "".join(chr(0x4E00 + rng.randrange(999)) for _ in range(200_000)))).stderr
     assert int(notices.split(" on ")[1].split()[0].replace(",", "")) <= 600_000 / 15
@@ -318,9 +318,9 @@ def test_a_script_beside_conversations_does_not_make_them_text():
     assert "18 conversations" in run("prepare", "f", "--tokenizer", "char").stdout
 
 
-@pytest.mark.parametrize("pool", [500, tokenize.POOL_TOKENS])
+@pytest.mark.parametrize("pool", [500, encoders.POOL_TOKENS])
 def test_a_sorted_list_is_offered_a_separator_and_then_shuffled_by_the_seed(pool, monkeypatch):
-    monkeypatch.setattr(tokenize, "POOL_TOKENS", pool)
+    monkeypatch.setattr(encoders, "POOL_TOKENS", pool)
     names = [f"n{number:03}" for number in range(1000)]
     line = [write("a.txt", "\n".join(names)), "--tokenizer", "char"]
     assert "--separator '\\n'" in run("prepare", *line).stderr
