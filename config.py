@@ -152,7 +152,7 @@ class TrainingConfig:
     max_skipped: int = 20  # give up after this many consecutive steps with an inf or NaN gradient
 
     # The Muon recipe. A gain is a learning-rate multiplier: a parameter's rate is learning_rate x rate_scale x gain.
-    rate_scale: float | None = None  # default: higher for a larger batch, and lower for a longer run
+    rate_scale: float | None = None  # default: higher for a larger batch or a narrower model, lower for a longer run
     matrix_gain: float = 20.0  # for the weight matrices of the blocks, at any width
     table_gain: float = 50.0  # for the token and position embeddings, when they are initialised with std 1
     head_gain: float = 3.0  # for the head, and embeddings that start at std 0.02; scaled by sqrt(128 / n_embed)

@@ -22,6 +22,7 @@ MANY_EPOCHS = 24  # beyond this many epochs, the amount of text limits a run mor
 SHORT_RUN_STEPS = 750  # a run is extended beyond MAX_EPOCHS epochs only up to this many steps
 MAX_BIGRAM_EPOCHS = 2  # with more epochs than these, a bigram embedding overfits
 MIN_DROPOUT = 0.03  # a lower dropout does not change the loss, but slows training as much as a higher one
+MAX_RATE_SCALE = 2.0  # the highest automatic rate_scale
 TOKENS_PER_PARAMETER = 20  # the compute-optimal ratio of Hoffmann et al., arXiv 2203.15556
 # Limits on the model size of a timed run. They count only the parameters in the transformer blocks.
 TIMED_TOKENS_PER_PARAMETER = 4.0  # the fewest training tokens for each parameter, in a run of one epoch or less
@@ -114,6 +115,15 @@ def rate_for_epochs(epochs: float) -> float:
     return max(0.6, min(1.0, MANY_EPOCHS / epochs))
 
 
+def rate_for_width(width: int, steps: int, epochs: float) -> float:
+    """Returns a learning-rate multiplier, from 1 to 2, which is above 1 for a model narrower than 384.
+
+    A narrow model learns best at a higher rate, but only in a run of over 500 steps and under 2 epochs. A shorter run
+    gains nothing from it. On repeated text it is worse, since the regularisation was fitted at the usual rate.
+    """
+    return max(1.0, min(2.0, math.sqrt(384 / width), steps / 500, 2 / epochs))
+
+
 def rate_for_head_start(steps: int) -> float:
     """Returns a learning-rate multiplier for a run with --head_start.
 
@@ -201,4 +211,4 @@ def rate_scale(tokens_per_step: int, steps: int) -> float:
 
     It is capped so that it stays within the range that the formula was fitted on.
     """
-    return min(2.0, min(2.0, (tokens_per_step / 1536) ** 0.3) * (500 / steps) ** 0.3)
+    return min(MAX_RATE_SCALE, min(2.0, (tokens_per_step / 1536) ** 0.3) * (500 / steps) ** 0.3)

@@ -68,8 +68,8 @@ PRESETS = {
               decay_fraction=0.7, rate_scale=3.0, beta1=0.6, muon_momentum=0.85, eval_iters=4, head_start=True),
     ),
     "shakespeare": Preset(
-        "for a GPU: aims at nanoGPT's loss of 1.4697", "shakespeare --tokenizer char",
-        size(6, 6, 384, block_size=256, batch_size=64, max_iters=800, dropout=0.2, eval_interval=100),
+        "under nanoGPT's GPU loss of 1.4697, in minutes even on a CPU", "shakespeare --tokenizer char",
+        size(4, 3, 192, block_size=256, batch_size=24, max_iters=1000, schedule="wsd", decay_fraction=0.7, min_lr=0.0),
     ),
     "tinystories": Preset(
         "smolGPT's model and recipe", "tinystories --vocab_size 4096",

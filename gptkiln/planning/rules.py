@@ -214,13 +214,16 @@ def epochs_from_scratch(table: SettingsTable, plan: Plan) -> float:
 
 
 def rate_scale(table: SettingsTable, plan: Plan) -> None:
-    """Sets the learning-rate multiplier from the batch size, the number of steps and the number of epochs."""
+    """Sets the learning-rate multiplier from the batch size, the width, and the numbers of steps and of epochs."""
     cfg = table.cfg
+    epochs = epochs_from_scratch(table, plan)
     scale = budget.rate_scale(cfg.global_batch * table.model_config.block_size, cfg.steps)
-    scale *= budget.rate_for_epochs(epochs_from_scratch(table, plan))
+    if not plan.checkpoint:
+        scale *= budget.rate_for_width(table.model_config.n_embed, cfg.steps, epochs)
+    scale = min(scale, budget.MAX_RATE_SCALE) * budget.rate_for_epochs(epochs)
     if cfg.head_start and not plan.checkpoint:
         scale *= budget.rate_for_head_start(cfg.steps)
-    table.fill("from the batch and the length", rate_scale=scale)
+    table.fill("from the batch, the width and the length", rate_scale=scale)
 
 
 def regularisation(table: SettingsTable, plan: Plan) -> None:
