@@ -238,10 +238,29 @@ def test_what_a_run_derived_follows_a_flag_that_changes_its_config(data):
 
 def test_muons_rates_rise_with_the_batch_and_fall_with_the_length():
     scales = [
-        planned(f"--batch_size {size} --max_iters {steps}")["rate_scale"]
+        planned(f"--n_embed 384 --batch_size {size} --max_iters {steps}")["rate_scale"]
         for size, steps in [(12, 9000), (12, 500), (48, 500)]
     ]
     assert scales == pytest.approx([18**-0.3, 1, 4**0.3])
+
+
+@pytest.mark.parametrize(
+    ("width", "steps", "times"), [(96, 1500, 2), (192, 1500, 2**0.5), (32, 1500, 2), (96, 500, 1), (768, 1500, 1)]
+)
+def test_a_narrow_model_gets_a_higher_rate_in_a_long_run(width, steps, times):
+    narrow, wide = (planned(f"--n_embed {x} --batch_size 12 --max_iters {steps}")["rate_scale"] for x in (width, 384))
+    assert narrow == pytest.approx(times * wide)
+
+
+def test_the_width_does_not_raise_the_rate_on_a_text_that_repeats(data):
+    line = f"--data {data} --block_size 16 --batch_size 64 --max_iters 1500"
+    assert planned(f"{line} --n_embed 96")["rate_scale"] == planned(f"{line} --n_embed 384")["rate_scale"]
+
+
+def test_the_width_does_not_raise_the_rate_of_fine_tuning(data):
+    train(data, "a", "--max_iters", 2)
+    tuning = planned(f"--init_from a --data {data} --batch_size 1 --block_size 2 --max_iters 1000")
+    assert tuning["rate_scale"] == pytest.approx((2 / 1536) ** 0.3 * (500 / 1000) ** 0.3)
 
 
 def test_a_value_may_begin_with_hyphens():
