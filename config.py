@@ -74,7 +74,7 @@ class GPTConfig:
     value_embeddings: bool = auto(False)  # every second layer adds a second embedding of the token to its values
     key_shift: bool = auto(False)  # every second layer mixes each token's key with the previous token's
     bigram_embeddings: bool = auto(False)  # add an embedding of each token together with the one before it
-    bigram_buckets: int = auto(16384)  # the rows that those pairs are hashed into; default: 8 per token, up to 65,536
+    bigram_buckets: int = auto(16384)  # the rows that the pairs are hashed into; default: 16 per token, up to 65,536
 
     @property
     def kv_heads(self) -> int:

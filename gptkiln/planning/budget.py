@@ -135,9 +135,9 @@ def rate_for_head_start(steps: int) -> float:
 def bigram_buckets(vocab_size: int) -> int:
     """Returns the number of rows in the hashed bigram embedding table.
 
-    More rows would hardly lower the loss, and they cost time, since the optimizer updates every row in every step.
+    More rows lower the loss a little, but they cost time, since the optimizer updates every row in every step.
     """
-    return min(8 * vocab_size, 65536)
+    return min(16 * vocab_size, 65536)
 
 
 def size_for_width(width: int, head_size: int | None = None, kv_heads: int = 1) -> Settings:
