@@ -27,6 +27,13 @@ COMPILE_SECONDS = 30  # about what compiling for a GPU takes
 COMPILE_TIME_SAVED_FRACTION = 1 / 3  # the fraction of an eager step's time that compiling should save on a GPU
 
 
+def say_val_loss_differs(edited_file: str, is_training: str) -> None:
+    say(
+        f"{edited_file} changes the loss in evaluation too, so val_loss is not the cross-entropy of other runs. "
+        f"To compare them, put the change under `if {is_training}:`"
+    )
+
+
 def check_model(state: State) -> None:
     """Raises an error if the ranks have different data or checkpoints, or if an edit has broken model.py.
 
@@ -38,10 +45,7 @@ def check_model(state: State) -> None:
     with say_if_slow("checking the model"):
         state.has_plain_loss = model_checks.check_model(state.model, state.cfg.allow_lookahead)
     if not state.has_plain_loss:
-        say(
-            "model.py changes the loss in evaluation too, so val_loss is not the cross-entropy of other runs. "
-            "To compare them, put the change under `if self.training:`"
-        )
+        say_val_loss_differs("model.py", "self.training")
 
 
 @torch.no_grad()
@@ -61,10 +65,7 @@ def check_loss(state: State) -> None:
             cross_entropy = state.route.loss(model, batch)  # `state.route` is the ChunkedLoss, which bypasses train.py
     if model_checks.differs(total / count, cross_entropy, 1e-3):
         state.has_plain_loss = False
-        say(
-            "train.py changes the loss in evaluation too, so val_loss is not the cross-entropy of other runs. "
-            "To compare them, put the change under `if model.training:`"
-        )
+        say_val_loss_differs("train.py", "model.training")
 
 
 def add_fast_paths(state: State) -> None:

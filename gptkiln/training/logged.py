@@ -11,6 +11,8 @@ from torch import Tensor
 from config import UserError
 from gptkiln.device.distributed import Ranks
 
+LOGGED_BY_THE_LOOP = ("loss", "norm")  # train.py logs each of these once in a step
+
 
 class Logged:
     """Collects the values passed to `log` until the next row of the training log is written.
@@ -30,6 +32,9 @@ class Logged:
 
     def end_step(self) -> None:
         """Marks the values as stale. A row reports only the latest step, so a new value replaces the stale ones."""
+        for name in LOGGED_BY_THE_LOOP:
+            if len(self.values.get(name, [])) > 1:
+                raise UserError(f"log({name!r}, ...) would be averaged with the loop's own; choose another name")
         self.stale_names = set(self.values)
 
     def take_means(self, ranks: Ranks) -> dict[str, float]:

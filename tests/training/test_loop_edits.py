@@ -73,6 +73,12 @@ def test_a_tensor_in_a_row_is_written_as_a_number_and_survives_a_resume(data):
         assert "takes one number" in refused("train", *TINY, "--data", data)
 
 
+@pytest.mark.parametrize("name", ["loss", "norm"])
+def test_a_number_of_ones_own_is_never_averaged_into_the_loops(data, name):
+    with edited(before_return("train.py", "next_token_loss", f'log("{name}", 0.0)')):
+        assert "choose another name" in refused("train", *TINY, "--data", data, "--max_iters", 2)
+
+
 def test_cropped_batches_and_a_head_that_only_training_uses_are_counted(data):
     train(data, "stock", "--max_iters", 4)
     edits = [
