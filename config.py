@@ -153,9 +153,9 @@ class TrainingConfig:
 
     # The Muon recipe. A gain is a learning-rate multiplier: a parameter's rate is learning_rate x rate_scale x gain.
     rate_scale: float | None = None  # default: higher for a larger batch or a narrower model, lower for a longer run
-    matrix_gain: float = 20.0  # for the weight matrices of the blocks, at any width
+    matrix_gain: float = auto(20.0)  # for the weight matrices of the blocks, at any width
     table_gain: float = 50.0  # for the token and position embeddings, when they are initialised with std 1
-    head_gain: float = 3.0  # for the head, and embeddings that start at std 0.02; scaled by sqrt(128 / n_embed)
+    head_gain: float = auto(3.0)  # for the head, and embeddings that start at std 0.02; times sqrt(128 / n_embed)
     vector_gain: float = 3.0  # for the weights of norms, and for biases
     muon_momentum: float = auto(0.9)  # Nesterov momentum, before the update is orthogonalised
 

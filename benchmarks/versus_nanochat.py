@@ -6,6 +6,8 @@ loss   nanochat trains at each of --rates, and its best rate is repeated on the 
        its steps. Nothing here is a timing, so on a CPU the runs go one to a core. The same --out goes on from the runs
        that have finished.
 speed  times a step of each trainer in turn, with nothing else running. With both parts, the ratio is also in seconds.
+
+On a CPU nanochat uses float32, unless NANOCHAT_DTYPE=bfloat16 is set. That is faster on AMD, at the same loss.
 """
 
 import argparse

@@ -109,6 +109,14 @@ def test_on_a_text_that_repeats_it_has_no_bigram_embedding_unless_a_flag_asks(da
     assert has_bigrams(epochs=8, bigram_embeddings=True)
 
 
+def test_on_a_text_that_repeats_its_matrices_have_the_default_rate_also_after_resuming(data):
+    assert planned("speedrun", data=str(data), block_size=16, epochs=1)["matrix_gain"] == 12
+    line = [*TINY, *SPEEDRUN, "--data", data, "--batch_size", 1024]
+    assert "overrides config.py" not in run("train", *line, "--max_iters", 8).stderr
+    run("train", *line, "--max_iters", 9, "--resume")
+    assert json.loads(Path("out/config.json").read_text())["matrix_gain"] == 20
+
+
 def test_the_same_command_restarts_a_run_whose_bigram_embedding_was_left_out(data):
     line = [*TINY, *SPEEDRUN, "--data", data, "--batch_size", 1024, "--resume", "auto"]
     assert "bigram_embeddings=False" in run("train", *line, "--max_iters", 8).stderr

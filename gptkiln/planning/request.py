@@ -242,6 +242,9 @@ def resumed_table(options: TrainOptions, from_file: Settings, from_flags: Settin
     else:  # a restart's presets are in the saved settings already
         for reason, preset in chosen_presets:
             table.put(preset.settings, "preset", reason)
+        # The planner may have replaced a preset's matrix_gain when the run began, and the rate must not jump.
+        if table["matrix_gain"].source == "preset":
+            table["matrix_gain"] = Setting(saved["matrix_gain"], "saved", "the saved run")
     overridden = {other for name in from_flags.keys() & keeps_saved_value for other in ALTERNATIVES[name]}
     from_file = {name: value for name, value in from_file.items() if name not in overridden}
     for values, source, reason in ((from_file, "file", f"--config {options.config}"), (from_flags, "flag", "")):

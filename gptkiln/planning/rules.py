@@ -41,7 +41,7 @@ MIN_VAL_CONVERSATIONS = 10
 MIN_EVALUATIONS = 4  # in a run that has the time for them, unless eval_interval is given
 HOW_TO_CONTINUE = "a larger --max_iters or --epochs, or --train_minutes, continues it"
 MANY_EPOCHS_REASON = "for this many epochs, the regularisation is raised"
-OVERFITS_REASON = "for this many epochs, a part of the preset would overfit, and is left out"
+OVERFITS_REASON = "for this many epochs, parts of the preset would overfit, and are left out"
 # The reasons for choices that the user might not expect, which are printed as a run starts
 ANNOUNCED_REASONS = (fitting.FITS_CHATS_REASON, MANY_EPOCHS_REASON, OVERFITS_REASON, fitting.FITS_MEMORY_REASON)
 
@@ -234,10 +234,14 @@ def regularisation(table: SettingsTable, plan: Plan) -> None:
         table.fill(MANY_EPOCHS_REASON, OPEN, **raised)
 
 
-def bigram_embeddings(table: SettingsTable, plan: Plan) -> None:
-    """Leaves out a preset's bigram embedding if the text repeats, since it would learn the text by heart."""
+def speedrun_on_repeated_text(table: SettingsTable, plan: Plan) -> None:
+    """Leaves out the parts of the speedrun preset that overfit a text that repeats.
+
+    Its bigram embedding would learn the text by heart. Its lower rate for the matrices would weaken their weight decay,
+    which is multiplied by that rate.
+    """
     if epochs_from_scratch(table, plan) > budget.MAX_BIGRAM_EPOCHS:
-        table.fill(OVERFITS_REASON, ("preset",), bigram_embeddings=False)
+        table.fill(OVERFITS_REASON, ("preset",), bigram_embeddings=False, matrix_gain=TrainingConfig.matrix_gain)
 
 
 def initial_weights(table: SettingsTable, plan: Plan) -> None:
@@ -349,7 +353,7 @@ RULES = (
     length,
     rate_scale,
     regularisation,
-    bigram_embeddings,
+    speedrun_on_repeated_text,
     initial_weights,
     decay,
     warmup,
