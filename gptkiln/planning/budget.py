@@ -22,7 +22,7 @@ MANY_EPOCHS = 24  # beyond this many epochs, the amount of text limits a run mor
 SHORT_RUN_STEPS = 750  # a run is extended beyond MAX_EPOCHS epochs only up to this many steps
 MAX_BIGRAM_EPOCHS = 2  # with more epochs than these, a bigram embedding overfits
 MIN_DROPOUT = 0.03  # a lower dropout does not change the loss, but slows training as much as a higher one
-MAX_RATE_SCALE = 2.0  # the highest automatic rate_scale
+MAX_RATE_SCALE = 2.0  # the highest automatic rate_scale, which is the top of the range that it was fitted on
 TOKENS_PER_PARAMETER = 20  # the compute-optimal ratio of Hoffmann et al., arXiv 2203.15556
 # Limits on the model size of a timed run. They count only the parameters in the transformer blocks.
 TIMED_TOKENS_PER_PARAMETER = 4.0  # the fewest training tokens for each parameter, in a run of one epoch or less
@@ -209,6 +209,6 @@ def choose_size(
 def rate_scale(tokens_per_step: int, steps: int) -> float:
     """Returns a learning-rate multiplier that rises with the batch size and falls with the number of steps.
 
-    It is capped so that it stays within the range that the formula was fitted on.
+    The batch's factor is capped, so that it stays within the range that the formula was fitted on.
     """
-    return min(MAX_RATE_SCALE, min(2.0, (tokens_per_step / 1536) ** 0.3) * (500 / steps) ** 0.3)
+    return min(2.0, (tokens_per_step / 1536) ** 0.3) * (500 / steps) ** 0.3
