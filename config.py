@@ -71,10 +71,9 @@ class GPTConfig:
     init: Literal["zero", "gpt2"] = "zero"  # zero: zero-initialise output projections and head; gpt2: std 0.02
 
     # The parts that --preset speedrun adds. They cost almost no FLOPs, but llama.cpp cannot run a model that has one.
-    value_embeddings: bool = auto(False)  # every second layer adds a second embedding of the token to its values
-    key_shift: bool = auto(False)  # every second layer mixes each token's key with the previous token's
-    bigram_embeddings: bool = auto(False)  # add an embedding of each token together with the one before it
-    bigram_buckets: int = auto(16384)  # the rows that the pairs are hashed into; default: 16 per token, up to 65,536
+    copy_attention: bool = auto(False)  # a last attention, which predicts what followed similar places in the context
+    ngram_embeddings: bool = auto(False)  # add embeddings of the bigram and the trigram that end at each token
+    ngram_buckets: int = auto(16384)  # the rows that they are hashed into; default: 128 per token, up to 262,144
 
     @property
     def kv_heads(self) -> int:
@@ -83,6 +82,12 @@ class GPTConfig:
     @property
     def head_width(self) -> int:
         return self.head_size or self.n_embed // self.n_head
+
+    @property
+    def copy_heads(self) -> int:
+        """Copy attention does best with wide heads, and a GPU's fast kernels with heads of at most 128 channels."""
+        fewest = math.ceil(self.n_embed / 128)
+        return next(heads for heads in range(fewest, self.n_embed + 1) if self.n_embed % heads == 0)
 
     @property
     def attention_drop_rate(self) -> float:

@@ -27,7 +27,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "relu2": lambda x: F.relu(x).square(),
 }
-GATE_INPUTS = 16  # the channels that a value embedding's gate reads
 Angles = tuple[Tensor, Tensor]  # RoPE's cosines and sines
 
 
@@ -43,12 +42,6 @@ def make_embedding(rows: int, config: GPTConfig) -> nn.Embedding:
     layer = nn.Embedding(rows, config.n_embed)
     if config.init == "gpt2" or config.tie_embeddings:  # a tied embedding is the head too, so it must start small
         nn.init.normal_(layer.weight, std=0.02)
-    return layer
-
-
-def make_value_embedding(config: GPTConfig) -> nn.Embedding:
-    layer = nn.Embedding(config.vocab_size, config.kv_heads * config.head_width)
-    nn.init.normal_(layer.weight, std=0.5)  # the size of the values that it is added to
     return layer
 
 
@@ -77,45 +70,21 @@ class RoPE(nn.Module):
         return torch.addcmul(x * cos.to(x.dtype), partners, sin.to(x.dtype))  # x * cos + partners * sin
 
 
-class BigramEmbedding(nn.Embedding):
-    """An embedding of each token together with the one before it. The pairs are hashed, so some share a row."""
+class NgramEmbedding(nn.Embedding):
+    """Embeds the bigram and the trigram that end at each token. They are hashed into one table, so some share a row."""
 
-    lr_multiplier = 0.4  # most rows are seen only a few times, and would overfit at the token embedding's learning rate
+    update_rule = "rmsprop"  # unlike AdamW, it touches only the rows that a step has used: see optim.py
+    lr_multiplier = 1.5
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.weight)
 
-    def of_pairs(self, ids: Tensor, previous_ids: Tensor) -> Tensor:
-        return self((1_000_003 * previous_ids + ids) % self.num_embeddings)
-
-
-class ValueGate(nn.Module):
-    """Adds the value embedding to a layer's values. The layer's input decides how much of it each head takes."""
-
-    def __init__(self, config: GPTConfig) -> None:
-        super().__init__()
-        self.gate = make_linear(min(GATE_INPUTS, config.n_embed), config.kv_heads, bias=False, std=0)
-
-    def forward(self, v: Tensor, embedded: Tensor, x: Tensor) -> Tensor:
-        inputs = x[..., :GATE_INPUTS].detach()  # a gradient for these few channels would cost a pass over all of x
-        share = 2 * self.gate(inputs).sigmoid()  # (B, T, H), which starts at 1
-        return torch.addcmul(v, embedded.view_as(v), share[..., None])
-
-
-class KeyShift(nn.Module):
-    """Mixes each key with the previous token's, by a learned weight for each channel.
-
-    A single head can then attend to whatever followed an earlier token, which otherwise takes two layers to learn.
-    """
-
-    lr_multiplier = 3.0
-
-    def __init__(self, config: GPTConfig) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.full((config.kv_heads * config.head_width,), 0.5))
-
-    def forward(self, k: Tensor, positions: Tensor, cache: "KVCache | None") -> Tensor:
-        return torch.lerp(k, previous_token(k, positions, cache), self.weight.to(k.dtype))
+    def of_ngrams(self, ids: Tensor, positions: Tensor, cache: "KVCache | None") -> Tensor:
+        one_back = previous_token(ids[..., None], positions, cache)  # (B, T, 1)
+        two_back = previous_token(one_back, positions, cache)
+        bigrams = (1_000_003 * ids + one_back[..., 0] + 1) % self.num_embeddings
+        trigrams = (1_000_003 * bigrams + two_back[..., 0] + 1) % self.num_embeddings
+        return torch.add(self(bigrams), self(trigrams), alpha=0.5)  # a trigram is seen less often, so it counts half
 
 
 class Attention(nn.Module):
@@ -133,26 +102,11 @@ class Attention(nn.Module):
         self.q_norm = nn.RMSNorm(config.head_width, config.norm_eps) if config.qk_norm else nn.Identity()
         self.k_norm = nn.RMSNorm(config.head_width, config.norm_eps) if config.qk_norm else nn.Identity()
         self.rope = RoPE() if config.positions == "rope" and layer not in config.layers_without_rope else None
-        has_extras = (config.n_layer - layer) % 2 == 1  # every second layer, counting back from the last
-        self.key_shift = KeyShift(config) if config.key_shift and has_extras else None
-        self.value_gate = ValueGate(config) if config.value_embeddings and has_extras else None
 
-    def forward(
-        self,
-        x: Tensor,
-        angles: Angles,
-        mask: Tensor | None = None,
-        cache: "KVCache | None" = None,
-        positions: Tensor | None = None,
-        value_embedding: Tensor | None = None,
-    ) -> Tensor:
+    def forward(self, x: Tensor, angles: Angles, mask: Tensor | None = None, cache: "KVCache | None" = None) -> Tensor:
         B, T, _ = x.shape
         q, k, v = self.q(x), self.k(x), self.v(x)
-        if self.key_shift is not None:
-            k = self.key_shift(k, positions, cache)
         q, k, v = (t.view(B, T, -1, self.config.head_width) for t in (q, k, v))  # (B, T, H, D)
-        if self.value_gate is not None:
-            v = self.value_gate(v, value_embedding, x)
         q, k = self.q_norm(q), self.k_norm(k)
         if self.rope is not None:
             q, k = self.rope(q, *angles), self.rope(k, *angles)
@@ -201,17 +155,42 @@ class Block(nn.Module):
         self.mlp = MLP(config)
         self.drop = nn.Dropout(config.dropout)
 
-    def forward(
-        self,
-        x: Tensor,
-        angles: Angles,
-        mask: Tensor | None = None,
-        cache: "KVCache | None" = None,
-        positions: Tensor | None = None,
-        value_embedding: Tensor | None = None,
-    ) -> Tensor:
-        x = x + self.drop(self.attn(self.attn_norm(x), angles, mask, cache, positions, value_embedding))
+    def forward(self, x: Tensor, angles: Angles, mask: Tensor | None = None, cache: "KVCache | None" = None) -> Tensor:
+        x = x + self.drop(self.attn(self.attn_norm(x), angles, mask, cache))
         return x + self.drop(self.mlp(self.mlp_norm(x)))
+
+
+class CopyAttention(nn.Module):
+    """Finds earlier hidden states that are like the current one, and raises the logits of the tokens that came next.
+
+    A token's key is the hidden state from which it was predicted. Its value is its own row of the head's weight, and
+    adding that row to a hidden state raises that token's logit. So the model can copy a name without having learnt it.
+    """
+
+    lr_multiplier = 3.0
+
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.query_scale = nn.Parameter(torch.full((config.n_embed,), 0.5))
+        self.key_bias = nn.Parameter(torch.zeros(config.n_embed))
+        self.value_norm = nn.RMSNorm(config.n_embed, config.norm_eps)
+        nn.init.constant_(self.value_norm.weight, 0.6)
+        self.gate = make_linear(config.n_embed, 1, bias=False, std=0)
+
+    def forward(
+        self, x: Tensor, head_rows: Tensor, positions: Tensor, mask: Tensor | None, cache: "KVCache | None"
+    ) -> Tensor:
+        B, T, C = x.shape
+        q = x * self.query_scale.to(x.dtype)
+        # Position 0 has a key and a value of zero, so attention has somewhere to go when nothing matches.
+        k = previous_token(x + self.key_bias.to(x.dtype), positions, cache)
+        v = self.value_norm(head_rows).masked_fill(positions[..., None] == 0, 0)
+        q, k, v = (t.view(B, T, self.config.copy_heads, -1).transpose(1, 2) for t in (q, k, v))  # (B, H, T, C / H)
+        if cache is not None:
+            k, v = cache.extend(k, v)
+        y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None).transpose(1, 2).reshape(B, T, C)
+        return torch.addcmul(x, y, self.gate(x).sigmoid())
 
 
 class GPT(nn.Module):
@@ -226,8 +205,8 @@ class GPT(nn.Module):
         self.head = make_linear(config.n_embed, config.vocab_size, bias=False, std=0.02 if config.init == "gpt2" else 0)
         if config.tie_embeddings:
             self.head.weight = self.embed.weight
-        self.value_embed = make_value_embedding(config) if config.value_embeddings else None
-        self.bigram_embed = BigramEmbedding(config.bigram_buckets, config.n_embed) if config.bigram_embeddings else None
+        self.ngram_embed = NgramEmbedding(config.ngram_buckets, config.n_embed) if config.ngram_embeddings else None
+        self.copy_attn = CopyAttention(config) if config.copy_attention else None
 
     def forward(self, ids: Tensor, targets: Tensor | None = None, positions: Tensor | None = None) -> tuple[Any, Any]:
         """Returns the (B, T, V) logits and, if there are targets, the mean loss over those that are not IGNORE."""
@@ -255,8 +234,8 @@ class GPT(nn.Module):
         x = self.embed(ids)  # (B, T, C)
         if self.pe is not None:
             x = x + self.pe(positions)
-        if self.bigram_embed is not None:
-            x = x + self.bigram_embed.of_pairs(ids, previous_token(ids[..., None], positions, cache)[..., 0])
+        if self.ngram_embed is not None:
+            x = x + self.ngram_embed.of_ngrams(ids, positions, cache)
         x = self.drop(x)
         dtype = x.dtype  # of the matmuls
         if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
@@ -265,10 +244,12 @@ class GPT(nn.Module):
 
         angles = rope_angles(config, positions) if config.positions == "rope" else None
         mask = attention_mask(config, positions, cache, dtype)
-        value_embedding = None if self.value_embed is None else self.value_embed(ids).to(dtype)
         for block in self.blocks:
-            x = block(x, angles, mask, cache, positions, value_embedding)
-        return self.final_norm(x)
+            x = block(x, angles, mask, cache)
+        x = self.final_norm(x)
+        if self.copy_attn is not None:
+            x = self.copy_attn(x, F.embedding(ids, self.head.weight).to(dtype), positions, mask, cache)
+        return x
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Training, evaluation and sampling all get their logits here."""

@@ -1,4 +1,4 @@
-"""The optimizer, which has three update rules (Muon, AdamW and Lion), and the groups that parameters are put in.
+"""The optimizer, with its update rules (Muon, AdamW, Lion and RMSprop), and the groups that parameters are put in.
 
 To train with an optimizer of your own, return it from `make_optimizer`. The learning rate's schedule is in train.py.
 """
@@ -20,6 +20,7 @@ NORMS = (nn.RMSNorm, nn.LayerNorm, nn.GroupNorm)
 
 # What each rule stores for a parameter. "mean" and "square" are PyTorch's `exp_avg` and `exp_avg_sq`.
 MOMENTS = {"muon": ("momentum",), "lion": ("momentum",), "adamw": ("mean", "square")}
+RMSPROP_BETA = 0.9  # the decay rate of a row's mean squared gradient, for each step that uses the row
 
 
 def peak_learning_rate(cfg: TrainingConfig, lr_group: str | None) -> float:
@@ -73,17 +74,19 @@ def recipe(cfg: TrainingConfig, model: GPT, kind: str) -> tuple[str, float, floa
 def parameter_groups(model: GPT, cfg: TrainingConfig) -> list[ParamGroup]:
     """Returns `param_groups` for any PyTorch optimizer. train.py sets each `lr` from its `lr_group` and `gain`.
 
-    A module's `lr_multiplier` attribute multiplies the gain of the parameters that it holds itself.
+    A module's `lr_multiplier` attribute multiplies the gain of the parameters that it holds itself. With muon, an
+    embedding whose `update_rule` attribute is "rmsprop" gets that rule, and no weight decay.
     """
-    own_multipliers = {
-        p: getattr(module, "lr_multiplier", 1) for module in model.modules() for p in module.parameters(recurse=False)
-    }
+    owners = {p: module for module in model.modules() for p in module.parameters(recurse=False)}
     roles = parameter_roles(model)
     groups: dict[tuple, ParamGroup] = {}
     for name, p in model.named_parameters():
         lr_group, kind = roles[name]
         rule, gain, decay = recipe(cfg, model, kind)
-        gain *= own_multipliers[p]
+        gain *= getattr(owners[p], "lr_multiplier", 1)
+        if cfg.optimizer == "muon" and getattr(owners[p], "update_rule", None) == "rmsprop":
+            rule = "rmsprop"
+            decay = 0.0
         lr = gain * peak_learning_rate(cfg, lr_group)
         settings = dict(lr_group=lr_group, rule=rule, gain=gain, weight_decay=decay, lr=lr)
         group = groups.setdefault(tuple(settings.values()), settings | {"params": [], "param_names": []})
@@ -144,6 +147,19 @@ def lion(grad: Tensor, momentum: Tensor, finite: Tensor, beta1: float, beta2: fl
     return direction
 
 
+def summed_by_row(grad: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the row numbers and the values of an embedding's sparse gradient, in which a row may occur many times.
+
+    One occurrence of each row gets the row's sum, and the others get zeros. Dropping those, as `coalesce` does, would
+    make the shapes depend on the data, which a CUDA graph does not allow.
+    """
+    rows = grad._indices()[0]
+    values = grad._values()
+    sorted_rows = rows.sort().values
+    first_occurrences = torch.searchsorted(sorted_rows, rows)
+    return sorted_rows, torch.zeros_like(values).index_add_(0, first_occurrences, values)
+
+
 class Optimizer(torch.optim.Optimizer):
     """Updates each parameter group by its `rule`. It also works in a loop of your own, like any PyTorch optimizer.
 
@@ -179,6 +195,8 @@ class Optimizer(torch.optim.Optimizer):
         return {f"{name}.{moment}": tensor for name, p in named for moment, tensor in self.state.get(p, {}).items()}
 
     def moments(self, p: Tensor, rule: str) -> dict[str, Tensor]:
+        if not self.state[p] and rule == "rmsprop":
+            self.state[p] = {"row_square": p.new_zeros(len(p))}
         if not self.state[p]:
             # For a model that is only being measured, zeros_like would take half a second to import its meta version.
             self.state[p] = {name: p.new_empty(p.shape) if p.is_meta else torch.zeros_like(p) for name in MOMENTS[rule]}
@@ -212,7 +230,10 @@ class Optimizer(torch.optim.Optimizer):
         rates = self.device_rates * finite  # a skipped step has learning rates of zero
         for group, rate in zip(self.param_groups, rates.unbind(), strict=True):
             params = [p for p in group["params"] if p.grad is not None]
-            if group["rule"] != "adamw":
+            if group["rule"] == "rmsprop":
+                for p in params:
+                    self.step_rmsprop(group, p, rate, finite)
+            elif group["rule"] != "adamw":
                 for shape in dict.fromkeys(p.shape for p in params):
                     self.step_stack(group, [p for p in params if p.shape == shape], rate, finite)
             elif params:
@@ -227,6 +248,25 @@ class Optimizer(torch.optim.Optimizer):
             beta1=beta1, beta2=beta2, eps=group["eps"], weight_decay=group["weight_decay"],
             amsgrad=False, maximize=False,
         )  # fmt: skip
+
+    def step_rmsprop(self, group: ParamGroup, table: Any, rate: Tensor, finite: Tensor) -> None:
+        """RMSprop for a large embedding, with one mean square for each row. A row with no gradient is left as it is.
+
+        So a sparse gradient gives the same update as a dense one, at a cost that does not grow with the table.
+        """
+        if table.grad.is_sparse:
+            rows, grad = summed_by_row(table.grad)
+        else:
+            rows, grad = torch.arange(len(table), device=table.device), table.grad
+        grad.nan_to_num_(0, 0, 0)
+        new_square = (grad.norm(dim=1).square() / grad.size(1)).where(finite > 0, 0)
+        square = self.moments(table, "rmsprop")["row_square"]
+        square.index_add_(0, rows, (new_square - square[rows]) * (new_square > 0), alpha=1 - RMSPROP_BETA)
+        step_sizes = -rate / (square[rows, None].sqrt() + group["eps"])
+        if table.grad.is_sparse:
+            table.index_add_(0, rows, grad.mul_(step_sizes))
+        else:
+            table.addcmul_(grad, step_sizes)
 
     def stacked_momentum(self, params: list[Any], rule: str) -> Tensor:
         """Returns the momenta as one tensor. Each parameter's own is a view of it, so it is stacked only once."""

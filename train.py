@@ -26,7 +26,7 @@ from torch import Tensor
 import dataset
 from config import TrainingConfig
 from dataset import Batch
-from gptkiln.device import runtime
+from gptkiln.device import runtime, sparse_gradients
 from gptkiln.planning.plan import Plan
 from gptkiln.training import autotune, graphs, objectives, restoring
 from gptkiln.training.driver import Driver
@@ -121,6 +121,7 @@ def set_up(plan: Plan, ranks: Any) -> State:
 
     autotune.check_model(state)  # refuses an edit that lets a position see later tokens
     autotune.add_fast_paths(state)  # fused kernels, and a loss that is computed in chunks
+    sparse_gradients.turn_on(model, optimizer, cfg)  # for the speedrun's large embedding
     state.prepare_objective()
     autotune.check_loss(state)  # says so if an edit of the loss also changes val_loss
     autotune.size_and_compile(state)  # --batch_size auto, and torch.compile if the run is long enough to repay it
@@ -185,7 +186,7 @@ def update(state: State, batch: Batch) -> tuple[Tensor, Tensor]:
 
     # Clip the gradient, and take the optimizer's step. If the gradient is inf or NaN, all ranks skip the step.
     scaler.unscale_(optimizer)
-    norm = torch.nn.utils.clip_grad_norm_(state.model.parameters(), cfg.grad_clip or math.inf)
+    norm = torch.nn.utils.clip_grad_norm_(state.parameters_to_clip(), cfg.grad_clip or math.inf)
     finite = norm.isfinite()
     step_if_finite(optimizer, finite)
     optimizer.zero_grad()

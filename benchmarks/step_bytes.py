@@ -38,7 +38,7 @@ PASSES = {"cross_entropy_kernel": 3}
 
 def size(value: Any) -> int:
     """The bytes of the tensors in an argument. A dimension that is only broadcast counts once."""
-    tensors = [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+    tensors = [leaf._values() if leaf.is_sparse else leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
     return sum(
         t.itemsize * int(np.prod([n for n, step in zip(t.shape, t.stride(), strict=True) if step])) for t in tensors
     )
@@ -65,6 +65,9 @@ class Traffic(TorchDispatchMode):
         read = [value for key, value in given.items() if key != "out" and not (key == "self" and name in OVERWRITES)]
         if name == "embedding":  # it reads only the rows that it returns
             read = [result]
+        if name == "index_add_":  # it reads and writes only the rows that it adds to
+            read = [given["source"]] * 2
+            changed = [given["source"]]
         self.add(name, (0 if ONLY_WRITES.fullmatch(name) else size(read)) + size(changed or result))
         return result
 

@@ -80,8 +80,8 @@ def steps_to_reach(target: float, curve: dict[int, float]) -> tuple[float, str]:
     return points[-1][0], "more than "
 
 
-def compare_losses(args: argparse.Namespace) -> dict[str, float]:
-    """Returns, for each peer, the share of its steps that the speedrun needs."""
+def compare_losses(args: argparse.Namespace) -> dict[str, tuple[float, str]]:
+    """Returns, for each peer, the share of its steps that the speedrun needs, and whether that is only a bound."""
     steps = round(args.tokens / args.batch / args.context)
     seeds = range(1, args.seeds + 1)
     heading(
@@ -104,8 +104,8 @@ def compare_losses(args: argparse.Namespace) -> dict[str, float]:
     shares = {}
     for peer, target in targets.items():
         needed, bound = steps_to_reach(target, curve)
-        shares[peer] = needed / steps
-        print(f"  {peer} ends at {target:.4f}; the speedrun needs {bound}{shares[peer]:.2f} of its steps")
+        shares[peer] = (needed / steps, bound)
+        print(f"  {peer} ends at {target:.4f}; the speedrun needs {bound}{needed / steps:.2f} of its steps")
     return shares
 
 
@@ -167,8 +167,9 @@ def main() -> None:
     shares = compare_losses(args) if "loss" in args.parts else {}
     seconds = compare_speeds(args) if "speed" in args.parts else {}
     for peer in shares.keys() & seconds.keys():
-        share = shares[peer] * seconds["speedrun"] / seconds[peer]
-        print(f"  it reaches the loss of {peer} in {share:.2f} of the seconds, leaving out start-up and compilation")
+        share_of_steps, bound = shares[peer]
+        share = share_of_steps * seconds["speedrun"] / seconds[peer]
+        print(f"  it reaches the loss of {peer} in {bound}{share:.2f} of the seconds, without start-up and compilation")
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ ARCHITECTURES = {
     "qwen2": dict(qk_norm=False, qkv_bias=True, rope_scaling=(8.0, 0.3, 4.0, 48)),
     "mistral": dict(qk_norm=False, sliding_window=4),
     "smollm3": dict(qk_norm=False, layers_without_rope=(1,)),
-    "speedrun": dict(value_embeddings=True, key_shift=True, bigram_embeddings=True, bigram_buckets=96, n_kv_head=2),
+    "speedrun": dict(copy_attention=True, ngram_embeddings=True, ngram_buckets=96, n_kv_head=2),
     "smol": dict(positions="learned", qk_norm=False, tie_embeddings=True),
 }
 

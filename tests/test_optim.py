@@ -78,8 +78,8 @@ def test_embed_weight_decay_shrinks_the_embeddings_and_the_head_and_nothing_else
         p.grad = torch.zeros_like(p)  # so that weight decay is all that moves a weight
     optimizer.step()
     for name, p in model.named_parameters():
-        is_outside_the_blocks = p.dim() == 2 and not name.startswith("blocks.")
-        assert p.norm() < before[name].norm() if is_outside_the_blocks else torch.equal(p, before[name]), name
+        decays = p.dim() == 2 and not name.startswith(("blocks.", "ngram_embed."))
+        assert p.norm() < before[name].norm() if decays else torch.equal(p, before[name]), name
 
 
 def test_parameters_are_in_the_blocks_that_the_paper_gives_them():

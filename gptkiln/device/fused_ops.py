@@ -280,12 +280,13 @@ def attention(
     return y.to(out_dtype).reshape(*query.shape[:-1], -1)
 
 
-class Attention(class_in_model_py("Attention")):  # type: ignore[misc]
-    """Runs model.py's `Attention.forward`, and redirects its `F.scaled_dot_product_attention` to `attention` above.
+class WithFastAttention(nn.Module):
+    """A mixin that redirects `F.scaled_dot_product_attention`, in the module's `forward`, to `attention` above.
 
     The redirection has an overhead, so it is skipped when `attention` would change nothing.
     """
 
+    config: Any
     kernel: Any = None  # only on a CPU; routes.py sets this, once the kernel has been checked
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -299,8 +300,18 @@ class Attention(class_in_model_py("Attention")):  # type: ignore[misc]
             return super().forward(x, *args, **kwargs)
 
 
+class Attention(WithFastAttention, class_in_model_py("Attention")):  # type: ignore[misc]
+    pass
+
+
+class CopyAttention(WithFastAttention, class_in_model_py("CopyAttention")):  # type: ignore[misc]
+    pass
+
+
 # Maps each original class to its faster subclass. The original class is always the subclass's last base.
-FASTER_SUBCLASSES = {faster.__bases__[-1]: faster for faster in (Linear, RMSNorm, RoPE, Activation, Attention)}
+FASTER_SUBCLASSES = {
+    faster.__bases__[-1]: faster for faster in (Linear, RMSNorm, RoPE, Activation, Attention, CopyAttention)
+}
 
 
 def swap(model: Model) -> Model:

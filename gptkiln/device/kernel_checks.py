@@ -46,6 +46,9 @@ class Results(dict[str, Tensor]):
         head_counts = (config.n_head, config.kv_heads, config.kv_heads)
         q, k, v = (self.random(2, length, heads, config.head_width).transpose(1, 2) for heads in head_counts)
         self.add("attention", function, q, k, v)
+        if config.copy_attention:
+            shape = (2, length, config.copy_heads, config.n_embed // config.copy_heads)
+            self.add("copy attention", function, *(self.random(*shape).transpose(1, 2) for _ in "qkv"))
 
 
 def find_problem(compute: Callable[[], Results], expected: Results) -> str | None:

@@ -30,6 +30,7 @@ KERNEL_NAMES = {
     fused_ops.Activation: "SwiGLU",
     fused_ops.RMSNorm: "RMSNorm",
     fused_ops.Attention: "CausalAttention",
+    fused_ops.CopyAttention: "CausalAttention",
 }
 
 

@@ -17,9 +17,9 @@ from gptkiln.common import project
 # The checksums are in a Python file so that every copy of the code includes them: a wheel, a folder made by `gptkiln
 # init`, and the code/ folder in which each run saves its source.
 CHECKSUMS = {
-    "train.py": "a41263b24c2b3b2a",
-    "model.py": "7e7f09b96e6fb963",
-    "optim.py": "9482e82d2ca55324",
+    "train.py": "a2564eaa31d44254",
+    "model.py": "4f75ad4b68491d48",
+    "optim.py": "891ff63fd1eebaa8",
     "gptkiln/training/objectives/__init__.py": "6ffb7e40309aae78",  # users edit it to add a training objective
 }
 

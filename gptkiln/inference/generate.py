@@ -289,6 +289,8 @@ def largest_batch_size(model: LanguageModel, length: int) -> int:
     """Returns how many sequences of this length fit in an eighth of the device's memory."""
     config = model.config
     cache_width = 2 * config.n_layer * config.kv_heads * config.head_width
+    if config.copy_attention:  # it stores its keys both before and after their shift, and its values
+        cache_width += 3 * config.n_embed
     floats_per_sequence = length * (cache_width + 4 * config.mlp_width) + 6 * config.vocab_size
     sequences_that_fit = memory.total_memory(model.device) / 8 // (4 * floats_per_sequence)
     return int(max(1, min(MAX_BATCH_SIZE, sequences_that_fit)))

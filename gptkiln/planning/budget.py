@@ -20,7 +20,7 @@ MAX_EPOCHS = 4  # repeated text is about as good as new for this many epochs: Mu
 MAX_REGULARISED_EPOCHS = 24  # with matching weight decay and dropout, a short run gains from this many epochs
 MANY_EPOCHS = 24  # beyond this many epochs, the amount of text limits a run more than its time does
 SHORT_RUN_STEPS = 750  # a run is extended beyond MAX_EPOCHS epochs only up to this many steps
-MAX_BIGRAM_EPOCHS = 2  # with more epochs than these, a bigram embedding overfits
+MAX_NGRAM_EPOCHS = 1.25  # with more epochs than these, an n-gram embedding overfits
 MIN_DROPOUT = 0.03  # a lower dropout does not change the loss, but slows training as much as a higher one
 MAX_RATE_SCALE = 2.0  # the highest automatic rate_scale, which is the top of the range that it was fitted on
 TOKENS_PER_PARAMETER = 20  # the compute-optimal ratio of Hoffmann et al., arXiv 2203.15556
@@ -64,7 +64,7 @@ def run_length(cfg: TrainingConfig, model: LanguageModel, data: Data | None, is_
     if cfg.max_iters:
         return cfg.max_iters
 
-    # Count only the token and position (`pe`) embeddings. Extra tables, such as bigram embeddings, are only looked up,
+    # Count only the token and position (`pe`) embeddings. Extra tables, such as n-gram embeddings, are only looked up,
     # so they do not call for a longer run.
     standard_embeddings = sum(each.weight.numel() for each in (model.embed, model.pe) if each is not None)
     parameters = model.parameter_count() - estimate.embedding_parameters(model) + standard_embeddings
@@ -132,12 +132,12 @@ def rate_for_head_start(steps: int) -> float:
     return min(1.0, (steps / 100) ** 2)
 
 
-def bigram_buckets(vocab_size: int) -> int:
-    """Returns the number of rows in the hashed bigram embedding table.
+def ngram_buckets(vocab_size: int) -> int:
+    """Returns the number of rows in the hashed n-gram embedding.
 
-    More rows lower the loss a little, but they cost time, since the optimizer updates every row in every step.
+    More rows lower the loss, since fewer n-grams then share one. They cost memory and disk space, but no time.
     """
-    return min(16 * vocab_size, 65536)
+    return min(128 * vocab_size, 2**18)
 
 
 def size_for_width(width: int, head_size: int | None = None, kv_heads: int = 1) -> Settings:

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from config import TrainingConfig
-from gptkiln.device import chunks, meta_model, runtime
+from gptkiln.device import chunks, meta_model, runtime, sparse_gradients
 from gptkiln.device.interface import LanguageModel, capabilities
 from optim import make_optimizer
 
@@ -32,7 +32,10 @@ def state_bytes(model: LanguageModel, cfg: TrainingConfig) -> int:
             optimizer_state = tree_leaves(dict(optimizer.state))
         except Exception:  # this optimizer cannot step on the meta device, so assume AdamW's two moments
             optimizer_state = trainable * 2
-    tensors = [*meta_copy.parameters(), *trainable, *optimizer_state]
+    tables = sparse_gradients.rmsprop_tables(optimizer)
+    block_size = model.config.block_size
+    gradients = [p[: sparse_gradients.gradient_rows(p, cfg, block_size)] if p in tables else p for p in trainable]
+    tensors = [*meta_copy.parameters(), *gradients, *optimizer_state]
     return sum(t.numel() * t.itemsize for t in tensors if isinstance(t, Tensor))
 
 
@@ -75,6 +78,8 @@ def flops_per_token(model: LanguageModel) -> int:
     config = model.config
     ids = torch.zeros(1, min(8, config.block_size), dtype=torch.long)
     attention_flops = 12 * config.n_layer * config.n_head * config.head_width * config.block_size
+    if config.copy_attention:
+        attention_flops += 12 * config.n_embed * config.block_size
     norm_and_bias_flops = sum(flops_of(p) for block in model.blocks for p in block.parameters() if p.dim() <= 1)
     try:
         zero_weight_copy = meta_model.weightless_copy(model, "cpu").cpu().train()
@@ -113,8 +118,6 @@ def activation_bytes(model: LanguageModel, cfg: TrainingConfig, batch_size: int,
         block_bytes += (4 if is_cuda else 7) * config.n_embed  # a float32 residual stream, and its 16-bit copies
     if config.dropout:
         block_bytes += 2 * config.n_embed  # the block's two dropout masks
-    if config.key_shift:  # every second layer mixes in the previous token's key, which keeps two more key tensors
-        block_bytes += itemsize * config.kv_heads * config.head_width
     if not capabilities(config).has_fused_blocks:  # unfused norms and activations keep float32 copies
         block_bytes *= 2
     if device_name == "mps":  # MPS has no fused attention for training, so each head keeps all its attention scores
@@ -127,8 +130,8 @@ def activation_bytes(model: LanguageModel, cfg: TrainingConfig, batch_size: int,
     mask_bytes = (itemsize + 4) * config.block_size if is_packed else 0
     # This includes the final norm's activations and the first gradients of the backward pass.
     embedding_bytes = 16 * config.n_embed if is_cuda else 0
-    if config.value_embeddings:
-        embedding_bytes += itemsize * config.kv_heads * config.head_width
+    if config.copy_attention:  # its input, queries, keys and output, and its values before and after their norm
+        embedding_bytes += 6 * itemsize * config.n_embed
     autocast_bytes = 0  # autocast's 16-bit copies of the weights
     if is_cuda and not is_float32:
         weights = [each.weight for each in model.modules() if isinstance(each, nn.Linear)]

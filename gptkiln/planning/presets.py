@@ -58,7 +58,7 @@ PRESETS = {
     ),
     "speedrun": Preset(
         "the lowest loss in the time, with extra parts in the model; it stacks on any size", "stdlib",
-        dict(value_embeddings=True, key_shift=True, bigram_embeddings=True, head_gain=5.0, matrix_gain=12.0,
+        dict(copy_attention=True, ngram_embeddings=True, head_gain=5.0, matrix_gain=12.0,
              schedule="wsd", decay_fraction=0.7, min_lr=0.0),
         is_recipe=True,
     ),

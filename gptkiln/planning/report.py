@@ -14,7 +14,7 @@ from gptkiln.device.interface import LanguageModel, unwrapped
 from gptkiln.planning import estimate
 from optim import parameter_roles, peak_learning_rate
 
-OPTIMIZER_NAMES = {"muon": "Muon", "adamw": "AdamW", "lion": "Lion"}
+OPTIMIZER_NAMES = {"muon": "Muon", "adamw": "AdamW", "lion": "Lion", "rmsprop": "RMSprop"}
 KIND_NAMES = {"matrix": "matrices", "embedding": "embeddings", "head": "head", "vector": "norms and biases"}
 
 

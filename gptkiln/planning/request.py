@@ -31,11 +31,10 @@ FORMAT_VERSION = 2  # the newest format of config.json that can be read
 ARCHITECTURE = (
     "n_layer", "n_head", "n_embed", "block_size", "vocab_size", "n_kv_head", "head_size", "mlp_ratio", "mlp_size",
     "norm", "norm_eps", "positions", "rope_base", "mlp", "qk_norm", "bias", "qkv_bias", "sliding_window",
-    "rope_scaling", "layers_without_rope", "tie_embeddings", "value_embeddings", "key_shift", "bigram_embeddings",
-    "bigram_buckets",
+    "rope_scaling", "layers_without_rope", "tie_embeddings", "copy_attention", "ngram_embeddings", "ngram_buckets",
 )  # fmt: skip
 # The planner may change these settings to suit the data, so a saved run's values may differ from its preset's.
-ADAPTED_TO_THE_DATA = ("vocab_size", "block_size", "value_embeddings", "bigram_embeddings")
+ADAPTED_TO_THE_DATA = ("vocab_size", "block_size", "ngram_embeddings")
 # The reasons that are shown to the user beside a setting's value.
 CPU_VALUES = "config.py's cpu values, since no CUDA GPU is in use"
 BASE_MODEL_REASON = "the model to fine-tune"

@@ -65,9 +65,9 @@ def vocabulary(table: SettingsTable, plan: Plan) -> None:
         raise UserError(f"--vocab_size is below the {needed:,} of {plan.data.path}; leave it out")
 
 
-def bigram_buckets(table: SettingsTable, plan: Plan) -> None:
-    if table.model_config.bigram_embeddings and not plan.checkpoint:
-        table.fill("from the vocabulary", bigram_buckets=budget.bigram_buckets(table["vocab_size"].value))
+def ngram_buckets(table: SettingsTable, plan: Plan) -> None:
+    if table.model_config.ngram_embeddings and not plan.checkpoint:
+        table.fill("from the vocabulary", ngram_buckets=budget.ngram_buckets(table["vocab_size"].value))
 
 
 def size_for_the_time(table: SettingsTable, plan: Plan) -> None:
@@ -237,11 +237,11 @@ def regularisation(table: SettingsTable, plan: Plan) -> None:
 def speedrun_on_repeated_text(table: SettingsTable, plan: Plan) -> None:
     """Leaves out the parts of the speedrun preset that overfit a text that repeats.
 
-    Its bigram embedding would learn the text by heart. Its lower rate for the matrices would weaken their weight decay,
+    Its n-gram embedding would learn the text by heart. Its lower rate for the matrices would weaken their weight decay,
     which is multiplied by that rate.
     """
-    if epochs_from_scratch(table, plan) > budget.MAX_BIGRAM_EPOCHS:
-        table.fill(OVERFITS_REASON, ("preset",), bigram_embeddings=False, matrix_gain=TrainingConfig.matrix_gain)
+    if epochs_from_scratch(table, plan) > budget.MAX_NGRAM_EPOCHS:
+        table.fill(OVERFITS_REASON, ("preset",), ngram_embeddings=False, matrix_gain=TrainingConfig.matrix_gain)
 
 
 def initial_weights(table: SettingsTable, plan: Plan) -> None:
@@ -341,7 +341,7 @@ def evaluation(table: SettingsTable, plan: Plan) -> None:
 
 RULES = (
     vocabulary,
-    bigram_buckets,
+    ngram_buckets,
     size_for_the_time,
     context,
     objective_defaults,

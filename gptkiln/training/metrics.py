@@ -106,6 +106,6 @@ def sharpness(model: GPT, inputs: torch.Tensor, generator: torch.Generator) -> d
     counts: dict[str, int] = defaultdict(int)
     for name, grad in zip(trained, grads, strict=True):
         lr_group, _ = roles[name]
-        squares[lr_group] += grad.square().sum().item()
+        squares[lr_group] += grad.to_dense().square().sum().item()
         counts[lr_group] += grad.numel()
     return {lr_group: len(labels) * squares[lr_group] / counts[lr_group] for lr_group in counts}

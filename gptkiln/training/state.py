@@ -11,7 +11,7 @@ from config import LR_GROUPS, Settings, UserError
 from dataset import Batch
 from gptkiln.common.messages import without_password
 from gptkiln.common.options import ReadOptions
-from gptkiln.device import chunks, meta_model, runtime
+from gptkiln.device import chunks, meta_model, runtime, sparse_gradients
 from gptkiln.device.runtime import Runtime
 from gptkiln.inference import questions
 from gptkiln.planning import estimate, request
@@ -216,6 +216,11 @@ class State:
         """Returns the summed loss, including any KL penalty of --anchor, and the number of its terms."""
         total, count = self.loss_function(self.model, batch)
         return self.anchor.add_penalty(total, count), count
+
+    def parameters_to_clip(self) -> list[Tensor]:
+        """Returns all but RMSprop's tables. PyTorch cannot clip a sparse gradient, and RMSprop bounds its own steps."""
+        tables = sparse_gradients.rmsprop_tables(self.optimizer)
+        return [p for p in self.model.parameters() if p not in tables]
 
     def count_skipped(self, finite: Tensor) -> None:
         """Counts a step if its gradient was not finite. It works in place, so that a CUDA graph's replays count too."""

@@ -152,7 +152,7 @@ def resized(weights: Mapping[str, Tensor], config: GPTConfig, kept_rows: int) ->
     if kept_rows >= config.vocab_size:
         return weights
 
-    per_token = {"embed.weight", "value_embed.weight", "head.weight", "head.bias"}  # these have a row for each token
+    per_token = {"embed.weight", "head.weight", "head.bias"}  # these have a row for each token
     may_have_token_table = any(len(weight) >= kept_rows for weight in weights.values() if weight.dim())
     # Building the model is slow, so it is skipped if no weight is large enough to have a row per token.
     if isinstance(config, HFConfig) and may_have_token_table:

@@ -9,7 +9,7 @@ from typing import Any
 from config import Settings
 
 # The settings of the architecture's optional features, with the values that they have when the features are off.
-FEATURES_OFF: Settings = dict(value_embeddings=False, key_shift=False, bigram_embeddings=False, bigram_buckets=16384)
+FEATURES_OFF: Settings = dict(copy_attention=False, ngram_embeddings=False, ngram_buckets=16384)
 MODEL_SETTINGS: Settings = dict(
     qkv_bias=False, sliding_window=None, rope_scaling=None, layers_without_rope=(), attention_dropout=None,
     token_noise=0.0,

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,8 @@ from support import run, train, write
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gptkiln.device import chunks, cpu, runtime
+from config import TrainingConfig
+from gptkiln.device import chunks, cpu, runtime, sparse_gradients
 from gptkiln.device.distributed import Ranks
 from gptkiln.training import anchor
 from gptkiln.training.driver import plan_run
@@ -51,8 +53,9 @@ class Operations(TorchDispatchMode):
 
 @pytest.fixture
 def operations(monkeypatch):
-    """Collects the operations of a CPU that does without its own fast paths and fused attention, as a Mac does."""
+    """Collects the operations of a CPU that has no fast paths, sparse gradients or fused attention, like a Mac."""
     monkeypatch.setattr(cpu, "has_fast_paths", lambda x: False)
+    monkeypatch.setattr(sparse_gradients, "turn_on", lambda *arguments: None)
     with sdpa_kernel(SDPBackend.MATH), Operations() as recorded:
         yield recorded.names
 
@@ -73,6 +76,13 @@ def test_training_on_a_small_text_and_sampling_have_mps_kernels(data, more, oper
     run("sample", "--num_samples", 2, "--max_new_tokens", 20, *filters)
     run("eval", "--data", data, "--limit", 50)
     assert "_fused_adamw_.tensor_lr" in operations and without_a_kernel(operations) == []
+
+
+def test_a_mac_gets_dense_gradients():
+    table = torch.empty(10_000, 4)
+    cfg = TrainingConfig(target_batch=2, device="cpu")
+    assert sparse_gradients.gradient_rows(table, cfg, block_size=16) < len(table)
+    assert sparse_gradients.gradient_rows(table, replace(cfg, device="mps"), block_size=16) == len(table)
 
 
 def test_tuning_a_speedrun_on_packed_conversations_has_mps_kernels(data, operations):

@@ -39,7 +39,7 @@ from model import GPT
 
 SHAPE = dict(device="cuda", n_layer=2, n_head=4, n_embed=64, block_size=32, batch_size=4, eval_iters=1, sample_tokens=4)
 SMALL = flags.to_arguments(SHAPE | {"preset": ["none"], "dtype": "auto"})
-SPEEDRUN = ["--preset", "speedrun", "--bigram_embeddings", "True"]  # or it is left out, for so little text
+SPEEDRUN = ["--preset", "speedrun", "--ngram_embeddings", "True"]  # or it is left out, for so little text
 OPTIMIZERS, PRECISIONS = ("muon", "adamw", "lion"), ("bfloat16", "float16", "float32")
 GPT2_SIZE = "--n_layer 12 --n_head 12 --n_embed 768 --block_size 1024 --vocab_size 50257"
 EIGHT_GB = 8 * 10**9 // 2**20 - 500  # in MiB, less what a real card's context takes
@@ -95,7 +95,7 @@ def test_a_new_model_has_its_head_start_on_the_gpu(data):
 
 def test_a_speedrun_at_the_default_size_is_a_graph_and_so_is_its_decoding(data, fallbacks):
     notices = run("train", *SPEEDRUN, "--data", data, "--max_iters", 50, "--eval_iters", 1).stderr
-    assert resolved()["cuda_graphs"] and resolved()["key_shift"] and resolved()["n_embed"] == 512
+    assert resolved()["cuda_graphs"] and resolved()["copy_attention"] and resolved()["n_embed"] == 512
     replays = counts()["replays"]
     run("sample", "--max_new_tokens", 40, "--prompts", write("prompts.txt", "The cat\nA small dog found\n"))
     assert counts()["replays"] > replays + 30 and fallbacks == [], notices
