@@ -73,7 +73,7 @@ class GPTConfig:
     # The parts that --preset speedrun adds. They cost almost no FLOPs, but llama.cpp cannot run a model that has one.
     copy_attention: bool = auto(False)  # a last attention, which predicts what followed similar places in the context
     ngram_embeddings: bool = auto(False)  # add embeddings of the bigram and the trigram that end at each token
-    ngram_buckets: int = auto(16384)  # the rows that they are hashed into; default: 128 per token, up to 262,144
+    ngram_buckets: int = auto(16384)  # the rows that they are hashed into; default: 128 x vocab_size, up to 262,144
 
     @property
     def kv_heads(self) -> int:
@@ -85,9 +85,10 @@ class GPTConfig:
 
     @property
     def copy_heads(self) -> int:
-        """Copy attention does best with wide heads, and a GPU's fast kernels with heads of at most 128 channels."""
-        fewest = math.ceil(self.n_embed / 128)
-        return next(heads for heads in range(fewest, self.n_embed + 1) if self.n_embed % heads == 0)
+        """Copy attention does best with wide heads, and a GPU's kernels with a multiple of 8 channels, up to 128."""
+        multiple = math.gcd(self.n_embed, 8)
+        widest = max(width for width in range(multiple, 129, multiple) if self.n_embed % width == 0)
+        return self.n_embed // widest
 
     @property
     def attention_drop_rate(self) -> float:

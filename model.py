@@ -27,6 +27,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "relu2": lambda x: F.relu(x).square(),
 }
+HASH_MULTIPLIER = 794_772_035  # far from a multiple of any round number, so n-grams spread over a table of such a size
 Angles = tuple[Tensor, Tensor]  # RoPE's cosines and sines
 
 
@@ -82,9 +83,10 @@ class NgramEmbedding(nn.Embedding):
     def of_ngrams(self, ids: Tensor, positions: Tensor, cache: "KVCache | None") -> Tensor:
         one_back = previous_token(ids[..., None], positions, cache)  # (B, T, 1)
         two_back = previous_token(one_back, positions, cache)
-        bigrams = (1_000_003 * ids + one_back[..., 0] + 1) % self.num_embeddings
-        trigrams = (1_000_003 * bigrams + two_back[..., 0] + 1) % self.num_embeddings
-        return torch.add(self(bigrams), self(trigrams), alpha=0.5)  # a trigram is seen less often, so it counts half
+        bigrams = (HASH_MULTIPLIER * ids + one_back[..., 0] + 1) % self.num_embeddings
+        trigrams = (HASH_MULTIPLIER * bigrams + two_back[..., 0] + 1) % self.num_embeddings
+        of_bigrams, of_trigrams = self(torch.stack([bigrams, trigrams]))  # one lookup, so that there is one gradient
+        return torch.add(of_bigrams, of_trigrams, alpha=0.5)  # a trigram is seen less often, so it counts half
 
 
 class Attention(nn.Module):
@@ -183,7 +185,7 @@ class CopyAttention(nn.Module):
     ) -> Tensor:
         B, T, C = x.shape
         q = x * self.query_scale.to(x.dtype)
-        # Position 0 has a key and a value of zero, so attention has somewhere to go when nothing matches.
+        # Position 0 has a key and a value of zero. While it is in view, attention can go there if nothing matches.
         k = previous_token(x + self.key_bias.to(x.dtype), positions, cache)
         v = self.value_norm(head_rows).masked_fill(positions[..., None] == 0, 0)
         q, k, v = (t.view(B, T, self.config.copy_heads, -1).transpose(1, 2) for t in (q, k, v))  # (B, H, T, C / H)

@@ -13,11 +13,13 @@ from forked import fork
 from support import TINY, assert_same_run, losses, random_model, refused, run, some_ids, stored, train
 
 import pretrained
-from config import GPTConfig, TrainingConfig
+from config import GPTConfig, TrainingConfig, UserError
+from gptkiln.device import model_checks
 from gptkiln.device.distributed import Ranks
 from gptkiln.inference.decoder import Decoder
 from gptkiln.training.driver import plan_run
-from model import GPT, previous_token
+from gptkiln.training.trackers import read_log
+from model import GPT, NgramEmbedding, previous_token
 from optim import RMSPROP_BETA, Optimizer
 
 SPEEDRUN = ["--preset", "speedrun", "--n_layer", 3]
@@ -68,6 +70,41 @@ def test_an_ngram_embedding_depends_on_the_last_three_tokens_and_on_no_others():
     assert torch.equal(last(1, 2, 3, 4), last(9, 2, 3, 4))
     for other in [(1, 9, 3, 4), (1, 2, 9, 4), (1, 2, 3, 9), (1, 3, 2, 4)]:
         assert not torch.equal(last(1, 2, 3, 4), last(*other))
+
+
+@pytest.mark.parametrize("rows", [10_000, 100_000, 128 * 1024, 250_000, 2**18, 10**6])
+def test_ngrams_spread_over_a_table_of_a_round_size_as_if_at_random(rows):
+    table = NgramEmbedding(rows, 1)
+    ids = torch.randint(1024, (1, 10_000), generator=torch.Generator().manual_seed(0))
+    table.of_ngrams(ids, torch.arange(10_000), None).sum().backward()
+    expected = rows * (1 - math.exp(-2 * 10_000 / rows))
+    assert table.weight.grad.count_nonzero() > 0.95 * expected
+
+
+@pytest.mark.parametrize(("width", "heads"), [(96, 1), (192, 2), (768, 6), (1600, 20), (130, 5)])
+def test_copy_attention_has_the_widest_heads_that_suit_a_gpu(width, heads):
+    assert GPTConfig(n_embed=width).copy_heads == heads
+
+
+def test_a_table_of_no_rows_is_refused(data):
+    assert "above 0" in refused("train", *TINY, *SPEEDRUN, "--data", data, "--ngram_buckets", 0)
+
+
+@pytest.mark.parametrize(("part", "module"), [("ngram_embeddings", "ngram_embed"), ("copy_attention", "copy_attn")])
+def test_a_model_that_ignores_a_part_is_refused(part, module):
+    model = random_model("speedrun")
+    setattr(model, module, None)
+    with pytest.raises(UserError, match=f"{part} is on"):
+        model_checks.check_model(model, allow_lookahead=False)
+
+
+def test_with_a_head_start_it_begins_at_the_default_models_loss(data):
+    line = ["--head_start", "--n_embed", 64, "--n_layer", 2, "--block_size", 32, "--max_iters", 1]
+    first_losses = []
+    for more in ([], ["--copy_attention"]):
+        train(data, f"out{len(more)}", *line, *more)
+        first_losses.append(read_log(Path(f"out{len(more)}/training_log.csv"))[0]["val_loss"])
+    assert first_losses[1] == pytest.approx(first_losses[0], abs=0.03)
 
 
 def table_and_optimizer(is_sparse):

@@ -7,7 +7,7 @@ POSITIVE = {
     *("norm_eps", "rope_base", "max_iters", "train_tokens", "train_flops", "batch_size", "target_batch", "adam_eps"),
     *("gradient_accumulation_steps", "eval_interval", "eval_iters", "eval_sequences", "log_interval"),
     *("save_interval", "max_minutes", "iters_cap", "max_skipped", "decay_fraction", "train_minutes"),
-    *("lora_rank", "lora_alpha", "sliding_window", "bigram_buckets", "epochs", "dpo_beta"),
+    *("lora_rank", "lora_alpha", "sliding_window", "ngram_buckets", "epochs", "dpo_beta"),
     *("samples_per_prompt", "reply_tokens", "reply_temperature"),
 }
 BELOW_ONE = {"dropout", "token_noise", "attention_dropout", "beta1", "beta2", "muon_momentum"}
@@ -21,7 +21,7 @@ AT_MOST = {
     "samples_per_prompt": 4096,
     "reply_temperature": 100,
     **dict.fromkeys(("n_head", "n_embed", "n_kv_head", "head_size", "sample_tokens", "lora_rank"), 2**16),
-    **dict.fromkeys(("block_size", "vocab_size", "mlp_size", "batch_size", "target_batch", "bigram_buckets"), 2**24),
+    **dict.fromkeys(("block_size", "vocab_size", "mlp_size", "batch_size", "target_batch", "ngram_buckets"), 2**24),
     **dict.fromkeys(("gradient_accumulation_steps", "eval_iters", "reply_tokens"), 2**24),
 }
 NOT_NEGATIVE = {

@@ -14,6 +14,8 @@ from gptkiln.device.interface import LanguageModel
 
 SIGNATURE_TOKENS = 96  # the length of the input that `signature` runs the model on
 
+OPTIONAL_MODULES = {"ngram_embeddings": "ngram_embed", "copy_attention": "copy_attn"}  # by the setting that adds each
+
 
 def fixed_ids(model: LanguageModel, length: int) -> Tensor:
     """Returns (1, length) pseudo-random token ids, or fewer if the context is shorter. Every machine gets the same."""
@@ -120,6 +122,10 @@ def check_model(model: LanguageModel, allow_lookahead: bool) -> bool:
 
     Returns whether the model's loss in eval mode is the ordinary cross-entropy, with no added terms.
     """
+    for setting, module in OPTIONAL_MODULES.items():
+        if getattr(model.config, setting) and getattr(model, module, None) is None:
+            raise UserError(f"{setting} is on, but model.py's GPT has no `{module}`; restore it, or turn that off")
+
     ids = fixed_ids(model, 32)
     targets = ids.flip(1)
     with with_random_weights(model), runtime.evaluating(model):

@@ -18,7 +18,7 @@ from gptkiln.common import project
 # init`, and the code/ folder in which each run saves its source.
 CHECKSUMS = {
     "train.py": "a2564eaa31d44254",
-    "model.py": "4f75ad4b68491d48",
+    "model.py": "c33542a7b83abf25",
     "optim.py": "891ff63fd1eebaa8",
     "gptkiln/training/objectives/__init__.py": "6ffb7e40309aae78",  # users edit it to add a training objective
 }

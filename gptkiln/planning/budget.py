@@ -135,7 +135,8 @@ def rate_for_head_start(steps: int) -> float:
 def ngram_buckets(vocab_size: int) -> int:
     """Returns the number of rows in the hashed n-gram embedding.
 
-    More rows lower the loss, since fewer n-grams then share one. They cost memory and disk space, but no time.
+    More rows lower the loss, since fewer n-grams then share one. They cost memory and disk space, and also time if
+    the gradient is dense.
     """
     return min(128 * vocab_size, 2**18)
 

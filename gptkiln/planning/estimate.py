@@ -18,8 +18,11 @@ from optim import make_optimizer
 OTHER_MATMULS = re.compile(r"mm_?$|matmul|einsum|tensordot|conv\w*\dd|linear$")
 
 
-def state_bytes(model: LanguageModel, cfg: TrainingConfig) -> int:
-    """Returns the bytes of the weights, the gradients, and whatever state the user's optimizer keeps."""
+def state_bytes(model: LanguageModel, cfg: TrainingConfig, on_disk: bool = False) -> int:
+    """Returns the bytes of the weights, the gradients, and whatever state the user's optimizer keeps.
+
+    `on_disk` counts what a save writes: no gradients, but a second copy of the trained weights, in the best checkpoint.
+    """
     meta_copy: Any = meta_model.weightless_copy(model, "meta")
     optimizer = make_optimizer(meta_copy, cfg, torch.float32)
     trainable = [p for p in meta_copy.parameters() if p.requires_grad]
@@ -35,7 +38,7 @@ def state_bytes(model: LanguageModel, cfg: TrainingConfig) -> int:
     tables = sparse_gradients.rmsprop_tables(optimizer)
     block_size = model.config.block_size
     gradients = [p[: sparse_gradients.gradient_rows(p, cfg, block_size)] if p in tables else p for p in trainable]
-    tensors = [*meta_copy.parameters(), *gradients, *optimizer_state]
+    tensors = [*meta_copy.parameters(), *(trainable if on_disk else gradients), *optimizer_state]
     return sum(t.numel() * t.itemsize for t in tensors if isinstance(t, Tensor))
 
 

@@ -48,7 +48,7 @@ def model_tree(model: LanguageModel) -> Iterator[str]:
 
 def learning_rates(model: Any, optimizer: Any, cfg: TrainingConfig) -> str:
     """Returns a line that gives the optimizer and the actual peak learning rate for each kind of parameter."""
-    roles = parameter_roles(model)  # the second item of each role is a key of KIND_NAMES
+    roles = parameter_roles(model)  # the second item of each role is its kind, and a user may have added kinds
     kinds = {p: roles[name][1] for name, p in model.named_parameters() if p.requires_grad}
     rates: dict[str, dict[str, set[float]]] = defaultdict(lambda: defaultdict(set))  # by optimizer, and then by kind
     for group in optimizer.param_groups:
@@ -62,7 +62,7 @@ def learning_rates(model: Any, optimizer: Any, cfg: TrainingConfig) -> str:
         peak = group["gain"] * peak_learning_rate(cfg, group.get("lr_group")) if "gain" in group else group["lr"]
         for p in group["params"]:
             if p in kinds:
-                rates[name][KIND_NAMES[kinds[p]]].add(float(peak))
+                rates[name][KIND_NAMES.get(kinds[p], kinds[p])].add(float(peak))
 
     def format_range(values: set[float]) -> str:
         return f"{min(values):.3g}" if len(values) == 1 else f"{min(values):.3g} to {max(values):.3g}"

@@ -41,7 +41,7 @@ class Run:
         # The subfolder in which the run keeps a copy of the scripts.
         self.code_folder = project.code_folder(self.folder) if self.resumes_in_same_folder else Path("code")
 
-        save_bytes = estimate.state_bytes(state.model, state.cfg)
+        save_bytes = estimate.state_bytes(state.model, state.cfg, on_disk=True)
         self.clock = Clock(state.cfg, started, save_bytes, state.seconds_left, state.step_seconds)
         self.saver = Saver(state, self.folder, self.code_folder)
         self.display = Display(state, self.clock) if self.writes else None

@@ -253,6 +253,9 @@ def initialize(model: GPT, sequences: TextRows) -> None:
     channels = Channels(model.config)
     bigrams = count_bigrams(sequences, model.config.vocab_size, len(channels.bigrams))
     copy_readout, unit_boost = init_weights(model, channels, bigrams)
+    copy_attention = getattr(model, "copy_attn", None)
+    if copy_attention is not None:  # it starts with no effect, or a copied token's logit would be raised twice
+        copy_attention.value_norm.weight.zero_()
 
     sample = sequences.shuffled(0, 0, max(1, CALIBRATION_TOKENS // sequences.length))  # with seed 0, from the start
     batch = Batch(*torch.from_numpy(sample)[..., :CALIBRATION_TOKENS])
