@@ -27,7 +27,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "relu2": lambda x: F.relu(x).square(),
 }
-HASH_MULTIPLIER = 794_772_035  # far from a multiple of any round number, so n-grams spread over a table of such a size
+# For hashing n-grams. Its remainder by the table's size must be large, or many n-grams would share a few rows.
+HASH_MULTIPLIER = 794_772_035
 Angles = tuple[Tensor, Tensor]  # RoPE's cosines and sines
 
 
@@ -75,7 +76,7 @@ class NgramEmbedding(nn.Embedding):
     """Embeds the bigram and the trigram that end at each token. They are hashed into one table, so some share a row."""
 
     update_rule = "rmsprop"  # unlike AdamW, it touches only the rows that a step has used: see optim.py
-    lr_multiplier = 1.5
+    lr_multiplier = 1.5  # times the token embedding's learning rate
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.weight)
@@ -169,7 +170,7 @@ class CopyAttention(nn.Module):
     adding that row to a hidden state raises that token's logit. So the model can copy a name without having learnt it.
     """
 
-    lr_multiplier = 3.0
+    lr_multiplier = 3.0  # for query_scale and key_bias, times the learning rate of the norms
 
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()

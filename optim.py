@@ -195,9 +195,11 @@ class Optimizer(torch.optim.Optimizer):
         return {f"{name}.{moment}": tensor for name, p in named for moment, tensor in self.state.get(p, {}).items()}
 
     def moments(self, p: Tensor, rule: str) -> dict[str, Tensor]:
-        if not self.state[p] and rule == "rmsprop":
+        if self.state[p]:
+            return self.state[p]
+        if rule == "rmsprop":
             self.state[p] = {"row_square": p.new_zeros(len(p))}
-        if not self.state[p]:
+        else:
             # For a model that is only being measured, zeros_like would take half a second to import its meta version.
             self.state[p] = {name: p.new_empty(p.shape) if p.is_meta else torch.zeros_like(p) for name in MOMENTS[rule]}
             if rule == "adamw":

@@ -11,12 +11,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import train
+from benchmarks.step_bytes import eager_state
 from gptkiln.device import cpu, runtime
-from gptkiln.device.distributed import Ranks
-from gptkiln.planning import train_flags
-from gptkiln.training.driver import plan_run
 
 TURNS = 40
 STEPS_IN_A_TURN = 5
@@ -24,9 +23,8 @@ STEPS_IN_A_TURN = 5
 
 def turn_timer(preset: str, folder: str) -> Callable[[], float]:
     """Sets up a run, and returns a function that trains it for one turn and gives the median seconds of a step."""
-    steps = (TURNS + 1) * STEPS_IN_A_TURN
-    line = ["--preset", preset, *sys.argv[1:], "--max_iters", str(steps), "--out_dir", folder]
-    state = train.set_up(plan_run(train_flags.parse(line, __doc__), Ranks()), Ranks())
+    last_step = 1 + (TURNS + 1) * STEPS_IN_A_TURN
+    state = eager_state(["--preset", preset, *sys.argv[1:], "--max_iters", str(last_step)], Path(folder))
     batches = train.training_batches(state)
 
     def turn() -> float:
@@ -46,9 +44,9 @@ def turn_timer(preset: str, folder: str) -> Callable[[], float]:
 
 def main() -> None:
     cpu.reuse_freed_memory()  # as train.py does
-    with tempfile.TemporaryDirectory() as folder:
-        speedrun_turn = turn_timer("speedrun", folder)
-        default_turn = turn_timer("none", folder)
+    with tempfile.TemporaryDirectory() as speedrun_folder, tempfile.TemporaryDirectory() as default_folder:
+        speedrun_turn = turn_timer("speedrun", speedrun_folder)
+        default_turn = turn_timer("none", default_folder)
         ratios = [speedrun_turn() / default_turn() for _ in range(TURNS)]
     low, median, high = statistics.quantiles(ratios, n=4)
     print(f"a speedrun's step takes {median:.2f}x the default's time; the quartiles are {low:.2f} and {high:.2f}")

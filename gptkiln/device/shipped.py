@@ -18,8 +18,8 @@ from gptkiln.common import project
 # init`, and the code/ folder in which each run saves its source.
 CHECKSUMS = {
     "train.py": "a2564eaa31d44254",
-    "model.py": "c33542a7b83abf25",
-    "optim.py": "891ff63fd1eebaa8",
+    "model.py": "6bd471d8201ff68d",
+    "optim.py": "7934b46734027c6a",
     "gptkiln/training/objectives/__init__.py": "6ffb7e40309aae78",  # users edit it to add a training objective
 }
 
