@@ -33,8 +33,8 @@ ARCHITECTURE = (
     "norm", "norm_eps", "positions", "rope_base", "mlp", "qk_norm", "bias", "qkv_bias", "sliding_window",
     "rope_scaling", "layers_without_rope", "tie_embeddings", "copy_attention", "ngram_embeddings", "ngram_buckets",
 )  # fmt: skip
-# The planner may change these settings to suit the data, so a saved run's values may differ from its preset's.
-ADAPTED_TO_THE_DATA = ("vocab_size", "block_size", "ngram_embeddings")
+# The planner may change a preset's values for these to suit the data, so a resumed run keeps the saved ones.
+ADAPTED_TO_THE_DATA = ("vocab_size", "block_size", "ngram_embeddings", "matrix_gain")
 # The reasons that are shown to the user beside a setting's value.
 CPU_VALUES = "config.py's cpu values, since no CUDA GPU is in use"
 BASE_MODEL_REASON = "the model to fine-tune"
@@ -231,7 +231,10 @@ def resumed_table(options: TrainOptions, from_file: Settings, from_flags: Settin
     table = config_table(saved)
     table.put(saved, "saved", "the saved run")
 
-    chosen_presets = presets.find_all(options.preset)
+    from_presets = [
+        (reason, {name: value for name, value in preset.settings.items() if name not in ADAPTED_TO_THE_DATA})
+        for reason, preset in presets.find_all(options.preset)
+    ]
     keeps_saved_value = []
     # A restart keeps the saved global batch on any number of GPUs, and continues the original time budget.
     if resumed.is_restart:
@@ -239,11 +242,8 @@ def resumed_table(options: TrainOptions, from_file: Settings, from_flags: Settin
         if resumed.training.get("seconds_left") is not None:
             keeps_saved_value.append("train_minutes")
     else:  # a restart's presets are in the saved settings already
-        for reason, preset in chosen_presets:
-            table.put(preset.settings, "preset", reason)
-        # The planner may have replaced a preset's matrix_gain when the run began, and the rate must not jump.
-        if table["matrix_gain"].source == "preset":
-            table["matrix_gain"] = Setting(saved["matrix_gain"], "saved", "the saved run")
+        for reason, values in from_presets:
+            table.put(values, "preset", reason)
     overridden = {other for name in from_flags.keys() & keeps_saved_value for other in ALTERNATIVES[name]}
     from_file = {name: value for name, value in from_file.items() if name not in overridden}
     for values, source, reason in ((from_file, "file", f"--config {options.config}"), (from_flags, "flag", "")):
@@ -255,10 +255,9 @@ def resumed_table(options: TrainOptions, from_file: Settings, from_flags: Settin
         table["batch_size"] = Setting(table["batch_size"].value, "saved", "the saved run")
 
     if not saved["init_from"]:  # a preset's architecture must agree with the saved one, as a flag's must
-        from_presets = {name: value for _, preset in chosen_presets for name, value in preset.settings.items()}
-        for name in from_presets.keys() & ARCHITECTURE:
-            if name not in (*ADAPTED_TO_THE_DATA, *from_file, *from_flags):
-                table[name] = Setting(from_presets[name], "flag")
+        for _, values in from_presets:
+            for name in (values.keys() & ARCHITECTURE) - {*from_file, *from_flags}:
+                table[name] = Setting(values[name], "flag")
     changeable = POSITION_SETTINGS if saved["positions"] == "rope" else ()
     keep_architecture(table, flags.build(GPTConfig, saved), "the saved run", changeable)
     for name in ("optimizer", "init_from", "lora_rank", "lora_alpha"):

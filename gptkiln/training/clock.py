@@ -37,9 +37,8 @@ class Clock:
         self.cfg = cfg
         self.started = started
         self.budget = budget
-        self.deadline = (
-            started + 60 * (cfg.max_minutes or math.inf) - START_AND_EXIT_SECONDS - save_bytes / DISK_BYTES_PER_SECOND
-        )
+        assumed_save_seconds = save_bytes / DISK_BYTES_PER_SECOND
+        self.deadline = started + 60 * (cfg.max_minutes or math.inf) - START_AND_EXIT_SECONDS - assumed_save_seconds
 
         # The times of the latest save, step, log row, estimate of the remaining steps, and text sample
         now = time.perf_counter()
@@ -50,8 +49,8 @@ class Clock:
         self.slowest_iteration_seconds = 0.0  # an iteration is a step together with any evaluation and save after it
         # The last three timings of each kind. Their median is robust to a single stall of the machine.
         self.step_times = deque([step_seconds, step_seconds] if step_seconds else [], maxlen=3)
-        self.evaluation_times = deque([0.0], maxlen=3)
-        self.save_times = deque([0.0], maxlen=3)
+        self.evaluation_times: deque[float] = deque(maxlen=3)
+        self.save_times = deque([assumed_save_seconds], maxlen=3)
         self.steps_since_estimate = 0
         self.steps_between_estimates = 1
 
@@ -76,13 +75,16 @@ class Clock:
         """Returns the seconds that remain of --train_minutes, or None if the run has no such budget."""
         return None if self.budget is None else self.budget - (time.perf_counter() - self.started)
 
+    def evaluation_and_save_seconds(self) -> float:
+        """Estimates the time of an evaluation and the save after it. A resumed run may not have evaluated yet."""
+        return median_low(self.evaluation_times or [0.0]) + median_low(self.save_times)
+
     def steps_that_fit(self, seconds_left: float, steps: int) -> int:
         """Returns how many more steps fit in the time left. `steps` is the number taken since the previous call."""
         now = time.perf_counter()
         self.step_times.append((now - self.last_estimate) / steps)
         self.last_estimate = now
-        # Leave time for the final evaluation and save, with a safety margin.
-        reserved_seconds = 1.5 * (median_low(self.evaluation_times) + median_low(self.save_times)) + EXIT_SECONDS
+        reserved_seconds = 1.5 * self.evaluation_and_save_seconds() + EXIT_SECONDS  # for the last ones, with a margin
         return int((seconds_left - reserved_seconds) / median_low(self.step_times))
 
     def steps_left(self, device: torch.device, ranks: Ranks) -> int | None:
@@ -117,7 +119,7 @@ class Clock:
     def seconds_to_finish(self, step: int, last_step: int, step_seconds: float) -> float:
         """Estimates the time until the run ends, including the remaining evaluations and a save after each."""
         evaluations = math.ceil(last_step / self.cfg.eval_interval) - step // self.cfg.eval_interval
-        pauses = evaluations * (self.evaluation_times[-1] + self.save_times[-1])
+        pauses = evaluations * self.evaluation_and_save_seconds()
         return (last_step - step) * step_seconds + pauses if step < last_step else 0.0
 
     def lap(self) -> float:

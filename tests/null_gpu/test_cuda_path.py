@@ -5,7 +5,6 @@ import itertools
 import json
 import re
 import shutil
-import string
 import subprocess
 import sys
 import threading
@@ -23,18 +22,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import train as script
-from benchmarks import step_bytes
-from config import GPTConfig
+from benchmarks import gpu_memory, step_bytes
 from dataset import Batch
 from gptkiln.common import flags, project
-from gptkiln.corpus import chat
-from gptkiln.corpus.tokenizer import from_chars
 from gptkiln.device import cuda_graph, fused_ops, routes, runtime, shipped
-from gptkiln.device.meta_model import shapes_of
 from gptkiln.inference.decoder import Decoder
 from gptkiln.planning import estimate
 from gptkiln.training import graphs
-from gptkiln.weights import checkpoint, families
+from gptkiln.weights import checkpoint
 from model import GPT
 
 SHAPE = dict(device="cuda", n_layer=2, n_head=4, n_embed=64, block_size=32, batch_size=4, eval_iters=1, sample_tokens=4)
@@ -338,19 +333,8 @@ def test_a_timed_run_is_timed_as_a_graph_and_fully_decayed(data, monkeypatch, fa
 
 @pytest.mark.one_capability
 def test_lora_on_the_shape_of_qwen3_1_7b_fits_8_gb(monkeypatch):
-    shape = dict(vocab_size=151_936, n_layer=28, n_embed=2048, n_head=16, n_kv_head=8, head_size=128, mlp_size=6144)
-    config = GPTConfig(**shape | families.IMPORTED, block_size=1024, tie_embeddings=True)
-    weights = {name: torch.zeros(x.shape, dtype=torch.bfloat16) for name, x in shapes_of(config).items()}
-    spec = chat.ready_for_chat(from_chars(sorted(set(string.printable)), with_eot=True)).spec
-    content = {
-        "format_version": 2,
-        "model": weights,
-        "config": vars(config),
-        "tokenizer": json.dumps(spec),
-        "figures": {},
-    }
-    torch.save(content, "base.pt")
-    del weights, content
+    gpu_memory.write_model("Qwen3-1.7B")
+    Path("Qwen3-1.7B.pt").rename("base.pt")
     chats = [turns(f"Question {number}", "A long reply. " * 70) for number in range(40)]
     run("prepare", write_chats("chats.jsonl", chats), "--tokenizer", "base.pt")
     line = ["--init_from", "base.pt", "--lora_rank", 16, "--block_size", 1024, "--max_iters", 50, "--eval_iters", 1]

@@ -32,7 +32,9 @@ import train as script
 from config import GPTConfig, TrainingConfig
 from gptkiln.common import flags
 from gptkiln.corpus import load, mixing
-from gptkiln.planning import budget
+from gptkiln.planning import budget, estimate
+from gptkiln.training import metrics
+from gptkiln.training.saving import Saver
 
 
 def resolved(out="out"):
@@ -104,6 +106,23 @@ def test_a_timed_run_ends_on_time_and_fully_decayed(data, later, monkeypatch):
     assert notices.count("for a run of 1 min on this machine: depth 1, width 16") == 1
     assert rows("out")[-1]["lr"] == 0 and rows("out")[-2]["lr"] < 0.1 * resolved()["learning_rate"]
     assert resolved()["max_iters"] == rows("out")[-1]["step"] and resolved()["about"]["asked"]["train_minutes"] == 1
+
+
+@pytest.mark.parametrize("slow", ["evaluation", "save"])
+def test_a_timed_run_leaves_time_for_its_only_evaluation_and_save(data, slow, monkeypatch):
+    machine = Machine(monkeypatch, lambda now: 0.3)
+    owner, name = (metrics, "validation") if slow == "evaluation" else (Saver, "save")
+    real = getattr(owner, name)
+
+    def for_five_seconds(*arguments):
+        machine.now += 5
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, name, for_five_seconds)
+    if slow == "save":  # no save has been timed, so its size must say how long it takes
+        monkeypatch.setattr(estimate, "state_bytes", lambda *_, on_disk=False: 500_000_000 if on_disk else 1)
+    train(data, "out", "--train_minutes", 0.5, "--eval_interval", 1000)
+    assert 25 < machine.now <= 30
 
 
 @pytest.mark.parametrize("preset", [[], ["--preset", "shakespeare-cpu", "--batch_size", 2]])

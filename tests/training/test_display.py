@@ -9,7 +9,7 @@ from support import TINY, rows, run, train
 from config import TrainingConfig
 from gptkiln.common import messages
 from gptkiln.training import display, evaluation, metrics
-from gptkiln.training.clock import Clock
+from gptkiln.training.clock import DISK_BYTES_PER_SECOND, Clock
 
 
 def test_by_default_the_one_sample_of_a_short_run_is_shown_with_the_time_and_the_next_command(data):
@@ -45,6 +45,6 @@ def test_a_slow_evaluation_and_slow_steps_are_not_silent(data, monkeypatch):
 
 
 def test_the_time_left_includes_the_evaluations_and_saves_to_come():
-    clock = Clock(TrainingConfig(eval_interval=100), 0, 0, None, 0)
-    clock.evaluation_times.append(7), clock.save_times.append(3)
+    clock = Clock(TrainingConfig(eval_interval=100), 0, 3 * DISK_BYTES_PER_SECOND, None, 0)
+    clock.evaluation_times.append(7)
     assert [clock.seconds_to_finish(step, 250, 1.0) for step in (50, 200, 250)] == [230, 60, 0]
