@@ -64,6 +64,11 @@ class Bench:
         return evaluated("--model", self.folder / run, "--data", self.folder / "data" / data)["loss"]
 
 
+def how_much_sooner(mine: dict[str, float], theirs: dict[str, float]) -> str:
+    verdict = "sooner" if mine["loss"] <= theirs["loss"] else "less time, but a higher loss"
+    return f"{theirs['seconds'] / mine['seconds']:.1f}x {verdict}"
+
+
 def time_to_loss(b: Bench) -> None:
     on_cpu = b.device == "cpu"
     theirs, preset = (f"{README_CPU} {SMALL}", "shakespeare-cpu") if on_cpu else ("", "shakespeare")
@@ -87,7 +92,7 @@ def time_to_loss(b: Bench) -> None:
     peers = {name: partial(nanogpt, name, flags) for name, flags in recipes.items()}
     medians = alternate({**peers, "gptkiln": gptkiln}, b.runs)
     for name in peers:
-        print(f"  {medians[name]['seconds'] / medians['gptkiln']['seconds']:.1f}x sooner than {name}")
+        print(f"  beside {name}: {how_much_sooner(medians['gptkiln'], medians[name])}")
     if b.plot:
         draw(curves, b.plot)
 
@@ -118,8 +123,7 @@ def time_on_code(b: Bench) -> None:
 
     heading(f"Whole-process time on {b.code}, with a BPE of {vocab_size:,}. nanoGPT runs once")
     theirs, mine = alternate({"nanoGPT": nanogpt}, 1)["nanoGPT"], alternate({"gptkiln": gptkiln}, b.runs)["gptkiln"]
-    verdict = "sooner" if mine["loss"] <= theirs["loss"] else "less time, but a higher loss"
-    print(f"  {theirs['seconds'] / mine['seconds']:.1f}x {verdict}")
+    print(f"  {how_much_sooner(mine, theirs)}")
 
 
 def draw(curves: dict[str, tuple[np.ndarray, dict[str, float]]], path: Path) -> None:
