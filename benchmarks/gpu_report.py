@@ -50,7 +50,7 @@ QWEN3_600M = dict(vocab_size=151_936, n_layer=28, n_embed=1024, n_head=16, n_kv_
 NEEDS_VALUES = "needs real values"
 # How `python train.py --preset none` ended on a CPU: see "The default run" in docs/performance.md.
 CPU_DEFAULT_RUN = dict(
-    steps=750, val_loss=2.4155, bits_per_byte=0.9774, python="3.11.7", data_fingerprint="18e0c0980478e7aa"
+    steps=750, val_loss=2.3686, bits_per_byte=0.9584, python="3.11.7", data_fingerprint="18e0c0980478e7aa"
 )
 # Runs nanoGPT's train.py unedited, and then prints the peak that it does not report itself.
 WITH_PEAK = """

@@ -22,6 +22,7 @@ MANY_EPOCHS = 24  # beyond this many epochs, the amount of text limits a run mor
 SHORT_RUN_STEPS = 750  # a run is extended beyond MAX_EPOCHS epochs only up to this many steps
 MAX_NGRAM_EPOCHS = 1.25  # with more epochs than these, an n-gram embedding overfits
 MIN_DROPOUT = 0.03  # a lower dropout does not change the loss, but slows training as much as a higher one
+LARGE_MODEL_DROPOUT = 0.1  # the least dropout of a large model on a small text that repeats
 MAX_RATE_SCALE = 2.0  # the highest automatic rate_scale, which is the top of the range that it was fitted on
 TOKENS_PER_PARAMETER = 20  # the compute-optimal ratio of Hoffmann et al., arXiv 2203.15556
 # Limits on the model size of a timed run. They count only the parameters in the transformer blocks.
@@ -84,19 +85,26 @@ def run_length(cfg: TrainingConfig, model: LanguageModel, data: Data | None, is_
     return min(steps, cfg.iters_cap or steps)
 
 
-def regularisation(epochs: float) -> Settings:
-    """Returns the regularisation settings for a run of this many epochs.
+def is_large_for_text(config: GPTConfig, text_tokens: int) -> bool:
+    """Whether the model is wide, and has enough parameters in its blocks to learn this text by heart."""
+    blocks = meta_model.build_on_meta(config).blocks
+    return config.n_embed >= 512 and sum(p.numel() for p in blocks.parameters()) > 4 * text_tokens
+
+
+def regularisation(epochs: float, is_large: bool = False) -> Settings:
+    """Returns the regularisation settings for a run of more than one epoch.
 
     Weight decay and dropout grow with the epochs. Above 8 epochs, the LM head is tied to the token embedding. Above 80,
-    some input tokens are replaced with random ones (`token_noise`).
+    some input tokens are replaced with random ones (`token_noise`). A model that `is_large` for its text needs dropout
+    after fewer epochs.
     """
-    if epochs <= 1:
-        return {}
     is_tied = epochs > 8
     weight_decay = min(6.0, 0.1 * epochs)
     # A tied embedding has a much lower learning rate, so it needs a larger decay to shrink as fast.
     embed_weight_decay = min(1.5, 0.6 * weight_decay) if is_tied else 0.04 * (epochs - 1)
     dropout = min(0.2, 0.06 * math.log2(epochs / 4))
+    if is_large and epochs > 3:
+        dropout = max(dropout, LARGE_MODEL_DROPOUT)
     if dropout < MIN_DROPOUT:
         dropout = 0.0
     return {

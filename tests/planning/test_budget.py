@@ -32,8 +32,10 @@ import train as script
 from config import GPTConfig, TrainingConfig
 from gptkiln.common import flags
 from gptkiln.corpus import load, mixing
+from gptkiln.device.distributed import Ranks
 from gptkiln.planning import budget, estimate
 from gptkiln.training import metrics
+from gptkiln.training.driver import plan_run
 from gptkiln.training.saving import Saver
 
 
@@ -163,10 +165,24 @@ def test_the_model_grows_with_time_until_the_text_is_the_limit_and_what_was_give
 def test_small_text_gets_more_epochs_and_more_regularisation(data):
     result = run("train", "--device", "cpu", "--data", data, "--n_layer", 1, "--n_embed", 64, "--dry_run")
     assert float(re.search(r"([\d.]+) epochs over", result.stdout)[1]) > 20 and "is raised" in result.stderr
-    assert not budget.regularisation(1)
+    assert "is raised" not in run("train", *TINY, "--data", data, "--max_iters", 2, "--dry_run").stderr
     for name in ("weight_decay", "embed_weight_decay", "dropout", "token_noise", "tie_embeddings"):
         few, more, many = (budget.regularisation(epochs)[name] for epochs in (2, 8, 200))
         assert few <= more <= many and few < many
+
+
+@pytest.mark.parametrize(
+    ("width", "tokens", "epochs", "dropout"),
+    [(512, 2_600_000, 4.7, 0.1), (512, 2_600_000, 2, 0), (512, 20_000_000, 4, 0), (192, 300_000, 4.7, 0)],
+    ids=["the default run", "few epochs", "more text", "a narrow model"],
+)
+def test_only_a_large_model_on_a_small_text_gets_dropout_in_under_five_epochs(width, tokens, epochs, dropout):
+    Path("ids").mkdir()
+    for split, count in {"train": tokens, "val": 10_000}.items():
+        np.zeros(count, np.uint16).tofile(f"ids/{split}.bin")
+    settings = dict(data="ids", tokenizer="none", vocab_size=4096, n_embed=width, epochs=epochs)
+    plan = plan_run(settings | dict(preset=["none"], device="cpu", dry_run=True), Ranks())
+    assert plan.model_config.dropout == dropout
 
 
 def test_a_run_of_many_epochs_decays_its_embedding_and_its_config_file_repeats_it(data):
