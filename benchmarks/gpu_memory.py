@@ -45,7 +45,7 @@ REWARD = dict(data="questions", reward=["reward.py:by_place"], reply_tokens=256)
 def jobs() -> dict[str, dict]:
     """Returns the settings of each job, by its name."""
     found = {
-        "The bare run": TEXT,
+        "The default model, without dropout": TEXT,
         "speedrun": TEXT | dict(preset=["speedrun"]),
         "124M": TEXT | GPT2_SIZE,
         "124M, speedrun": TEXT | GPT2_SIZE | dict(preset=["speedrun"]),

@@ -179,7 +179,7 @@ def test_small_text_gets_more_epochs_and_more_regularisation(data):
 def test_only_a_large_model_on_a_small_text_gets_dropout_in_under_five_epochs(width, tokens, epochs, dropout):
     Path("ids").mkdir()
     for split, count in {"train": tokens, "val": 10_000}.items():
-        np.zeros(count, np.uint16).tofile(f"ids/{split}.bin")
+        np.ones(count, np.uint16).tofile(f"ids/{split}.bin")
     settings = dict(data="ids", tokenizer="none", vocab_size=4096, n_embed=width, epochs=epochs)
     plan = plan_run(settings | dict(preset=["none"], device="cpu", dry_run=True), Ranks())
     assert plan.model_config.dropout == dropout
