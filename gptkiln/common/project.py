@@ -110,7 +110,9 @@ def git_origin() -> dict[str, Any]:
     """
 
     def git(*arguments: str) -> str:
-        return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, check=True).stdout.decode().strip()
+        # Without this option, `git status` locks the index, and a run that is killed may leave it locked.
+        command = ["git", "--no-optional-locks", *arguments]
+        return subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout.decode().strip()
 
     with contextlib.suppress(OSError, ValueError):
         return json.loads((ROOT / ORIGIN_FILE).read_bytes())

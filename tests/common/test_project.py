@@ -129,3 +129,15 @@ def test_the_readmes_commands_run_when_shrunk():
             assert "data/stdlib" in fork(script, *arguments).stderr
         else:
             run(script, *arguments)
+
+
+def test_reading_the_commit_does_not_write_gits_index(tmp_path, monkeypatch):
+    """Git locks the index to write it, and a run that was killed meanwhile would leave the user's checkout locked."""
+    write(tmp_path / "train.py", "print()")
+    for step in ("init", "add train.py", "-c user.name=test -c user.email=test@example.com commit -m first"):
+        subprocess.run(["git", *step.split()], cwd=tmp_path, check=True, capture_output=True)
+    os.utime(tmp_path / "train.py", (1, 1))  # a plain `git status` would now refresh the index
+    index = (tmp_path / ".git/index").read_bytes()
+    monkeypatch.setattr(project, "ROOT", tmp_path)
+    assert project.git_origin.__wrapped__()["edited"] is False
+    assert (tmp_path / ".git/index").read_bytes() == index
