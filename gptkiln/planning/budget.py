@@ -85,25 +85,29 @@ def run_length(cfg: TrainingConfig, model: LanguageModel, data: Data | None, is_
     return min(steps, cfg.iters_cap or steps)
 
 
-def is_large_for_text(config: GPTConfig, text_tokens: int) -> bool:
-    """Whether the model is wide, and has enough parameters in its blocks to learn this text by heart."""
+def needs_early_dropout(config: GPTConfig, data: Data | None, epochs: float) -> bool:
+    """Whether the model is so large for its text that it would begin to learn it by heart in this many epochs."""
+    if not data or epochs <= 3 or config.n_embed < 512:
+        return False
     blocks = meta_model.build_on_meta(config).blocks
-    return config.n_embed >= 512 and sum(p.numel() for p in blocks.parameters()) > 4 * text_tokens
+    return sum(p.numel() for p in blocks.parameters()) > 4 * data.training_tokens(config.block_size)
 
 
-def regularisation(epochs: float, is_large: bool = False) -> Settings:
-    """Returns the regularisation settings for a run of more than one epoch.
+def regularisation(epochs: float, early_dropout: bool = False) -> Settings:
+    """Returns the regularisation settings for a run of this many epochs.
 
     Weight decay and dropout grow with the epochs. Above 8 epochs, the LM head is tied to the token embedding. Above 80,
-    some input tokens are replaced with random ones (`token_noise`). A model that `is_large` for its text needs dropout
-    after fewer epochs.
+    some input tokens are replaced with random ones (`token_noise`). `early_dropout` raises the dropout to at least
+    LARGE_MODEL_DROPOUT.
     """
+    if epochs <= 1:
+        return {}
     is_tied = epochs > 8
     weight_decay = min(6.0, 0.1 * epochs)
     # A tied embedding has a much lower learning rate, so it needs a larger decay to shrink as fast.
     embed_weight_decay = min(1.5, 0.6 * weight_decay) if is_tied else 0.04 * (epochs - 1)
     dropout = min(0.2, 0.06 * math.log2(epochs / 4))
-    if is_large and epochs > 3:
+    if early_dropout:
         dropout = max(dropout, LARGE_MODEL_DROPOUT)
     if dropout < MIN_DROPOUT:
         dropout = 0.0

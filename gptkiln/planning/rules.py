@@ -229,12 +229,10 @@ def rate_scale(table: SettingsTable, plan: Plan) -> None:
 def regularisation(table: SettingsTable, plan: Plan) -> None:
     """Raises weight decay and dropout for a run of several epochs."""
     epochs = epochs_from_scratch(table, plan)
-    if not plan.data or epochs <= 1:
-        return
-    text_tokens = plan.data.training_tokens(table.model_config.block_size)
-    raised = budget.regularisation(epochs, budget.is_large_for_text(table.model_config, text_tokens))
-    raised["weight_decay"] = max(table.cfg.weight_decay, raised["weight_decay"])
-    table.fill(MANY_EPOCHS_REASON, OPEN, **raised)
+    raised = budget.regularisation(epochs, budget.needs_early_dropout(table.model_config, plan.data, epochs))
+    if raised:
+        raised["weight_decay"] = max(table.cfg.weight_decay, raised["weight_decay"])
+        table.fill(MANY_EPOCHS_REASON, OPEN, **raised)
 
 
 def speedrun_on_repeated_text(table: SettingsTable, plan: Plan) -> None:

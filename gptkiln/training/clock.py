@@ -84,7 +84,8 @@ class Clock:
         now = time.perf_counter()
         self.step_times.append((now - self.last_estimate) / steps)
         self.last_estimate = now
-        reserved_seconds = 1.5 * self.evaluation_and_save_seconds() + EXIT_SECONDS  # for the last ones, with a margin
+        # Leave time for the final evaluation and save, with a safety margin.
+        reserved_seconds = 1.5 * self.evaluation_and_save_seconds() + EXIT_SECONDS
         return int((seconds_left - reserved_seconds) / median_low(self.step_times))
 
     def steps_left(self, device: torch.device, ranks: Ranks) -> int | None:

@@ -165,6 +165,7 @@ def test_the_model_grows_with_time_until_the_text_is_the_limit_and_what_was_give
 def test_small_text_gets_more_epochs_and_more_regularisation(data):
     result = run("train", "--device", "cpu", "--data", data, "--n_layer", 1, "--n_embed", 64, "--dry_run")
     assert float(re.search(r"([\d.]+) epochs over", result.stdout)[1]) > 20 and "is raised" in result.stderr
+    assert not budget.regularisation(1)
     assert "is raised" not in run("train", *TINY, "--data", data, "--max_iters", 2, "--dry_run").stderr
     for name in ("weight_decay", "embed_weight_decay", "dropout", "token_noise", "tie_embeddings"):
         few, more, many = (budget.regularisation(epochs)[name] for epochs in (2, 8, 200))

@@ -45,6 +45,7 @@ def test_a_slow_evaluation_and_slow_steps_are_not_silent(data, monkeypatch):
 
 
 def test_the_time_left_includes_the_evaluations_and_saves_to_come():
-    clock = Clock(TrainingConfig(eval_interval=100), 0, 3 * DISK_BYTES_PER_SECOND, None, 0)
+    clock = Clock(TrainingConfig(eval_interval=100), 0, 9 * DISK_BYTES_PER_SECOND, None, 0)
     clock.evaluation_times.append(7)
+    clock.save_times.append(3)  # faster than the 9 seconds that its size suggested
     assert [clock.seconds_to_finish(step, 250, 1.0) for step in (50, 200, 250)] == [230, 60, 0]
